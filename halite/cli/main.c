@@ -1,0 +1,73 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* The halite program: picks a command. */
+#include <errno.h>
+#include <locale.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "halite/cli/commands.h"
+
+static const struct command *const image_commands[] = {
+    NULL,
+};
+
+static const struct command *const domain_commands[] = {
+    NULL,
+};
+
+static void list_commands(const char *title, const struct command *const *commands)
+{
+    printf("\n%s:\n", title);
+    for (; *commands; commands++) {
+        printf("  %-12s%s\n", (*commands)->name, (*commands)->summary);
+    }
+}
+
+static const struct command *find_command(const struct command *const *commands, const char *name)
+{
+    while (*commands && strcmp((*commands)->name, name) != 0) {
+        commands++;
+    }
+    return *commands;
+}
+
+static int run(int argc, char **argv)
+{
+    if (argc < 2) {
+        return report_misuse(NULL, "no command given");
+    }
+    const char *name = argv[1];
+
+    if (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0 || strcmp(name, "help") == 0) {
+        puts("Usage: halite COMMAND [OPTIONS] ...\n\n"
+             "Checkpoint QEMU/KVM guests so that they come back fast.");
+        list_commands("Images", image_commands);
+        list_commands("libvirt domains", domain_commands);
+        puts("\n'halite COMMAND --help' gives a command's options, with examples.");
+        return EXIT_SUCCESS;
+    }
+    if (strcmp(name, "--version") == 0) {
+        puts("halite " HALITE_VERSION);
+        return EXIT_SUCCESS;
+    }
+    const struct command *command = find_command(image_commands, name);
+
+    if (!command && !(command = find_command(domain_commands, name))) {
+        return report_misuse(NULL, "unknown command '%s'", name);
+    }
+    return command->run(command, argc - 1, argv + 1);
+}
+
+int main(int argc, char **argv)
+{
+    setlocale(LC_CTYPE, "");
+    int status = run(argc, argv);
+
+    if (fflush(stdout) != 0 || ferror(stdout)) {
+        struct halite_error err;
+
+        halite_error_set_errno(&err, errno, "cannot write to standard output");
+        return report_failure(&err);
+    }
+    return status;
+}

@@ -1,0 +1,8 @@
+cli_sources = files('cli.c', 'main.c')
+cli_deps = [libhalite_dep, dependency('json-c')]
+
+# On images.
+
+# On libvirt domains.
+
+halite_cli = executable('halite', cli_sources, dependencies: cli_deps, install: true)

@@ -1,0 +1,44 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* Whole reads and writes, and output files that appear whole or not at all. */
+#ifndef HALITE_IO_H
+#define HALITE_IO_H
+
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+#include "halite/error.h"
+
+/* Bytes that can be read once, front to back. */
+struct halite_input {
+    /* Returns the count read, which is 0 only at the end, or -1. */
+    ssize_t (*read)(void *opaque, void *buffer, size_t length, struct halite_error *err);
+    void *opaque;
+};
+
+/* Reads from the position of *fd, which must outlive the result. */
+struct halite_input halite_input_from_fd(int *fd);
+
+/* These two report a premature end as HALITE_CORRUPT. */
+bool halite_input_read(const struct halite_input *input, void *buffer, size_t length,
+                       struct halite_error *err);
+bool halite_read_at(int fd, void *buffer, size_t length, uint64_t offset, struct halite_error *err);
+
+bool halite_write_all(int fd, const void *buffer, size_t length, struct halite_error *err);
+
+/*
+ * A file, mode 0600, that takes the place of `path` only when committed. Where the file system
+ * allows, it has no name until then, so that even a killed process leaves nothing behind. A path
+ * that names a FIFO or a device is written directly.
+ */
+struct halite_output;
+struct halite_output *halite_output_open(const char *path, struct halite_error *err);
+int halite_output_fd(const struct halite_output *output);
+/* Syncs the file, renames it and syncs its directory. */
+bool halite_output_commit(struct halite_output *output, struct halite_error *err);
+void halite_output_free(struct halite_output *output);
+
+/* fdatasync() that accepts pipes and other things that cannot be synced. */
+bool halite_sync(int fd, struct halite_error *err);
+
+#endif

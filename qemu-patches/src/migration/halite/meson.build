@@ -1,0 +1,1 @@
+system_ss.add(when: halite, if_true: files('object.c'))

@@ -1,0 +1,15 @@
+criterion = dependency('criterion', required: false, disabler: true)
+
+# One program for each module, named test-MODULE.c.
+unit_tests = [
+]
+
+foreach name : unit_tests
+  program = executable(
+    'test-' + name,
+    'test-' + name + '.c',
+    dependencies: [libhalite_dep, criterion],
+    build_by_default: false,
+  )
+  test(name, program, suite: 'unit', timeout: 300)
+endforeach
