@@ -14,6 +14,8 @@ libhalite = static_library(
     'io.c',
     'machine.c',
     'memory.c',
+    'pagewalk.c',
+    'trace-file.c',
     'trace.c',
     'util.c',
   ),

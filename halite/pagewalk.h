@@ -13,10 +13,14 @@
 struct halite_space {
     uint64_t root;  /* Guest-physical address of the top table. */
     bool is_kernel; /* Kernel mappings other than the direct map; else one user address space. */
+    bool has_twin;  /* Page-table isolation: user mode runs on the table in the next page. */
 };
 
 struct halite_walk_visitor {
-    /* Begins an address space. Those that vCPUs are using come first, the kernel's last. */
+    /*
+     * Begins an address space that has pages to report. Those that vCPUs are using come first,
+     * the kernel's last.
+     */
     bool (*space)(void *opaque, struct halite_space space, struct halite_error *err);
     /* The next page of that space. A page is reported once in a whole walk. */
     bool (*page)(void *opaque, uint32_t page, struct halite_error *err);
