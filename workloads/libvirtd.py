@@ -1,0 +1,298 @@
+# SPDX-License-Identifier: LGPL-2.1-or-later
+"""A libvirtd of our own, in private mount, network and PID namespaces.
+
+QEMU runs as it does in production: as libvirt-qemu, under seccomp, with a private /dev, and with
+halited on its default socket. The host's libvirt and its settings are never touched. Process 1
+of the namespace only waits for its standard input to close, so everything inside ends with this
+process, however that ends.
+"""
+
+import json
+import os
+import pwd
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+Argument = str | int | Path
+
+HALITE_QEMU = "qemu-system-x86_64-halite"
+PROGRAMS = ("halite", "halited", HALITE_QEMU)
+QEMU_USER = "libvirt-qemu"
+
+_UNSHARE = ("unshare", "--mount", "--net", "--pid", "--fork", "--kill-child", "--mount-proc")
+_PRIVATE_DIRECTORIES = (
+    "/run",
+    "/etc/libvirt",
+    "/var/lib/libvirt",
+    "/var/log/libvirt",
+    "/var/cache/libvirt",
+)
+# There is no virtlogd, AppArmor or systemd in the namespace.
+_QEMU_CONF: dict[str, object] = {
+    "stdio_handler": "file",
+    "security_driver": "none",
+    "cgroup_controllers": [],
+    "remember_owner": 0,
+    "seccomp_sandbox": 1,
+    "user": QEMU_USER,
+    "group": QEMU_USER,
+}
+_LIBVIRTD_CONF: dict[str, object] = {
+    "auth_unix_rw": "none",
+    "auth_unix_ro": "none",
+    "unix_sock_rw_perms": "0700",
+}
+
+
+class CommandFailed(Exception):
+    """A command in the namespace failed. The message holds its output."""
+
+
+def missing() -> str | None:
+    """What this host lacks for a private libvirtd, if anything."""
+    if os.geteuid() != 0:
+        return "root, to make namespaces for libvirtd"
+    for program in ("libvirtd", "virsh", "unshare", "nsenter", "ip"):
+        if not shutil.which(program):
+            return program
+    if QEMU_USER not in (user.pw_name for user in pwd.getpwall()):
+        return f"the user {QEMU_USER}"
+    if subprocess.run([*_UNSHARE, "true"], capture_output=True).returncode != 0:
+        return "permission to make namespaces"
+    return None
+
+
+def wait_until(condition: Callable[[], object], what: str, timeout_s: float = 120) -> None:
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"gave up waiting for {what}")
+        time.sleep(0.02)
+
+
+def child_of(process: subprocess.Popen[str]) -> int:
+    """The id of what unshare or nsenter forked. They do not pass signals on to it."""
+    children = Path(f"/proc/{process.pid}/task/{process.pid}/children")
+    wait_until(children.read_text, "a child process")
+    return int(children.read_text())
+
+
+class Libvirtd:
+    """Use it as a context manager.
+
+    `directory` is the place for disks and save files: it has the same path inside and outside,
+    and QEMU can reach it. Those of Halite's programs that exist in `programs` are copied to
+    directory/bin, which leads the PATH inside. `scratch` names system directories that get a
+    throwaway overlay, so that a test can install things. If HALITE_LIBVIRT_ROOT is set, it holds
+    another version of libvirt, unpacked, whose usr/ is laid over the host's.
+    """
+
+    def __init__(
+        self,
+        programs: Path | None = None,
+        *,
+        qemu_conf: Mapping[str, object] | None = None,
+        scratch: Iterable[str] = (),
+    ) -> None:
+        self._cleanup = ExitStack()
+        self._daemons: dict[str, subprocess.Popen[str]] = {}
+        self._shared: dict[Path, Path] = {}
+        try:
+            self._make_directory(programs)
+            self._make_namespaces()
+            self._mount(set(scratch))
+            self.start_libvirtd(qemu_conf)
+            if (self.bin / "halited").exists():
+                self.start_halited()
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _make_directory(self, programs: Path | None) -> None:
+        # Not /tmp, which may be a tmpfs and so lack O_DIRECT.
+        temporary = tempfile.TemporaryDirectory(prefix="halite-libvirt-", dir="/var/tmp")
+        self.directory = Path(self._cleanup.enter_context(temporary))
+        self.bin = self.directory / "bin"
+        self.bin.mkdir()
+        for name in PROGRAMS:
+            if programs and (programs / name).exists():
+                shutil.copy(programs / name, self.bin)
+        for path in (self.directory, self.bin, *self.bin.iterdir()):
+            path.chmod(0o755)
+        self.env = {
+            "PATH": f"{self.bin}:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+            "HOME": str(self.directory),
+            "LC_ALL": "C.UTF-8",
+            "LIBVIRT_DEFAULT_URI": "qemu:///system",
+        }
+
+    def _make_namespaces(self) -> None:
+        # bash reaps the QEMU processes that it inherits.
+        unshare = subprocess.Popen(
+            [*_UNSHARE, "bash", "-c", "echo; read -r"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        self._cleanup.callback(self._reap_daemons)
+        self._cleanup.callback(unshare.communicate)
+        assert unshare.stdout
+        if not unshare.stdout.readline():
+            raise CommandFailed("unshare could not make the namespaces")
+        self.pid = child_of(unshare)
+
+    def _reap_daemons(self) -> None:
+        for daemon in self._daemons.values():
+            daemon.wait()
+
+    def _mount(self, scratch: set[str]) -> None:
+        other_libvirt = os.environ.get("HALITE_LIBVIRT_ROOT")
+        for target in sorted(scratch | ({"/usr"} if other_libvirt else set())):
+            lower = f"{other_libvirt}/usr:/usr" if other_libvirt and target == "/usr" else target
+            layer = Path(tempfile.mkdtemp(prefix="overlay-", dir=self.directory))
+            (layer / "upper").mkdir(0o755)
+            (layer / "work").mkdir()
+            options = f"lowerdir={lower},upperdir={layer}/upper,workdir={layer}/work"
+            self.run("mount", "-t", "overlay", "-o", options, "overlay", target)
+        for target in _PRIVATE_DIRECTORIES:
+            self.run("mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", target)
+        self.run("umount", "--lazy", "/sys/fs/cgroup", check=False)
+        self.run("ip", "link", "set", "lo", "up")
+        if os.access("/dev/kvm", os.R_OK | os.W_OK):
+            # The node as udev would make it; a host without udev leaves it to root.
+            self.run("cp", "-a", "/dev/kvm", "/run/kvm")
+            self.run("chgrp", "kvm", "/run/kvm")
+            self.run("chmod", "660", "/run/kvm")
+            self.run("mount", "--bind", "/run/kvm", "/dev/kvm")
+
+    def inside(self, path: str | Path) -> Path:
+        """How this process can reach a path of the namespace."""
+        return Path(f"/proc/{self.pid}/root{path}")
+
+    def command(self, *argv: Argument, user: str | None = None) -> list[str]:
+        """The command line that runs `argv` inside, in `directory`."""
+        enter = ["nsenter", "-m", "-n", "-p", f"--target={self.pid}", f"--wdns={self.directory}"]
+        if user:
+            group = pwd.getpwnam(user).pw_gid
+            enter += ["setpriv", f"--reuid={user}", f"--regid={group}", "--init-groups"]
+        return enter + [str(argument) for argument in argv]
+
+    def run(
+        self,
+        *argv: Argument,
+        check: bool = True,
+        user: str | None = None,
+        stdin: str = "",
+        timeout_s: float = 300,
+    ) -> subprocess.CompletedProcess[str]:
+        result = subprocess.run(
+            self.command(*argv, user=user),
+            env=self.env,
+            input=stdin,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=timeout_s,
+        )
+        if check and result.returncode != 0:
+            words = " ".join(map(str, argv))
+            raise CommandFailed(f"{words}: {result.returncode}\n{result.stdout}{result.stderr}")
+        return result
+
+    def spawn(self, *argv: Argument) -> subprocess.Popen[str]:
+        """Starts a command, with both its outputs on one pipe. Signal it through child_of()."""
+        return subprocess.Popen(
+            self.command(*argv),
+            env=self.env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+    def _start(self, argv: Sequence[Argument], ready: Callable[[], object]) -> None:
+        name = str(argv[0])
+        self.stop(name)
+        with open(self.directory / f"{name}.log", "w") as log:
+            daemon = self._daemons[name] = subprocess.Popen(
+                self.command(*argv), env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+        wait_until(lambda: daemon.poll() is not None or ready(), name)
+        if daemon.poll() is not None:
+            raise CommandFailed(f"{name} exited:\n{self.log(name)}")
+
+    def stop(self, name: str) -> None:
+        """Stops "libvirtd" or "halited". Domains run on."""
+        daemon = self._daemons.pop(name, None)
+        if daemon and daemon.poll() is None:
+            os.kill(child_of(daemon), signal.SIGTERM)
+            daemon.wait()
+
+    def start_libvirtd(self, qemu_conf: Mapping[str, object] | None = None) -> None:
+        """Starts or restarts libvirtd, with these settings added to qemu.conf."""
+        files = {"qemu.conf": {**_QEMU_CONF, **(qemu_conf or {})}, "libvirtd.conf": _LIBVIRTD_CONF}
+        for name, settings in files.items():
+            lines = (f"{key} = {json.dumps(value)}\n" for key, value in settings.items())
+            self.inside(f"/etc/libvirt/{name}").write_text("".join(lines))
+        self._start(["libvirtd"], lambda: self.run("virsh", "uri", check=False).returncode == 0)
+
+    def start_halited(self) -> None:
+        self.inside("/run/halite").mkdir(0o755, exist_ok=True)
+        self._start(
+            ["halited", "--socket", "/run/halite/halited.sock"],
+            lambda: "listening" in self.log("halited"),
+        )
+
+    def log(self, name: str) -> str:
+        """The output of "libvirtd", "halited", or the QEMU of the domain with this name."""
+        path = self.directory / f"{name}.log"
+        if name not in ("libvirtd", "halited"):
+            path = self.inside(f"/var/log/libvirt/qemu/{name}.log")
+        return path.read_text(errors="replace") if path.exists() else ""
+
+    def share(self, path: Path) -> Path:
+        """Where QEMU, inside, can read a world-readable file whose own directory it cannot enter.
+
+        The mount is read-only, which also keeps libvirt from changing the file's owner.
+        """
+        if path not in self._shared:
+            target = self.directory / f"shared-{len(self._shared)}-{path.name}"
+            target.touch()
+            self.run("mount", "--bind", "-o", "ro", path.resolve(), target)
+            self._shared[path] = target
+        return self._shared[path]
+
+    def virsh(self, *argv: Argument) -> str:
+        return self.run("virsh", "--quiet", *argv).stdout.strip()
+
+    def halite(self, *argv: Argument) -> str:
+        return self.run("halite", *argv).stdout
+
+    def define(self, xml: str) -> None:
+        self.run("virsh", "define", "/dev/stdin", stdin=xml)
+
+    def qmp(self, domain: str, command: str, arguments: Mapping[str, object] | None = None) -> Any:
+        request = json.dumps({"execute": command, "arguments": arguments or {}})
+        reply = json.loads(self.virsh("qemu-monitor-command", domain, request))
+        if "error" in reply:
+            raise CommandFailed(f"{command}: {reply['error']['desc']}")
+        return reply["return"]
+
+    def version(self) -> tuple[int, ...]:
+        return tuple(int(part) for part in self.virsh("--version").split("."))
