@@ -231,7 +231,12 @@ class Libvirtd:
         self.stop(name)
         with open(self.directory / f"{name}.log", "w") as log:
             daemon = self._daemons[name] = subprocess.Popen(
-                self.command(*argv), env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                self.command(*argv),
+                env=self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                text=True,
             )
         wait_until(lambda: daemon.poll() is not None or ready(), name)
         if daemon.poll() is not None:
