@@ -12,6 +12,7 @@ libhalite = static_library(
     'bytes.c',
     'error.c',
     'io.c',
+    'libvirt-file.c',
     'machine.c',
     'memory.c',
     'pagewalk.c',
@@ -31,4 +32,5 @@ libhalite_dep = declare_dependency(
   dependencies: libhalite_deps,
 )
 
+subdir('convert')
 subdir('cli')

@@ -2,6 +2,8 @@ cli_sources = files('cli.c', 'main.c')
 cli_deps = [libhalite_dep, dependency('json-c')]
 
 # On images.
+cli_sources += files('progress-bar.c', 'sizes.c')
+cli_deps += libconvert_dep
 
 # On libvirt domains.
 

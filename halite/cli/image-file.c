@@ -1,0 +1,113 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/cli/image-file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "halite/cli/progress-bar.h"
+#include "halite/trace-file.h"
+#include "halite/util.h"
+
+bool is_standard_stream(const char *path)
+{
+    return strcmp(path, "-") == 0;
+}
+
+const char *input_name(const char *path)
+{
+    return is_standard_stream(path) ? "standard input" : path;
+}
+
+int input_open(const char *path, struct halite_error *err)
+{
+    if (is_standard_stream(path) && isatty(STDIN_FILENO)) {
+        halite_error_set(err, HALITE_INVALID, "standard input is a terminal; name a file instead");
+        return -1;
+    }
+    int fd = is_standard_stream(path) ? fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0)
+                                      : open(path, O_RDONLY | O_NOCTTY | O_CLOEXEC);
+
+    if (fd < 0) {
+        halite_error_set_errno(err, errno, "cannot open %s", input_name(path));
+    }
+    return fd;
+}
+
+static bool open_reader(struct image_file *image, int fd, struct halite_error *err)
+{
+    image->file = halite_saved_file_open(fd, progress_bar_draw, err);
+    progress_bar_clear();
+    if (!image->file) {
+        return false;
+    }
+    if (image->file->content != HALITE_CONTENT_IMAGE) {
+        return halite_fail(err, HALITE_FOREIGN,
+                           "this holds a stock QEMU stream, not a Halite image; "
+                           "'halite convert' makes one of it");
+    }
+    image->reader = halite_reader_open(image->file->fd, image->file->base, err);
+    return image->reader;
+}
+
+struct image_file *image_file_open(const char *path, struct halite_error *err)
+{
+    AUTO_CLOSE int fd = input_open(path, err);
+    struct image_file *image = fd < 0 ? NULL : halite_alloc(1, sizeof(*image), err);
+
+    if (image && !open_reader(image, fd, err)) {
+        halite_error_prefix(err, "%s", input_name(path));
+        image_file_free(image);
+        return NULL;
+    }
+    return image;
+}
+
+void image_file_free(struct image_file *image)
+{
+    if (image) {
+        halite_reader_free(image->reader);
+        halite_saved_file_free(image->file);
+        free(image);
+    }
+}
+
+bool trace_load(const char *path, const struct halite_machine *machine, struct halite_trace *trace,
+                struct halite_error *err)
+{
+    AUTO_CLOSE int fd = input_open(path, err);
+    struct halite_input input = halite_input_from_fd(&fd);
+
+    return fd >= 0 && (halite_trace_file_read(&input, machine, trace, err) ||
+                       halite_fail_prefix(err, "%s", input_name(path)));
+}
+
+static bool status_of(const char *path, int standard_fd, struct stat *status)
+{
+    return (is_standard_stream(path) ? fstat(standard_fd, status) : stat(path, status)) == 0;
+}
+
+bool output_check(const char *path, bool force, const char *const *inputs, size_t input_count,
+                  struct halite_error *err)
+{
+    struct stat output, input;
+
+    if (!status_of(path, STDOUT_FILENO, &output) || S_ISFIFO(output.st_mode) ||
+        S_ISCHR(output.st_mode) || S_ISSOCK(output.st_mode)) {
+        return true;
+    }
+    if (S_ISDIR(output.st_mode)) {
+        return halite_fail(err, HALITE_INVALID, "%s is a directory; name a file in it", path);
+    }
+    for (size_t i = 0; i < input_count; i++) {
+        if (status_of(inputs[i], STDIN_FILENO, &input) && input.st_dev == output.st_dev &&
+            input.st_ino == output.st_ino) {
+            return halite_fail(err, HALITE_INVALID,
+                               "the output is the same file as %s; write to another name",
+                               input_name(inputs[i]));
+        }
+    }
+    return force || is_standard_stream(path) ||
+           halite_fail(err, HALITE_INVALID, "%s exists; --force replaces it", path);
+}

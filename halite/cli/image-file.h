@@ -1,0 +1,35 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* The files that commands name. For all of them "-" is standard input or output. */
+#ifndef HALITE_IMAGE_FILE_H
+#define HALITE_IMAGE_FILE_H
+
+#include "halite/convert/saved-file.h"
+#include "halite/reader.h"
+
+bool is_standard_stream(const char *path);
+
+/* What to call an input in messages. */
+const char *input_name(const char *path);
+
+/* Returns an fd that the caller closes, or -1. */
+int input_open(const char *path, struct halite_error *err);
+
+/* A Halite image: bare, or in a libvirt save file of any format. */
+struct image_file {
+    struct halite_saved_file *file; /* file->libvirt has the XML, if any. */
+    struct halite_reader *reader;
+};
+
+/* Errors name the file. */
+struct image_file *image_file_open(const char *path, struct halite_error *err);
+void image_file_free(struct image_file *image);
+
+/* Appends a trace file's touches. Errors name the file. */
+bool trace_load(const char *path, const struct halite_machine *machine, struct halite_trace *trace,
+                struct halite_error *err);
+
+/* Fails if writing `path` would replace a file unasked, or destroy one of the inputs. */
+bool output_check(const char *path, bool force, const char *const *inputs, size_t input_count,
+                  struct halite_error *err);
+
+#endif

@@ -1,0 +1,11 @@
+# Other programs' formats. A library apart, so that QEMU links none of it.
+libconvert_deps = [libhalite_dep, dependency('json-c')]
+libconvert = static_library(
+  'halite-convert',
+  files(
+    'saved-file.c',
+    'spool.c',
+  ),
+  dependencies: libconvert_deps,
+)
+libconvert_dep = declare_dependency(link_with: libconvert, dependencies: libconvert_deps)
