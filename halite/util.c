@@ -22,6 +22,16 @@ uint64_t *halite_bitmap_new(uint64_t bit_count, struct halite_error *err)
     return halite_alloc(DIV_UP(bit_count, 64), sizeof(uint64_t), err);
 }
 
+uint8_t *halite_alloc_pages(size_t count, struct halite_error *err)
+{
+    uint8_t *memory = aligned_alloc(4 * KIB, count * 4 * KIB);
+
+    if (!memory) {
+        halite_error_set_errno(err, ENOMEM, "cannot allocate %zu pages", count);
+    }
+    return memory;
+}
+
 bool halite_grow(void *slot, size_t *capacity, size_t count, size_t size, struct halite_error *err)
 {
     if (count <= *capacity) {

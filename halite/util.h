@@ -68,9 +68,17 @@ static inline void bit_set(uint64_t *bits, uint64_t at)
     bits[at / 64] |= UINT64_C(1) << (at % 64);
 }
 
+static inline void bit_clear(uint64_t *bits, uint64_t at)
+{
+    bits[at / 64] &= ~(UINT64_C(1) << (at % 64));
+}
+
 /* Zeroed memory, to be released with free(). Never NULL on success, even for a count of 0. */
 void *halite_alloc(size_t count, size_t size, struct halite_error *err);
 uint64_t *halite_bitmap_new(uint64_t bit_count, struct halite_error *err);
+
+/* Page-aligned and not cleared, so resident only once used. Also released with free(). */
+uint8_t *halite_alloc_pages(size_t count, struct halite_error *err);
 
 /* Makes room for `count` elements in the array that `slot` points to. New ones are undefined. */
 bool halite_grow(void *slot, size_t *capacity, size_t count, size_t size, struct halite_error *err);

@@ -39,7 +39,7 @@ void halite_writer_free(struct halite_writer *writer);
 
 /*
  * Gives chains of equal pages: next_copy[page] is the next one plus 1, or 0. Only the head of a
- * chain is added to the writer, and not in access order. A chain has at most
+ * chain is added to the writer. A chain has at most
  * HALITE_MAX_PAGE_COPIES more.
  */
 void halite_writer_set_copies(struct halite_writer *writer, const uint32_t *next_copy);
