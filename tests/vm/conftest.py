@@ -1,0 +1,108 @@
+# SPDX-License-Identifier: LGPL-2.1-or-later
+"""Fixtures for the tests that drive QEMU. workloads/README.md describes the harness."""
+
+import contextlib
+import dataclasses
+import subprocess
+
+import pytest
+
+from workloads import host, synthetic
+from workloads.halited import Halited
+from workloads.vm import Config
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: too long for CI; runs only with --slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if item not in slow]
+
+
+def built(path):
+    if not path.exists():
+        pytest.fail(f"{path} is missing: run scripts/build", pytrace=False)
+    return path
+
+
+@pytest.fixture(scope="session")
+def kvm():
+    """The name of the accelerator, for tests that need KVM."""
+    if problem := synthetic.kvm_problem():
+        pytest.skip(f"needs KVM: {problem}")
+    return "kvm"
+
+
+@pytest.fixture(scope="session", params=["kvm", "tcg"])
+def accel(request):
+    """Runs the test under each accelerator."""
+    return request.getfixturevalue("kvm") if request.param == "kvm" else "tcg"
+
+
+@pytest.fixture(scope="session")
+def best_accel():
+    """One accelerator, for tests to which it makes no difference."""
+    return "tcg" if synthetic.kvm_problem() else "kvm"
+
+
+@pytest.fixture(scope="session")
+def halite_qemu():
+    return built(host.HALITE_QEMU)
+
+
+@pytest.fixture(scope="session")
+def stock_qemu():
+    if not host.STOCK_QEMU.exists():
+        pytest.skip("needs the distribution's qemu-system-x86_64")
+    return host.STOCK_QEMU
+
+
+@pytest.fixture(scope="session")
+def halite():
+    """halite(*args, check=True) runs the command and returns its CompletedProcess."""
+    program = built(host.HALITE)
+
+    def run(*args, check=True, **options):
+        options = {"capture_output": True, "text": True, "timeout": host.TIMEOUT_S, **options}
+        done = subprocess.run([program, *map(str, args)], check=False, **options)
+        assert not check or done.returncode == 0, done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture
+def halited():
+    built(host.HALITED)
+    with Halited() as daemon:
+        yield daemon
+        print(f"halited said: {daemon.stderr}")
+
+
+@pytest.fixture
+def make_vm(best_accel):
+    """make_vm(**fields of Config and Workload) gives a SyntheticVM that the test's end kills."""
+    machine_fields = {field.name for field in dataclasses.fields(Config)}
+
+    def report(vm):
+        if vm.started:
+            print(f"QEMU {vm.pid} said: {vm.stderr}")
+
+    with contextlib.ExitStack() as stack:
+
+        def make(**fields):
+            machine = {name: fields.pop(name) for name in machine_fields & fields.keys()}
+            config = Config(**{"accel": best_accel, **machine})
+            vm = synthetic.SyntheticVM(config, synthetic.Workload(**fields))
+            stack.callback(report, vm)
+            return stack.enter_context(vm)
+
+        yield make

@@ -1,0 +1,48 @@
+# SPDX-License-Identifier: LGPL-2.1-or-later
+"""A private instance of the restore daemon."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+
+from workloads import host
+from workloads.process import Process
+
+
+class Halited(Process):
+    """Starts halited and waits until it listens. `prefix` is a command to run it under."""
+
+    def __init__(
+        self, *arguments: str, socket: Path | None = None, prefix: Sequence[str] = ()
+    ) -> None:
+        super().__init__()
+        self.socket = socket or self.directory / "halited.sock"
+        try:
+            self._spawn([*prefix, host.HALITED, "--socket", self.socket, *arguments])
+            host.wait_for(self._listening, "halited to listen")
+        except BaseException:
+            self.close()
+            raise
+
+    def _listening(self) -> bool:
+        self.require_alive()
+        return "listening" in self.stderr
+
+    def workers(self) -> list[int]:
+        """The process ids of its children."""
+        pids = []
+        for stat in Path("/proc").glob("[0-9]*/stat"):
+            with contextlib.suppress(OSError):
+                state, parent = stat.read_text().rpartition(")")[2].split()[:2]
+                if int(parent) == self.pid and state != "Z":
+                    pids.append(int(stat.parent.name))
+        return pids
+
+    def close(self) -> None:
+        if self._child and self.alive:
+            for pid in self.workers():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+        super().close()
