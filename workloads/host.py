@@ -35,6 +35,10 @@ HALITED = _program("halited", "restore-daemon")
 HALITE_QEMU = _program("qemu-system-x86_64-halite", "bin")
 
 
+def any_qemu() -> Path:
+    return HALITE_QEMU if HALITE_QEMU.exists() else STOCK_QEMU
+
+
 def wait_for(
     probe: Callable[[], T | None], what: str, timeout: float = TIMEOUT_S, interval: float = 0.01
 ) -> T:

@@ -195,9 +195,8 @@ def kvm_problem() -> str | None:
     """Why this guest cannot run under KVM here, or None if it can."""
     if not os.access("/dev/kvm", os.R_OK | os.W_OK):
         return "no access to /dev/kvm"
-    qemu = host.HALITE_QEMU if host.HALITE_QEMU.exists() else host.STOCK_QEMU
     try:
-        with VM(Config(accel="kvm", qemu=qemu, halite=None)) as vm:
+        with VM(Config(accel="kvm", qemu=host.any_qemu(), halite=None)) as vm:
             vm.start("-S")
     except ConnectionError as error:
         return f"/dev/kvm does not work: {error}"
