@@ -8,5 +8,13 @@
 /* On images. */
 
 /* On libvirt domains. */
+extern const struct command enable_command;
+extern const struct command disable_command;
+extern const struct command trace_command;
+extern const struct command save_command;
+extern const struct command checkpoint_command;
+extern const struct command restore_command;
+extern const struct command status_command;
+extern const struct command doctor_command;
 
 #endif

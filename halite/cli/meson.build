@@ -2,9 +2,10 @@ cli_sources = files('cli.c', 'main.c')
 cli_deps = [libhalite_dep, dependency('json-c')]
 
 # On images.
-cli_sources += files('progress-bar.c', 'sizes.c')
+cli_sources += files('image-file.c', 'progress-bar.c', 'sizes.c')
 cli_deps += libconvert_dep
 
 # On libvirt domains.
+subdir('domain')
 
 halite_cli = executable('halite', cli_sources, dependencies: cli_deps, install: true)

@@ -1,0 +1,109 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/cli/domain/cookie.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <sys/stat.h>
+
+#define CHECKPOINT "/cookie/halite:checkpoint"
+
+/* Changes when the file is written. A block device has nothing of the kind. */
+static char *stamp_of(const char *path)
+{
+    struct stat status;
+
+    if (stat(path, &status) < 0) {
+        return NULL;
+    }
+    return S_ISREG(status.st_mode)
+               ? g_strdup_printf("%jd:%jd.%09ld", (intmax_t)status.st_size,
+                                 (intmax_t)status.st_mtim.tv_sec, status.st_mtim.tv_nsec)
+               : g_strdup("device");
+}
+
+char *cookie_format(xmlDoc *live, const GPtrArray *disks)
+{
+    g_autoptr(xmlDoc) doc = xmlNewDoc(NULL);
+    xmlNode *root = xmlNewDocNode(doc, NULL, BAD_CAST "cookie", NULL);
+    xmlNode *cpu = xml_find(live, "/domain/cpu");
+
+    xmlDocSetRootElement(doc, root);
+    /* The CPU that the guest really has, where the XML says only what was asked for. */
+    if (cpu) {
+        xmlAddChild(root, xmlDocCopyNode(cpu, doc, 1));
+    }
+    xmlNode *checkpoint = xml_add(root, "checkpoint", NULL);
+
+    xml_set_namespace(checkpoint, "halite", XML_NS_HALITE);
+    for (guint i = 0; i < disks->len; i++) {
+        const struct disk *disk = disks->pdata[i];
+        g_autofree char *capacity = g_strdup_printf("%" PRIu64, disk->capacity_bytes);
+        g_autofree char *stamp = stamp_of(disk->path);
+
+        xml_add(checkpoint, "disk", "target", disk->target, "capacity", capacity, "stamp", stamp,
+                NULL);
+    }
+    return xml_format(doc);
+}
+
+bool cookie_is_checkpoint(xmlDoc *cookie)
+{
+    return xml_find(cookie, CHECKPOINT);
+}
+
+static bool check_unchanged(const struct disk *disk, xmlNode *entry, bool trusted,
+                            struct halite_error *err)
+{
+    g_autofree char *then = xml_text(entry, "@stamp");
+    g_autofree char *now = stamp_of(disk->path);
+
+    if (!now) {
+        return halite_fail(err, HALITE_IO, "cannot reach the checkpoint's disk %s: %s; %s",
+                           disk->path, g_strerror(errno),
+                           errno == EACCES ? "use sudo"
+                                           : "put it back, or give its new place with "
+                                             "'virsh save-image-edit'");
+    }
+    return trusted || g_strcmp0(then, now) == 0 ||
+           halite_fail(err, HALITE_CORRUPT,
+                       "%s has been written since the checkpoint, and no longer matches its "
+                       "memory; if it was only copied, use --trust-disks",
+                       disk->path);
+}
+
+static bool add_disk(GPtrArray *disks, xmlNode *entry, xmlDoc *domain, bool trusted,
+                     struct halite_error *err)
+{
+    g_autofree char *target = xml_text(entry, "@target");
+    g_autofree char *capacity = xml_text(entry, "@capacity");
+    xmlNode *element = target ? disk_element(domain, target) : NULL;
+    struct disk *disk = disks_add(disks, target);
+
+    if (!element || !capacity ||
+        !g_ascii_string_to_unsigned(capacity, 10, 0, INT64_MAX, &disk->capacity_bytes, NULL)) {
+        return halite_fail(err, HALITE_CORRUPT, "the checkpoint's list of disks is damaged");
+    }
+    disk->path = xml_text(element, "backingStore/source/@file | backingStore/source/@dev");
+    disk->format = xml_text(element, "backingStore/format/@type");
+    if (!disk->path || disk->path[0] != '/' || !disk->format ||
+        !xml_find(element, "self::*[driver]/source/@file")) {
+        return halite_fail(err, HALITE_CORRUPT,
+                           "disk %s is no longer an overlay on a <backingStore>; put that back "
+                           "with 'virsh save-image-edit'",
+                           target);
+    }
+    return check_unchanged(disk, entry, trusted, err);
+}
+
+GPtrArray *cookie_disks(xmlDoc *cookie, xmlDoc *domain, bool trusted, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) disks = disks_new();
+    g_autoptr(GPtrArray) entries = xml_find_all(cookie, CHECKPOINT "/halite:disk");
+
+    for (guint i = 0; i < entries->len; i++) {
+        if (!add_disk(disks, entries->pdata[i], domain, trusted, err)) {
+            return NULL;
+        }
+    }
+    return g_steal_pointer(&disks);
+}

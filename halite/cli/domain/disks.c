@@ -1,0 +1,342 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/cli/domain/disks.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "halite/io.h"
+
+#define OVERLAY_MARK ".halite-"
+
+enum {
+    POLL_US = 20 * 1000,
+    PIVOT_TRIES = 500
+};
+
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(virStoragePool, virStoragePoolFree)
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(virStorageVol, virStorageVolFree)
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(virDomainSnapshot, virDomainSnapshotFree)
+
+static void delete_overlay(char *path)
+{
+    if (path) {
+        unlink(path);
+    }
+    g_free(path);
+}
+
+static void disk_free(void *opaque)
+{
+    struct disk *disk = opaque;
+
+    delete_overlay(disk->restore_overlay);
+    delete_overlay(disk->live_overlay);
+    g_free(disk->target);
+    g_free(disk->path);
+    g_free(disk->format);
+    g_free(disk);
+}
+
+GPtrArray *disks_new(void)
+{
+    return g_ptr_array_new_with_free_func(disk_free);
+}
+
+struct disk *disks_add(GPtrArray *disks, const char *target)
+{
+    struct disk *disk = g_new0(struct disk, 1);
+
+    disk->target = g_strdup(target);
+    g_ptr_array_add(disks, disk);
+    return disk;
+}
+
+void disks_keep_overlays(GPtrArray *disks)
+{
+    for (guint i = 0; i < disks->len; i++) {
+        struct disk *disk = disks->pdata[i];
+
+        g_clear_pointer(&disk->restore_overlay, g_free);
+        g_clear_pointer(&disk->live_overlay, g_free);
+    }
+}
+
+xmlNode *disk_element(xmlDoc *doc, const char *target)
+{
+    g_autoptr(GPtrArray) elements = xml_find_all(doc, "/domain/devices/disk");
+
+    for (guint i = 0; i < elements->len; i++) {
+        g_autofree char *name = xml_text(elements->pdata[i], "target/@dev");
+
+        if (g_strcmp0(name, target) == 0) {
+            return elements->pdata[i];
+        }
+    }
+    return NULL;
+}
+
+char *disk_element_path(virConnect *connection, xmlNode *element)
+{
+    g_autofree char *pool_name = xml_text(element, "source/@pool");
+    g_autofree char *volume_name = xml_text(element, "source/@volume");
+
+    if (!pool_name || !volume_name) {
+        return xml_text(element, "source/@file | source/@dev");
+    }
+    g_autoptr(virStoragePool) pool = virStoragePoolLookupByName(connection, pool_name);
+    g_autoptr(virStorageVol) volume = pool ? virStorageVolLookupByName(pool, volume_name) : NULL;
+
+    return volume ? virStorageVolGetPath(volume) : NULL;
+}
+
+void disk_element_cover(xmlNode *element, const struct disk *disk, const char *overlay)
+{
+    xmlNode *source = xml_find(element, "source"), *chain = xml_find(element, "backingStore");
+    xmlNode *backing =
+        xml_add(element, "backingStore", "type", disk->is_block ? "block" : "file", NULL);
+
+    xml_add(backing, "format", "type", disk->format, NULL);
+    xmlUnlinkNode(source);
+    xmlAddChild(backing, source);
+    /* A backing store cannot be a pool's volume, so it is always named by path. */
+    xml_remove(source, "@*");
+    xml_set(source, disk->is_block ? "dev" : "file", disk->path);
+    if (chain) {
+        xmlUnlinkNode(chain);
+        xmlAddChild(backing, chain);
+    }
+    xml_set(element, "type", "file");
+    xml_set(xml_find(element, "driver"), "type", "qcow2");
+    xml_add(element, "source", "file", overlay, NULL);
+}
+
+static const char *why_not_freezable(xmlNode *element)
+{
+    static const char *const reasons[][2] = {
+        { "mirror", "has a block job; finish it with 'virsh blockjob'" },
+        { "shareable", "is shared with other domains; detach it, or make it <readonly/>" },
+        { "transient", "is <transient/>, so its data would not last; remove that" },
+        { ".//encryption", "is encrypted, and its overlays would not be; use 'halite save'" },
+        { "self::*[@device = 'lun']", "is a SCSI passthrough; attach it as device='disk'" },
+        { "self::*[@snapshot = 'no' or @snapshot = 'manual']",
+          "is excluded from snapshots; remove its snapshot= attribute, or make it <readonly/>" },
+        { "source/slices | source/dataStore", "is not a whole image; use 'halite save'" },
+    };
+
+    for (size_t i = 0; i < G_N_ELEMENTS(reasons); i++) {
+        if (xml_find(element, reasons[i][0])) {
+            return reasons[i][1];
+        }
+    }
+    return NULL;
+}
+
+static bool add_disk(GPtrArray *disks, virDomain *domain, xmlNode *element,
+                     struct halite_error *err)
+{
+    g_autofree char *target = xml_text(element, "target/@dev");
+    struct disk *disk = disks_add(disks, target);
+    const char *reason = why_not_freezable(element);
+    virDomainBlockInfo info;
+    struct stat status;
+
+    disk->path = disk_element_path(virDomainGetConnect(domain), element);
+    disk->format = xml_text(element, "driver/@type");
+    if (!reason && (!disk->path || disk->path[0] != '/' || !disk->format)) {
+        reason = "is not a local file or block device; use 'halite save'";
+    }
+    if (reason) {
+        return halite_fail(err, HALITE_UNSUPPORTED, "cannot snapshot disk %s, which %s", target,
+                           reason);
+    }
+    if (stat(disk->path, &status) < 0) {
+        return halite_fail(err, HALITE_IO, "cannot reach disk %s at %s: %s%s", target, disk->path,
+                           g_strerror(errno), errno == EACCES ? "; use sudo" : "");
+    }
+    if (virDomainGetBlockInfo(domain, target, &info, 0) < 0) {
+        return virt_fail(err, "cannot find the size of disk %s", target);
+    }
+    disk->is_block = S_ISBLK(status.st_mode);
+    disk->capacity_bytes = info.capacity;
+    return true;
+}
+
+GPtrArray *disks_of_domain(virDomain *domain, xmlDoc *live, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) disks = disks_new();
+    g_autoptr(GPtrArray) elements =
+        xml_find_all(live, "/domain/devices/disk[not(readonly)][source/@*[name() != 'index']]");
+
+    for (guint i = 0; i < elements->len; i++) {
+        if (!add_disk(disks, domain, elements->pdata[i], err)) {
+            return NULL;
+        }
+    }
+    return g_steal_pointer(&disks);
+}
+
+/* web.qcow2, and any overlay on it, give web.halite-XXXXXX.qcow2. */
+static char *overlay_template(const struct disk *disk, const char *directory)
+{
+    g_autofree char *stem = g_path_get_basename(disk->path);
+    char *end = strstr(stem, OVERLAY_MARK);
+
+    if (end || (end = strrchr(stem, '.'))) {
+        *end = '\0';
+    }
+    return g_strdup_printf("%s/%s" OVERLAY_MARK "XXXXXX.qcow2", directory, stem);
+}
+
+static bool format_overlay(const struct disk *disk, const char *path, struct halite_error *err)
+{
+    g_autofree char *size = g_strdup_printf("%" PRIu64, disk->capacity_bytes);
+    /* -u, because the running guest has the backing file locked. */
+    const char *argv[] = { "qemu-img", "create", "-q",         "-u", "-f", "qcow2", "-b",
+                           disk->path, "-F",     disk->format, path, size, NULL };
+    g_autofree char *complaint = NULL;
+    g_autoptr(GError) error = NULL;
+    int status;
+
+    if (!g_spawn_sync(NULL, (char **)argv, NULL, G_SPAWN_SEARCH_PATH, NULL, NULL, NULL, &complaint,
+                      &status, &error)) {
+        return halite_fail(err, HALITE_IO, "%s; install qemu-utils", error->message);
+    }
+    return status == 0 ||
+           halite_fail(err, HALITE_IO, "cannot make an overlay: %s", g_strstrip(complaint));
+}
+
+/* Where libvirt does not change owners, QEMU can open the overlay if it could open the disk. */
+static void copy_ownership(const struct disk *disk, int fd)
+{
+    struct stat status;
+
+    if (stat(disk->path, &status) == 0 && fchown(fd, status.st_uid, status.st_gid) == 0) {
+        fchmod(fd, 0600 | (status.st_mode & S_IWGRP ? 0060 : 0));
+    }
+}
+
+char *disk_new_overlay(const struct disk *disk, const char *directory, struct halite_error *err)
+{
+    g_autofree char *path = overlay_template(disk, directory);
+    AUTO_CLOSE int fd = g_mkstemp_full(path, O_RDWR | O_CLOEXEC, 0600);
+    AUTO_CLOSE int directory_fd = fd < 0 ? -1 : open(directory, O_RDONLY | O_CLOEXEC);
+
+    if (fd < 0) {
+        halite_error_set(
+            err, HALITE_IO, "cannot make an overlay for disk %s in %s: %s; use %s--overlay-dir",
+            disk->target, directory, g_strerror(errno), errno == EACCES ? "sudo, or " : "");
+        return NULL;
+    }
+    if (!format_overlay(disk, path, err) || !halite_sync(fd, err) ||
+        (directory_fd >= 0 && !halite_sync(directory_fd, err))) {
+        unlink(path);
+        return NULL;
+    }
+    copy_ownership(disk, fd);
+    return g_steal_pointer(&path);
+}
+
+void disks_flush(const GPtrArray *disks)
+{
+    /* The second round writes what the guest added during the first. */
+    for (guint i = 0; i < 2 * disks->len; i++) {
+        const struct disk *disk = disks->pdata[i % disks->len];
+        AUTO_CLOSE int fd = open(disk->path, O_RDONLY | O_CLOEXEC);
+
+        if (fd >= 0) {
+            fdatasync(fd);
+        }
+    }
+}
+
+static char *snapshot_request(xmlDoc *live, const GPtrArray *disks)
+{
+    g_autoptr(xmlDoc) doc = xmlNewDoc(NULL);
+    g_autoptr(GPtrArray) elements = xml_find_all(live, "/domain/devices/disk");
+
+    xmlDocSetRootElement(doc, xmlNewDocNode(doc, NULL, BAD_CAST "domainsnapshot", NULL));
+    xmlNode *list = xml_add(xmlDocGetRootElement(doc), "disks", NULL);
+
+    for (guint i = 0, next = 0; i < elements->len; i++) {
+        g_autofree char *target = xml_text(elements->pdata[i], "target/@dev");
+        const struct disk *disk = next < disks->len ? disks->pdata[next] : NULL;
+        xmlNode *entry = xml_add(list, "disk", "name", target, "snapshot", "no", NULL);
+
+        if (disk && strcmp(disk->target, target) == 0) {
+            xml_set(entry, "snapshot", "external");
+            xml_add(entry, "driver", "type", "qcow2", NULL);
+            xml_add(entry, "source", "file", disk->live_overlay, NULL);
+            next++;
+        }
+    }
+    return xml_format(doc);
+}
+
+bool disks_freeze(virDomain *domain, xmlDoc *live, const GPtrArray *disks, struct halite_error *err)
+{
+    if (disks->len == 0) {
+        return true;
+    }
+    g_autofree char *request = snapshot_request(live, disks);
+    g_autoptr(virDomainSnapshot) snapshot = virDomainSnapshotCreateXML(
+        domain, request,
+        VIR_DOMAIN_SNAPSHOT_CREATE_DISK_ONLY | VIR_DOMAIN_SNAPSHOT_CREATE_ATOMIC |
+            VIR_DOMAIN_SNAPSHOT_CREATE_REUSE_EXT | VIR_DOMAIN_SNAPSHOT_CREATE_NO_METADATA);
+
+    return snapshot || virt_fail(err, "cannot snapshot the disks");
+}
+
+/* Copies what the guest has written to the overlay into the disk, and moves the guest back. */
+static bool merge_overlay(virDomain *domain, const char *target, struct halite_error *err)
+{
+    virDomainBlockJobInfo job;
+
+    if (virDomainBlockCommit(domain, target, NULL, NULL, 0,
+                             VIR_DOMAIN_BLOCK_COMMIT_ACTIVE | VIR_DOMAIN_BLOCK_COMMIT_SHALLOW) <
+        0) {
+        return virt_fail(err, "cannot merge it");
+    }
+    for (int tries = 0; virDomainGetBlockJobInfo(domain, target, &job, 0) == 1; g_usleep(POLL_US)) {
+        if (job.cur != job.end) {
+            continue;
+        }
+        /* The figures can agree a moment before the job is ready. */
+        if (virDomainBlockJobAbort(domain, target, VIR_DOMAIN_BLOCK_JOB_ABORT_PIVOT) == 0) {
+            return true;
+        }
+        if (++tries == PIVOT_TRIES) {
+            return virt_fail(err, "cannot leave it");
+        }
+    }
+    return halite_fail(err, HALITE_IO, "merging it failed");
+}
+
+static bool is_unused(virDomain *domain, const char *overlay, unsigned flags)
+{
+    g_autofree char *name = g_strdup(g_strrstr(overlay, OVERLAY_MARK));
+    g_autofree char *text = virDomainGetXMLDesc(domain, flags);
+
+    return text && !strstr(text, name);
+}
+
+void disks_thaw(virDomain *domain, GPtrArray *disks)
+{
+    for (guint i = 0; i < disks->len; i++) {
+        struct disk *disk = disks->pdata[i];
+        struct halite_error err = { .message = "the definition names it" };
+
+        if ((is_unused(domain, disk->live_overlay, 0) ||
+             merge_overlay(domain, disk->target, &err)) &&
+            is_unused(domain, disk->live_overlay, 0) &&
+            is_unused(domain, disk->live_overlay, VIR_DOMAIN_XML_INACTIVE)) {
+            continue;
+        }
+        say_note("disk %s stays on the overlay %s, with nothing lost (%s); "
+                 "'virsh blockcommit --active --shallow --pivot' merges it",
+                 disk->target, disk->live_overlay, err.message);
+        g_clear_pointer(&disk->live_overlay, g_free);
+    }
+}

@@ -1,0 +1,49 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * The disks of a checkpoint. Each writable disk is frozen at the instant and is never written
+ * again: the running guest, the checkpoint and every restore each get a qcow2 overlay on it.
+ */
+#ifndef HALITE_DOMAIN_DISKS_H
+#define HALITE_DOMAIN_DISKS_H
+
+#include "halite/cli/domain/xml.h"
+
+struct disk {
+    char *target; /* Such as "vda". */
+    char *path;   /* Of what is frozen. */
+    char *format;
+    bool is_block;
+    uint64_t capacity_bytes;
+
+    /* Overlays that we made. They are deleted with the disk, unless kept. */
+    char *restore_overlay, *live_overlay;
+};
+
+/* An empty array of struct disk, which owns its elements. */
+GPtrArray *disks_new(void);
+struct disk *disks_add(GPtrArray *disks, const char *target);
+
+/* The writable disks of a running domain. Fails if one of them cannot be frozen. */
+GPtrArray *disks_of_domain(virDomain *domain, xmlDoc *live, struct halite_error *err);
+
+/* Makes an empty overlay in `directory`, and returns its path. */
+char *disk_new_overlay(const struct disk *disk, const char *directory, struct halite_error *err);
+void disks_keep_overlays(GPtrArray *disks);
+
+/* Writes back what the host has cached, so that little is left to flush in the pause. */
+void disks_flush(const GPtrArray *disks);
+
+/* Moves the domain onto the live overlays, all or none. */
+bool disks_freeze(virDomain *domain, xmlDoc *live, const GPtrArray *disks,
+                  struct halite_error *err);
+/* Undoes that, however far it got. An overlay that may still be in use is kept. */
+void disks_thaw(virDomain *domain, GPtrArray *disks);
+
+/* The <disk> with this target, or NULL. */
+xmlNode *disk_element(xmlDoc *doc, const char *target);
+/* The path that a <disk> or <backingStore> names, or NULL. */
+char *disk_element_path(virConnect *connection, xmlNode *element);
+/* Turns the source of a <disk> into the backing store of `overlay`. */
+void disk_element_cover(xmlNode *element, const struct disk *disk, const char *overlay);
+
+#endif

@@ -1,0 +1,367 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* halite doctor: says whether saves and restores will be lazy and, if not, what to do. */
+#include <errno.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <sys/utsname.h>
+
+#include "halite/cli/commands.h"
+#include "halite/cli/domain/definition.h"
+#include "halite/cli/domain/disks.h"
+#include "halite/cli/domain/monitor.h"
+#include "halite/cli/domain/options.h"
+#include "halite/cli/domain/suitability.h"
+
+#define DEFAULT_SOCKET "/run/halite/halited.sock"
+#define START_DAEMON "run 'systemctl enable --now halited.socket'"
+#define APPARMOR_RULES "/etc/apparmor.d/local/abstractions/libvirt-qemu"
+
+/* libvirt's way of numbering versions. */
+#define VERSION(major, minor) ((major)*1000000UL + (minor)*1000UL)
+
+/* What a finding keeps from being lazy. */
+enum harm {
+    FINE = 0,
+    WARNING = 1,
+    RESTORES = 2,
+    SAVES = 4,
+    BOTH = RESTORES | SAVES
+};
+
+struct doctor {
+    json_object *checks;
+    unsigned harm;
+    virConnect *connection;
+    virDomain *domain;
+    xmlDoc *doc;        /* The domain as it runs, or else as it is defined. */
+    json_object *probe; /* What its QEMU says, which outranks what we can infer. */
+};
+
+G_GNUC_PRINTF(4, 5)
+static void find(struct doctor *d, const char *check, enum harm harm, const char *format, ...)
+{
+    json_object *entry = json_pair("check", json_object_new_string(check));
+    const char *result = harm == FINE ? "ok" : harm == WARNING ? "warning" : "problem";
+    va_list args;
+
+    va_start(args, format);
+    g_autofree char *detail = g_strdup_vprintf(format, args);
+    va_end(args);
+    json_object_object_add(entry, "result", json_object_new_string(result));
+    json_object_object_add(entry, "detail", json_object_new_string(detail));
+    json_object_array_add(d->checks, entry);
+    d->harm |= harm;
+}
+
+/* The first group of the first match in a file, or NULL. */
+static char *grep(const char *path, const char *pattern)
+{
+    g_autofree char *text = NULL;
+    g_autoptr(GRegex) regex = g_regex_new(pattern, G_REGEX_MULTILINE | G_REGEX_RAW, 0, NULL);
+    g_autoptr(GMatchInfo) match = NULL;
+
+    return g_file_get_contents(path, &text, NULL, NULL) && g_regex_match(regex, text, 0, &match)
+               ? g_match_info_fetch(match, 1)
+               : NULL;
+}
+
+static bool matches(const char *path, const char *pattern)
+{
+    g_autofree char *found = grep(path, pattern);
+
+    return found;
+}
+
+static bool is_session(const struct doctor *d)
+{
+    g_autofree char *uri = d->connection ? virConnectGetURI(d->connection) : NULL;
+
+    return uri && strstr(uri, "/session");
+}
+
+static void check_kernel(struct doctor *d)
+{
+    struct utsname host = { 0 };
+    char *rest;
+
+    uname(&host);
+    unsigned long major = strtoul(host.release, &rest, 10);
+    unsigned long minor = strtoul(rest + (*rest == '.'), NULL, 10);
+
+    if (VERSION(major, minor) >= VERSION(5, 15)) {
+        find(d, "kernel", FINE, "Linux %s", host.release);
+    } else {
+        find(d, "kernel", BOTH, "Linux %s is too old; 5.15 is needed", host.release);
+    }
+}
+
+/* Returns 0 or an errno. */
+static int try_socket(const char *path)
+{
+    struct sockaddr_un address = { .sun_family = AF_UNIX };
+    static const int types[] = { SOCK_SEQPACKET, SOCK_STREAM };
+    int error = EPROTOTYPE;
+
+    g_strlcpy(address.sun_path, path, sizeof(address.sun_path));
+    for (size_t i = 0; i < G_N_ELEMENTS(types) && error == EPROTOTYPE; i++) {
+        AUTO_CLOSE int fd = socket(AF_UNIX, types[i] | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+
+        error = connect(fd, (struct sockaddr *)&address, sizeof(address)) == 0 ? 0 : errno;
+    }
+    return error;
+}
+
+/* Returns whether QEMU can be expected to reach it. */
+static bool check_daemon(struct doctor *d)
+{
+    g_autofree char *named = d->doc ? definition_get_property(d->doc, "daemon") : NULL;
+    const char *path = named ? named : DEFAULT_SOCKET;
+
+    if (!*path) {
+        find(d, "daemon", WARNING, "the domain is set to use none; remove daemon= to change that");
+        return false;
+    }
+    int error = d->probe && json_flag(d->probe, "daemon") ? 0 : try_socket(path);
+
+    if (error == EACCES && !is_session(d) && !d->probe) {
+        find(d, "daemon", WARNING, "cannot try %s as this user; use sudo", path);
+        return true;
+    }
+    if (error == EACCES && is_session(d)) {
+        find(d, "daemon", WARNING, "no permission for %s; join the kvm group", path);
+    } else if (error && error != EACCES) {
+        find(d, "daemon", WARNING, "halited does not answer at %s (%s); " START_DAEMON, path,
+             g_strerror(error));
+    } else if (d->probe && !json_flag(d->probe, "daemon")) {
+        find(d, "daemon", WARNING, "QEMU cannot use %s; put its user in the socket's group", path);
+    } else {
+        find(d, "daemon", FINE, "halited listens at %s", path);
+        return true;
+    }
+    return false;
+}
+
+static void check_userfaultfd(struct doctor *d, bool daemon)
+{
+    static const char sysctl[] = "/proc/sys/vm/unprivileged_userfaultfd";
+    bool device = access("/dev/userfaultfd", F_OK) == 0;
+
+    if (d->probe && json_flag(d->probe, "lazy")) {
+        find(d, "userfaultfd", FINE, "QEMU can make one");
+    } else if (access(sysctl, F_OK) < 0) {
+        find(d, "userfaultfd", BOTH, "the kernel lacks it; use one with CONFIG_USERFAULTFD");
+    } else if (matches(sysctl, "^(1)")) {
+        find(d, "userfaultfd", FINE, "open to every user");
+    } else if (device && daemon) {
+        find(d, "userfaultfd", FINE, "halited passes /dev/userfaultfd to QEMU");
+    } else if (device && is_session(d) && access("/dev/userfaultfd", R_OK | W_OK) == 0) {
+        find(d, "userfaultfd", FINE, "/dev/userfaultfd is open to this user");
+    } else if (device) {
+        find(d, "userfaultfd", BOTH, "QEMU can get one only from halited; " START_DAEMON);
+    } else {
+        find(d, "userfaultfd", BOTH,
+             "there is no /dev/userfaultfd before Linux 6.1; "
+             "run 'sysctl vm.unprivileged_userfaultfd=1'");
+    }
+}
+
+static void check_apparmor(struct doctor *d)
+{
+    g_autofree char *capabilities = virConnectGetCapabilities(d->connection);
+
+    if (!capabilities || !strstr(capabilities, "<model>apparmor</model>")) {
+        return;
+    }
+    if (matches(APPARMOR_RULES, "(halite)") ||
+        matches("/etc/apparmor.d/abstractions/libvirt-qemu", "(libvirt-qemu\\.d)")) {
+        find(d, "apparmor", FINE, "QEMU's profile takes in Halite's rules");
+    } else {
+        find(d, "apparmor", BOTH, "QEMU's profile lacks Halite's rules; run 'halite-setup'");
+    }
+}
+
+static void check_format(struct doctor *d, unsigned long version)
+{
+    g_autofree char *path = g_build_filename(is_session(d) ? g_get_user_config_dir() : "/etc",
+                                             "libvirt/qemu.conf", NULL);
+    g_autofree char *set = grep(path, "^\\s*save_image_format\\s*=\\s*[\"']([^\"']*)");
+    const char *format = set ? set : "raw", *best = version >= VERSION(12, 1) ? "sparse" : "raw";
+
+    if (access(path, R_OK) < 0 && errno == EACCES) {
+        find(d, "format", WARNING, "cannot read save_image_format in %s; use sudo", path);
+    } else if (strcmp(format, best) == 0 || strcmp(format, "sparse") == 0) {
+        find(d, "format", FINE, "save_image_format is %s", format);
+    } else {
+        find(d, "format", RESTORES,
+             "libvirt restores the %s format through a pipe; set save_image_format = \"%s\" in %s "
+             "and restart libvirtd",
+             format, best, path);
+    }
+}
+
+static void check_libvirt(struct doctor *d)
+{
+    g_autofree char *uri = virConnectGetURI(d->connection);
+    unsigned long version = 0;
+
+    virConnectGetLibVersion(d->connection, &version);
+    find(d, "libvirt", version >= VERSION(9, 0) ? FINE : WARNING, "version %lu.%lu at %s%s",
+         version / 1000000, version / 1000 % 1000, uri,
+         version >= VERSION(9, 0) ? "" : "; Halite is made for 9.0 and later");
+    check_format(d, version);
+    check_apparmor(d);
+}
+
+static void check_emulator(struct doctor *d)
+{
+    struct halite_error err;
+    bool enabled = d->doc && definition_has_halite(d->doc);
+    g_autofree char *path =
+        enabled ? xml_text(d->doc, "/domain/devices/emulator") : find_emulator(&err);
+    g_autoptr(xmlDoc) any = path ? xml_parse("<domain type='qemu'/>", &err) : NULL;
+
+    if (d->probe || (any && check_runnable(d->connection, d->doc ?: any, path, &err))) {
+        find(d, "qemu", FINE, "%s", path);
+    } else {
+        find(d, "qemu", BOTH, "%s", err.message);
+    }
+}
+
+/* virsh restore of a checkpoint leaves the definition on the disks that it came from. */
+static void check_disks(struct doctor *d)
+{
+    struct halite_error err;
+    g_autoptr(xmlDoc) next = xml_of_domain(d->domain, VIR_DOMAIN_XML_INACTIVE, &err);
+    g_autoptr(GPtrArray) disks = disks_of_domain(d->domain, d->doc, &err);
+
+    if (!disks) {
+        find(d, "disks", WARNING, "'halite checkpoint' would fail: %s", err.message);
+    }
+    for (guint i = 0; disks && next && i < disks->len; i++) {
+        const struct disk *disk = disks->pdata[i];
+        xmlNode *element = disk_element(next, disk->target);
+        g_autofree char *path = element ? disk_element_path(d->connection, element) : NULL;
+
+        if (path && strcmp(path, disk->path) != 0) {
+            find(d, "disks", WARNING,
+                 "%s is %s now, but would be %s at the next boot; 'virsh edit' changes that",
+                 disk->target, disk->path, path);
+        }
+    }
+}
+
+static void check_domain(struct doctor *d)
+{
+    struct halite_error err;
+    bool active = virDomainIsActive(d->domain) == 1;
+    g_autofree char *mode = definition_get_property(d->doc, "restore");
+
+    if (active && !monitor_require_halite(d->domain, &err)) {
+        find(d, "domain", BOTH, "%s", err.message);
+    } else if (!definition_has_halite(d->doc)) {
+        find(d, "domain", BOTH, "Halite is not enabled; run 'halite enable'");
+    } else if (g_strcmp0(mode, "eager") == 0) {
+        find(d, "domain", RESTORES, "set to restore eagerly; run 'halite enable --restore auto'");
+    } else {
+        find(d, "domain", FINE, "%s with Halite", active ? "running" : "will start");
+    }
+    if (d->probe && json_flag(d->probe, "lazy")) {
+        find(d, "memory", FINE, "QEMU can save and restore it lazily");
+    } else if (!check_lazy(d->doc, &err)) {
+        find(d, "memory", BOTH, "%s", err.message);
+    } else if (d->probe) {
+        find(d, "memory", BOTH, "%s", json_text(d->probe, "reason"));
+    } else {
+        find(d, "memory", FINE, "private and anonymous");
+    }
+    if (active) {
+        check_disks(d);
+    }
+}
+
+static void examine(struct doctor *d, const struct halite_error *libvirt_error)
+{
+    check_kernel(d);
+    check_userfaultfd(d, check_daemon(d));
+    if (!d->connection) {
+        find(d, "libvirt", BOTH, "%s", libvirt_error->message);
+        return;
+    }
+    check_libvirt(d);
+    check_emulator(d);
+    if (d->doc) {
+        check_domain(d);
+    }
+}
+
+static void report(const struct doctor *d, bool json)
+{
+    if (json) {
+        g_autoptr(json_object) result = json_pair("checks", json_object_get(d->checks));
+
+        json_object_object_add(result, "lazy-save", json_object_new_boolean(!(d->harm & SAVES)));
+        json_object_object_add(result, "lazy-restore",
+                               json_object_new_boolean(!(d->harm & RESTORES)));
+        json_print(result);
+        return;
+    }
+    for (size_t i = 0; i < json_object_array_length(d->checks); i++) {
+        json_object *entry = json_object_array_get_idx(d->checks, i);
+
+        say("%-8s %-12s %s", json_text(entry, "result"), json_text(entry, "check"),
+            json_text(entry, "detail"));
+    }
+    putchar('\n');
+    say("Checkpoints will %sbe lazy. Restores will %sbe lazy.", d->harm & SAVES ? "not " : "",
+        d->harm & RESTORES ? "not " : "");
+}
+
+static bool doctor(const struct domain_request *request, struct halite_error *err)
+{
+    const char *name = request->operands[0];
+    g_autoptr(json_object) checks = json_object_new_array();
+    g_autoptr(virConnect) connection = virt_connect(request->uri, err);
+    g_autoptr(virDomain) domain = NULL;
+    g_autoptr(xmlDoc) doc = NULL;
+    g_autoptr(json_object) probe = NULL;
+
+    if (connection && !virt_require_local(connection, err)) {
+        return false;
+    }
+    if (connection && name &&
+        (!(domain = virt_lookup(connection, name, err)) ||
+         !(doc = xml_of_domain(domain, 0, err)))) {
+        return false;
+    }
+    if (doc && definition_has_halite(doc) && virDomainIsActive(domain) == 1 &&
+        !(probe = monitor_call(domain, "halite-probe", NULL, -1, err))) {
+        return false;
+    }
+    struct doctor d = { checks, FINE, connection, domain, doc, probe };
+
+    examine(&d, err);
+    report(&d, request->json);
+    fflush(stdout);
+    return !(d.harm & BOTH) || halite_fail(err, HALITE_UNSUPPORTED, "there are problems to fix");
+}
+
+static int run(const struct command *command, int argc, char **argv)
+{
+    static const struct domain_syntax syntax = { OPTION_JSON, "", 0, 1, .run = doctor };
+
+    return run_domain_command(command, &syntax, argc, argv);
+}
+
+const struct command doctor_command = {
+    .name = "doctor",
+    .summary = "check that saves and restores will be lazy",
+    .help =
+        "Usage: halite doctor [OPTIONS] [DOMAIN]\n\n"
+        "Checks the kernel, userfaultfd, halited, libvirt and the domain, and gives the fix for\n"
+        "each problem. Exits 0 if saves and restores will be lazy, and 1 if not.\n\n"
+        "  --json                 print JSON, the stable form for scripts\n" HELP_CONNECT
+        "\nExample:\n"
+        "  halite doctor web\n",
+    .run = run,
+};

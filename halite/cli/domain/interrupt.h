@@ -1,0 +1,19 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* Lets a command that pauses or changes a domain finish or undo its work when it is told to stop.
+ */
+#ifndef HALITE_DOMAIN_INTERRUPT_H
+#define HALITE_DOMAIN_INTERRUPT_H
+
+#include "halite/error.h"
+
+/*
+ * Returns in a child process, for which the ending signals, and the death of the parent by any
+ * means, only make interrupt_check() fail. The parent passes signals on and exits as the child
+ * does. Call it before there are threads.
+ */
+bool interrupt_guard(struct halite_error *err);
+
+/* Fails with HALITE_CANCELLED once the command has been told to stop. */
+bool interrupt_check(struct halite_error *err);
+
+#endif

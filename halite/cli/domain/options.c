@@ -1,0 +1,153 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/cli/domain/options.h"
+
+#include <getopt.h>
+#include <string.h>
+
+#include "halite/cli/domain/interrupt.h"
+#include "halite/cli/domain/virt.h"
+
+enum {
+    DEFAULT_TRACE_MS = 2000,
+    MAX_TRACE_MS = 3600 * 1000,
+    GO_ON = -1
+};
+
+/* Keeps the values of long options apart from the letters of short ones. */
+#define LONG(option) ((option) << 8)
+
+static const struct option all_options[] = {
+    { "connect", required_argument, NULL, 'c' },
+    { "help", no_argument, NULL, 'h' },
+    { "force", no_argument, NULL, LONG(OPTION_FORCE) },
+    { "json", no_argument, NULL, LONG(OPTION_JSON) },
+    { "trace-ms", required_argument, NULL, LONG(OPTION_TRACE_MS) },
+    { "emulator", required_argument, NULL, LONG(OPTION_EMULATOR) },
+    { "codec", required_argument, NULL, LONG(OPTION_CODEC) },
+    { "restore", required_argument, NULL, LONG(OPTION_RESTORE) },
+    { "overlay-dir", required_argument, NULL, LONG(OPTION_OVERLAY_DIR) },
+    { "paused", no_argument, NULL, LONG(OPTION_PAUSED) },
+    { "running", no_argument, NULL, LONG(OPTION_RUNNING) },
+    { "trust-disks", no_argument, NULL, LONG(OPTION_TRUST_DISKS) },
+};
+
+static int take_choice(const struct command *command, const char *option, const char *choices,
+                       const char **value)
+{
+    g_auto(GStrv) words = g_strsplit(choices, ", ", -1);
+
+    if (!g_strv_contains((const char *const *)words, optarg)) {
+        return report_misuse(command, "%s takes one of %s, not '%s'", option, choices, optarg);
+    }
+    *value = optarg;
+    return GO_ON;
+}
+
+static int take_trace_ms(const struct command *command, uint32_t *trace_ms)
+{
+    g_autofree char *text = g_strstrip(g_strdup(optarg));
+    guint64 value;
+
+    if (!g_ascii_string_to_unsigned(text, 10, 0, MAX_TRACE_MS, &value, NULL)) {
+        return report_misuse(command, "--trace-ms takes whole milliseconds from 0 to %d, not '%s'",
+                             MAX_TRACE_MS, optarg);
+    }
+    *trace_ms = value;
+    return GO_ON;
+}
+
+static int take_option(const struct command *command, int option, char **argv,
+                       struct domain_request *request)
+{
+    switch (option) {
+    case 'c':
+        request->uri = optarg;
+        break;
+    case LONG(OPTION_FORCE):
+        request->force = true;
+        break;
+    case LONG(OPTION_JSON):
+        request->json = true;
+        break;
+    case LONG(OPTION_PAUSED):
+        request->paused = true;
+        break;
+    case LONG(OPTION_RUNNING):
+        request->running = true;
+        break;
+    case LONG(OPTION_TRUST_DISKS):
+        request->trust_disks = true;
+        break;
+    case LONG(OPTION_EMULATOR):
+        request->emulator = optarg;
+        break;
+    case LONG(OPTION_OVERLAY_DIR):
+        request->overlay_dir = optarg;
+        break;
+    case LONG(OPTION_TRACE_MS):
+        return take_trace_ms(command, &request->trace_ms);
+    case LONG(OPTION_CODEC):
+        return take_choice(command, "--codec", "auto, lz4, zlib, zstd, none", &request->codec);
+    case LONG(OPTION_RESTORE):
+        return take_choice(command, "--restore", "auto, lazy, eager", &request->restore);
+    default:
+        return finish_options(command, option, argv);
+    }
+    return GO_ON;
+}
+
+static int take_operands(const struct command *command, const struct domain_syntax *syntax,
+                         int count, char **operands)
+{
+    if (count < syntax->min_operands) {
+        return report_misuse(command, "%s needs %s", command->name, syntax->operands);
+    }
+    if (count > syntax->max_operands) {
+        return report_misuse(command, "unexpected argument '%s'", operands[syntax->max_operands]);
+    }
+    if (g_strv_contains((const char *const *)operands, "")) {
+        return report_misuse(command, "an argument is empty");
+    }
+    return GO_ON;
+}
+
+static int parse(const struct command *command, const struct domain_syntax *syntax, int argc,
+                 char **argv, struct domain_request *request)
+{
+    struct option options[G_N_ELEMENTS(all_options) + 1] = { 0 };
+    int option;
+
+    for (size_t i = 0, count = 0; i < G_N_ELEMENTS(all_options); i++) {
+        if (all_options[i].val < LONG(1) || all_options[i].val & LONG(syntax->options)) {
+            options[count++] = all_options[i];
+        }
+    }
+    while ((option = getopt_long(argc, argv, ":c:h", options, NULL)) != -1) {
+        int status = take_option(command, option, argv, request);
+
+        if (status != GO_ON) {
+            return status;
+        }
+    }
+    if (request->paused && request->running) {
+        return report_misuse(command, "--paused and --running exclude each other");
+    }
+    request->operands = argv + optind;
+    return take_operands(command, syntax, argc - optind, request->operands);
+}
+
+int run_domain_command(const struct command *command, const struct domain_syntax *syntax, int argc,
+                       char **argv)
+{
+    struct domain_request request = { .trace_ms = DEFAULT_TRACE_MS };
+    struct halite_error err;
+    int status = parse(command, syntax, argc, argv, &request);
+
+    if (status != GO_ON) {
+        return status;
+    }
+    if ((syntax->guarded && !interrupt_guard(&err)) || !syntax->run(&request, &err)) {
+        return report_failure(&err);
+    }
+    return EXIT_SUCCESS;
+}

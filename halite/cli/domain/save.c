@@ -1,0 +1,121 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* halite save: traces the guest for a moment, then has libvirt save it. */
+#include <errno.h>
+#include <fcntl.h>
+#include <stdatomic.h>
+#include <sys/stat.h>
+
+#include "halite/cli/commands.h"
+#include "halite/cli/domain/destination.h"
+#include "halite/cli/domain/interrupt.h"
+#include "halite/cli/domain/monitor.h"
+#include "halite/cli/domain/options.h"
+#include "halite/io.h"
+
+enum {
+    POLL_US = 25 * 1000
+};
+
+struct job {
+    virDomain *domain;
+    atomic_bool over; /* Tells the watcher to end. */
+};
+
+/* libvirt would go on with the save after we had gone. */
+static void *abort_on_interrupt(void *opaque)
+{
+    struct job *job = opaque;
+    struct halite_error ignored;
+
+    for (; !atomic_load(&job->over); g_usleep(POLL_US)) {
+        if (!interrupt_check(&ignored) && virDomainAbortJob(job->domain) == 0) {
+            break;
+        }
+    }
+    return NULL;
+}
+
+static bool libvirt_save(virDomain *domain, const char *path, struct halite_error *err)
+{
+    struct job job = { domain, false };
+    pthread_t watcher;
+
+    if (!halite_thread_start(&watcher, "watcher", abort_on_interrupt, &job, err)) {
+        return false;
+    }
+    bool saved = virDomainSave(domain, path) == 0 || virt_fail(err, "cannot save the domain");
+
+    atomic_store(&job.over, true);
+    pthread_join(watcher, NULL);
+    return saved;
+}
+
+/* libvirt truncates the file that it is given, and a failed save must leave the old one. */
+static bool replace(virDomain *domain, const char *path, struct halite_error *err)
+{
+    g_autofree char *part = g_strdup_printf("%s.%08x.part", path, g_random_int());
+    g_autofree char *directory = g_path_get_dirname(path);
+    AUTO_CLOSE int directory_fd = open(directory, O_RDONLY | O_CLOEXEC);
+
+    if (directory_fd < 0 || access(directory, W_OK) < 0) {
+        return halite_fail(err, HALITE_IO, "cannot replace %s: %s; use sudo, or another name", path,
+                           g_strerror(errno));
+    }
+    if (!libvirt_save(domain, part, err)) {
+        return false;
+    }
+    if (rename(part, path) < 0) {
+        return halite_fail_errno(err, errno, "the domain is saved in %s, which cannot be renamed",
+                                 part);
+    }
+    return halite_sync(directory_fd, err);
+}
+
+static bool save(const struct domain_request *request, struct halite_error *err)
+{
+    g_autoptr(virDomain) domain = virt_open_domain(request->uri, request->operands[0], err);
+    g_autofree char *path = NULL;
+    struct stat status;
+
+    if (!domain || !monitor_require_halite(domain, err) ||
+        !(path = destination_check(domain, request->operands[1], request->force, err))) {
+        return false;
+    }
+    if (request->trace_ms && virt_state(domain) == VIR_DOMAIN_RUNNING) {
+        g_autoptr(json_object) figures = monitor_trace(domain, request->trace_ms, err);
+
+        if (!figures && err->code != HALITE_CANCELLED) {
+            say_note("saving without a trace: %s", err->message);
+        }
+    }
+    if (!interrupt_check(err) ||
+        !(access(path, F_OK) == 0 ? replace : libvirt_save)(domain, path, err)) {
+        return false;
+    }
+    say("Saved '%s' to %s: %.1f MiB.", virDomainGetName(domain), path,
+        stat(path, &status) == 0 ? (double)status.st_size / MIB : 0);
+    return true;
+}
+
+static int run(const struct command *command, int argc, char **argv)
+{
+    static const struct domain_syntax syntax = {
+        OPTION_FORCE | OPTION_TRACE_MS, "DOMAIN and FILE", 2, 2, .guarded = true, .run = save,
+    };
+
+    return run_domain_command(command, &syntax, argc, argv);
+}
+
+const struct command save_command = {
+    .name = "save",
+    .summary = "trace a domain, then save and stop it",
+    .help =
+        "Usage: halite save [OPTIONS] DOMAIN FILE\n\n"
+        "Traces the guest for a moment and then saves it as virsh save does, so that the image\n"
+        "is in access order. The domain stops; 'virsh restore FILE' brings it back.\n\n"
+        "  --trace-ms N           how long to trace (default: 2000)\n"
+        "  --force                replace FILE, once the save has succeeded\n" HELP_CONNECT
+        "\nExample:\n"
+        "  halite save web web.sav\n",
+    .run = run,
+};

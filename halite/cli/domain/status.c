@@ -1,0 +1,164 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* halite status: the saves and restores of running domains. */
+#include <inttypes.h>
+#include <limits.h>
+#include <string.h>
+
+#include "halite/cli/commands.h"
+#include "halite/cli/domain/definition.h"
+#include "halite/cli/domain/monitor.h"
+#include "halite/cli/domain/options.h"
+
+static unsigned percent(uint64_t part, uint64_t whole)
+{
+    return whole ? (unsigned)(100.0 * (double)part / (double)whole) : 0;
+}
+
+static void print_details(json_object *part)
+{
+    if (json_count(part, "faults")) {
+        say("    %" PRIu64 " faults, answered in %" PRIu64 " us on average, %" PRIu64
+            " us at worst",
+            json_count(part, "faults"), json_count(part, "fault-mean-us"),
+            json_count(part, "fault-max-us"));
+    }
+    if (json_count(part, "lost-blocks")) {
+        say("    %" PRIu64 " blocks are lost; the guest stops if it needs one",
+            json_count(part, "lost-blocks"));
+    }
+    if (*json_text(part, "reason")) {
+        say("    reason: %s", json_text(part, "reason"));
+    }
+    if (*json_text(part, "cause")) {
+        say("    cause: %s", json_text(part, "cause"));
+    }
+}
+
+static void print_restore(json_object *restore)
+{
+    say("  restore: %s, %s, %u%% in %.1f s, %.1f MiB read by %s%s", json_text(restore, "status"),
+        json_text(restore, "mode"),
+        percent(json_count(restore, "installed-blocks"), json_count(restore, "blocks")),
+        (double)json_count(restore, "elapsed-ms") / 1000, json_mib(restore, "read-bytes"),
+        json_is(restore, "engine", "daemon") ? "halited" : "QEMU",
+        json_flag(restore, "recording") ? ", recording accesses" : "");
+    print_details(restore);
+}
+
+static void print_save(json_object *save)
+{
+    uint64_t total = json_count(save, "total-bytes");
+
+    say("  %s: %s, %s, %u%% in %.1f s, %.1f MiB traced%s, %.1f MiB written",
+        json_is(save, "kind", "trace") ? "trace" : "save", json_text(save, "status"),
+        json_text(save, "mode"), percent(total - json_count(save, "remaining-bytes"), total),
+        (double)json_count(save, "elapsed-ms") / 1000, json_mib(save, "traced-bytes"),
+        json_flag(save, "tracing") ? " so far" : "", json_mib(save, "image-bytes"));
+    print_details(save);
+}
+
+static void print_domain(json_object *entry)
+{
+    json_object *save = json_object_object_get(entry, "save");
+    json_object *restore = json_object_object_get(entry, "restore");
+    bool saved = !json_is(save, "status", "none"), restored = !json_is(restore, "status", "none");
+
+    say("%s%s", json_text(entry, "name"), saved || restored ? "" : ": no save or restore yet");
+    if (restored) {
+        print_restore(restore);
+    }
+    if (saved) {
+        print_save(save);
+    }
+}
+
+static bool add_domain(json_object *list, virDomain *domain, struct halite_error *err)
+{
+    json_object *entry = monitor_call(domain, "query-halite", NULL, -1, err);
+    char uuid[VIR_UUID_STRING_BUFLEN];
+
+    if (!entry) {
+        return halite_fail_prefix(err, "%s", virDomainGetName(domain));
+    }
+    virDomainGetUUIDString(domain, uuid);
+    json_object_object_add(entry, "name", json_object_new_string(virDomainGetName(domain)));
+    json_object_object_add(entry, "uuid", json_object_new_string(uuid));
+    json_object_array_add(list, entry);
+    return true;
+}
+
+static int compare_names(const void *a, const void *b)
+{
+    return strcmp(json_text(*(json_object *const *)a, "name"),
+                  json_text(*(json_object *const *)b, "name"));
+}
+
+static bool add_all(json_object *list, virConnect *connection, struct halite_error *err)
+{
+    g_autofree virDomain **domains = NULL;
+    int count = virConnectListAllDomains(connection, &domains, VIR_CONNECT_LIST_DOMAINS_ACTIVE);
+
+    if (count < 0) {
+        return virt_fail(err, "cannot list the domains");
+    }
+    for (int i = 0; i < count; i++) {
+        g_autoptr(virDomain) domain = domains[i];
+        g_autoptr(xmlDoc) live = xml_of_domain(domain, 0, err);
+
+        /* One that has stopped meanwhile is no news, and one in trouble must not hide the rest. */
+        if ((!live || (definition_has_halite(live) && !add_domain(list, domain, err))) &&
+            virDomainIsActive(domain) == 1) {
+            say_note("%s", err->message);
+        }
+    }
+    json_object_array_sort(list, compare_names);
+    return true;
+}
+
+static bool status(const struct domain_request *request, struct halite_error *err)
+{
+    g_autoptr(virConnect) connection = virt_connect(request->uri, err);
+    json_object *list = json_object_new_array();
+    g_autoptr(json_object) report = json_pair("domains", list);
+
+    if (!connection || (!request->operands[0] && !add_all(list, connection, err))) {
+        return false;
+    }
+    for (char **name = request->operands; *name; name++) {
+        g_autoptr(virDomain) domain = virt_lookup(connection, *name, err);
+
+        if (!domain || !monitor_require_halite(domain, err) || !add_domain(list, domain, err)) {
+            return false;
+        }
+    }
+    if (request->json) {
+        json_print(report);
+        return true;
+    }
+    if (json_object_array_length(list) == 0) {
+        say("No domain is running with Halite.");
+    }
+    for (size_t i = 0; i < json_object_array_length(list); i++) {
+        print_domain(json_object_array_get_idx(list, i));
+    }
+    return true;
+}
+
+static int run(const struct command *command, int argc, char **argv)
+{
+    static const struct domain_syntax syntax = { OPTION_JSON, "", 0, INT_MAX, .run = status };
+
+    return run_domain_command(command, &syntax, argc, argv);
+}
+
+const struct command status_command = {
+    .name = "status",
+    .summary = "show the progress of saves and restores",
+    .help = "Usage: halite status [OPTIONS] [DOMAIN...]\n\n"
+            "Shows the latest save and restore of these domains, or of all that run with Halite:\n"
+            "progress, faults, and how long faults waited.\n\n"
+            "  --json                 print JSON, the stable form for scripts\n" HELP_CONNECT
+            "\nExample:\n"
+            "  watch halite status\n",
+    .run = run,
+};
