@@ -25,4 +25,6 @@ root_include = include_directories('.')
 
 subdir('halite')
 subdir('restore-daemon')
+subdir('man')
+subdir('packaging')
 subdir('tests')

@@ -1,0 +1,39 @@
+halite-doctor(1)
+; SPDX-License-Identifier: LGPL-2.1-or-later
+
+# NAME
+
+halite-doctor - check that saves and restores will be lazy
+
+# SYNOPSIS
+
+*halite doctor* [_OPTIONS_] [_DOMAIN_]
+
+# DESCRIPTION
+
+Checks the kernel, userfaultfd, *halited*(8), libvirt and its save format,
+AppArmor, Halite's QEMU and, if one is named, the domain. For a running domain it
+has QEMU try what a lazy save needs. It changes nothing.
+
+Each line is *ok*, a *warning*, or a *problem* with its fix. A problem keeps
+checkpoints or restores from being lazy.
+
+# OPTIONS
+
+*--json*
+	Print an object with *lazy-save*, *lazy-restore* and *checks*, a list whose
+	elements have *check*, *result* and *detail*.
+
+*-c*, *--connect* _URI_
+	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.
+
+*-h*, *--help*
+	Show a summary of the options.
+
+# EXIT STATUS
+
+0 if there is no problem, 1 if there is, 2 for misuse.
+
+# SEE ALSO
+
+*halite*(1), *halite-enable*(1), *halite-setup*(8)

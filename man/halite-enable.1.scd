@@ -1,0 +1,45 @@
+halite-enable(1)
+; SPDX-License-Identifier: LGPL-2.1-or-later
+
+# NAME
+
+halite-enable - make a domain save and restore with Halite
+
+# SYNOPSIS
+
+*halite enable* [_OPTIONS_] _DOMAIN_
+
+# DESCRIPTION
+
+Checks that Halite's QEMU can run the domain, then edits its persistent
+definition: the emulator becomes Halite's QEMU, *-object halite* is added to its
+command line, and the previous emulator is noted in the metadata. The machine
+type and the devices stay as they are. If a check fails, nothing is changed.
+
+The change takes effect when the domain next boots. A domain that is running, or
+is restored from an earlier save, keeps its old QEMU until then.
+
+Running it again changes only what the options name, and the emulator.
+
+# OPTIONS
+
+*--codec* auto|lz4|zlib|zstd|none
+	How saves are compressed. The default is auto.
+
+*--restore* auto|lazy|eager
+	Whether the guest runs before its memory has been read. The default, auto, is
+	lazy where that is safe. With lazy, a restore that cannot be lazy fails.
+
+*--emulator* _PATH_
+	Halite's QEMU. The default is the *qemu-system-x86_64-halite* beside *halite*,
+	or else the one on the *PATH*.
+
+*-c*, *--connect* _URI_
+	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.
+
+*-h*, *--help*
+	Show a summary of the options.
+
+# SEE ALSO
+
+*halite*(1), *halite-disable*(1), *halite-doctor*(1)

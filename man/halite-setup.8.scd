@@ -1,0 +1,32 @@
+halite-setup(8)
+; SPDX-License-Identifier: LGPL-2.1-or-later
+
+# NAME
+
+halite-setup - connect an installed Halite to systemd and AppArmor
+
+# SYNOPSIS
+
+*halite-setup* [*--remove*]
+
+# DESCRIPTION
+
+Enables and starts *halited.socket*. Where libvirt has AppArmor profiles, it adds
+one line to each of _/etc/apparmor.d/local/abstractions/libvirt-qemu_ and
+_/etc/apparmor.d/local/usr.sbin.libvirtd_ to include Halite's rules, and reloads
+libvirtd's profile. Domains get the rules when they next start.
+
+The package and _scripts/install_ run it. Run it again after installing libvirt
+or AppArmor. It needs root.
+
+# OPTIONS
+
+*--remove*
+	Stop and disable the daemon, and take those lines out.
+
+*-h*, *--help*
+	Show a summary of the options.
+
+# SEE ALSO
+
+*halited*(8), *halite-doctor*(1)

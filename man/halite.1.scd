@@ -1,0 +1,72 @@
+halite(1)
+; SPDX-License-Identifier: LGPL-2.1-or-later
+
+# NAME
+
+halite - checkpoint QEMU/KVM guests so that they come back fast
+
+# SYNOPSIS
+
+*halite* _COMMAND_ [_OPTIONS_] ...
+
+*halite* *--help* | *--version*
+
+# DESCRIPTION
+
+Halite stores a guest's memory compressed, in the order in which the guest uses
+it, and restores it while the guest already runs. Saving and restoring happen in
+*qemu-system-x86_64-halite*, with help from *halited*(8). This program works on
+the images, and on libvirt domains.
+
+# COMMANDS ON IMAGES
+
+These take a bare image or a libvirt save file.
+
+*halite-inspect*(1)
+	Describe an image.
+
+*halite-verify*(1)
+	Check every byte of an image.
+
+*halite-convert*(1)
+	Convert between Halite's format and others.
+
+# COMMANDS ON LIBVIRT DOMAINS
+
+A _DOMAIN_ is a name, an id or a UUID.
+
+*halite-enable*(1), *halite-disable*(1)
+	Make a domain use Halite, or put it back. After that, *virsh save*, *restore*
+	and *managedsave* work as before.
+
+*halite-trace*(1), *halite-save*(1)
+	Record the order of a guest's accesses; do that and save it.
+
+*halite-checkpoint*(1), *halite-restore*(1)
+	Capture memory and disks while the guest runs on; return to that instant.
+
+*halite-status*(1), *halite-doctor*(1)
+	Show saves and restores under way; check that they will be lazy.
+
+# ENVIRONMENT
+
+*LIBVIRT\_DEFAULT\_URI*
+	The libvirt to use when *--connect* is not given.
+
+# EXIT STATUS
+
+0 for success, 1 for failure, 2 for misuse.
+
+# EXAMPLE
+
+```
+halite enable web
+virsh start web
+virsh save web web.sav
+virsh restore web.sav
+halite status web
+```
+
+# SEE ALSO
+
+*halited*(8), *halite-setup*(8), *virsh*(1)

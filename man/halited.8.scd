@@ -1,0 +1,47 @@
+halited(8)
+; SPDX-License-Identifier: LGPL-2.1-or-later
+
+# NAME
+
+halited - serve the memory of guests that are being restored
+
+# SYNOPSIS
+
+*halited* [*--socket* _PATH_] [*--group* _GROUP_] [*--user* _USER_] [*--max-workers* _N_]
+
+# DESCRIPTION
+
+When Halite's QEMU restores a guest lazily, it hands the image and the guest's
+userfaultfd to *halited*, which answers the guest's page faults and reads the
+rest in the background. Each guest gets a worker process, which gives up its
+privileges and runs under seccomp. If a worker dies or hangs, QEMU takes over.
+
+*halited* also does two things that an unprivileged QEMU cannot. It passes it
+_/dev/userfaultfd_, and it takes a lease on the image, so that a save to the same
+file waits until the guest no longer needs it. Without the daemon, the domains of
+_qemu:///system_ save and restore correctly but not lazily.
+
+It stays in the foreground and logs to standard error. It accepts a socket from
+systemd; *halited.socket* starts it on demand.
+
+# OPTIONS
+
+*--socket* _PATH_
+	Where to listen. The default is _/run/halite/halited.sock_.
+
+*--group* _GROUP_
+	The group of the socket, whose mode is 0660. Only root, the daemon's own user
+	and members of this group are served. The default is _kvm_, if it exists.
+
+*--user* _USER_
+	The user that workers run as. The default is _nobody_.
+
+*--max-workers* _N_
+	The most connections to serve at once.
+
+*--help*, *--version*
+	Show a summary of the options, or the version.
+
+# SEE ALSO
+
+*halite*(1), *halite-doctor*(1), *halite-setup*(8)

@@ -1,0 +1,29 @@
+scdoc = find_program('scdoc', native: true)
+
+pages = [
+  'halite.1',
+  'halited.8',
+  'halite-setup.8',
+  'halite-checkpoint.1',
+  'halite-disable.1',
+  'halite-doctor.1',
+  'halite-enable.1',
+  'halite-restore.1',
+  'halite-save.1',
+  'halite-status.1',
+  'halite-trace.1',
+]
+
+foreach page : pages
+  custom_target(
+    page,
+    input: page + '.scd',
+    output: page,
+    command: scdoc,
+    feed: true,
+    capture: true,
+    install: true,
+    install_dir: get_option('mandir') / 'man' + page.split('.')[-1],
+    install_tag: 'man',
+  )
+endforeach
