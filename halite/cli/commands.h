@@ -6,6 +6,9 @@
 #include "halite/cli/cli.h"
 
 /* On images. */
+extern const struct command inspect_command;
+extern const struct command verify_command;
+extern const struct command convert_command;
 
 /* On libvirt domains. */
 extern const struct command enable_command;

@@ -8,6 +8,9 @@
 #include "halite/cli/commands.h"
 
 static const struct command *const image_commands[] = {
+    &inspect_command,
+    &verify_command,
+    &convert_command,
     NULL,
 };
 

@@ -3,8 +3,16 @@ libconvert_deps = [libhalite_dep, dependency('json-c')]
 libconvert = static_library(
   'halite-convert',
   files(
+    'device-state.c',
+    'export.c',
+    'guest.c',
+    'page-store.c',
+    'physical-map.c',
     'saved-file.c',
     'spool.c',
+    'stream-cursor.c',
+    'stream-read.c',
+    'trace-merge.c',
   ),
   dependencies: libconvert_deps,
 )

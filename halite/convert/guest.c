@@ -1,0 +1,163 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * An image is unpacked into a temporary file first. Reading it in place in another order would
+ * decompress each large unit once for every page in it.
+ */
+#include "halite/convert/guest.h"
+
+#include <errno.h>
+
+#include "halite/convert/qemu-stream.h"
+#include "halite/convert/spool.h"
+#include "halite/load.h"
+#include "halite/util.h"
+
+DEFINE_AUTO(halite_guest)
+DEFINE_AUTO(halite_loader)
+DEFINE_AUTO(halite_packer)
+
+enum {
+    TOUCHES_PER_REPORT = 256
+};
+
+struct unpacking {
+    struct halite_guest *guest;
+    int spool;
+
+    /* The loader's reading thread only. */
+    int fd;
+    uint64_t position, end;
+    halite_progress_fn *progress;
+};
+
+static ssize_t read_image(void *opaque, void *buffer, size_t length, struct halite_error *err)
+{
+    struct unpacking *job = opaque;
+
+    length = MIN(length, job->end - job->position);
+    if (!halite_read_at(job->fd, buffer, length, job->position, err)) {
+        return -1;
+    }
+    job->position += length;
+    halite_progress_report(job->progress, "Unpacking", job->position, job->end);
+    return (ssize_t)length;
+}
+
+static bool spool_pages(void *opaque, uint32_t first_page, uint32_t count, const uint8_t *bytes,
+                        struct halite_error *err)
+{
+    struct unpacking *job = opaque;
+
+    for (uint32_t page = first_page; page < first_page + count; page++) {
+        halite_page_store_set(job->guest->store, page, page * HALITE_PAGE_BYTES);
+    }
+    return halite_spool_write(job->spool, bytes, count * HALITE_PAGE_BYTES,
+                              first_page * HALITE_PAGE_BYTES, err);
+}
+
+static bool copy_machine(struct halite_guest *guest, const struct halite_machine *from,
+                         struct halite_error *err)
+{
+    struct halite_machine *to = guest->machine = halite_machine_new(from->type, err);
+    bool ok =
+        to &&
+        halite_blob_set(&to->state_head, from->state_head.bytes, from->state_head.length, err) &&
+        halite_blob_set(&to->state_body, from->state_body.bytes, from->state_body.length, err);
+
+    for (size_t i = 0; ok && i < from->block_count; i++) {
+        ok = halite_machine_add_block(to, from->blocks[i].name,
+                                      from->blocks[i].page_count * HALITE_PAGE_BYTES, err);
+    }
+    for (size_t i = 0; ok && i < from->range_count; i++) {
+        ok = halite_machine_add_range(to, from->ranges[i], err);
+    }
+    for (size_t i = 0; ok && i < from->cpu_count; i++) {
+        ok = halite_machine_add_cpu(to, from->cpus[i], err);
+    }
+    return ok;
+}
+
+static bool unpack_image(const struct halite_saved_file *file, struct halite_guest *guest,
+                         halite_progress_fn *progress, struct halite_error *err)
+{
+    off_t end = lseek(file->fd, 0, SEEK_END);
+
+    if (end < 0) {
+        return halite_fail_errno(err, errno, "cannot seek");
+    }
+    AUTO_CLOSE int spool = halite_spool_new(err);
+    struct unpacking job = {
+        .guest = guest,
+        .spool = spool,
+        .fd = file->fd,
+        .position = file->base,
+        .end = MAX((uint64_t)end, file->base),
+        .progress = progress,
+    };
+    struct halite_input input = { .read = read_image, .opaque = &job };
+    struct halite_page_sink sink = { .put = spool_pages, .opaque = &job };
+    AUTO(halite_loader) *loader = spool < 0 ? NULL : halite_loader_open(&input, err);
+
+    return loader && copy_machine(guest, halite_loader_machine(loader), err) &&
+           (guest->store = halite_page_store_new(spool, guest->machine->page_count, err)) &&
+           halite_loader_run(loader, &sink, &guest->trace, err);
+}
+
+struct halite_guest *halite_guest_read(const struct halite_saved_file *file,
+                                       halite_progress_fn *progress, struct halite_error *err)
+{
+    AUTO(halite_guest) *guest = halite_alloc(1, sizeof(*guest), err);
+
+    if (!guest) {
+        return NULL;
+    }
+    bool ok = file->content == HALITE_CONTENT_IMAGE
+                  ? unpack_image(file, guest, progress, err)
+                  : halite_qemu_stream_read(file->fd, file->base, guest, progress, err);
+
+    return ok ? TAKE(guest) : NULL;
+}
+
+void halite_guest_free(struct halite_guest *guest)
+{
+    if (guest) {
+        halite_machine_free(guest->machine);
+        halite_page_store_free(guest->store);
+        halite_trace_clear(&guest->trace);
+        free(guest);
+    }
+}
+
+static void report_packing(struct halite_packer *packer, halite_progress_fn *progress)
+{
+    struct halite_pack_stats stats = halite_packer_stats(packer);
+
+    halite_progress_report(progress, "Packing", stats.done_pages * HALITE_PAGE_BYTES,
+                           stats.total_pages * HALITE_PAGE_BYTES);
+}
+
+bool halite_guest_write_image(const struct halite_guest *guest, int fd,
+                              const struct halite_pack_options *options,
+                              halite_progress_fn *progress, struct halite_error *err)
+{
+    const struct halite_trace *trace = &guest->trace;
+    AUTO(halite_packer) *packer =
+        halite_packer_new(fd, guest->machine, halite_page_store_memory(guest->store), options, err);
+
+    if (!packer || !halite_packer_survey(packer, err)) {
+        return false;
+    }
+    for (size_t at = 0; at < trace->count; at += TOUCHES_PER_REPORT) {
+        if (!halite_packer_touch(packer, trace->touches + at,
+                                 MIN(trace->count - at, TOUCHES_PER_REPORT), err)) {
+            return false;
+        }
+        report_packing(packer, progress);
+    }
+    for (bool done = false; !done; report_packing(packer, progress)) {
+        if (!halite_packer_step(packer, &done, err)) {
+            return false;
+        }
+    }
+    return halite_packer_finish(packer, err);
+}

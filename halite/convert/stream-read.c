@@ -1,0 +1,477 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * Indexes a QEMU stream in one pass. A page that was sent several times counts as it came last.
+ *
+ * Streams have no checksums and sections no lengths, so the only defence against misreading is to
+ * refuse all that is not understood, and to insist that the parts add up.
+ */
+#include <inttypes.h>
+
+#include "halite/convert/device-state.h"
+#include "halite/convert/physical-map.h"
+#include "halite/convert/qemu-stream.h"
+#include "halite/convert/stream-cursor.h"
+#include "halite/util.h"
+
+enum {
+    COMMAND_OPEN_RETURN_PATH = 1,
+    COMMAND_PING = 2,
+    COMMAND_COLO = 8,
+    COMMAND_SWITCHOVER_START = 11, /* The others below this are all for postcopy. */
+
+    MAPPED_RAM_VERSION = 1,
+    UUID_BYTES = 16,
+    PAGE_BITS = 12,
+    RECORDS_PER_REPORT = 4096,
+};
+
+struct parser {
+    struct halite_guest *guest;
+    halite_progress_fn *progress;
+    bool is_mapped_ram;
+
+    bool has_ram_section;
+    uint64_t ram_section_id;
+    const struct halite_ram_block *block; /* Of the last page. */
+    uint64_t *sent;
+    uint32_t sent_count;
+    bool has_page_contents;
+    uint64_t record_count;
+
+    struct halite_cursor in;
+};
+
+static void parser_free(struct parser *parser)
+{
+    if (parser) {
+        free(parser->sent);
+        free(parser);
+    }
+}
+DEFINE_AUTO(parser)
+
+static bool refuse(const char *feature, struct halite_error *err)
+{
+    return halite_fail(err, HALITE_UNSUPPORTED,
+                       "the stream uses %s, which Halite cannot convert; save the guest without it",
+                       feature);
+}
+
+static bool expect(struct halite_cursor *in, size_t length, uint64_t expected, const char *what,
+                   struct halite_error *err)
+{
+    uint64_t value;
+
+    return halite_cursor_number(in, length, &value, err) &&
+           (value == expected || halite_cursor_fail(in, what, err));
+}
+
+static bool read_capabilities(struct parser *parser, struct halite_error *err)
+{
+    char name[HALITE_MAX_NAME_BYTES + 1];
+    uint64_t count;
+
+    if (!halite_cursor_number(&parser->in, 4, &count, err)) {
+        return false;
+    }
+    for (; count; count--) {
+        if (!halite_cursor_name(&parser->in, 1, name, err)) {
+            return false;
+        }
+        if (strcmp(name, "mapped-ram") != 0) {
+            return refuse(name, err);
+        }
+        parser->is_mapped_ram = true;
+    }
+    return true;
+}
+
+/* Appends the stream from `start` up to the cursor. */
+static bool keep_since(const struct halite_cursor *in, uint64_t start, struct halite_blob *blob,
+                       struct halite_error *err)
+{
+    size_t length = in->position - start, capacity = blob->length;
+
+    if (length > HALITE_MAX_STATE_BYTES - blob->length) {
+        return halite_fail(err, HALITE_UNSUPPORTED, "device state is beyond the limit of %u MiB",
+                           HALITE_MAX_STATE_BYTES >> 20);
+    }
+    if (!halite_grow(&blob->bytes, &capacity, blob->length + length, 1, err) ||
+        !halite_read_at(in->fd, blob->bytes + blob->length, length, start, err)) {
+        return false;
+    }
+    blob->length += length;
+    return true;
+}
+
+static bool read_subsection(struct parser *parser, struct halite_error *err)
+{
+    struct halite_cursor *in = &parser->in;
+    uint64_t start = in->position++, page_bits;
+    char name[HALITE_MAX_NAME_BYTES + 1];
+
+    if (!halite_cursor_name(in, 1, name, err) ||
+        !expect(in, 4, 1, "unknown version of the configuration", err)) {
+        return false;
+    }
+    /* Capabilities say how RAM is sent, so they do not carry over to another format. */
+    if (strcmp(name, "configuration/capabilities") == 0) {
+        return read_capabilities(parser, err);
+    }
+    if (strcmp(name, "configuration/uuid") == 0) {
+        if (!halite_cursor_skip(in, UUID_BYTES, err)) {
+            return false;
+        }
+    } else if (strcmp(name, "configuration/target-page-bits") != 0) {
+        return refuse(name, err);
+    } else if (!halite_cursor_number(in, 4, &page_bits, err)) {
+        return false;
+    } else if (page_bits != PAGE_BITS) {
+        return refuse("a page size other than 4 KiB", err);
+    }
+    return keep_since(in, start, &parser->guest->machine->state_head, err);
+}
+
+/* Other architectures have other page sizes, and the stream does not say so. */
+static bool is_x86(const char *type)
+{
+    return strncmp(type, "pc-", 3) == 0 || strcmp(type, "microvm") == 0 ||
+           strcmp(type, "isapc") == 0;
+}
+
+static bool read_configuration(struct parser *parser, struct halite_error *err)
+{
+    enum {
+        MAX_SUBSECTIONS = 3
+    };
+    struct halite_cursor *in = &parser->in;
+    uint64_t start = in->position, section;
+    char type[HALITE_MAX_NAME_BYTES + 1];
+
+    if (!expect(in, 4, QEMU_MAGIC, "wrong magic number", err) ||
+        !expect(in, 4, QEMU_VERSION, "unknown version", err) ||
+        !halite_cursor_number(in, 1, &section, err)) {
+        return false;
+    }
+    if (section != QEMU_CONFIGURATION) {
+        return halite_fail(err, HALITE_UNSUPPORTED,
+                           "the stream does not name its machine type; Halite converts those of "
+                           "QEMU 2.4 and later");
+    }
+    if (!halite_cursor_name(in, 4, type, err)) {
+        return false;
+    }
+    if (!is_x86(type)) {
+        return halite_fail(err, HALITE_UNSUPPORTED,
+                           "the machine type is %s; Halite converts only x86 guests", type);
+    }
+    if (!(parser->guest->machine = halite_machine_new(type, err)) ||
+        !keep_since(in, start, &parser->guest->machine->state_head, err)) {
+        return false;
+    }
+    for (int i = 0; i < MAX_SUBSECTIONS; i++) {
+        const uint8_t *next = halite_cursor_peek(in, 1, err);
+
+        if (!next || (*next == QEMU_SUBSECTION && !read_subsection(parser, err))) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Where mapped-ram keeps a block: a bitmap of the pages that are there, and room for all. */
+struct mapped_block {
+    uint64_t bitmap_offset;
+    uint64_t pages_offset;
+};
+
+static bool skip_mapped_block(struct halite_cursor *in, uint64_t bytes, struct mapped_block *mapped,
+                              struct halite_error *err)
+{
+    uint64_t bitmap_bytes = DIV_UP(bytes / HALITE_PAGE_BYTES, 64) * sizeof(uint64_t);
+
+    if (!expect(in, 4, MAPPED_RAM_VERSION, "unknown version of mapped-ram", err) ||
+        !expect(in, 8, HALITE_PAGE_BYTES, "mapped-ram has the wrong page size", err) ||
+        !halite_cursor_number(in, 8, &mapped->bitmap_offset, err) ||
+        !halite_cursor_number(in, 8, &mapped->pages_offset, err)) {
+        return false;
+    }
+    if (mapped->bitmap_offset != in->position ||
+        mapped->pages_offset < in->position + bitmap_bytes) {
+        return halite_cursor_fail(in, "mapped-ram's offsets are not those of this file", err);
+    }
+    return halite_cursor_skip(in, mapped->pages_offset - in->position, err) &&
+           halite_cursor_skip(in, bytes, err);
+}
+
+static bool index_mapped_block(struct parser *parser, const struct halite_ram_block *block,
+                               struct mapped_block mapped, struct halite_error *err)
+{
+    size_t bitmap_bytes = DIV_UP(block->page_count, 8);
+    AUTO_FREE uint8_t *bitmap = halite_alloc(bitmap_bytes, 1, err);
+
+    if (!bitmap ||
+        !halite_read_at(parser->in.fd, bitmap, bitmap_bytes, mapped.bitmap_offset, err)) {
+        return false;
+    }
+    for (uint32_t i = 0; i < block->page_count; i++) {
+        if (bitmap[i / 8] >> (i % 8) & 1) {
+            halite_page_store_set(parser->guest->store, block->first_page + i,
+                                  mapped.pages_offset + i * HALITE_PAGE_BYTES);
+        }
+    }
+    return true;
+}
+
+static bool create_store(struct parser *parser, struct halite_error *err)
+{
+    const struct halite_machine *machine = parser->guest->machine;
+
+    /* Even a zero page takes 9 bytes. This keeps the index in proportion to the file. */
+    if (halite_machine_ram_pages(machine) > parser->in.end) {
+        return halite_fail(err, HALITE_CORRUPT,
+                           "the QEMU stream is far too short for its guest's RAM: it is cut short, "
+                           "or multifd sent the pages elsewhere; save the guest again");
+    }
+    return (parser->sent = halite_bitmap_new(machine->page_count, err)) &&
+           (parser->guest->store = halite_page_store_new(parser->in.fd, machine->page_count, err));
+}
+
+static bool read_block_table(struct parser *parser, uint64_t total_bytes, struct halite_error *err)
+{
+    struct halite_machine *machine = parser->guest->machine;
+    struct halite_cursor *in = &parser->in;
+    AUTO_FREE struct mapped_block *mapped =
+        halite_alloc(HALITE_MAX_RAM_BLOCKS, sizeof(*mapped), err);
+    char name[HALITE_MAX_NAME_BYTES + 1];
+
+    if (!mapped) {
+        return false;
+    }
+    if (parser->guest->store || !total_bytes) {
+        return halite_cursor_fail(in, "the table of RAM blocks is empty or comes twice", err);
+    }
+    for (uint64_t bytes; total_bytes; total_bytes -= bytes) {
+        if (!halite_cursor_name(in, 1, name, err) || !halite_cursor_number(in, 8, &bytes, err) ||
+            !halite_machine_add_block(machine, name, bytes, err)) {
+            return false;
+        }
+        if (bytes > total_bytes) {
+            return halite_cursor_fail(in, "the RAM blocks exceed their total", err);
+        }
+        if (parser->is_mapped_ram &&
+            !skip_mapped_block(in, bytes, &mapped[machine->block_count - 1], err)) {
+            return false;
+        }
+    }
+    if (!create_store(parser, err)) {
+        return false;
+    }
+    for (size_t i = 0; parser->is_mapped_ram && i < machine->block_count; i++) {
+        if (!index_mapped_block(parser, &machine->blocks[i], mapped[i], err)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool read_page(struct parser *parser, uint64_t offset, unsigned flags,
+                      struct halite_error *err)
+{
+    struct halite_cursor *in = &parser->in;
+    char name[HALITE_MAX_NAME_BYTES + 1];
+
+    if (!parser->guest->store || parser->is_mapped_ram) {
+        return halite_cursor_fail(in, "a page where none can be", err);
+    }
+    if (!(flags & QEMU_RAM_SAME_BLOCK)) {
+        if (!halite_cursor_name(in, 1, name, err)) {
+            return false;
+        }
+        parser->block = halite_machine_block_named(parser->guest->machine, name);
+    }
+    if (!parser->block || offset / HALITE_PAGE_BYTES >= parser->block->page_count) {
+        return halite_cursor_fail(in, "a page is in no RAM block", err);
+    }
+    uint32_t page = parser->block->first_page + (uint32_t)(offset / HALITE_PAGE_BYTES);
+
+    parser->sent_count += !bit_test(parser->sent, page);
+    bit_set(parser->sent, page);
+    if (flags & QEMU_RAM_ZERO) {
+        halite_page_store_set(parser->guest->store, page, HALITE_PAGE_IS_ZERO);
+        return expect(in, 1, 0, "a zero page is not zero", err);
+    }
+    parser->has_page_contents = true;
+    halite_page_store_set(parser->guest->store, page, in->position);
+    return halite_cursor_skip(in, HALITE_PAGE_BYTES, err);
+}
+
+static bool read_ram_record(struct parser *parser, uint64_t word, struct halite_error *err)
+{
+    unsigned flags = word % HALITE_PAGE_BYTES;
+
+    switch (flags & ~QEMU_RAM_SAME_BLOCK) {
+    case QEMU_RAM_ZERO:
+    case QEMU_RAM_PAGE:
+        return read_page(parser, word - flags, flags, err);
+    case QEMU_RAM_BLOCK_TABLE:
+        return read_block_table(parser, word - flags, err);
+    case QEMU_RAM_XBZRLE:
+        return refuse("XBZRLE", err);
+    case QEMU_RAM_COMPRESSED:
+        return refuse("QEMU's compress capability", err);
+    case QEMU_RAM_MULTIFD:
+        return refuse("multifd", err);
+    case QEMU_RAM_RDMA:
+        return refuse("RDMA", err);
+    default:
+        return halite_cursor_fail(&parser->in, "unknown kind of RAM record", err);
+    }
+}
+
+static bool read_ram_section(struct parser *parser, struct halite_error *err)
+{
+    struct halite_cursor *in = &parser->in;
+    uint64_t word;
+
+    while (halite_cursor_number(in, 8, &word, err)) {
+        if (word == QEMU_RAM_END) {
+            return expect(in, 1, QEMU_SECTION_FOOTER, "a section has no footer", err) &&
+                   expect(in, 4, parser->ram_section_id, "a section has another's footer", err);
+        }
+        if (!read_ram_record(parser, word, err)) {
+            return false;
+        }
+        if (++parser->record_count % RECORDS_PER_REPORT == 0) {
+            halite_progress_report(parser->progress, "Indexing", in->position, in->end);
+        }
+    }
+    return false;
+}
+
+/* Something other than RAM that is sent bit by bit, or ahead of RAM. */
+static bool refuse_section(const char *name, struct halite_error *err)
+{
+    if (strstr(name, "vfio")) {
+        return halite_fail(err, HALITE_UNSUPPORTED,
+                           "the stream holds VFIO state (%s), which Halite cannot convert; detach "
+                           "the device before saving",
+                           name);
+    }
+    return halite_fail(err, HALITE_UNSUPPORTED,
+                       "the stream sends the state of '%s' along with RAM, which Halite cannot "
+                       "convert; save the guest without it",
+                       name);
+}
+
+static bool read_first_section(struct parser *parser, uint64_t kind, struct halite_error *err)
+{
+    struct halite_cursor *in = &parser->in;
+    char name[HALITE_MAX_NAME_BYTES + 1];
+    uint64_t id;
+
+    if (!halite_cursor_number(in, 4, &id, err) || !halite_cursor_name(in, 1, name, err)) {
+        return false;
+    }
+    if (kind != QEMU_SECTION_START || strcmp(name, "ram") != 0) {
+        return refuse_section(name, err);
+    }
+    if (parser->has_ram_section) {
+        return halite_cursor_fail(in, "RAM starts twice", err);
+    }
+    parser->has_ram_section = true;
+    parser->ram_section_id = id;
+    return expect(in, 4, 0, "unknown instance of RAM", err) &&
+           expect(in, 4, QEMU_RAM_VERSION, "unknown version of RAM", err) &&
+           read_ram_section(parser, err);
+}
+
+static bool read_command(struct halite_cursor *in, struct halite_error *err)
+{
+    uint64_t command, length;
+
+    if (!halite_cursor_number(in, 2, &command, err) || !halite_cursor_number(in, 2, &length, err)) {
+        return false;
+    }
+    switch (command) {
+    case COMMAND_OPEN_RETURN_PATH:
+    case COMMAND_PING:
+    case COMMAND_SWITCHOVER_START:
+        return halite_cursor_skip(in, length, err);
+    case COMMAND_COLO:
+        return refuse("COLO", err);
+    default:
+        return command && command < COMMAND_SWITCHOVER_START
+                   ? refuse("postcopy", err)
+                   : halite_cursor_fail(in, "unknown command", err);
+    }
+}
+
+/* Stops at the first device's section. Background snapshots get there without ending RAM. */
+static bool read_sections(struct parser *parser, struct halite_error *err)
+{
+    struct halite_cursor *in = &parser->in;
+    bool is_past_setup = false, ok = true;
+    uint64_t kind;
+
+    while (ok && halite_cursor_number(in, 1, &kind, err)) {
+        if (kind == QEMU_SECTION_FULL && is_past_setup) {
+            in->position--;
+            return true;
+        }
+        if (kind == QEMU_SECTION_START || kind == QEMU_SECTION_FULL) {
+            ok = read_first_section(parser, kind, err);
+        } else if ((kind == QEMU_SECTION_PART || kind == QEMU_SECTION_END) &&
+                   parser->guest->store) {
+            is_past_setup = true;
+            ok = expect(in, 4, parser->ram_section_id, "a section that never started", err) &&
+                 read_ram_section(parser, err);
+        } else if (kind == QEMU_COMMAND) {
+            ok = read_command(in, err);
+        } else {
+            ok = halite_cursor_fail(in, "unknown kind of section", err);
+        }
+    }
+    return false;
+}
+
+/* Older machine types leave no other sign of multifd in the main channel. */
+static bool check_pages_sent(const struct parser *parser, struct halite_error *err)
+{
+    const struct halite_machine *machine = parser->guest->machine;
+    uint32_t missing = halite_machine_ram_pages(machine) - parser->sent_count;
+
+    if (!missing || parser->is_mapped_ram ||
+        (parser->has_page_contents && halite_device_state_hints_free_pages(&machine->state_body))) {
+        return true;
+    }
+    return halite_fail(err, HALITE_UNSUPPORTED,
+                       "the stream lacks %" PRIu32 " of the guest's pages, as when multifd sends "
+                       "them on other channels; save the guest without multifd",
+                       missing);
+}
+
+static bool read_devices(struct parser *parser, struct halite_error *err)
+{
+    struct halite_machine *machine = parser->guest->machine;
+    uint64_t start = parser->in.position;
+
+    parser->in.position = parser->in.end;
+    return keep_since(&parser->in, start, &machine->state_body, err) &&
+           halite_device_state_check(&machine->state_body, err) && check_pages_sent(parser, err) &&
+           halite_device_state_add_cpus(machine, err) && halite_physical_map_derive(machine, err);
+}
+
+bool halite_qemu_stream_read(int fd, uint64_t base, struct halite_guest *guest,
+                             halite_progress_fn *progress, struct halite_error *err)
+{
+    AUTO(parser) *parser = halite_alloc(1, sizeof(*parser), err);
+
+    if (!parser) {
+        return false;
+    }
+    parser->guest = guest;
+    parser->progress = progress;
+    return halite_cursor_init(&parser->in, fd, base, err) && read_configuration(parser, err) &&
+           read_sections(parser, err) && read_devices(parser, err);
+}
