@@ -13,3 +13,21 @@ foreach name : unit_tests
   )
   test(name, program, suite: 'unit', timeout: 300)
 endforeach
+
+# Those linked with libconvert too, and their other sources.
+convert_tests = {
+  'libvirt-file': [],
+  'pagewalk': [],
+  'sizes': files('../../halite/cli/sizes.c'),
+  'trace-file': [],
+}
+
+foreach name, sources : convert_tests
+  program = executable(
+    'test-' + name,
+    ['test-' + name + '.c', sources],
+    dependencies: [libconvert_dep, criterion],
+    build_by_default: false,
+  )
+  test(name, program, suite: 'unit', timeout: 300)
+endforeach
