@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include "halite/cli/commands.h"
+#include "halite/cli/convert-xml.h"
 #include "halite/cli/image-file.h"
 #include "halite/cli/progress-bar.h"
 #include "halite/cli/sizes.h"
@@ -35,7 +36,7 @@ struct request {
     enum target target;
     struct halite_pack_options pack;
     const char *layout_option; /* The last one given, if any. */
-    bool force;
+    bool force, update_xml;
     const char **inputs; /* The saved guest, then traces. */
     size_t input_count;
     const char *output;
@@ -127,12 +128,18 @@ static bool convert(const struct request *request, struct halite_error *err)
     if (request->input_count > 1 && !replace_trace(guest, request, err)) {
         return false;
     }
+    if (request->update_xml && file->libvirt &&
+        !saved_xml_update(file->libvirt, request->target == TO_HALITE, err)) {
+        return halite_fail_prefix(err, "%s", input_name(input));
+    }
     if (!write_guest(request, guest, file->libvirt, out, err)) {
         return halite_fail_prefix(err, "%s", to_stdout ? "standard output" : request->output);
     }
     progress_bar_clear();
     if (request->target == TO_RAW) {
         warn_of_unmapped_memory(guest->machine);
+    } else if (file->libvirt) {
+        saved_xml_advise(file->libvirt, request->target == TO_HALITE);
     }
     return output ? halite_output_commit(output, err) : halite_sync(out, err);
 }
@@ -213,6 +220,9 @@ static bool check_request(struct request *request, struct halite_error *err)
         return halite_fail(err, HALITE_INVALID, "--%s goes only with --to halite",
                            request->layout_option);
     }
+    if (request->update_xml && request->target == TO_RAW) {
+        return halite_fail(err, HALITE_INVALID, "--to raw writes no XML to update");
+    }
     if (request->input_count > 1 && request->pack.order != HALITE_ORDER_ACCESS) {
         return halite_fail(err, HALITE_INVALID, "--trace goes only with --order access");
     }
@@ -234,6 +244,7 @@ static int run(const struct command *command, int argc, char **argv)
         { "order", required_argument, NULL, 'o' },
         { "trace", required_argument, NULL, 't' },
         { "keep-duplicates", no_argument, NULL, 'k' },
+        { "update-xml", no_argument, NULL, 'x' },
         { "force", no_argument, NULL, 'f' },
         { "help", no_argument, NULL, 'h' },
         { 0 },
@@ -250,6 +261,8 @@ static int run(const struct command *command, int argc, char **argv)
 
         if (option == 'f') {
             request.force = true;
+        } else if (option == 'x') {
+            request.update_xml = true;
         } else if (option == 'T') {
             int choice = choose(optarg, target_names, ARRAY_COUNT(target_names), &err);
 
@@ -290,6 +303,7 @@ const struct command convert_command = {
         "\n"
         "      --to FORMAT     halite (default), qemu (a stock stream), or raw\n"
         "                      (guest-physical memory)\n"
+        "      --update-xml    make libvirt's XML name the QEMU that suits FORMAT\n"
         "  -f, --force         replace OUT if it exists\n"
         "  -h, --help          show this help\n"
         "\n"
@@ -307,7 +321,7 @@ const struct command convert_command = {
         "                      store equal pages separately\n"
         "\n"
         "Examples:\n"
-        "  halite convert stock.save web.save\n"
+        "  halite convert --update-xml stock.save web.save\n"
         "  halite convert --trace 1.trace --trace 2.trace web.save template.save\n"
         "  halite convert --codec zstd --level 19 --locality-block-size 4M web.save small.save\n"
         "  halite convert --to qemu web.save - | ssh other 'cat > stock.save'\n"

@@ -1,11 +1,11 @@
-cli_sources = files('cli.c', 'main.c')
+cli_sources = files('main.c')
 cli_deps = [libhalite_dep, dependency('json-c')]
 
 # On images.
-cli_sources += files(
-  'convert.c',
+# The fuzzers link these too.
+survey_sources = files(
+  'cli.c',
   'image-file.c',
-  'inspect.c',
   'json-output.c',
   'progress-bar.c',
   'sizes.c',
@@ -13,8 +13,8 @@ cli_sources += files(
   'survey-json.c',
   'survey-map.c',
   'survey-text.c',
-  'verify.c',
 )
+cli_sources += survey_sources + files('convert.c', 'convert-xml.c', 'inspect.c', 'verify.c')
 cli_deps += libconvert_dep
 
 # On libvirt domains.
