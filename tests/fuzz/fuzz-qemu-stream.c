@@ -1,0 +1,51 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* A stream that is accepted can be written back, and then reads as the same guest. */
+#include "halite/convert/qemu-stream.h"
+#include "tests/fuzz/fuzz.h"
+
+DEFINE_AUTO(halite_guest)
+
+static struct halite_guest *read_stream(int fd)
+{
+    struct halite_saved_file file = { .content = HALITE_CONTENT_QEMU_STREAM, .fd = fd };
+    struct halite_error err;
+
+    return halite_guest_read(&file, NULL, &err);
+}
+
+static void require_same_memory(const struct halite_guest *a, const struct halite_guest *b)
+{
+    const struct halite_memory *left = halite_page_store_memory(a->store);
+    const struct halite_memory *right = halite_page_store_memory(b->store);
+    uint8_t scratch[2][HALITE_PAGE_BYTES];
+    struct halite_error err;
+
+    require(a->machine->page_count == b->machine->page_count);
+    for (uint32_t page = 0; page < a->machine->page_count; page++) {
+        if (halite_memory_populated(left, page) || halite_memory_populated(right, page)) {
+            const uint8_t *x = left->page(left->opaque, page, scratch[0], &err);
+            const uint8_t *y = right->page(right->opaque, page, scratch[1], &err);
+
+            require(x && y && memcmp(x, y, HALITE_PAGE_BYTES) == 0);
+        }
+    }
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    AUTO_CLOSE int in = memory_file(data, size);
+    AUTO(halite_guest) *first = read_stream(in);
+    struct halite_error err;
+
+    if (!first) {
+        return 0;
+    }
+    AUTO_CLOSE int out = memory_file(NULL, 0);
+
+    require(halite_guest_write_stream(first, out, NULL, &err));
+    AUTO(halite_guest) *second = read_stream(out);
+
+    require(second && second->machine->cpu_count == first->machine->cpu_count);
+    require_same_memory(first, second);
+    return 0;
+}

@@ -1,0 +1,39 @@
+# Each target is a libFuzzer program when scripts/fuzz configures the build. Otherwise it is a test
+# that replays the seeds, and the inputs under findings/ that once broke something.
+is_fuzzing = '-fsanitize=fuzzer-no-link' in get_option('c_args')
+
+fuzz_targets = {
+  'image': survey_sources,
+  'libvirt-header': [],
+  'pagewalk': [],
+  'qemu-stream': [],
+  'trace-file': [],
+}
+
+seeds = custom_target(
+  'seeds',
+  output: 'seeds',
+  command: [find_program('seeds.py'), halite_cli, '@OUTPUT@'],
+  env: {'PYTHONPATH': meson.project_source_root()},
+  depend_files: meson.project_source_root() / 'workloads/qemu_stream.py',
+)
+
+foreach name, sources : fuzz_targets
+  program = executable(
+    'fuzz-' + name,
+    ['fuzz-' + name + '.c', sources, is_fuzzing ? [] : 'replay.c'],
+    dependencies: libconvert_dep,
+    link_args: is_fuzzing ? '-fsanitize=fuzzer' : [],
+    build_by_default: false,
+  )
+  if not is_fuzzing
+    test(
+      'fuzz-' + name,
+      program,
+      args: [seeds.full_path() / name, meson.current_source_dir() / 'findings' / name],
+      depends: seeds,
+      suite: 'unit',
+      timeout: 120,
+    )
+  endif
+endforeach
