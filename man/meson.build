@@ -5,13 +5,16 @@ pages = [
   'halited.8',
   'halite-setup.8',
   'halite-checkpoint.1',
+  'halite-convert.1',
   'halite-disable.1',
   'halite-doctor.1',
   'halite-enable.1',
+  'halite-inspect.1',
   'halite-restore.1',
   'halite-save.1',
   'halite-status.1',
   'halite-trace.1',
+  'halite-verify.1',
 ]
 
 foreach page : pages
