@@ -174,7 +174,7 @@ class DebianVM(VM):
         assert self.status() != "running", "stop the guest first"
         return self._copy_layer(len(self._layers) - 1, path)
 
-    def checkpoint(self, image: Path, disk: Path, trace_ms: int = 0) -> float:
+    def checkpoint(self, image: Path, disk: Path, trace_ms: int | None = 0) -> float:
         """Start a lazy save, and keep the disk of the same instant. Returns the whole pause."""
         old, new = len(self._layers) - 1, len(self._layers)
         path = overlay(self.directory / f"disk{new}.qcow2", self._layers[old])

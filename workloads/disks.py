@@ -65,7 +65,9 @@ class SlowDisk:
     @property
     def prefix(self) -> list[str]:
         """Runs a command under the limits, as Config.prefix. Other processes have none."""
-        return ["sh", "-c", 'echo $$ >"$0" && exec "$@"', str(self.cgroup / "cgroup.procs")]
+        # Moving one thread, where the kernel offers that, takes no global lock.
+        members = self.cgroup / ("tasks" if (self.cgroup / "tasks").exists() else "cgroup.procs")
+        return ["sh", "-c", 'echo 0 >"$0" && exec "$@"', str(members)]
 
     def limit(self, profile: Profile) -> None:
         number = self.device.stat().st_rdev

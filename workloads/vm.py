@@ -2,6 +2,7 @@
 """One QEMU process: starting it, and saving and restoring its guest by any route."""
 
 import contextlib
+import fcntl
 import hashlib
 import os
 import re
@@ -88,6 +89,10 @@ class VM(Process):
     def guest_args(self) -> list[str]:
         return []
 
+    def boot(self, timeout: float = host.TIMEOUT_S) -> Self:
+        """Start QEMU, and wait until the guest is ready."""
+        return self.start()
+
     def start(self, *args: str, pass_fds: Sequence[int] = ()) -> Self:
         """Run QEMU with these extra arguments and connect to its monitor."""
         ours, theirs = socket.socketpair()
@@ -130,6 +135,14 @@ class VM(Process):
 
     def cont(self) -> None:
         self.qmp("cont")
+
+    def last_pause_s(self) -> float:
+        """How long the running guest was last stopped for, by QEMU's own events."""
+        self.status()  # Collects the events that are on their way.
+        stamps = {event["event"]: event["timestamp"] for event in self.qmp.events}
+        stop, resume = stamps["STOP"], stamps["RESUME"]
+        microseconds = resume["microseconds"] - stop["microseconds"]
+        return float(resume["seconds"] - stop["seconds"] + microseconds / 1e6)
 
     def set_capabilities(self, *names: str) -> None:
         states = [{"capability": name, "state": True} for name in names]
@@ -192,14 +205,17 @@ class VM(Process):
                 pipe = helper.stdin or helper.stdout
                 assert pipe
                 with pipe:
+                    with contextlib.suppress(PermissionError):
+                        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, host.MIB)
                     uri = self.qmp.send_fd("image", pipe.fileno())
         yield uri
         if helper and helper.wait(host.TIMEOUT_S):
             raise MigrationError(f"{filter_[0]} exited with {helper.returncode}")
 
-    def begin_save(self, path: Path, trace_ms: int = 0) -> None:
-        """halite-save to a file, returning as soon as the instant is captured."""
-        self.qmp("halite-save", uri=f"file:{path}", trace_ms=trace_ms)
+    def begin_save(self, path: Path, trace_ms: int | None = 0) -> None:
+        """halite-save, until the instant is captured. None is the default trace window."""
+        window = {} if trace_ms is None else {"trace_ms": trace_ms}
+        self.qmp("halite-save", uri=f"file:{path}", **window)
 
     def save(self, path: Path, trace_ms: int = 0, via: Via = "file") -> Json:
         """halite-save, to its end."""

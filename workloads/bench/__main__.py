@@ -1,0 +1,152 @@
+# SPDX-License-Identifier: LGPL-2.1-or-later
+"""The command line of scripts/bench."""
+
+import argparse
+import signal
+import sys
+import time
+from collections.abc import Callable, Collection
+from dataclasses import astuple, replace
+from pathlib import Path
+
+from workloads import disks, host
+from workloads.bench import plan as plans
+from workloads.bench import report, runner
+from workloads.bench.contenders import CONTENDERS
+from workloads.bench.results import Results
+from workloads.bench.scenarios import SCENARIOS
+
+_CHOICES: dict[str, Collection[str]] = {
+    "experiments": plans.EXPERIMENTS,
+    "scenarios": SCENARIOS,
+    "profiles": disks.PROFILES,
+    "contenders": CONTENDERS,
+}
+
+
+def _names(known: Collection[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        if unknown := [name for name in text.split(",") if name not in known]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(known)}")
+        return text.split(",")
+
+    return parse
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _property(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not name or not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    return name, value
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="scripts/bench",
+        description="Compare Halite with stock QEMU. docs/benchmarking.md gives the method.",
+    )
+    parser.set_defaults(plan=plans.FULL)
+    which = parser.add_mutually_exclusive_group()
+    for flag, plan, text in (
+        ("--quick", plans.QUICK, "one sample for each target, in under 10 minutes"),
+        ("--smoke", plans.SMOKE, "only check that the harness runs, on a tiny guest"),
+        ("--any", plans.EVERYTHING, "choose from every combination, not only from a plan's"),
+    ):
+        which.add_argument(flag, dest="plan", action="store_const", const=plan, help=text)
+    add = parser.add_argument
+    for name, known in _CHOICES.items():
+        text = f"only these, of: {', '.join(known)}"
+        add(f"--{name}", type=_names(known), default=known, metavar="A,B", help=text)
+    add("--repeats", type=_positive, metavar="N", help="samples of each")
+    add("--window", type=_positive, metavar="S", help="the longest that a restore is watched")
+    add("--trace-ms", type=_positive, metavar="MS", help="trace window of Halite's images")
+    add("--read-ahead", type=_positive, metavar="KIB", help="for stock peers on the slow disks")
+    text = "a further property of the halite object; may be repeated"
+    add("--object", type=_property, action="append", default=[], metavar="NAME=VALUE", help=text)
+    add("--remake", action="store_true", help="make Halite's images anew")
+    text = "where saved guests are kept, which is also the native disk (default: in the cache)"
+    add("--store", type=Path, default=host.CACHE / "bench", metavar="DIR", help=text)
+    add("--output", type=Path, metavar="DIR", help="for the results (default: build/bench/TIME)")
+    add("--force", action="store_true", help="replace results that are there")
+    add("--list", action="store_true", help="print the samples that would be taken")
+    add("--report", type=Path, metavar="JSON", help="only render these saved results")
+    return parser
+
+
+def _plan(options: argparse.Namespace) -> plans.Plan:
+    chosen: plans.Plan = options.plan
+    plan = chosen.narrowed(
+        options.experiments,
+        options.scenarios,
+        options.profiles,
+        options.contenders,
+        options.repeats,
+    )
+    settings = replace(
+        plan.settings,
+        window_s=options.window or plan.settings.window_s,
+        trace_ms=options.trace_ms or plan.settings.trace_ms,
+        read_ahead_kib=options.read_ahead or plan.settings.read_ahead_kib,
+        properties=dict(options.object),
+    )
+    return replace(plan, settings=settings)
+
+
+def _measure(plan: plans.Plan, options: argparse.Namespace, directory: Path) -> Results:
+    if any(job.profile != "native" for job in plan.jobs()) and (lack := disks.missing()):
+        sys.exit(f"bench: the slow disks need {lack}; or give --profiles native")
+    if not host.HALITE_QEMU.exists():
+        sys.exit(f"bench: {host.HALITE_QEMU} is missing; run scripts/build")
+    path = directory / "results.json"
+    if path.exists() and not options.force:
+        sys.exit(f"bench: {path} exists; give another --output, or --force")
+    directory.mkdir(parents=True, exist_ok=True)
+    try:
+        return runner.run(plan, options.store.absolute(), options.remake, path)
+    except KeyboardInterrupt:
+        sys.exit(f"bench: interrupted; --report {path} renders the samples so far")
+
+
+def _read(path: Path) -> Results:
+    try:
+        return Results.read(path)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        sys.exit(f"bench: cannot read {path}: {error}")
+
+
+def main() -> int:
+    parser = _parser()
+    options = parser.parse_args()
+    plan = _plan(options)
+    if not plan.groups:
+        parser.error("the plan has no such samples; --any offers every combination")
+    if options.list:
+        for job in plan.jobs():
+            print(*astuple(job))
+        return 0
+    # Unwinding is what removes the machines, mounts, loop devices and cgroups.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    if options.report:
+        results = _read(options.report)
+        directory = options.output or options.report.parent
+        directory.mkdir(parents=True, exist_ok=True)
+    else:
+        directory = options.output or host.BUILD / "bench" / time.strftime("%Y%m%d-%H%M%S")
+        results = _measure(plan, options, directory)
+    report.render(results, directory)
+    print(report.targets_table(results))
+    print(f"The tables and plots are in {directory / 'report.md'}")
+    if failures := sum(bool(sample.error) for sample in results.samples):
+        print(f"bench: {failures} samples failed; the report lists them", file=sys.stderr)
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,194 @@
+# SPDX-License-Identifier: LGPL-2.1-or-later
+"""The experiments that time a restore. Each fills in one sample."""
+
+import contextlib
+import itertools
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from workloads import host
+from workloads.bench.contenders import HALITE, Boot, Halite, Mmap, Resident
+from workloads.bench.results import Curve, Sample
+from workloads.bench.rig import Trial
+from workloads.clients import Load
+from workloads.vm import VM
+
+_POLL_S = 0.1
+_CURVE_STEP_S = 0.02
+_RECOVERED = 0.85  # of the resident guest's rate
+_STARTS = ("running_s", "running_from_incoming_s")
+
+
+def note_counters(sample: Sample, vm: VM) -> None:
+    if vm.config.halite is not None:
+        sample.halite.append(vm.query())
+
+
+def is_ordinary(vm: VM) -> bool:
+    """Whether Halite has nothing left to do for this guest."""
+    info = vm.query()
+    for job in ("save", "restore"):
+        if info[job]["status"] == "failed":
+            raise RuntimeError(f"the {job} failed: {info[job].get('cause')}")
+    return not info["collapsing"] and "active" not in (
+        info[j]["status"] for j in ("save", "restore")
+    )
+
+
+def _has_recovered(trial: Trial, vm: VM, load: Load) -> bool:
+    """Whether watching for longer would show no more work lost."""
+    now, first = time.monotonic(), load.first_reply()
+    span = trial.settings.shortest_s / 3
+    if not first or now < first + span:
+        return False
+    contender = trial.contender
+    if isinstance(contender, Halite) and contender.fills:
+        return is_ordinary(vm)
+    if isinstance(contender, Halite | Mmap):
+        # These never finish. Stopping while they are still a little slow errs in their favour.
+        return load.work(now - span, now) / span >= _RECOVERED * trial.resident_rate
+    return True
+
+
+def _curve(load: Load, began: float, ended: float) -> Curve:
+    replies = sorted((when - began, work) for when, work in load.replies if when <= ended)
+    totals = itertools.accumulate(work for _, work in replies)
+    # The last reply of each step stands for the others.
+    steps = {t // _CURVE_STEP_S: (t, total) for (t, _), total in zip(replies, totals, strict=True)}
+    return [(0, 0), *((round(t, 4), total) for t, total in steps.values())]
+
+
+def _watch(trial: Trial, sample: Sample, vm: VM, began: float) -> None:
+    settings = trial.settings
+    shortest_s = settings.shortest_s * (1.5 if isinstance(trial.contender, Resident) else 1)
+    load = Load(trial.scenario.client, vm, trial.seed)
+    recovered = False
+    while not recovered and time.monotonic() < began + settings.window_s:
+        time.sleep(_POLL_S)
+        recovered = time.monotonic() > began + shortest_s and _has_recovered(trial, vm, load)
+    sample.curve = _curve(load, began, began + settings.window_s)
+    load.abandon()
+    if (first := load.first_reply()) and first < began + settings.window_s:
+        sample.metrics["first_reply_s"] = first - began
+    if not recovered:
+        sample.curve.append((settings.window_s, sample.curve[-1][1]))
+        sample.capped.append("lost_s")
+    note_counters(sample, vm)
+
+
+def _set_going(trial: Trial, sample: Sample, vm: VM, image: Path) -> None:
+    if isinstance(trial.contender, Boot):
+        vm.boot(trial.settings.window_s)
+    else:
+        sample.metrics["image_mib"] = image.stat().st_blocks * 512 / host.MIB
+        sample.metrics |= trial.resume(vm, image, trial.settings.window_s)
+
+
+def restore(trial: Trial, sample: Sample) -> None:
+    """The time to the first reply, and the work done from then on."""
+    window_s = trial.settings.window_s
+    if isinstance(trial.contender, Resident):
+        vm = trial.resident_vm()
+        began = time.monotonic()
+        vm.cont()
+        _watch(trial, sample, vm, began)
+        if sample.capped:
+            raise TimeoutError("even the resident guest did not get going within the window")
+        return
+    image = trial.cold_image()
+    boots = isinstance(trial.contender, Boot)
+    vm = trial.enter_context(trial.scenario.guest.vm(halite=None)) if boots else trial.vm(image)
+    with trial.limited():
+        try:
+            _set_going(trial, sample, vm, image)
+        except TimeoutError:
+            sample.curve = [(0, 0), (window_s, 0)]
+            sample.capped.append("lost_s")
+            sample.cap(window_s, *_STARTS)
+        else:
+            _watch(trial, sample, vm, vm.started)
+    sample.cap(window_s, "first_reply_s")
+
+
+def start(trial: Trial, sample: Sample) -> None:
+    """The time until the guest runs, and no more."""
+    image = trial.cold_image()
+    vm = trial.vm(image)
+    with trial.limited(), contextlib.suppress(TimeoutError):
+        _set_going(trial, sample, vm, image)
+        note_counters(sample, vm)
+    sample.cap(trial.settings.window_s, *_STARTS)
+
+
+def fill(trial: Trial, sample: Sample) -> None:
+    """The time until all memory is in, with the guest idle."""
+    image = trial.cold_image()
+    vm = trial.vm(image)
+    with trial.limited(), contextlib.suppress(TimeoutError):
+        trial.resume(vm, image, trial.settings.window_s)
+        try:
+            if isinstance(trial.contender, Halite):
+                vm.wait_restore(vm.started + trial.settings.window_s - time.monotonic())
+            sample.metrics["all_in_s"] = time.monotonic() - vm.started
+        finally:
+            note_counters(sample, vm)
+    sample.cap(trial.settings.window_s, "all_in_s")
+
+
+def herd(trial: Trial, sample: Sample) -> None:
+    """Several guests at once, each from a copy of its own, and each asked for one reply."""
+    timeout = 2 * trial.settings.window_s
+    images = [trial.cold_image(copy) for copy in range(trial.settings.guests)]
+    vms = [trial.vm(image) for image in images]
+    running = []
+
+    def first_reply(index: int) -> float | None:
+        try:
+            trial.resume(vms[index], images[index], timeout)
+            running.append(vms[index])
+            load = Load(trial.scenario.client, vms[index], trial.seed * 100 + index)
+            left = began + timeout - time.monotonic()
+            reply = host.wait_for(load.first_reply, "a reply", left, interval=0.02)
+        except TimeoutError:
+            return None
+        load.abandon()
+        return reply - began
+
+    with trial.limited(), ThreadPoolExecutor(len(vms)) as pool:
+        began = time.monotonic()
+        replies = [reply for reply in pool.map(first_reply, range(len(vms))) if reply]
+    if replies:
+        sample.metrics["quickest_reply_s"] = min(replies)
+    if len(replies) == len(vms):
+        sample.metrics["slowest_reply_s"] = max(replies)
+    sample.cap(timeout, "quickest_reply_s", "slowest_reply_s")
+    for vm in running:
+        note_counters(sample, vm)
+
+
+def _record_trace(trial: Trial, sample: Sample, trace: Path) -> None:
+    image = trial.store.image(trial.scenario, HALITE)
+    record_ms = round(trial.settings.shortest_s * 2000)
+    vm = trial.vm(properties={"trace-file": trace, "record-ms": record_ms})
+    vm.restore(image)
+    load = Load(trial.scenario.client, vm, trial.seed)
+    host.wait_for(trace.exists, "the restore's trace", interval=_POLL_S)
+    load.abandon()
+    note_counters(sample, vm)
+
+
+def blocks(trial: Trial, sample: Sample) -> None:
+    """The blocks of a layout that a real restore's accesses need. All layouts share the trace."""
+    trace = trial.scratch / f"{trial.scenario.name}-{trial.seed}.trace"
+    if not trace.exists():
+        _record_trace(trial, sample, trace)
+    image = trial.store.image(trial.scenario, trial.contender)
+    facts = json.loads(host.run(host.HALITE, "inspect", "--json", "--trace", trace, image))
+    (cost,) = facts["trace_costs"]
+    # What each block was read for is not prefetched, as in the paper.
+    demanded = cost["block_count"] * facts["memory_block_bytes"]
+    used, prefetched = cost["used_bytes"] - demanded, cost["memory_bytes"] - demanded
+    sample.metrics["blocks_read"] = cost["block_count"]
+    sample.metrics["prefetched_used_percent"] = 100 * max(used, 0) / prefetched

@@ -1,0 +1,133 @@
+# SPDX-License-Identifier: LGPL-2.1-or-later
+"""The conditions of a measurement: a disk of some profile, a cold cache and a daemon."""
+
+import contextlib
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from workloads import disks, host
+from workloads.bench.contenders import LARGE_READ_AHEAD_KIB, Contender, Halite
+from workloads.bench.scenarios import Scenario
+from workloads.bench.store import Store, copy_image, files_of
+from workloads.disks import NATIVE, Profile, SlowDisk
+from workloads.halited import Halited
+from workloads.vm import VM, Options
+
+_SLOW_DISK_MIB = 64 << 10  # sparse
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    window_s: float = 20  # in which lost work is counted; also how long a reply may take
+    shortest_s: float = 3  # that a restore is watched
+    rate_s: float = 1.5  # over which a steady rate is taken
+    guests: int = 8  # that are restored at once
+    trace_ms: int | None = None  # None is Halite's default
+    read_ahead_kib: int = LARGE_READ_AHEAD_KIB  # for the peers that want it large
+    properties: Options = field(default_factory=dict)  # more for the halite object
+
+
+class Rig(contextlib.ExitStack):
+    """What lasts for a whole run."""
+
+    def __init__(self, directory: Path, settings: Settings) -> None:
+        super().__init__()
+        self.settings = settings
+        self.store = Store(directory, settings.properties, settings.trace_ms)
+        directory.mkdir(parents=True, exist_ok=True)
+        self.scratch = Path(self.enter_context(tempfile.TemporaryDirectory(dir=directory)))
+        self._slow: SlowDisk | None = None
+
+    def slow_disk(self) -> SlowDisk:
+        if not self._slow:
+            self._slow = self.enter_context(disks.slow_disk(NATIVE, _SLOW_DISK_MIB))
+        return self._slow
+
+    def clear_copies(self) -> None:
+        for directory in (self.scratch, *([self._slow.directory] if self._slow else [])):
+            for path in directory.glob("copy-*"):
+                path.unlink()
+
+
+class Trial(contextlib.ExitStack):
+    """What lasts for one sample. Its machines are killed when it ends."""
+
+    def __init__(
+        self, rig: Rig, scenario: Scenario, profile: Profile, contender: Contender, seed: int
+    ) -> None:
+        super().__init__()
+        self.settings, self.store = rig.settings, rig.store
+        self.scenario, self.contender, self.seed = scenario, contender, seed
+        self.resident_rate = 0.0  # of the same scenario, once that has been measured
+        self.daemon: Halited | None = None
+        self.scratch = rig.scratch  # on the native disk, and kept for the whole run
+        self._profile = profile
+        self._disk = None if profile == NATIVE else rig.slow_disk()
+        self._directory = self._disk.directory if self._disk else rig.scratch
+        self.prefix = self._disk.prefix if self._disk else []
+
+    def cold_image(self, copy: int = 0) -> Path:
+        """The contender's image on this trial's disk, with none of it in the page cache."""
+        image = self.store.image(self.scenario, self.contender)
+        if self._disk or copy:
+            stem = f"copy-{host.fingerprint([str(image)])}-{copy}"
+            for source in files_of(image):
+                if not (target := self._directory / (stem + source.suffix)).exists():
+                    copy_image(source, target)
+            image = self._directory / stem
+        disks.evict(*files_of(image))
+        return image
+
+    def output(self) -> Path:
+        path = self._directory / "output"
+        self.callback(path.unlink, missing_ok=True)
+        return path
+
+    def vm(self, image: Path | None = None, properties: Options | None = None) -> VM:
+        """A machine for the contender, to restore `image` into if one is given."""
+        guest, halite = self.scenario.guest, None
+        if isinstance(self.contender, Halite):
+            self.daemon = self.daemon or self.enter_context(Halited(prefix=self.prefix))
+            halite = {"daemon": self.daemon.socket, **self.settings.properties}
+            halite |= {**self.contender.properties, **(properties or {})}
+        args = self.contender.qemu_args(image, guest.memory_mib) if image else []
+        return self.enter_context(
+            self.store.vm(guest, halite=halite, args=args, prefix=self.prefix)
+        )
+
+    def resident_vm(self) -> VM:
+        """A machine for the contender that is paused in the saved state."""
+        return self.store.load_state(self.scenario.guest, self.vm())
+
+    @contextlib.contextmanager
+    def limited(self) -> Iterator[None]:
+        """The disk is slow only meanwhile, so that killing a machine need not wait for it."""
+        os.sync()
+        if not self._disk:
+            yield
+            return
+        wanted = self.contender.read_ahead_kib
+        large = wanted == LARGE_READ_AHEAD_KIB
+        self._disk.set_read_ahead(self.settings.read_ahead_kib if large else wanted)
+        self._disk.limit(self._profile)
+        try:
+            yield
+        finally:
+            self._disk.limit(NATIVE)
+
+    def resume(self, vm: VM, image: Path, timeout: float) -> dict[str, float]:
+        """Restore and run the guest. Returns how long that took, or raises TimeoutError."""
+        vm.start("-S", "-incoming", "defer")
+        asked = time.monotonic()
+        self.contender.load(vm, image, timeout - (asked - vm.started))
+        vm.cont()
+        now = time.monotonic()
+        return {"running_s": now - vm.started, "running_from_incoming_s": now - asked}
+
+    def sync(self, image: Path) -> None:
+        """From inside the cgroup, because version 1 limits only the writes that it waits for."""
+        host.run(*self.prefix, "sync", "--data", image)

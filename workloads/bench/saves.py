@@ -1,0 +1,154 @@
+# SPDX-License-Identifier: LGPL-2.1-or-later
+"""The experiments on saving, and on what a save or restore costs besides time."""
+
+import statistics
+import time
+
+from workloads import host
+from workloads.bench import memory
+from workloads.bench.contenders import Halite
+from workloads.bench.restores import is_ordinary, note_counters
+from workloads.bench.results import Sample
+from workloads.bench.rig import Trial
+from workloads.clients import Load
+from workloads.vm import VM
+
+_ROUNDS = 7  # of turns that the guests take, when their speeds are compared
+
+
+def save(trial: Trial, sample: Sample) -> None:
+    """The time to save a stopped guest and sync the file."""
+    vm, image = trial.resident_vm(), trial.output()
+    with trial.limited():
+        began = time.monotonic()
+        trial.contender.save(vm, image)
+        trial.sync(image)
+        sample.metrics["save_s"] = time.monotonic() - began
+    sample.metrics["image_mib"] = image.stat().st_blocks * 512 / host.MIB
+    note_counters(sample, vm)
+
+
+def _warm_load(trial: Trial, vm: VM) -> Load:
+    vm.cont()
+    load = Load(trial.scenario.client, vm, trial.seed)
+    load.measure_rate(trial.settings.rate_s)
+    return load
+
+
+def _wait_ordinary(trial: Trial, vm: VM) -> None:
+    if isinstance(trial.contender, Halite):
+        host.wait_for(lambda: is_ordinary(vm), "Halite to finish", interval=0.05)
+
+
+def lazy_save(trial: Trial, sample: Sample) -> None:
+    """The pause, and the work lost, when a guest is saved under load."""
+    vm, image = trial.resident_vm(), trial.output()
+    with trial.limited():
+        load = _warm_load(trial, vm)
+        rate = load.measure_rate(trial.settings.rate_s)
+        began = time.monotonic()
+        trial.contender.save(vm, image)
+        trial.sync(image)
+        sample.metrics["save_s"] = time.monotonic() - began
+        _wait_ordinary(trial, vm)
+        # Pages that were protected or moved cost the guest a fault even after the save.
+        load.measure_rate(trial.settings.rate_s / 2)
+    ended = load.replies[-1][0]
+    began = max(when for when, _ in load.replies if when <= began)
+    load.abandon()
+    sample.metrics["lost_s"] = ended - began - load.work(began, ended) / rate
+    sample.metrics["pause_ms"] = vm.last_pause_s() * 1000
+    note_counters(sample, vm)
+
+
+def _restored_vm(trial: Trial) -> VM:
+    image = trial.cold_image()
+    vm = trial.vm(image)
+    trial.resume(vm, image, host.TIMEOUT_S)
+    return vm
+
+
+def _booted_vm(trial: Trial) -> VM:
+    guest = trial.scenario.guest
+    halite = {"daemon": "", **trial.settings.properties}
+    vm = trial.enter_context(guest.vm(halite=halite))
+    guest.prepare(vm)
+    return vm
+
+
+def _turn(trial: Trial, vm: VM) -> float:
+    vm.cont()
+    load = Load(trial.scenario.client, vm, trial.seed)
+    host.wait_for(load.first_reply, "a reply")
+    rate = load.measure_rate(trial.settings.rate_s / 3)
+    load.end()
+    vm.stop()
+    return rate
+
+
+def afterwards(trial: Trial, sample: Sample) -> None:
+    """The speed and huge pages of a guest after a restore, and after a save, under load.
+
+    They take short turns with a guest that was never saved, so that the host's drift cancels.
+    """
+    vms = {}
+    for name in ("never_saved", "saved", "restored"):
+        vm = vms[name] = _restored_vm(trial) if name == "restored" else _booted_vm(trial)
+        load = _warm_load(trial, vm)
+        if name == "saved":
+            trial.contender.save(vm, trial.output())
+        _wait_ordinary(trial, vm)
+        load.measure_rate(trial.settings.rate_s / 2)
+        load.end()
+        vm.stop()
+        note_counters(sample, vm)
+    rounds = [{name: _turn(trial, vm) for name, vm in vms.items()} for _ in range(_ROUNDS)]
+    for name, vm in vms.items():
+        sample.metrics[f"{name}_rate"] = statistics.median(rates[name] for rates in rounds)
+        usage = memory.usage(vm.pid, memory.guest_ram(vm))
+        sample.metrics[f"{name}_huge_mib"] = usage.guest_huge_mib
+
+
+def _restore_memory_mib(trial: Trial, sample: Sample) -> float:
+    image = trial.cold_image()
+    vm = trial.vm(image).start("-S", "-incoming", "defer")
+    assert trial.daemon
+    ram = memory.guest_ram(vm)
+    before = peak = memory.usage(vm.pid, ram).outside_guest_mib
+    worker_peak = 0.0
+
+    def look() -> bool:
+        nonlocal peak, worker_peak
+        if worker := vm.query()["restore"].get("worker-pid"):
+            worker_peak = max(worker_peak, memory.status_mib(worker, "VmHWM"))
+        peak = max(peak, memory.usage(vm.pid, ram).outside_guest_mib)
+        return is_ordinary(vm)
+
+    with trial.limited():
+        trial.contender.load(vm, image, host.TIMEOUT_S)
+        vm.cont()
+        host.wait_for(look, "the restore to end")
+    note_counters(sample, vm)
+    vm.kill()
+    sample.metrics["worker_mib"] = worker_peak
+    return peak - before + worker_peak + memory.status_mib(trial.daemon.pid, "VmHWM")
+
+
+def _save_memory_mib(trial: Trial, sample: Sample) -> float:
+    vm = trial.resident_vm()
+    with trial.limited():
+        load = _warm_load(trial, vm)
+        memory.reset_peak(vm.pid)
+        before = memory.status_mib(vm.pid, "VmRSS")
+        trial.contender.save(vm, trial.output())
+        _wait_ordinary(trial, vm)
+    load.abandon()
+    note_counters(sample, vm)
+    return memory.status_mib(vm.pid, "VmHWM") - before
+
+
+def extra_memory(trial: Trial, sample: Sample) -> None:
+    """The most memory that a restore, and a lazy save under load, take beyond the guest's."""
+    sample.metrics["guest_mib"] = trial.scenario.guest.memory_mib
+    sample.metrics["restore_extra_mib"] = _restore_memory_mib(trial, sample)
+    sample.metrics["save_extra_mib"] = _save_memory_mib(trial, sample)

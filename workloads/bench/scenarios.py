@@ -1,0 +1,97 @@
+# SPDX-License-Identifier: LGPL-2.1-or-later
+"""What is measured: a guest in a prepared state, and the client that loads it."""
+
+import functools
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from workloads import clients, debian, synthetic
+from workloads.clients import Client, Load, NetworkClient, SyntheticClient
+from workloads.debian import DebianVM
+from workloads.synthetic import SyntheticVM, Workload
+from workloads.vm import VM, Config
+
+_EXERCISE_S = 2
+
+
+@dataclass(frozen=True)
+class Guest:
+    name: str
+    memory_mib: int
+    workload: Workload | None = None  # None is the Debian guest
+
+    @functools.cached_property
+    def accel(self) -> str:
+        problem = synthetic.kvm_problem() if self.workload else debian.kvm_problem()
+        return "tcg" if problem else "kvm"
+
+    def identity(self) -> str:
+        """Changes whenever a saved state would no longer be this guest's."""
+        kernel = synthetic.kernel() if self.workload else debian.files().kernel
+        return f"{self} {self.accel} {kernel} {debian.COMMAND_LINE}"
+
+    def vm(self, disk: Path | None = None, **fields: Any) -> VM:
+        config = Config(accel=self.accel, memory_mib=self.memory_mib, **fields)
+        return SyntheticVM(config, self.workload) if self.workload else DebianVM(config, disk)
+
+    def prepare(self, vm: VM) -> None:
+        """Boot it and bring it to the state that is saved: warm, and waiting for requests."""
+        vm.boot()
+        if isinstance(vm, DebianVM):
+            vm.guest.warm_up()
+            for client in (_APACHE, _PGBENCH, _MIXED):
+                load = Load(client, vm, seed=-1)
+                load.measure_rate(_EXERCISE_S)
+                load.end()
+            vm.guest.run("sync")
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    guest: Guest
+    client: Client
+    trained_on: "Scenario | None" = None  # whose requests Halite traces, if not its own
+
+
+def _synthetic(name: str, memory_mib: int = 2048, compressible: int = 50) -> Scenario:
+    """The paper's proportions: half of RAM is filled, and an eighth is in use."""
+    workload = Workload(
+        fill_mib=memory_mib // 2,
+        working_mib=memory_mib // 8,
+        compressible=compressible,
+        rewrite=False,
+        idle=True,
+    )
+    return Scenario(name, Guest(name, memory_mib, workload), SyntheticClient())
+
+
+def _shifted(base: Scenario, client: Client) -> Scenario:
+    return replace(base, name=f"{base.name}-shifted", client=client, trained_on=base)
+
+
+def _all_scenarios() -> list[Scenario]:
+    guest = Guest("debian", 2048)
+    apache = Scenario("apache", guest, _APACHE)
+    paper = _synthetic("synthetic")
+    return [
+        apache,
+        _shifted(apache, NetworkClient(80, clients.other_pages)),
+        Scenario("pgbench", guest, _PGBENCH),
+        Scenario("mixed", guest, _MIXED),
+        paper,
+        _shifted(paper, SyntheticClient(first_page=1 << 16)),  # half way through a region
+        replace(paper, name="synthetic-rewrite", client=SyntheticClient(rewrite=True)),
+        *(_synthetic(f"synthetic-{share}", compressible=share) for share in (10, 30, 70, 90)),
+        _synthetic("small", 512),
+        _synthetic("small-x10", 5120),
+        _synthetic("tiny", 32),
+        _synthetic("tiny-x10", 320),
+    ]
+
+
+_APACHE = NetworkClient(80, clients.pages)
+_PGBENCH = NetworkClient(5432, clients.selects)
+_MIXED = NetworkClient(80, clients.tasks)
+SCENARIOS = {scenario.name: scenario for scenario in _all_scenarios()}
