@@ -3,6 +3,7 @@
 
 import contextlib
 import dataclasses
+import resource
 import subprocess
 
 import pytest
@@ -77,6 +78,19 @@ def halite():
         return done
 
     return run
+
+
+@pytest.fixture(scope="session")
+def resource_caps():
+    """A preexec_fn that allows 128 MiB of data, touched or not, and 5 s of processor time."""
+
+    def apply():
+        resource.setrlimit(resource.RLIMIT_DATA, (128 * host.MIB,) * 2)
+        resource.setrlimit(resource.RLIMIT_CPU, (5, 5))
+        # Thread stacks count as data, and there is one for each processor.
+        resource.setrlimit(resource.RLIMIT_STACK, (host.MIB,) * 2)
+
+    return apply
 
 
 @pytest.fixture
