@@ -14,7 +14,8 @@ halite-convert - turn a stock save into an image, repack one, or turn it back
 _IN_ is a Halite image, a QEMU migration stream, or a libvirt save file that
 holds either. It may be compressed with gzip, bzip2, xz, lzop or zstd, and that
 program must then be installed. The kind is recognised by content. libvirt's
-header and XML are kept, and its format becomes raw.
+header and XML are kept, and its format becomes raw, except that an image
+made from a sparse file stays sparse.
 
 _OUT_ appears whole or not at all, with mode 0600, and is never the same file as
 _IN_. Either may be *-*, for standard input or output.

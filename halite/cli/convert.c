@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* halite convert */
+#include <errno.h>
 #include <getopt.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -76,7 +77,10 @@ static bool write_guest(const struct request *request, const struct halite_guest
     if (libvirt) {
         struct halite_libvirt_header header = *libvirt;
 
-        header.format = HALITE_LIBVIRT_RAW;
+        /* From libvirt 12.1 on, only a sparse file reaches QEMU as a file, to be read lazily. */
+        if (header.format != HALITE_LIBVIRT_SPARSE || request->target == TO_QEMU) {
+            header.format = HALITE_LIBVIRT_RAW;
+        }
         if (!halite_libvirt_header_write(fd, &header, err)) {
             return false;
         }
@@ -102,6 +106,20 @@ static void warn_of_unmapped_memory(const struct halite_machine *machine)
     }
 }
 
+/* A stream is read more than once, and has no checksums to show a new save written over it. */
+static bool check_unchanged(int fd, const struct stat *before, struct halite_error *err)
+{
+    struct stat now;
+
+    if (S_ISREG(before->st_mode) && fstat(fd, &now) == 0 &&
+        (now.st_size != before->st_size || now.st_mtim.tv_sec != before->st_mtim.tv_sec ||
+         now.st_mtim.tv_nsec != before->st_mtim.tv_nsec)) {
+        return halite_fail(err, HALITE_CORRUPT,
+                           "the input changed while it was being read; convert it again");
+    }
+    return true;
+}
+
 static bool convert(const struct request *request, struct halite_error *err)
 {
     const char *input = request->inputs[0];
@@ -114,9 +132,13 @@ static bool convert(const struct request *request, struct halite_error *err)
     /* The output comes first, so that a wrong path costs no time and drains no pipe. */
     AUTO(halite_output) *output = to_stdout ? NULL : halite_output_open(request->output, err);
     AUTO_CLOSE int in = to_stdout || output ? input_open(input, err) : -1;
+    struct stat before;
 
     if (in < 0) {
         return false;
+    }
+    if (fstat(in, &before) < 0) {
+        return halite_fail_errno(err, errno, "cannot read %s", input_name(input));
     }
     AUTO(halite_saved_file) *file = halite_saved_file_open(in, progress_bar_draw, err);
     AUTO(halite_guest) *guest = file ? halite_guest_read(file, progress_bar_draw, err) : NULL;
@@ -134,6 +156,9 @@ static bool convert(const struct request *request, struct halite_error *err)
     }
     if (!write_guest(request, guest, file->libvirt, out, err)) {
         return halite_fail_prefix(err, "%s", to_stdout ? "standard output" : request->output);
+    }
+    if (!check_unchanged(in, &before, err)) {
+        return false;
     }
     progress_bar_clear();
     if (request->target == TO_RAW) {

@@ -66,16 +66,16 @@ bool parse_size(const char *text, uint64_t *bytes)
 struct size_text format_size(uint64_t bytes)
 {
     struct size_text result;
-    double value = (double)bytes / 1024;
     size_t unit = 0;
 
     if (bytes < 1024) {
         snprintf(result.text, sizeof(result.text), "%u B", (unsigned)bytes);
         return result;
     }
-    for (; value >= 1024; value /= 1024) {
+    while (bytes >> 10 * (unit + 1) >= 1024) {
         unit++;
     }
+    double value = (double)bytes / (double)(UINT64_C(1) << 10 * (unit + 1));
     int decimals = value >= 100 || value == (double)(unsigned)value ? 0 : value >= 10 ? 1 : 2;
 
     snprintf(result.text, sizeof(result.text), "%.*f %ciB", decimals, value, unit_letters[unit]);

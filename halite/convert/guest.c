@@ -99,7 +99,8 @@ static bool unpack_image(const struct halite_saved_file *file, struct halite_gue
     AUTO(halite_loader) *loader = spool < 0 ? NULL : halite_loader_open(&input, err);
 
     return loader && copy_machine(guest, halite_loader_machine(loader), err) &&
-           (guest->store = halite_page_store_new(spool, guest->machine->page_count, err)) &&
+           (guest->store = halite_page_store_new(spool, guest->machine->page_count,
+                                                 HALITE_PAGES_BY_NUMBER, err)) &&
            halite_loader_run(loader, &sink, &guest->trace, err);
 }
 

@@ -25,7 +25,7 @@ struct halite_page_store {
     uint64_t serial; /* Tells this store's windows from those of an earlier one. */
     int fd;
     _Atomic uint64_t end; /* Of the last page. Publishes nothing. */
-    uint64_t *offsets;
+    uint64_t *offsets;    /* NULL if pages lie by number. */
     uint64_t *populated;
 };
 DEFINE_AUTO(halite_page_store)
@@ -58,7 +58,7 @@ static const uint8_t *read_page(void *opaque, uint32_t page, uint8_t *scratch,
                                 struct halite_error *err)
 {
     const struct halite_page_store *store = opaque;
-    uint64_t offset = store->offsets[page];
+    uint64_t offset = store->offsets ? store->offsets[page] : page * HALITE_PAGE_BYTES;
 
     if (!bit_test(store->populated, page)) {
         return memset(scratch, 0, HALITE_PAGE_BYTES);
@@ -73,6 +73,7 @@ static const uint8_t *read_page(void *opaque, uint32_t page, uint8_t *scratch,
 }
 
 struct halite_page_store *halite_page_store_new(int fd, uint32_t page_count,
+                                                enum halite_page_layout layout,
                                                 struct halite_error *err)
 {
     static _Atomic uint64_t last_serial;
@@ -85,7 +86,8 @@ struct halite_page_store *halite_page_store_new(int fd, uint32_t page_count,
         halite_error_set_errno(err, errno, "cannot duplicate a file descriptor");
         return NULL;
     }
-    if (!(store->offsets = halite_alloc(page_count, sizeof(uint64_t), err)) ||
+    if ((layout == HALITE_PAGES_SCATTERED &&
+         !(store->offsets = halite_alloc(page_count, sizeof(uint64_t), err))) ||
         !(store->populated = halite_bitmap_new(page_count, err))) {
         return NULL;
     }
@@ -120,7 +122,9 @@ void halite_page_store_set(struct halite_page_store *store, uint32_t page, uint6
 
     while (end < page_end && !atomic_compare_exchange_weak(&store->end, &end, page_end)) {
     }
-    store->offsets[page] = offset;
+    if (store->offsets) {
+        store->offsets[page] = offset;
+    }
     __atomic_fetch_or(word, bit, __ATOMIC_RELAXED);
 }
 

@@ -1,13 +1,19 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* Guest pages that lie anywhere in a file. It takes 8 bytes of memory for each page. */
+/* Guest pages that lie in a file. */
 #ifndef HALITE_PAGE_STORE_H
 #define HALITE_PAGE_STORE_H
 
 #include "halite/memory.h"
 
+enum halite_page_layout {
+    HALITE_PAGES_SCATTERED, /* Anywhere, which takes 8 bytes of memory for each page. */
+    HALITE_PAGES_BY_NUMBER, /* Each at its number times its size. */
+};
+
 /* Duplicates the fd. All pages start as zero. */
 struct halite_page_store;
 struct halite_page_store *halite_page_store_new(int fd, uint32_t page_count,
+                                                enum halite_page_layout layout,
                                                 struct halite_error *err);
 void halite_page_store_free(struct halite_page_store *store);
 

@@ -234,7 +234,8 @@ static bool create_store(struct parser *parser, struct halite_error *err)
                            "or multifd sent the pages elsewhere; save the guest again");
     }
     return (parser->sent = halite_bitmap_new(machine->page_count, err)) &&
-           (parser->guest->store = halite_page_store_new(parser->in.fd, machine->page_count, err));
+           (parser->guest->store = halite_page_store_new(parser->in.fd, machine->page_count,
+                                                         HALITE_PAGES_SCATTERED, err));
 }
 
 static bool read_block_table(struct parser *parser, uint64_t total_bytes, struct halite_error *err)

@@ -96,11 +96,6 @@ def test_a_cut_stream_is_refused(halite, tmp_path):
         ), length
 
 
-def cap_resources():
-    resource.setrlimit(resource.RLIMIT_DATA, (128 << 20,) * 2)
-    resource.setrlimit(resource.RLIMIT_CPU, (5, 5))
-
-
 TINY = qs.stream({b"pc.ram": bytes(PAGE)})
 RAM_ONLY = TINY.removesuffix(qs.devices())
 TABLE = qs.head() + qs.block_table({b"pc.ram": PAGE})
@@ -129,27 +124,27 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("case", REFUSED)
-def test_bad_input_is_refused_by_name_and_cheaply(halite, tmp_path, case):
+def test_bad_input_is_refused_by_name_and_cheaply(halite, resource_caps, tmp_path, case):
     data, words = REFUSED[case]
     (tmp_path / "in").write_bytes(data)
-    done = halite("convert", "in", "out", check=False, cwd=tmp_path, preexec_fn=cap_resources)
+    done = halite("convert", "in", "out", check=False, cwd=tmp_path, preexec_fn=resource_caps)
     assert done.returncode == 1 and words in done.stderr
     assert os.listdir(tmp_path) == ["in"]
 
 
-def test_device_state_beyond_the_limit_is_refused_unread(halite, tmp_path):
+def test_device_state_beyond_the_limit_is_refused_unread(halite, resource_caps, tmp_path):
     (tmp_path / "in").write_bytes(TINY)
     os.truncate(tmp_path / "in", 1 << 30)
-    done = halite("convert", tmp_path / "in", "-", check=False, preexec_fn=cap_resources)
+    done = halite("convert", tmp_path / "in", "-", check=False, preexec_fn=resource_caps)
     assert done.returncode == 1 and "limit of 256 MiB" in done.stderr
 
 
 @pytest.mark.parametrize("filler", [b"{},", b"["], ids=["wide", "deep"])
-def test_a_huge_description_costs_little(halite, filler):
+def test_a_huge_description_costs_little(halite, resource_caps, filler):
     text = b'{"name": "cpu", "instance_id": 0, "fields": [' + filler * (4 << 20)
     data = TINY[: TINY.index(b'{"devices"') - 4] + struct.pack(">I", len(text)) + text
     done = halite(
-        "convert", "--to=qemu", "-", "-", input=data, text=False, preexec_fn=cap_resources
+        "convert", "--to=qemu", "-", "-", input=data, text=False, preexec_fn=resource_caps
     )
     assert done.stdout == data
 
@@ -216,6 +211,17 @@ def test_an_interrupted_conversion_leaves_everything_as_it_was(stream, tmp_path,
     assert process.returncode != 0
     assert sorted(os.listdir(tmp_path)) == ["out", "stream"]
     assert (tmp_path / "out").read_text() == "precious" and stream.read_bytes() == before
+
+
+def test_an_input_that_changes_meanwhile_is_noticed(stream):
+    os.utime(stream, (0, 0))
+    command = [host.HALITE, "convert", "--to=qemu", stream, "-"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.read(1)  # It has begun, and cannot finish until the pipe is read.
+        with open(stream, "r+b") as file:
+            file.write(b"QEVM")
+        _, complaint = process.communicate()
+    assert process.returncode == 1 and b"changed while" in complaint
 
 
 def test_progress_shows_only_on_a_terminal(halite, stream, tmp_path):
