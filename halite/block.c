@@ -186,11 +186,7 @@ bool halite_unit_deliver(const struct halite_block *block, const struct halite_u
     const uint32_t *pages = block->pages + unit->first_slot;
 
     for (uint32_t start = 0, end; start < unit->page_count; start = end) {
-        /* A RAM block can begin only at a multiple of HALITE_HUGE_PAGES. */
-        for (end = start + 1; end < unit->page_count && pages[end] == pages[end - 1] + 1 &&
-                              pages[end] % HALITE_HUGE_PAGES;) {
-            end++;
-        }
+        end = start + (uint32_t)halite_page_run(pages + start, unit->page_count - start);
         if (!sink->put(sink->opaque, pages[start], end - start, bytes + start * HALITE_PAGE_BYTES,
                        err)) {
             return false;

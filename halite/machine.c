@@ -64,7 +64,8 @@ bool halite_machine_add_block(struct halite_machine *machine, const char *name, 
 
     if (!bytes || bytes % HALITE_PAGE_BYTES) {
         return halite_fail(err, HALITE_CORRUPT,
-                           "a RAM block of %" PRIu64 " bytes is not a whole number of pages", bytes);
+                           "a RAM block of %" PRIu64 " bytes is not a whole number of pages",
+                           bytes);
     }
     if (bytes / HALITE_PAGE_BYTES > HALITE_MAX_PAGES - block.first_page) {
         return halite_fail(err, HALITE_UNSUPPORTED, "guest RAM is beyond the limit of 8 TiB");
@@ -98,7 +99,8 @@ bool halite_machine_add_range(struct halite_machine *machine, struct halite_rang
         range.address % HALITE_PAGE_BYTES || range.address >> 62 ||
         (count && range.address < range_end(&machine->ranges[count - 1]))) {
         return halite_fail(err, HALITE_CORRUPT,
-                           "the guest-physical range at 0x%" PRIx64 " is out of order or not in RAM",
+                           "the guest-physical range at 0x%" PRIx64
+                           " is out of order or not in RAM",
                            range.address);
     }
     return append(&machine->ranges, &machine->range_count, &range, sizeof(range), HALITE_MAX_RANGES,
@@ -176,6 +178,30 @@ uint32_t halite_machine_page_at(const struct halite_machine *machine, uint64_t a
         }
     }
     return HALITE_NO_PAGE;
+}
+
+uint32_t halite_machine_page_mapped(const struct halite_machine *machine, const uint64_t *starts,
+                                    uint64_t address)
+{
+    for (size_t i = 0; i < machine->block_count; i++) {
+        uint64_t index = (address - starts[i]) / HALITE_PAGE_BYTES;
+
+        if (index < machine->blocks[i].page_count) {
+            return machine->blocks[i].first_page + (uint32_t)index;
+        }
+    }
+    return HALITE_NO_PAGE;
+}
+
+size_t halite_page_run(const uint32_t *pages, size_t count)
+{
+    size_t length = 1;
+
+    while (length < count && pages[length] == pages[length - 1] + 1 &&
+           pages[length] % HALITE_HUGE_PAGES) {
+        length++;
+    }
+    return length;
 }
 
 uint32_t halite_machine_ram_pages(const struct halite_machine *machine)

@@ -85,6 +85,12 @@ const struct halite_ram_block *halite_machine_block_named(const struct halite_ma
 const struct halite_ram_block *halite_machine_block_of(const struct halite_machine *machine,
                                                        uint32_t page);
 uint32_t halite_machine_page_at(const struct halite_machine *machine, uint64_t address);
+/* By host address, given where each RAM block is mapped. */
+uint32_t halite_machine_page_mapped(const struct halite_machine *machine, const uint64_t *starts,
+                                    uint64_t address);
+
+/* How many of these pages, at least 1, are consecutive within one 2 MiB and so one RAM block. */
+size_t halite_page_run(const uint32_t *pages, size_t count);
 
 /* The pages of all blocks, without the gaps between them. */
 uint32_t halite_machine_ram_pages(const struct halite_machine *machine);

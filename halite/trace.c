@@ -19,6 +19,26 @@ void halite_trace_clear(struct halite_trace *trace)
     *trace = (struct halite_trace){ 0 };
 }
 
+void halite_trace_take(struct halite_trace *to, struct halite_trace *from)
+{
+    struct halite_trace spare = { .touches = to->touches, .capacity = to->capacity };
+
+    *to = *from;
+    *from = spare;
+}
+
+void halite_trace_name_cpus(struct halite_trace *trace, struct halite_cpu_threads threads)
+{
+    for (size_t i = 0; i < trace->count; i++) {
+        uint32_t cpu = 0;
+
+        while (cpu < threads.count && threads.ids[cpu] != trace->touches[i].cpu) {
+            cpu++;
+        }
+        trace->touches[i].cpu = cpu < threads.count ? cpu : HALITE_UNKNOWN_CPU;
+    }
+}
+
 bool halite_trace_append(struct halite_trace *to, const struct halite_machine *to_machine,
                          const struct halite_trace *from, const struct halite_machine *from_machine,
                          struct halite_error *err)

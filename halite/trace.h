@@ -23,6 +23,18 @@ bool halite_trace_add(struct halite_trace *trace, struct halite_touch touch,
                       struct halite_error *err);
 void halite_trace_clear(struct halite_trace *trace);
 
+/* Leaves `to` with what `from` had, and `from` empty but with the room that `to` had. */
+void halite_trace_take(struct halite_trace *to, struct halite_trace *from);
+
+/* The thread id of each vCPU. */
+struct halite_cpu_threads {
+    const uint32_t *ids;
+    size_t count;
+};
+
+/* Turns the thread ids that faults give, in the place of each touch's vCPU, into vCPUs. */
+void halite_trace_name_cpus(struct halite_trace *trace, struct halite_cpu_threads threads);
+
 /*
  * Appends `from`, matching RAM blocks by name between the two machines. Pages that `to_machine`
  * lacks are dropped.

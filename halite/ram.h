@@ -1,0 +1,51 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* A guest's RAM as it is mapped in this process. */
+#ifndef HALITE_RAM_H
+#define HALITE_RAM_H
+
+#include <stdatomic.h>
+
+#include "halite/block.h"
+#include "halite/memory.h"
+
+#define HALITE_HUGE_BYTES (HALITE_HUGE_PAGES * HALITE_PAGE_BYTES)
+
+struct halite_mapping {
+    uint8_t *host;
+    bool anonymous; /* Private anonymous memory, the only kind that lazy paths can use. */
+    int shared_fd;  /* The file behind a shared mapping, or -1. */
+    uint64_t shared_offset;
+};
+
+struct halite_ram {
+    const struct halite_machine *machine;
+    const struct halite_mapping *mappings; /* One for each of its RAM blocks. */
+};
+
+/* The page must be in a RAM block. */
+uint8_t *halite_ram_address(const struct halite_ram *ram, uint32_t page);
+
+/* Where each RAM block starts, as userfaultfd speaks of it. The caller frees the result. */
+uint64_t *halite_ram_addresses(const struct halite_ram *ram, struct halite_error *err);
+
+/*
+ * Sets the bit of each page that may hold data, without touching any. Swapped pages do; where the
+ * kernel will not tell, all do.
+ */
+void halite_ram_find_populated(const struct halite_ram *ram, uint64_t *populated);
+
+/* Views that borrow `ram`: to save a guest that is stopped, and to load one that is. */
+struct halite_memory halite_ram_memory(const struct halite_ram *ram, const uint64_t *populated);
+struct halite_page_sink halite_ram_sink(const struct halite_ram *ram);
+
+/* Makes every page zero in place, as pinned and shared memory need, populating none. */
+bool halite_ram_zero(const struct halite_ram *ram, struct halite_error *err);
+
+/*
+ * Asks for a huge page wherever anonymous RAM has small ones, until done or *stop is set. `spared`
+ * is optional, with a bit for each 2 MiB whose holes must stay holes.
+ */
+void halite_ram_collapse(const struct halite_ram *ram, const uint64_t *spared,
+                         const atomic_bool *stop);
+
+#endif
