@@ -31,7 +31,7 @@ def _program(name: str, directory: str) -> Path:
 
 
 HALITE = _program("halite", "halite/cli")
-HALITED = _program("halited", "restore-daemon")
+HALITED = _program("halited", "restore-daemon/halited")
 HALITE_QEMU = _program("qemu-system-x86_64-halite", "bin")
 
 

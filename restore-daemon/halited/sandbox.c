@@ -1,0 +1,129 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "restore-daemon/halited/sandbox.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <grp.h>
+#include <linux/capability.h>
+#include <linux/userfaultfd.h>
+#include <sched.h>
+#include <seccomp.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+
+#include "halite/util.h"
+
+/* Mostly thread stacks and index, in address space. Enough for a guest of several TiB. */
+#define DATA_LIMIT_BYTES (4 * GIB)
+#define FD_LIMIT 32
+
+static bool limit(int resource, rlim_t value)
+{
+    struct rlimit old;
+
+    if (getrlimit(resource, &old) < 0) {
+        return false;
+    }
+    value = MIN(value, old.rlim_max);
+    return setrlimit(resource, &(struct rlimit){ value, value }) == 0;
+}
+
+/* For a daemon that is not root but was given capabilities. */
+static bool drop_capabilities(void)
+{
+    struct __user_cap_header_struct header = { _LINUX_CAPABILITY_VERSION_3, 0 };
+    struct __user_cap_data_struct none[_LINUX_CAPABILITY_U32S_3] = { 0 };
+
+    return syscall(SYS_capset, &header, none) == 0;
+}
+
+bool sandbox_drop_privileges(struct identity identity, struct halite_error *err)
+{
+    bool good = limit(RLIMIT_DATA, DATA_LIMIT_BYTES) && limit(RLIMIT_CORE, 0);
+
+    if (good && geteuid() == 0) {
+        good = setgroups(0, NULL) == 0 && setgid(identity.gid) == 0 && setuid(identity.uid) == 0;
+    }
+    /* Workers share a user, and none may read another's memory. */
+    return (good && drop_capabilities() && prctl(PR_SET_DUMPABLE, 0) == 0) ||
+           halite_fail_errno(err, errno, "cannot drop privileges");
+}
+
+static int add_rules(scmp_filter_ctx filter)
+{
+    static const int plain[] = {
+        SCMP_SYS(brk),
+        SCMP_SYS(clock_gettime),
+        SCMP_SYS(clock_nanosleep),
+        SCMP_SYS(close),
+        SCMP_SYS(eventfd2),
+        SCMP_SYS(exit),
+        SCMP_SYS(exit_group),
+        SCMP_SYS(fstat),
+        SCMP_SYS(futex),
+        SCMP_SYS(getpid),
+        SCMP_SYS(getrandom),
+        SCMP_SYS(gettid),
+        SCMP_SYS(io_uring_enter),
+        SCMP_SYS(madvise),
+        SCMP_SYS(mremap),
+        SCMP_SYS(munmap),
+        SCMP_SYS(poll),
+        SCMP_SYS(ppoll),
+        SCMP_SYS(pread64),
+        SCMP_SYS(read),
+        SCMP_SYS(recvmsg),
+        SCMP_SYS(restart_syscall),
+        SCMP_SYS(rseq),
+        SCMP_SYS(rt_sigaction),
+        SCMP_SYS(rt_sigprocmask),
+        SCMP_SYS(rt_sigreturn),
+        SCMP_SYS(sched_getaffinity),
+        SCMP_SYS(sched_yield),
+        SCMP_SYS(sendmsg),
+        SCMP_SYS(set_robust_list),
+        SCMP_SYS(write),
+    };
+    const struct {
+        int call;
+        struct scmp_arg_cmp condition;
+    } conditional[] = {
+        { SCMP_SYS(clone), SCMP_A0(SCMP_CMP_MASKED_EQ, CLONE_THREAD, CLONE_THREAD) },
+        { SCMP_SYS(ioctl), SCMP_A1(SCMP_CMP_EQ, UFFDIO_COPY, 0) },
+        { SCMP_SYS(ioctl), SCMP_A1(SCMP_CMP_EQ, UFFDIO_ZEROPAGE, 0) },
+        { SCMP_SYS(mmap), SCMP_A2(SCMP_CMP_MASKED_EQ, PROT_EXEC, 0) },
+        { SCMP_SYS(mprotect), SCMP_A2(SCMP_CMP_MASKED_EQ, PROT_EXEC, 0) },
+        { SCMP_SYS(prctl), SCMP_A0(SCMP_CMP_EQ, PR_SET_NAME, 0) },
+        /* glibc's fstat(). It can name a path too, but that tells no file's contents. */
+        { SCMP_SYS(newfstatat), SCMP_A3(SCMP_CMP_EQ, AT_EMPTY_PATH, 0) },
+    };
+    /* Its arguments are beyond the filter's sight; this answer makes glibc use clone(). */
+    int status = seccomp_rule_add(filter, SCMP_ACT_ERRNO(ENOSYS), SCMP_SYS(clone3), 0);
+
+    for (size_t i = 0; !status && i < ARRAY_COUNT(plain); i++) {
+        status = seccomp_rule_add(filter, SCMP_ACT_ALLOW, plain[i], 0);
+    }
+    for (size_t i = 0; !status && i < ARRAY_COUNT(conditional); i++) {
+        status = seccomp_rule_add_array(filter, SCMP_ACT_ALLOW, conditional[i].call, 1,
+                                        &conditional[i].condition);
+    }
+    return status ? status
+                  : seccomp_rule_add(filter, SCMP_ACT_ALLOW, SCMP_SYS(setpriority), 2,
+                                     SCMP_A0(SCMP_CMP_EQ, PRIO_PROCESS, 0),
+                                     SCMP_A1(SCMP_CMP_EQ, 0, 0));
+}
+
+bool sandbox_seal(struct halite_error *err)
+{
+    scmp_filter_ctx filter = seccomp_init(SCMP_ACT_ERRNO(EPERM));
+    int status = filter && limit(RLIMIT_NOFILE, FD_LIMIT) ? add_rules(filter) : -ENOMEM;
+
+    if (!status && !(status = seccomp_attr_set(filter, SCMP_FLTATR_CTL_TSYNC, 1))) {
+        status = seccomp_load(filter);
+    }
+    seccomp_release(filter);
+    return !status || halite_fail_errno(err, -status, "cannot install the seccomp filter");
+}

@@ -1,0 +1,21 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* What a worker gives up before it looks at an image. */
+#ifndef HALITED_SANDBOX_H
+#define HALITED_SANDBOX_H
+
+#include <sys/types.h>
+
+#include "halite/error.h"
+
+struct identity {
+    uid_t uid;
+    gid_t gid;
+};
+
+/* Sets resource limits, and takes the identity if the process is root's. */
+bool sandbox_drop_privileges(struct identity identity, struct halite_error *err);
+
+/* Leaves every thread only the system calls that the engine makes, on the fds that it has. */
+bool sandbox_seal(struct halite_error *err);
+
+#endif

@@ -1,0 +1,280 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * With privileges, a worker only reads a greeting, leases the fd that came with it and opens the
+ * userfaultfd device. It retries nothing: at the first trouble it says why and exits, and QEMU's
+ * own engine, which can wait and can report, takes over.
+ */
+#include "restore-daemon/halited/worker.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <poll.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+
+#include "halite/uffd.h"
+#include "halite/util.h"
+#include "restore-daemon/halited/log.h"
+#include "restore-daemon/lease.h"
+#include "restore-daemon/protocol.h"
+
+/* How long a client may take over its greeting; and over anything after, such as a slow disk. */
+#define HELLO_TIMEOUT_MS 2000
+#define CLIENT_TIMEOUT_MS 10000
+#define HEARTBEAT_MS 20
+#define FILL_NICENESS 19
+
+struct worker {
+    int socket, image_fd, uffd;
+    struct halite_message start;
+    struct halite_source *source;
+    struct halite_reader *reader;
+    struct halite_engine *engine;
+    unsigned command_count;
+
+    /* The engine's latest report, and how much of it the client has had. */
+    struct halite_engine_status status;
+    struct halite_trace touches;
+    size_t sent_count;
+    bool was_recording; /* At the report before, so that these touches may be recorded ones. */
+};
+
+void worker_refuse(int socket, const struct halite_error *cause)
+{
+    struct halite_message message = { .type = HALITE_MESSAGE_FAILURE };
+    struct halite_error ignored;
+
+    strncpy(message.failure.text, cause->message, sizeof(message.failure.text));
+    halite_message_send(socket, &message, NULL, 0, &ignored);
+    log_line("not serving: %s", cause->message);
+}
+
+static bool receive_hello(struct worker *worker, struct halite_error *err)
+{
+    struct halite_message message;
+    HALITE_AUTO_FDS fds = { 0 };
+
+    if (!halite_message_receive(worker->socket, &message, &fds, HELLO_TIMEOUT_MS, err)) {
+        return false;
+    }
+    if (message.type != HALITE_MESSAGE_HELLO || fds.count > 1) {
+        return halite_fail(err, HALITE_INVALID, "the client did not begin with a greeting");
+    }
+    if (message.hello.version != HALITE_PROTOCOL_VERSION) {
+        return halite_fail(err, HALITE_UNSUPPORTED,
+                           "the client speaks protocol %u and halited %u; restart halited after "
+                           "an upgrade",
+                           message.hello.version, HALITE_PROTOCOL_VERSION);
+    }
+    worker->image_fd = fds.count ? take_fd(&fds.fds[0]) : -1;
+    return true;
+}
+
+static bool send_welcome(struct worker *worker, struct identity identity, struct halite_error *err)
+{
+    int leased = worker->image_fd >= 0 ? halite_lease_take(worker->image_fd) : -EBADF;
+    AUTO_CLOSE int device_fd = open(HALITE_UFFD_DEVICE, O_RDWR | O_CLOEXEC);
+    AUTO_CLOSE int pidfd = (int)syscall(SYS_pidfd_open, getpid(), 0);
+    struct halite_fds fds = { { pidfd }, 1 };
+    struct halite_message message = {
+        .type = HALITE_MESSAGE_WELCOME,
+        .welcome = { HALITE_PROTOCOL_VERSION, (uint32_t)getpid(), (uint32_t)MAX(-leased, 0) },
+    };
+
+    if (pidfd < 0) {
+        return halite_fail_errno(err, errno, "cannot open a pidfd");
+    }
+    if (leased >= 0) {
+        close_fd(&worker->image_fd);
+        worker->image_fd = fds.fds[fds.count++] = leased;
+        message.flags |= HALITE_WELCOME_LEASE;
+    }
+    if (device_fd >= 0) {
+        fds.fds[fds.count++] = device_fd;
+        message.flags |= HALITE_WELCOME_DEVICE;
+    }
+    /* Sent first: the kernel caps the fds in flight by user, and workers share theirs. */
+    return halite_message_send(worker->socket, &message, &fds, 0, err) &&
+           sandbox_drop_privileges(identity, err);
+}
+
+static bool is_userfaultfd(int fd)
+{
+    static const char expected[] = "anon_inode:[userfaultfd]";
+    char path[32], target[sizeof(expected)];
+
+    snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
+    return readlink(path, target, sizeof(target)) == sizeof(expected) - 1 &&
+           memcmp(target, expected, sizeof(expected) - 1) == 0;
+}
+
+static bool receive_start(struct worker *worker, struct halite_error *err)
+{
+    HALITE_AUTO_FDS fds = { 0 };
+
+    if (!halite_message_receive(worker->socket, &worker->start, &fds, CLIENT_TIMEOUT_MS, err)) {
+        return false;
+    }
+    if (worker->start.type != HALITE_MESSAGE_START || fds.count != 1 ||
+        !is_userfaultfd(fds.fds[0])) {
+        return halite_fail(err, HALITE_INVALID, "the client did not start with a userfaultfd");
+    }
+    worker->uffd = take_fd(&fds.fds[0]);
+    return true;
+}
+
+static void demote(void)
+{
+    /* On Linux this is the calling thread. */
+    setpriority(PRIO_PROCESS, 0, FILL_NICENESS);
+}
+
+static bool start_engine(struct worker *worker, struct halite_error *err)
+{
+    const struct halite_message *start = &worker->start;
+    struct halite_engine_options options = {
+        .fill = start->flags & HALITE_START_FILL,
+        .readahead = start->flags & HALITE_START_READAHEAD,
+        .throttle = start->flags & HALITE_START_THROTTLE,
+        .record = start->flags & HALITE_START_RECORD,
+        .demote = demote,
+    };
+
+    if (!(worker->source = halite_source_new(worker->image_fd, start->start.base,
+                                             start->flags & HALITE_START_IO_URING, err)) ||
+        !sandbox_seal(err) ||
+        !(worker->reader = halite_reader_open(worker->image_fd, start->start.base, err))) {
+        return false;
+    }
+    const struct halite_image_info *info = halite_reader_info(worker->reader);
+    struct halite_engine_job job = { worker->reader, worker->source, worker->uffd,
+                                     start->start.addresses };
+
+    if (start->start.block_count != halite_reader_machine(worker->reader)->block_count ||
+        memcmp(start->start.image_id, info->id, sizeof(info->id)) != 0) {
+        return halite_fail(err, HALITE_INVALID, "the image is not the one that the client means");
+    }
+    worker->engine = halite_engine_start(&job, &options, err);
+    return worker->engine;
+}
+
+/* Fails with ETIMEDOUT if the client is not reading. */
+static bool send_status(struct worker *worker, bool done, struct halite_error *err)
+{
+    struct halite_message message;
+
+    do {
+        size_t count = MIN(worker->touches.count - worker->sent_count, HALITE_MESSAGE_TOUCHES);
+        bool last = worker->sent_count + count == worker->touches.count;
+
+        message.type = HALITE_MESSAGE_STATUS;
+        message.flags =
+            (last && done ? HALITE_STATUS_DONE : 0) |
+            (worker->status.recording || (!last && worker->was_recording) ? HALITE_STATUS_RECORDING
+                                                                          : 0);
+        message.status.stats = worker->status.stats;
+        message.status.touch_count = count;
+        for (size_t i = 0; i < count; i++) {
+            message.status.touches[i] = worker->touches.touches[worker->sent_count + i];
+        }
+        if (!halite_message_send(worker->socket, &message, NULL, done ? CLIENT_TIMEOUT_MS : 0,
+                                 err)) {
+            return false;
+        }
+        worker->sent_count += count;
+    } while (worker->sent_count < worker->touches.count);
+    return true;
+}
+
+/* There are two commands, and each is sent once. */
+static bool obey(struct worker *worker, struct halite_error *err)
+{
+    struct halite_message message;
+
+    if (!halite_message_receive(worker->socket, &message, NULL, 0, err)) {
+        return false;
+    }
+    if (++worker->command_count <= 2 && message.type == HALITE_MESSAGE_HURRY) {
+        halite_engine_hurry(worker->engine);
+    } else if (worker->command_count <= 2 && message.type == HALITE_MESSAGE_STOP_RECORDING) {
+        halite_engine_stop_recording(worker->engine);
+    } else {
+        return halite_fail(err, HALITE_INVALID, "the client spoke out of turn");
+    }
+    return true;
+}
+
+static void refresh(struct worker *worker)
+{
+    struct halite_engine_status status;
+    bool caught_up = worker->sent_count == worker->touches.count;
+
+    halite_engine_status(worker->engine, &status, caught_up ? &worker->touches : NULL);
+    if (caught_up) {
+        worker->sent_count = 0;
+        worker->was_recording = worker->status.recording;
+    } else {
+        status.recording = worker->status.recording;
+    }
+    worker->status = status;
+}
+
+static bool serve(struct worker *worker, struct halite_error *err)
+{
+    struct pollfd fds[] = { { worker->socket, POLLIN, 0 },
+                            { halite_engine_event_fd(worker->engine), POLLIN, 0 } };
+
+    for (;;) {
+        poll(fds, ARRAY_COUNT(fds), HEARTBEAT_MS);
+        if (fds[0].revents && !obey(worker, err)) {
+            return false;
+        }
+        halite_event_clear(fds[1].fd);
+        refresh(worker);
+        if (worker->status.state != HALITE_ENGINE_RUNNING) {
+            *err = worker->status.error;
+            return worker->status.state == HALITE_ENGINE_DONE;
+        }
+        if (!send_status(worker, false, err) && err->os_errno != ETIMEDOUT) {
+            return false;
+        }
+    }
+}
+
+static bool restore(struct worker *worker, struct halite_error *err)
+{
+    uint64_t started_us = halite_now_us();
+
+    if (!receive_start(worker, err) || !start_engine(worker, err) || !serve(worker, err)) {
+        return false;
+    }
+    const struct halite_engine_stats *stats = &worker->status.stats;
+
+    /* "Done" promises that this process will never write to the guest again. */
+    halite_engine_free(TAKE(worker->engine));
+    close_fd(&worker->uffd);
+    close_fd(&worker->image_fd);
+    worker->status.recording = false;
+    log_line("restore finished: blocks=%" PRIu64 " pages=%" PRIu64 " reads=%" PRIu64
+             " faults=%" PRIu64 " elapsed_ms=%" PRIu64,
+             stats->installed_blocks, stats->installed_pages, stats->reads, stats->faults.count,
+             (halite_now_us() - started_us) / 1000);
+    return send_status(worker, true, err);
+}
+
+void worker_run(int socket, struct identity identity)
+{
+    struct worker worker = { .socket = socket, .image_fd = -1, .uffd = -1 };
+    struct halite_error err;
+    bool good = receive_hello(&worker, &err) && send_welcome(&worker, identity, &err) &&
+                (worker.image_fd < 0 || restore(&worker, &err));
+
+    if (!good && err.code != HALITE_CANCELLED) {
+        worker_refuse(socket, &err);
+    }
+    /* Nothing is freed: an engine in trouble may be waiting for a disk that never answers. */
+    _exit(good ? EXIT_SUCCESS : EXIT_FAILURE);
+}

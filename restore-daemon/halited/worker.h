@@ -1,0 +1,14 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* A worker: one process that serves one connection, and so one guest. */
+#ifndef HALITED_WORKER_H
+#define HALITED_WORKER_H
+
+#include "restore-daemon/halited/sandbox.h"
+
+/* Runs in a fresh child, which it ends. */
+_Noreturn void worker_run(int socket, struct identity identity);
+
+/* Tells a client why it is not served, if it will listen, and logs that. */
+void worker_refuse(int socket, const struct halite_error *cause);
+
+#endif
