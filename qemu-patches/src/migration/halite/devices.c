@@ -1,0 +1,129 @@
+/*
+ * Device state, as QEMU's own bytes
+ *
+ * The two parts that an image holds are a stock stream with its RAM sections
+ * cut out.  That keeps them loadable by qemu_loadvm_state(), and lets
+ * "halite convert" put the stream together again.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "exec/target_page.h"
+#include "io/channel-buffer.h"
+#include "qapi/error.h"
+#include "qemu/units.h"
+#include "qobject/json-writer.h"
+#include "../migration.h"
+#include "../qemu-file.h"
+#include "../savevm.h"
+#include "plugin.h"
+
+/*
+ * The configuration section insists that both sides agree on some
+ * capabilities.  They concern how RAM is sent, and so say nothing of an image.
+ */
+typedef struct HaliteHiddenCaps {
+    bool mapped_ram;
+    bool ignore_shared;
+} HaliteHiddenCaps;
+
+static HaliteHiddenCaps halite_swap_caps(HaliteHiddenCaps new)
+{
+    bool *caps = migrate_get_current()->capabilities;
+    HaliteHiddenCaps old = {
+        caps[MIGRATION_CAPABILITY_MAPPED_RAM],
+        caps[MIGRATION_CAPABILITY_X_IGNORE_SHARED],
+    };
+
+    caps[MIGRATION_CAPABILITY_MAPPED_RAM] = new.mapped_ram;
+    caps[MIGRATION_CAPABILITY_X_IGNORE_SHARED] = new.ignore_shared;
+    return old;
+}
+
+bool halite_devices_can_save(Error **errp)
+{
+    const char *id = qemu_savevm_find_iterative_device();
+
+    if (id) {
+        error_setg(errp, "A Halite image cannot hold the state of '%s'; "
+                   "remove it, or use 'migrate', which writes a stock stream",
+                   id);
+    }
+    return !id;
+}
+
+/* Returns the length of the first part, or a negative errno. */
+static ssize_t halite_write_stream(QEMUFile *f, QIOChannelBuffer *buffer)
+{
+    MigrationState *s = migrate_get_current();
+    HaliteHiddenCaps caps = halite_swap_caps((HaliteHiddenCaps) { });
+    g_autoptr(JSONWriter) vmdesc =
+        should_send_vmdesc() ? json_writer_new(false) : NULL;
+    JSONWriter *old_vmdesc = s->vmdesc;
+    size_t head_length;
+    int ret;
+
+    s->vmdesc = vmdesc;
+    qemu_savevm_state_header(f);
+    qemu_fflush(f);
+    head_length = buffer->usage;
+    if (vmdesc) {
+        json_writer_int64(vmdesc, "page_size", qemu_target_page_size());
+        json_writer_start_array(vmdesc, "devices");
+    }
+    ret = qemu_savevm_state_complete_precopy_non_iterable(f, false);
+    s->vmdesc = old_vmdesc;
+    halite_swap_caps(caps);
+
+    ret = ret ?: qemu_fflush(f);
+    return ret ? -abs(ret) : (ssize_t)head_length;
+}
+
+bool halite_devices_save(struct halite_machine *machine, Error **errp)
+{
+    QIOChannelBuffer *buffer = qio_channel_buffer_new(512 * KiB);
+    QEMUFile *f = qemu_file_new_output(QIO_CHANNEL(buffer));
+    ssize_t head = halite_write_stream(f, buffer);
+    struct halite_error err;
+    bool ok = false;
+
+    if (head < 0) {
+        error_setg_errno(errp, -head, "Cannot save device state");
+    } else {
+        ok = (halite_blob_set(&machine->state_head, buffer->data, head, &err) &&
+              halite_blob_set(&machine->state_body, buffer->data + head,
+                              buffer->usage - head, &err)) ||
+             halite_propagate(errp, &err);
+    }
+    qemu_fclose(f);
+    object_unref(buffer);
+    return ok;
+}
+
+bool coroutine_fn halite_devices_load(const struct halite_machine *machine,
+                                      Error **errp)
+{
+    const struct halite_blob *head = &machine->state_head;
+    const struct halite_blob *body = &machine->state_body;
+    QIOChannelBuffer *buffer =
+        qio_channel_buffer_new(head->length + body->length + 1);
+    QEMUFile *f = qemu_file_new_input(QIO_CHANNEL(buffer));
+    HaliteHiddenCaps caps = halite_swap_caps((HaliteHiddenCaps) { });
+    int ret;
+
+    memcpy(buffer->data, head->bytes, head->length);
+    memcpy(buffer->data + head->length, body->bytes, body->length);
+    buffer->usage = head->length + body->length;
+    ret = qemu_loadvm_state(f);
+    halite_swap_caps(caps);
+    qemu_fclose(f);
+    object_unref(buffer);
+
+    if (ret < 0) {
+        error_setg_errno(errp, -ret, "The image's devices do not match this "
+                         "machine's; start QEMU as it was when the guest was "
+                         "saved");
+    }
+    return ret >= 0;
+}

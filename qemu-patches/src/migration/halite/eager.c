@@ -1,0 +1,133 @@
+/*
+ * Loading a whole image, front to back, before the guest runs
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "block/thread-pool.h"
+#include "migration/qemu-file-types.h"
+#include "qapi/error.h"
+#include "qemu/units.h"
+#include "../qemu-file.h"
+#include "plugin.h"
+
+#include <halite/load.h>
+
+/* The kernel's own read-ahead is too small for a disk that counts requests */
+#define HALITE_READAHEAD_STEP (1 * MiB)
+#define HALITE_READAHEAD_BYTES (8 * MiB)
+
+/* A thread of the pool has this while the coroutine waits for it. */
+typedef struct HaliteEagerLoad {
+    QEMUFile *f;
+    int fd;
+    off_t position;
+    off_t requested;
+    struct halite_loader *loader;
+    struct halite_ram ram;
+    struct halite_trace order;
+    struct halite_error err;
+} HaliteEagerLoad;
+
+/* While it runs; for statistics */
+static struct halite_loader *current_loader;
+
+static ssize_t halite_read_channel(void *opaque, void *buffer, size_t length,
+                                   struct halite_error *err)
+{
+    HaliteEagerLoad *load = opaque;
+
+    /* QEMUFile cannot tell the end from an error; either cuts the image */
+    return qemu_get_buffer(load->f, buffer, length);
+}
+
+static ssize_t halite_read_file(void *opaque, void *buffer, size_t length,
+                                struct halite_error *err)
+{
+    HaliteEagerLoad *load = opaque;
+    struct halite_input input = halite_input_from_fd(&load->fd);
+    ssize_t count;
+
+    while (load->requested < load->position + HALITE_READAHEAD_BYTES) {
+        posix_fadvise(load->fd, load->requested, HALITE_READAHEAD_STEP,
+                      POSIX_FADV_WILLNEED);
+        load->requested += HALITE_READAHEAD_STEP;
+    }
+    count = input.read(input.opaque, buffer, length, err);
+    load->position += MAX(count, 0);
+    return count;
+}
+
+static int halite_eager_open(void *opaque)
+{
+    HaliteEagerLoad *load = opaque;
+    struct halite_input input = {
+        load->fd >= 0 ? halite_read_file : halite_read_channel, load
+    };
+
+    load->loader = halite_loader_open(&input, &load->err);
+    return load->loader ? 0 : -1;
+}
+
+static int halite_eager_run(void *opaque)
+{
+    HaliteEagerLoad *load = opaque;
+    struct halite_page_sink sink = halite_ram_sink(&load->ram);
+
+    return halite_ram_zero(&load->ram, &load->err) &&
+           halite_loader_run(load->loader, &sink, &load->order, &load->err)
+           ? 0 : -1;
+}
+
+void halite_eager_update_info(HaliteRestoreInfo *info)
+{
+    if (current_loader) {
+        struct halite_load_stats stats = halite_loader_stats(current_loader);
+
+        info->read_bytes = stats.block_bytes;
+        info->installed_blocks = stats.block_count;
+        info->installed_pages = stats.page_count;
+    }
+}
+
+static bool coroutine_fn halite_eager_fill(HaliteEagerLoad *load, Error **errp)
+{
+    const struct halite_machine *image = halite_loader_machine(load->loader);
+    g_autoptr(HaliteGuest) guest = halite_guest_new_for_image(image, errp);
+    HaliteRestoreInfo *info = halite_restore_info();
+    int ret;
+
+    if (!guest) {
+        return false;
+    }
+    load->ram = halite_guest_ram(guest);
+    current_loader = load->loader;
+    ret = thread_pool_submit_co(halite_eager_run, load);
+    halite_eager_update_info(info);
+    current_loader = NULL;
+    if (ret < 0) {
+        return halite_propagate(errp, &load->err);
+    }
+    info->total_bytes = info->read_bytes;
+    info->blocks = info->installed_blocks;
+    halite_save_carry_order(&load->order, image);
+    return halite_devices_load(image, errp);
+}
+
+bool coroutine_fn halite_eager_load(QEMUFile *f, int fd, Error **errp)
+{
+    HaliteEagerLoad load = { .f = f, .fd = fd };
+    bool ok;
+
+    load.position = load.requested = fd >= 0 ? lseek(fd, 0, SEEK_CUR) : 0;
+    halite_restore_info()->has_engine = true;
+    halite_restore_info()->engine = HALITE_ENGINE_QEMU;
+    qemu_file_set_blocking(f, true);
+
+    ok = thread_pool_submit_co(halite_eager_open, &load) < 0
+         ? halite_propagate(errp, &load.err) : halite_eager_fill(&load, errp);
+    halite_trace_clear(&load.order);
+    halite_loader_free(load.loader);
+    return ok;
+}

@@ -1,0 +1,171 @@
+/*
+ * "migrate" of a stopped guest to a file or pipe, as a Halite save
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "io/channel-file.h"
+#include "migration/misc.h"
+#include "qapi/error.h"
+#include "qemu/main-loop.h"
+#include "system/runstate.h"
+#include "../migration.h"
+#include "../migration-stats.h"
+#include "../options.h"
+#include "../qemu-file.h"
+#include "hooks.h"
+#include "plugin.h"
+
+#define HALITE_POLL_MS 2
+
+/*
+ * Where the latest migration writes, if it is a Halite save; else -1.  Set
+ * under the BQL, before the migration's thread starts.
+ */
+static int outgoing_fd = -1;
+
+/* These ask for things that only a stock stream can do. */
+static bool halite_wants_stock_stream(void)
+{
+    return migrate_pause_before_switchover() || migrate_postcopy() ||
+           migrate_return_path() || migrate_colo() ||
+           migrate_background_snapshot() || migrate_ignore_shared() ||
+           migrate_mode() != MIG_MODE_NORMAL;
+}
+
+void halite_outgoing_connect(MigrationState *s)
+{
+    Object *ioc = OBJECT(qemu_file_get_ioc(s->to_dst_file));
+    QIOChannelFile *file =
+        (QIOChannelFile *)object_dynamic_cast(ioc, TYPE_QIO_CHANNEL_FILE);
+    struct stat st;
+
+    outgoing_fd = -1;
+    if (halite_get(NULL) && !runstate_is_running() && file &&
+        !fstat(file->fd, &st) &&
+        (S_ISREG(st.st_mode) || S_ISFIFO(st.st_mode)) &&
+        !halite_wants_stock_stream() && halite_devices_can_save(NULL)) {
+        outgoing_fd = file->fd;
+    }
+}
+
+/* Takes @err.  A migration that is being cancelled stays so. */
+static void halite_outgoing_fail(MigrationState *s, MigrationStatus from,
+                                 Error *err)
+{
+    if (qatomic_read(&s->state) == from) {
+        migrate_set_error(s, err);
+        migrate_set_state(&s->state, from, MIGRATION_STATUS_FAILED);
+    }
+    error_free(err);
+}
+
+static int halite_make_ram_whole(Error **errp)
+{
+    BQL_LOCK_GUARD();
+
+    /* It can only be a trace: a save blocks migration */
+    if (halite_save_current()) {
+        halite_save_hurry(halite_save_current());
+        return 0;
+    }
+    return halite_lazy_finish(errp);
+}
+
+bool halite_outgoing_wait(MigrationState *s)
+{
+    Error *err = NULL;
+    int whole;
+
+    while (!(whole = halite_make_ram_whole(&err))) {
+        if (qatomic_read(&s->state) != MIGRATION_STATUS_SETUP) {
+            return false;
+        }
+        g_usleep(HALITE_POLL_MS * 1000);
+    }
+    if (whole < 0) {
+        halite_outgoing_fail(s, MIGRATION_STATUS_SETUP, err);
+    }
+    return whole > 0;
+}
+
+static void halite_outgoing_done(void *opaque)
+{
+    qemu_sem_post(opaque);
+}
+
+static struct halite_save *halite_outgoing_begin(MigrationState *s,
+                                                 QemuSemaphore *done,
+                                                 Error **errp)
+{
+    HaliteSaveArgs args = {
+        .kind = HALITE_SAVE_KIND_MIGRATE,
+        .fd = outgoing_fd,
+        .uffd = -1,
+        .stopped_at_us = g_get_monotonic_time(),
+        .done = halite_outgoing_done,
+        .opaque = done,
+    };
+    bool lazy;
+    int ret;
+
+    BQL_LOCK_GUARD();
+    ret = migration_stop_vm(s, RUN_STATE_FINISH_MIGRATE);
+    if (ret < 0) {
+        error_setg_errno(errp, -ret, "Cannot flush the guest's disks");
+        return NULL;
+    }
+    if (!migration_block_inactivate()) {
+        error_setg(errp, "Cannot inactivate the guest's disks");
+        return NULL;
+    }
+    return halite_save_begin(&args, &lazy, errp) ? halite_save_current() : NULL;
+}
+
+static bool halite_outgoing_end(struct halite_save *save, Error **errp)
+{
+    stat64_set(&mig_stats.qemu_file_transferred,
+               halite_save_stats(save).pack.image_bytes);
+
+    BQL_LOCK_GUARD();
+    return halite_save_end(errp);
+}
+
+bool halite_outgoing_save(MigrationState *s)
+{
+    struct halite_save *save;
+    QemuSemaphore done;
+    Error *err = NULL;
+
+    if (outgoing_fd < 0) {
+        return false;
+    }
+    migrate_set_state(&s->state, MIGRATION_STATUS_SETUP,
+                      MIGRATION_STATUS_ACTIVE);
+    qemu_sem_init(&done, 0);
+    save = halite_outgoing_begin(s, &done, &err);
+    while (save && qemu_sem_timedwait(&done, 10 * HALITE_POLL_MS) < 0) {
+        if (qatomic_read(&s->state) != MIGRATION_STATUS_ACTIVE) {
+            halite_save_cancel(save);
+        }
+    }
+    if (!save || !halite_outgoing_end(save, &err)) {
+        halite_outgoing_fail(s, MIGRATION_STATUS_ACTIVE, err);
+    } else if (qatomic_read(&s->state) == MIGRATION_STATUS_ACTIVE) {
+        migration_completion_end(s);
+    }
+    qemu_sem_destroy(&done);
+    return true;
+}
+
+void halite_populate_ram_info(MigrationStats *ram)
+{
+    if (outgoing_fd >= 0 && migration_is_running() && halite_save_current()) {
+        g_autoptr(HaliteSaveInfo) info = g_new(HaliteSaveInfo, 1);
+
+        halite_save_get_info(info);
+        ram->transferred = info->image_bytes;
+        ram->remaining = info->remaining_bytes;
+    }
+}
