@@ -1,17 +1,32 @@
 criterion = dependency('criterion', required: false, disabler: true)
 
-# One program for each module, named test-MODULE.c.
-unit_tests = [
-]
+test_guest = static_library(
+  'test-guest',
+  'guest.c',
+  dependencies: [librestore_dep, criterion],
+  build_by_default: false,
+)
 
-foreach name : unit_tests
+# One program for each module, named test-MODULE.c, and whether it is for ThreadSanitizer too.
+core_tests = {
+  'damage': false,
+  'engine': true,
+  'format': true,
+  'io': false,
+  'restore': true,
+  'save': true,
+}
+
+foreach name, threaded : core_tests
   program = executable(
     'test-' + name,
     'test-' + name + '.c',
-    dependencies: [libhalite_dep, criterion],
+    c_args: '-DGOLDEN_DIR="@0@"'.format(meson.project_source_root() / 'tests/golden'),
+    link_with: test_guest,
+    dependencies: [librestore_dep, criterion],
     build_by_default: false,
   )
-  test(name, program, suite: 'unit', timeout: 300)
+  test(name, program, suite: threaded ? ['unit', 'threads'] : 'unit', timeout: 300)
 endforeach
 
 # Those linked with libconvert too, and their other sources.
