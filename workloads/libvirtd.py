@@ -14,11 +14,12 @@ import shutil
 import signal
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
+
+from workloads import host
 
 Argument = str | int | Path
 
@@ -69,19 +70,10 @@ def missing() -> str | None:
     return None
 
 
-def wait_until(condition: Callable[[], object], what: str, timeout_s: float = 120) -> None:
-    deadline = time.monotonic() + timeout_s
-    while not condition():
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"gave up waiting for {what}")
-        time.sleep(0.02)
-
-
 def child_of(process: subprocess.Popen[str]) -> int:
     """The id of what unshare or nsenter forked. They do not pass signals on to it."""
     children = Path(f"/proc/{process.pid}/task/{process.pid}/children")
-    wait_until(children.read_text, "a child process")
-    return int(children.read_text())
+    return int(host.wait_for(children.read_text, "a child process"))
 
 
 class Libvirtd:
@@ -90,8 +82,9 @@ class Libvirtd:
     `directory` is the place for disks and save files: it has the same path inside and outside,
     and QEMU can reach it. Those of Halite's programs that exist in `programs` are copied to
     directory/bin, which leads the PATH inside. `scratch` names system directories that get a
-    throwaway overlay, so that a test can install things. If HALITE_LIBVIRT_ROOT is set, it holds
-    another version of libvirt, unpacked, whose usr/ is laid over the host's.
+    throwaway overlay, so that a test can install things. Every process is started under `prefix`,
+    such as a slow disk's. If HALITE_LIBVIRT_ROOT is set, it holds another version of libvirt,
+    unpacked, whose usr/ is laid over the host's.
     """
 
     def __init__(
@@ -100,7 +93,9 @@ class Libvirtd:
         *,
         qemu_conf: Mapping[str, object] | None = None,
         scratch: Iterable[str] = (),
+        prefix: Sequence[str] = (),
     ) -> None:
+        self._prefix = prefix
         self._cleanup = ExitStack()
         self._daemons: dict[str, subprocess.Popen[str]] = {}
         self._shared: dict[Path, Path] = {}
@@ -191,7 +186,7 @@ class Libvirtd:
         if user:
             group = pwd.getpwnam(user).pw_gid
             enter += ["setpriv", f"--reuid={user}", f"--regid={group}", "--init-groups"]
-        return enter + [str(argument) for argument in argv]
+        return [*self._prefix, *enter, *map(str, argv)]
 
     def run(
         self,
@@ -238,7 +233,7 @@ class Libvirtd:
                 stderr=log,
                 text=True,
             )
-        wait_until(lambda: daemon.poll() is not None or ready(), name)
+        host.wait_for(lambda: daemon.poll() is not None or ready(), name)
         if daemon.poll() is not None:
             raise CommandFailed(f"{name} exited:\n{self.log(name)}")
 

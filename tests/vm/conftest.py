@@ -7,6 +7,7 @@ import resource
 import subprocess
 
 import pytest
+from virsh_fixtures import *  # noqa: F403
 
 from workloads import host, synthetic
 from workloads.halited import Halited

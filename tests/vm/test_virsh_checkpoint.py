@@ -1,0 +1,287 @@
+# SPDX-License-Identifier: LGPL-2.1-or-later
+"""halite checkpoint and halite restore."""
+
+import hashlib
+import json
+import os
+import signal
+
+import pytest
+
+from workloads import host
+from workloads.domains import disk_xml, with_properties
+from workloads.libvirtd import child_of
+
+
+def checkpoint(domain, path, *options):
+    return json.loads(domain.halite("checkpoint", path, "--json", "--trace-ms=0", *options))
+
+
+def write_disk(domain, byte):
+    """Write as the guest would; the bare-metal one has no disk driver."""
+    device = "/machine/peripheral/virtio-disk0/virtio-backend"
+    for command in (f"write -P {byte} 0 64k", "flush"):
+        domain.virsh("qemu-monitor-command", "--hmp", f'qemu-io -d {device} "{command}"')
+
+
+def read_disk(domain):
+    dump = host.run("qemu-io", "-r", "-U", "-c", "read -v 0 1", domain.disk())
+    return int(dump.split()[1], 16)
+
+
+def footprint(domain):
+    """All that a failed command must leave alone."""
+    files = sorted(path.name for path in domain.directory.iterdir())
+    return domain.state(), domain.disk(), domain.definition(), files
+
+
+@pytest.fixture
+def with_disk(new_domain, best_accel):
+    def make(form="qcow2", extra="", name=None, file="disk.img", **options):
+        domain = new_domain(name=name)
+        disk = disk_xml(domain.new_disk(file, form), form=form, extra=extra)
+        devices = disk + options.pop("devices", lambda _: "")(domain)
+        return domain.define(best_accel, devices=devices, **options).enable().start()
+
+    return make
+
+
+def test_restore_returns_to_the_instant_any_number_of_times(virt, with_disk, refused):
+    domain = with_disk(name="db <'1'> \"é\"", file="my <disk>, 'é'&.qcow2")
+    path, frozen = domain.directory / "a b&<'é.sav", domain.disk()
+    write_disk(domain, 1)
+    accesses = domain.guest.touch(1000)
+    result = checkpoint(domain, path)
+    assert result["save"]["mode"] == "lazy" and result["pause-us"] > 0
+    assert result["disks"] == [
+        {"target": "vda", "frozen": str(frozen), "overlay": str(domain.disk())}
+    ]
+    assert domain.state() == "running" and path.stat().st_mode & 0o777 == 0o600
+    virt.halite("verify", path)
+    digest = hashlib.sha256(frozen.read_bytes()).digest()
+    refused("checkpoint", domain.name, path, says="--force")
+    refused("checkpoint", domain.name, frozen, "--force", says="another name")
+    refused("restore", path, says="--force")
+
+    def diverge():
+        write_disk(domain, 2)
+        domain.guest.touch(1000)
+        assert read_disk(domain) == 2
+
+    diverge()
+    domain.virsh("destroy")
+    virt.virsh("restore", path)
+    assert (read_disk(domain), domain.guest.check()) == (1, accesses)
+    assert "at the next boot" in domain.halite("doctor")
+    for _ in range(2):
+        diverge()
+        left = domain.disk()
+        assert str(left) in virt.halite("restore", "--force", path)
+        assert domain.status()["restore"]["mode"] == "lazy"
+        assert (read_disk(domain), domain.guest.check()) == (1, accesses)
+        assert domain.disk(inactive=True) == domain.disk() and left.exists()
+    assert hashlib.sha256(frozen.read_bytes()).digest() == digest
+
+
+def test_restored_checkpoint_can_be_checkpointed_and_saved(virt, with_disk):
+    domain = with_disk()
+    first, second, saved = (domain.directory / name for name in ("first", "second", "saved"))
+    write_disk(domain, 1)
+    checkpoint(domain, first)
+    held = domain.directory / "held.xml"
+    held.write_text(with_properties(virt.virsh("save-image-dumpxml", first), "x-fill=off"))
+    virt.virsh("save-image-define", first, held)
+    virt.halite("restore", "--force", first)
+    assert domain.status()["restore"]["status"] == "active"
+    write_disk(domain, 2)
+    accesses = domain.guest.touch(100)
+    checkpoint(domain, second)
+
+    # This file is no checkpoint: restoring it must not wind the disk back.
+    write_disk(domain, 3)
+    domain.virsh("save", saved)
+    virt.halite("restore", saved)
+    assert read_disk(domain) == 3
+
+    virt.halite("restore", "--force", first)
+    assert read_disk(domain) == 1
+    virt.halite("restore", "--force", second)
+    assert (read_disk(domain), domain.guest.check()) == (2, accesses)
+    domain.virsh("destroy")
+    domain.start()
+    assert read_disk(domain) == 2
+
+
+def test_raw_and_read_only_disks_of_a_paused_transient_domain(virt, with_disk):
+    def others(domain):
+        drive = "<disk type='file' device='cdrom'><target dev='sda' bus='sata'/></disk>"
+        return drive + disk_xml(domain.new_disk("ro.img", "raw"), "vdb", "raw", "<readonly/>")
+
+    domain = with_disk("raw", devices=others)
+    path, read_only = domain.directory / "checkpoint", domain.disk("vdb")
+    write_disk(domain, 1)
+    domain.virsh("undefine")
+    domain.virsh("suspend")
+    result = checkpoint(domain, path, "--trace-ms=60000")
+    assert [disk["target"] for disk in result["disks"]] == ["vda"]
+    assert domain.state() == "paused"
+    write_disk(domain, 2)
+    domain.virsh("destroy")
+    virt.halite("restore", path)
+    assert (domain.state(), read_disk(domain), domain.disk("vdb")) == ("paused", 1, read_only)
+    assert domain.name not in virt.virsh("list", "--persistent", "--name")
+    domain.virsh("resume")
+    domain.guest.check()
+
+
+def test_disk_that_is_a_volume_of_a_pool(virt, new_domain, best_accel):
+    domain = new_domain()
+    domain.new_disk("volume.qcow2")
+    if virt.run(
+        "virsh", "pool-create-as", "pool", "dir", "--target", domain.directory, check=False
+    ).returncode:
+        pytest.skip("needs libvirt's storage driver")
+    disk = (
+        "<disk type='volume'><driver name='qemu' type='qcow2'/>"
+        "<source pool='pool' volume='volume.qcow2'/><target dev='vda' bus='virtio'/></disk>"
+    )
+    domain.define(best_accel, devices=disk).enable().start()
+    write_disk(domain, 1)
+    checkpoint(domain, domain.directory / "checkpoint")
+    assert domain.disk(inactive=True) == domain.disk()
+    write_disk(domain, 2)
+    virt.halite("restore", "--force", domain.directory / "checkpoint")
+    assert read_disk(domain) == 1
+    virt.virsh("pool-destroy", "pool")
+
+
+def test_shared_memory_is_checkpointed_with_the_guest_paused(virt, with_disk):
+    backing = "<memoryBacking><source type='memfd'/><access mode='shared'/></memoryBacking>"
+    domain = with_disk()
+    domain.virsh("destroy")
+    virt.define(domain.definition().replace("<vcpu", backing + "<vcpu"))
+    domain.start()
+    doctor = virt.run("halite", "doctor", domain.name, check=False)
+    assert doctor.returncode == 1 and "<memoryBacking>" in doctor.stdout
+    path = domain.directory / "checkpoint"
+    assert "stays paused" in virt.run("halite", "checkpoint", domain.name, path).stderr
+    assert domain.state() == "running"
+    write_disk(domain, 2)
+    virt.halite("restore", "--force", path)
+    assert read_disk(domain) == 0
+    domain.guest.check()
+
+
+def test_shared_disk_is_refused(with_disk, refused):
+    domain = with_disk("raw", "<shareable/>")
+    before = footprint(domain)
+    refused("checkpoint", domain.name, domain.directory / "checkpoint", says="<readonly/>")
+    assert footprint(domain) == before
+
+
+def test_failures_leave_the_domain_as_it_was(virt, with_disk, refused):
+    domain = with_disk()
+    small, closed = domain.directory / "small", domain.directory / "closed"
+    small.mkdir()
+    closed.mkdir(0o700)
+    virt.run("mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", small)
+    path = domain.directory / "checkpoint"
+    write_disk(domain, 1)
+    before = footprint(domain)
+    failures = [
+        ([domain.directory / "absent/file"], "make that directory"),
+        ([domain.directory], "not a regular file"),
+        ([path, "--overlay-dir", domain.directory / "absent"], "--overlay-dir"),
+        # QEMU cannot open these overlays, which comes to light only in the pause.
+        ([path, "--overlay-dir", closed], "cannot snapshot the disks"),
+        # This one fails after the disks have been frozen.
+        ([small / "file", "--trace-ms=0"], "No space left"),
+    ]
+    for arguments, words in failures:
+        refused("checkpoint", domain.name, *arguments, says=words)
+        assert footprint(domain) == before
+        assert not list(closed.iterdir()) and not list(virt.inside(small).iterdir())
+    virt.run("umount", small)
+    assert read_disk(domain) == 1
+    checkpoint(domain, path)
+    domain.guest.check()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda s: s.name)
+def test_interrupt_puts_the_disks_back(virt, with_disk, refused, number):
+    domain = with_disk()
+    before, disk = footprint(domain), domain.disk()
+    path = domain.directory / "checkpoint"
+    command = virt.spawn("halite", "checkpoint", "--trace-ms=600000", domain.name, path)
+    host.wait_for(lambda: domain.disk() != disk and domain.state() == "running", "the instant")
+    write_disk(domain, 7)
+    refused("checkpoint", domain.name, f"{path}2", says="under way")
+    os.kill(child_of(command), number)
+    assert "interrupted" in command.communicate()[0]
+    assert footprint(domain) == before and read_disk(domain) == 7
+    assert domain.status()["save"]["status"] == "failed"
+    domain.guest.check()
+
+
+def test_restore_keeps_the_running_guest_if_the_checkpoint_is_unusable(virt, with_disk, refused):
+    domain = with_disk()
+    path, cut, frozen = domain.directory / "checkpoint", domain.directory / "cut", domain.disk()
+    checkpoint(domain, path)
+    cut.write_bytes(path.read_bytes()[:-100])
+    before, identity = footprint(domain), domain.virsh("domid")
+    refused("restore", "--force", cut, says=str(cut))
+    refused("restore", "--force", frozen, says="not a libvirt save file")
+    frozen.touch()
+    refused("restore", "--force", path, says="--trust-disks")
+    frozen.rename(domain.directory / "away")
+    refused("restore", "--force", "--trust-disks", path, says="put it back")
+    (domain.directory / "away").rename(frozen)
+    assert (footprint(domain), domain.virsh("domid")) == (before, identity)
+    virt.halite("restore", "--force", "--trust-disks", path)
+    domain.guest.check()
+
+
+def check_file_system(domain):
+    """Run e2fsck on the disk as the host sees it, once the guest has made it consistent."""
+    domain.guest.run("fsfreeze --freeze /")
+    flat = domain.directory / "flat.img"
+    domain.libvirtd.run("qemu-img", "convert", "-U", "-O", "raw", domain.disk(), flat)
+    domain.guest.run("fsfreeze --unfreeze /")
+    host.run("e2fsck", "-f", "-n", flat)
+    flat.unlink()
+
+
+def test_postgresql_under_write_load(virt, debian_domain):
+    domain, guest = debian_domain, debian_domain.guest
+    path = domain.directory / "checkpoint"
+    guest.start_pgbench("--client=2")
+    guest.sql("create table marks as select 'before' as mark")
+    committed = int(guest.sql("select count(*) from pgbench_history"))
+    result = checkpoint(domain, path, "--trace-ms=1000")
+    print("the whole pause, in microseconds:", result["pause-us"])
+    assert result["save"]["mode"] == "lazy" and result["save"]["traced-bytes"] > 0
+
+    def diverge():
+        guest.sql("insert into marks values ('after')")
+        guest.run("echo after >/var/mark; psql -c checkpoint; sync")
+
+    diverge()
+    assert int(guest.sql("select count(*) from pgbench_history")) > committed
+    for _ in range(2):
+        virt.halite("restore", "--force", path)
+        guest.stop_pgbench()
+        # With cold caches, what is checked has to come from the disk.
+        guest.run("psql -c checkpoint; sync; echo 3 >/proc/sys/vm/drop_caches; ! ls /var/mark")
+        assert guest.sql("select mark from marks") == "before"
+        assert int(guest.sql("select count(*) from pgbench_history")) >= committed
+        sums = guest.sql(
+            "select (select sum(delta) from pgbench_history),"
+            " (select sum(bbalance) from pgbench_branches),"
+            " (select sum(tbalance) from pgbench_tellers),"
+            " (select sum(abalance) from pgbench_accounts"
+            "  where aid = any(array(select aid from pgbench_history)))"
+        )
+        assert len(set(sums.split("|"))) == 1, sums
+        guest.check_database()
+        check_file_system(domain)
+        diverge()

@@ -1,0 +1,192 @@
+# SPDX-License-Identifier: LGPL-2.1-or-later
+"""halite enable, disable, status and doctor, and what the domain commands say to bad requests."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from workloads import host
+from workloads.domains import Domain, disk_xml
+
+COMMANDS = {
+    "enable": ["x"],
+    "disable": ["x"],
+    "trace": ["x"],
+    "save": ["x", "file"],
+    "checkpoint": ["x", "file"],
+    "status": ["x"],
+    "doctor": ["x"],
+}
+OWN_EXTRAS = (
+    "<metadata><app:note xmlns:app='urn:example'>a &amp; b</app:note></metadata>"
+    "<commandline xmlns='http://libvirt.org/schemas/domain/qemu/1.0'>"
+    "<arg value='-object'/><arg value='iothread,id=mine'/><env name='A' value='b'/></commandline>"
+)
+
+
+@pytest.mark.parametrize("extra", ["", OWN_EXTRAS], ids=["plain", "with-extras"])
+def test_disable_puts_back_exactly_what_was_there(virt, new_domain, extra):
+    domain = new_domain().define("tcg", extra=extra)
+    before = domain.definition()
+    domain.halite("enable", "--codec", "lz4", "--restore=eager")
+    virt.halite("enable", "--codec", "zstd", domain.virsh("domuuid"))
+    enabled = domain.definition()
+    assert re.findall(r"'halite,.*'", enabled) == ["'halite,id=halite,restore=eager,codec=zstd'"]
+    assert re.search(r"machine='.*?'", before)[0] in enabled
+    domain.start()
+    assert "shut down and started again" in virt.halite("disable", domain.virsh("domid"))
+    assert domain.definition() == before
+    assert "not enabled" in domain.halite("disable")
+
+
+def test_unsuitable_domains_are_left_alone(virt, new_domain, refused, stock_qemu):
+    domain = new_domain()
+    domain.define("tcg", devices=disk_xml(domain.new_disk("disk.vmdk", "vmdk"), form="vmdk"))
+    before = domain.definition()
+    refused("enable", domain.name, says="qemu-img convert")
+    assert domain.definition() == before
+
+    domain = new_domain().define("tcg")
+    hidden = domain.directory / "hidden"
+    hidden.mkdir(0o700)
+    ours = shutil.copy(virt.bin / "qemu-system-x86_64-halite", hidden)
+    before = domain.definition()
+    refused("enable", domain.name, "--emulator", stock_qemu, says="no halite object")
+    refused("enable", domain.name, "--emulator", "absent", says="check --emulator")
+    refused("enable", domain.name, "--emulator", ours, says="QEMU's user")
+    assert domain.definition() == before
+
+    virt.define(re.sub(r"machine='.*?'", "machine='pc-q35-vendor'", before))
+    before = domain.definition()
+    refused("enable", domain.name, says="-machine help")
+    assert domain.definition() == before
+
+
+def test_domain_that_is_not_running_with_halite(virt, new_domain, refused):
+    domain = new_domain().define("tcg")
+    path = domain.directory / "file"
+
+    def all_say(words):
+        for arguments in (["trace"], ["status"], ["save", path], ["checkpoint", path]):
+            refused(arguments[0], domain.name, *arguments[1:], says=words)
+        assert not path.exists()
+
+    all_say("virsh start")
+    domain.start()
+    all_say("halite enable")
+    assert "halite enable" in virt.run("halite", "doctor", domain.name, check=False).stdout
+    assert json.loads(virt.halite("status", "--json")) == {"domains": []}
+    domain.enable()
+    all_say("Halite; shut it down")
+    domain.virsh("undefine")
+    refused("enable", domain.name, says="virsh define")
+    assert domain.state() == "running"
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_missing_domain_libvirtd_or_permission(virt, refused, command):
+    words = [command, *COMMANDS[command]]
+    refused(*words, says="virsh list --all")
+    absent = f"qemu+unix:///system?socket={virt.directory}/absent"
+    for options, user, remedy in (
+        (["--connect", absent], None, "systemctl start libvirtd"),
+        ([], "nobody", "join the libvirt group"),
+    ):
+        done = virt.run("halite", *words, *options, user=user, check=False)
+        assert done.returncode == 1 and remedy in done.stdout + done.stderr
+
+
+def test_default_uri_is_honoured(virt):
+    done = virt.run("env", "LIBVIRT_DEFAULT_URI=test:///default", "halite", "status", check=False)
+    assert done.returncode == 1 and "QEMU driver" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["enable"],
+        ["enable", ""],
+        ["enable", "a", "b"],
+        ["enable", "a", "--codec", "gzip"],
+        ["enable", "a", "--force"],
+        ["trace", "a", "--trace-ms"],
+        ["trace", "a", "--trace-ms", "2s"],
+        ["trace", "a", "--trace-ms", "-1"],
+        ["trace", "a", "--trace-ms", "1,000"],
+        ["checkpoint", "a"],
+        ["restore", "a", "--paused", "--running"],
+    ],
+    ids=" ".join,
+)
+def test_misuse(refused, arguments):
+    refused(*arguments, status=2, says="--help")
+
+
+def test_names_cannot_drive_the_terminal(refused):
+    refused("status", "a\x1b[2Jb", says="a\\x1b[2Jb")
+
+
+def test_doctor_with_and_without_the_daemon(virt, domain):
+    def examine(*name):
+        done = virt.run("halite", "doctor", "--json", *name, check=False)
+        report = json.loads(done.stdout)
+        assert done.returncode == (0 if report["lazy-save"] and report["lazy-restore"] else 1)
+        return report["lazy-restore"], {check["check"]: check for check in report["checks"]}
+
+    for name in ([], [domain.name]):
+        lazy, checks = examine(*name)
+        assert lazy and {check["result"] for check in checks.values()} == {"ok"}
+
+    path = domain.directory / "saved"
+    virt.stop("halited")
+    try:
+        domain.halite("save", path, "--trace-ms=100")
+        virt.virsh("restore", path)
+        lazy, checks = examine(domain.name)
+        assert "halited.socket" in checks["daemon"]["detail"]
+        restore = domain.status()["restore"]
+        assert restore["engine"] == "qemu" and restore["reason"]
+        assert lazy == (restore["mode"] == "lazy")
+        domain.guest.check()
+    finally:
+        virt.start_halited()
+
+
+@pytest.mark.parametrize("graphics", ["spice", pytest.param("vnc", marks=pytest.mark.slow)])
+def test_domain_as_virt_install_writes_it(virt, new_domain, graphics):
+    if not shutil.which("virt-install"):
+        pytest.skip("needs virt-install")
+    domain = new_domain(Domain)
+    xml = virt.run(
+        *("virt-install", "--print-xml", "--import", "--name", domain.name, "--memory", 256),
+        *("--osinfo", "debian11", "--boot", "uefi", "--virt-type", "qemu", "--graphics", graphics),
+        *("--disk", domain.new_disk("disk.qcow2"), "--tpm", "none"),
+        *("--network", "bridge=br0", "--check", "all=off"),
+        *("--serial", f"file,path={domain.directory}/console"),
+    ).stdout
+    for expected in ("q35", "guest_agent", "memballoon", "hpet", graphics):
+        assert expected in xml
+    virt.run("ip", "link", "add", "br0", "type", "bridge", check=False)
+    virt.define(xml)
+    domain.enable().start()
+    console = domain.directory / "console"
+    host.wait_for(lambda: b"BdsDxe" in console.read_bytes(), "the firmware")
+
+    path = domain.directory / "saved"
+    domain.virsh("save", path)
+    virt.virsh("restore", path)
+    assert domain.status()["restore"]["mode"] == "lazy"
+
+    # The variable store is part of the machine's state, so a restore puts it back in its file.
+    domain.virsh("suspend")
+    variables = virt.inside(re.search(r"<nvram.*?>(.*)</nvram>", domain.definition())[1])
+    before = variables.read_bytes()
+    domain.halite("checkpoint", path, "--force")
+    domain.virsh("destroy")
+    variables.write_bytes(bytes(len(before)))
+    virt.halite("restore", "--running", path)
+    assert domain.state() == "running"
+    assert variables.read_bytes()[:4096] == before[:4096]
+    domain.virsh("screenshot", domain.directory / "screen")

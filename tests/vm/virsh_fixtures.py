@@ -1,0 +1,69 @@
+# SPDX-License-Identifier: LGPL-2.1-or-later
+"""Fixtures for the test_virsh_*.py modules, which each get a libvirtd of their own."""
+
+import contextlib
+import os
+
+import pytest
+
+from workloads import debian, host, libvirtd
+from workloads.domains import DebianDomain, SyntheticDomain
+
+# scripts/test-libvirt brings a libvirt that has the sparse format.
+FORMATS = ["raw", "sparse"] if os.environ.get("HALITE_LIBVIRT_ROOT") else ["raw"]
+
+
+@pytest.fixture(scope="session")
+def make_libvirtd(halite_qemu, stock_qemu):
+    """make_libvirtd(**options) gives a Libvirtd with Halite's programs."""
+    if problem := libvirtd.missing():
+        pytest.skip(f"needs {problem}")
+    return lambda **options: libvirtd.Libvirtd(host.BUILD / "bin", **options)
+
+
+@pytest.fixture(scope="module", params=FORMATS)
+def save_format(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def virt(make_libvirtd, save_format):
+    with make_libvirtd(qemu_conf={"save_image_format": save_format}) as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def new_domain(virt):
+    """new_domain(kind, name) gives a Domain, not yet defined, that the test's end removes."""
+    with contextlib.ExitStack() as stack:
+
+        def make(kind=SyntheticDomain, name=None):
+            domain = kind(virt, name)
+            stack.callback(domain.remove)
+            stack.callback(lambda: print(f"QEMU said: {virt.log(domain.name)[-1500:]}"))
+            return domain
+
+        yield make
+
+
+@pytest.fixture
+def domain(new_domain, best_accel):
+    """The bare-metal guest, running with Halite."""
+    return new_domain().define(best_accel).enable().start()
+
+
+@pytest.fixture
+def debian_domain(new_domain):
+    return new_domain(DebianDomain).define(debian.best_accel()).enable().start()
+
+
+@pytest.fixture
+def refused(virt):
+    """refused(*arguments, says=...) runs halite, which must fail with those words."""
+
+    def run(*arguments, says, status=1, **options):
+        done = virt.run("halite", *arguments, check=False, **options)
+        assert done.returncode == status, done.stdout + done.stderr
+        assert says in done.stderr
+
+    return run
