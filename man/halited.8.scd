@@ -37,7 +37,7 @@ systemd; *halited.socket* starts it on demand.
 	The user that workers run as. The default is _nobody_.
 
 *--max-workers* _N_
-	The most connections to serve at once.
+	How many guests to serve at once. The default is 256.
 
 *--help*, *--version*
 	Show a summary of the options, or the version.

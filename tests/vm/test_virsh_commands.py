@@ -169,6 +169,8 @@ def test_domain_as_virt_install_writes_it(virt, new_domain, graphics):
     for expected in ("q35", "guest_agent", "memballoon", "hpet", graphics):
         assert expected in xml
     virt.run("ip", "link", "add", "br0", "type", "bridge", check=False)
+    # SPICE will not listen even on loopback unless the host has some other address.
+    virt.run("ip", "address", "replace", "192.0.2.1/24", "dev", "br0")
     virt.define(xml)
     domain.enable().start()
     console = domain.directory / "console"

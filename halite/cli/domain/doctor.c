@@ -100,16 +100,10 @@ static void check_kernel(struct doctor *d)
 static int try_socket(const char *path)
 {
     struct sockaddr_un address = { .sun_family = AF_UNIX };
-    static const int types[] = { SOCK_SEQPACKET, SOCK_STREAM };
-    int error = EPROTOTYPE;
+    AUTO_CLOSE int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
 
     g_strlcpy(address.sun_path, path, sizeof(address.sun_path));
-    for (size_t i = 0; i < G_N_ELEMENTS(types) && error == EPROTOTYPE; i++) {
-        AUTO_CLOSE int fd = socket(AF_UNIX, types[i] | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-
-        error = connect(fd, (struct sockaddr *)&address, sizeof(address)) == 0 ? 0 : errno;
-    }
-    return error;
+    return fd >= 0 && connect(fd, (struct sockaddr *)&address, sizeof(address)) == 0 ? 0 : errno;
 }
 
 /* Returns whether QEMU can be expected to reach it. */

@@ -2,7 +2,11 @@
 #include "halite/cli/domain/suitability.h"
 
 #include <errno.h>
+#include <grp.h>
+#include <pwd.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <sys/xattr.h>
 
 #include "halite/cli/domain/definition.h"
 
@@ -83,7 +87,55 @@ char *find_emulator(struct halite_error *err)
     return path;
 }
 
-/* libvirt runs the emulator, as the user that domains run as, to answer this. */
+/* Whether a user may search this directory or run this file. In doubt, as with an ACL, yes. */
+static bool may_execute(const char *path, const struct passwd *user, gid_t group)
+{
+    gid_t groups[256];
+    int count = G_N_ELEMENTS(groups) - 1;
+    struct stat status;
+
+    if (stat(path, &status) < 0 || getxattr(path, "system.posix_acl_access", NULL, 0) > 0 ||
+        getgrouplist(user->pw_name, user->pw_gid, groups, &count) < 0) {
+        return true;
+    }
+    if (status.st_uid == user->pw_uid) {
+        return status.st_mode & S_IXUSR;
+    }
+    groups[count++] = group;
+    for (int i = 0; i < count; i++) {
+        if (groups[i] == status.st_gid) {
+            return status.st_mode & S_IXGRP;
+        }
+    }
+    return status.st_mode & S_IXOTH;
+}
+
+/* libvirt probes an emulator with CAP_DAC_OVERRIDE, so it learns this only when a domain starts. */
+static bool check_reachable(virConnect *connection, const char *emulator, struct halite_error *err)
+{
+    g_autofree char *text =
+        virt_is_local(connection) ? virConnectGetCapabilities(connection) : NULL;
+    g_autoptr(xmlDoc) host = text ? xml_parse(text, err) : NULL;
+    g_autofree char *label = host ? xml_text(host, "//secmodel[model = 'dac']/baselabel") : NULL;
+    g_autofree char *path = realpath(emulator, NULL);
+    char *rest = NULL;
+    /* The label is "+UID:+GID". */
+    const struct passwd *user = label ? getpwuid(strtoul(label, &rest, 10)) : NULL;
+
+    if (!path || !user || user->pw_uid == 0 || *rest != ':') {
+        return true;
+    }
+    for (; *path; *strrchr(path, '/') = '\0') {
+        if (!may_execute(path, user, strtoul(rest + 1, NULL, 10))) {
+            return halite_fail(err, HALITE_INVALID,
+                               "%s is closed to QEMU's user, %s; install Halite with "
+                               "scripts/install, or as a package",
+                               path, user->pw_name);
+        }
+    }
+    return true;
+}
+
 static bool check_machine(virConnect *connection, xmlDoc *doc, const char *emulator,
                           struct halite_error *err)
 {
@@ -93,10 +145,7 @@ static bool check_machine(virConnect *connection, xmlDoc *doc, const char *emula
         virConnectGetDomainCapabilities(connection, emulator, "x86_64", NULL, type, 0);
 
     if (!any) {
-        return virt_fail(err,
-                         "libvirt cannot run %s; install Halite where QEMU's user can reach "
-                         "it, and see 'halite doctor'",
-                         emulator);
+        return virt_fail(err, "libvirt cannot use %s", emulator);
     }
     g_autofree char *exact =
         virConnectGetDomainCapabilities(connection, emulator, "x86_64", machine, type, 0);
@@ -116,7 +165,8 @@ bool check_runnable(virConnect *connection, xmlDoc *doc, const char *emulator,
         return halite_fail(err, HALITE_UNSUPPORTED, "Halite's QEMU does not support %s; %s",
                            obstacle->what, obstacle->remedy);
     }
-    return check_machine(connection, doc, emulator, err);
+    return check_reachable(connection, emulator, err) &&
+           check_machine(connection, doc, emulator, err);
 }
 
 bool check_lazy(xmlDoc *doc, struct halite_error *err)
