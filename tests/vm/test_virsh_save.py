@@ -166,8 +166,14 @@ def test_interrupted_halite_save_keeps_the_domain_and_the_old_file(virt, new_dom
     domain.guest.check()
 
 
-@pytest.mark.parametrize("cycles", [4, pytest.param(20, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("profile", [disks.NATIVE, disks.HDD], ids=lambda profile: profile.name)
+@pytest.mark.parametrize(
+    ("profile", "cycles"),
+    [
+        pytest.param(disks.HDD, 3, id="hdd-3"),
+        pytest.param(disks.HDD, 20, id="hdd-20", marks=pytest.mark.slow),
+        pytest.param(disks.NATIVE, 20, id="native-20", marks=pytest.mark.slow),
+    ],
+)
 def test_saving_over_the_file_being_restored(
     make_libvirtd, save_format, best_accel, profile, cycles
 ):

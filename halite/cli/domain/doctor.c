@@ -12,8 +12,8 @@
 #include "halite/cli/domain/monitor.h"
 #include "halite/cli/domain/options.h"
 #include "halite/cli/domain/suitability.h"
+#include "restore-daemon/protocol.h"
 
-#define DEFAULT_SOCKET "/run/halite/halited.sock"
 #define START_DAEMON "run 'systemctl enable --now halited.socket'"
 #define APPARMOR_RULES "/etc/apparmor.d/local/abstractions/libvirt-qemu"
 
@@ -110,7 +110,7 @@ static int try_socket(const char *path)
 static bool check_daemon(struct doctor *d)
 {
     g_autofree char *named = d->doc ? definition_get_property(d->doc, "daemon") : NULL;
-    const char *path = named ? named : DEFAULT_SOCKET;
+    const char *path = named ? named : HALITE_DEFAULT_SOCKET;
 
     if (!*path) {
         find(d, "daemon", WARNING, "the domain is set to use none; remove daemon= to change that");
