@@ -1,0 +1,68 @@
+# SPDX-License-Identifier: LGPL-2.1-or-later
+"""Steps that the end-to-end tests have in common."""
+
+import json
+import socket
+
+from workloads.held_save import HeldSave
+
+SMALL = {"memory_mib": 32, "fill_mib": 16}
+FOREVER_MS = 3_600_000
+# Only faults read the image, so the restore lasts until something needs it finished.
+HELD_RESTORE = {"x-fill": False, "record-ms": 0}
+
+
+def runs_on(vm):
+    """Every vCPU still works, and finds all of its memory right."""
+    assert vm.status() == "running"
+    vm.guest.touch(64)
+    vm.guest.check()
+
+
+def save_while_rewriting(vm, image):
+    """Save lazily while the guest rewrites every page. Returns the digest of the instant."""
+    vm.guest.run()
+    vm.guest.wait_progress(64)
+    vm.stop()
+    digest = vm.digest()
+    with HeldSave(vm, image) as save:
+        vm.cont()
+        save.let_through(1 << 20)
+        vm.guest.wait_progress(vm.workload.fill_mib * 256 // vm.config.cpus)
+        info = save.finish()
+    assert info["mode"] == "lazy"
+    assert info["faults"] > 0
+    runs_on(vm)
+    return digest
+
+
+def restores_to(vm, image, digest, via="fd"):
+    """`vm` starts with exactly that memory, and runs on. Returns its part of query-halite."""
+    vm.restore(image, via, run=False)
+    assert vm.digest() == digest
+    vm.cont()
+    runs_on(vm)
+    return vm.wait_restore()
+
+
+def migrate_live(source, target):
+    """Migrate over a socket into `target`, which is left paused."""
+    target.start("-S", "-incoming", "defer")
+    sending, receiving = socket.socketpair()
+    with sending, receiving:
+        target.qmp("migrate-incoming", uri=target.qmp.send_fd("peer", receiving.fileno()))
+        source.forget_migration()
+        # A guest that rewrites all its memory never converges within the default downtime.
+        source.qmp("migrate-set-parameters", downtime_limit=60_000)
+        source.qmp("migrate", uri=source.qmp.send_fd("peer", sending.fileno()))
+    source.wait_migration()
+    target.wait_migration()
+
+
+def inspect(halite, image, *options):
+    return json.loads(halite("inspect", "--json", *options, image).stdout)
+
+
+def is_stock_stream(path):
+    with path.open("rb") as file:
+        return file.read(4) == b"QEVM"

@@ -1,0 +1,341 @@
+# SPDX-License-Identifier: LGPL-2.1-or-later
+"""The soak: seeded cycles of save and restore, with faults mixed in.
+
+For each accelerator, one QEMU and one halited live through all cycles, so that leaks add up.
+Each cycle may first spoil a save, then makes a good one, and restores it into a new QEMU under a
+fault. A seed fixes every choice and delay, though not how the threads interleave.
+"""
+
+import argparse
+import contextlib
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from workloads import host, synthetic, usage
+from workloads.halited import Halited
+from workloads.held_save import HeldSave
+from workloads.synthetic import SyntheticVM, Workload
+from workloads.vm import Config, Options, Via
+
+MEMORY_MIB = 10
+WORKLOAD = Workload(fill_mib=4, idle=True)
+PAGES = 512  # for each vCPU
+CODECS = ("auto", "none", "lz4", "zlib", "zstd")
+SAVE_FAULTS = ("none", "cancel", "reader-leaves", "disk-full", "trace-cancelled", "migrate-fails")
+SAVES = ("lazy", "lazy-held", "migrate")
+RESTORE_FAULTS = (
+    *("none", "no-daemon", "pipe", "overwrite", "unlink", "save-again"),
+    *("worker-killed", "worker-frozen", "worker-thawed", "daemon-frozen", "daemon-restarted"),
+)
+DAEMON_TIMEOUT_MS = 100
+WARM_UP_CYCLES = 25
+# What malloc's arenas and cached thread stacks may add after the warm-up.
+SLACK_MAPPINGS = 16
+SLACK_BYTES = 8 * host.MIB
+
+
+class SoakError(Exception):
+    pass
+
+
+def require(condition: object, complaint: str) -> None:
+    if not condition:
+        raise SoakError(complaint)
+
+
+@dataclass(frozen=True)
+class Holdings:
+    fds: int
+    threads: int
+    mappings: int
+    memory: int
+
+    @classmethod
+    def of(cls, pid: int, guest_bytes: int = 0) -> Self:
+        return cls(
+            len(usage.open_files(pid)),
+            len(usage.thread_names(pid)),
+            len(usage.mappings(pid)),
+            usage.memory_bytes(pid, "Anonymous") - guest_bytes,
+        )
+
+    def within(self, before: Self) -> bool:
+        return (
+            self.fds <= before.fds
+            and self.threads <= before.threads
+            and self.mappings <= before.mappings + SLACK_MAPPINGS
+            and self.memory <= before.memory + SLACK_BYTES
+        )
+
+    def __str__(self) -> str:
+        counts = f"{self.fds} fds, {self.threads} threads, {self.mappings} mappings"
+        return f"{counts}, {self.memory / host.MIB:.1f} MiB"
+
+
+def require_no_growth(name: str, before: Holdings, measure: Callable[[], Holdings]) -> None:
+    # A closed connection or a finished thread takes a moment to go.
+    with contextlib.suppress(TimeoutError):
+        host.wait_for(lambda: measure().within(before), name, timeout=15)
+    after = measure()
+    print(f"{name}: {before} -> {after}", flush=True)
+    require(after.within(before), f"{name} leaks")
+
+
+def require_nothing_left(vm: SyntheticVM, directory: Path) -> None:
+    usage.settle(vm)
+
+    def leftovers() -> list[str]:
+        marks = ("userfaultfd", "pidfd", str(directory))
+        files = [name for name in usage.open_files(vm.pid) if any(m in name for m in marks)]
+        return files + [name for name in usage.thread_names(vm.pid) if name.startswith("halite")]
+
+    with contextlib.suppress(TimeoutError):
+        host.wait_for(lambda: not leftovers(), "QEMU to let go", timeout=15)
+    require(not leftovers(), f"QEMU still holds {leftovers()}")
+
+
+def send(pid: int, number: signal.Signals) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, number)
+
+
+class Soak:
+    """The cycles of one accelerator. Between cycles, the guest is paused."""
+
+    def __init__(self, accel: str, daemon: Halited, directory: Path) -> None:
+        self.accel = accel
+        self.daemon = daemon
+        self.directory = directory
+        self.image = directory / "image"
+        self.random = random.Random()
+        self.tally: Counter[str] = Counter()
+        self.source = self.new_vm({})
+
+    def new_vm(self, options: Options) -> SyntheticVM:
+        config = Config(accel=self.accel, memory_mib=MEMORY_MIB, halite=options)
+        return SyntheticVM(config, WORKLOAD)
+
+    def holdings(self) -> Holdings:
+        return Holdings.of(self.source.pid, 4096 * len(usage.resident_pages(self.source)))
+
+    def choose(self, kind: str, choices: tuple[str, ...]) -> str:
+        choice = self.random.choice(choices)
+        self.tally[f"{kind} {choice}"] += 1
+        return choice
+
+    def work(self, vm: SyntheticVM) -> None:
+        vm.guest.touch(self.random.randrange(1, PAGES))
+
+    def spoil_a_save(self, fault: str) -> None:
+        vm = self.source
+        if fault in ("cancel", "reader-leaves"):
+            with HeldSave(vm, self.image, self.random.choice((0, 5))) as save:
+                save.let_through(self.random.randrange(host.MIB))
+                self.work(vm)
+                if fault == "cancel":
+                    vm.qmp("halite-cancel")
+                    vm.wait_save(check=False)
+        elif fault == "disk-full":
+            with open("/dev/full", "wb") as full:
+                vm.qmp("halite-save", uri=vm.qmp.send_fd("full", full.fileno()), trace_ms=0)
+            self.work(vm)
+        elif fault == "trace-cancelled":
+            vm.qmp("halite-trace", trace_ms=3_600_000)
+            self.work(vm)
+            vm.qmp("halite-cancel")
+        else:
+            self.spoil_a_migrate()
+        require(vm.wait_save(check=False)["status"] == "failed", "a spoilt save did not fail")
+        require(vm.status() == "running", "a failed save left the guest stopped")
+        vm.guest.check()
+
+    def spoil_a_migrate(self) -> None:
+        vm = self.source
+        vm.stop()
+        vm.forget_migration()
+        reading, writing = os.pipe()
+        with open(reading, "rb") as pipe:
+            with open(writing, "wb"):
+                vm.qmp("migrate", uri=vm.qmp.send_fd("pipe", writing))
+            pipe.read(self.random.randrange(1, host.MIB))
+        vm.qmp.wait_event("MIGRATION", status="failed")
+        host.wait_for(lambda: vm.status() != "finish-migrate", "migration to let go")
+        vm.cont()
+
+    def save(self, how: str) -> str:
+        """Returns the digest of the instant."""
+        vm = self.source
+        trace_ms = self.random.choice((0, 5, 30))
+        vm.guest.run()
+        vm.stop()
+        digest = vm.digest()
+        if how == "migrate":
+            vm.migrate(self.image)
+            vm.cont()
+        elif how == "lazy":
+            vm.begin_save(self.image, trace_ms)
+            vm.cont()
+            vm.wait_save()
+        else:
+            with HeldSave(vm, self.image, trace_ms) as save:
+                vm.cont()
+                save.let_through(self.random.randrange(host.MIB))
+                self.work(vm)
+                save.finish()
+        vm.guest.idle()
+        vm.guest.check()
+        return digest
+
+    def overwrite(self) -> None:
+        """Blocks until the restore has given up its lease."""
+        self.image.write_bytes(b"not an image")
+
+    def inject(self, fault: str, daemon: Halited, workers: list[int], delays: list[float]) -> None:
+        time.sleep(delays[0])
+        if fault == "overwrite":
+            self.overwrite()
+        elif fault == "unlink":
+            self.image.unlink()
+        elif fault == "daemon-frozen":
+            send(daemon.pid, signal.SIGSTOP)
+        elif fault == "daemon-restarted":
+            daemon.kill()
+        for pid in workers if fault.startswith(("worker", "daemon-frozen")) else ():
+            send(pid, signal.SIGKILL if fault == "worker-killed" else signal.SIGSTOP)
+            if fault == "worker-thawed":
+                time.sleep(delays[1])
+                send(pid, signal.SIGCONT)
+
+    @contextlib.contextmanager
+    def under_fault(self, fault: str, daemon: Halited) -> Iterator[None]:
+        """The fault strikes while the body runs. Whatever was frozen thaws afterwards."""
+        workers = daemon.workers()
+        delays = [self.random.uniform(0, 0.02), self.random.uniform(0, DAEMON_TIMEOUT_MS / 500)]
+        try:
+            with ThreadPoolExecutor(1) as pool:
+                injected = pool.submit(self.inject, fault, daemon, workers, delays)
+                yield
+                injected.result()
+        finally:
+            for pid in [daemon.pid, *workers] if "frozen" in fault else ():
+                send(pid, signal.SIGCONT)
+
+    def restore_options(self, fault: str, daemon: Halited) -> Options:
+        return {
+            "daemon": "" if fault == "no-daemon" else daemon.socket,
+            "daemon-timeout-ms": DAEMON_TIMEOUT_MS,
+            "codec": self.random.choice(CODECS),
+            "record-ms": self.random.choice((0, 20)),
+            # So small an image would mostly be in before a fault could strike.
+            "x-fill": self.random.random() < 0.3,
+            "x-io-uring": self.random.random() < 0.8,
+        }
+
+    def save_again(self, copy: SyntheticVM, digest: str) -> None:
+        copy.save(self.directory / "again")
+        with self.new_vm({}) as second:
+            second.restore(self.directory / "again", run=False)
+            require(second.digest() == digest, "a save during a restore has wrong bytes")
+
+    def restore(self, fault: str, digest: str, daemon: Halited) -> None:
+        via: Via = "pipe" if fault == "pipe" else "fd"
+        with self.new_vm(self.restore_options(fault, daemon)) as copy:
+            copy.restore(self.image, via, run=False)
+            with self.under_fault(fault, daemon):
+                if fault == "save-again":
+                    self.save_again(copy, digest)
+                if self.random.random() < 0.7:
+                    require(copy.digest() == digest, "the restored memory has wrong bytes")
+                copy.cont()
+                self.work(copy)
+                copy.guest.check()
+            if fault == "daemon-restarted":
+                with Halited(socket=daemon.socket):
+                    require(copy.qmp("halite-probe")["daemon"], "the new daemon does not answer")
+            copy.save(Path(os.devnull), via="fd")  # Finishes the restore.
+            self.tally["takeovers"] += "took over" in copy.wait_restore().get("reason", "")
+            copy.guest.check()
+            require_nothing_left(copy, self.directory)
+            require(copy.quit() == 0, f"QEMU did not exit cleanly: {copy.stderr}")
+
+    def cycle(self, seed: str) -> None:
+        self.random.seed(seed)
+        vm = self.source
+        vm.qmp.events.clear()
+        vm.qmp("object-del", id="halite0")
+        vm.qmp(
+            "object-add",
+            qom_type="halite",
+            id="halite0",
+            codec=self.choose("codec", CODECS),
+            daemon=str(self.daemon.socket),
+        )
+        vm.cont()
+        if (fault := self.choose("save fault", SAVE_FAULTS)) != "none":
+            self.spoil_a_save(fault)
+        digest = self.save(self.choose("save", SAVES))
+        vm.stop()
+        require_nothing_left(vm, self.directory)
+
+        fault = self.choose("restore fault", RESTORE_FAULTS)
+        with Halited() if fault == "daemon-restarted" else contextlib.nullcontext() as doomed:
+            self.restore(fault, digest, doomed or self.daemon)
+        host.wait_for(lambda: not self.daemon.workers(), "halited's workers to end")
+
+    def run(self, seed: int, cycles: int) -> None:
+        with self.source:
+            self.source.boot()
+            for number in range(cycles):
+                try:
+                    self.cycle(f"{seed} {self.accel} {number}")
+                except Exception as error:
+                    where = f"cycle {number} of --seed {seed} --accel {self.accel}"
+                    print(f"{where} failed: {error!r}", file=sys.stderr, flush=True)
+                    raise
+                if number == min(WARM_UP_CYCLES, cycles // 2):
+                    before = self.holdings(), Holdings.of(self.daemon.pid)
+                if number % 25 == 24:
+                    print(f"{self.accel}: {number + 1} cycles; {self.holdings()}", flush=True)
+            require_no_growth(f"QEMU under {self.accel}", before[0], self.holdings)
+            require_no_growth("Its halited", before[1], lambda: Holdings.of(self.daemon.pid))
+
+
+def run(accel: str, seed: int, cycles: int) -> Counter[str]:
+    with Halited() as daemon, tempfile.TemporaryDirectory(prefix="halite-soak-") as directory:
+        soak = Soak(accel, daemon, Path(directory))
+        soak.run(seed, cycles)
+    return soak.tally
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__)
+    parser.add_argument("--cycles", type=int, default=500, help="in all (default: 500)")
+    parser.add_argument("--seed", type=int, default=1, help="default: 1")
+    parser.add_argument("--accel", choices=("kvm", "tcg"), help="default: half under each")
+    options = parser.parse_args(argv)
+    accels = [options.accel] if options.accel else ["kvm", "tcg"]
+    if options.cycles < len(accels):
+        parser.error("each accelerator needs at least one cycle")
+    if "kvm" in accels and (problem := synthetic.kvm_problem()):
+        sys.exit(f"soak: {problem}; use --accel tcg")
+
+    cycles = -(-options.cycles // len(accels))
+    with ProcessPoolExecutor(len(accels)) as pool:
+        runs = [pool.submit(run, accel, options.seed, cycles) for accel in accels]
+        tally = sum((done.result() for done in runs), Counter[str]())
+    print(*(f"{count:5} {name}" for name, count in sorted(tally.items())), sep="\n")
+    print(f"{cycles * len(accels)} cycles: no wrong byte, hang or leak")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,73 @@
+# SPDX-License-Identifier: LGPL-2.1-or-later
+"""What a process holds, from /proc."""
+
+import contextlib
+import mmap
+import os
+import re
+from pathlib import Path
+
+from workloads import host
+from workloads.vm import VM
+
+_MADV_COLLAPSE = 25
+
+
+def memory_bytes(pid: int, field: str) -> int:
+    """A total of smaps, such as Anonymous, AnonHugePages or Swap."""
+    rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
+    return 1024 * int(re.findall(rf"^{field}:\s+(\d+) kB", rollup, re.MULTILINE)[0])
+
+
+def open_files(pid: int) -> list[str]:
+    targets = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            targets.append(os.readlink(link))
+    return sorted(targets)
+
+
+def thread_names(pid: int) -> list[str]:
+    names = []
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            names.append((task / "comm").read_text().strip())
+    return sorted(names)
+
+
+def mappings(pid: int) -> list[range]:
+    spans = re.findall(r"^(\w+)-(\w+) ", Path(f"/proc/{pid}/maps").read_text(), re.MULTILINE)
+    return [range(int(start, 16), int(end, 16)) for start, end in spans]
+
+
+def ram_address(vm: VM) -> int:
+    """Where QEMU has mapped the guest's first RAM block."""
+    return int(vm.qmp.human("gpa2hva 0x100000").split()[-1], 16) - host.MIB
+
+
+def resident_pages(vm: VM) -> set[int]:
+    """The offsets of the pages of that block that are present. Touches none of them."""
+    with open(f"/proc/{vm.pid}/pagemap", "rb", buffering=0) as pagemap:
+        raw = os.pread(pagemap.fileno(), vm.config.memory_mib * 256 * 8, ram_address(vm) // 512)
+    return {4096 * page for page, entry in enumerate(memoryview(raw).cast("Q")) if entry >> 63}
+
+
+def settle(vm: VM) -> None:
+    """Wait until Halite has nothing more to do in this QEMU."""
+
+    def idle() -> bool:
+        info = vm.query()
+        busy = "active" in (info["save"]["status"], info["restore"]["status"])
+        return not busy and not info["collapsing"]
+
+    host.wait_for(idle, "Halite to be idle")
+
+
+def can_collapse() -> bool:
+    """Whether the kernel has MADV_COLLAPSE."""
+    with mmap.mmap(-1, 4096) as page:
+        try:
+            page.madvise(_MADV_COLLAPSE, 0, 0)
+        except OSError:
+            return False
+    return True
