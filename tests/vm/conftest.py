@@ -16,6 +16,11 @@ from workloads.vm import Config
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption(
+        "--change-host",
+        action="store_true",
+        help="let tests set up hugetlb pages, KSM and swap for the whole host, and put them back",
+    )
 
 
 def pytest_configure(config):

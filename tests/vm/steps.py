@@ -4,7 +4,10 @@
 import json
 import socket
 
+import pytest
+
 from workloads.held_save import HeldSave
+from workloads.qmp import QmpError
 
 SMALL = {"memory_mib": 32, "fill_mib": 16}
 FOREVER_MS = 3_600_000
@@ -66,3 +69,29 @@ def inspect(halite, image, *options):
 def is_stock_stream(path):
     with path.open("rb") as file:
         return file.read(4) == b"QEVM"
+
+
+def falls_back(make_vm, image, reason, options=None, **machine):
+    """Such a machine is saved stopped and restored eagerly, byte for byte, and says why."""
+
+    def new(**more):
+        vm = make_vm(halite={**(options or {}), **more}, **SMALL, **machine)
+        vm.directory.chmod(0o733)  # digest() has QEMU write there, whoever it runs as.
+        return vm
+
+    with new().boot() as source:
+        probe = source.qmp("halite-probe")
+        assert probe["can-save"] and not probe["lazy"] and reason in probe["reason"]
+        with pytest.raises(QmpError, match=reason):
+            source.qmp("halite-trace")
+        with HeldSave(source, image, trace_ms=FOREVER_MS) as save:
+            assert source.status() == "finish-migrate"
+            digest = source.digest()
+            info = save.finish()
+        assert info["mode"] == "stopped" and reason in info["reason"]
+        runs_on(source)
+    with new() as copy:
+        info = restores_to(copy, image, digest)
+        assert info["mode"] == "eager" and reason in info["reason"]
+    with pytest.raises(Exception, match=f"restore=lazy cannot be met.*{reason}"):
+        new(restore="lazy").restore(image)
