@@ -6,14 +6,14 @@
 #include "halite/codec.h"
 #include "halite/machine.h"
 
-#define HALITE_MAX_BLOCK_PAGES 1024u  /* 4 MiB */
+#define HALITE_MAX_BLOCK_PAGES 1024u /* 4 MiB */
 #define HALITE_MAX_BLOCK_COPIES 16384u
 
 /* Why a block's pages are together. Stored in images. */
 enum halite_origin_kind {
-    HALITE_ORIGIN_ACCESS,   /* First-touch order; the id is a vCPU or HALITE_UNKNOWN_CPU. */
-    HALITE_ORIGIN_USER,     /* A user address space; the id is the address of its root table. */
-    HALITE_ORIGIN_KERNEL,   /* Kernel virtual order; likewise. */
+    HALITE_ORIGIN_ACCESS, /* First-touch order; the id is a vCPU or HALITE_UNKNOWN_CPU. */
+    HALITE_ORIGIN_USER,   /* A user address space; the id is the address of its root table. */
+    HALITE_ORIGIN_KERNEL, /* Kernel virtual order; likewise. */
     HALITE_ORIGIN_PHYSICAL,
     HALITE_ORIGIN_RANDOM,
     HALITE_ORIGIN_KINDS,

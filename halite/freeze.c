@@ -54,7 +54,6 @@ struct halite_freeze {
     pthread_t fault_thread;
     bool has_thread, captured, surveyed;
     uint64_t *populated;
-    struct halite_memory memory;
 
     struct chunk *chunks;
     pthread_mutex_t locks[LOCK_COUNT];
@@ -334,16 +333,15 @@ static const uint8_t *get_page(void *opaque, uint32_t page, uint8_t *scratch,
     return halite_ram_address(halite_aside_copy(freeze->aside), page);
 }
 
-const struct halite_memory *halite_freeze_memory(struct halite_freeze *freeze)
+struct halite_memory halite_freeze_memory(struct halite_freeze *freeze)
 {
     sweep(freeze, false);
-    freeze->memory = (struct halite_memory){
+    return (struct halite_memory){
         .page = get_page,
         .release = release,
         .populated = freeze->populated,
         .opaque = freeze,
     };
-    return &freeze->memory;
 }
 
 void halite_freeze_trace_only(struct halite_freeze *freeze)

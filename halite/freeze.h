@@ -29,7 +29,7 @@ bool halite_freeze_capture(struct halite_freeze *freeze, struct halite_error *er
  * The memory at the instant; call it once, off the pause. As pages are released they go back to
  * the guest, so the copy never adds much to the process.
  */
-const struct halite_memory *halite_freeze_memory(struct halite_freeze *freeze);
+struct halite_memory halite_freeze_memory(struct halite_freeze *freeze);
 
 /* Instead of that: nothing will read the copy, so drop each page as the guest takes it. */
 void halite_freeze_trace_only(struct halite_freeze *freeze);

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* The contents of guest memory, as a save sees them. Both functions are called from any thread. */
+/* The contents of guest memory, as a save sees them. Its functions are called from any thread. */
 #ifndef HALITE_MEMORY_H
 #define HALITE_MEMORY_H
 
@@ -22,6 +22,10 @@ struct halite_memory {
     const uint64_t *populated;
 
     void *opaque;
+
+    /* Optional: called once all is read, before the trailer is written. Fails if the memory
+     * changed. */
+    bool (*confirm)(void *opaque, struct halite_error *err);
 };
 
 bool halite_memory_populated(const struct halite_memory *memory, uint32_t page);

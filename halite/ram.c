@@ -113,20 +113,6 @@ void halite_ram_find_populated(const struct halite_ram *ram, uint64_t *populated
     }
 }
 
-static const uint8_t *get_page(void *opaque, uint32_t page, uint8_t *scratch,
-                               struct halite_error *err)
-{
-    (void)scratch;
-    (void)err;
-    return halite_ram_address(opaque, page);
-}
-
-struct halite_memory halite_ram_memory(const struct halite_ram *ram, const uint64_t *populated)
-{
-    return (
-        struct halite_memory){ .page = get_page, .populated = populated, .opaque = (void *)ram };
-}
-
 static bool put_pages(void *opaque, uint32_t first_page, uint32_t count, const uint8_t *bytes,
                       struct halite_error *err)
 {

@@ -34,8 +34,7 @@ uint64_t *halite_ram_addresses(const struct halite_ram *ram, struct halite_error
  */
 void halite_ram_find_populated(const struct halite_ram *ram, uint64_t *populated);
 
-/* Views that borrow `ram`: to save a guest that is stopped, and to load one that is. */
-struct halite_memory halite_ram_memory(const struct halite_ram *ram, const uint64_t *populated);
+/* Copies pages into `ram`, which it borrows. */
 struct halite_page_sink halite_ram_sink(const struct halite_ram *ram);
 
 /* Makes every page zero in place, as pinned and shared memory need, populating none. */

@@ -1,6 +1,9 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/save.h"
 
+#include <errno.h>
+#include <sys/stat.h>
+
 #include "halite/util.h"
 #include "halite/window.h"
 
@@ -42,7 +45,7 @@ static bool collect(struct halite_save *save, struct halite_error *err)
     struct halite_trace *fresh = &save->fresh;
     const struct halite_machine *machine = save->request.ram.machine;
 
-    if (save->freeze) {
+    if (save->freeze && !save->request.guest_stopped) {
         halite_freeze_take_touches(save->freeze, fresh);
         halite_trace_name_cpus(fresh, save->request.cpu_threads);
     }
@@ -105,11 +108,30 @@ static bool write_image(struct halite_save *save, const struct halite_memory *me
     return good;
 }
 
-static bool write_stopped(struct halite_save *save, struct halite_error *err)
+static const uint8_t *get_page(void *opaque, uint32_t page, uint8_t *scratch,
+                               struct halite_error *err)
+{
+    const struct halite_save *save = opaque;
+
+    (void)scratch;
+    (void)err;
+    return halite_ram_address(&save->request.ram, page);
+}
+
+static bool confirm(void *opaque, struct halite_error *err)
+{
+    const struct halite_save *save = opaque;
+
+    return !save->request.confirm || save->request.confirm(save->request.opaque, err);
+}
+
+static bool write_in_place(struct halite_save *save, struct halite_error *err)
 {
     const struct halite_ram *ram = &save->request.ram;
     AUTO_FREE uint64_t *populated = halite_bitmap_new(ram->machine->page_count, err);
-    struct halite_memory memory = halite_ram_memory(ram, populated);
+    struct halite_memory memory = {
+        .page = get_page, .populated = populated, .opaque = save, .confirm = confirm
+    };
 
     if (!populated) {
         return false;
@@ -118,12 +140,17 @@ static bool write_stopped(struct halite_save *save, struct halite_error *err)
     return write_image(save, &memory, err);
 }
 
-static bool run_lazy(struct halite_save *save, struct halite_error *err)
+static bool run_frozen(struct halite_save *save, struct halite_error *err)
 {
     bool good;
 
     if (save->request.fd >= 0) {
-        good = write_image(save, halite_freeze_memory(save->freeze), err);
+        struct halite_memory memory = halite_freeze_memory(save->freeze);
+
+        if (save->request.guest_stopped) {
+            memory.release = NULL;
+        }
+        good = write_image(save, &memory, err);
     } else {
         halite_freeze_trace_only(save->freeze);
         good = follow_window(save, err);
@@ -136,12 +163,23 @@ static bool run_lazy(struct halite_save *save, struct halite_error *err)
     return good;
 }
 
+/* Readers look for the trailer at the end of the file, and one that is reused may be longer. */
+static bool cut_tail(int fd, struct halite_error *err)
+{
+    off_t end = lseek(fd, 0, SEEK_CUR);
+    struct stat status;
+
+    return fstat(fd, &status) < 0 || !S_ISREG(status.st_mode) || status.st_size <= end ||
+           ftruncate(fd, end) == 0 || halite_fail_errno(err, errno, "cannot shorten the file");
+}
+
 static bool commit(struct halite_save *save, struct halite_error *err)
 {
     const struct halite_save_request *request = &save->request;
 
     /* Syncing can be slow, and until the rename a cancel still keeps the earlier file. */
-    return request->fd < 0 || (halite_sync(request->fd, err) && check_cancelled(save, err) &&
+    return request->fd < 0 || (cut_tail(request->fd, err) && halite_sync(request->fd, err) &&
+                               check_cancelled(save, err) &&
                                (!request->output || halite_output_commit(request->output, err)));
 }
 
@@ -150,7 +188,8 @@ static void *run(void *opaque)
     struct halite_save *save = opaque;
     struct halite_error err;
 
-    if (!(save->freeze ? run_lazy(save, &err) : write_stopped(save, &err)) || !commit(save, &err)) {
+    if (!(save->freeze ? run_frozen(save, &err) : write_in_place(save, &err)) ||
+        !commit(save, &err)) {
         save->failure = err;
     }
     halite_window_close(&save->window);

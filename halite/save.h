@@ -13,8 +13,9 @@
 /* Everything is borrowed until the save is freed. */
 struct halite_save_request {
     struct halite_ram ram;
-    int uffd;                     /* -1 if the guest stays stopped throughout. */
-    int fd;                       /* Synced at the end. -1 to trace without saving. */
+    int uffd;           /* -1 to read RAM in place, which nothing may then write to. */
+    bool guest_stopped; /* Throughout; so nothing is traced, and RAM is given back last. */
+    int fd;             /* Synced at the end. -1 to trace without saving. */
     struct halite_output *output; /* Optional: what `fd` belongs to. Committed at the end. */
     struct halite_pack_options pack;
     const struct halite_trace *known_order; /* Follows what this save traces. */
@@ -22,6 +23,8 @@ struct halite_save_request {
     uint32_t trace_ms;
     bool throttle; /* The walk through untouched memory yields to faults. */
 
+    /* Optional, for RAM that is read in place: as in struct halite_memory. */
+    bool (*confirm)(void *opaque, struct halite_error *err);
     /* Optional. Called from the save's thread once halite_save_wait() would not wait. */
     void (*done)(void *opaque);
     void *opaque;

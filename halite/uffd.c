@@ -105,14 +105,19 @@ static int64_t fill_some(int uffd, uint64_t address, const uint8_t *bytes, uint6
 bool halite_uffd_fill(int uffd, uint64_t address, const uint8_t *bytes, uint64_t length,
                       struct halite_error *err)
 {
+    uint64_t limit = length;
+
     for (uint64_t done = 0; done < length;) {
         int64_t result =
-            fill_some(uffd, address + done, bytes ? bytes + done : NULL, length - done);
+            fill_some(uffd, address + done, bytes ? bytes + done : NULL, MIN(length - done, limit));
 
         if (result > 0) {
             done += (uint64_t)result;
         } else if (result == -EEXIST) {
             done += HALITE_PAGE_BYTES;
+        } else if (result == -ENOENT && limit > HALITE_PAGE_BYTES) {
+            /* One call cannot cross from one VMA to the next. */
+            limit = HALITE_PAGE_BYTES;
         } else if (result == -ENOMEM) {
             usleep(NO_MEMORY_WAIT_US);
         } else if (result != -EAGAIN && result != -EINTR) {

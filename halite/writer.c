@@ -159,7 +159,9 @@ static bool append_batches(struct halite_writer *writer, struct halite_error *er
             return false;
         }
         if (!batch) {
-            return halite_appender_end(writer->appender, trace, err);
+            return (!writer->memory->confirm ||
+                    writer->memory->confirm(writer->memory->opaque, err)) &&
+                   halite_appender_end(writer->appender, trace, err);
         }
         if (!halite_appender_add(writer->appender, batch, err)) {
             return false;

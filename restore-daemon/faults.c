@@ -24,6 +24,17 @@ static enum outcome answered_if(bool good)
     return good ? OUTCOME_ANSWERED : OUTCOME_FAILED;
 }
 
+/* Placing a page wakes all who wait for it, and a thread that is woken early faults again. */
+static bool is_awaited(const struct halite_engine *engine, uint32_t page)
+{
+    for (size_t i = 0; i < engine->waiter_count; i++) {
+        if (engine->waiters[i].page == page) {
+            return true;
+        }
+    }
+    return false;
+}
+
 bool halite_faults_take(struct halite_engine *engine, struct halite_error *err)
 {
     struct halite_fault faults[FAULT_BATCH];
@@ -40,6 +51,9 @@ bool halite_faults_take(struct halite_engine *engine, struct halite_error *err)
 
         if (page == HALITE_NO_PAGE) {
             return halite_fail(err, HALITE_INVALID, "a fault lies outside the image's RAM");
+        }
+        if (is_awaited(engine, page)) {
+            continue;
         }
         if (engine->waiter_count == MAX_WAITERS) {
             return halite_fail(err, HALITE_UNSUPPORTED, "too many faults are waiting at once");

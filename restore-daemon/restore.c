@@ -65,6 +65,8 @@ static const char *explain_lease(int os_errno)
         return "something has it open for writing; close that";
     case EACCES:
         return "QEMU does not own it; run halited";
+    case EMEDIUMTYPE:
+        return "halited leases only bare images and libvirt's files; let QEMU own it";
     default:
         return "its file system gives none; move it";
     }

@@ -7,7 +7,9 @@
 
 #include "halite/error.h"
 
-enum { EXIT_MISUSE = 2 };
+enum {
+    EXIT_MISUSE = 2
+};
 
 struct command {
     const char *name;

@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
+#include <sys/time.h>
 #include <sys/wait.h>
 
 #include "halite/util.h"
@@ -15,6 +16,7 @@
 
 /* A QEMU needs one. The rest are for those it has just hung up on. */
 #define WORKERS_PER_PROCESS 4u
+#define HANG_UP_US 1000
 #define WORKER_SOCKET 3
 #define OUT_OF_FDS_WAIT_US 10000
 
@@ -36,6 +38,22 @@ struct supervisor {
     struct child *children;
     unsigned child_count;
 };
+
+static void ignore_signal(int number)
+{
+    (void)number;
+}
+
+/*
+ * Closing a connection releases the fds that were sent on it and never read, and a lingering TCP
+ * socket among them would make that sleep. A signal ends such a sleep.
+ */
+static void hang_up(int *socket)
+{
+    setitimer(ITIMER_REAL, &(struct itimerval){ { 0, HANG_UP_US }, { 0, HANG_UP_US } }, NULL);
+    close_fd(socket);
+    setitimer(ITIMER_REAL, &(struct itimerval){ 0 }, NULL);
+}
 
 static bool has_room(const struct supervisor *self, const struct ucred *peer,
                      struct halite_error *err)
@@ -72,7 +90,7 @@ static _Noreturn void become_worker(const struct supervisor *self, int socket)
 
 static void accept_client(struct supervisor *self)
 {
-    AUTO_CLOSE int socket = accept4(self->fds[POLL_LISTENER].fd, NULL, NULL, SOCK_CLOEXEC);
+    int socket = accept4(self->fds[POLL_LISTENER].fd, NULL, NULL, SOCK_CLOEXEC);
     struct child child;
     struct halite_error err;
 
@@ -86,13 +104,13 @@ static void accept_client(struct supervisor *self)
         !has_room(self, &child.peer, &err) ||
         ((child.pid = fork()) < 0 && !halite_fail_errno(&err, errno, "cannot start a worker"))) {
         worker_refuse(socket, &err);
+        hang_up(&socket);
         return;
     }
     if (child.pid == 0) {
         become_worker(self, socket);
     }
-    self->fds[POLL_CHILDREN + self->child_count] =
-        (struct pollfd){ take_fd(&socket), POLLRDHUP, 0 };
+    self->fds[POLL_CHILDREN + self->child_count] = (struct pollfd){ socket, POLLRDHUP, 0 };
     self->children[self->child_count++] = child;
 }
 
@@ -102,7 +120,7 @@ static void kill_abandoned(struct supervisor *self)
     for (unsigned i = 0; i < self->child_count; i++) {
         if (self->fds[POLL_CHILDREN + i].revents) {
             kill(self->children[i].pid, SIGKILL);
-            close_fd(&self->fds[POLL_CHILDREN + i].fd);
+            hang_up(&self->fds[POLL_CHILDREN + i].fd);
         }
     }
 }
@@ -121,7 +139,7 @@ static void reap(struct supervisor *self)
             if (WIFSIGNALED(status) && connection->fd >= 0) {
                 log_line("worker died: pid=%d signal=%d", pid, WTERMSIG(status));
             }
-            close_fd(&connection->fd);
+            hang_up(&connection->fd);
             self->children[i] = self->children[--self->child_count];
             *connection = self->fds[POLL_CHILDREN + self->child_count];
             break;
@@ -134,6 +152,7 @@ static int open_signals(void)
     sigset_t signals;
 
     signal(SIGPIPE, SIG_IGN);
+    sigaction(SIGALRM, &(struct sigaction){ .sa_handler = ignore_signal }, NULL);
     sigemptyset(&signals);
     sigaddset(&signals, SIGCHLD);
     sigaddset(&signals, SIGINT);

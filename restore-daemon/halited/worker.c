@@ -13,6 +13,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 
 #include "halite/uffd.h"
@@ -73,9 +74,28 @@ static bool receive_hello(struct worker *worker, struct halite_error *err)
     return true;
 }
 
+/* A lease holds writers back, which a client must not get done to just any file it can read. */
+static int lease_image(int fd)
+{
+    static const char libvirt[] = "LibvirtQemud";
+    char magic[sizeof(libvirt) - 1] = { 0 };
+    struct stat status;
+
+    if (fstat(fd, &status) < 0 || !S_ISREG(status.st_mode) || !status.st_blocks) {
+        return -EINVAL;
+    }
+    if (pread(fd, magic, sizeof(magic), 0) < 0) {
+        return -errno;
+    }
+    bool is_image = memcmp(magic, HALITE_MAGIC, HALITE_MAGIC_BYTES) == 0 ||
+                    memcmp(magic, libvirt, sizeof(magic)) == 0;
+
+    return is_image ? halite_lease_take(fd) : -EMEDIUMTYPE;
+}
+
 static bool send_welcome(struct worker *worker, struct identity identity, struct halite_error *err)
 {
-    int leased = worker->image_fd >= 0 ? halite_lease_take(worker->image_fd) : -EBADF;
+    int leased = worker->image_fd >= 0 ? lease_image(worker->image_fd) : -EBADF;
     AUTO_CLOSE int device_fd = open(HALITE_UFFD_DEVICE, O_RDWR | O_CLOEXEC);
     AUTO_CLOSE int pidfd = (int)syscall(SYS_pidfd_open, getpid(), 0);
     struct halite_fds fds = { { pidfd }, 1 };

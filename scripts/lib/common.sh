@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2034
 # Paths and helpers that the scripts share.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)

@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2154
 # Provides an unmodified QEMU 10.0 tree in $pristine. Needs common.sh.
 #
 # HALITE_QEMU_SOURCE names a tree or tarball of your own; without it, the source

@@ -152,11 +152,19 @@ int new_file(void)
     return fd;
 }
 
+static const uint8_t *get_page(void *opaque, uint32_t page, uint8_t *scratch,
+                               struct halite_error *error)
+{
+    (void)error;
+    return memcpy(scratch, halite_ram_address(&((struct guest *)opaque)->ram, page),
+                  HALITE_PAGE_BYTES);
+}
+
 int guest_save(struct guest *guest, const struct halite_pack_options *options,
                const struct halite_trace *trace, uint64_t base)
 {
     AUTO_FREE uint64_t *populated = halite_bitmap_new(guest->machine->page_count, &err);
-    struct halite_memory memory = halite_ram_memory(&guest->ram, populated);
+    struct halite_memory memory = { .page = get_page, .populated = populated, .opaque = guest };
     int fd = new_file();
 
     halite_ram_find_populated(&guest->ram, populated);

@@ -235,11 +235,25 @@ bool halite_ram_can_be_lazy(Error **errp)
     } else if (ram_block_discard_is_disabled()) {
         error_setg(errp, "a device such as VFIO pins guest RAM; lazy saves "
                    "and restores need it removed");
-    } else if (ram_block_discard_is_required()) {
-        error_setg(errp, "a device such as virtio-mem discards guest RAM; "
+    } else if (ram_block_discard_is_required() ||
+               object_resolve_path_type("", "hv-balloon", NULL)) {
+        error_setg(errp, "virtio-mem or hv-balloon discards guest RAM; "
                    "lazy saves and restores need it removed");
     } else {
         return true;
     }
     return false;
+}
+
+bool halite_guest_take_dirty(const HaliteGuest *guest)
+{
+    bool dirty = false;
+
+    for (unsigned i = 0; i < guest->regions->len; i++) {
+        RAMBlock *rb = ((MemoryRegion *)guest->regions->pdata[i])->ram_block;
+
+        dirty |= cpu_physical_memory_test_and_clear_dirty(
+            rb->offset, rb->used_length, DIRTY_MEMORY_MIGRATION);
+    }
+    return dirty;
 }

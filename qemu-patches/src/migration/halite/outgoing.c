@@ -95,18 +95,18 @@ static void halite_outgoing_done(void *opaque)
     qemu_sem_post(opaque);
 }
 
-static struct halite_save *halite_outgoing_begin(MigrationState *s,
+static struct halite_save *halite_outgoing_begin(MigrationState *s, int *uffd,
                                                  QemuSemaphore *done,
                                                  Error **errp)
 {
     HaliteSaveArgs args = {
         .kind = HALITE_SAVE_KIND_MIGRATE,
         .fd = outgoing_fd,
-        .uffd = -1,
         .stopped_at_us = g_get_monotonic_time(),
         .done = halite_outgoing_done,
         .opaque = done,
     };
+    Halite *h;
     bool lazy;
     int ret;
 
@@ -120,6 +120,9 @@ static struct halite_save *halite_outgoing_begin(MigrationState *s,
         error_setg(errp, "Cannot inactivate the guest's disks");
         return NULL;
     }
+    /* The guest will not run, but its devices can still write to RAM */
+    h = halite_get(NULL);
+    args.uffd = *uffd = h ? halite_save_open_uffd(h, NULL) : -1;
     return halite_save_begin(&args, &lazy, errp) ? halite_save_current() : NULL;
 }
 
@@ -137,6 +140,7 @@ bool halite_outgoing_save(MigrationState *s)
     struct halite_save *save;
     QemuSemaphore done;
     Error *err = NULL;
+    int uffd = -1;
 
     if (outgoing_fd < 0) {
         return false;
@@ -144,7 +148,7 @@ bool halite_outgoing_save(MigrationState *s)
     migrate_set_state(&s->state, MIGRATION_STATUS_SETUP,
                       MIGRATION_STATUS_ACTIVE);
     qemu_sem_init(&done, 0);
-    save = halite_outgoing_begin(s, &done, &err);
+    save = halite_outgoing_begin(s, &uffd, &done, &err);
     while (save && qemu_sem_timedwait(&done, 10 * HALITE_POLL_MS) < 0) {
         if (qatomic_read(&s->state) != MIGRATION_STATUS_ACTIVE) {
             halite_save_cancel(save);
@@ -154,6 +158,9 @@ bool halite_outgoing_save(MigrationState *s)
         halite_outgoing_fail(s, MIGRATION_STATUS_ACTIVE, err);
     } else if (qatomic_read(&s->state) == MIGRATION_STATUS_ACTIVE) {
         migration_completion_end(s);
+    }
+    if (uffd >= 0) {
+        close(uffd);
     }
     qemu_sem_destroy(&done);
     return true;

@@ -74,6 +74,9 @@ struct halite_cpu_threads halite_guest_cpu_threads(const HaliteGuest *guest);
 /* Add the guest-physical map and the vCPUs, which must be stopped. */
 bool halite_guest_describe(HaliteGuest *guest, Error **errp);
 
+/* With dirty logging on: whether QEMU wrote to RAM since the last call. */
+bool halite_guest_take_dirty(const HaliteGuest *guest);
+
 /* Whether RAM allows a lazy save or restore now. */
 bool halite_ram_can_be_lazy(Error **errp);
 
@@ -105,7 +108,7 @@ typedef struct HaliteSaveArgs {
     HaliteSaveKind kind;
     int fd;                         /* Borrowed; -1 for a trace */
     struct halite_output *output;   /* Borrowed; optional */
-    int uffd;                       /* Borrowed; -1 to save stopped */
+    int uffd;                       /* Borrowed; -1 to save in place */
     uint32_t trace_ms;
     int64_t stopped_at_us;
     const char *reason;             /* Why a halite-save is not lazy */
@@ -113,6 +116,9 @@ typedef struct HaliteSaveArgs {
     void (*done)(void *opaque);
     void *opaque;
 } HaliteSaveArgs;
+
+/* Returns a userfaultfd if RAM can be set aside, or -1. */
+int halite_save_open_uffd(Halite *h, Error **errp);
 
 /*
  * Capture the stopped guest.  Returns whether the save is under way, and

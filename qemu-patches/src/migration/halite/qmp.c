@@ -42,6 +42,7 @@ typedef struct HaliteJob {
 } HaliteJob;
 
 static HaliteJob *current_job;
+static bool exiting;
 
 static void halite_job_free(HaliteJob *job)
 {
@@ -107,7 +108,9 @@ static HaliteJob *halite_job_new(HaliteSaveKind kind, uint32_t trace_ms)
 
 static bool halite_is_idle(Error **errp)
 {
-    if (halite_save_current()) {
+    if (exiting) {
+        error_setg(errp, "QEMU is exiting");
+    } else if (halite_save_current()) {
         error_setg(errp, "A save or trace is under way; wait for it, or use "
                    "halite-cancel");
     } else if (migration_is_running() || runstate_check(RUN_STATE_SAVE_VM) ||
@@ -132,23 +135,6 @@ static bool halite_can_save(Error **errp)
     return !migration_is_blocked(errp) && halite_devices_can_save(errp);
 }
 
-/* Returns a userfaultfd if RAM can be set aside, or -1. */
-static int halite_prepare_lazy(Halite *h, Error **errp)
-{
-    struct halite_daemon daemon = halite_get_daemon(h);
-    struct halite_error err;
-    int uffd;
-
-    if (!halite_ram_can_be_lazy(errp)) {
-        return -1;
-    }
-    uffd = halite_client_new_uffd(&daemon, NULL, &err);
-    if (uffd < 0) {
-        halite_propagate(errp, &err);
-    }
-    return uffd;
-}
-
 static bool halite_job_capture(HaliteJob *job, Error **errp)
 {
     bool saves = job->args.kind == HALITE_SAVE_KIND_SAVE;
@@ -160,7 +146,7 @@ static bool halite_job_capture(HaliteJob *job, Error **errp)
     if (!h || !halite_is_idle(errp) || (saves && !halite_can_save(errp))) {
         return false;
     }
-    job->args.uffd = halite_prepare_lazy(h, saves ? &why_stopped : errp);
+    job->args.uffd = halite_save_open_uffd(h, saves ? &why_stopped : errp);
     if (job->args.uffd < 0 && !saves) {
         return false;
     }
@@ -211,10 +197,10 @@ static void coroutine_fn halite_job_run(HaliteJob *job, Error **errp)
     int whole;
 
     /* Pages that have not been restored would be set aside as zeros */
-    while (!(whole = halite_lazy_finish(errp))) {
+    while (!(whole = halite_lazy_finish(errp)) && !exiting) {
         qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, HALITE_POLL_US * SCALE_US);
     }
-    if (whole > 0) {
+    if (whole >= 0) {
         /* Stopping the guest is not for coroutines */
         job->co = qemu_coroutine_self();
         aio_bh_schedule_oneshot(iohandler_get_aio_context(),
@@ -254,9 +240,15 @@ void coroutine_fn qmp_halite_save(const char *uri, bool has_trace_ms,
     g_autoptr(HaliteJob) job =
         halite_job_new(HALITE_SAVE_KIND_SAVE,
                        has_trace_ms ? trace_ms : HALITE_DEFAULT_TRACE_MS);
+    struct stat st;
 
-    if (halite_job_open(job, uri, errp) && halite_get(errp) &&
-        halite_is_idle(errp)) {
+    if (!halite_job_open(job, uri, errp)) {
+        return;
+    }
+    if (!fstat(job->args.fd, &st) && S_ISBLK(st.st_mode)) {
+        error_setg(errp, "An image is found by its end, so it cannot be saved "
+                   "to a block device; save it to a file");
+    } else if (halite_get(errp) && halite_is_idle(errp)) {
         halite_job_run(g_steal_pointer(&job), errp);
     }
 }
@@ -320,7 +312,7 @@ HaliteProbeInfo *qmp_halite_probe(Error **errp)
                            halite_lazy_is_active())) {
         info->lazy = true;
     } else if (info->can_save) {
-        int uffd = halite_prepare_lazy(h, &why);
+        int uffd = halite_save_open_uffd(h, &why);
 
         info->lazy = uffd >= 0;
         if (uffd >= 0) {
@@ -337,10 +329,12 @@ void halite_shutdown(void)
     int64_t progress_us = g_get_monotonic_time();
     struct halite_pack_stats seen = { };
 
+    exiting = true;
     if (!save) {
         return;
     }
     halite_save_hurry(save);
+    bql_unlock();
     while (!halite_save_is_over(save)) {
         struct halite_pack_stats now = halite_save_stats(save).pack;
 
@@ -355,6 +349,7 @@ void halite_shutdown(void)
         }
         g_usleep(HALITE_POLL_US);
     }
+    bql_lock();
     /* The guest is not to run again */
     current_job->lazy = true;
     halite_job_end(NULL);

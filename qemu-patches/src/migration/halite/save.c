@@ -10,6 +10,8 @@
 #include "hw/core/cpu.h"
 #include "qapi/error.h"
 #include "qapi/qapi-events-halite.h"
+#include "qemu/main-loop.h"
+#include "qemu/rcu.h"
 #include "system/cpus.h"
 #include "system/reset.h"
 #include "system/runstate.h"
@@ -82,6 +84,40 @@ static void halite_save_reset(void *opaque)
     halite_save_cancel(state.save);
 }
 
+/*
+ * Devices such as virtio-serial write to the RAM of a stopped guest when their
+ * host side stirs, and the device state that was saved knows nothing of it.
+ */
+static bool halite_save_confirm(void *opaque, struct halite_error *err)
+{
+    bool dirty;
+
+    rcu_register_thread();
+    bql_lock();
+    dirty = state.torn || halite_guest_take_dirty(state.guest);
+    bql_unlock();
+    rcu_unregister_thread();
+    return !dirty ||
+           halite_fail(err, HALITE_IO, "a device wrote to the stopped guest's "
+                       "memory during the save; save it again");
+}
+
+int halite_save_open_uffd(Halite *h, Error **errp)
+{
+    struct halite_daemon daemon = halite_get_daemon(h);
+    struct halite_error err;
+    int uffd;
+
+    if (!halite_ram_can_be_lazy(errp)) {
+        return -1;
+    }
+    uffd = halite_client_new_uffd(&daemon, NULL, &err);
+    if (uffd < 0) {
+        halite_propagate(errp, &err);
+    }
+    return uffd;
+}
+
 static bool halite_cpus_allow_lazy(Error **errp)
 {
     CPUState *cs;
@@ -97,7 +133,8 @@ static bool halite_cpus_allow_lazy(Error **errp)
     return true;
 }
 
-static bool halite_start_lazy(struct halite_save_request request, Error **errp)
+static bool halite_start_frozen(struct halite_save_request request,
+                                Error **errp)
 {
     struct halite_error err;
 
@@ -122,14 +159,20 @@ static bool halite_start_lazy(struct halite_save_request request, Error **errp)
     return true;
 }
 
-static bool halite_start_stopped(struct halite_save_request request,
-                                 Error **errp)
+static bool halite_start_in_place(struct halite_save_request request,
+                                  Error **errp)
 {
     struct halite_error err;
 
+    if (!memory_global_dirty_log_start(GLOBAL_DIRTY_MIGRATION, errp)) {
+        return false;
+    }
+    halite_guest_take_dirty(state.guest);
     request.uffd = -1;
+    request.confirm = halite_save_confirm;
     state.save = halite_save_start(&request, &err);
     if (!state.save) {
+        memory_global_dirty_log_stop(GLOBAL_DIRTY_MIGRATION);
         return halite_propagate(errp, &err);
     }
     qemu_register_reset(halite_save_reset, NULL);
@@ -159,6 +202,7 @@ static bool halite_capture(const HaliteSaveArgs *args, Error **why_stopped,
     request = (struct halite_save_request) {
         .ram = halite_guest_ram(state.guest),
         .uffd = args->uffd,
+        .guest_stopped = args->kind == HALITE_SAVE_KIND_MIGRATE,
         .fd = args->fd,
         .output = args->output,
         .pack.layout = halite_get_layout(h),
@@ -170,10 +214,10 @@ static bool halite_capture(const HaliteSaveArgs *args, Error **why_stopped,
         .opaque = args->opaque,
     };
     if (only_trace) {
-        return halite_start_lazy(request, errp);
+        return halite_start_frozen(request, errp);
     }
-    return (args->uffd >= 0 && halite_start_lazy(request, why_stopped)) ||
-           halite_start_stopped(request, errp);
+    return (args->uffd >= 0 && halite_start_frozen(request, why_stopped)) ||
+           halite_start_in_place(request, errp);
 }
 
 static void halite_save_release(void)
@@ -199,7 +243,7 @@ bool halite_save_begin(const HaliteSaveArgs *args, bool *lazy, Error **errp)
         return false;
     }
 
-    *lazy = state.vm_state;
+    *lazy = state.vm_state && args->kind != HALITE_SAVE_KIND_MIGRATE;
     state.started_us = args->stopped_at_us;
     state.traces = args->trace_ms > 0;
     state.torn = false;
@@ -247,7 +291,7 @@ bool halite_save_end(Error **errp)
     struct halite_error err;
     bool ok = halite_save_wait(state.save, &traced, &err);
 
-    if (state.torn) {
+    if (state.torn && !ok) {
         ok = halite_fail(&err, HALITE_CANCELLED,
                          "the guest was reset during the save; save it again");
     }
@@ -265,6 +309,9 @@ bool halite_save_end(Error **errp)
         halite_collapse_start(g_steal_pointer(&state.guest), sparse);
     } else {
         qemu_unregister_reset(halite_save_reset, NULL);
+        memory_global_dirty_log_stop(GLOBAL_DIRTY_MIGRATION);
+    }
+    if (state.info.mode == HALITE_SAVE_MODE_STOPPED) {
         halite_save_end_pause();
     }
     halite_save_release();
