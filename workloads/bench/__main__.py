@@ -74,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--store", type=Path, default=host.CACHE / "bench", metavar="DIR", help=text)
     add("--output", type=Path, metavar="DIR", help="for the results (default: build/bench/TIME)")
     add("--force", action="store_true", help="replace results that are there")
+    add("--prepare", action="store_true", help="only make the saved guests and stock images")
     add("--list", action="store_true", help="print the samples that would be taken")
     add("--report", type=Path, metavar="JSON", help="only render these saved results")
     return parser
@@ -88,9 +89,11 @@ def _plan(options: argparse.Namespace) -> plans.Plan:
         options.contenders,
         options.repeats,
     )
+    window_s = options.window or plan.settings.window_s
     settings = replace(
         plan.settings,
-        window_s=options.window or plan.settings.window_s,
+        window_s=window_s,
+        shortest_s=min(plan.settings.shortest_s, window_s / 2),
         trace_ms=options.trace_ms or plan.settings.trace_ms,
         read_ahead_kib=options.read_ahead or plan.settings.read_ahead_kib,
         properties=dict(options.object),
@@ -133,6 +136,9 @@ def main() -> int:
     # Unwinding is what removes the machines, mounts, loop devices and cgroups.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
+    if options.prepare:
+        runner.prepare(plan, options.store.absolute())
+        return 0
     if options.report:
         results = _read(options.report)
         directory = options.output or options.report.parent

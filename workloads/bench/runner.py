@@ -84,6 +84,16 @@ def _summary(results: Results, sample: Sample) -> str:
     )
 
 
+def prepare(plan: Plan, store: Path) -> None:
+    """Make what needs no idle machine. Halite's images do, because their traces are timed."""
+    with Rig(store, plan.settings) as rig:
+        for job in plan.jobs():
+            is_peer = job.contender in STOCK_PEERS and "save" not in job.experiment
+            rig.store.image(
+                SCENARIOS[job.scenario], CONTENDERS[job.contender if is_peer else "raw"]
+            )
+
+
 def run(plan: Plan, store: Path, remake: bool, output: Path) -> Results:
     results = Results(_describe_run(plan))
     jobs = list(plan.jobs())

@@ -80,8 +80,11 @@ class Store:
         image.parent.mkdir(parents=True, exist_ok=True)
         partial = image.with_suffix(".part")
         partial.unlink(missing_ok=True)
-        yield partial
-        partial.rename(image)
+        try:
+            yield partial
+            partial.rename(image)
+        finally:
+            partial.unlink(missing_ok=True)
         os.sync()  # Or writeback would run during a measurement.
 
     def _save_stock(self, guest: Guest, contender: Contender, image: Path) -> None:
