@@ -6,6 +6,7 @@ fuzz_targets = {
   'image': survey_sources,
   'libvirt-header': [],
   'pagewalk': [],
+  'protocol': [],
   'qemu-stream': [],
   'trace-file': [],
 }
@@ -22,7 +23,7 @@ foreach name, sources : fuzz_targets
   program = executable(
     'fuzz-' + name,
     ['fuzz-' + name + '.c', sources, is_fuzzing ? [] : 'replay.c'],
-    dependencies: libconvert_dep,
+    dependencies: [libconvert_dep, librestore_dep],
     link_args: is_fuzzing ? '-fsanitize=fuzzer' : [],
     build_by_default: false,
   )

@@ -68,12 +68,21 @@ def walks():
     ]
 
 
+def messages():
+    """A count of fds, then a type, flags and a body; some of these bodies are of the wrong size."""
+    starts = [struct.pack("<24xQ", count) + bytes(8 * count) for count in (1, 4096)]
+    bodies = [(1, bytes(4)), (2, bytes(12)), (5, b""), (6, b""), (7, b"x" * 512)]
+    bodies += [(3, start) for start in starts] + [(4, bytes(size)) for size in range(64, 400, 8)]
+    return [struct.pack("<BII", kind, kind, 0) + body for kind, body in bodies]
+
+
 def main(halite, directory):
     directory.mkdir(parents=True, exist_ok=True)
     seeds = {
         "image": images(halite, directory),
         "libvirt-header": [qs.libvirt_header(), qs.libvirt_header(b"<a/>", b"<cookie/>", 6)],
         "pagewalk": walks(),
+        "protocol": messages(),
         "qemu-stream": streams(),
         "trace-file": [TRACE, b"\xef\xbb\xbfhalite-trace 1\r\n\r\na%20%23%FF\t0X1000 4095"],
     }
