@@ -3,6 +3,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 import socket
 import threading
@@ -10,6 +11,7 @@ import threading
 import pytest
 
 from workloads import host, libvirtd, synthetic
+from workloads.domains import SyntheticDomain
 from workloads.qmp import QmpError
 from workloads.vm import numa_args
 
@@ -239,68 +241,63 @@ def test_migrations_over_sockets_are_refused_by_name(
 
 
 @pytest.fixture(scope="module")
-def libvirt(halite_qemu, stock_qemu):
+def domain(halite_qemu, stock_qemu):
+    """A domain on the distribution's QEMU, under a libvirtd of its own."""
     if problem := libvirtd.missing():
         pytest.skip(f"needs {problem}")
     with libvirtd.Libvirtd(halite_qemu.parent) as daemon:
-        daemon.define(f"""
-            <domain type='qemu'>
-              <name>guest</name><memory unit='MiB'>32</memory><vcpu>2</vcpu>
-              <os>
-                <type arch='x86_64' machine='pc-i440fx-7.2'>hvm</type>
-                <loader type='rom'>/usr/share/qemu/qboot.rom</loader>
-                <kernel>{daemon.share(synthetic.kernel())}</kernel>
-                <cmdline>{synthetic.Workload(fill_mib=2, idle=True).command_line()}</cmdline>
-              </os>
-              <features><acpi/></features>
-              <devices>
-                <emulator>{stock_qemu}</emulator>
-                <serial type='unix'><source mode='bind' path='{daemon.directory}/serial'/></serial>
-              </devices>
-            </domain>""")
-        yield daemon
+        workload = synthetic.Workload(fill_mib=4, idle=True)
+        emulator = f"<emulator>{stock_qemu}</emulator>"
+        yield SyntheticDomain(daemon).define("tcg", workload, memory_mib=32, devices=emulator)
 
 
-def domain_memory(libvirt):
+def domain_memory(domain):
     """All but the first megabyte, where ROMs and video memory hide RAM."""
-    dump = libvirt.directory / "memory"
-    libvirt.qmp("guest", "pmemsave", {"val": MIB, "size": 31 * MIB, "filename": str(dump)})
+    dump = domain.directory / "memory"
+    domain.libvirtd.qmp(
+        domain.name, "pmemsave", {"val": MIB, "size": 31 * MIB, "filename": str(dump)}
+    )
     return host.fingerprint([dump])
 
 
-def restore_domain(libvirt, path, memory):
-    libvirt.virsh("restore", "--paused", path)
-    assert domain_memory(libvirt) == memory
-    libvirt.virsh("resume", "guest")
-    synthetic.Control(libvirt.directory / "serial").check()
+def restore_domain(domain, path, memory):
+    domain.libvirtd.virsh("restore", "--paused", path)
+    assert domain_memory(domain) == memory
+    domain.virsh("resume")
+    domain.guest.check()
 
 
-@pytest.mark.parametrize("save_format", ["raw", "gzip", "bzip2", "xz", "lzop", "zstd", "sparse"])
-def test_a_libvirt_file_converts_restores_lazily_and_goes_back(libvirt, save_format):
+@pytest.mark.parametrize(
+    "save_format",
+    ["raw", "gzip"]
+    + [pytest.param(f, marks=pytest.mark.slow) for f in ("bzip2", "xz", "lzop", "zstd", "sparse")],
+)
+def test_a_libvirt_file_converts_restores_lazily_and_goes_back(domain, halite_qemu, save_format):
+    libvirt = domain.libvirtd
     needed = {"zstd": (10, 4), "sparse": (11, 2)}.get(save_format, ())
     if libvirt.version() < needed:
-        pytest.skip(f"needs libvirt {needed[0]}.{needed[1]} for {save_format}")
-    original, image, kept, back = (libvirt.directory / f"{save_format}.{n}" for n in range(4))
-    libvirt.run("virsh", "destroy", "guest", check=False)
+        pytest.skip(f"needs libvirt {needed[0]}.{needed[1]}; scripts/test-libvirt has it")
+    original, image, kept, back = (domain.directory / f"{save_format}.{n}" for n in range(4))
+    libvirt.run("virsh", "destroy", domain.name, check=False)
     libvirt.start_libvirtd({"save_image_format": save_format})
-    libvirt.virsh("start", "guest")
-    synthetic.Control(libvirt.directory / "serial").touch(100)
-    libvirt.virsh("suspend", "guest")
-    memory = domain_memory(libvirt)
-    libvirt.virsh("save", "guest", original)
+    if save_format == "sparse":
+        # The distribution's QEMU has no mapped-ram. Without its object, ours saves as stock.
+        emulator = f"<emulator>{libvirt.bin / halite_qemu.name}<"
+        libvirt.define(re.sub("<emulator>[^<]*<", emulator, domain.definition()))
+    domain.start().guest.touch(100)
+    domain.virsh("suspend")
+    memory = domain_memory(domain)
+    domain.virsh("save", original)
+    xml = libvirt.virsh("save-image-dumpxml", original)
 
     assert "--update-xml" in libvirt.run("halite", "convert", original, kept).stderr
-    assert libvirt.virsh("save-image-dumpxml", kept) == libvirt.virsh(
-        "save-image-dumpxml", original
-    )
+    assert libvirt.virsh("save-image-dumpxml", kept) == xml
     libvirt.halite("convert", "--update-xml", original, image)
-    restore_domain(libvirt, image, memory)
-    assert libvirt.qmp("guest", "query-halite")["restore"]["mode"] == "lazy"
-    libvirt.virsh("destroy", "guest")
+    restore_domain(domain, image, memory)
+    assert libvirt.qmp(domain.name, "query-halite")["restore"]["mode"] == "lazy"
+    domain.virsh("destroy")
 
     libvirt.halite("convert", "--to", "qemu", "--update-xml", image, back)
-    assert libvirt.virsh("save-image-dumpxml", back) == libvirt.virsh(
-        "save-image-dumpxml", original
-    )
-    restore_domain(libvirt, back, memory)
-    libvirt.virsh("destroy", "guest")
+    assert libvirt.virsh("save-image-dumpxml", back) == xml
+    restore_domain(domain, back, memory)
+    domain.virsh("destroy")
