@@ -128,6 +128,7 @@ def test_install_from_a_clone_and_follow_the_readme(system, best_accel, way):
         script = f'sudo() {{ "$@"; }}; {line}'
         return system.run("bash", "-c", script, stdin="y\n", timeout_s=1800).stdout
 
+    domain = SyntheticDomain(system, "web").define(best_accel)
     system.run("git", "clone", f"file://{host.ROOT}", "clone")
     for line in install:
         shell(f"cd clone && {line}")
@@ -139,7 +140,6 @@ def test_install_from_a_clone_and_follow_the_readme(system, best_accel, way):
     # There is no systemd here to start it.
     system.start_halited()
 
-    domain = SyntheticDomain(system, "web").define(best_accel)
     for line in FIRST_USE:
         output = shell(line)
         if "virsh start" in line:
