@@ -17,9 +17,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from workloads import host, synthetic, usage
 from workloads.halited import Halited
@@ -38,10 +37,9 @@ RESTORE_FAULTS = (
     *("worker-killed", "worker-frozen", "worker-thawed", "daemon-frozen", "daemon-restarted"),
 )
 DAEMON_TIMEOUT_MS = 100
-WARM_UP_CYCLES = 25
-# What malloc's arenas and cached thread stacks may add after the warm-up.
+# What malloc's arenas and cached thread stacks may still add after the first cycles.
 SLACK_MAPPINGS = 16
-SLACK_BYTES = 8 * host.MIB
+SLACK_BYTES = 4 * host.MIB
 
 
 class SoakError(Exception):
@@ -53,8 +51,7 @@ def require(condition: object, complaint: str) -> None:
         raise SoakError(complaint)
 
 
-@dataclass(frozen=True)
-class Holdings:
+class Holdings(NamedTuple):
     fds: int
     threads: int
     mappings: int
@@ -82,12 +79,12 @@ class Holdings:
         return f"{counts}, {self.memory / host.MIB:.1f} MiB"
 
 
-def require_no_growth(name: str, before: Holdings, measure: Callable[[], Holdings]) -> None:
-    # A closed connection or a finished thread takes a moment to go.
-    with contextlib.suppress(TimeoutError):
-        host.wait_for(lambda: measure().within(before), name, timeout=15)
-    after = measure()
-    print(f"{name}: {before} -> {after}", flush=True)
+def require_no_growth(name: str, samples: list[Holdings]) -> None:
+    """Buffers and threads come and go, but a leak lifts even the lowest of the late samples."""
+    window = max(len(samples) // 5, 4)
+    before = Holdings(*map(max, zip(*samples[:window], strict=True)))
+    after = Holdings(*map(min, zip(*samples[-window:], strict=True)))
+    print(f"{name}: early peak {before}; late floor {after}", flush=True)
     require(after.within(before), f"{name} leaks")
 
 
@@ -293,6 +290,7 @@ class Soak:
         host.wait_for(lambda: not self.daemon.workers(), "halited's workers to end")
 
     def run(self, seed: int, cycles: int) -> None:
+        qemu, daemon = [], []
         with self.source:
             self.source.boot()
             for number in range(cycles):
@@ -302,12 +300,12 @@ class Soak:
                     where = f"cycle {number} of --seed {seed} --accel {self.accel}"
                     print(f"{where} failed: {error!r}", file=sys.stderr, flush=True)
                     raise
-                if number == min(WARM_UP_CYCLES, cycles // 2):
-                    before = self.holdings(), Holdings.of(self.daemon.pid)
+                qemu.append(self.holdings())
+                daemon.append(Holdings.of(self.daemon.pid))
                 if number % 25 == 24:
-                    print(f"{self.accel}: {number + 1} cycles; {self.holdings()}", flush=True)
-            require_no_growth(f"QEMU under {self.accel}", before[0], self.holdings)
-            require_no_growth("Its halited", before[1], lambda: Holdings.of(self.daemon.pid))
+                    print(f"{self.accel}: {number + 1} cycles; {qemu[-1]}", flush=True)
+        require_no_growth(f"QEMU under {self.accel}", qemu)
+        require_no_growth("Its halited", daemon)
 
 
 def run(accel: str, seed: int, cycles: int) -> Counter[str]:

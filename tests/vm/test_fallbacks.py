@@ -22,6 +22,8 @@ from workloads.held_save import HeldSave
 from workloads.qmp import QmpError
 
 QUICK = {"record-ms": 0}
+VIRTIO_MEM = ["-m", "maxmem=1G", "-object", "memory-backend-ram,id=more,size=16M"]
+VIRTIO_MEM += ["-device", "virtio-mem-pci,memdev=more"]
 
 
 def backend(kind):
@@ -78,7 +80,8 @@ def test_vhost_user(make_vm, image, tmp_path):
     socket = tmp_path / "vhost"
     export = f"vhost-user-blk,id=e,node-name=d,writable=on,addr.type=unix,addr.path={socket}"
     command = ["qemu-storage-daemon", "--blockdev", "null-co,node-name=d", "--export", export]
-    device = ["-chardev", f"socket,id=v,path={socket}", "-device", "vhost-user-blk-pci,chardev=v"]
+    device = ["-chardev", f"socket,id=v,path={socket}"]
+    device += ["-device", "vhost-user-blk-pci,chardev=v,num-queues=1"]
     with subprocess.Popen([*command, "--pidfile", tmp_path / "pid"]) as server:
         try:
             host.wait_for((tmp_path / "pid").exists, "qemu-storage-daemon")
@@ -87,10 +90,14 @@ def test_vhost_user(make_vm, image, tmp_path):
             server.kill()
 
 
-def test_virtio_mem_keeps_to_stock_streams(make_vm, image):
-    args = ["-m", "maxmem=1G", "-object", "memory-backend-ram,id=more,size=128M"]
-    args += ["-device", "virtio-mem-pci,memdev=more"]
-    vm = make_vm(args=args, **SMALL).boot()
+def test_virtio_mem_on_a_machine_type_before_8(make_vm, image):
+    falls_back(make_vm, image, "virtio-mem", args=VIRTIO_MEM)
+
+
+def test_virtio_mem_on_a_later_machine_type_keeps_to_stock_streams(make_vm, image):
+    """There, part of its state has to be loaded before RAM."""
+    machine = {"machine": "pc-i440fx-10.0", "args": VIRTIO_MEM, **SMALL}
+    vm = make_vm(**machine).boot()
     probe = vm.qmp("halite-probe")
     assert not probe["can-save"] and "virtio-mem" in probe["reason"]
     with pytest.raises(QmpError, match="virtio-mem.*use 'migrate'"):
@@ -102,7 +109,7 @@ def test_virtio_mem_keeps_to_stock_streams(make_vm, image):
     vm.stop()
     vm.migrate(image)
     assert is_stock_stream(image)
-    runs_on(make_vm(args=args, **SMALL).restore(image))
+    runs_on(make_vm(**machine).restore(image))
 
 
 def test_a_stopped_save_keeps_the_guest_still_until_it_is_cancelled(make_vm, image):
@@ -124,6 +131,22 @@ def test_a_reset_fails_a_stopped_save(make_vm, image):
     runs_on(vm)
 
 
+def test_a_reset_does_not_tear_the_migrate_of_a_stopped_guest(make_vm, image):
+    vm = make_vm(**SMALL).boot()
+    vm.stop()
+    digest = vm.digest()
+    reading, writing = os.pipe()
+    with open(reading, "rb", buffering=0) as pipe:
+        with open(writing, "wb"):
+            vm.qmp("migrate", uri=vm.qmp.send_fd("stalled", writing))
+        start = pipe.read(1)
+        vm.qmp("system_reset")
+        vm.qmp.wait_event("RESET")
+        image.write_bytes(start + pipe.readall())
+    vm.wait_migration()
+    restores_to(make_vm(halite=QUICK, **SMALL), image, digest)
+
+
 def test_a_host_without_userfaultfd(make_vm, image):
     prefix = without.prefix("userfaultfd")
     with Halited(prefix=prefix) as daemon:
@@ -139,7 +162,7 @@ def test_a_host_without_io_uring_is_still_lazy(make_vm, engine, image):
         copy = make_vm(prefix=prefix, halite=options, **SMALL).restore(image, run=False)
         copy.read_memory(16 * host.MIB, host.MIB)
         for pid in (copy.pid, *daemon.workers()):
-            assert not any("io_uring" in name for name in usage.open_files(pid))
+            assert not any("[io_uring]" in name for name in usage.open_files(pid))
         assert copy.digest() == digest
         copy.save(image.with_name("again"))
         info = copy.wait_restore()

@@ -91,6 +91,7 @@ def test_the_window_opens_when_the_guest_runs(vm, image):
 def test_an_fd_is_written_from_its_position(make_vm, vm, image):
     header = b"not ours" * 11
     with image.open("wb", buffering=0) as file:
+        file.truncate(64 * host.MIB)  # As if an older, longer image were there.
         file.write(header)
         vm.qmp("halite-save", uri=vm.qmp.send_fd("image", file.fileno()), trace_ms=0)
     vm.wait_save()
