@@ -13,6 +13,8 @@
 
 #include "halite/util.h"
 
+#define RETRY_MAX_WAIT_US 500000
+
 /* For an fd that someone else made non-blocking. */
 static bool should_retry(int fd, short event)
 {
@@ -75,6 +77,18 @@ bool halite_read_at(int fd, void *buffer, size_t length, uint64_t offset, struct
             return halite_fail_errno(err, errno, "cannot read at offset %" PRIu64, offset + done);
         }
     }
+    return true;
+}
+
+bool halite_read_should_retry(const struct halite_error *err, uint32_t retry_ms, uint64_t *since_us)
+{
+    uint64_t now_us = halite_now_us();
+
+    *since_us = *since_us ? *since_us : now_us;
+    if (err->code != HALITE_IO || now_us - *since_us >= retry_ms * UINT64_C(1000)) {
+        return false;
+    }
+    usleep(MIN((now_us - *since_us) / 2 + 1000, RETRY_MAX_WAIT_US));
     return true;
 }
 

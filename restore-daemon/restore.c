@@ -113,12 +113,17 @@ struct halite_restore *halite_restore_new(int fd, uint64_t base,
         !hold_image(restore, fd, err)) {
         return NULL;
     }
-    uint64_t before_us = halite_now_us();
+    uint64_t failing_since_us = 0;
 
     *try_eager = false;
     posix_fadvise(restore->image_fd, 0, 0, POSIX_FADV_RANDOM);
-    restore->reader = halite_reader_open(restore->image_fd, base, err);
-    restore->opening_us = halite_now_us() - before_us;
+    do {
+        uint64_t before_us = halite_now_us();
+
+        restore->reader = halite_reader_open(restore->image_fd, base, err);
+        restore->opening_us = halite_now_us() - before_us;
+    } while (!restore->reader &&
+             halite_read_should_retry(err, options->engine.retry_ms, &failing_since_us));
     return restore->reader ? TAKE(restore) : NULL;
 }
 

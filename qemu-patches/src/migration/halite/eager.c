@@ -22,6 +22,7 @@
 typedef struct HaliteEagerLoad {
     QEMUFile *f;
     int fd;
+    uint32_t retry_ms;
     off_t position;
     off_t requested;
     struct halite_loader *loader;
@@ -47,6 +48,7 @@ static ssize_t halite_read_file(void *opaque, void *buffer, size_t length,
 {
     HaliteEagerLoad *load = opaque;
     struct halite_input input = halite_input_from_fd(&load->fd);
+    uint64_t since_us = 0;
     ssize_t count;
 
     while (load->requested < load->position + HALITE_READAHEAD_BYTES) {
@@ -54,7 +56,10 @@ static ssize_t halite_read_file(void *opaque, void *buffer, size_t length,
                       POSIX_FADV_WILLNEED);
         load->requested += HALITE_READAHEAD_STEP;
     }
-    count = input.read(input.opaque, buffer, length, err);
+    do {
+        count = input.read(input.opaque, buffer, length, err);
+    } while (count < 0 &&
+             halite_read_should_retry(err, load->retry_ms, &since_us));
     load->position += MAX(count, 0);
     return count;
 }
@@ -115,9 +120,10 @@ static bool coroutine_fn halite_eager_fill(HaliteEagerLoad *load, Error **errp)
     return halite_devices_load(image, errp);
 }
 
-bool coroutine_fn halite_eager_load(QEMUFile *f, int fd, Error **errp)
+bool coroutine_fn halite_eager_load(Halite *h, QEMUFile *f, int fd,
+                                    Error **errp)
 {
-    HaliteEagerLoad load = { .f = f, .fd = fd };
+    HaliteEagerLoad load = { .f = f, .fd = fd, .retry_ms = h->retry_ms };
     bool ok;
 
     load.position = load.requested = fd >= 0 ? lseek(fd, 0, SEEK_CUR) : 0;

@@ -109,7 +109,7 @@ static bool coroutine_fn halite_load(Halite *h, QEMUFile *f, Error **errp)
     restore_info.mode = HALITE_RESTORE_MODE_EAGER;
     restore_info.reason = g_strdup(error_get_pretty(why));
     error_free(why);
-    return halite_eager_load(f, fd, errp);
+    return halite_eager_load(h, f, fd, errp);
 }
 
 int coroutine_fn halite_incoming_load(QEMUFile *f, Error **errp)

@@ -181,8 +181,15 @@ void halite_lazy_update_info(HaliteRestoreInfo *info)
 
 static int halite_lazy_verify(void *opaque)
 {
-    return halite_verify(halite_restore_reader(lazy.restore), NULL, opaque)
-           ? 0 : -1;
+    uint64_t since_us = 0;
+
+    while (!halite_verify(halite_restore_reader(lazy.restore), NULL, opaque)) {
+        if (!halite_read_should_retry(opaque, lazy.object->retry_ms,
+                                      &since_us)) {
+            return -1;
+        }
+    }
+    return 0;
 }
 
 static bool coroutine_fn halite_lazy_start(Halite *h, Error **errp)

@@ -14,6 +14,7 @@
 #include "qapi/qapi-types-halite.h"
 #include "qom/object.h"
 
+#include <halite/io.h>
 #include <halite/save.h>
 #include <restore-daemon/restore.h>
 
@@ -145,7 +146,8 @@ void halite_restore_get_info(HaliteRestoreInfo *info);
 
 /* eager.c; @fd is the regular file behind @f, or -1 */
 
-bool coroutine_fn halite_eager_load(QEMUFile *f, int fd, Error **errp);
+bool coroutine_fn halite_eager_load(Halite *h, QEMUFile *f, int fd,
+                                    Error **errp);
 void halite_eager_update_info(HaliteRestoreInfo *info);
 
 /* lazy.c */
