@@ -8,6 +8,8 @@ import os
 import pwd
 import re
 import shutil
+import socket
+import struct
 from pathlib import Path
 
 import daemon_client as protocol
@@ -170,6 +172,36 @@ def test_fd_gains_no_access_from_the_daemon(halited, bystander, image, start):
             assert re.search("cannot read|not a regular|not a Halite", client.refusal())
 
 
+def test_only_images_are_leased(halited, image, tmp_path):
+    """A lease holds up those who want to write the file."""
+    (tmp_path / "other").write_text("no image, but readable\n")
+    for path, leased in [(image, True), (tmp_path / "other", False)]:
+        with Client(halited.socket) as client:
+            assert bool(client.greet(client.open(path)).flags & protocol.WELCOME_LEASE) == leased
+
+
+def test_fd_that_is_slow_to_close_holds_up_nobody(root, halited, target):
+    """The last to close a lingering socket sleeps, and that is whoever discards the message."""
+    halited.directory.chmod(0o755)
+    halited.socket.chmod(0o666)
+    supervisor = target(halited.pid)
+    supervisor.freeze()
+    with (
+        socket.create_server(("127.0.0.1", 0)) as deaf,
+        Client(halited.socket, (STRANGER, STRANGER)) as client,
+    ):
+        with socket.create_connection(deaf.getsockname()) as lingering:
+            lingering.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 3600))
+            with contextlib.suppress(BlockingIOError):
+                while lingering.send(bytes(host.MIB), socket.MSG_DONTWAIT):
+                    pass
+            client.send(hello(), lingering.fileno())
+        supervisor.thaw()
+        with Client(halited.socket) as newcomer:
+            newcomer.greet()
+        assert "not allowed" in client.refusal()
+
+
 def test_silent_client_is_dropped(halited, bystander):
     with Client(halited.socket) as client:
         bystander.guest.touch(100)
@@ -269,7 +301,8 @@ def test_worker_is_confined(root, user, new_vm, specimen, image):
 
 def test_image_is_parsed_only_in_the_sandbox(root, halited, disk, image_on_disk, start):
     with Client(halited.socket) as client:
-        disk.inject("read", "stall")
+        # With privileges it looks at the magic alone, to know whether to lease the file.
+        disk.inject("read", "stall", range(len("LibvirtQemud"), 1 << 40))
         client.greet(client.open(image_on_disk))
         client.send(start(), client.userfaultfd())
         disk.wait_hits()

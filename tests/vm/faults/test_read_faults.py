@@ -42,7 +42,7 @@ def outlast(disk, hits, action):
     ids=["io_uring", "pread", "eager", "verify"],
 )
 def test_short_reads(new_vm, engine, properties, disk, image_on_disk):
-    disk.inject("read", "short", range(8, 1 << 40))
+    disk.inject("read", "short")
     vm = new_vm(**engine, **properties).restore(image_on_disk)
     assert_runs_on(vm)
     assert "took over" not in vm.wait_restore().get("reason", "")
