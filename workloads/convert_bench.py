@@ -20,7 +20,6 @@ from workloads.vm import Config
 
 MIB = host.MIB
 GUEST_MIB = 2048
-RECORD_MS = 3000
 SIZE_SETTINGS = [
     "",
     "--keep-duplicates",
@@ -141,10 +140,10 @@ def size(work: Path, options: argparse.Namespace) -> None:
         )
 
 
-def record_restore(work: Path, seed: int) -> Path:
+def record_restore(work: Path, seed: int, record_ms: int) -> Path:
     """Each seed asks for other web pages. pgbench's queries go on from its saved state."""
     trace, chance = work / f"{seed}.trace", random.Random(seed)
-    settings = {"trace_file": trace, "record_ms": RECORD_MS}
+    settings = {"trace_file": trace, "record_ms": record_ms}
     with DebianVM(config(halite=settings), base=work / "disk") as vm:
         vm.restore(work / "image")
         deadline = time.monotonic() + host.TIMEOUT_S
@@ -154,14 +153,17 @@ def record_restore(work: Path, seed: int) -> Path:
 
 
 def repack(work: Path, options: argparse.Namespace) -> None:
-    training, trial = record_restore(work, 1), record_restore(work, 2)
+    training, trial = (record_restore(work, seed, options.record_ms) for seed in (1, 2))
     halite("convert", "--trace", training, work / "image", work / "repacked")
-    table("Image, priced by another run's trace", "Blocks read", "MiB read", "Share used")
+    table(
+        "Image, priced by another run's trace", "Touches", "Blocks read", "MiB read", "Share used"
+    )
     for name in ("image", "repacked"):
         cost = inspect("--trace", trial, work / name)["trace_costs"][0]
         title = "as converted" if name == "image" else "repacked by one run's trace"
         row(
             title,
+            cost["touches"],
             cost["block_count"],
             f"{cost['stored_bytes'] / MIB:.1f}",
             f"{cost['used_share']:.0%}",
@@ -179,6 +181,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench-convert", description=__doc__)
     parser.add_argument("--only", choices=PARTS, action="append", help="run just this part")
     parser.add_argument("--runs", type=int, default=5, help="timed runs at 2 GiB (default 5)")
+    parser.add_argument("--record-ms", type=int, default=3000, help="of each trace (default 3000)")
     parser.add_argument(
         "--large-gib",
         type=int,
