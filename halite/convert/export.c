@@ -2,6 +2,7 @@
 /* The ways out of Halite: a stock QEMU stream, and raw guest-physical memory. */
 #include <errno.h>
 
+#include "halite/convert/physical-map.h"
 #include "halite/convert/qemu-stream.h"
 #include "halite/util.h"
 
@@ -162,25 +163,38 @@ static void put_gap(struct exporter *out, uint64_t from, uint64_t to, bool as_ho
     }
 }
 
+/* Firmware and device memory beyond that would stretch the file by gigabytes, or terabytes. */
+static size_t ranges_to_end_of_memory(const struct halite_machine *machine)
+{
+    size_t count = machine->range_count;
+
+    while (count && !halite_ram_block_is_memory(
+                        halite_machine_block_of(machine, machine->ranges[count - 1].first_page))) {
+        count--;
+    }
+    return count;
+}
+
 bool halite_guest_write_raw(const struct halite_guest *guest, int fd, bool is_new_file,
                             halite_progress_fn *progress, struct halite_error *err)
 {
     const struct halite_machine *machine = guest->machine;
     AUTO_FREE struct exporter *out = exporter_new(guest, fd, progress, err);
+    size_t range_count = ranges_to_end_of_memory(machine);
     uint64_t written = 0, address = 0;
 
     if (!out) {
         return false;
     }
-    if (!machine->range_count) {
+    if (!range_count) {
         return halite_fail(err, HALITE_UNSUPPORTED,
                            "the stream does not tell where the guest's RAM blocks are mapped; "
                            "restore the guest and save it with Halite, which records that");
     }
-    for (size_t i = 0; i < machine->range_count; i++) {
+    for (size_t i = 0; i < range_count; i++) {
         out->total_pages += machine->ranges[i].page_count;
     }
-    for (size_t i = 0; i < machine->range_count; i++) {
+    for (size_t i = 0; i < range_count; i++) {
         const struct halite_range *range = &machine->ranges[i];
 
         address = range->address;

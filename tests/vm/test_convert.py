@@ -105,6 +105,9 @@ def test_an_image_that_qemu_wrote_goes_back_to_stock(stock, make_vm, halite, tmp
     halite("convert", "--to", "qemu", tmp_path / "image", tmp_path / "stream")
     run_checked(stock("10.0").restore(tmp_path / "stream", run=False), source.digest())
 
+    halite("convert", "--to", "raw", tmp_path / "image", tmp_path / "raw")
+    assert (tmp_path / "raw").read_bytes()[MIB:] == source.read_memory(MIB, 31 * MIB)
+
 
 def libvirt_numa(*node_mib):
     return [
