@@ -19,28 +19,6 @@
 #include "../savevm.h"
 #include "plugin.h"
 
-/*
- * The configuration section insists that both sides agree on some
- * capabilities.  They concern how RAM is sent, and so say nothing of an image.
- */
-typedef struct HaliteHiddenCaps {
-    bool mapped_ram;
-    bool ignore_shared;
-} HaliteHiddenCaps;
-
-static HaliteHiddenCaps halite_swap_caps(HaliteHiddenCaps new)
-{
-    bool *caps = migrate_get_current()->capabilities;
-    HaliteHiddenCaps old = {
-        caps[MIGRATION_CAPABILITY_MAPPED_RAM],
-        caps[MIGRATION_CAPABILITY_X_IGNORE_SHARED],
-    };
-
-    caps[MIGRATION_CAPABILITY_MAPPED_RAM] = new.mapped_ram;
-    caps[MIGRATION_CAPABILITY_X_IGNORE_SHARED] = new.ignore_shared;
-    return old;
-}
-
 bool halite_devices_can_save(Error **errp)
 {
     const char *id = qemu_savevm_find_iterative_device();
@@ -57,7 +35,6 @@ bool halite_devices_can_save(Error **errp)
 static ssize_t halite_write_stream(QEMUFile *f, QIOChannelBuffer *buffer)
 {
     MigrationState *s = migrate_get_current();
-    HaliteHiddenCaps caps = halite_swap_caps((HaliteHiddenCaps) { });
     g_autoptr(JSONWriter) vmdesc =
         should_send_vmdesc() ? json_writer_new(false) : NULL;
     JSONWriter *old_vmdesc = s->vmdesc;
@@ -65,7 +42,9 @@ static ssize_t halite_write_stream(QEMUFile *f, QIOChannelBuffer *buffer)
     int ret;
 
     s->vmdesc = vmdesc;
+    qemu_savevm_set_lacks_ram(true);
     qemu_savevm_state_header(f);
+    qemu_savevm_set_lacks_ram(false);
     qemu_fflush(f);
     head_length = buffer->usage;
     if (vmdesc) {
@@ -74,7 +53,6 @@ static ssize_t halite_write_stream(QEMUFile *f, QIOChannelBuffer *buffer)
     }
     ret = qemu_savevm_state_complete_precopy_non_iterable(f, false);
     s->vmdesc = old_vmdesc;
-    halite_swap_caps(caps);
 
     ret = ret ?: qemu_fflush(f);
     return ret ? -abs(ret) : (ssize_t)head_length;
@@ -109,14 +87,14 @@ bool coroutine_fn halite_devices_load(const struct halite_machine *machine,
     QIOChannelBuffer *buffer =
         qio_channel_buffer_new(head->length + body->length + 1);
     QEMUFile *f = qemu_file_new_input(QIO_CHANNEL(buffer));
-    HaliteHiddenCaps caps = halite_swap_caps((HaliteHiddenCaps) { });
     int ret;
 
     memcpy(buffer->data, head->bytes, head->length);
     memcpy(buffer->data + head->length, body->bytes, body->length);
     buffer->usage = head->length + body->length;
+    qemu_savevm_set_lacks_ram(true);
     ret = qemu_loadvm_state(f);
-    halite_swap_caps(caps);
+    qemu_savevm_set_lacks_ram(false);
     qemu_fclose(f);
     object_unref(buffer);
 
