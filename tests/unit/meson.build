@@ -1,5 +1,13 @@
 criterion = dependency('criterion', required: false, disabler: true)
 
+is_tsan = get_option('b_sanitize') == 'thread'
+if is_tsan
+  criterion = declare_dependency(
+    sources: files('tsan/runner.c'),
+    include_directories: [root_include, include_directories('tsan')],
+  )
+endif
+
 test_guest = static_library(
   'test-guest',
   'guest.c',
@@ -26,8 +34,13 @@ foreach name, threaded : core_tests
     dependencies: [librestore_dep, criterion],
     build_by_default: false,
   )
-  test(name, program, suite: threaded ? ['unit', 'threads'] : 'unit', timeout: 300)
+  if threaded or not is_tsan
+    test(name, program, suite: threaded ? ['unit', 'threads'] : 'unit', timeout: 300)
+  endif
 endforeach
+if is_tsan
+  subdir_done()
+endif
 
 # Those linked with libconvert too, and their other sources.
 convert_tests = {

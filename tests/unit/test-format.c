@@ -210,6 +210,6 @@ Test(format, reads_the_golden_images_of_version_1)
         cr_assert_eq(halite_reader_info(reader)->blocks[0].origin.kind, HALITE_ORIGIN_ACCESS);
         cr_assert_eq(halite_reader_info(reader)->blocks[0].codec, images[i].codec);
         unpack_all(reader, &(struct halite_page_sink){ hash_pages, &hash });
-        cr_expect_eq(hash, images[i].hash, "%s: 0x%llx", images[i].path, (unsigned long long)hash);
+        cr_assert_eq(hash, images[i].hash, "%s: 0x%llx", images[i].path, (unsigned long long)hash);
     }
 }
