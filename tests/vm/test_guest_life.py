@@ -5,6 +5,8 @@ test_debian.py has what needs the guest's own drivers.
 """
 
 import contextlib
+import os
+import signal
 
 import pytest
 from steps import (
@@ -117,6 +119,21 @@ def test_a_clean_exit_finishes_the_save(lives, how):
     lives.restores_to(digest)
 
 
+def test_sigterm_while_a_save_waits_for_a_restore(lives, tmp_path):
+    with lives.new().boot() as source:
+        source.save(lives.image)
+    options = {"daemon": lives.daemon.socket, "daemon-timeout-ms": FOREVER_MS, **HELD_RESTORE}
+    vm = lives.new(**options).restore(lives.image, run=False)
+    (worker,) = lives.daemon.workers()
+    os.kill(worker, signal.SIGSTOP)
+    with pytest.raises(TimeoutError):
+        vm.qmp.execute("halite-save", {"uri": f"file:{tmp_path / 'again'}"}, timeout=0.3)
+    vm.process.terminate()
+
+    assert vm.wait_exit() == 0
+    assert list(tmp_path.iterdir()) == [lives.image]
+
+
 def test_quit_during_a_restore_lets_go_of_the_image(lives):
     with lives.restore() as vm:
         assert lives.daemon.workers()
@@ -153,12 +170,6 @@ def test_live_migration_cuts_a_trace_short(lives):
     assert vm.query()["save"]["status"] == "completed"
 
 
-def snapshot_in_background(vm, stream):
-    """QEMU's own background snapshot needs a userfaultfd on the same memory."""
-    vm.set_capabilities("background-snapshot")
-    vm.migrate(stream)
-
-
 @pytest.fixture(scope="session")
 def write_protection(halite_qemu):
     with VM(Config(halite=None)) as vm:
@@ -168,23 +179,32 @@ def write_protection(halite_qemu):
             pytest.skip(f"needs background-snapshot: {error}")
 
 
-def test_background_snapshot(write_protection, lives, during, tmp_path):
-    stream = tmp_path / "stream"
+def test_background_snapshot_cannot_be_switched_on(write_protection, during):
+    """It needs a userfaultfd of its own on the same memory."""
     with during() as vm:
-        try:
-            snapshot_in_background(vm, stream)
-        except QmpError as refusal:
-            print(refusal)
-            assert "Halite" in str(refusal) or "not compatible with guest memory" in str(refusal)
-            stream.unlink(missing_ok=True)
+        with pytest.raises(QmpError, match="not compatible with guest memory"):
+            vm.set_capabilities("background-snapshot")
         runs_on(vm)
-    if not stream.exists():
-        vm.qmp("halite-trace", trace_ms=0)
-        vm.wait_save()
-        snapshot_in_background(vm, stream)
-    assert is_stock_stream(stream)
+
+
+def test_background_snapshot_that_is_on_already(write_protection, lives, tmp_path):
+    source = lives.new().boot()
+    source.set_capabilities("background-snapshot")
+    with HeldSave(source, lives.image) as save:
+        with pytest.raises(QmpError, match="Halite save is under way"):
+            source.migrate(tmp_path / "stream", "file")
+        save.finish()
+    runs_on(source)
+
+    vm = lives.new(**HELD_RESTORE).start("-incoming", "defer")
+    vm.set_capabilities("background-snapshot")
+    vm.load(lives.image)
+    vm.wait_status("running")
+    assert vm.query()["restore"]["status"] == "active"
+    vm.migrate(tmp_path / "stream", "file")
+    assert is_stock_stream(tmp_path / "stream")
     runs_on(vm)
-    runs_on(lives.new().restore(stream))
+    runs_on(lives.new().restore(tmp_path / "stream"))
 
 
 def test_savevm_and_loadvm(make_vm, halited, tmp_path):
