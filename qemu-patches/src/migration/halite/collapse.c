@@ -11,10 +11,6 @@
 #include "qemu/main-loop.h"
 #include "plugin.h"
 
-#ifdef CONFIG_MALLOC_TRIM
-#include <malloc.h>
-#endif
-
 static struct {
     HaliteGuest *guest;         /* NULL while there is no thread */
     uint64_t *spared;
@@ -36,10 +32,6 @@ static void *halite_collapse_thread(void *opaque)
     struct halite_ram ram = halite_guest_ram(collapse.guest);
 
     halite_ram_collapse(&ram, collapse.spared, &collapse.stop);
-#ifdef CONFIG_MALLOC_TRIM
-    /* Else malloc keeps the freed buffers, in an arena for each thread */
-    malloc_trim(0);
-#endif
     collapse.done = true;
     aio_bh_schedule_oneshot(qemu_get_aio_context(), halite_collapse_done_bh,
                             NULL);
