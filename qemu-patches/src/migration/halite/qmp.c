@@ -200,7 +200,10 @@ static void coroutine_fn halite_job_run(HaliteJob *job, Error **errp)
     while (!(whole = halite_lazy_finish(errp)) && !exiting) {
         qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, HALITE_POLL_US * SCALE_US);
     }
-    if (whole >= 0) {
+    if (whole >= 0 && exiting) {
+        /* monitor_cleanup() would sleep through a wake-up from the BH */
+        error_setg(errp, "QEMU is exiting");
+    } else if (whole >= 0) {
         /* Stopping the guest is not for coroutines */
         job->co = qemu_coroutine_self();
         aio_bh_schedule_oneshot(iohandler_get_aio_context(),
