@@ -68,7 +68,7 @@ def checkpoints(halite_qemu, tmp_path_factory):
     plugged = dataclasses.replace(config, args=MACHINE + DIMM)
     busy, idle = (Checkpoint(plugged, directory / n, directory / f"{n}.qcow2") for n in "bi")
     with DebianVM(config) as vm:
-        plug_dimm(vm.boot())
+        plug_dimm(vm.boot(timeout=600))
         vm.guest.run(MAKE_WITNESS)
         vm.guest.start_pgbench("--client=2")
         vm.checkpoint(busy.image, busy.disk, trace_ms=500)
