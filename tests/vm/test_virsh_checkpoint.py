@@ -241,6 +241,17 @@ def test_restore_keeps_the_running_guest_if_the_checkpoint_is_unusable(virt, wit
     domain.guest.check()
 
 
+def test_commit_beneath_the_frozen_disk_ends_the_checkpoint(with_disk, refused):
+    domain = with_disk()
+    path, base = domain.directory / "checkpoint", domain.disk()
+    checkpoint(domain, path)
+    checkpoint(domain, path, "--force")
+    write_disk(domain, 2)
+    domain.virsh("blockcommit", "vda", "--base", base, "--active", "--pivot", "--wait")
+    refused("restore", "--force", path, says=f"{base} has been written")
+    assert (domain.disk(inactive=True), read_disk(domain)) == (base, 2)
+
+
 def check_file_system(domain):
     """Run e2fsck on the disk as the host sees it, once the guest has made it consistent."""
     domain.guest.run("fsfreeze --freeze /")

@@ -21,6 +21,21 @@ static char *stamp_of(const char *path)
                : g_strdup("device");
 }
 
+/* A commit into any file beneath a frozen disk changes that disk too. */
+static void stamp_backing_files(xmlNode *entry, xmlNode *element)
+{
+    g_autoptr(GPtrArray) files = xml_find_all(element, ".//backingStore/source/@file");
+
+    for (guint i = 0; i < files->len; i++) {
+        g_autofree char *path = xml_text(files->pdata[i], ".");
+        g_autofree char *stamp = stamp_of(path);
+
+        if (stamp) {
+            xml_add(entry, "backing", "file", path, "stamp", stamp, NULL);
+        }
+    }
+}
+
 char *cookie_format(xmlDoc *live, const GPtrArray *disks)
 {
     g_autoptr(xmlDoc) doc = xmlNewDoc(NULL);
@@ -39,9 +54,10 @@ char *cookie_format(xmlDoc *live, const GPtrArray *disks)
         const struct disk *disk = disks->pdata[i];
         g_autofree char *capacity = g_strdup_printf("%" PRIu64, disk->capacity_bytes);
         g_autofree char *stamp = stamp_of(disk->path);
+        xmlNode *entry = xml_add(checkpoint, "disk", "target", disk->target, "capacity", capacity,
+                                 "stamp", stamp, NULL);
 
-        xml_add(checkpoint, "disk", "target", disk->target, "capacity", capacity, "stamp", stamp,
-                NULL);
+        stamp_backing_files(entry, disk_element(live, disk->target));
     }
     return xml_format(doc);
 }
@@ -51,24 +67,39 @@ bool cookie_is_checkpoint(xmlDoc *cookie)
     return xml_find(cookie, CHECKPOINT);
 }
 
-static bool check_unchanged(const struct disk *disk, xmlNode *entry, bool trusted,
+static bool check_unchanged(const char *path, xmlNode *entry, bool trusted,
                             struct halite_error *err)
 {
     g_autofree char *then = xml_text(entry, "@stamp");
-    g_autofree char *now = stamp_of(disk->path);
+    g_autofree char *now = stamp_of(path);
 
     if (!now) {
-        return halite_fail(err, HALITE_IO, "cannot reach the checkpoint's disk %s: %s; %s",
-                           disk->path, g_strerror(errno),
+        return halite_fail(err, HALITE_IO, "cannot reach the checkpoint's disk %s: %s; %s", path,
+                           g_strerror(errno),
                            errno == EACCES ? "use sudo"
                                            : "put it back, or give its new place with "
-                                             "'virsh save-image-edit'");
+                                             "'virsh save-image-edit' and use --trust-disks");
     }
     return trusted || g_strcmp0(then, now) == 0 ||
            halite_fail(err, HALITE_CORRUPT,
                        "%s has been written since the checkpoint, and no longer matches its "
                        "memory; if it was only copied, use --trust-disks",
-                       disk->path);
+                       path);
+}
+
+/* These are known by their old paths, so trusting the disks must also allow that they moved. */
+static bool check_backing_files(xmlNode *entry, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) files = xml_find_all(entry, "halite:backing[@file]");
+
+    for (guint i = 0; i < files->len; i++) {
+        g_autofree char *path = xml_text(files->pdata[i], "@file");
+
+        if (!check_unchanged(path, files->pdata[i], false, err)) {
+            return false;
+        }
+    }
+    return true;
 }
 
 static bool add_disk(GPtrArray *disks, xmlNode *entry, xmlDoc *domain, bool trusted,
@@ -92,7 +123,8 @@ static bool add_disk(GPtrArray *disks, xmlNode *entry, xmlDoc *domain, bool trus
                            "with 'virsh save-image-edit'",
                            target);
     }
-    return check_unchanged(disk, entry, trusted, err);
+    return check_unchanged(disk->path, entry, trusted, err) &&
+           (trusted || check_backing_files(entry, err));
 }
 
 GPtrArray *cookie_disks(xmlDoc *cookie, xmlDoc *domain, bool trusted, struct halite_error *err)
