@@ -70,8 +70,8 @@ void halite_cutter_free(struct halite_cutter *cutter)
 {
     if (cutter) {
         halite_coder_free(cutter->coder);
-        free(cutter->plain);
-        free(cutter->stored);
+        halite_free_pages(cutter->plain, HALITE_MAX_BLOCK_PAGES);
+        halite_free_pages(cutter->stored, HALITE_MAX_BLOCK_PAGES);
         free(cutter);
     }
 }

@@ -158,7 +158,7 @@ void halite_unpacker_free(struct halite_unpacker *unpacker)
 {
     if (unpacker) {
         halite_coder_free(unpacker->coder);
-        free(unpacker->buffer);
+        halite_free_pages(unpacker->buffer, HALITE_MAX_BLOCK_PAGES);
         free(unpacker);
     }
 }

@@ -5,6 +5,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <sys/eventfd.h>
+#include <sys/mman.h>
 #include <time.h>
 
 void *halite_alloc(size_t count, size_t size, struct halite_error *err)
@@ -24,12 +25,21 @@ uint64_t *halite_bitmap_new(uint64_t bit_count, struct halite_error *err)
 
 uint8_t *halite_alloc_pages(size_t count, struct halite_error *err)
 {
-    uint8_t *memory = aligned_alloc(4 * KIB, count * 4 * KIB);
+    void *pages =
+        mmap(NULL, count * 4 * KIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
-    if (!memory) {
-        halite_error_set_errno(err, ENOMEM, "cannot allocate %zu pages", count);
+    if (pages == MAP_FAILED) {
+        halite_error_set_errno(err, errno, "cannot allocate %zu pages", count);
+        return NULL;
     }
-    return memory;
+    return pages;
+}
+
+void halite_free_pages(uint8_t *pages, size_t count)
+{
+    if (pages) {
+        munmap(pages, count * 4 * KIB);
+    }
 }
 
 bool halite_grow(void *slot, size_t *capacity, size_t count, size_t size, struct halite_error *err)

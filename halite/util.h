@@ -77,8 +77,12 @@ static inline void bit_clear(uint64_t *bits, uint64_t at)
 void *halite_alloc(size_t count, size_t size, struct halite_error *err);
 uint64_t *halite_bitmap_new(uint64_t bit_count, struct halite_error *err);
 
-/* Page-aligned and not cleared, so resident only once used. Also released with free(). */
+/*
+ * Scratch pages, resident only once used. They bypass malloc(), which on freeing something this
+ * large would start to hoard memory for the rest of the process's life.
+ */
 uint8_t *halite_alloc_pages(size_t count, struct halite_error *err);
+void halite_free_pages(uint8_t *pages, size_t count);
 
 /* Makes room for `count` elements in the array that `slot` points to. New ones are undefined. */
 bool halite_grow(void *slot, size_t *capacity, size_t count, size_t size, struct halite_error *err);
