@@ -80,9 +80,10 @@ def test_start_waits_out_failing_reads(new_vm, properties, specimen, disk, image
     assert_runs_on(vm)
 
 
-def test_opening_waits_out_failing_reads(new_vm, engine, specimen, disk, image_on_disk):
-    size = specimen.path.stat().st_size
-    disk.inject("read", "fail", range(size - 1, size))
+@pytest.mark.parametrize("where", ["magic", "trailer"])
+def test_opening_waits_out_failing_reads(new_vm, engine, where, specimen, disk, image_on_disk):
+    offset = 0 if where == "magic" else specimen.path.stat().st_size - 1
+    disk.inject("read", "fail", range(offset, offset + 1))
     vm = new_vm(**engine, retry_ms=FOREVER_MS)
     outlast(disk, 5, lambda: vm.restore(image_on_disk))
     assert_runs_on(vm)

@@ -62,6 +62,21 @@ static int halite_incoming_file(QEMUFile *f)
     return file && !fstat(file->fd, &st) && S_ISREG(st.st_mode) ? file->fd : -1;
 }
 
+/* A read that failed would make an image pass for a stock stream. */
+static ssize_t halite_peek_file(int fd, uint8_t *buffer, size_t size)
+{
+    const struct halite_error failure = { .code = HALITE_IO };
+    Halite *h = halite_get(NULL);
+    uint64_t since_us = 0;
+    ssize_t length;
+
+    do {
+        length = pread(fd, buffer, size, lseek(fd, 0, SEEK_CUR));
+    } while (length < 0 && errno != EBADF && h &&
+             halite_read_should_retry(&failure, h->retry_ms, &since_us));
+    return length;
+}
+
 bool coroutine_fn halite_incoming_is_image(QEMUFile *f)
 {
     uint8_t buffer[HALITE_MAGIC_BYTES], *magic = buffer;
@@ -69,7 +84,7 @@ bool coroutine_fn halite_incoming_is_image(QEMUFile *f)
     ssize_t length;
 
     if (fd >= 0) {
-        length = pread(fd, buffer, sizeof(buffer), lseek(fd, 0, SEEK_CUR));
+        length = halite_peek_file(fd, buffer, sizeof(buffer));
     } else {
         length = qemu_peek_buffer(f, &magic, sizeof(buffer), 0);
     }
