@@ -35,6 +35,12 @@ MISHAPS = {
     "worker-thawed-late": ("freeze supervisor, freeze worker, await takeover, thaw worker", "qemu"),
 }
 
+# The supervisor has no part in a restore's phases, so CI tries its mishaps in only one of them.
+PHASE_MISHAPS = [
+    pytest.param(name, marks=[pytest.mark.slow] if name.startswith("supervisor") else [])
+    for name in MISHAPS
+]
+
 
 class Scene:
     """A restore through halited, and the things that can be done to the daemon meanwhile."""
@@ -112,7 +118,7 @@ def test_mishap_among_faults(scene, mishap, accel, specimen, tmp_path, assert_ho
     scene.assert_later_save_is_correct(tmp_path / "later", assert_holds)
 
 
-@pytest.mark.parametrize("mishap", MISHAPS)
+@pytest.mark.parametrize("mishap", PHASE_MISHAPS)
 def test_mishap_while_recording(scene, mishap, specimen, tmp_path, assert_holds):
     trace = tmp_path / "trace"
     vm = scene.begin(specimen.path, mishap, record_ms=FOREVER_MS, trace_file=trace)
@@ -122,7 +128,7 @@ def test_mishap_while_recording(scene, mishap, specimen, tmp_path, assert_holds)
     assert trace.read_text().count("pc.ram") >= WORKING_PAGES // 2
 
 
-@pytest.mark.parametrize("mishap", MISHAPS)
+@pytest.mark.parametrize("mishap", PHASE_MISHAPS)
 def test_mishap_during_background_fill(
     scene, mishap, specimen, disk, image_on_disk, rng, tmp_path, assert_holds
 ):

@@ -37,9 +37,14 @@ def outlast(disk, hits, action):
 
 
 @pytest.mark.parametrize(
-    "properties",
-    [{}, {"x_io_uring": False}, {"restore": "eager"}, {"verify": True}],
-    ids=["io_uring", "pread", "eager", "verify"],
+    ("engine", "properties"),
+    [
+        *((engine, {"x_io_uring": on}) for engine in ("qemu", "daemon") for on in (True, False)),
+        ("qemu", {"restore": "eager"}),
+        ("qemu", {"verify": True}),
+    ],
+    ids=str,
+    indirect=["engine"],
 )
 def test_short_reads(new_vm, engine, properties, disk, image_on_disk):
     disk.inject("read", "short")
