@@ -70,9 +70,14 @@ static const struct signature *identify(const struct head *head, struct halite_e
         }
         return signature;
     }
-    halite_error_set(err, HALITE_FOREIGN, "%s",
-                     head->length ? "not a Halite image, QEMU stream or libvirt save file"
-                                  : "there is no saved guest in it: it is empty or cut short");
+    /* A whole magic number would have matched above. */
+    if (memcmp(head->bytes, HALITE_MAGIC, MIN(head->length, HALITE_MAGIC_BYTES)) == 0) {
+        halite_error_set(err, HALITE_CORRUPT,
+                         "there is no saved guest in it: it is empty or cut short");
+    } else {
+        halite_error_set(err, HALITE_FOREIGN,
+                         "not a Halite image, QEMU stream or libvirt save file");
+    }
     return NULL;
 }
 
