@@ -315,8 +315,11 @@ def check_self_training(domain, work):
     assert trace_length(virt, trained) > 0
     assert "access" in virt.halite("inspect", trained)
     virt.halite("convert", "--order", "physical", trained, physical)
+    disks_then = {disk: disk.read_bytes() for disk in domain.directory.glob("*.qcow2")}
 
     def blocks_needed(path):
+        for disk, contents in disks_then.items():
+            disk.write_bytes(contents)
         xml = virt.virsh("save-image-dumpxml", path).replace(",record-ms=60000", "")
         held = path.with_suffix(".xml")
         held.write_text(with_properties(xml, "x-fill=off,x-readahead=off,record-ms=0"))
@@ -343,6 +346,4 @@ def test_plain_saves_of_debian_train_themselves(debian_domain):
         debian_domain.guest.sql("select count(*) from pgbench_accounts where aid < 20000")
 
     work()
-    # Both measured restores start from one disk, which therefore must not change.
-    debian_domain.guest.run("sync; fsfreeze --freeze /")
     check_self_training(debian_domain, work)
