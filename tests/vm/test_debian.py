@@ -199,6 +199,7 @@ def test_hot_unplug_and_plug(during):
         vm.guest.run(CHECK_WITNESS)
 
 
+@pytest.mark.slow
 def test_the_balloon_frees_memory_again_afterwards(idle, tmp_path):
     with idle.restored() as vm:
         vm.save(tmp_path / "image")
@@ -240,6 +241,7 @@ def test_reboot(during):
         vm.guest.run(f"[ ! -e /run/witness ] && {MAKE_WITNESS}")
 
 
+@pytest.mark.slow
 def test_uptime_leaves_out_the_time_spent_saved(idle):
     def uptime_s(vm):
         return float(vm.guest.run("cat /proc/uptime").split()[0])

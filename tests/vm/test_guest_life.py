@@ -66,9 +66,9 @@ class Lives:
 
 
 @pytest.fixture
-def lives(make_vm, halited, accel, tmp_path):
+def lives(make_vm, halited, tmp_path):
     room = ["-m", "slots=2,maxmem=1G", "-smp", "2,maxcpus=3"]
-    return Lives(make_vm, halited, tmp_path / "image", accel=accel, args=room)
+    return Lives(make_vm, halited, tmp_path / "image", args=room)
 
 
 @pytest.fixture(params=["save", "restore"])
