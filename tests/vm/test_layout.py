@@ -179,8 +179,10 @@ def test_a_fault_installs_its_whole_block_and_no_other(
     assert len(faulted) == 2
     assert len(expected - before) > 32
     host.wait_for(lambda: expected <= usage.resident_pages(copy), "the rest of both blocks")
-    early = [b for b in blocks if before & {page["address"] for page in b["pages"]}]
-    expected |= {page["address"] for block in early for page in block["pages"]}
+    # The guest also touches its own tables, and the last of those share a block with filled pages.
+    mixed = [block for block in blocks if len(block["owners"]) < len(block["pages"])]
+    expected |= before | {page["address"] for block in mixed for page in block["pages"]}
+    assert len(expected) < len(owners) / 10
     assert usage.resident_pages(copy) & owners.keys() <= expected
 
 
