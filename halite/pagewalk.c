@@ -70,6 +70,7 @@ struct walk {
 
     struct root root;
     bool is_announced;
+    uint64_t virtual_end; /* Of the previous mapping. */
     struct linear_run run, direct_map;
 
     /* The root that maps the most of the kernel, and a copy of its table. */
@@ -229,6 +230,12 @@ static bool visit_mapping(struct walk *walk, uint64_t virtual, uint64_t physical
     }
     if (walk->pass == PASS_KERNEL && walk->direct_map.bytes && offset == walk->direct_map.offset) {
         return true;
+    }
+    bool after_gap = walk->is_announced && virtual - walk->virtual_end >= 2 * MIB;
+
+    walk->virtual_end = virtual + bytes;
+    if (after_gap && walk->visitor->gap && !walk->visitor->gap(walk->visitor->opaque, err)) {
+        return false;
     }
     return report_span(walk, physical, physical + bytes, err);
 }

@@ -25,6 +25,8 @@ struct halite_walk_visitor {
     /* The next page of that space. A page is reported once in a whole walk. */
     bool (*page)(void *opaque, uint32_t page, struct halite_error *err);
     void *opaque;
+    /* Optional. The next pages of that space lie 2 MiB or more beyond the last. */
+    bool (*gap)(void *opaque, struct halite_error *err);
 };
 
 /* Fails only if memory cannot be read or allocated, or the visitor fails. */

@@ -4,14 +4,13 @@
 #include "halite/pagewalk.h"
 #include "halite/util.h"
 
-/* A touch this many memory blocks from any vCPU's last one is taken to be another vCPU's. */
-#define NEARBY_BLOCKS 64u
-
-/* A stretch of `sequence` with one origin. */
+/* A stretch of `sequence` with one origin and, in an address space, no large gap. */
 struct span {
     struct halite_origin origin;
     struct halite_space space;
-    size_t end;
+    size_t start, end;
+    uint32_t cpu; /* Whose touches it is taken to get, once it has had one. */
+    bool is_touched;
 };
 
 struct halite_plan {
@@ -24,9 +23,8 @@ struct halite_plan {
     struct span *spans;
     size_t span_count, span_capacity;
 
-    /* Positions in `sequence` plus 1, or 0: of each memory block, and of each vCPU's last touch. */
-    uint32_t *ranks;
-    uint32_t *cpu_ranks;
+    uint32_t *ranks;     /* By memory block: its position in `sequence` plus 1, or 0. */
+    uint64_t *cpu_loads; /* By vCPU: the length of its spans. */
 
     size_t next, next_span;
 };
@@ -39,7 +37,9 @@ static bool add_span(struct halite_plan *plan, enum halite_origin_kind kind,
                      err)) {
         return false;
     }
-    plan->spans[plan->span_count++] = (struct span){ { kind, space.root }, space, plan->length };
+    plan->spans[plan->span_count++] = (struct span){
+        .origin = { kind, space.root }, .space = space, .start = plan->length, .end = plan->length
+    };
     return true;
 }
 
@@ -58,6 +58,14 @@ static bool visit_space(void *opaque, struct halite_space space, struct halite_e
     enum halite_origin_kind kind = space.is_kernel ? HALITE_ORIGIN_KERNEL : HALITE_ORIGIN_USER;
 
     return add_span(opaque, kind, space, err);
+}
+
+static bool visit_gap(void *opaque, struct halite_error *err)
+{
+    struct halite_plan *plan = opaque;
+    const struct span *last = &plan->spans[plan->span_count - 1];
+
+    return last->start == last->end || add_span(plan, last->origin.kind, last->space, err);
 }
 
 static bool visit_page(void *opaque, uint32_t page, struct halite_error *err)
@@ -96,7 +104,7 @@ struct halite_plan *halite_plan_new(const struct halite_machine *machine,
                                     uint32_t memory_block_pages, struct halite_error *err)
 {
     AUTO(halite_plan) *plan = halite_alloc(1, sizeof(*plan), err);
-    struct halite_walk_visitor visitor = { visit_space, visit_page, plan };
+    struct halite_walk_visitor visitor = { visit_space, visit_page, plan, visit_gap };
 
     if (!plan) {
         return NULL;
@@ -105,7 +113,7 @@ struct halite_plan *halite_plan_new(const struct halite_machine *machine,
     plan->memory_block_pages = memory_block_pages;
     plan->memory_block_count = DIV_UP(machine->page_count, memory_block_pages);
     if (!(plan->ranks = halite_alloc(plan->memory_block_count, sizeof(*plan->ranks), err)) ||
-        !(plan->cpu_ranks = halite_alloc(machine->cpu_count, sizeof(*plan->cpu_ranks), err))) {
+        !(plan->cpu_loads = halite_alloc(machine->cpu_count, sizeof(*plan->cpu_loads), err))) {
         return NULL;
     }
     bool good = order == HALITE_ORDER_PHYSICAL ||
@@ -121,7 +129,7 @@ void halite_plan_free(struct halite_plan *plan)
         free(plan->sequence);
         free(plan->spans);
         free(plan->ranks);
-        free(plan->cpu_ranks);
+        free(plan->cpu_loads);
         free(plan);
     }
 }
@@ -146,7 +154,7 @@ bool halite_plan_next(struct halite_plan *plan, uint32_t *page, struct halite_or
     return true;
 }
 
-static const struct span *span_of(const struct halite_plan *plan, uint32_t rank)
+static struct span *span_of(const struct halite_plan *plan, uint32_t rank)
 {
     size_t low = 0;
 
@@ -162,18 +170,14 @@ static const struct span *span_of(const struct halite_plan *plan, uint32_t rank)
     return &plan->spans[low];
 }
 
-static uint32_t guess_cpu(const struct halite_plan *plan, uint32_t rank)
+static uint32_t least_loaded_cpu(const struct halite_plan *plan, struct halite_space space)
 {
-    struct halite_space space = span_of(plan, rank)->space;
-    uint32_t best = HALITE_UNKNOWN_CPU, best_distance = UINT32_MAX;
+    uint32_t best = HALITE_UNKNOWN_CPU;
 
-    for (uint32_t cpu = 0; !space.is_kernel && cpu < plan->machine->cpu_count; cpu++) {
-        uint32_t last = plan->cpu_ranks[cpu];
-        uint32_t distance = last ? MAX(last, rank) - MIN(last, rank) : NEARBY_BLOCKS;
-
-        if (distance < best_distance && halite_space_is_live(space, &plan->machine->cpus[cpu])) {
+    for (uint32_t cpu = 0; cpu < plan->machine->cpu_count; cpu++) {
+        if (halite_space_is_live(space, &plan->machine->cpus[cpu]) &&
+            (best == HALITE_UNKNOWN_CPU || plan->cpu_loads[cpu] < plan->cpu_loads[best])) {
             best = cpu;
-            best_distance = distance;
         }
     }
     return best;
@@ -182,13 +186,19 @@ static uint32_t guess_cpu(const struct halite_plan *plan, uint32_t rank)
 uint32_t halite_plan_attribute(struct halite_plan *plan, struct halite_touch touch)
 {
     uint32_t rank = plan->ranks[touch.page / plan->memory_block_pages];
-    uint32_t cpu = touch.cpu;
+    bool is_known = touch.cpu < plan->machine->cpu_count;
 
-    if (cpu >= plan->machine->cpu_count) {
-        cpu = rank ? guess_cpu(plan, rank) : HALITE_UNKNOWN_CPU;
+    if (!rank) {
+        return is_known ? touch.cpu : HALITE_UNKNOWN_CPU;
     }
-    if (rank && cpu != HALITE_UNKNOWN_CPU) {
-        plan->cpu_ranks[cpu] = rank;
+    struct span *span = span_of(plan, rank);
+
+    if (!span->is_touched) {
+        span->is_touched = true;
+        span->cpu = is_known ? touch.cpu : least_loaded_cpu(plan, span->space);
+        if (span->cpu != HALITE_UNKNOWN_CPU) {
+            plan->cpu_loads[span->cpu] += span->end - span->start;
+        }
     }
-    return cpu;
+    return is_known ? touch.cpu : span->cpu;
 }

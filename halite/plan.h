@@ -16,8 +16,8 @@ bool halite_plan_next(struct halite_plan *plan, uint32_t *page, struct halite_or
 
 /*
  * The vCPU to credit with a touch, or HALITE_UNKNOWN_CPU. Under KVM most faults come from kernel
- * workers, which name no vCPU. Then it is the one that runs in the page's address space; among
- * several, the one whose last touch was nearest in virtual order.
+ * workers, which name no vCPU. Then it is the one that runs in the page's address space.
+ * Several that share a space are each given separate regions of it, as threads tend to have.
  */
 uint32_t halite_plan_attribute(struct halite_plan *plan, struct halite_touch touch);
 

@@ -86,7 +86,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     struct halite_memory memory = { .page = read_page,
                                     .populated = guest->populated,
                                     .opaque = guest };
-    struct halite_walk_visitor visitor = { visit_space, visit_page, guest };
+    struct halite_walk_visitor visitor = { visit_space, visit_page, guest, NULL };
 
     require(halite_pagewalk(machine, &memory, &visitor, &err));
     return 0;

@@ -139,7 +139,7 @@ static bool walk(void)
 {
     uint64_t seen[RAM_PAGES / 64] = { 0 };
     struct halite_memory memory = { .page = read_page, .populated = guest.populated };
-    struct halite_walk_visitor visitor = { note_space, note_page, seen };
+    struct halite_walk_visitor visitor = { note_space, note_page, seen, NULL };
 
     return halite_pagewalk(guest.machine, &memory, &visitor, &err);
 }
