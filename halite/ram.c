@@ -18,6 +18,7 @@
 #define PAGEMAP_EXCLUSIVE (UINT64_C(1) << 56)
 #define PAGEMAP_BATCH 4096u
 #define COLLAPSE_ATTEMPTS 3
+#define COLLAPSE_PACE_US UINT64_C(10000) /* For each huge page: 200 MiB/s. */
 
 uint8_t *halite_ram_address(const struct halite_ram *ram, uint32_t page)
 {
@@ -175,25 +176,70 @@ static void collapse(uint8_t *host)
     }
 }
 
+struct collapser {
+    const struct halite_ram *ram;
+    const uint64_t *spared;
+    const atomic_bool *stop;
+    int pagemap;
+    atomic_uint next_chunk, collapsed_count; /* They hand out work, and publish nothing. */
+};
+
+/* Returns whether there was a chunk left. */
+static bool collapse_next(struct collapser *self)
+{
+    uint32_t chunk = self->next_chunk++;
+    uint64_t page = (uint64_t)chunk * HALITE_HUGE_PAGES;
+
+    if (*self->stop || page >= self->ram->machine->page_count) {
+        return false;
+    }
+    const struct halite_ram_block *block = halite_machine_block_of(self->ram->machine, page);
+    uint8_t *host = halite_ram_address(self->ram, page);
+
+    if (self->ram->mappings[block - self->ram->machine->blocks].anonymous &&
+        page + HALITE_HUGE_PAGES <= block->first_page + block->page_count &&
+        !(self->spared && bit_test(self->spared, chunk)) && worth_collapsing(self->pagemap, host)) {
+        collapse(host);
+        self->collapsed_count++;
+    }
+    return true;
+}
+
+static void *collapse_when_idle(void *opaque)
+{
+    struct collapser *self = opaque;
+
+    halite_thread_demote();
+    while (collapse_next(self)) {
+    }
+    return NULL;
+}
+
+/* Copying all RAM again is dear, so it takes idle time; this thread only keeps up a minimum pace.
+ */
 void halite_ram_collapse(const struct halite_ram *ram, const uint64_t *spared,
                          const atomic_bool *stop)
 {
     AUTO_CLOSE int pagemap = huge_pages_allowed() ? open_pagemap() : -1;
+    struct collapser self = { .ram = ram, .spared = spared, .stop = stop, .pagemap = pagemap };
+    uint64_t started_us = halite_now_us();
+    struct halite_error ignored;
+    pthread_t helper;
 
-    for (size_t i = 0; pagemap >= 0 && i < ram->machine->block_count; i++) {
-        const struct halite_mapping *mapping = &ram->mappings[i];
-        size_t bytes = ram->machine->blocks[i].page_count * HALITE_PAGE_BYTES;
-        size_t at = -(uintptr_t)mapping->host % HALITE_HUGE_BYTES;
+    if (pagemap < 0) {
+        return;
+    }
+    bool has_helper =
+        halite_thread_start(&helper, "halite-collapse", collapse_when_idle, &self, &ignored);
 
-        for (; mapping->anonymous && at + HALITE_HUGE_BYTES <= bytes && !*stop;
-             at += HALITE_HUGE_BYTES) {
-            size_t chunk =
-                ram->machine->blocks[i].first_page / HALITE_HUGE_PAGES + at / HALITE_HUGE_BYTES;
-
-            if (!(spared && bit_test(spared, chunk)) &&
-                worth_collapsing(pagemap, mapping->host + at)) {
-                collapse(mapping->host + at);
-            }
+    while (!*stop && self.next_chunk < DIV_UP(ram->machine->page_count, HALITE_HUGE_PAGES)) {
+        if (self.collapsed_count * COLLAPSE_PACE_US < halite_now_us() - started_us) {
+            collapse_next(&self);
+        } else {
+            usleep(COLLAPSE_PACE_US);
         }
+    }
+    if (has_helper) {
+        pthread_join(helper, NULL);
     }
 }

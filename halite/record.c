@@ -36,7 +36,7 @@ void halite_preamble_encode(const struct halite_preamble *preamble,
                             uint8_t raw[static HALITE_PREAMBLE_BYTES])
 {
     memset(raw, 0, HALITE_PREAMBLE_BYTES);
-    memcpy(raw, HALITE_MAGIC, HALITE_MAGIC_BYTES);
+    store_le64(raw, load_le64((const uint8_t *)HALITE_MAGIC));
     store_le32(raw + PREAMBLE_AT_VERSION, preamble->version);
     store_le32(raw + PREAMBLE_AT_OPTIONAL, preamble->optional_features);
     memcpy(raw + PREAMBLE_AT_ID, preamble->id, HALITE_IMAGE_ID_BYTES);

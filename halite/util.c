@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <time.h>
 
 void *halite_alloc(size_t count, size_t size, struct halite_error *err)
@@ -94,6 +95,12 @@ bool halite_thread_start(pthread_t *thread, const char *name, void *(*run)(void 
     }
     pthread_setname_np(*thread, name);
     return true;
+}
+
+void halite_thread_demote(void)
+{
+    /* Not SCHED_IDLE: a thread that starves while it holds a lock can stall faults for a second. */
+    setpriority(PRIO_PROCESS, 0, 19);
 }
 
 int halite_event_new(struct halite_error *err)

@@ -97,6 +97,9 @@ unsigned halite_cpu_count(void);
 bool halite_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *opaque,
                          struct halite_error *err);
 
+/* Gives the calling thread the lowest priority, if that is allowed. */
+void halite_thread_demote(void);
+
 /* A non-blocking eventfd, or -1; and its use as a doorbell. */
 int halite_event_new(struct halite_error *err);
 void halite_event_signal(int fd);

@@ -107,7 +107,8 @@ struct halite_engine {
     unsigned submitted;
     struct fetch *retries;
     uint32_t next_hot, next_cold;
-    uint64_t last_cold_us, last_promotion_us;
+    uint64_t started_us, last_cold_us;
+    uint64_t own_urgent_us, others_urgent_us;
     uint64_t demand_latency_us; /* A moving average. */
 
     /* Under the lock. */

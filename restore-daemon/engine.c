@@ -130,6 +130,7 @@ struct halite_engine *halite_engine_start(const struct halite_engine_job *job,
     }
     engine->job = *job;
     engine->options = *options;
+    engine->started_us = engine->last_cold_us = halite_now_us();
     engine->machine = halite_reader_machine(job->reader);
     engine->info = halite_reader_info(job->reader);
     engine->sink = (struct halite_page_sink){ put_pages, engine };

@@ -13,6 +13,15 @@
 #include "halite/reader.h"
 #include "restore-daemon/source.h"
 
+/*
+ * What engines that read from one disk tell each other, so that one guest's fill yields to another
+ * guest's faults. Both are times by halite_now_us(). They publish nothing, and are not trusted.
+ */
+struct halite_disk_share {
+    _Atomic uint64_t urgent_us; /* When an engine last waited for faulted or traced blocks. */
+    _Atomic uint64_t cold_us;   /* When one last read cold blocks while yielding to another. */
+};
+
 struct halite_engine_options {
     bool fill;      /* Read what no fault asks for. Hurrying turns it on. */
     bool readahead; /* Read a faulting block's neighbours where requests are dear. */
@@ -21,6 +30,7 @@ struct halite_engine_options {
     uint32_t retry_ms;
     /* Optional: lowers the calling thread's priority. Cold memory is then filled at that one. */
     void (*demote)(void);
+    struct halite_disk_share *share; /* Optional. */
 };
 
 /* Everything is borrowed until the engine is freed. */

@@ -17,6 +17,11 @@
 #define BUFFER_BYTES (32 * MIB)
 /* Fill yields to faults, but for no longer than this at a time. */
 #define COLD_PATIENCE_US 50000
+/* For this long after another guest needed the disk, all engines together fill only at a trickle.
+ */
+#define SHARE_QUIET_US 500000
+#define SHARE_TRICKLE_US 100000
+#define SHARE_PATIENCE_US 2000000
 /* A fault's read takes in as much as a modest disk would transfer while the fault waits anyway. */
 #define READAHEAD_BYTES_PER_US 100u
 #define RETRY_MAX_WAIT_US 500000
@@ -144,6 +149,37 @@ static bool seek_locked(const struct halite_engine *engine, uint32_t *cursor, bo
     return false;
 }
 
+static void update_share(struct halite_engine *engine)
+{
+    struct halite_disk_share *share = engine->options.share;
+    uint64_t urgent_us = share ? share->urgent_us : 0;
+
+    if (urgent_us != engine->own_urgent_us) {
+        engine->others_urgent_us = urgent_us;
+    }
+    if (share && (engine->in_flight[FETCH_DEMAND] || engine->in_flight[FETCH_HOT])) {
+        share->urgent_us = engine->own_urgent_us = halite_now_us();
+    }
+}
+
+static bool cold_must_wait(struct halite_engine *engine, uint64_t now_us)
+{
+    struct halite_disk_share *share = engine->options.share;
+    uint64_t waited_us = now_us - engine->last_cold_us;
+
+    if (engine->in_flight[FETCH_DEMAND] && waited_us < COLD_PATIENCE_US) {
+        return true;
+    }
+    if (!share || now_us - engine->others_urgent_us >= SHARE_QUIET_US) {
+        return false;
+    }
+    if (now_us - share->cold_us < SHARE_TRICKLE_US && waited_us < SHARE_PATIENCE_US) {
+        return true;
+    }
+    share->cold_us = now_us;
+    return false;
+}
+
 static struct fetch *next_stream_locked(struct halite_engine *engine, bool *timed)
 {
     unsigned streaming = engine->in_flight[FETCH_HOT] + engine->in_flight[FETCH_COLD];
@@ -157,8 +193,7 @@ static struct fetch *next_stream_locked(struct halite_engine *engine, bool *time
     }
     uint64_t now_us = halite_now_us();
 
-    if (polite && engine->in_flight[FETCH_DEMAND] &&
-        now_us - engine->last_cold_us < COLD_PATIENCE_US) {
+    if (polite && cold_must_wait(engine, now_us)) {
         *timed = true;
         return NULL;
     }
@@ -176,6 +211,7 @@ bool halite_fetch_advance(struct halite_engine *engine)
 {
     bool timed = engine->retries;
 
+    update_share(engine);
     for (struct fetch **link = &engine->retries; *link;) {
         struct fetch *fetch = *link;
 

@@ -5,8 +5,9 @@
  */
 #include "restore-daemon/engine-state.h"
 
-/* However busy the host, this often one cold block is installed at normal priority. */
-#define PROMOTION_US 10000
+/* However busy the host, the fill keeps up this pace, at normal priority if it has to. */
+#define MIN_PAGES_PER_MS 48u /* About 190 MiB/s. */
+#define PROMOTION_BLOCKS 16u
 
 DEFINE_AUTO(halite_block)
 DEFINE_AUTO(halite_unpacker)
@@ -49,18 +50,27 @@ void halite_pool_claim_locked(struct halite_engine *engine, uint32_t block)
 
 bool halite_pool_promote(struct halite_engine *engine)
 {
-    uint64_t now_us = halite_now_us();
+    uint64_t due = (halite_now_us() - engine->started_us) / 1000 * MIN_PAGES_PER_MS;
+    const struct queue *background = &engine->queues[QUEUE_BACKGROUND];
 
     pthread_mutex_lock(&engine->lock);
-    uint32_t block = engine->queues[QUEUE_BACKGROUND].head;
+    /* Only while the foreground has nothing, so that what was promoted before has been counted. */
+    uint64_t pages = engine->queues[QUEUE_FOREGROUND].head == HALITE_NO_BLOCK
+                         ? engine->status.stats.installed_pages
+                         : due;
 
-    if (block != HALITE_NO_BLOCK && now_us - engine->last_promotion_us >= PROMOTION_US) {
-        engine->last_promotion_us = now_us;
+    for (unsigned i = 0; i < PROMOTION_BLOCKS && pages < due && background->head != HALITE_NO_BLOCK;
+         i++) {
+        uint32_t block = background->head;
+
+        pages += engine->info->blocks[block].page_count;
         halite_pool_claim_locked(engine, block);
         halite_pool_add_locked(engine, block, QUEUE_FOREGROUND, false);
     }
+    bool has_work = background->head != HALITE_NO_BLOCK;
+
     pthread_mutex_unlock(&engine->lock);
-    return block != HALITE_NO_BLOCK;
+    return has_work;
 }
 
 static uint32_t wait_for_block_locked(struct halite_engine *engine, enum queue_id id)

@@ -90,7 +90,8 @@ static bool resolve(const struct arguments *arguments, struct supervisor_options
 {
     const char *group_name = arguments->group ? arguments->group : geteuid() == 0 ? "kvm" : NULL;
     const struct group *group = group_name ? getgrnam(group_name) : NULL;
-    const struct passwd *user = getpwnam(arguments->user);
+    const char *user_name = arguments->user ? arguments->user : "nobody";
+    const struct passwd *user = getpwnam(user_name);
 
     if (arguments->group && !group) {
         return halite_fail(err, HALITE_INVALID, "there is no group '%s'; name QEMU's with --group",
@@ -99,7 +100,7 @@ static bool resolve(const struct arguments *arguments, struct supervisor_options
     if (!user || user->pw_uid == 0) {
         return halite_fail(err, HALITE_INVALID,
                            "'%s' is not a user without privileges; name one with --user",
-                           arguments->user);
+                           user_name);
     }
     *options = (struct supervisor_options){
         .group = group ? group->gr_gid : NO_GROUP,
@@ -130,7 +131,7 @@ static bool run(const struct arguments *arguments, struct halite_error *err)
 
 int main(int argc, char **argv)
 {
-    struct arguments arguments = { HALITE_DEFAULT_SOCKET, NULL, "nobody", DEFAULT_MAX_WORKERS };
+    struct arguments arguments = { HALITE_DEFAULT_SOCKET, NULL, NULL, DEFAULT_MAX_WORKERS };
     struct halite_error err;
     int status = parse(argc, argv, &arguments);
 

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <poll.h>
 #include <signal.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/time.h>
@@ -37,6 +38,7 @@ struct supervisor {
     struct pollfd *fds;
     struct child *children;
     unsigned child_count;
+    struct worker_commons *commons;
 };
 
 static void ignore_signal(int number)
@@ -85,7 +87,7 @@ static _Noreturn void become_worker(const struct supervisor *self, int socket)
     }
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
-    worker_run(WORKER_SOCKET, self->options->worker_identity);
+    worker_run(WORKER_SOCKET, self->options->worker_identity, self->commons);
 }
 
 static void accept_client(struct supervisor *self)
@@ -178,10 +180,12 @@ bool supervisor_run(int listener, const struct supervisor_options *options,
         halite_alloc(POLL_CHILDREN + options->max_workers, sizeof(*fds), err);
     AUTO_FREE struct child *children = halite_alloc(options->max_workers, sizeof(*children), err);
     AUTO_CLOSE int signals = open_signals();
-    struct supervisor self = { options, fds, children, 0 };
+    struct worker_commons *commons =
+        mmap(NULL, sizeof(*commons), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    struct supervisor self = { options, fds, children, 0, commons };
     struct signalfd_siginfo signal = { .ssi_signo = SIGCHLD };
 
-    if (!fds || !children || signals < 0) {
+    if (!fds || !children || signals < 0 || commons == MAP_FAILED) {
         return halite_fail_errno(err, errno, "cannot start");
     }
     raise_fd_limit();

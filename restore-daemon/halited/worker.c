@@ -12,7 +12,6 @@
 #include <poll.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
@@ -26,10 +25,10 @@
 #define HELLO_TIMEOUT_MS 2000
 #define CLIENT_TIMEOUT_MS 10000
 #define HEARTBEAT_MS 20
-#define FILL_NICENESS 19
 
 struct worker {
     int socket, image_fd, uffd;
+    struct worker_commons *commons;
     struct halite_message start;
     struct halite_source *source;
     struct halite_reader *reader;
@@ -146,12 +145,6 @@ static bool receive_start(struct worker *worker, struct halite_error *err)
     return true;
 }
 
-static void demote(void)
-{
-    /* On Linux this is the calling thread. */
-    setpriority(PRIO_PROCESS, 0, FILL_NICENESS);
-}
-
 static bool start_engine(struct worker *worker, struct halite_error *err)
 {
     const struct halite_message *start = &worker->start;
@@ -160,9 +153,14 @@ static bool start_engine(struct worker *worker, struct halite_error *err)
         .readahead = start->flags & HALITE_START_READAHEAD,
         .throttle = start->flags & HALITE_START_THROTTLE,
         .record = start->flags & HALITE_START_RECORD,
-        .demote = demote,
+        .demote = halite_thread_demote,
     };
+    struct stat status;
 
+    if (fstat(worker->image_fd, &status) == 0) {
+        options.share =
+            &worker->commons->disks[status.st_dev % ARRAY_COUNT(worker->commons->disks)];
+    }
     if (!(worker->source = halite_source_new(worker->image_fd, start->start.base,
                                              start->flags & HALITE_START_IO_URING, err)) ||
         !sandbox_seal(err) ||
@@ -285,9 +283,9 @@ static bool restore(struct worker *worker, struct halite_error *err)
     return send_status(worker, true, err);
 }
 
-void worker_run(int socket, struct identity identity)
+void worker_run(int socket, struct identity identity, struct worker_commons *commons)
 {
-    struct worker worker = { .socket = socket, .image_fd = -1, .uffd = -1 };
+    struct worker worker = { .socket = socket, .image_fd = -1, .uffd = -1, .commons = commons };
     struct halite_error err;
     bool good = receive_hello(&worker, &err) && send_welcome(&worker, identity, &err) &&
                 (worker.image_fd < 0 || restore(&worker, &err));

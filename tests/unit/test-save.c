@@ -209,6 +209,7 @@ Test(save, populates_nothing)
     AUTO_CLOSE int uffd = need_uffd();
     AUTO_CLOSE int fd = new_file();
     AUTO(guest) *guest = guest_new(3, (uint32_t[]){ 4096, 0 });
+    static atomic_bool never;
     uint64_t populated[4096 / 64] = { 0 }, expected[4096 / 64] = { 0 };
 
     madvise(guest->mappings[0].host, 4096 * HALITE_PAGE_BYTES, MADV_NOHUGEPAGE);
@@ -219,7 +220,7 @@ Test(save, populates_nothing)
     cr_assert_ok(finish(save));
     AUTO_FREE uint64_t *sparse = halite_save_sparse_chunks(save);
 
-    halite_ram_collapse(&guest->ram, sparse, &(atomic_bool){ false });
+    halite_ram_collapse(&guest->ram, sparse, &never);
     halite_ram_find_populated(&guest->ram, populated);
     cr_assert_arr_eq(populated, expected, sizeof(expected));
 }
