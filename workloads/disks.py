@@ -93,10 +93,8 @@ def _remove_cgroup(cgroup: Path) -> None:
 
 
 @contextlib.contextmanager
-def slow_disk(
-    profile: Profile, size_mib: int = 1024, backing: Path | None = None
-) -> Iterator[SlowDisk]:
-    """Mount a slow disk, and remove all of it afterwards, except a `backing` file if given."""
+def slow_disk(profile: Profile, size_mib: int = 1024) -> Iterator[SlowDisk]:
+    """Mount a slow disk, and remove all of it afterwards."""
     root = _cgroup_root()
     if missing() or not root:
         raise RuntimeError(f"a slow disk needs {missing()}")
@@ -105,11 +103,10 @@ def slow_disk(
         # In the cache, because /tmp may be in memory.
         scratch = Path(tempfile.mkdtemp(prefix="halite-disk-", dir=host.CACHE))
         undo.callback(shutil.rmtree, scratch)
-        backing = backing or scratch / "backing"
-        if not backing.exists():
-            eager = "lazy_itable_init=0,lazy_journal_init=0"
-            options = ["-q", "-t", "ext4", "-b", "4096", "-T", "largefile", "-m", "0", "-E", eager]
-            host.run("mke2fs", *options, backing, f"{size_mib}M")
+        backing = scratch / "backing"
+        eager = "lazy_itable_init=0,lazy_journal_init=0"
+        options = ["-q", "-t", "ext4", "-b", "4096", "-T", "largefile", "-m", "0", "-E", eager]
+        host.run("mke2fs", *options, backing, f"{size_mib}M")
         device = Path(host.run("losetup", "--find", "--show", "--direct-io=on", backing).strip())
         undo.callback(host.run, "losetup", "--detach", device)
         disk = SlowDisk(Path(tempfile.mkdtemp(prefix="halite-disk-")), device, root / scratch.name)

@@ -88,9 +88,6 @@ class Domain:
     def status(self) -> Any:
         return json.loads(self.halite("status", "--json"))["domains"][0]
 
-    def wait_restored(self) -> None:
-        host.wait_for(lambda: self.status()["restore"]["status"] == "completed", "the restore")
-
     def remove(self) -> None:
         self.libvirtd.run("virsh", "destroy", self.name, check=False)
         everything = ("--managed-save", "--snapshots-metadata", "--nvram")

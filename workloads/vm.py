@@ -67,11 +67,11 @@ def option_list(head: str, properties: Options) -> str:
     return ",".join([head, *(f"{k.replace('_', '-')}={text(v)}" for k, v in properties.items())])
 
 
-def numa_args(*node_mib: int, backend: str = "memory-backend-ram") -> list[str]:
+def numa_args(*node_mib: int) -> list[str]:
     """Arguments that give each NUMA node a RAM block of its own."""
     args = []
     for node, mib in enumerate(node_mib):
-        args += ["-object", f"{backend},id=node{node},size={mib}M"]
+        args += ["-object", f"memory-backend-ram,id=node{node},size={mib}M"]
         args += ["-numa", f"node,nodeid={node},memdev=node{node}"]
     return args
 
