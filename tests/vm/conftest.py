@@ -3,6 +3,7 @@
 
 import contextlib
 import dataclasses
+import os
 import resource
 import subprocess
 
@@ -97,6 +98,12 @@ def resource_caps():
         resource.setrlimit(resource.RLIMIT_STACK, (host.MIB,) * 2)
 
     return apply
+
+
+@pytest.fixture
+def root():
+    if os.geteuid():
+        pytest.skip("needs root")
 
 
 @pytest.fixture

@@ -35,12 +35,6 @@ def image(tmp_path):
     return tmp_path / "image"
 
 
-@pytest.fixture
-def root():
-    if os.geteuid():
-        pytest.skip("needs root")
-
-
 @pytest.mark.parametrize(
     ("kind", "reason"),
     [

@@ -24,12 +24,6 @@ def rng(request):
 
 
 @pytest.fixture
-def root():
-    if os.geteuid():
-        pytest.skip("needs root")
-
-
-@pytest.fixture
 def tmp_path(tmp_path):
     """Removed at once, since these tests write many images."""
     yield tmp_path
@@ -121,6 +115,12 @@ def disk(make_vm):
         pytest.skip(f"needs {problem}")
     with faulty_disk.FaultyDisk() as mounted:
         yield mounted.mount()
+
+
+@pytest.fixture
+def image(specimen, tmp_path):
+    """A copy of the specimen, which the test may change."""
+    return shutil.copy(specimen.path, tmp_path / "image")
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ import json
 import os
 import pwd
 import re
-import shutil
 import socket
 import struct
 from pathlib import Path
@@ -42,11 +41,6 @@ def unharmed_guest(new_vm, specimen, halited):
 def bystander(new_vm, specimen, halited):
     with unharmed_guest(new_vm, specimen, halited) as vm:
         yield vm
-
-
-@pytest.fixture
-def image(specimen, tmp_path):
-    return shutil.copy(specimen.path, tmp_path / "image")
 
 
 @pytest.fixture

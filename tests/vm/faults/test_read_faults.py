@@ -2,7 +2,6 @@
 """A restore outlasts storage that falters, and gives the guest nothing in place of what is lost."""
 
 import os
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -162,11 +161,6 @@ CHANGES = {
     "migrated-onto": migrate_onto,
     "saved-onto": lambda vm, image: vm.save(image),
 }
-
-
-@pytest.fixture
-def image(specimen, tmp_path):
-    return shutil.copy(specimen.path, tmp_path / "image")
 
 
 @pytest.mark.parametrize("change", CHANGES)
