@@ -2,15 +2,15 @@
 """halite convert, on what real QEMU and libvirt write and read."""
 
 import contextlib
-import json
 import re
 import shutil
 import socket
 import threading
 
 import pytest
+from steps import inspect
 
-from workloads import host, libvirtd, synthetic
+from workloads import host, synthetic
 from workloads.domains import SyntheticDomain
 from workloads.qmp import QmpError
 from workloads.vm import numa_args
@@ -159,9 +159,7 @@ def test_the_image_is_in_the_guests_virtual_order(stock, halite, tmp_path, versi
     save(vm, "stopped", tmp_path / "stream")
     halite("convert", "--memory-block-size=4k", tmp_path / "stream", tmp_path / "image")
 
-    blocks = json.loads(halite("inspect", "--json", "--blocks", tmp_path / "image").stdout)[
-        "blocks"
-    ]
+    blocks = inspect(halite, tmp_path / "image", "--blocks")["blocks"]
     stored = [page["address"] for block in blocks for page in block["pages"]]
     assert [layout[address] for address in stored if address in layout] == sorted(layout.values())
 
@@ -180,8 +178,8 @@ def test_repacking_by_one_restore_cuts_what_another_reads(stock, make_vm, halite
     halite("convert", "--trace", tmp_path / "first", image, repacked)
 
     def blocks_read(path):
-        report = halite("inspect", "--json", "--trace", tmp_path / "second", path).stdout
-        return json.loads(report)["trace_costs"][0]["block_count"]
+        report = inspect(halite, path, "--trace", tmp_path / "second")
+        return report["trace_costs"][0]["block_count"]
 
     assert blocks_read(repacked) <= 0.6 * blocks_read(image)
     make_vm(**workload).restore(repacked).guest.check()
@@ -244,11 +242,9 @@ def test_migrations_over_sockets_are_refused_by_name(
 
 
 @pytest.fixture(scope="module")
-def domain(halite_qemu, stock_qemu):
+def domain(make_libvirtd, stock_qemu):
     """A domain on the distribution's QEMU, under a libvirtd of its own."""
-    if problem := libvirtd.missing():
-        pytest.skip(f"needs {problem}")
-    with libvirtd.Libvirtd(halite_qemu.parent) as daemon:
+    with make_libvirtd() as daemon:
         workload = synthetic.Workload(fill_mib=4, idle=True)
         emulator = f"<emulator>{stock_qemu}</emulator>"
         yield SyntheticDomain(daemon).define("tcg", workload, memory_mib=32, devices=emulator)

@@ -11,7 +11,7 @@ import os
 from pathlib import Path
 
 import pytest
-from steps import SMALL, falls_back, restores_to, runs_on
+from steps import HELD_RESTORE, SMALL, falls_back, restores_to, runs_on
 
 from workloads import host, usage
 from workloads.held_save import HeldSave
@@ -113,7 +113,7 @@ def survives(squeeze, make_vm, accel, image):
         assert save.finish()["mode"] == "lazy"
     runs_on(source)
 
-    copy = make_vm(accel=accel, halite={"x-fill": False, "record-ms": 0}, **IDLE)
+    copy = make_vm(accel=accel, halite=HELD_RESTORE, **IDLE)
     copy.restore(image, run=False).read_memory(0, 24 * host.MIB)
     squeeze(copy)
     assert copy.query()["restore"]["status"] == "active"

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
-"""Fixtures for the test_virsh_*.py modules, which each get a libvirtd of their own."""
+"""Fixtures for the tests under libvirt. Each module gets a libvirtd of its own."""
 
 import contextlib
 import os
