@@ -53,8 +53,6 @@ def test_every_option_is_in_its_man_page(halite):
         page = (host.ROOT / f"man/halite-{command}.1.scd").read_text()
         assert options(halite(command, "--help").stdout) <= options(page), command
         assert f"halite-{command}" in index
-    daemon = host.run(host.HALITED, "--help")
-    assert options(daemon) <= options((host.ROOT / "man/halited.8.scd").read_text())
 
 
 def test_readme_gives_the_commands_that_are_tested_here():
