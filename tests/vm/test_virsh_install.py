@@ -87,6 +87,8 @@ def test_completion(virt, new_domain):
 def system(make_libvirtd):
     """A namespace with no Halite in it, whose system directories are throwaway."""
     with libvirtd.Libvirtd(scratch=SYSTEM) as virt:
+        # AppArmor's policy is the host's. Without securityfs, halite-setup cannot replace it.
+        virt.run("umount", "--lazy", "/sys/kernel/security", check=False)
         yield virt
 
 
