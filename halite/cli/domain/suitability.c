@@ -36,8 +36,7 @@ static const struct obstacle not_built[] = {
 };
 
 static const struct obstacle not_lazy[] = {
-    { "/domain/devices/memory[@model = 'virtio-mem']",
-      "virtio-mem, so it is saved in QEMU's format", "use DIMMs instead" },
+    { "/domain/devices/memory[@model = 'virtio-mem']", "virtio-mem", "use DIMMs instead" },
     { "/domain/memoryBacking/hugepages", "hugetlb memory",
       "remove <hugepages>; transparent huge pages work" },
     { "/domain/memoryBacking/locked", "locked memory", "remove <locked/>" },
