@@ -11,10 +11,12 @@ halite-setup - connect an installed Halite to systemd and AppArmor
 
 # DESCRIPTION
 
-Enables and starts *halited.socket*. Where libvirt has AppArmor profiles, it adds
-one line to each of _/etc/apparmor.d/local/abstractions/libvirt-qemu_ and
-_/etc/apparmor.d/local/usr.sbin.libvirtd_ to include Halite's rules, and reloads
-libvirtd's profile. Domains get the rules when they next start.
+Enables and starts *halited.socket*, creating the group _kvm_ if there is none.
+Where libvirt has AppArmor profiles, it adds
+one line to each of _/etc/apparmor.d/local/abstractions/libvirt-qemu_,
+_/etc/apparmor.d/local/usr.sbin.libvirtd_ and
+_/etc/apparmor.d/local/usr.sbin.virtqemud_ to include Halite's rules, and reloads
+the daemons' profiles. Domains get the rules when they next start.
 
 The package and _scripts/install_ run it. Run it again after installing libvirt
 or AppArmor. It needs root.

@@ -27,14 +27,15 @@ systemd; *halited.socket* starts it on demand.
 # OPTIONS
 
 *--socket* _PATH_
-	Where to listen. The default is _/run/halite/halited.sock_.
+	Where to listen, unless systemd passes a socket. The default is _/run/halite/halited.sock_.
 
 *--group* _GROUP_
 	The group of the socket, whose mode is 0660. Only root, the daemon's own user
-	and members of this group are served. The default is _kvm_, if it exists.
+	and members of this group are served. The default is _kvm_, if it exists and
+	*halited* runs as root.
 
 *--user* _USER_
-	The user that workers run as. The default is _nobody_.
+	The user that workers run as, if *halited* runs as root. The default is _nobody_.
 
 *--max-workers* _N_
 	How many guests to serve at once. The default is 256.

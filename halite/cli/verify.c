@@ -102,8 +102,8 @@ const struct command verify_command = {
     .summary = "check every byte of an image",
     .help = "Usage: halite verify [OPTIONS] IMAGE...\n"
             "\n"
-            "Check every byte of a Halite image, and name each damaged block. IMAGE may be a\n"
-            "libvirt save file, or - for standard input. Exits with 0 if all are intact.\n"
+            "Check every byte of a Halite image, and name up to 20 damaged blocks. IMAGE may\n"
+            "be a libvirt save file, or - for standard input. Exits with 0 if all are intact.\n"
             "\n"
             "  -q, --quiet  say nothing of intact images\n"
             "  -h, --help   show this help\n"
