@@ -23,8 +23,9 @@ _halite_value() {
     *:--codec) _halite_offer "$word" < <(printf '%s\n' auto lz4 zlib zstd none) ;;
     enable:--restore) _halite_offer "$word" < <(printf '%s\n' auto lazy eager) ;;
     convert:--to) _halite_offer "$word" < <(printf '%s\n' halite qemu raw) ;;
+    convert:--order) _halite_offer "$word" < <(printf '%s\n' access virtual physical random) ;;
     *:--overlay-dir) compopt -o dirnames 2>/dev/null ;;
-    *:--*-ms | *:--*-size | *:--level) ;;
+    *:--*-ms | *:--*-size | *:--level | *:--address) ;;
     *) _halite_files ;;
     esac
 }

@@ -78,6 +78,7 @@ def test_completion(virt, new_domain):
     assert complete("halite checkpoint --t") == ["--trace-ms"]
     assert complete("halite inspect --j") == ["--json"]
     assert complete("halite convert --to ") == ["halite", "qemu", "raw"]
+    assert complete("halite convert --order v") == ["virtual"]
     assert complete("halite enable --codec z") == ["zlib", "zstd"]
     assert complete("halite enable --codec lz4 -c qemu:///system w") == [r"web\ \$\(x\)"]
     assert complete("halite save w") == []
