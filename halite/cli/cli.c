@@ -54,8 +54,11 @@ int finish_options(const struct command *command, int option, char **argv)
     if (option == ':') {
         return report_misuse(command, "%s needs a value", argv[optind - 1]);
     }
-    if (strncmp(argv[optind - 1], "--", 2) != 0) {
+    /* Within a word of several letters, optind has not moved past that word yet. */
+    const char *last = argv[optind - 1];
+
+    if (strncmp(last, "--", 2) != 0 || (optopt && !strchr(last, '='))) {
         return report_misuse(command, "unknown option -%c", optopt);
     }
-    return report_misuse(command, "unknown option %s", argv[optind - 1]);
+    return report_misuse(command, "unknown option %s", last);
 }

@@ -255,7 +255,8 @@ def test_progress_shows_only_on_a_terminal(halite, stream, tmp_path):
         ("--to raw --update-xml a b", "no XML"),
         ("--order random --trace t a b", "--order access"),
         ("a b --trace", "needs a value"),
-        ("--fast a b", "unknown option"),
+        ("--fast a b", "unknown option --fast"),
+        ("--force -update-xml a b", "unknown option -u"),
     ],
 )
 def test_misuse(halite, arguments, words):
