@@ -7,6 +7,7 @@ cli_sources += files(
   'doctor.c',
   'enable.c',
   'interrupt.c',
+  'json-members.c',
   'monitor.c',
   'options.c',
   'relay.c',

@@ -3,11 +3,8 @@
 #ifndef HALITE_DOMAIN_MONITOR_H
 #define HALITE_DOMAIN_MONITOR_H
 
-#include <json.h>
-
+#include "halite/cli/domain/json-members.h"
 #include "halite/cli/domain/virt.h"
-
-G_DEFINE_AUTOPTR_CLEANUP_FUNC(json_object, json_object_put)
 
 /* Fails, with the remedy, unless the domain is running or paused in Halite's QEMU. */
 bool monitor_require_halite(virDomain *domain, struct halite_error *err);
@@ -29,16 +26,5 @@ void monitor_cancel_save(virDomain *domain);
 
 /* Traces the guest, and returns the figures once that is over. */
 json_object *monitor_trace(virDomain *domain, uint32_t trace_ms, struct halite_error *err);
-
-/* An object with one member, which it consumes. */
-json_object *json_pair(const char *key, json_object *value);
-/* Members of an object: "", 0 or false if they are absent. */
-const char *json_text(json_object *object, const char *key);
-uint64_t json_count(json_object *object, const char *key);
-bool json_flag(json_object *object, const char *key);
-bool json_is(json_object *object, const char *key, const char *text);
-double json_mib(json_object *object, const char *key);
-
-void json_print(json_object *object);
 
 #endif
