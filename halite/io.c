@@ -50,18 +50,27 @@ static bool fail_cut(struct halite_error *err)
                        "the file is cut short; use a complete copy, or save the guest again");
 }
 
+bool halite_input_read_up_to(const struct halite_input *input, void *buffer, size_t length,
+                             size_t *done, struct halite_error *err)
+{
+    for (*done = 0; *done < length;) {
+        ssize_t count = input->read(input->opaque, (uint8_t *)buffer + *done, length - *done, err);
+
+        if (count <= 0) {
+            return count == 0;
+        }
+        *done += (size_t)count;
+    }
+    return true;
+}
+
 bool halite_input_read(const struct halite_input *input, void *buffer, size_t length,
                        struct halite_error *err)
 {
-    for (size_t done = 0; done < length;) {
-        ssize_t count = input->read(input->opaque, (uint8_t *)buffer + done, length - done, err);
+    size_t done;
 
-        if (count <= 0) {
-            return count < 0 ? false : fail_cut(err);
-        }
-        done += (size_t)count;
-    }
-    return true;
+    return halite_input_read_up_to(input, buffer, length, &done, err) &&
+           (done == length || fail_cut(err));
 }
 
 bool halite_read_at(int fd, void *buffer, size_t length, uint64_t offset, struct halite_error *err)

@@ -19,6 +19,10 @@ struct halite_input {
 /* Reads from the position of *fd, which must outlive the result. */
 struct halite_input halite_input_from_fd(int *fd);
 
+/* Stops early only at the end of the input, and says how much it read. */
+bool halite_input_read_up_to(const struct halite_input *input, void *buffer, size_t length,
+                             size_t *done, struct halite_error *err);
+
 /* These two report a premature end as HALITE_CORRUPT. */
 bool halite_input_read(const struct halite_input *input, void *buffer, size_t length,
                        struct halite_error *err);

@@ -86,13 +86,10 @@ static bool read_checked(struct halite_loader *loader, enum halite_record_type t
 static bool read_preamble(struct halite_loader *loader, struct halite_error *err)
 {
     uint8_t raw[HALITE_PREAMBLE_BYTES];
-    size_t length = 0;
+    size_t length;
 
-    for (ssize_t count = 1; count && length < sizeof(raw); length += (size_t)count) {
-        count = loader->input.read(loader->input.opaque, raw + length, sizeof(raw) - length, err);
-        if (count < 0) {
-            return false;
-        }
+    if (!halite_input_read_up_to(&loader->input, raw, sizeof(raw), &length, err)) {
+        return false;
     }
     loader->bytes = length;
     return halite_preamble_decode(raw, length, &loader->preamble, err);

@@ -84,16 +84,8 @@ static const struct signature *identify(const struct head *head, struct halite_e
 static bool read_head(int fd, struct head *head, struct halite_error *err)
 {
     struct halite_input input = halite_input_from_fd(&fd);
-    ssize_t count = 1;
 
-    for (head->length = 0; head->length < sizeof(head->bytes) && count; head->length += count) {
-        count = input.read(input.opaque, head->bytes + head->length,
-                           sizeof(head->bytes) - head->length, err);
-        if (count < 0) {
-            return false;
-        }
-    }
-    return true;
+    return halite_input_read_up_to(&input, head->bytes, sizeof(head->bytes), &head->length, err);
 }
 
 static bool is_known(const struct head *head, struct halite_error *err)
