@@ -25,10 +25,11 @@ struct halite_loader {
     /* Guards the input, and is held while reading it. */
     pthread_mutex_t lock;
     struct halite_record next; /* Its header has been read, and its payload has not. */
+    uint64_t bytes;            /* Read so far. */
     bool broken;
 
     /* Statistics; they publish nothing. */
-    _Atomic uint64_t bytes, block_bytes, block_count, page_count;
+    _Atomic uint64_t block_bytes, block_count, page_count;
 };
 DEFINE_AUTO(halite_loader)
 DEFINE_AUTO(halite_block)
@@ -210,7 +211,6 @@ bool halite_loader_run(struct halite_loader *loader, const struct halite_page_si
 struct halite_load_stats halite_loader_stats(struct halite_loader *loader)
 {
     return (struct halite_load_stats){
-        .bytes = loader->bytes,
         .block_bytes = loader->block_bytes,
         .block_count = loader->block_count,
         .page_count = loader->page_count,

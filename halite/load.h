@@ -7,7 +7,6 @@
 #include "halite/reader.h"
 
 struct halite_load_stats {
-    uint64_t bytes; /* Of the image so far. */
     uint64_t block_bytes;
     uint64_t block_count;
     uint64_t page_count; /* Copies included. */

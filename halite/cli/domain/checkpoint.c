@@ -191,7 +191,7 @@ static bool capture_memory(struct checkpoint *c, struct halite_error *err)
     if (!(c->saving = monitor_run(c->domain, "halite-save", arguments, -1, err))) {
         return false;
     }
-    g_autoptr(json_object) save = monitor_query(c->domain, "save", err);
+    g_autoptr(json_object) save = monitor_query_save(c->domain, err);
 
     if (!save || json_is(save, "mode", "lazy")) {
         return save;

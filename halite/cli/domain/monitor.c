@@ -70,13 +70,13 @@ bool monitor_run(virDomain *domain, const char *command, json_object *arguments,
     return result;
 }
 
-json_object *monitor_query(virDomain *domain, const char *part, struct halite_error *err)
+json_object *monitor_query_save(virDomain *domain, struct halite_error *err)
 {
     g_autoptr(json_object) info = monitor_call(domain, "query-halite", NULL, -1, err);
-    json_object *value = json_object_object_get(info, part);
+    json_object *value = json_object_object_get(info, "save");
 
     if (info && !value) {
-        halite_error_set(err, HALITE_UNSUPPORTED, "query-halite says nothing of the %s", part);
+        halite_error_set(err, HALITE_UNSUPPORTED, "query-halite says nothing of the save");
     }
     return json_object_get(value);
 }
@@ -86,7 +86,7 @@ void monitor_cancel_save(virDomain *domain)
     struct halite_error ignored;
 
     for (bool active = monitor_run(domain, "halite-cancel", NULL, -1, &ignored); active;) {
-        g_autoptr(json_object) save = monitor_query(domain, "save", &ignored);
+        g_autoptr(json_object) save = monitor_query_save(domain, &ignored);
 
         active = json_is(save, "status", "active");
         g_usleep(active ? POLL_US : 0);
@@ -96,7 +96,7 @@ void monitor_cancel_save(virDomain *domain)
 json_object *monitor_await_save(virDomain *domain, struct halite_error *err)
 {
     for (; interrupt_check(err); g_usleep(POLL_US)) {
-        g_autoptr(json_object) save = monitor_query(domain, "save", err);
+        g_autoptr(json_object) save = monitor_query_save(domain, err);
 
         if (!save || json_is(save, "status", "completed")) {
             return g_steal_pointer(&save);

@@ -16,8 +16,8 @@ json_object *monitor_call(virDomain *domain, const char *command, json_object *a
 bool monitor_run(virDomain *domain, const char *command, json_object *arguments, int fd,
                  struct halite_error *err);
 
-/* The "save" or "restore" part of query-halite. */
-json_object *monitor_query(virDomain *domain, const char *part, struct halite_error *err);
+/* The "save" part of query-halite. */
+json_object *monitor_query_save(virDomain *domain, struct halite_error *err);
 
 /* Waits for the save or trace under way and returns its figures. An interrupt cancels it. */
 json_object *monitor_await_save(virDomain *domain, struct halite_error *err);
