@@ -89,6 +89,11 @@ bool halite_read_at(int fd, void *buffer, size_t length, uint64_t offset, struct
     return true;
 }
 
+uint64_t halite_read_retry_wait_us(uint64_t failing_us)
+{
+    return MIN(failing_us / 2 + 1000, RETRY_MAX_WAIT_US);
+}
+
 bool halite_read_should_retry(const struct halite_error *err, uint32_t retry_ms, uint64_t *since_us)
 {
     uint64_t now_us = halite_now_us();
@@ -97,7 +102,7 @@ bool halite_read_should_retry(const struct halite_error *err, uint32_t retry_ms,
     if (err->code != HALITE_IO || now_us - *since_us >= retry_ms * UINT64_C(1000)) {
         return false;
     }
-    usleep(MIN((now_us - *since_us) / 2 + 1000, RETRY_MAX_WAIT_US));
+    usleep(halite_read_retry_wait_us(now_us - *since_us));
     return true;
 }
 

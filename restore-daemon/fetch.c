@@ -6,15 +6,18 @@
 #include <errno.h>
 #include <poll.h>
 
+#include "halite/io.h"
 #include "restore-daemon/engine-state.h"
 
 /* Large enough that a disk which manages 200 requests a second streams at its full rate. */
 #define STREAM_BYTES MIB
-#define HOT_DEPTH 4u
-#define COLD_DEPTH 2u
+/* Enough to keep a disk busy, and no more: a fault's read queues behind these. */
+#define STREAM_DEPTH 2u
 #define HURRY_DEPTH 8u
 /* Read and not yet installed. Faults may go past it. */
 #define BUFFER_BYTES (32 * MIB)
+/* With a trace, the guest has the disk and the processors to itself for its first answers. */
+#define HEAD_START_US 400000
 /* Fill yields to faults, but for no longer than this at a time. */
 #define COLD_PATIENCE_US 50000
 /* For this long after another guest needed the disk, all engines together fill only at a trickle.
@@ -24,7 +27,6 @@
 #define SHARE_PATIENCE_US 2000000
 /* A fault's read takes in as much as a modest disk would transfer while the fault waits anyway. */
 #define READAHEAD_BYTES_PER_US 100u
-#define RETRY_MAX_WAIT_US 500000
 
 const uint8_t *halite_fetch_record(const struct halite_engine *engine, const struct fetch *fetch,
                                    uint32_t block)
@@ -167,7 +169,8 @@ static bool cold_must_wait(struct halite_engine *engine, uint64_t now_us)
     struct halite_disk_share *share = engine->options.share;
     uint64_t waited_us = now_us - engine->last_cold_us;
 
-    if (engine->in_flight[FETCH_DEMAND] && waited_us < COLD_PATIENCE_US) {
+    if ((engine->info->trace_count && now_us - engine->started_us < HEAD_START_US) ||
+        (engine->in_flight[FETCH_DEMAND] && waited_us < COLD_PATIENCE_US)) {
         return true;
     }
     if (!share || now_us - engine->others_urgent_us >= SHARE_QUIET_US) {
@@ -185,7 +188,7 @@ static struct fetch *next_stream_locked(struct halite_engine *engine, bool *time
     unsigned streaming = engine->in_flight[FETCH_HOT] + engine->in_flight[FETCH_COLD];
     bool hot = seek_locked(engine, &engine->next_hot, true);
     bool polite = !hot && engine->options.throttle && !engine->hurried;
-    unsigned depth = engine->hurried ? HURRY_DEPTH : polite ? COLD_DEPTH : HOT_DEPTH;
+    unsigned depth = engine->hurried || !engine->options.throttle ? HURRY_DEPTH : STREAM_DEPTH;
 
     if ((!hot && !seek_locked(engine, &engine->next_cold, false)) || streaming >= depth ||
         engine->buffered_bytes >= BUFFER_BYTES || engine->submitted == HALITE_SOURCE_DEPTH) {
@@ -240,7 +243,7 @@ static void retry_later(struct halite_engine *engine, struct fetch *fetch, uint6
     uint64_t now_us = halite_now_us();
 
     fetch->failing_since_us = since_us;
-    fetch->retry_at_us = now_us + MIN((now_us - since_us) / 2 + 1000, RETRY_MAX_WAIT_US);
+    fetch->retry_at_us = now_us + halite_read_retry_wait_us(now_us - since_us);
     fetch->next_retry = engine->retries;
     engine->retries = fetch;
 }
