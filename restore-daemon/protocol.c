@@ -43,7 +43,8 @@ static size_t message_length(const struct halite_message *message)
     }
 }
 
-bool halite_message_check(struct halite_message *message, size_t length, struct halite_error *err)
+/* Checks a message of which `length` bytes arrived, and ends its text. */
+static bool check_message(struct halite_message *message, size_t length, struct halite_error *err)
 {
     /* So that the counts of a short message are not left over from another. */
     if (length < END_OF(status.touch_count)) {
@@ -147,7 +148,7 @@ bool halite_message_receive(int socket, struct halite_message *message, struct h
     if (!length) {
         return halite_fail(err, HALITE_CANCELLED, "the other side has gone");
     }
-    return halite_message_check(message, header.msg_flags & MSG_TRUNC ? 0 : (size_t)length, err);
+    return check_message(message, header.msg_flags & MSG_TRUNC ? 0 : (size_t)length, err);
 }
 
 bool halite_socket_address(const char *path, struct sockaddr_un *address, struct halite_error *err)

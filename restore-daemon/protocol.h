@@ -79,9 +79,6 @@ struct halite_fds {
 void halite_fds_clear(struct halite_fds *fds);
 #define HALITE_AUTO_FDS __attribute__((cleanup(halite_fds_clear))) struct halite_fds
 
-/* Checks a message of which `length` bytes arrived, and ends its text. */
-bool halite_message_check(struct halite_message *message, size_t length, struct halite_error *err);
-
 /* These two wait for at most `timeout_ms`, then fail with ETIMEDOUT. `fds` may be NULL. */
 bool halite_message_send(int socket, const struct halite_message *message,
                          const struct halite_fds *fds, int timeout_ms, struct halite_error *err);
