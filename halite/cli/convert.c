@@ -150,7 +150,11 @@ static bool convert(const struct request *request, struct halite_error *err)
     if (request->input_count > 1 && !replace_trace(guest, request, err)) {
         return false;
     }
-    if (request->update_xml && file->libvirt &&
+    if (request->update_xml && !file->libvirt) {
+        return halite_fail(err, HALITE_INVALID, "%s: not a libvirt save file; leave out --update-xml",
+                           input_name(input));
+    }
+    if (request->update_xml &&
         !saved_xml_update(file->libvirt, request->target == TO_HALITE, err)) {
         return halite_fail_prefix(err, "%s", input_name(input));
     }

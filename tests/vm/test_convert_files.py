@@ -224,6 +224,12 @@ def test_an_input_that_changes_meanwhile_is_noticed(stream):
     assert process.returncode == 1 and b"changed while" in complaint
 
 
+def test_bare_stream_has_no_xml_to_update(halite, stream, tmp_path):
+    done = halite("convert", "--update-xml", stream, tmp_path / "image", check=False)
+    assert done.returncode and "not a libvirt save file" in done.stderr
+    assert not (tmp_path / "image").exists()
+
+
 def test_progress_shows_only_on_a_terminal(halite, stream, tmp_path):
     assert not halite("convert", stream, tmp_path / "quiet").stderr
     ours, theirs = pty.openpty()
