@@ -49,8 +49,14 @@ static void print_save(json_object *save)
 {
     uint64_t total = json_count(save, "total-bytes");
 
-    say("  %s: %s, %s, %u%% in %.1f s, %.1f MiB traced%s, %.1f MiB written",
-        json_is(save, "kind", "trace") ? "trace" : "save", json_text(save, "status"),
+    if (json_is(save, "kind", "trace")) {
+        say("  trace: %s, %.1f MiB traced in %.1f s", json_text(save, "status"),
+            json_mib(save, "traced-bytes"), (double)json_count(save, "elapsed-ms") / 1000);
+        print_details(save);
+        return;
+    }
+    say("  save: %s, %s, %u%% in %.1f s, %.1f MiB traced%s, %.1f MiB written",
+        json_text(save, "status"),
         json_text(save, "mode"), percent(total - json_count(save, "remaining-bytes"), total),
         (double)json_count(save, "elapsed-ms") / 1000, json_mib(save, "traced-bytes"),
         json_flag(save, "tracing") ? " so far" : "", json_mib(save, "image-bytes"));
