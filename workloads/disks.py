@@ -63,6 +63,10 @@ class SlowDisk:
     cgroup: Path
 
     @property
+    def read_ahead_file(self) -> Path:
+        return Path("/sys/block", self.device.name, "queue/read_ahead_kb")
+
+    @property
     def prefix(self) -> list[str]:
         """Runs a command under the limits, as Config.prefix. Other processes have none."""
         # Moving one thread, where the kernel offers that, takes no global lock.
@@ -84,7 +88,7 @@ class SlowDisk:
                 control.write_text(f"{device} {rate}")
 
     def set_read_ahead(self, kib: int) -> None:
-        Path("/sys/block", self.device.name, "queue/read_ahead_kb").write_text(str(kib))
+        self.read_ahead_file.write_text(str(kib))
 
 
 def _remove_cgroup(cgroup: Path) -> None:
@@ -118,5 +122,6 @@ def slow_disk(profile: Profile, size_mib: int = 1024) -> Iterator[SlowDisk]:
         undo.callback(_remove_cgroup, disk.cgroup)
         undo.callback(disk.limit, NATIVE)
         disk.limit(profile)
+        undo.callback(disk.set_read_ahead, int(disk.read_ahead_file.read_text()))
         disk.set_read_ahead(USUAL_READ_AHEAD_KIB)
         yield disk

@@ -5,6 +5,7 @@ import fcntl
 import hashlib
 import os
 import shutil
+import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterable
@@ -49,6 +50,12 @@ def wait_for(
             raise TimeoutError(f"waited {timeout:g} s for {what}")
         time.sleep(interval)
     return value
+
+
+def unwind_on_signals() -> None:
+    """Unwinding is what removes machines, mounts, loop devices and cgroups."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
 
 
 def run(*command: str | Path) -> str:

@@ -309,6 +309,7 @@ class Soak:
 
 
 def run(accel: str, seed: int, cycles: int) -> Counter[str]:
+    host.unwind_on_signals()
     with Halited() as daemon, tempfile.TemporaryDirectory(prefix="halite-soak-") as directory:
         soak = Soak(accel, daemon, Path(directory))
         soak.run(seed, cycles)

@@ -25,6 +25,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    host.unwind_on_signals()
     config.addinivalue_line("markers", "slow: too long for CI; runs only with --slow")
 
 

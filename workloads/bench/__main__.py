@@ -2,7 +2,6 @@
 """The command line of scripts/bench."""
 
 import argparse
-import signal
 import sys
 import time
 from collections.abc import Callable, Collection
@@ -133,9 +132,7 @@ def main() -> int:
         for job in plan.jobs():
             print(*astuple(job))
         return 0
-    # Unwinding is what removes the machines, mounts, loop devices and cgroups.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
+    host.unwind_on_signals()
     if options.prepare:
         runner.prepare(plan, options.store.absolute())
         return 0
