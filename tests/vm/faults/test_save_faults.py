@@ -129,8 +129,10 @@ def test_disk_fills_up(
 
 
 @pytest.mark.parametrize("missing_bytes", [1, 32, 33, 1000])
-def test_room_runs_out_in_the_index(vm, missing_bytes, tmp_path, assert_refused):
+def test_room_runs_out_in_the_index(new_vm, missing_bytes, tmp_path, assert_refused):
     """A limit on file size is exact to the byte, and comes with a signal that must not kill."""
+    # With compression, the size depends on which thread takes which batch.
+    vm = new_vm(codec="none").boot()
     vm.stop()
     size = vm.save(tmp_path / "whole")["image-bytes"]
     resource.prlimit(vm.pid, resource.RLIMIT_FSIZE, (size - missing_bytes,) * 2)
