@@ -151,7 +151,8 @@ static bool convert(const struct request *request, struct halite_error *err)
         return false;
     }
     if (request->update_xml && !file->libvirt) {
-        return halite_fail(err, HALITE_INVALID, "%s: not a libvirt save file; leave out --update-xml",
+        return halite_fail(err, HALITE_INVALID,
+                           "%s: not a libvirt save file; leave out --update-xml",
                            input_name(input));
     }
     if (request->update_xml &&

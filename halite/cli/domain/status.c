@@ -56,8 +56,8 @@ static void print_save(json_object *save)
         return;
     }
     say("  save: %s, %s, %u%% in %.1f s, %.1f MiB traced%s, %.1f MiB written",
-        json_text(save, "status"),
-        json_text(save, "mode"), percent(total - json_count(save, "remaining-bytes"), total),
+        json_text(save, "status"), json_text(save, "mode"),
+        percent(total - json_count(save, "remaining-bytes"), total),
         (double)json_count(save, "elapsed-ms") / 1000, json_mib(save, "traced-bytes"),
         json_flag(save, "tracing") ? " so far" : "", json_mib(save, "image-bytes"));
     print_details(save);
