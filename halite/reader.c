@@ -34,7 +34,8 @@ struct halite_reader {
     struct halite_head head;
     struct halite_directory directory;
     struct halite_image_info info;
-    struct window tail;
+
+    struct window tail; /* Constant while threads share the reader. */
 
     /* By directory entry. Each publishes a decoded part, which then never changes. */
     _Atomic(struct part *) *parts;
@@ -154,13 +155,18 @@ static bool read_directory(struct halite_reader *reader, uint64_t head_end,
     AUTO_FREE uint8_t *raw = fetch_record(reader, &reader->tail, HALITE_RECORD_DIRECTORY, offset,
                                           trailer_offset - offset, &payload, err);
 
-    if (!raw || !halite_directory_decode(&payload, &reader->preamble, head_end, offset,
-                                         &reader->directory, err)) {
-        return false;
+    return raw && halite_directory_decode(&payload, &reader->preamble, head_end, offset,
+                                          &reader->directory, err);
+}
+
+void halite_reader_preload_index(struct halite_reader *reader)
+{
+    uint64_t offset = reader->directory.trace_offset, length = reader->info.image_bytes - offset;
+    struct halite_error ignored; /* Whoever needs a part reads it, and hears what is wrong. */
+
+    if (offset < reader->tail.offset && length <= WHOLE_INDEX_BYTES) {
+        window_move(reader, &reader->tail, offset, length, &ignored);
     }
-    offset = reader->directory.trace_offset;
-    return offset >= reader->tail.offset || end - offset > WHOLE_INDEX_BYTES ||
-           window_move(reader, &reader->tail, offset, end - offset, err);
 }
 
 struct halite_reader *halite_reader_open(int fd, uint64_t base, struct halite_error *err)

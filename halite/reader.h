@@ -47,6 +47,8 @@ struct halite_extent {
 struct halite_reader;
 struct halite_reader *halite_reader_open(int fd, uint64_t base, struct halite_error *err);
 void halite_reader_free(struct halite_reader *reader);
+/* Reads a small index in one request, not part by part. No other thread may be using the reader. */
+void halite_reader_preload_index(struct halite_reader *reader);
 
 const struct halite_machine *halite_reader_machine(const struct halite_reader *reader);
 const struct halite_image_info *halite_reader_info(const struct halite_reader *reader);

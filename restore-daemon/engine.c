@@ -128,6 +128,7 @@ struct halite_engine *halite_engine_start(const struct halite_engine_job *job,
     if (!engine) {
         return NULL;
     }
+    halite_reader_preload_index(job->reader);
     engine->job = *job;
     engine->options = *options;
     engine->started_us = engine->last_cold_us = halite_now_us();

@@ -23,10 +23,11 @@ struct halite_disk_share {
 };
 
 struct halite_engine_options {
-    bool fill;      /* Read what no fault asks for. Hurrying turns it on. */
-    bool readahead; /* Read a faulting block's neighbours where requests are dear. */
-    bool throttle;  /* Fill yields to faults. */
-    bool record;    /* Begin by installing only what the guest touches, to learn its order. */
+    bool fill;       /* Read what no fault asks for. Hurrying turns it on. */
+    bool readahead;  /* Read a faulting block's neighbours where requests are dear. */
+    bool throttle;   /* Fill yields to faults. */
+    bool head_start; /* With throttle, untraced memory is left alone for the first moments. */
+    bool record;     /* Begin by installing only what the guest touches, to learn its order. */
     uint32_t retry_ms;
     /* Optional: lowers the calling thread's priority. Cold memory is then filled at that one. */
     void (*demote)(void);
@@ -68,6 +69,7 @@ struct halite_engine_status {
 };
 
 struct halite_engine;
+/* No other thread may read through the reader during this call. */
 struct halite_engine *halite_engine_start(const struct halite_engine_job *job,
                                           const struct halite_engine_options *options,
                                           struct halite_error *err);

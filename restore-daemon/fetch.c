@@ -16,7 +16,7 @@
 #define HURRY_DEPTH 8u
 /* Read and not yet installed. Faults may go past it. */
 #define BUFFER_BYTES (32 * MIB)
-/* With a trace, the guest has the disk and the processors to itself for its first answers. */
+/* For this long the guest has the disk and the processors to itself for its first answers. */
 #define HEAD_START_US 400000
 /* Fill yields to faults, but for no longer than this at a time. */
 #define COLD_PATIENCE_US 50000
@@ -169,7 +169,7 @@ static bool cold_must_wait(struct halite_engine *engine, uint64_t now_us)
     struct halite_disk_share *share = engine->options.share;
     uint64_t waited_us = now_us - engine->last_cold_us;
 
-    if ((engine->info->trace_count && now_us - engine->started_us < HEAD_START_US) ||
+    if ((engine->options.head_start && now_us - engine->started_us < HEAD_START_US) ||
         (engine->in_flight[FETCH_DEMAND] && waited_us < COLD_PATIENCE_US)) {
         return true;
     }

@@ -34,6 +34,7 @@ enum {
     HALITE_START_THROTTLE = 1 << 2,
     HALITE_START_RECORD = 1 << 3,
     HALITE_START_IO_URING = 1 << 4,
+    HALITE_START_HEAD_START = 1 << 5,
 
     HALITE_STATUS_RECORDING = 1 << 0, /* More recorded touches may follow. */
     HALITE_STATUS_DONE = 1 << 1,      /* All is in place, and it has closed the userfaultfd. */

@@ -19,7 +19,7 @@
 #include "restore-daemon/lease.h"
 
 #define TICK_MS 10
-/* Until reads have been timed for this long, opening the image is the only guide to their rate. */
+/* Reads must be timed for this long to tell their rate. */
 #define RATE_SAMPLE_US 50000
 #define OPEN_READ_BYTES (512 * KIB)
 #define ASSUMED_BYTES_PER_US 100.0
@@ -235,6 +235,7 @@ static bool start_worker(struct halite_restore *restore, struct halite_error *er
         .flags = (engine->fill ? HALITE_START_FILL : 0) |
                  (engine->readahead ? HALITE_START_READAHEAD : 0) |
                  (engine->throttle ? HALITE_START_THROTTLE : 0) |
+                 (engine->head_start ? HALITE_START_HEAD_START : 0) |
                  (restore->recording ? HALITE_START_RECORD : 0) |
                  (restore->options.io_uring ? HALITE_START_IO_URING : 0),
         .start = { .base = restore->base, .block_count = machine_of(restore)->block_count },
@@ -428,6 +429,22 @@ static bool arm(struct halite_restore *restore, const struct halite_ram *ram,
     return restore->addresses;
 }
 
+/* A third of the time is kept in hand. */
+static bool arrives_in_grace(const struct halite_restore *restore, uint64_t bytes,
+                             double bytes_per_us)
+{
+    return (double)bytes <= bytes_per_us * (double)restore->grace_us * 2 / 3;
+}
+
+/* Judges by how long the image took to open, without waiting for any more reads. */
+static bool plainly_outruns_writer(const struct halite_restore *restore)
+{
+    double bytes_per_us = (double)OPEN_READ_BYTES / (double)(restore->opening_us + 1);
+
+    return arrives_in_grace(restore, halite_reader_info(restore->reader)->block_bytes,
+                            MIN(bytes_per_us, ASSUMED_BYTES_PER_US));
+}
+
 bool halite_restore_start(struct halite_restore *restore, const struct halite_mapping *mappings,
                           struct halite_cpu_threads cpu_threads, struct halite_error *err)
 {
@@ -437,6 +454,8 @@ bool halite_restore_start(struct halite_restore *restore, const struct halite_ma
     restore->recording =
         restore->options.record_ms && (!info->trace_count || restore->options.trace_path);
     halite_window_init(&restore->window, restore->recording ? restore->options.record_ms : 0);
+    /* Otherwise the guest may be waiting for the reads to show their rate. */
+    restore->options.engine.head_start = info->trace_count && plainly_outruns_writer(restore);
     restore->cpu_threads = cpu_threads;
     restore->started_us = halite_now_us();
     status->engine.recording = restore->recording;
@@ -530,19 +549,15 @@ bool halite_restore_can_outrun_writer(struct halite_restore *restore)
 {
     struct halite_restore_status status;
     uint64_t elapsed_us = halite_now_us() - restore->started_us;
-    double bytes_per_us =
-        MIN((double)OPEN_READ_BYTES / (double)(restore->opening_us + 1), ASSUMED_BYTES_PER_US);
 
     halite_restore_status(restore, &status);
-    if (status.engine.state != HALITE_ENGINE_RUNNING) {
-        return true; /* Waiting would change nothing. */
+    /* Once the engine has stopped, waiting would change nothing. */
+    if (status.engine.state != HALITE_ENGINE_RUNNING || plainly_outruns_writer(restore)) {
+        return true;
     }
     uint64_t read_bytes = MIN(status.engine.stats.read_bytes, status.block_bytes);
 
-    if (elapsed_us >= RATE_SAMPLE_US) {
-        bytes_per_us = (double)read_bytes / (double)elapsed_us;
-    }
-    /* A third of the time is kept in hand. */
-    return (double)(status.block_bytes - read_bytes) <=
-           bytes_per_us * (double)restore->grace_us * 2 / 3;
+    return elapsed_us >= RATE_SAMPLE_US &&
+           arrives_in_grace(restore, status.block_bytes - read_bytes,
+                            (double)read_bytes / (double)elapsed_us);
 }

@@ -152,6 +152,7 @@ static bool start_engine(struct worker *worker, struct halite_error *err)
         .fill = start->flags & HALITE_START_FILL,
         .readahead = start->flags & HALITE_START_READAHEAD,
         .throttle = start->flags & HALITE_START_THROTTLE,
+        .head_start = start->flags & HALITE_START_HEAD_START,
         .record = start->flags & HALITE_START_RECORD,
         .demote = halite_thread_demote,
     };
