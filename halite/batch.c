@@ -191,6 +191,17 @@ static uint32_t unit_pages(const struct halite_cutter *cutter, bool hot, uint32_
     return DIV_UP(pages_left, MAX(units, 1));
 }
 
+/* Whether the block is nearer its target now than it would be after another unit like `last`. */
+static bool is_full(const struct halite_cutter *cutter, const struct halite_unit *last, bool hot,
+                    uint32_t pages_left)
+{
+    /* A sliver at the end of a traced batch would cost the guest a read of its own. */
+    if (hot && pages_left < cutter->block.page_count / 2) {
+        return false;
+    }
+    return cutter->stored_bytes + last->stored_bytes / 2 >= cutter->target_bytes;
+}
+
 bool halite_cutter_run(struct halite_cutter *cutter, struct halite_batch *batch,
                        struct halite_error *err)
 {
@@ -214,8 +225,7 @@ bool halite_cutter_run(struct halite_cutter *cutter, struct halite_batch *batch,
                 (uint32_t)MIN(target * unit.page_count / unit.stored_bytes,
                               target * COLD_UNIT_MAX_RATIO / HALITE_PAGE_BYTES);
         }
-        /* Close the block if it is nearer its target now than it would be after another unit. */
-        if (cutter->stored_bytes + unit.stored_bytes / 2 >= target &&
+        if (is_full(cutter, &unit, hot, batch->page_count - next) &&
             !close_block(cutter, batch, err)) {
             return false;
         }
