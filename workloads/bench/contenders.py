@@ -124,7 +124,6 @@ def _on_demand(name: str, order: str, *sizes: str) -> Halite:
         image=name,
         conversion=["--order", order, "--codec", "none", *sizes],
         properties={"x-fill": False, "x-readahead": False, "record-ms": 0},
-        read_ahead_kib=0,
     )
 
 
