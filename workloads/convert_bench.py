@@ -153,21 +153,20 @@ def record_restore(work: Path, seed: int, record_ms: int) -> Path:
 
 
 def repack(work: Path, options: argparse.Namespace) -> None:
-    training, trial = (record_restore(work, seed, options.record_ms) for seed in (1, 2))
-    halite("convert", "--trace", training, work / "image", work / "repacked")
-    table(
-        "Image, priced by another run's trace", "Touches", "Blocks read", "MiB read", "Share used"
-    )
-    for name in ("image", "repacked"):
-        cost = inspect("--trace", trial, work / name)["trace_costs"][0]
-        title = "as converted" if name == "image" else "repacked by one run's trace"
-        row(
-            title,
-            cost["touches"],
-            cost["block_count"],
-            f"{cost['stored_bytes'] / MIB:.1f}",
-            f"{cost['used_share']:.0%}",
+    """Each run's trace repacks the image for the next run, and the last one's for the first."""
+    traces = [record_restore(work, seed, options.record_ms) for seed in range(max(options.runs, 2))]
+    savings = []
+    table("Run", "Touches", "Blocks read as converted", "Repacked by another run", "Fewer")
+    for number, trial in enumerate(traces):
+        halite("convert", "-f", "--trace", traces[number - 1], work / "image", work / "repacked")
+        before, after = (
+            inspect("--trace", trial, work / name)["trace_costs"][0]
+            for name in ("image", "repacked")
         )
+        counts = before["block_count"], after["block_count"]
+        savings.append(1 - counts[1] / counts[0])
+        row(number + 1, before["touches"], *counts, f"{savings[-1]:.0%}")
+    row("median", "", "", "", f"{statistics.median(savings):.0%}")
 
 
 PARTS: dict[str, Callable[[Path, argparse.Namespace], None]] = {
@@ -180,7 +179,7 @@ PARTS: dict[str, Callable[[Path, argparse.Namespace], None]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench-convert", description=__doc__)
     parser.add_argument("--only", choices=PARTS, action="append", help="run just this part")
-    parser.add_argument("--runs", type=int, default=5, help="timed runs at 2 GiB (default 5)")
+    parser.add_argument("--runs", type=int, default=5, help="at 2 GiB, and traces (default 5)")
     parser.add_argument("--record-ms", type=int, default=3000, help="of each trace (default 3000)")
     parser.add_argument(
         "--large-gib",
