@@ -37,9 +37,11 @@ RESTORE_FAULTS = (
     *("worker-killed", "worker-frozen", "worker-thawed", "daemon-frozen", "daemon-restarted"),
 )
 DAEMON_TIMEOUT_MS = 100
-# What malloc's arenas and cached thread stacks may still add after the first cycles.
+# Left to itself, malloc keeps freed memory in up to 8 arenas a processor, which looks like a leak.
+THRIFTY_MALLOC = ("env", "MALLOC_ARENA_MAX=1", "MALLOC_MMAP_THRESHOLD_=65536")
+# What fragmentation and cached thread stacks may still add after the first cycles.
 SLACK_MAPPINGS = 16
-SLACK_BYTES = 4 * host.MIB
+SLACK_BYTES = 2 * host.MIB
 
 
 class SoakError(Exception):
@@ -116,10 +118,10 @@ class Soak:
         self.image = directory / "image"
         self.random = random.Random()
         self.tally: Counter[str] = Counter()
-        self.source = self.new_vm({})
+        self.source = self.new_vm({}, THRIFTY_MALLOC)
 
-    def new_vm(self, options: Options) -> SyntheticVM:
-        config = Config(accel=self.accel, memory_mib=MEMORY_MIB, halite=options)
+    def new_vm(self, options: Options, prefix: tuple[str, ...] = ()) -> SyntheticVM:
+        config = Config(accel=self.accel, memory_mib=MEMORY_MIB, halite=options, prefix=prefix)
         return SyntheticVM(config, WORKLOAD)
 
     def holdings(self) -> Holdings:
