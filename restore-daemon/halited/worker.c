@@ -48,8 +48,9 @@ void worker_refuse(int socket, const struct halite_error *cause)
     struct halite_error ignored;
 
     strncpy(message.failure.text, cause->message, sizeof(message.failure.text));
-    halite_message_send(socket, &message, NULL, 0, &ignored);
+    /* First, because a worker is killed as soon as its client hangs up. */
     log_line("not serving: %s", cause->message);
+    halite_message_send(socket, &message, NULL, 0, &ignored);
 }
 
 static bool receive_hello(struct worker *worker, struct halite_error *err)
