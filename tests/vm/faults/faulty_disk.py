@@ -82,7 +82,7 @@ class Mirror:
                 hits.write(b".")
         if effect == "fail":
             raise OSError(errno.EIO, "injected")
-        while self._effect(operation, offset, length) == "stall":
+        while effect == "stall" and self._effect(operation, offset, length) == "stall":
             time.sleep(0.005)
         # An odd size, so that what is left is never aligned.
         return min(length * 2 // 3 | 1, length) if effect == "short" else length
