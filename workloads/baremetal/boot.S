@@ -83,7 +83,7 @@ cpu_nap:
     hlt
     ret
 
-/* The timer starts with interrupts off, so it cannot fire before the halt. */
+/* The timer repeats until the nap ends: a tick that is lost in a save must not be the last. */
 protection_entry:
     cmpq $cpu_nap, 8(%rsp)
     jne exception_entry
@@ -93,6 +93,7 @@ protection_entry:
     movl $NAP_NS, 0x380(%rax)
     sti
     hlt
+    movl $0, 0x380(%rax)
     iretq
 
     .data

@@ -9,6 +9,7 @@ enum {
     APIC_DIVIDER = 0x3e0,
     APIC_ENABLED = 0x100,
     APIC_DIVIDE_BY_1 = 0xb,
+    APIC_PERIODIC = 0x20000,
     IPI_INIT_OTHERS = 0xc4500,
     IPI_START_OTHERS = 0xc4600,
     FW_CFG_SELECT = 0x510,
@@ -88,7 +89,7 @@ void cpu_enable_timer(void)
 {
     apic_write(APIC_SPURIOUS, APIC_ENABLED | VECTOR_SPURIOUS);
     apic_write(APIC_DIVIDER, APIC_DIVIDE_BY_1);
-    apic_write(APIC_TIMER, VECTOR_TIMER);
+    apic_write(APIC_TIMER, APIC_PERIODIC | VECTOR_TIMER);
 }
 
 uint64_t cpu_count(void)
