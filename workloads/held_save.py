@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
 """A save that stays under way for as long as its owner likes: nobody reads its pipe till then."""
 
+import contextlib
+import fcntl
 import os
 import select
 import sys
@@ -12,6 +14,13 @@ from workloads.qmp import Json
 from workloads.vm import VM
 
 
+def _fill(pipe: int) -> int:
+    """Leave no room, not even for a small image once Halite has enlarged the pipe."""
+    with contextlib.suppress(PermissionError):
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, host.MIB)
+    return os.write(pipe, bytes(fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ)))
+
+
 class HeldSave:
     """Captures the instant at once. What is read from the pipe goes to `path`."""
 
@@ -21,11 +30,14 @@ class HeldSave:
         reading, writing = os.pipe()
         self._pipe = os.fdopen(reading, "rb", buffering=0)
         with os.fdopen(writing, "wb"):
+            self._padding = _fill(writing)
             vm.qmp("halite-save", uri=vm.qmp.send_fd("held", writing), trace_ms=trace_ms)
         path.write_bytes(b"")
 
     def let_through(self, limit: int = sys.maxsize) -> None:
         """Read this many bytes of the image, or all that are left."""
+        while self._padding:
+            self._padding -= len(self._pipe.read(self._padding))
         with self._path.open("ab") as image:
             while limit:
                 if not select.select([self._pipe], [], [], host.TIMEOUT_S)[0]:
