@@ -7,6 +7,8 @@ import time
 import pytest
 from steps import SMALL
 
+from workloads import host
+
 ABSENCE_S = 1.0
 SLACK_S = 0.2
 # Where each clock lies, in nanoseconds, after the name of its section in a stock stream.
@@ -16,8 +18,10 @@ CLOCKS = {"timer": 24, "kvmclock": 8}
 def clocks(vm, stream):
     """QEMU's virtual clock and, under KVM, kvmclock, in seconds. The guest must be stopped."""
     vm.forget_migration()
-    vm.qmp("migrate", uri=f"exec:cat >{stream}")
+    stream.unlink(missing_ok=True)
+    vm.qmp("migrate", uri=f"exec:cat >{stream}.part && mv {stream}.part {stream}")
     vm.wait_migration()
+    host.wait_for(stream.exists, "the end of the stream, which may still be in the pipe")
     data, found = stream.read_bytes(), {}
     for name in CLOCKS if vm.config.accel == "kvm" else ["timer"]:
         label = bytes([len(name)]) + name.encode()

@@ -139,7 +139,9 @@ def test_quit_during_a_restore_lets_go_of_the_image(lives):
         assert lives.daemon.workers()
         assert vm.quit() == 0
     host.wait_for(lambda: not lives.daemon.workers(), "the worker to end")
-    assert str(lives.image) not in usage.open_files(lives.daemon.pid)
+    host.wait_for(
+        lambda: str(lives.image) not in usage.open_files(lives.daemon.pid), "the lease to go"
+    )
     runs_on(lives.new().restore(lives.image))
 
 

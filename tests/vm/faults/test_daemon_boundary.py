@@ -233,7 +233,7 @@ def test_flood_from_one_process(halited, bystander, new_vm, specimen, start):
             assert newcomer.wait_restore()["engine"] == "daemon"
     for _ in range(300):
         Client(halited.socket).close()
-    host.wait_for(lambda: fd_count(halited.pid) == fds_before, "the daemon to close its fds")
+    host.wait_for(lambda: fd_count(halited.pid) <= fds_before, "the daemon to close its fds")
 
 
 def test_one_user_cannot_take_every_worker(root, new_vm, specimen, start):

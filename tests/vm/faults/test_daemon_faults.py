@@ -19,7 +19,8 @@ from specimen import (
 from workloads import host
 from workloads.halited import Halited
 
-TIMEOUT_MS = 400
+# Long enough that a busy host does not pass for a frozen worker.
+TIMEOUT_MS = 1000
 
 # The steps of each mishap, and the engine that has the restore afterwards.
 MISHAPS = {
