@@ -188,6 +188,7 @@ def main() -> None:
         help="size of the enlarged guest, which needs 1.7 times that in disk space; 0 skips it",
     )
     options = parser.parse_args()
+    host.unwind_on_signals()
     print(f"Debian guest under {debian.best_accel()}; {len(os.sched_getaffinity(0))} processors")
     with tempfile.TemporaryDirectory(dir=os.environ.get("TMPDIR") or "/var/tmp") as directory:
         save_stock_guest(Path(directory))

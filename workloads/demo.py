@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
 """scripts/demo: checkpoints a busy Debian guest, kills it and restores it, beside stock QEMU."""
 
-import signal
 import sys
 import tempfile
 import time
@@ -99,7 +98,7 @@ def _compare(accel: str, directory: Path) -> dict[str, list[str]]:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    host.unwind_on_signals()
     debian.files()
     problem = debian.kvm_problem()
     _step(f"Using TCG, QEMU's emulator: {problem}" if problem else "Using KVM")
