@@ -1,7 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/cli/cli.h"
 
-#include <getopt.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -45,7 +44,26 @@ int report_misuse(const struct command *command, const char *format, ...)
     return EXIT_MISUSE;
 }
 
-int finish_options(const struct command *command, int option, char **argv)
+/* The option that getopt_long() has just refused, if `word` gives it a value that it cannot take.
+ */
+static const struct option *given_a_value(const struct option *options, const char *word)
+{
+    const char *equals = strchr(word, '=');
+
+    if (strncmp(word, "--", 2) != 0 || !equals) {
+        return NULL;
+    }
+    for (; options->name; options++) {
+        if (options->val == optopt && options->has_arg == no_argument &&
+            strncmp(options->name, word + 2, (size_t)(equals - word) - 2) == 0) {
+            return options;
+        }
+    }
+    return NULL;
+}
+
+int finish_options(const struct command *command, const struct option *options, int option,
+                   char **argv)
 {
     if (option == 'h') {
         fputs(command->help, stdout);
@@ -54,11 +72,15 @@ int finish_options(const struct command *command, int option, char **argv)
     if (option == ':') {
         return report_misuse(command, "%s needs a value", argv[optind - 1]);
     }
-    /* Within a word of several letters, optind has not moved past that word yet. */
-    const char *last = argv[optind - 1];
-
-    if (strncmp(last, "--", 2) != 0 || (optopt && !strchr(last, '='))) {
-        return report_misuse(command, "unknown option -%c", optopt);
+    if (!optopt) {
+        return report_misuse(command, "unknown option %s", argv[optind - 1]);
     }
-    return report_misuse(command, "unknown option %s", last);
+    /* Within a word of several letters optind has not moved on yet, so this may be an earlier one.
+     */
+    const struct option *flag = given_a_value(options, argv[optind - 1]);
+
+    if (flag) {
+        return report_misuse(command, "--%s takes no value", flag->name);
+    }
+    return report_misuse(command, "unknown option -%c", optopt);
 }

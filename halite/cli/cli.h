@@ -3,6 +3,7 @@
 #ifndef HALITE_CLI_H
 #define HALITE_CLI_H
 
+#include <getopt.h>
 #include <stdio.h>
 
 #include "halite/error.h"
@@ -30,6 +31,7 @@ int report_misuse(const struct command *command, const char *format, ...) HALITE
  * For what getopt_long() returns that the command does not handle itself: 'h' prints the help,
  * and anything else is misuse. The option string must start with ':'.
  */
-int finish_options(const struct command *command, int option, char **argv);
+int finish_options(const struct command *command, const struct option *options, int option,
+                   char **argv);
 
 #endif

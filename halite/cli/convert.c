@@ -302,7 +302,7 @@ static int run(const struct command *command, int argc, char **argv)
             request.layout_option = options[index].name;
             ok = set_layout_option(&request, option, &err);
         } else {
-            return finish_options(command, option, argv);
+            return finish_options(command, options, option, argv);
         }
         if (!ok) {
             return report_misuse(command, "--%s: %s", options[index].name, err.message);

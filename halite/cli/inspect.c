@@ -112,7 +112,7 @@ static int run(const struct command *command, int argc, char **argv)
             request.force = true;
             break;
         default:
-            return finish_options(command, option, argv);
+            return finish_options(command, options, option, argv);
         }
     }
     if (argc - optind != 1) {

@@ -80,7 +80,7 @@ static int run(const struct command *command, int argc, char **argv)
 
     for (int option; (option = getopt_long(argc, argv, ":qh", options, NULL)) != -1;) {
         if (option != 'q') {
-            return finish_options(command, option, argv);
+            return finish_options(command, options, option, argv);
         }
         quiet = true;
     }

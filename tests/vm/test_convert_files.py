@@ -263,6 +263,8 @@ def test_progress_shows_only_on_a_terminal(halite, stream, tmp_path):
         ("a b --trace", "needs a value"),
         ("--fast a b", "unknown option --fast"),
         ("--force -update-xml a b", "unknown option -u"),
+        ("--codec=lz4 -force a b", "unknown option -o"),
+        ("--force=yes a b", "--force takes no value"),
     ],
 )
 def test_misuse(halite, arguments, words):

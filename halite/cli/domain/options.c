@@ -56,8 +56,8 @@ static int take_trace_ms(const struct command *command, uint32_t *trace_ms)
     return GO_ON;
 }
 
-static int take_option(const struct command *command, int option, char **argv,
-                       struct domain_request *request)
+static int take_option(const struct command *command, const struct option *options, int option,
+                       char **argv, struct domain_request *request)
 {
     switch (option) {
     case 'c':
@@ -91,7 +91,7 @@ static int take_option(const struct command *command, int option, char **argv,
     case LONG(OPTION_RESTORE):
         return take_choice(command, "--restore", "auto, lazy, eager", &request->restore);
     default:
-        return finish_options(command, option, argv);
+        return finish_options(command, options, option, argv);
     }
     return GO_ON;
 }
@@ -123,7 +123,7 @@ static int parse(const struct command *command, const struct domain_syntax *synt
         }
     }
     while ((option = getopt_long(argc, argv, ":c:h", options, NULL)) != -1) {
-        int status = take_option(command, option, argv, request);
+        int status = take_option(command, options, option, argv, request);
 
         if (status != GO_ON) {
             return status;
