@@ -44,8 +44,7 @@ int report_misuse(const struct command *command, const char *format, ...)
     return EXIT_MISUSE;
 }
 
-/* The option that getopt_long() has just refused, if `word` gives it a value that it cannot take.
- */
+/* The option that getopt_long() has just refused, if `word` gives it a value and it takes none. */
 static const struct option *given_a_value(const struct option *options, const char *word)
 {
     const char *equals = strchr(word, '=');
@@ -75,8 +74,7 @@ int finish_options(const struct command *command, const struct option *options, 
     if (!optopt) {
         return report_misuse(command, "unknown option %s", argv[optind - 1]);
     }
-    /* Within a word of several letters optind has not moved on yet, so this may be an earlier one.
-     */
+    /* Within a word of several letters optind has not moved on, so this may be an earlier word. */
     const struct option *flag = given_a_value(options, argv[optind - 1]);
 
     if (flag) {
