@@ -1,8 +1,6 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
 """A save that stays under way for as long as its owner likes: nobody reads its pipe till then."""
 
-import contextlib
-import fcntl
 import os
 import select
 import sys
@@ -14,13 +12,6 @@ from workloads.qmp import Json
 from workloads.vm import VM
 
 
-def _fill(pipe: int) -> int:
-    """Leave no room, not even for a small image once Halite has enlarged the pipe."""
-    with contextlib.suppress(PermissionError):
-        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, host.MIB)
-    return os.write(pipe, bytes(fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ)))
-
-
 class HeldSave:
     """Captures the instant at once. What is read from the pipe goes to `path`."""
 
@@ -30,7 +21,8 @@ class HeldSave:
         reading, writing = os.pipe()
         self._pipe = os.fdopen(reading, "rb", buffering=0)
         with os.fdopen(writing, "wb"):
-            self._padding = _fill(writing)
+            # Leaves no room, not even for a small image.
+            self._padding = os.write(writing, bytes(host.enlarge_pipe(writing)))
             vm.qmp("halite-save", uri=vm.qmp.send_fd("held", writing), trace_ms=trace_ms)
         path.write_bytes(b"")
 

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
 """Where things are on the host, the cache of slow products, and waiting with a deadline."""
 
+import contextlib
 import fcntl
 import hashlib
 import os
@@ -56,6 +57,13 @@ def unwind_on_signals() -> None:
     """Unwinding is what removes machines, mounts, loop devices and cgroups."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
+
+
+def enlarge_pipe(pipe: int) -> int:
+    """Make a pipe as large as Halite would, if that is allowed. Returns its size."""
+    with contextlib.suppress(PermissionError):
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, MIB)
+    return fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ)
 
 
 def run(*command: str | Path) -> str:

@@ -2,7 +2,6 @@
 """One QEMU process: starting it, and saving and restoring its guest by any route."""
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import re
@@ -205,8 +204,7 @@ class VM(Process):
                 pipe = helper.stdin or helper.stdout
                 assert pipe
                 with pipe:
-                    with contextlib.suppress(PermissionError):
-                        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, host.MIB)
+                    host.enlarge_pipe(pipe.fileno())
                     uri = self.qmp.send_fd("image", pipe.fileno())
         yield uri
         if helper and helper.wait(host.TIMEOUT_S):

@@ -6,6 +6,7 @@ import socket
 
 import pytest
 
+from workloads import host
 from workloads.held_save import HeldSave
 from workloads.qmp import QmpError
 
@@ -95,3 +96,11 @@ def falls_back(make_vm, image, reason, options=None, **machine):
         assert info["mode"] == "eager" and reason in info["reason"]
     with pytest.raises(Exception, match=f"restore=lazy cannot be met.*{reason}"):
         new(restore="lazy").restore(image)
+
+
+def migrate_through_exec(vm, stream):
+    vm.forget_migration()
+    stream.unlink(missing_ok=True)
+    vm.qmp("migrate", uri=f"exec:cat >{stream}.part && mv {stream}.part {stream}")
+    vm.wait_migration()
+    host.wait_for(stream.exists, "the end of the stream, which may still be in the pipe")

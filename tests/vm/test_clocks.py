@@ -5,9 +5,7 @@ import struct
 import time
 
 import pytest
-from steps import SMALL
-
-from workloads import host
+from steps import SMALL, migrate_through_exec
 
 ABSENCE_S = 1.0
 SLACK_S = 0.2
@@ -17,11 +15,7 @@ CLOCKS = {"timer": 24, "kvmclock": 8}
 
 def clocks(vm, stream):
     """QEMU's virtual clock and, under KVM, kvmclock, in seconds. The guest must be stopped."""
-    vm.forget_migration()
-    stream.unlink(missing_ok=True)
-    vm.qmp("migrate", uri=f"exec:cat >{stream}.part && mv {stream}.part {stream}")
-    vm.wait_migration()
-    host.wait_for(stream.exists, "the end of the stream, which may still be in the pipe")
+    migrate_through_exec(vm, stream)
     data, found = stream.read_bytes(), {}
     for name in CLOCKS if vm.config.accel == "kvm" else ["timer"]:
         label = bytes([len(name)]) + name.encode()

@@ -2,7 +2,7 @@
 """What is not a Halite save or restore stays as it is in stock QEMU."""
 
 import pytest
-from steps import SMALL, is_stock_stream, migrate_live, runs_on
+from steps import SMALL, is_stock_stream, migrate_live, migrate_through_exec, runs_on
 
 from workloads import host
 from workloads.qmp import QmpError
@@ -86,8 +86,7 @@ def test_migrate_of_a_running_guest_to_a_file_is_stock(make_vm, stock_qemu, tmp_
 def test_migrate_through_exec_is_stock(make_vm, tmp_path):
     vm = make_vm(idle=True, **SMALL).boot()
     vm.stop()
-    vm.qmp("migrate", uri=f"exec:cat >{tmp_path / 'stream'}")
-    vm.wait_migration()
+    migrate_through_exec(vm, tmp_path / "stream")
     assert is_stock_stream(tmp_path / "stream")
 
 

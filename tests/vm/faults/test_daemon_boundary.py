@@ -16,7 +16,7 @@ import pytest
 from daemon_client import HURRY, START_FILL, Client, hello, message
 from specimen import HELD_OPEN, assert_dies_of, assert_runs_on, restore_info, status_of
 
-from workloads import host
+from workloads import host, usage
 from workloads.halited import Halited
 
 GROUP = grp.getgrnam("daemon")
@@ -56,10 +56,6 @@ def start(halite, specimen):
 
 def open_fds(pid):
     return sorted(os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir() if int(fd.name) > 2)
-
-
-def fd_count(pid):
-    return len(os.listdir(f"/proc/{pid}/fd"))
 
 
 @contextlib.contextmanager
@@ -219,7 +215,7 @@ def test_client_that_never_reads_holds_up_nobody(halited, bystander, new_vm, spe
 
 
 def test_flood_from_one_process(halited, bystander, new_vm, specimen, start):
-    fds_before = fd_count(halited.pid)
+    fds_before = len(usage.open_files(halited.pid))
     with contextlib.ExitStack() as held:
         for _ in range(4):
             client = held.enter_context(Client(halited.socket))
@@ -233,7 +229,9 @@ def test_flood_from_one_process(halited, bystander, new_vm, specimen, start):
             assert newcomer.wait_restore()["engine"] == "daemon"
     for _ in range(300):
         Client(halited.socket).close()
-    host.wait_for(lambda: fd_count(halited.pid) <= fds_before, "the daemon to close its fds")
+    host.wait_for(
+        lambda: len(usage.open_files(halited.pid)) <= fds_before, "the daemon to close its fds"
+    )
 
 
 def test_one_user_cannot_take_every_worker(root, new_vm, specimen, start):
