@@ -6,7 +6,7 @@
  */
 #include <xxhash.h>
 
-#include "halite/cli/survey.h"
+#include "halite/cli/image/survey.h"
 #include "halite/load.h"
 #include "halite/record.h"
 #include "halite/verify.h"

@@ -46,7 +46,7 @@ endif
 convert_tests = {
   'libvirt-file': [],
   'pagewalk': [],
-  'sizes': files('../../halite/cli/sizes.c'),
+  'sizes': files('../../halite/cli/image/sizes.c'),
   'trace-file': [],
 }
 

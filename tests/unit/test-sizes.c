@@ -2,7 +2,7 @@
 /* Sizes as people type them. */
 #include <criterion/criterion.h>
 
-#include "halite/cli/sizes.h"
+#include "halite/cli/image/sizes.h"
 #include "halite/util.h"
 
 Test(sizes, takes_the_usual_spellings)

@@ -5,7 +5,7 @@
 #include <sys/stat.h>
 
 #include "halite/cli/domain/disks.h"
-#include "halite/cli/image-file.h"
+#include "halite/cli/image/image-file.h"
 
 static GPtrArray *files_of_domain(virDomain *domain, xmlDoc *live)
 {

@@ -8,7 +8,7 @@
 #include "halite/cli/domain/cookie.h"
 #include "halite/cli/domain/interrupt.h"
 #include "halite/cli/domain/options.h"
-#include "halite/cli/image-file.h"
+#include "halite/cli/image/image-file.h"
 
 DEFINE_AUTO(halite_libvirt_header)
 

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "halite/cli/sizes.h"
+#include "halite/cli/image/sizes.h"
 
 #include <ctype.h>
 #include <errno.h>

@@ -2,9 +2,9 @@
 /* `halite inspect --json`. docs/inspect.md has the schema: members may be added, never changed. */
 #include <string.h>
 
+#include "halite/cli/image/sizes.h"
+#include "halite/cli/image/survey.h"
 #include "halite/cli/json-output.h"
-#include "halite/cli/sizes.h"
-#include "halite/cli/survey.h"
 #include "halite/convert/physical-map.h"
 #include "halite/util.h"
 

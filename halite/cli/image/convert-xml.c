@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "halite/cli/convert-xml.h"
+#include "halite/cli/image/convert-xml.h"
 
 #include "halite/cli/domain/definition.h"
 #include "halite/cli/domain/suitability.h"

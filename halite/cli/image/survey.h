@@ -5,7 +5,7 @@
 
 #include <stdio.h>
 
-#include "halite/cli/image-file.h"
+#include "halite/cli/image/image-file.h"
 
 /* Totals over some blocks. */
 struct tally {

@@ -5,9 +5,9 @@
 #include <getopt.h>
 
 #include "halite/cli/commands.h"
-#include "halite/cli/image-file.h"
-#include "halite/cli/progress-bar.h"
-#include "halite/cli/sizes.h"
+#include "halite/cli/image/image-file.h"
+#include "halite/cli/image/progress-bar.h"
+#include "halite/cli/image/sizes.h"
 #include "halite/util.h"
 
 DEFINE_AUTO(image_file)

@@ -1,11 +1,11 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "halite/cli/progress-bar.h"
+#include "halite/cli/image/progress-bar.h"
 
 #include <stdio.h>
 #include <string.h>
 #include <sys/ioctl.h>
 
-#include "halite/cli/sizes.h"
+#include "halite/cli/image/sizes.h"
 #include "halite/util.h"
 
 #define ERASE_TO_END "\033[K"

@@ -6,8 +6,8 @@
 #include <stdarg.h>
 #include <string.h>
 
-#include "halite/cli/sizes.h"
-#include "halite/cli/survey.h"
+#include "halite/cli/image/sizes.h"
+#include "halite/cli/image/survey.h"
 #include "halite/convert/physical-map.h"
 #include "halite/util.h"
 

@@ -6,10 +6,10 @@
 #include <sys/stat.h>
 
 #include "halite/cli/commands.h"
-#include "halite/cli/convert-xml.h"
-#include "halite/cli/image-file.h"
-#include "halite/cli/progress-bar.h"
-#include "halite/cli/sizes.h"
+#include "halite/cli/image/convert-xml.h"
+#include "halite/cli/image/image-file.h"
+#include "halite/cli/image/progress-bar.h"
+#include "halite/cli/image/sizes.h"
 #include "halite/convert/guest.h"
 #include "halite/convert/physical-map.h"
 #include "halite/convert/trace-merge.h"

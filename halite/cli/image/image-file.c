@@ -1,12 +1,12 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "halite/cli/image-file.h"
+#include "halite/cli/image/image-file.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
 #include <sys/stat.h>
 
-#include "halite/cli/progress-bar.h"
+#include "halite/cli/image/progress-bar.h"
 #include "halite/trace-file.h"
 #include "halite/util.h"
 

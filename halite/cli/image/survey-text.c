@@ -3,8 +3,8 @@
 #include <inttypes.h>
 
 #include "halite/cli/cli.h"
-#include "halite/cli/sizes.h"
-#include "halite/cli/survey.h"
+#include "halite/cli/image/sizes.h"
+#include "halite/cli/image/survey.h"
 #include "halite/util.h"
 
 enum {

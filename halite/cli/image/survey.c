@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "halite/cli/survey.h"
+#include "halite/cli/image/survey.h"
 
 #include <inttypes.h>
 

@@ -4,8 +4,8 @@
 #include <getopt.h>
 
 #include "halite/cli/commands.h"
-#include "halite/cli/sizes.h"
-#include "halite/cli/survey.h"
+#include "halite/cli/image/sizes.h"
+#include "halite/cli/image/survey.h"
 #include "halite/util.h"
 
 DEFINE_AUTO(image_file)
