@@ -1,4 +1,4 @@
-cli_common_sources = files('cli.c', 'json-output.c')
+cli_common_sources = files('cli.c', 'json.c')
 cli_sources = files('main.c')
 cli_deps = [libhalite_dep, dependency('json-c')]
 

@@ -17,7 +17,6 @@
 #include "halite/cli/domain/monitor.h"
 #include "halite/cli/domain/options.h"
 #include "halite/cli/domain/relay.h"
-#include "halite/cli/json-output.h"
 #include "halite/libvirt-file.h"
 
 /* The first libvirt with the sparse format, which later ones need for a lazy restore. */
@@ -318,7 +317,7 @@ static void report(const struct checkpoint *c, json_object *figures)
     json_object *list = json_object_new_array();
     bool json = c->request->json;
 
-    add_text(result, "file", c->path);
+    json_add_text(result, "file", c->path);
     if (!json) {
         say("Checkpointed '%s' to %s: %.1f MiB, %.1f MiB of memory in access order.",
             virDomainGetName(c->domain), c->path, json_mib(figures, "image-bytes"),

@@ -12,7 +12,6 @@
 #include "halite/cli/domain/monitor.h"
 #include "halite/cli/domain/options.h"
 #include "halite/cli/domain/suitability.h"
-#include "halite/cli/json-output.h"
 #include "restore-daemon/protocol.h"
 
 #define START_DAEMON "run 'systemctl enable --now halited.socket'"
@@ -49,8 +48,8 @@ static void find(struct doctor *d, const char *check, enum harm harm, const char
     va_start(args, format);
     g_autofree char *detail = g_strdup_vprintf(format, args);
     va_end(args);
-    add_text(entry, "result", result);
-    add_text(entry, "detail", detail);
+    json_add_text(entry, "result", result);
+    json_add_text(entry, "detail", detail);
     json_object_array_add(d->checks, entry);
     d->harm |= harm;
 }

@@ -7,7 +7,6 @@ cli_sources += files(
   'doctor.c',
   'enable.c',
   'interrupt.c',
-  'json-members.c',
   'monitor.c',
   'options.c',
   'relay.c',

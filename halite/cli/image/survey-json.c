@@ -2,31 +2,35 @@
 /* `halite inspect --json`. docs/inspect.md has the schema: members may be added, never changed. */
 #include <string.h>
 
+<<<<<<< Updated upstream
+=======
+#include "halite/cli/json.h"
+    >>>>>>> Stashed changes
 #include "halite/cli/image/sizes.h"
 #include "halite/cli/image/survey.h"
 #include "halite/cli/json-output.h"
 #include "halite/convert/physical-map.h"
 #include "halite/util.h"
 
-DEFINE_AUTO(halite_block)
+            DEFINE_AUTO(halite_block)
 
-static void add_tally(struct json_object *object, const struct tally *tally)
+                static void add_tally(struct json_object *object, const struct tally *tally)
 {
-    add_number(object, "block_count", tally->blocks);
-    add_number(object, "memory_bytes", tally->memory_bytes);
-    add_number(object, "duplicate_bytes", tally->duplicate_bytes);
-    add_number(object, "stored_bytes", tally->stored_bytes);
+    json_add_number(object, "block_count", tally->blocks);
+    json_add_number(object, "memory_bytes", tally->memory_bytes);
+    json_add_number(object, "duplicate_bytes", tally->duplicate_bytes);
+    json_add_number(object, "stored_bytes", tally->stored_bytes);
 }
 
 static void add_origin(struct json_object *object, struct halite_origin origin)
 {
-    add_text(object, "origin", halite_origin_name(origin.kind));
+    json_add_text(object, "origin", halite_origin_name(origin.kind));
     if (origin.kind == HALITE_ORIGIN_USER || origin.kind == HALITE_ORIGIN_KERNEL) {
-        add_number(object, "root", origin.id);
+        json_add_number(object, "root", origin.id);
     } else if (origin.kind == HALITE_ORIGIN_ACCESS && origin.id == HALITE_UNKNOWN_CPU) {
-        add_null(object, "vcpu");
+        json_add_null(object, "vcpu");
     } else if (origin.kind == HALITE_ORIGIN_ACCESS) {
-        add_number(object, "vcpu", origin.id);
+        json_add_number(object, "vcpu", origin.id);
     }
 }
 
@@ -35,8 +39,8 @@ static void add_place(struct json_object *object, const struct halite_machine *m
 {
     const struct halite_ram_block *block = halite_machine_block_of(machine, page);
 
-    add_text(object, "ram_block", block->name);
-    add_number(object, "offset", (page - block->first_page) * HALITE_PAGE_BYTES);
+    json_add_text(object, "ram_block", block->name);
+    json_add_number(object, "offset", (page - block->first_page) * HALITE_PAGE_BYTES);
 }
 
 static void add_page(struct json_object *object, const struct halite_machine *machine,
@@ -46,9 +50,9 @@ static void add_page(struct json_object *object, const struct halite_machine *ma
 
     add_place(object, machine, page);
     if (halite_page_address(machine, page, &address)) {
-        add_number(object, "address", address);
+        json_add_number(object, "address", address);
     } else {
-        add_null(object, "address");
+        json_add_null(object, "address");
     }
 }
 
@@ -56,13 +60,13 @@ static void add_block(struct json_object *object, const struct survey *survey, u
 {
     const struct halite_block_info *block = &survey->info->blocks[number];
 
-    add_number(object, "number", number);
+    json_add_number(object, "number", number);
     add_origin(object, block->origin);
-    add_text(object, "codec", halite_codec_name(block->codec));
-    add_number(object, "offset", block->offset);
-    add_number(object, "stored_bytes", block->bytes);
-    add_number(object, "page_count", block->page_count);
-    add_number(object, "duplicate_count", block->copy_count);
+    json_add_text(object, "codec", halite_codec_name(block->codec));
+    json_add_number(object, "offset", block->offset);
+    json_add_number(object, "stored_bytes", block->bytes);
+    json_add_number(object, "page_count", block->page_count);
+    json_add_number(object, "duplicate_count", block->copy_count);
 }
 
 static void add_image(struct json_object *root, const struct survey *survey)
@@ -74,76 +78,79 @@ static void add_image(struct json_object *root, const struct survey *survey)
     for (size_t i = 0; i < HALITE_IMAGE_ID_BYTES; i++) {
         snprintf(id + 2 * i, 3, "%02x", info->id[i]);
     }
-    add_number(root, "format_version", info->version);
-    add_text(root, "id", id);
-    add_number(root, "image_bytes", info->image_bytes);
-    add_number(root, "memory_block_bytes", info->memory_block_pages * HALITE_PAGE_BYTES);
-    add_number(root, "locality_block_bytes", info->locality_block_bytes);
-    add_text(root, "compressor", survey->image->file->compressor);
+    json_add_number(root, "format_version", info->version);
+    json_add_text(root, "id", id);
+    json_add_number(root, "image_bytes", info->image_bytes);
+    json_add_number(root, "memory_block_bytes", info->memory_block_pages * HALITE_PAGE_BYTES);
+    json_add_number(root, "locality_block_bytes", info->locality_block_bytes);
+    json_add_text(root, "compressor", survey->image->file->compressor);
     if (!header) {
-        add_null(root, "libvirt");
+        json_add_null(root, "libvirt");
         return;
     }
-    struct json_object *libvirt = add_object(root, "libvirt");
+    struct json_object *libvirt = json_add_object(root, "libvirt");
 
-    add_text(libvirt, "format", halite_libvirt_format_name(header->format));
-    add_flag(libvirt, "was_running", header->was_running);
-    add_number(libvirt, "payload_offset", halite_libvirt_payload_offset(header));
-    add_text(libvirt, "xml", header->xml);
+    json_add_text(libvirt, "format", halite_libvirt_format_name(header->format));
+    json_add_flag(libvirt, "was_running", header->was_running);
+    json_add_number(libvirt, "payload_offset", halite_libvirt_payload_offset(header));
+    json_add_text(libvirt, "xml", header->xml);
 }
 
 static void add_machine(struct json_object *root, const struct survey *survey)
 {
     const struct halite_machine *machine = survey->machine;
 
-    add_text(root, "machine", machine->type);
-    add_number(root, "vcpu_count", machine->cpu_count);
-    add_number(root, "device_state_bytes", machine->state_head.length + machine->state_body.length);
-    add_number(root, "ram_bytes", survey->ram_bytes);
-    add_number(root, "zero_bytes",
-               survey->ram_bytes - MIN(survey->all.memory_bytes, survey->ram_bytes));
+    json_add_text(root, "machine", machine->type);
+    json_add_number(root, "vcpu_count", machine->cpu_count);
+    json_add_number(root, "device_state_bytes",
+                    machine->state_head.length + machine->state_body.length);
+    json_add_number(root, "ram_bytes", survey->ram_bytes);
+    json_add_number(root, "zero_bytes",
+                    survey->ram_bytes - MIN(survey->all.memory_bytes, survey->ram_bytes));
     add_tally(root, &survey->all);
 
-    struct json_object *blocks = add_array(root, "ram_blocks"), *ranges = add_array(root, "ranges");
+    struct json_object *blocks = json_add_array(root, "ram_blocks"),
+                       *ranges = json_add_array(root, "ranges");
 
     for (size_t i = 0; i < machine->block_count; i++) {
-        struct json_object *block = append_object(blocks);
+        struct json_object *block = json_append_object(blocks);
         uint64_t bytes = machine->blocks[i].page_count * HALITE_PAGE_BYTES;
 
-        add_text(block, "name", machine->blocks[i].name);
-        add_number(block, "bytes", bytes);
-        add_number(block, "zero_bytes", bytes - survey->data_bytes[i]);
+        json_add_text(block, "name", machine->blocks[i].name);
+        json_add_number(block, "bytes", bytes);
+        json_add_number(block, "zero_bytes", bytes - survey->data_bytes[i]);
     }
     for (size_t i = 0; i < machine->range_count; i++) {
-        struct json_object *range = append_object(ranges);
+        struct json_object *range = json_append_object(ranges);
 
-        add_number(range, "address", machine->ranges[i].address);
-        add_number(range, "bytes", machine->ranges[i].page_count * HALITE_PAGE_BYTES);
+        json_add_number(range, "address", machine->ranges[i].address);
+        json_add_number(range, "bytes", machine->ranges[i].page_count * HALITE_PAGE_BYTES);
         add_place(range, machine, machine->ranges[i].first_page);
     }
 }
 
 static void add_layout(struct json_object *root, const struct survey *survey)
 {
-    struct json_object *codecs = add_object(root, "codecs"), *kinds = add_object(root, "origins");
-    struct json_object *trace = add_object(root, "trace");
-    struct json_object *spaces = add_array(root, "address_spaces");
+    struct json_object *codecs = json_add_object(root, "codecs"),
+                       *kinds = json_add_object(root, "origins");
+    struct json_object *trace = json_add_object(root, "trace");
+    struct json_object *spaces = json_add_array(root, "address_spaces");
 
     for (enum halite_codec codec = 0; codec < ARRAY_COUNT(survey->by_codec); codec++) {
-        add_tally(add_object(codecs, halite_codec_name(codec)), &survey->by_codec[codec]);
+        add_tally(json_add_object(codecs, halite_codec_name(codec)), &survey->by_codec[codec]);
     }
     for (enum halite_origin_kind kind = 0; kind < HALITE_ORIGIN_KINDS; kind++) {
-        add_tally(add_object(kinds, halite_origin_name(kind)), &survey->by_kind[kind]);
+        add_tally(json_add_object(kinds, halite_origin_name(kind)), &survey->by_kind[kind]);
     }
-    add_number(trace, "touches", survey->info->trace_count);
-    struct json_object *vcpus = add_array(trace, "vcpus");
+    json_add_number(trace, "touches", survey->info->trace_count);
+    struct json_object *vcpus = json_add_array(trace, "vcpus");
 
     for (size_t i = 0; i < survey->origin_count; i++) {
         const struct origin_tally *entry = &survey->origins[i];
 
         if (entry->origin.kind <= HALITE_ORIGIN_KERNEL) {
             struct json_object *object =
-                append_object(entry->origin.kind == HALITE_ORIGIN_ACCESS ? vcpus : spaces);
+                json_append_object(entry->origin.kind == HALITE_ORIGIN_ACCESS ? vcpus : spaces);
 
             add_origin(object, entry->origin);
             add_tally(object, &entry->tally);
@@ -154,29 +161,29 @@ static void add_layout(struct json_object *root, const struct survey *survey)
 static void add_answers(struct json_object *root, const struct survey *survey)
 {
     if (survey->has_address) {
-        struct json_object *answer = add_object(root, "address");
+        struct json_object *answer = json_add_object(root, "address");
 
-        add_number(answer, "address", survey->address.address);
+        json_add_number(answer, "address", survey->address.address);
         add_place(answer, survey->machine, survey->address.page);
         if (survey->address.block == HALITE_NO_BLOCK) {
-            add_null(answer, "block");
+            json_add_null(answer, "block");
         } else {
-            add_block(add_object(answer, "block"), survey, survey->address.block);
+            add_block(json_add_object(answer, "block"), survey, survey->address.block);
         }
     }
-    struct json_object *costs = survey->cost_count ? add_array(root, "trace_costs") : NULL;
+    struct json_object *costs = survey->cost_count ? json_add_array(root, "trace_costs") : NULL;
 
     for (size_t i = 0; i < survey->cost_count; i++) {
         const struct trace_cost *cost = &survey->costs[i];
-        struct json_object *object = append_object(costs);
+        struct json_object *object = json_append_object(costs);
 
-        add_text(object, "file", cost->path);
-        add_number(object, "touches", cost->touches);
-        add_number(object, "zero_touches", cost->zero_touches);
+        json_add_text(object, "file", cost->path);
+        json_add_number(object, "touches", cost->touches);
+        json_add_number(object, "zero_touches", cost->zero_touches);
         add_tally(object, &cost->read);
-        add_number(object, "runs", cost->runs);
-        add_number(object, "used_bytes", cost->used_bytes);
-        add_share(object, "used_share", share_of(cost->used_bytes, cost->read.memory_bytes));
+        json_add_number(object, "runs", cost->runs);
+        json_add_number(object, "used_bytes", cost->used_bytes);
+        json_add_share(object, "used_share", share_of(cost->used_bytes, cost->read.memory_bytes));
     }
 }
 
@@ -193,20 +200,20 @@ static bool print_block(const struct survey *survey, uint32_t number, struct hal
     struct json_object *object = json_object_new_object();
 
     add_block(object, survey, number);
-    add_number(object, "unit_count", block->unit_count);
-    struct json_object *pages = add_array(object, "pages");
-    struct json_object *duplicates = add_array(object, "duplicates");
+    json_add_number(object, "unit_count", block->unit_count);
+    struct json_object *pages = json_add_array(object, "pages");
+    struct json_object *duplicates = json_add_array(object, "duplicates");
 
     for (uint32_t i = 0; i < block->page_count; i++) {
-        add_page(append_object(pages), survey->machine, block->pages[i]);
+        add_page(json_append_object(pages), survey->machine, block->pages[i]);
     }
     for (uint32_t i = 0; i < block->copy_count; i++) {
-        struct json_object *duplicate = append_object(duplicates);
+        struct json_object *duplicate = json_append_object(duplicates);
 
         add_page(duplicate, survey->machine, block->copies[i].page);
-        add_number(duplicate, "of", block->copies[i].slot);
+        json_add_number(duplicate, "of", block->copies[i].slot);
     }
-    printf("%s\n    %s", number ? "," : "", format_json(object, false));
+    printf("%s\n    %s", number ? "," : "", json_format(object, false));
     json_object_put(object);
     return true;
 }
@@ -221,7 +228,7 @@ bool survey_print_json(const struct survey *survey, bool with_blocks, struct hal
     add_answers(root, survey);
 
     /* Every page would not fit in memory as JSON, so blocks go in one by one before the last }. */
-    const char *text = format_json(root, true);
+    const char *text = json_format(root, true);
 
     fwrite(text, 1, strlen(text) - strlen("\n}"), stdout);
     json_object_put(root);

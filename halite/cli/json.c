@@ -1,9 +1,11 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "halite/cli/json-output.h"
+#include "halite/cli/json.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+#include "halite/util.h"
 
 #define REPLACEMENT "\xef\xbf\xbd"
 
@@ -16,19 +18,18 @@ static void require(bool is_allocated)
     }
 }
 
-static struct json_object *add(struct json_object *object, const char *key,
-                               struct json_object *value)
+static json_object *add(json_object *object, const char *key, json_object *value)
 {
     require(object && value && json_object_object_add(object, key, value) == 0);
     return value;
 }
 
-void add_number(struct json_object *object, const char *key, uint64_t value)
+void json_add_number(json_object *object, const char *key, uint64_t value)
 {
     add(object, key, json_object_new_uint64(value));
 }
 
-void add_share(struct json_object *object, const char *key, double value)
+void json_add_share(json_object *object, const char *key, double value)
 {
     char text[32];
 
@@ -36,12 +37,12 @@ void add_share(struct json_object *object, const char *key, double value)
     add(object, key, json_object_new_double_s(value, text));
 }
 
-void add_flag(struct json_object *object, const char *key, bool value)
+void json_add_flag(json_object *object, const char *key, bool value)
 {
     add(object, key, json_object_new_boolean(value));
 }
 
-void add_null(struct json_object *object, const char *key)
+void json_add_null(json_object *object, const char *key)
 {
     require(object && json_object_object_add(object, key, NULL) == 0);
 }
@@ -65,10 +66,10 @@ static size_t utf8_length(const uint8_t *at)
     return code < least[length] || code > 0x10ffff || code >> 11 == 0xd800 >> 11 ? 0 : length;
 }
 
-void add_text(struct json_object *object, const char *key, const char *text)
+void json_add_text(json_object *object, const char *key, const char *text)
 {
     if (!text) {
-        add_null(object, key);
+        json_add_null(object, key);
         return;
     }
     char *clean = calloc(strlen(text) + 1, strlen(REPLACEMENT)), *out = clean;
@@ -84,25 +85,25 @@ void add_text(struct json_object *object, const char *key, const char *text)
     free(clean);
 }
 
-struct json_object *add_object(struct json_object *object, const char *key)
+json_object *json_add_object(json_object *object, const char *key)
 {
     return add(object, key, json_object_new_object());
 }
 
-struct json_object *add_array(struct json_object *object, const char *key)
+json_object *json_add_array(json_object *object, const char *key)
 {
     return add(object, key, json_object_new_array());
 }
 
-struct json_object *append_object(struct json_object *array)
+json_object *json_append_object(json_object *array)
 {
-    struct json_object *object = json_object_new_object();
+    json_object *object = json_object_new_object();
 
     require(object && json_object_array_add(array, object) == 0);
     return object;
 }
 
-const char *format_json(struct json_object *value, bool is_indented)
+const char *json_format(json_object *value, bool is_indented)
 {
     int flags = JSON_C_TO_STRING_NOSLASHESCAPE |
                 (is_indented ? JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED : 0);
@@ -110,4 +111,44 @@ const char *format_json(struct json_object *value, bool is_indented)
 
     require(text);
     return text;
+}
+
+json_object *json_pair(const char *key, json_object *value)
+{
+    json_object *object = json_object_new_object();
+
+    add(object, key, value);
+    return object;
+}
+
+const char *json_text(json_object *object, const char *key)
+{
+    const char *text = json_object_get_string(json_object_object_get(object, key));
+
+    return text ? text : "";
+}
+
+uint64_t json_count(json_object *object, const char *key)
+{
+    return json_object_get_uint64(json_object_object_get(object, key));
+}
+
+bool json_flag(json_object *object, const char *key)
+{
+    return json_object_get_boolean(json_object_object_get(object, key));
+}
+
+bool json_is(json_object *object, const char *key, const char *text)
+{
+    return strcmp(json_text(object, key), text) == 0;
+}
+
+double json_mib(json_object *object, const char *key)
+{
+    return (double)json_count(object, key) / MIB;
+}
+
+void json_print(json_object *object)
+{
+    puts(json_format(object, true));
 }
