@@ -2,19 +2,15 @@
 /* `halite inspect --json`. docs/inspect.md has the schema: members may be added, never changed. */
 #include <string.h>
 
-<<<<<<< Updated upstream
-=======
-#include "halite/cli/json.h"
-    >>>>>>> Stashed changes
 #include "halite/cli/image/sizes.h"
 #include "halite/cli/image/survey.h"
-#include "halite/cli/json-output.h"
+#include "halite/cli/json.h"
 #include "halite/convert/physical-map.h"
 #include "halite/util.h"
 
-            DEFINE_AUTO(halite_block)
+DEFINE_AUTO(halite_block)
 
-                static void add_tally(struct json_object *object, const struct tally *tally)
+static void add_tally(json_object *object, const struct tally *tally)
 {
     json_add_number(object, "block_count", tally->blocks);
     json_add_number(object, "memory_bytes", tally->memory_bytes);
@@ -22,7 +18,7 @@
     json_add_number(object, "stored_bytes", tally->stored_bytes);
 }
 
-static void add_origin(struct json_object *object, struct halite_origin origin)
+static void add_origin(json_object *object, struct halite_origin origin)
 {
     json_add_text(object, "origin", halite_origin_name(origin.kind));
     if (origin.kind == HALITE_ORIGIN_USER || origin.kind == HALITE_ORIGIN_KERNEL) {
@@ -34,8 +30,7 @@ static void add_origin(struct json_object *object, struct halite_origin origin)
     }
 }
 
-static void add_place(struct json_object *object, const struct halite_machine *machine,
-                      uint32_t page)
+static void add_place(json_object *object, const struct halite_machine *machine, uint32_t page)
 {
     const struct halite_ram_block *block = halite_machine_block_of(machine, page);
 
@@ -43,8 +38,7 @@ static void add_place(struct json_object *object, const struct halite_machine *m
     json_add_number(object, "offset", (page - block->first_page) * HALITE_PAGE_BYTES);
 }
 
-static void add_page(struct json_object *object, const struct halite_machine *machine,
-                     uint32_t page)
+static void add_page(json_object *object, const struct halite_machine *machine, uint32_t page)
 {
     uint64_t address;
 
@@ -56,7 +50,7 @@ static void add_page(struct json_object *object, const struct halite_machine *ma
     }
 }
 
-static void add_block(struct json_object *object, const struct survey *survey, uint32_t number)
+static void add_block(json_object *object, const struct survey *survey, uint32_t number)
 {
     const struct halite_block_info *block = &survey->info->blocks[number];
 
@@ -69,7 +63,7 @@ static void add_block(struct json_object *object, const struct survey *survey, u
     json_add_number(object, "duplicate_count", block->copy_count);
 }
 
-static void add_image(struct json_object *root, const struct survey *survey)
+static void add_image(json_object *root, const struct survey *survey)
 {
     const struct halite_image_info *info = survey->info;
     const struct halite_libvirt_header *header = survey->image->file->libvirt;
@@ -88,7 +82,7 @@ static void add_image(struct json_object *root, const struct survey *survey)
         json_add_null(root, "libvirt");
         return;
     }
-    struct json_object *libvirt = json_add_object(root, "libvirt");
+    json_object *libvirt = json_add_object(root, "libvirt");
 
     json_add_text(libvirt, "format", halite_libvirt_format_name(header->format));
     json_add_flag(libvirt, "was_running", header->was_running);
@@ -96,7 +90,7 @@ static void add_image(struct json_object *root, const struct survey *survey)
     json_add_text(libvirt, "xml", header->xml);
 }
 
-static void add_machine(struct json_object *root, const struct survey *survey)
+static void add_machine(json_object *root, const struct survey *survey)
 {
     const struct halite_machine *machine = survey->machine;
 
@@ -109,11 +103,11 @@ static void add_machine(struct json_object *root, const struct survey *survey)
                     survey->ram_bytes - MIN(survey->all.memory_bytes, survey->ram_bytes));
     add_tally(root, &survey->all);
 
-    struct json_object *blocks = json_add_array(root, "ram_blocks"),
-                       *ranges = json_add_array(root, "ranges");
+    json_object *blocks = json_add_array(root, "ram_blocks"),
+                *ranges = json_add_array(root, "ranges");
 
     for (size_t i = 0; i < machine->block_count; i++) {
-        struct json_object *block = json_append_object(blocks);
+        json_object *block = json_append_object(blocks);
         uint64_t bytes = machine->blocks[i].page_count * HALITE_PAGE_BYTES;
 
         json_add_text(block, "name", machine->blocks[i].name);
@@ -121,7 +115,7 @@ static void add_machine(struct json_object *root, const struct survey *survey)
         json_add_number(block, "zero_bytes", bytes - survey->data_bytes[i]);
     }
     for (size_t i = 0; i < machine->range_count; i++) {
-        struct json_object *range = json_append_object(ranges);
+        json_object *range = json_append_object(ranges);
 
         json_add_number(range, "address", machine->ranges[i].address);
         json_add_number(range, "bytes", machine->ranges[i].page_count * HALITE_PAGE_BYTES);
@@ -129,12 +123,12 @@ static void add_machine(struct json_object *root, const struct survey *survey)
     }
 }
 
-static void add_layout(struct json_object *root, const struct survey *survey)
+static void add_layout(json_object *root, const struct survey *survey)
 {
-    struct json_object *codecs = json_add_object(root, "codecs"),
-                       *kinds = json_add_object(root, "origins");
-    struct json_object *trace = json_add_object(root, "trace");
-    struct json_object *spaces = json_add_array(root, "address_spaces");
+    json_object *codecs = json_add_object(root, "codecs"),
+                *kinds = json_add_object(root, "origins");
+    json_object *trace = json_add_object(root, "trace");
+    json_object *spaces = json_add_array(root, "address_spaces");
 
     for (enum halite_codec codec = 0; codec < ARRAY_COUNT(survey->by_codec); codec++) {
         add_tally(json_add_object(codecs, halite_codec_name(codec)), &survey->by_codec[codec]);
@@ -143,13 +137,13 @@ static void add_layout(struct json_object *root, const struct survey *survey)
         add_tally(json_add_object(kinds, halite_origin_name(kind)), &survey->by_kind[kind]);
     }
     json_add_number(trace, "touches", survey->info->trace_count);
-    struct json_object *vcpus = json_add_array(trace, "vcpus");
+    json_object *vcpus = json_add_array(trace, "vcpus");
 
     for (size_t i = 0; i < survey->origin_count; i++) {
         const struct origin_tally *entry = &survey->origins[i];
 
         if (entry->origin.kind <= HALITE_ORIGIN_KERNEL) {
-            struct json_object *object =
+            json_object *object =
                 json_append_object(entry->origin.kind == HALITE_ORIGIN_ACCESS ? vcpus : spaces);
 
             add_origin(object, entry->origin);
@@ -158,10 +152,10 @@ static void add_layout(struct json_object *root, const struct survey *survey)
     }
 }
 
-static void add_answers(struct json_object *root, const struct survey *survey)
+static void add_answers(json_object *root, const struct survey *survey)
 {
     if (survey->has_address) {
-        struct json_object *answer = json_add_object(root, "address");
+        json_object *answer = json_add_object(root, "address");
 
         json_add_number(answer, "address", survey->address.address);
         add_place(answer, survey->machine, survey->address.page);
@@ -171,11 +165,11 @@ static void add_answers(struct json_object *root, const struct survey *survey)
             add_block(json_add_object(answer, "block"), survey, survey->address.block);
         }
     }
-    struct json_object *costs = survey->cost_count ? json_add_array(root, "trace_costs") : NULL;
+    json_object *costs = survey->cost_count ? json_add_array(root, "trace_costs") : NULL;
 
     for (size_t i = 0; i < survey->cost_count; i++) {
         const struct trace_cost *cost = &survey->costs[i];
-        struct json_object *object = json_append_object(costs);
+        json_object *object = json_append_object(costs);
 
         json_add_text(object, "file", cost->path);
         json_add_number(object, "touches", cost->touches);
@@ -197,18 +191,18 @@ static bool print_block(const struct survey *survey, uint32_t number, struct hal
     if (!block) {
         return false;
     }
-    struct json_object *object = json_object_new_object();
+    json_object *object = json_object_new_object();
 
     add_block(object, survey, number);
     json_add_number(object, "unit_count", block->unit_count);
-    struct json_object *pages = json_add_array(object, "pages");
-    struct json_object *duplicates = json_add_array(object, "duplicates");
+    json_object *pages = json_add_array(object, "pages");
+    json_object *duplicates = json_add_array(object, "duplicates");
 
     for (uint32_t i = 0; i < block->page_count; i++) {
         add_page(json_append_object(pages), survey->machine, block->pages[i]);
     }
     for (uint32_t i = 0; i < block->copy_count; i++) {
-        struct json_object *duplicate = json_append_object(duplicates);
+        json_object *duplicate = json_append_object(duplicates);
 
         add_page(duplicate, survey->machine, block->copies[i].page);
         json_add_number(duplicate, "of", block->copies[i].slot);
@@ -220,7 +214,7 @@ static bool print_block(const struct survey *survey, uint32_t number, struct hal
 
 bool survey_print_json(const struct survey *survey, bool with_blocks, struct halite_error *err)
 {
-    struct json_object *root = json_object_new_object();
+    json_object *root = json_object_new_object();
 
     add_image(root, survey);
     add_machine(root, survey);
