@@ -6,7 +6,7 @@
 #include <getopt.h>
 #include <stdio.h>
 
-#include "halite/error.h"
+#include "halite/base/error.h"
 
 enum {
     EXIT_MISUSE = 2

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "halite/util.h"
+#include "halite/base/util.h"
 
 #define REPLACEMENT "\xef\xbf\xbd"
 

@@ -9,8 +9,8 @@
 #include <json.h>
 #include <stdio.h>
 
+#include "halite/base/util.h"
 #include "halite/convert/qemu-stream.h"
-#include "halite/util.h"
 
 enum {
     FOOTER_BYTES = 5,             /* Marker, section id. */

@@ -3,7 +3,7 @@
 #ifndef HALITE_DEVICE_STATE_H
 #define HALITE_DEVICE_STATE_H
 
-#include "halite/machine.h"
+#include "halite/guest/machine.h"
 
 #define HALITE_CMOS_BYTES 128
 

@@ -2,9 +2,9 @@
 /* The ways out of Halite: a stock QEMU stream, and raw guest-physical memory. */
 #include <errno.h>
 
+#include "halite/base/util.h"
 #include "halite/convert/physical-map.h"
 #include "halite/convert/qemu-stream.h"
-#include "halite/util.h"
 
 enum {
     BUFFER_BYTES = 512 * 1024,

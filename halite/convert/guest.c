@@ -7,10 +7,11 @@
 
 #include <errno.h>
 
+#include "halite/base/util.h"
 #include "halite/convert/qemu-stream.h"
 #include "halite/convert/spool.h"
-#include "halite/load.h"
-#include "halite/util.h"
+#include "halite/guest/installer.h"
+#include "halite/read/load.h"
 
 DEFINE_AUTO(halite_guest)
 DEFINE_AUTO(halite_loader)
@@ -95,7 +96,7 @@ static bool unpack_image(const struct halite_saved_file *file, struct halite_gue
         .progress = progress,
     };
     struct halite_input input = { .read = read_image, .opaque = &job };
-    struct halite_page_sink sink = { .put = spool_pages, .opaque = &job };
+    struct halite_installer sink = { .put = spool_pages, .opaque = &job };
     AUTO(halite_loader) *loader = spool < 0 ? NULL : halite_loader_open(&input, err);
 
     return loader && copy_machine(guest, halite_loader_machine(loader), err) &&

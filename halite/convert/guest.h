@@ -5,7 +5,7 @@
 
 #include "halite/convert/page-store.h"
 #include "halite/convert/saved-file.h"
-#include "halite/pack.h"
+#include "halite/write/pack.h"
 
 struct halite_guest {
     struct halite_machine *machine;

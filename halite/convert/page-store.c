@@ -11,8 +11,8 @@
 #include <stdatomic.h>
 #include <string.h>
 
-#include "halite/io.h"
-#include "halite/util.h"
+#include "halite/base/io.h"
+#include "halite/base/util.h"
 
 enum {
     WINDOW_BYTES = 128 * 1024,

@@ -3,7 +3,7 @@
 #ifndef HALITE_PAGE_STORE_H
 #define HALITE_PAGE_STORE_H
 
-#include "halite/memory.h"
+#include "halite/guest/memory.h"
 
 enum halite_page_layout {
     HALITE_PAGES_SCATTERED, /* Anywhere, which takes 8 bytes of memory for each page. */

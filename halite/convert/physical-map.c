@@ -10,8 +10,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "halite/base/util.h"
 #include "halite/convert/device-state.h"
-#include "halite/util.h"
 
 enum {
     CMOS_ABOVE_16_MIB = 0x34, /* Two bytes, */

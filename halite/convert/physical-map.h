@@ -3,7 +3,7 @@
 #ifndef HALITE_PHYSICAL_MAP_H
 #define HALITE_PHYSICAL_MAP_H
 
-#include "halite/machine.h"
+#include "halite/guest/machine.h"
 
 /* Adds ranges for the RAM that the machine started with, or none if its place is in doubt. */
 bool halite_physical_map_derive(struct halite_machine *machine, struct halite_error *err);

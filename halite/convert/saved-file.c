@@ -13,9 +13,9 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 
+#include "halite/base/util.h"
 #include "halite/convert/spool.h"
-#include "halite/reader.h"
-#include "halite/util.h"
+#include "halite/read/reader.h"
 
 #define MAGIC(text) text, sizeof(text) - 1
 

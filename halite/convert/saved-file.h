@@ -6,8 +6,8 @@
 #ifndef HALITE_SAVED_FILE_H
 #define HALITE_SAVED_FILE_H
 
+#include "halite/convert/libvirt-file.h"
 #include "halite/convert/progress.h"
-#include "halite/libvirt-file.h"
 
 enum halite_content {
     HALITE_CONTENT_IMAGE,

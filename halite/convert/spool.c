@@ -6,7 +6,7 @@
 #include <limits.h>
 #include <stdio.h>
 
-#include "halite/util.h"
+#include "halite/base/util.h"
 
 /* Not /tmp, which is often kept in memory. */
 static const char *directory(void)

@@ -3,7 +3,7 @@
 #ifndef HALITE_SPOOL_H
 #define HALITE_SPOOL_H
 
-#include "halite/io.h"
+#include "halite/base/io.h"
 
 /* A file without a name in $TMPDIR, or else in /var/tmp; or -1. */
 int halite_spool_new(struct halite_error *err);

@@ -5,8 +5,8 @@
 #include <inttypes.h>
 #include <sys/stat.h>
 
+#include "halite/base/util.h"
 #include "halite/convert/qemu-stream.h"
-#include "halite/util.h"
 
 bool halite_cursor_init(struct halite_cursor *cursor, int fd, uint64_t position,
                         struct halite_error *err)

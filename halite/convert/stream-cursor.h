@@ -3,7 +3,7 @@
 #ifndef HALITE_STREAM_CURSOR_H
 #define HALITE_STREAM_CURSOR_H
 
-#include "halite/machine.h"
+#include "halite/guest/machine.h"
 
 #define HALITE_CURSOR_BUFFER_BYTES ((size_t)256 * 1024)
 

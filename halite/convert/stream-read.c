@@ -7,11 +7,11 @@
  */
 #include <inttypes.h>
 
+#include "halite/base/util.h"
 #include "halite/convert/device-state.h"
 #include "halite/convert/physical-map.h"
 #include "halite/convert/qemu-stream.h"
 #include "halite/convert/stream-cursor.h"
-#include "halite/util.h"
 
 enum {
     COMMAND_OPEN_RETURN_PATH = 1,

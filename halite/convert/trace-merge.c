@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/convert/trace-merge.h"
 
-#include "halite/util.h"
+#include "halite/base/util.h"
 
 struct entry {
     struct halite_touch touch;

@@ -3,7 +3,7 @@
 #ifndef HALITE_TRACE_MERGE_H
 #define HALITE_TRACE_MERGE_H
 
-#include "halite/trace.h"
+#include "halite/guest/trace.h"
 
 /*
  * Appends a touch for each memory block that any trace has. Those in the most traces come first,

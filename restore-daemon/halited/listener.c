@@ -7,8 +7,8 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "halite/util.h"
-#include "restore-daemon/protocol.h"
+#include "halite/base/util.h"
+#include "restore-daemon/common/protocol.h"
 
 #define FIRST_INHERITED_FD 3
 #define SOCKET_TYPE (SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK)

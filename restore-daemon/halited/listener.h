@@ -5,7 +5,7 @@
 
 #include <sys/socket.h>
 
-#include "halite/error.h"
+#include "halite/base/error.h"
 
 #define NO_GROUP ((gid_t)-1)
 

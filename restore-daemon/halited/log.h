@@ -3,7 +3,7 @@
 #ifndef HALITED_LOG_H
 #define HALITED_LOG_H
 
-#include "halite/error.h"
+#include "halite/base/error.h"
 
 /* Bytes that are not printable ASCII become '?'. */
 void log_line(const char *format, ...) HALITE_PRINTF(1);

@@ -5,11 +5,11 @@
 #include <pwd.h>
 #include <stdio.h>
 
-#include "halite/util.h"
+#include "halite/base/util.h"
+#include "restore-daemon/common/protocol.h"
 #include "restore-daemon/halited/listener.h"
 #include "restore-daemon/halited/log.h"
 #include "restore-daemon/halited/supervisor.h"
-#include "restore-daemon/protocol.h"
 
 #define EXIT_MISUSE 2
 #define DEFAULT_MAX_WORKERS 256

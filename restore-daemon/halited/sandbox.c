@@ -14,7 +14,7 @@
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
-#include "halite/util.h"
+#include "halite/base/util.h"
 
 /* Mostly thread stacks and index, in address space. Enough for a guest of several TiB. */
 #define DATA_LIMIT_BYTES (4 * GIB)

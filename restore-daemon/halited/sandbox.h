@@ -5,7 +5,7 @@
 
 #include <sys/types.h>
 
-#include "halite/error.h"
+#include "halite/base/error.h"
 
 struct identity {
     uid_t uid;

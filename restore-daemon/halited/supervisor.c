@@ -10,7 +10,7 @@
 #include <sys/time.h>
 #include <sys/wait.h>
 
-#include "halite/util.h"
+#include "halite/base/util.h"
 #include "restore-daemon/halited/listener.h"
 #include "restore-daemon/halited/log.h"
 #include "restore-daemon/halited/worker.h"

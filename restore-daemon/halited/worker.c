@@ -15,11 +15,11 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
-#include "halite/uffd.h"
-#include "halite/util.h"
+#include "halite/base/util.h"
+#include "halite/host/lease.h"
+#include "halite/host/uffd.h"
+#include "restore-daemon/common/protocol.h"
 #include "restore-daemon/halited/log.h"
-#include "restore-daemon/lease.h"
-#include "restore-daemon/protocol.h"
 
 /* How long a client may take over its greeting; and over anything after, such as a slow disk. */
 #define HELLO_TIMEOUT_MS 2000

@@ -3,7 +3,7 @@
 #ifndef HALITED_WORKER_H
 #define HALITED_WORKER_H
 
-#include "restore-daemon/engine.h"
+#include "restore-daemon/engine/engine.h"
 #include "restore-daemon/halited/sandbox.h"
 
 /* The only memory that workers have in common. A disk's entry is chosen by its device number. */

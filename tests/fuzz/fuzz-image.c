@@ -7,9 +7,9 @@
 #include <xxhash.h>
 
 #include "halite/cli/image/survey.h"
-#include "halite/load.h"
-#include "halite/record.h"
-#include "halite/verify.h"
+#include "halite/format/record.h"
+#include "halite/read/load.h"
+#include "halite/read/verify.h"
 #include "tests/fuzz/fuzz.h"
 
 DEFINE_AUTO(halite_reader)
@@ -80,7 +80,7 @@ static void read_front_to_back(int fd)
     AUTO(halite_loader) *loader = halite_loader_open(&input, &err);
 
     if (loader) {
-        struct halite_page_sink sink = { check_pages, (void *)halite_loader_machine(loader) };
+        struct halite_installer sink = { check_pages, (void *)halite_loader_machine(loader) };
 
         halite_loader_run(loader, &sink, &trace, &err);
         halite_trace_clear(&trace);

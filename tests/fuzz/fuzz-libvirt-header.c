@@ -2,7 +2,7 @@
 /* A header that is accepted is written back to the same effect. */
 #include <string.h>
 
-#include "halite/libvirt-file.h"
+#include "halite/convert/libvirt-file.h"
 #include "tests/fuzz/fuzz.h"
 
 DEFINE_AUTO(halite_libvirt_header)

@@ -3,8 +3,8 @@
  * Whatever the tables hold, the walk ends, reads only populated RAM, and reports each page once.
  * The input is two vCPUs' registers, then edits to empty memory: 2 bytes of index, 8 of entry.
  */
-#include "halite/bytes.h"
-#include "halite/pagewalk.h"
+#include "halite/base/bytes.h"
+#include "halite/guest/pagewalk.h"
 #include "tests/fuzz/fuzz.h"
 
 DEFINE_AUTO(halite_machine)

@@ -7,7 +7,7 @@
 #include <string.h>
 #include <sys/socket.h>
 
-#include "restore-daemon/protocol.h"
+#include "restore-daemon/common/protocol.h"
 #include "tests/fuzz/fuzz.h"
 
 enum {

@@ -2,7 +2,7 @@
 /* A trace that is accepted names only RAM, and is written back to the same effect. */
 #include <string.h>
 
-#include "halite/trace-file.h"
+#include "halite/guest/trace-file.h"
 #include "tests/fuzz/fuzz.h"
 
 DEFINE_AUTO(halite_machine)

@@ -5,7 +5,7 @@
 
 #include <stdio.h>
 
-#include "halite/util.h"
+#include "halite/base/util.h"
 #include "tests/memory-file.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);

@@ -4,7 +4,7 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
-#include "halite/io.h"
+#include "halite/base/io.h"
 #include "tests/fuzz/fuzz.h"
 
 static void replay(int directory, const char *name)

@@ -10,25 +10,25 @@ endif
 
 test_guest = static_library(
   'test-guest',
-  'guest.c',
+  'fixture.c',
   dependencies: [librestore_dep, criterion],
   build_by_default: false,
 )
 
-# One program for each module, named test-MODULE.c, and whether it is for ThreadSanitizer too.
+# One program for each module, in the module's folder, and whether it is for ThreadSanitizer too.
 core_tests = {
-  'damage': false,
-  'engine': true,
-  'format': true,
-  'io': false,
-  'restore': true,
-  'save': true,
+  'format/test-damage': false,
+  'engine/test-engine': true,
+  'format/test-format': true,
+  'base/test-io': false,
+  'client/test-restore': true,
+  'capture/test-save': true,
 }
 
 foreach name, threaded : core_tests
   program = executable(
-    'test-' + name,
-    'test-' + name + '.c',
+    name.split('/')[1],
+    name + '.c',
     c_args: '-DGOLDEN_DIR="@0@"'.format(meson.project_source_root() / 'tests/golden'),
     link_with: test_guest,
     dependencies: [librestore_dep, criterion],
@@ -44,16 +44,16 @@ endif
 
 # Those linked with libconvert too, and their other sources.
 convert_tests = {
-  'libvirt-file': [],
-  'pagewalk': [],
-  'sizes': files('../../halite/cli/image/sizes.c'),
-  'trace-file': [],
+  'convert/test-libvirt-file': [],
+  'guest/test-pagewalk': [],
+  'cli/test-sizes': files('../../halite/cli/image/sizes.c'),
+  'guest/test-trace-file': [],
 }
 
 foreach name, sources : convert_tests
   program = executable(
-    'test-' + name,
-    ['test-' + name + '.c', sources],
+    name.split('/')[1],
+    [name + '.c', sources],
     dependencies: [libconvert_dep, criterion],
     build_by_default: false,
   )

@@ -10,6 +10,7 @@
 #include <errno.h>
 #include <string.h>
 
+#include "halite/base/output.h"
 #include "halite/cli/commands.h"
 #include "halite/cli/domain/cookie.h"
 #include "halite/cli/domain/destination.h"
@@ -17,7 +18,7 @@
 #include "halite/cli/domain/monitor.h"
 #include "halite/cli/domain/options.h"
 #include "halite/cli/domain/relay.h"
-#include "halite/libvirt-file.h"
+#include "halite/convert/libvirt-file.h"
 
 /* The first libvirt with the sparse format, which later ones need for a lazy restore. */
 #define LIBVIRT_WITH_SPARSE 11002000UL

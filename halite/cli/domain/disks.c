@@ -7,7 +7,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "halite/io.h"
+#include "halite/base/io.h"
 
 #define OVERLAY_MARK ".halite-"
 

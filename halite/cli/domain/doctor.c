@@ -12,7 +12,7 @@
 #include "halite/cli/domain/monitor.h"
 #include "halite/cli/domain/options.h"
 #include "halite/cli/domain/suitability.h"
-#include "restore-daemon/protocol.h"
+#include "restore-daemon/common/protocol.h"
 
 #define START_DAEMON "run 'systemctl enable --now halited.socket'"
 #define APPARMOR_RULES "/etc/apparmor.d/local/abstractions/libvirt-qemu"

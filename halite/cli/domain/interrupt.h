@@ -4,7 +4,7 @@
 #ifndef HALITE_DOMAIN_INTERRUPT_H
 #define HALITE_DOMAIN_INTERRUPT_H
 
-#include "halite/error.h"
+#include "halite/base/error.h"
 
 /*
  * Returns in a child process, for which the ending signals, and the death of the parent by any

@@ -5,7 +5,7 @@
 #include <fcntl.h>
 #include <poll.h>
 
-#include "halite/io.h"
+#include "halite/base/io.h"
 
 enum {
     BUFFER_BYTES = 1 << 20

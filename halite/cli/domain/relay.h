@@ -6,7 +6,7 @@
 #ifndef HALITE_DOMAIN_RELAY_H
 #define HALITE_DOMAIN_RELAY_H
 
-#include "halite/util.h"
+#include "halite/base/util.h"
 
 /* `file` is borrowed. The caller closes *pipe_fd. After a failed write, the pipe is broken. */
 struct relay *relay_start(int file, int *pipe_fd, struct halite_error *err);

@@ -5,12 +5,12 @@
 #include <stdatomic.h>
 #include <sys/stat.h>
 
+#include "halite/base/io.h"
 #include "halite/cli/commands.h"
 #include "halite/cli/domain/destination.h"
 #include "halite/cli/domain/interrupt.h"
 #include "halite/cli/domain/monitor.h"
 #include "halite/cli/domain/options.h"
-#include "halite/io.h"
 
 enum {
     POLL_US = 25 * 1000

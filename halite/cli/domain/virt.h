@@ -7,7 +7,7 @@
 #define HALITE_DOMAIN_VIRT_H
 
 /* First, so that GLib replaces its MIN and MAX quietly. */
-#include "halite/util.h"
+#include "halite/base/util.h"
 
 #include <glib.h>
 #include <libvirt/libvirt.h>

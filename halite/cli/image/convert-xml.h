@@ -3,7 +3,7 @@
 #ifndef HALITE_CONVERT_XML_H
 #define HALITE_CONVERT_XML_H
 
-#include "halite/libvirt-file.h"
+#include "halite/convert/libvirt-file.h"
 
 /* Does to the XML what `halite enable` or `halite disable` does to a domain. */
 bool saved_xml_update(struct halite_libvirt_header *header, bool for_halite,

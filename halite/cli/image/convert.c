@@ -5,6 +5,8 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "halite/base/output.h"
+#include "halite/base/util.h"
 #include "halite/cli/commands.h"
 #include "halite/cli/image/convert-xml.h"
 #include "halite/cli/image/image-file.h"
@@ -13,7 +15,6 @@
 #include "halite/convert/guest.h"
 #include "halite/convert/physical-map.h"
 #include "halite/convert/trace-merge.h"
-#include "halite/util.h"
 
 DEFINE_AUTO(halite_saved_file)
 DEFINE_AUTO(halite_guest)

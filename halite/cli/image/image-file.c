@@ -6,9 +6,9 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "halite/base/util.h"
 #include "halite/cli/image/progress-bar.h"
-#include "halite/trace-file.h"
-#include "halite/util.h"
+#include "halite/guest/trace-file.h"
 
 bool is_standard_stream(const char *path)
 {

@@ -4,7 +4,7 @@
 #define HALITE_IMAGE_FILE_H
 
 #include "halite/convert/saved-file.h"
-#include "halite/reader.h"
+#include "halite/read/reader.h"
 
 bool is_standard_stream(const char *path);
 

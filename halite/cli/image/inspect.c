@@ -3,10 +3,11 @@
 #include <errno.h>
 #include <getopt.h>
 
+#include "halite/base/output.h"
+#include "halite/base/util.h"
 #include "halite/cli/commands.h"
 #include "halite/cli/image/sizes.h"
 #include "halite/cli/image/survey.h"
-#include "halite/util.h"
 
 DEFINE_AUTO(image_file)
 DEFINE_AUTO(survey)

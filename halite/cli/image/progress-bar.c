@@ -5,8 +5,8 @@
 #include <string.h>
 #include <sys/ioctl.h>
 
+#include "halite/base/util.h"
 #include "halite/cli/image/sizes.h"
-#include "halite/util.h"
 
 #define ERASE_TO_END "\033[K"
 

@@ -2,11 +2,11 @@
 /* `halite inspect --json`. docs/inspect.md has the schema: members may be added, never changed. */
 #include <string.h>
 
+#include "halite/base/util.h"
 #include "halite/cli/image/sizes.h"
 #include "halite/cli/image/survey.h"
 #include "halite/cli/json.h"
 #include "halite/convert/physical-map.h"
-#include "halite/util.h"
 
 DEFINE_AUTO(halite_block)
 

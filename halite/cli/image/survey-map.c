@@ -6,10 +6,10 @@
 #include <stdarg.h>
 #include <string.h>
 
+#include "halite/base/util.h"
 #include "halite/cli/image/sizes.h"
 #include "halite/cli/image/survey.h"
 #include "halite/convert/physical-map.h"
-#include "halite/util.h"
 
 enum {
     COLUMNS = 256,

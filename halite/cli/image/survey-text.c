@@ -2,10 +2,10 @@
 /* `halite inspect` for people. Scripts use --json, so this may change. */
 #include <inttypes.h>
 
+#include "halite/base/util.h"
 #include "halite/cli/cli.h"
 #include "halite/cli/image/sizes.h"
 #include "halite/cli/image/survey.h"
-#include "halite/util.h"
 
 enum {
     LISTED_SPACES = 5

@@ -3,7 +3,7 @@
 
 #include <inttypes.h>
 
-#include "halite/util.h"
+#include "halite/base/util.h"
 
 DEFINE_AUTO(survey)
 

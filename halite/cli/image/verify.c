@@ -1,14 +1,14 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* halite verify */
-#include "halite/verify.h"
+#include "halite/read/verify.h"
 
 #include <getopt.h>
 
+#include "halite/base/util.h"
 #include "halite/cli/commands.h"
 #include "halite/cli/image/image-file.h"
 #include "halite/cli/image/progress-bar.h"
 #include "halite/cli/image/sizes.h"
-#include "halite/util.h"
 
 DEFINE_AUTO(image_file)
 

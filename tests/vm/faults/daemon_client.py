@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
-"""A client of halited that can say anything, written from restore-daemon/protocol.h."""
+"""A client of halited that can say anything, written from restore-daemon/common/protocol.h."""
 
 import contextlib
 import ctypes

@@ -12,7 +12,7 @@
 #include "../qemu-file.h"
 #include "plugin.h"
 
-#include <halite/load.h>
+#include <halite/read/load.h>
 
 /* The kernel's own read-ahead is too small for a disk that counts requests */
 #define HALITE_READAHEAD_STEP (1 * MiB)
@@ -78,7 +78,7 @@ static int halite_eager_open(void *opaque)
 static int halite_eager_run(void *opaque)
 {
     HaliteEagerLoad *load = opaque;
-    struct halite_page_sink sink = halite_ram_sink(&load->ram);
+    struct halite_installer sink = halite_ram_installer(&load->ram);
 
     return halite_ram_zero(&load->ram, &load->err) &&
            halite_loader_run(load->loader, &sink, &load->order, &load->err)

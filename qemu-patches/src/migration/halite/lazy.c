@@ -19,7 +19,7 @@
 #include "system/runstate.h"
 #include "plugin.h"
 
-#include <halite/verify.h>
+#include <halite/read/verify.h>
 
 #define HALITE_POLL_NS (5 * SCALE_MS)
 

@@ -14,9 +14,12 @@
 #include "qapi/qapi-types-halite.h"
 #include "qom/object.h"
 
-#include <halite/io.h>
-#include <halite/save.h>
-#include <restore-daemon/restore.h>
+#include <halite/base/io.h>
+#include <halite/base/output.h>
+#include <halite/capture/save.h>
+#include <halite/host/collapse.h>
+#include <halite/host/populated.h>
+#include <restore-daemon/client/restore.h>
 
 /* object.c */
 

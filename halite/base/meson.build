@@ -1,0 +1,9 @@
+libhalite_sources += files(
+  'bytes.c',
+  'error.c',
+  'io.c',
+  'output.c',
+  'team.c',
+  'util.c',
+  'window.c',
+)

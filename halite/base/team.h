@@ -1,0 +1,23 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* Runs one function on every processor, until all return or one fails. */
+#ifndef HALITE_TEAM_H
+#define HALITE_TEAM_H
+
+#include <stdatomic.h>
+
+#include "halite/base/error.h"
+
+/* Past this, memory bandwidth and storage are the limit, and buffers only add up. */
+#define HALITE_MAX_THREADS 32u
+
+unsigned halite_team_size(void);
+
+/*
+ * The caller is one of the team. *stop is set once any member has failed, and the others should
+ * then return true soon. The error is that of the first to fail.
+ */
+bool halite_team_run(const char *name,
+                     bool (*work)(void *opaque, const atomic_bool *stop, struct halite_error *err),
+                     void *opaque, struct halite_error *err);
+
+#endif

@@ -1,0 +1,177 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/capture/aside.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "halite/base/util.h"
+#include "halite/host/uffd.h"
+
+struct halite_aside {
+    const struct halite_ram *ram;
+    int uffd;
+    struct halite_ram copy;
+    struct halite_mapping *mappings;
+    uint8_t *reserved; /* Holds the whole copy, laid out by page number. */
+    size_t reserved_bytes;
+    size_t registered_count;
+
+    /* Where one of this process's VMAs ends. mremap() moves one at a time. */
+    uintptr_t *boundaries;
+    size_t boundary_count, boundary_capacity;
+};
+DEFINE_AUTO(halite_aside)
+
+bool halite_aside_is_small(const struct halite_ram_block *block)
+{
+    return block->page_count < HALITE_HUGE_PAGES;
+}
+
+static bool read_boundaries(struct halite_aside *aside, struct halite_error *err)
+{
+    FILE *maps = fopen("/proc/self/maps", "re");
+    AUTO_FREE char *line = NULL;
+    size_t line_capacity = 0;
+    bool good = true;
+
+    if (!maps) {
+        return halite_fail_errno(err, errno, "cannot open /proc/self/maps");
+    }
+    while (good && getline(&line, &line_capacity, maps) > 0) {
+        const char *dash = strchr(line, '-');
+
+        good = halite_grow(&aside->boundaries, &aside->boundary_capacity, aside->boundary_count + 1,
+                           sizeof(*aside->boundaries), err);
+        if (good && dash) {
+            aside->boundaries[aside->boundary_count++] = strtoull(dash + 1, NULL, 16);
+        }
+    }
+    fclose(maps);
+    return good;
+}
+
+struct halite_aside *halite_aside_new(const struct halite_ram *ram, int uffd,
+                                      struct halite_error *err)
+{
+    const struct halite_machine *machine = ram->machine;
+    AUTO(halite_aside) *aside = halite_alloc(1, sizeof(*aside), err);
+
+    if (!aside ||
+        !(aside->mappings = halite_alloc(machine->block_count, sizeof(*aside->mappings), err))) {
+        return NULL;
+    }
+    aside->ram = ram;
+    aside->uffd = uffd;
+    aside->copy = (struct halite_ram){ machine, aside->mappings };
+    aside->reserved_bytes = machine->page_count * HALITE_PAGE_BYTES + HALITE_HUGE_BYTES;
+
+    /* Read-only, so that it is not charged as memory; and what is never moved reads as zero. */
+    void *reserved = mmap(NULL, aside->reserved_bytes, PROT_READ,
+                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+
+    if (reserved == MAP_FAILED) {
+        halite_error_set_errno(err, errno, "cannot reserve addresses for the frozen copy");
+        return NULL;
+    }
+    aside->reserved = reserved;
+    madvise(reserved, aside->reserved_bytes, MADV_DONTDUMP);
+
+    /* Aligned as RAM is, so that huge pages move whole. */
+    uint8_t *base = aside->reserved + -(uintptr_t)reserved % HALITE_HUGE_BYTES;
+
+    for (size_t i = 0; i < machine->block_count; i++) {
+        aside->mappings[i] = (struct halite_mapping){
+            .host = base + machine->blocks[i].first_page * HALITE_PAGE_BYTES,
+            .anonymous = true,
+            .shared_fd = -1,
+        };
+    }
+    return read_boundaries(aside, err) ? TAKE(aside) : NULL;
+}
+
+static size_t bytes_in_vma(const struct halite_aside *aside, const uint8_t *from, size_t bytes)
+{
+    for (size_t i = 0; i < aside->boundary_count; i++) {
+        if (aside->boundaries[i] > (uintptr_t)from) {
+            return MIN(bytes, aside->boundaries[i] - (uintptr_t)from);
+        }
+    }
+    return bytes;
+}
+
+static bool move_block(struct halite_aside *aside, uint8_t *from, uint8_t *to, size_t bytes,
+                       struct halite_error *err)
+{
+    /* Registering comes first: otherwise one stray read would map zeros where data belongs. */
+    if (!halite_uffd_register(aside->uffd, (uintptr_t)from, bytes, err)) {
+        return false;
+    }
+    for (size_t done = 0, step; done < bytes; done += step) {
+        step = bytes_in_vma(aside, from + done, bytes - done);
+        if (mremap(from + done, step, step, MREMAP_MAYMOVE | MREMAP_FIXED | MREMAP_DONTUNMAP,
+                   to + done) == MAP_FAILED) {
+            int cause = errno;
+
+            /* A failed move may have unmapped its target, which is ours to unmap later. */
+            (void)mmap(to + done, step, PROT_READ,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED_NOREPLACE, -1, 0);
+            return halite_fail_errno(
+                err, cause,
+                "cannot set guest RAM aside (check vm.overcommit_memory and ulimit -v)");
+        }
+    }
+    return true;
+}
+
+static bool copy_block(const uint8_t *from, uint8_t *to, size_t bytes, struct halite_error *err)
+{
+    if (mprotect(to, bytes, PROT_READ | PROT_WRITE) < 0) {
+        return halite_fail_errno(err, errno, "cannot copy a RAM block");
+    }
+    memcpy(to, from, bytes);
+    return true;
+}
+
+bool halite_aside_move(struct halite_aside *aside, struct halite_error *err)
+{
+    for (size_t i = 0; i < aside->ram->machine->block_count; i++) {
+        const struct halite_ram_block *block = &aside->ram->machine->blocks[i];
+        uint8_t *from = aside->ram->mappings[i].host, *to = aside->mappings[i].host;
+        size_t bytes = block->page_count * HALITE_PAGE_BYTES;
+
+        aside->registered_count = i + 1;
+        if (halite_aside_is_small(block) ? !copy_block(from, to, bytes, err)
+                                         : !move_block(aside, from, to, bytes, err)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+const struct halite_ram *halite_aside_copy(const struct halite_aside *aside)
+{
+    return &aside->copy;
+}
+
+void halite_aside_free(struct halite_aside *aside)
+{
+    if (!aside) {
+        return;
+    }
+    for (size_t i = 0; i < aside->registered_count; i++) {
+        const struct halite_ram_block *block = &aside->ram->machine->blocks[i];
+
+        if (!halite_aside_is_small(block)) {
+            halite_uffd_unregister(aside->uffd, (uintptr_t)aside->ram->mappings[i].host,
+                                   block->page_count * HALITE_PAGE_BYTES);
+        }
+    }
+    if (aside->reserved) {
+        munmap(aside->reserved, aside->reserved_bytes);
+    }
+    free(aside->mappings);
+    free(aside->boundaries);
+    free(aside);
+}

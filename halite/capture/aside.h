@@ -1,0 +1,31 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * Sets guest RAM aside: moves its page tables to another address, so that the guest faults on
+ * every page and the frozen copy costs neither time nor memory.
+ */
+#ifndef HALITE_ASIDE_H
+#define HALITE_ASIDE_H
+
+#include "halite/host/ram.h"
+
+/* Everything is borrowed. */
+struct halite_aside;
+struct halite_aside *halite_aside_new(const struct halite_ram *ram, int uffd,
+                                      struct halite_error *err);
+
+/*
+ * Nothing may write to RAM meanwhile, and nobody may answer faults. On failure, part may have been
+ * moved: what is in the copy must still be given back.
+ */
+bool halite_aside_move(struct halite_aside *aside, struct halite_error *err);
+
+/* The frozen copy. */
+const struct halite_ram *halite_aside_copy(const struct halite_aside *aside);
+
+/* Whether a RAM block is small enough that it is copied instead, and so never faults. */
+bool halite_aside_is_small(const struct halite_ram_block *block);
+
+/* Unregisters RAM and drops the copy. Pages that were not given back become zero. */
+void halite_aside_free(struct halite_aside *aside);
+
+#endif

@@ -1,0 +1,399 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * A frozen page has two customers: the guest, which needs it *returned*, and the writer, which
+ * needs it *saved*. It is dropped once both have had it. A fault returns one memory block, by
+ * copying. Once all of a 2 MiB chunk is saved, what is left of it goes *home* at once: if the guest
+ * never touched it, by moving the huge page back.
+ *
+ * Threads: the fault thread, which takes no lock that a faulting thread can hold; the writer's
+ * pool, through release(); and the owner. A chunk's state is under its lock, and trace_lock nests
+ * inside none. Thawing sends every chunk home before it stops the fault thread.
+ */
+#include "halite/capture/freeze.h"
+
+#include <poll.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "halite/base/util.h"
+#include "halite/capture/aside.h"
+#include "halite/host/populated.h"
+#include "halite/host/uffd.h"
+
+#define CHUNK_WORDS (HALITE_HUGE_PAGES / 64)
+#define LOCK_COUNT 64u
+#define FAULT_BATCH 16u
+#define RETRY_WAIT_US 10000
+
+struct chunk {
+    uint64_t returned[CHUNK_WORDS];
+    uint64_t saved[CHUNK_WORDS];
+    bool split;  /* Part of the copy has been dropped. */
+    bool sparse; /* It had holes at the instant, as a balloon leaves. */
+    bool home;   /* The guest has all its data; pages that are still missing are zero. */
+};
+
+/* A chunk with its place in both mappings, while its lock is held. */
+struct held {
+    struct chunk *chunk;
+    pthread_mutex_t *lock;
+    uint32_t first_page, page_count;
+    bool small;
+    uint64_t guest;
+    uint8_t *frozen;
+};
+
+struct halite_freeze {
+    /* Constant once captured. */
+    const struct halite_ram *ram;
+    uint64_t *addresses;
+    int uffd, stop_fd;
+    uint32_t memory_block_pages;
+    struct halite_aside *aside;
+
+    /* The owner's. `populated` is constant once surveyed, and the fault thread never reads it. */
+    pthread_t fault_thread;
+    bool has_thread, captured, surveyed;
+    uint64_t *populated;
+
+    struct chunk *chunks;
+    pthread_mutex_t locks[LOCK_COUNT];
+    atomic_bool trace_only; /* Publishes nothing. */
+
+    pthread_mutex_t trace_lock;
+    struct halite_trace touches;
+    struct halite_fault_stats stats;
+};
+DEFINE_AUTO(halite_freeze)
+
+static struct held hold(struct halite_freeze *freeze, uint32_t page)
+{
+    const struct halite_ram_block *block = halite_machine_block_of(freeze->ram->machine, page);
+    uint32_t number = page / HALITE_HUGE_PAGES, first = number * HALITE_HUGE_PAGES;
+    struct held held = {
+        .chunk = &freeze->chunks[number],
+        .lock = &freeze->locks[number % LOCK_COUNT],
+        .first_page = first,
+        .page_count = MIN(block->first_page + block->page_count - first, HALITE_HUGE_PAGES),
+        .small = halite_aside_is_small(block),
+        .guest = (uintptr_t)halite_ram_address(freeze->ram, first),
+        .frozen = halite_ram_address(halite_aside_copy(freeze->aside), first),
+    };
+
+    pthread_mutex_lock(held.lock);
+    return held;
+}
+
+static void let_go(struct held *held)
+{
+    pthread_mutex_unlock(held->lock);
+}
+#define HELD __attribute__((cleanup(let_go))) struct held
+
+/* The copy is the only one there is, so this waits for whatever is wrong to pass. */
+static void give(const struct halite_freeze *freeze, const struct held *held, uint32_t index,
+                 uint32_t count, bool zeros)
+{
+    size_t offset = index * HALITE_PAGE_BYTES;
+    struct halite_error ignored;
+
+    while (!halite_uffd_fill(freeze->uffd, held->guest + offset,
+                             zeros ? NULL : held->frozen + offset, count * HALITE_PAGE_BYTES,
+                             &ignored)) {
+        usleep(RETRY_WAIT_US);
+    }
+}
+
+static void drop(const struct held *held, uint32_t index, uint32_t count)
+{
+    uint8_t *start = held->frozen + index * HALITE_PAGE_BYTES;
+
+    if (count < held->page_count && !held->chunk->split) {
+        /* Splits the huge page. Otherwise none of it is freed until the host runs short. */
+        madvise(start, count * HALITE_PAGE_BYTES, MADV_COLD);
+        held->chunk->split = true;
+    }
+    madvise(start, count * HALITE_PAGE_BYTES, MADV_DONTNEED);
+}
+
+static bool is_owed(const struct halite_freeze *freeze, const struct held *held, uint32_t index)
+{
+    return bit_test(freeze->populated, held->first_page + index) &&
+           !bit_test(held->chunk->returned, index);
+}
+
+static void send_home(const struct halite_freeze *freeze, const struct held *held)
+{
+    uint32_t index, owed = 0, returned = 0;
+
+    if (held->chunk->home || held->small) {
+        return;
+    }
+    for (index = 0; index < held->page_count; index++) {
+        owed += is_owed(freeze, held, index);
+        returned += bit_test(held->chunk->returned, index);
+    }
+    bool whole = owed == HALITE_HUGE_PAGES;
+
+    held->chunk->sparse = owed && owed + returned < held->page_count;
+    index = whole ? (uint32_t)(halite_uffd_move(freeze->uffd, held->guest, held->frozen,
+                                                HALITE_HUGE_BYTES) /
+                               HALITE_PAGE_BYTES)
+                  : 0;
+    for (uint32_t end; index < held->page_count; index = end + 1) {
+        /* Zero pages stay missing, so that giving back populates nothing. */
+        for (end = index; end < held->page_count && is_owed(freeze, held, end) &&
+                          !halite_page_is_zero(held->frozen + end * HALITE_PAGE_BYTES);) {
+            end++;
+        }
+        give(freeze, held, index, end - index, false);
+    }
+    drop(held, 0, held->page_count);
+    held->chunk->home = true;
+}
+
+static bool all_saved(const struct halite_freeze *freeze, const struct held *held)
+{
+    const uint64_t *populated = freeze->populated + held->first_page / 64;
+
+    for (uint32_t i = 0; i < DIV_UP(held->page_count, 64); i++) {
+        if (populated[i] & ~held->chunk->saved[i]) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Releases consecutive pages of one chunk. */
+static void release_run(struct halite_freeze *freeze, uint32_t page, uint32_t count)
+{
+    HELD held = hold(freeze, page);
+    uint32_t first = page - held.first_page;
+
+    for (uint32_t index = first; index < first + count; index++) {
+        bit_set(held.chunk->saved, index);
+    }
+    if (all_saved(freeze, &held)) {
+        send_home(freeze, &held);
+        return;
+    }
+    for (uint32_t index = first, end; index < first + count; index = end + 1) {
+        for (end = index; end < first + count && bit_test(held.chunk->returned, end);) {
+            end++;
+        }
+        if (end > index) {
+            drop(&held, index, end - index);
+        }
+    }
+}
+
+static void release(void *opaque, const uint32_t *pages, size_t count)
+{
+    for (size_t start = 0, end; start < count; start = end) {
+        end = start + halite_page_run(pages + start, count - start);
+        release_run(opaque, pages[start], (uint32_t)(end - start));
+    }
+}
+
+/* Returns whether this is the guest's first touch of the memory block. */
+static bool answer(struct halite_freeze *freeze, uint32_t page)
+{
+    HELD held = hold(freeze, page);
+    uint32_t index = page - held.first_page;
+    uint32_t first = index & ~(freeze->memory_block_pages - 1);
+    uint32_t count = MIN(freeze->memory_block_pages, held.page_count - first);
+    bool saved = true;
+
+    if (held.chunk->home) {
+        /* A guest that takes one fresh page soon takes its neighbours. */
+        first = index & ~63U;
+        give(freeze, &held, index, 1, true);
+        give(freeze, &held, first, MIN(64, held.page_count - first), true);
+        return false;
+    }
+    if (bit_test(held.chunk->returned, index)) {
+        /* Another vCPU asked at the same time, and both have been woken. */
+        return false;
+    }
+    give(freeze, &held, first, count, false);
+    for (index = first; index < first + count; index++) {
+        bit_set(held.chunk->returned, index);
+        saved &= bit_test(held.chunk->saved, index);
+    }
+    if (saved || freeze->trace_only) {
+        drop(&held, first, count);
+    }
+    return true;
+}
+
+static void *serve_faults(void *opaque)
+{
+    struct halite_freeze *freeze = opaque;
+    struct pollfd fds[] = { { freeze->uffd, POLLIN, 0 }, { freeze->stop_fd, POLLIN, 0 } };
+    struct halite_fault faults[FAULT_BATCH];
+    struct halite_error ignored;
+
+    while (poll(fds, ARRAY_COUNT(fds), -1) < 0 || !fds[1].revents) {
+        int count = halite_uffd_read(freeze->uffd, faults, FAULT_BATCH, &ignored);
+        uint64_t start_us = halite_now_us();
+
+        for (int i = 0; i < count; i++) {
+            struct halite_touch touch = { halite_machine_page_mapped(freeze->ram->machine,
+                                                                     freeze->addresses,
+                                                                     faults[i].address),
+                                          faults[i].thread_id };
+            bool first_touch = touch.page != HALITE_NO_PAGE && answer(freeze, touch.page);
+
+            pthread_mutex_lock(&freeze->trace_lock);
+            if (first_touch) {
+                /* A touch that cannot be noted costs only order. */
+                halite_trace_add(&freeze->touches, touch, &ignored);
+            }
+            halite_fault_stats_add(&freeze->stats, halite_now_us() - start_us);
+            pthread_mutex_unlock(&freeze->trace_lock);
+        }
+    }
+    return NULL;
+}
+
+struct halite_freeze *halite_freeze_new(const struct halite_ram *ram, int uffd,
+                                        uint32_t memory_block_pages, struct halite_error *err)
+{
+    AUTO(halite_freeze) *freeze = halite_alloc(1, sizeof(*freeze), err);
+    uint32_t page_count = ram->machine->page_count;
+
+    if (!freeze) {
+        return NULL;
+    }
+    freeze->ram = ram;
+    freeze->uffd = uffd;
+    freeze->memory_block_pages = memory_block_pages;
+    pthread_mutex_init(&freeze->trace_lock, NULL);
+    for (size_t i = 0; i < LOCK_COUNT; i++) {
+        pthread_mutex_init(&freeze->locks[i], NULL);
+    }
+    if ((freeze->stop_fd = halite_event_new(err)) < 0 ||
+        !(freeze->addresses = halite_ram_addresses(ram, err)) ||
+        !(freeze->populated = halite_bitmap_new(page_count, err)) ||
+        !(freeze->chunks =
+              halite_alloc(DIV_UP(page_count, HALITE_HUGE_PAGES), sizeof(struct chunk), err)) ||
+        !(freeze->aside = halite_aside_new(ram, uffd, err))) {
+        return NULL;
+    }
+    return TAKE(freeze);
+}
+
+bool halite_freeze_capture(struct halite_freeze *freeze, struct halite_error *err)
+{
+    freeze->captured = true;
+    freeze->has_thread =
+        halite_aside_move(freeze->aside, err) &&
+        halite_thread_start(&freeze->fault_thread, "halite-faults", serve_faults, freeze, err);
+    if (!freeze->has_thread) {
+        halite_freeze_thaw(freeze);
+    }
+    return freeze->has_thread;
+}
+
+/* Pages that the fault thread maps or drops meanwhile are zero or returned: either answer does. */
+static void survey(struct halite_freeze *freeze)
+{
+    if (!freeze->surveyed) {
+        halite_ram_find_populated(halite_aside_copy(freeze->aside), freeze->populated);
+        freeze->surveyed = true;
+    }
+}
+
+/* Sends home the chunks that the writer has no more use for, or all. */
+static void sweep(struct halite_freeze *freeze, bool all)
+{
+    survey(freeze);
+    for (uint32_t page = 0; page < freeze->ram->machine->page_count; page += HALITE_HUGE_PAGES) {
+        HELD held = hold(freeze, page);
+
+        if (all || all_saved(freeze, &held)) {
+            send_home(freeze, &held);
+        }
+    }
+}
+
+static const uint8_t *get_page(void *opaque, uint32_t page, uint8_t *scratch,
+                               struct halite_error *err)
+{
+    const struct halite_freeze *freeze = opaque;
+
+    (void)scratch;
+    (void)err;
+    return halite_ram_address(halite_aside_copy(freeze->aside), page);
+}
+
+struct halite_memory halite_freeze_memory(struct halite_freeze *freeze)
+{
+    sweep(freeze, false);
+    return (struct halite_memory){
+        .page = get_page,
+        .release = release,
+        .populated = freeze->populated,
+        .opaque = freeze,
+    };
+}
+
+void halite_freeze_trace_only(struct halite_freeze *freeze)
+{
+    freeze->trace_only = true;
+    sweep(freeze, false);
+}
+
+void halite_freeze_take_touches(struct halite_freeze *freeze, struct halite_trace *touches)
+{
+    pthread_mutex_lock(&freeze->trace_lock);
+    halite_trace_take(touches, &freeze->touches);
+    pthread_mutex_unlock(&freeze->trace_lock);
+}
+
+struct halite_fault_stats halite_freeze_stats(struct halite_freeze *freeze)
+{
+    pthread_mutex_lock(&freeze->trace_lock);
+    struct halite_fault_stats stats = freeze->stats;
+
+    pthread_mutex_unlock(&freeze->trace_lock);
+    return stats;
+}
+
+void halite_freeze_thaw(struct halite_freeze *freeze)
+{
+    if (freeze->captured) {
+        sweep(freeze, true);
+        freeze->captured = false;
+    }
+    if (freeze->has_thread) {
+        halite_event_signal(freeze->stop_fd);
+        pthread_join(freeze->fault_thread, NULL);
+        freeze->has_thread = false;
+    }
+    halite_aside_free(TAKE(freeze->aside));
+}
+
+bool halite_freeze_was_sparse(const struct halite_freeze *freeze, uint32_t page)
+{
+    return freeze->chunks[page / HALITE_HUGE_PAGES].sparse;
+}
+
+void halite_freeze_free(struct halite_freeze *freeze)
+{
+    if (!freeze) {
+        return;
+    }
+    halite_freeze_thaw(freeze);
+    for (size_t i = 0; i < LOCK_COUNT; i++) {
+        pthread_mutex_destroy(&freeze->locks[i]);
+    }
+    pthread_mutex_destroy(&freeze->trace_lock);
+    halite_trace_clear(&freeze->touches);
+    close_fd(&freeze->stop_fd);
+    free(freeze->addresses);
+    free(freeze->populated);
+    free(freeze->chunks);
+    free(freeze);
+}

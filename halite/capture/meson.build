@@ -1,0 +1,5 @@
+libhalite_sources += files(
+  'aside.c',
+  'freeze.c',
+  'save.c',
+)

@@ -1,0 +1,185 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* libvirt writes its header in the host's byte order, which for x86 guests is little-endian. */
+#include "halite/convert/libvirt-file.h"
+
+#include <inttypes.h>
+
+#include "halite/base/bytes.h"
+#include "halite/base/util.h"
+
+#define MAGIC_FINISHED "LibvirtQemudSave"
+#define MAGIC_UNFINISHED "LibvirtQemudPart"
+
+enum {
+    AT_VERSION = 16,
+    AT_DATA_BYTES = 20,
+    AT_WAS_RUNNING = 24,
+    AT_FORMAT = 28,
+    AT_COOKIE_OFFSET = 32,
+    AT_RESERVED = 36,
+
+    VERSION = 2,
+    SPARE_BYTES = 64 * 1024,
+};
+
+DEFINE_AUTO(halite_libvirt_header)
+
+const char *halite_libvirt_format_name(enum halite_libvirt_format format)
+{
+    static const char *const names[] = { "raw", "gzip", "bzip2", "xz", "lzop", "zstd", "sparse" };
+
+    return names[format];
+}
+
+static bool starts_with(const uint8_t *bytes, const char *magic)
+{
+    return memcmp(bytes, magic, HALITE_LIBVIRT_MAGIC_BYTES) == 0;
+}
+
+bool halite_libvirt_has_magic(const uint8_t *bytes, size_t length)
+{
+    return length >= HALITE_LIBVIRT_MAGIC_BYTES &&
+           (starts_with(bytes, MAGIC_FINISHED) || starts_with(bytes, MAGIC_UNFINISHED));
+}
+
+static bool check_data_bytes(uint64_t bytes, struct halite_error *err)
+{
+    return bytes <= HALITE_LIBVIRT_MAX_DATA_BYTES ||
+           halite_fail(err, HALITE_UNSUPPORTED,
+                       "libvirt's XML takes %" PRIu64 " bytes, beyond the limit of %u MiB", bytes,
+                       HALITE_LIBVIRT_MAX_DATA_BYTES >> 20);
+}
+
+static bool decode_fixed(const uint8_t raw[static HALITE_LIBVIRT_FIXED_BYTES],
+                         struct halite_libvirt_header *header, struct halite_error *err)
+{
+    uint32_t version = load_le32(raw + AT_VERSION), format = load_le32(raw + AT_FORMAT);
+
+    if (starts_with(raw, MAGIC_UNFINISHED)) {
+        return halite_fail(err, HALITE_CORRUPT,
+                           "this libvirt save file is unfinished: the save failed or is still "
+                           "going on; wait for it, or save the guest again");
+    }
+    if (!starts_with(raw, MAGIC_FINISHED)) {
+        return halite_fail(err, HALITE_FOREIGN, "not a libvirt save file");
+    }
+    if (version != VERSION) {
+        return halite_fail(err, HALITE_UNSUPPORTED,
+                           "this libvirt save file has version %" PRIu32 "; Halite knows only %d",
+                           version, VERSION);
+    }
+    if (format > HALITE_LIBVIRT_SPARSE) {
+        return halite_fail(err, HALITE_UNSUPPORTED,
+                           "this libvirt save file has the unknown format %" PRIu32
+                           "; save it again with save_image_format = \"raw\"",
+                           format);
+    }
+    header->format = format;
+    header->was_running = load_le32(raw + AT_WAS_RUNNING);
+    header->data_bytes = load_le32(raw + AT_DATA_BYTES);
+    memcpy(header->reserved, raw + AT_RESERVED, sizeof(header->reserved));
+    return check_data_bytes(header->data_bytes, err);
+}
+
+/* The buffer grows with what arrives, so a short file that claims much costs little. */
+static char *read_data(const struct halite_input *input, size_t length, struct halite_error *err)
+{
+    AUTO_FREE char *data = halite_alloc(1, 1, err);
+    size_t capacity = 1;
+
+    for (size_t done = 0, step; data && done < length; done += step) {
+        step = MIN(length - done, SPARE_BYTES);
+        if (!halite_grow(&data, &capacity, done + step, 1, err) ||
+            !halite_input_read(input, data + done, step, err)) {
+            return NULL;
+        }
+    }
+    return TAKE(data);
+}
+
+/* The string that starts at `start` and must end before `end`. */
+static char *copy_string(const char *data, size_t start, size_t end, struct halite_error *err)
+{
+    const char *nul = start < end ? memchr(data + start, '\0', end - start) : NULL;
+
+    if (!nul) {
+        halite_error_set(err, HALITE_CORRUPT, "the XML in libvirt's header is damaged");
+        return NULL;
+    }
+    size_t length = (size_t)(nul - data) - start;
+    char *copy = halite_alloc(length + 1, 1, err);
+
+    return copy ? memcpy(copy, data + start, length) : NULL;
+}
+
+struct halite_libvirt_header *halite_libvirt_header_read(const struct halite_input *input,
+                                                         struct halite_error *err)
+{
+    AUTO(halite_libvirt_header) *header = halite_alloc(1, sizeof(*header), err);
+    uint8_t raw[HALITE_LIBVIRT_FIXED_BYTES];
+
+    if (!header || !halite_input_read(input, raw, sizeof(raw), err) ||
+        !decode_fixed(raw, header, err)) {
+        return NULL;
+    }
+    size_t end = header->data_bytes, cookie_offset = load_le32(raw + AT_COOKIE_OFFSET);
+    AUTO_FREE char *data = read_data(input, end, err);
+
+    if (!data ||
+        (cookie_offset && !(header->cookie = copy_string(data, cookie_offset, end, err))) ||
+        !(header->xml = copy_string(data, 0, cookie_offset ? cookie_offset : end, err))) {
+        return NULL;
+    }
+    return TAKE(header);
+}
+
+void halite_libvirt_header_free(struct halite_libvirt_header *header)
+{
+    if (header) {
+        free(header->xml);
+        free(header->cookie);
+        free(header);
+    }
+}
+
+static uint64_t data_bytes_of(const struct halite_libvirt_header *header)
+{
+    uint64_t used = strlen(header->xml) + 1 + (header->cookie ? strlen(header->cookie) + 1 : 0);
+
+    return used <= header->data_bytes ? header->data_bytes : used + SPARE_BYTES;
+}
+
+uint64_t halite_libvirt_payload_offset(const struct halite_libvirt_header *header)
+{
+    return HALITE_LIBVIRT_FIXED_BYTES + data_bytes_of(header);
+}
+
+bool halite_libvirt_header_write(int fd, const struct halite_libvirt_header *header,
+                                 struct halite_error *err)
+{
+    static const uint8_t magic[HALITE_LIBVIRT_MAGIC_BYTES] = MAGIC_FINISHED;
+    uint64_t data_bytes = data_bytes_of(header);
+    size_t xml_bytes = strlen(header->xml) + 1;
+
+    if (!check_data_bytes(data_bytes, err)) {
+        return false;
+    }
+    AUTO_FREE uint8_t *raw = halite_alloc(HALITE_LIBVIRT_FIXED_BYTES + data_bytes, 1, err);
+
+    if (!raw) {
+        return false;
+    }
+    memcpy(raw, magic, sizeof(magic));
+    store_le32(raw + AT_VERSION, VERSION);
+    store_le32(raw + AT_DATA_BYTES, (uint32_t)data_bytes);
+    store_le32(raw + AT_WAS_RUNNING, header->was_running);
+    store_le32(raw + AT_FORMAT, header->format);
+    memcpy(raw + AT_RESERVED, header->reserved, sizeof(header->reserved));
+    memcpy(raw + HALITE_LIBVIRT_FIXED_BYTES, header->xml, xml_bytes);
+    if (header->cookie) {
+        store_le32(raw + AT_COOKIE_OFFSET, (uint32_t)xml_bytes);
+        memcpy(raw + HALITE_LIBVIRT_FIXED_BYTES + xml_bytes, header->cookie,
+               strlen(header->cookie) + 1);
+    }
+    return halite_write_all(fd, raw, HALITE_LIBVIRT_FIXED_BYTES + data_bytes, err);
+}

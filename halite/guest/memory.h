@@ -1,0 +1,34 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* The contents of guest memory, as a save sees them. Its functions are called from any thread. */
+#ifndef HALITE_MEMORY_H
+#define HALITE_MEMORY_H
+
+#include "halite/guest/machine.h"
+
+struct halite_memory {
+    /*
+     * Returns the bytes of a page of some RAM block: either in place or, after filling it, in
+     * `scratch` (HALITE_PAGE_BYTES, not necessarily aligned). NULL on failure.
+     */
+    const uint8_t *(*page)(void *opaque, uint32_t page, uint8_t *scratch, struct halite_error *err);
+
+    /*
+     * Optional: says that these pages will not be read again. Memory that does not set this must
+     * stay readable, and the same, until the save is over; only then are duplicates looked for.
+     */
+    void (*release)(void *opaque, const uint32_t *pages, size_t count);
+
+    /* Optional: a bit for each page. A page whose bit is clear is zero and is never read. */
+    const uint64_t *populated;
+
+    void *opaque;
+
+    /* Optional: called once all is read, before the trailer is written. Fails if the memory
+     * changed. */
+    bool (*confirm)(void *opaque, struct halite_error *err);
+};
+
+bool halite_memory_populated(const struct halite_memory *memory, uint32_t page);
+bool halite_page_is_zero(const uint8_t *bytes);
+
+#endif

@@ -1,0 +1,511 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * The walk goes through the address spaces that vCPUs are in, then those found by scanning memory
+ * for tables that map the same kernel, then the kernel's own mappings.
+ *
+ * Two things bound it. A pass enters each table once, which breaks cycles. And a pass stops when
+ * it has spent a budget in proportion to RAM, which covers large pages mapped over and over.
+ */
+#include "halite/guest/pagewalk.h"
+
+#include "halite/base/bytes.h"
+#include "halite/base/util.h"
+
+#define BIT(n) (UINT64_C(1) << (n))
+
+#define CR0_PG BIT(31)
+#define CR4_PSE BIT(4)
+#define CR4_PAE BIT(5)
+#define CR4_LA57 BIT(12)
+#define EFER_LMA BIT(10)
+
+#define ENTRY_PRESENT BIT(0)
+#define ENTRY_USER BIT(2)
+#define ENTRY_LARGE BIT(7)
+#define ENTRY_ADDRESS (BIT(52) - BIT(12))
+
+enum {
+    PAGE_SHIFT = 12,
+    MAX_LEVELS = 5,
+    BUDGET_PER_PAGE = 64, /* Enough for a guest with an eighth of its RAM in page tables. */
+    BUDGET_BASE = 1 << 20,
+};
+
+struct paging {
+    unsigned levels; /* 2 for 32-bit paging, 3 for PAE, 4 or 5; 0 if paging is off. */
+    unsigned entry_bytes;
+    unsigned index_bits;
+    unsigned root_entries;
+    unsigned user_entries; /* Root entries from here on are never user space. */
+    unsigned kernel_entry; /* Root entries from here on are alike in every address space. */
+    bool has_large_pages;
+};
+
+struct root {
+    struct paging paging;
+    struct halite_space space;
+};
+
+/* Consecutive mappings whose virtual and physical addresses differ by the same amount. */
+struct linear_run {
+    uint64_t offset;
+    uint64_t bytes;
+};
+
+enum pass {
+    PASS_USER,
+    PASS_FIND_DIRECT_MAP,
+    PASS_KERNEL
+};
+
+struct walk {
+    const struct halite_machine *machine;
+    const struct halite_memory *memory;
+    const struct halite_walk_visitor *visitor;
+    uint64_t *reported;
+
+    enum pass pass;
+    uint64_t *entered;
+    int64_t budget;
+
+    struct root root;
+    bool is_announced;
+    uint64_t virtual_end; /* Of the previous mapping. */
+    struct linear_run run, direct_map;
+
+    /* The root that maps the most of the kernel, and a copy of its table. */
+    struct root model;
+    unsigned model_entry_count;
+    uint8_t model_table[HALITE_PAGE_BYTES];
+
+    uint8_t scratch[MAX_LEVELS + 1][HALITE_PAGE_BYTES]; /* By level; 0 is for comparisons. */
+};
+
+static void walk_free(struct walk *walk)
+{
+    if (walk) {
+        free(walk->reported);
+        free(walk->entered);
+        free(walk);
+    }
+}
+DEFINE_AUTO(walk)
+
+static struct paging paging_of(const struct halite_cpu *cpu)
+{
+    if (!(cpu->cr0 & CR0_PG)) {
+        return (struct paging){ 0 };
+    }
+    if (cpu->efer & EFER_LMA) {
+        return (struct paging){ cpu->cr4 & CR4_LA57 ? 5 : 4, 8, 9, 512, 256, 256, true };
+    }
+    /* 32-bit kernels split the address space where they like, but all own its last quarter. */
+    if (cpu->cr4 & CR4_PAE) {
+        return (struct paging){ 3, 8, 9, 4, 4, 3, true };
+    }
+    return (struct paging){ 2, 4, 10, 1024, 1024, 768, (cpu->cr4 & CR4_PSE) != 0 };
+}
+
+/* CR3 without its PCID and control bits. */
+static uint64_t root_address(const struct halite_cpu *cpu)
+{
+    switch (paging_of(cpu).levels) {
+    case 2:
+        return cpu->cr3 & (BIT(32) - BIT(12));
+    case 3:
+        return cpu->cr3 & (BIT(32) - BIT(5));
+    default:
+        return cpu->cr3 & ENTRY_ADDRESS;
+    }
+}
+
+bool halite_space_is_live(struct halite_space space, const struct halite_cpu *cpu)
+{
+    uint64_t root = root_address(cpu);
+
+    return !space.is_kernel && paging_of(cpu).levels &&
+           (root == space.root || (space.has_twin && root == space.root + HALITE_PAGE_BYTES));
+}
+
+static uint64_t entry_at(const struct paging *paging, const uint8_t *table, size_t index)
+{
+    return paging->entry_bytes == 8 ? load_le64(table + index * 8) : load_le32(table + index * 4);
+}
+
+/* What an entry leads to, without the flags that differ between copies of it; 0 if nothing. */
+static uint64_t target_at(const struct paging *paging, const uint8_t *table, size_t index)
+{
+    uint64_t entry = entry_at(paging, table, index);
+
+    return entry & ENTRY_PRESENT ? entry & (ENTRY_ADDRESS | ENTRY_PRESENT) : 0;
+}
+
+/* Sets *table to NULL if there is no RAM at the address, or none that was ever written. */
+static bool read_table(struct walk *walk, uint64_t address, unsigned level, const uint8_t **table,
+                       struct halite_error *err)
+{
+    uint32_t page = halite_machine_page_at(walk->machine, address);
+
+    *table = NULL;
+    if (page == HALITE_NO_PAGE || !halite_memory_populated(walk->memory, page)) {
+        return true;
+    }
+    const uint8_t *bytes =
+        walk->memory->page(walk->memory->opaque, page, walk->scratch[level], err);
+
+    if (!bytes) {
+        return false;
+    }
+    *table = bytes + address % HALITE_PAGE_BYTES;
+    return true;
+}
+
+static bool report_pages(struct walk *walk, uint32_t page, uint32_t end, struct halite_error *err)
+{
+    const struct halite_walk_visitor *visitor = walk->visitor;
+
+    for (; page < end; page++, walk->budget--) {
+        if (walk->reported[page / 64] == UINT64_MAX) {
+            page |= 63;
+        } else if (!bit_test(walk->reported, page)) {
+            if (!walk->is_announced && !visitor->space(visitor->opaque, walk->root.space, err)) {
+                return false;
+            }
+            walk->is_announced = true;
+            bit_set(walk->reported, page);
+            if (!visitor->page(visitor->opaque, page, err)) {
+                return false;
+            }
+        }
+    }
+    return true;
+}
+
+static uint64_t range_end(const struct halite_range *range)
+{
+    return range->address + range->page_count * HALITE_PAGE_BYTES;
+}
+
+/* A large page may span several ranges and the holes between them. */
+static bool report_span(struct walk *walk, uint64_t start, uint64_t end, struct halite_error *err)
+{
+    const struct halite_range *ranges = walk->machine->ranges;
+    size_t count = walk->machine->range_count, at = 0;
+
+    for (size_t high = count; at < high;) {
+        size_t middle = (at + high) / 2;
+
+        if (range_end(&ranges[middle]) <= start) {
+            at = middle + 1;
+        } else {
+            high = middle;
+        }
+    }
+    for (; at < count && ranges[at].address < end; at++) {
+        const struct halite_range *range = &ranges[at];
+        uint64_t from = (MAX(start, range->address) - range->address) >> PAGE_SHIFT;
+        uint64_t to = (MIN(end, range_end(range)) - range->address) >> PAGE_SHIFT;
+
+        if (!report_pages(walk, range->first_page + from, range->first_page + to, err)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool visit_mapping(struct walk *walk, uint64_t virtual, uint64_t physical, uint64_t bytes,
+                          struct halite_error *err)
+{
+    uint64_t offset = virtual - physical;
+
+    if (walk->pass == PASS_FIND_DIRECT_MAP) {
+        if (offset != walk->run.offset) {
+            walk->run = (struct linear_run){ .offset = offset };
+        }
+        walk->run.bytes += bytes;
+        if (walk->run.bytes > walk->direct_map.bytes) {
+            walk->direct_map = walk->run;
+        }
+        return true;
+    }
+    if (walk->pass == PASS_KERNEL && walk->direct_map.bytes && offset == walk->direct_map.offset) {
+        return true;
+    }
+    bool after_gap = walk->is_announced && virtual - walk->virtual_end >= 2 * MIB;
+
+    walk->virtual_end = virtual + bytes;
+    if (after_gap && walk->visitor->gap && !walk->visitor->gap(walk->visitor->opaque, err)) {
+        return false;
+    }
+    return report_span(walk, physical, physical + bytes, err);
+}
+
+static bool is_leaf(const struct paging *paging, unsigned level, uint64_t entry)
+{
+    bool may_be_large = level == 2 || (level == 3 && paging->levels > 3);
+
+    return level == 1 || (may_be_large && paging->has_large_pages && (entry & ENTRY_LARGE));
+}
+
+static uint64_t leaf_address(const struct paging *paging, unsigned level, uint64_t entry,
+                             uint64_t bytes)
+{
+    uint64_t address = entry & ENTRY_ADDRESS & ~(bytes - 1);
+
+    /* PSE-36 keeps address bits 32 to 39 of a 4 MiB page in bits 13 to 20. */
+    return paging->levels == 2 && level == 2 ? address | (entry >> 13 & 0xff) << 32 : address;
+}
+
+/* Whether this pass comes to the table for the first time. */
+static bool enter_table(struct walk *walk, uint64_t address)
+{
+    uint32_t page = halite_machine_page_at(walk->machine, address);
+
+    if (page == HALITE_NO_PAGE || bit_test(walk->entered, page)) {
+        return false;
+    }
+    bit_set(walk->entered, page);
+    return true;
+}
+
+static bool walk_table(struct walk *walk, uint64_t address, unsigned level, uint64_t base,
+                       struct halite_error *err)
+{
+    const struct paging *paging = &walk->root.paging;
+    bool is_root = level == paging->levels, is_user = walk->pass == PASS_USER;
+    /* These are 32 bytes long, share their page, and have no user bit. */
+    bool is_pae_root = is_root && level == 3;
+    uint64_t required = ENTRY_PRESENT | (is_user && !is_pae_root ? ENTRY_USER : 0);
+    uint64_t span = BIT(PAGE_SHIFT + (level - 1) * paging->index_bits);
+    size_t index = 0, end = BIT(paging->index_bits);
+    const uint8_t *table;
+
+    if (is_root) {
+        index = is_user || paging->levels < 4 ? 0 : paging->user_entries;
+        end = is_user ? paging->user_entries : paging->root_entries;
+    }
+    if (!is_pae_root && !enter_table(walk, address)) {
+        return true;
+    }
+    if (!read_table(walk, address, level, &table, err)) {
+        return false;
+    }
+    for (; table && index < end && walk->budget-- > 0; index++) {
+        uint64_t entry = entry_at(paging, table, index), virtual = base + index * span;
+
+        if ((entry & required) != required) {
+            continue;
+        }
+        if (is_leaf(paging, level, entry)
+                ? !visit_mapping(walk, virtual, leaf_address(paging, level, entry, span), span, err)
+                : !walk_table(walk, entry & ENTRY_ADDRESS, level - 1, virtual, err)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool walk_root(struct walk *walk, struct root root, struct halite_error *err)
+{
+    walk->root = root;
+    walk->is_announced = false;
+    return walk_table(walk, root.space.root, root.paging.levels, 0, err);
+}
+
+static void begin_pass(struct walk *walk, enum pass pass)
+{
+    walk->pass = pass;
+    walk->budget = BUDGET_BASE + (int64_t)walk->machine->page_count * BUDGET_PER_PAGE;
+    memset(walk->entered, 0, DIV_UP((size_t)walk->machine->page_count, 64) * sizeof(uint64_t));
+}
+
+/* The two tables of an isolated pair map the same user space, and different kernels. */
+static bool are_twins(const struct paging *paging, const uint8_t *even, const uint8_t *odd)
+{
+    bool maps_user = false, kernels_differ = false;
+
+    for (size_t i = 0; i < paging->root_entries; i++) {
+        uint64_t target = target_at(paging, even, i);
+        bool differs = target != target_at(paging, odd, i);
+
+        if (i >= paging->kernel_entry) {
+            kernels_differ |= differs;
+        } else if (differs) {
+            return false;
+        } else {
+            maps_user |= target != 0;
+        }
+    }
+    return maps_user && kernels_differ;
+}
+
+/* Linux's page-table isolation flips bit 12 of CR3. The even table is the one with the kernel. */
+static bool resolve_twin(struct walk *walk, struct root *root, struct halite_error *err)
+{
+    uint64_t address = root->space.root & ~(uint64_t)HALITE_PAGE_BYTES;
+    const uint8_t *even, *odd;
+
+    if (root->paging.levels < 4) {
+        return true;
+    }
+    if (!read_table(walk, address, 0, &even, err) ||
+        !read_table(walk, address + HALITE_PAGE_BYTES, 1, &odd, err)) {
+        return false;
+    }
+    if (even && odd && are_twins(&root->paging, even, odd)) {
+        root->space = (struct halite_space){ .root = address, .has_twin = true };
+    }
+    return true;
+}
+
+static bool consider_as_model(struct walk *walk, struct root root, struct halite_error *err)
+{
+    const struct paging *paging = &root.paging;
+    const uint8_t *table;
+    unsigned count = 0;
+
+    if (!read_table(walk, root.space.root, 0, &table, err)) {
+        return false;
+    }
+    for (size_t i = paging->kernel_entry; table && i < paging->root_entries; i++) {
+        count += target_at(paging, table, i) != 0;
+    }
+    if (count > walk->model_entry_count) {
+        walk->model = root;
+        walk->model_entry_count = count;
+        memcpy(walk->model_table, table, (size_t)paging->root_entries * paging->entry_bytes);
+    }
+    return true;
+}
+
+static bool walk_live_spaces(struct walk *walk, struct halite_error *err)
+{
+    for (size_t i = 0; i < walk->machine->cpu_count; i++) {
+        const struct halite_cpu *cpu = &walk->machine->cpus[i];
+        struct root root = { .paging = paging_of(cpu), .space.root = root_address(cpu) };
+
+        if (root.paging.levels &&
+            !(resolve_twin(walk, &root, err) && consider_as_model(walk, root, err) &&
+              walk_root(walk, root, err))) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* The entry that the scan looks at first. One that maps the table itself is in no other root. */
+static size_t choose_probe(const struct walk *walk)
+{
+    const struct paging *paging = &walk->model.paging;
+    size_t probe = paging->root_entries - 1;
+
+    for (; probe > paging->kernel_entry; probe--) {
+        uint64_t target = target_at(paging, walk->model_table, probe);
+
+        if (target && (target & ENTRY_ADDRESS) != walk->model.space.root) {
+            break;
+        }
+    }
+    return probe;
+}
+
+/* Not quite all entries need agree: some kernels keep a few for each process, or sync lazily. */
+static bool maps_model_kernel(const struct walk *walk, const uint8_t *table)
+{
+    const struct paging *paging = &walk->model.paging;
+    unsigned same = 0, different = 0;
+
+    for (size_t i = paging->kernel_entry; i < paging->root_entries; i++) {
+        uint64_t target = target_at(paging, walk->model_table, i);
+
+        if (target != target_at(paging, table, i)) {
+            different++;
+        } else if (target) {
+            same++;
+        }
+    }
+    return same && same >= 3 * different;
+}
+
+static bool scan_page(struct walk *walk, uint64_t address, size_t probe, struct halite_error *err)
+{
+    const struct paging *paging = &walk->model.paging;
+    uint64_t wanted = target_at(paging, walk->model_table, probe);
+    size_t root_bytes = (size_t)paging->root_entries * paging->entry_bytes;
+    const uint8_t *bytes;
+
+    /* Only PAE has several roots in a page, and its walk leaves scratch[0] alone. */
+    if (!read_table(walk, address, 0, &bytes, err)) {
+        return false;
+    }
+    for (size_t at = 0; bytes && at < HALITE_PAGE_BYTES; at += root_bytes) {
+        struct root root = { .paging = *paging, .space.root = address + at };
+
+        if (target_at(paging, bytes + at, probe) == wanted && maps_model_kernel(walk, bytes + at) &&
+            !(resolve_twin(walk, &root, err) && walk_root(walk, root, err))) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* With EPT the host never sees CR3 being written, so sleeping processes are found by their look. */
+static bool walk_other_spaces(struct walk *walk, struct halite_error *err)
+{
+    uint64_t limit = walk->model.paging.levels < 4 ? BIT(32) : BIT(52);
+    size_t probe = choose_probe(walk);
+    /* Ranges may alias the same RAM any number of times. */
+    uint64_t pages_left = 2 * (uint64_t)walk->machine->page_count;
+
+    for (size_t i = 0; i < walk->machine->range_count; i++) {
+        const struct halite_range *range = &walk->machine->ranges[i];
+        uint64_t end = MIN(range_end(range), limit);
+
+        for (uint64_t at = range->address; at < end && pages_left && walk->budget > 0;
+             at += HALITE_PAGE_BYTES, pages_left--) {
+            if (!scan_page(walk, at, probe, err)) {
+                return false;
+            }
+        }
+    }
+    return true;
+}
+
+/* The direct map would put all that is left in physical order, ahead of the mappings that tell. */
+static bool walk_kernel(struct walk *walk, struct halite_error *err)
+{
+    struct root root = walk->model;
+    uint64_t ram_bytes = halite_machine_ram_pages(walk->machine) * HALITE_PAGE_BYTES;
+
+    root.space = (struct halite_space){ .root = root.space.root, .is_kernel = true };
+    begin_pass(walk, PASS_FIND_DIRECT_MAP);
+    if (!walk_root(walk, root, err)) {
+        return false;
+    }
+    /* Some kernels have no direct map, and a 32-bit kernel's covers only low memory. */
+    if (walk->direct_map.bytes < MIN(ram_bytes / 2, 256 * MIB)) {
+        walk->direct_map.bytes = 0;
+    }
+    begin_pass(walk, PASS_KERNEL);
+    return walk_root(walk, root, err);
+}
+
+bool halite_pagewalk(const struct halite_machine *machine, const struct halite_memory *memory,
+                     const struct halite_walk_visitor *visitor, struct halite_error *err)
+{
+    AUTO(walk) *walk = halite_alloc(1, sizeof(*walk), err);
+
+    if (!walk || !(walk->reported = halite_bitmap_new(machine->page_count, err)) ||
+        !(walk->entered = halite_bitmap_new(machine->page_count, err))) {
+        return false;
+    }
+    walk->machine = machine;
+    walk->memory = memory;
+    walk->visitor = visitor;
+
+    begin_pass(walk, PASS_USER);
+    if (!walk_live_spaces(walk, err)) {
+        return false;
+    }
+    return !walk->model_entry_count || (walk_other_spaces(walk, err) && walk_kernel(walk, err));
+}

@@ -1,0 +1,32 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* A guest's RAM as it is mapped in this process. */
+#ifndef HALITE_RAM_H
+#define HALITE_RAM_H
+
+#include "halite/guest/installer.h"
+#include "halite/guest/memory.h"
+
+#define HALITE_HUGE_BYTES (HALITE_HUGE_PAGES * HALITE_PAGE_BYTES)
+
+struct halite_mapping {
+    uint8_t *host;
+    bool anonymous; /* Private anonymous memory, the only kind that lazy paths can use. */
+    int shared_fd;  /* The file behind a shared mapping, or -1. */
+    uint64_t shared_offset;
+};
+
+struct halite_ram {
+    const struct halite_machine *machine;
+    const struct halite_mapping *mappings; /* One for each of its RAM blocks. */
+};
+
+/* The page must be in a RAM block. */
+uint8_t *halite_ram_address(const struct halite_ram *ram, uint32_t page);
+
+/* Where each RAM block starts, as userfaultfd speaks of it. The caller frees the result. */
+uint64_t *halite_ram_addresses(const struct halite_ram *ram, struct halite_error *err);
+
+/* Copies pages into `ram`, which it borrows. */
+struct halite_installer halite_ram_installer(const struct halite_ram *ram);
+
+#endif

@@ -1,0 +1,142 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/host/uffd.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/userfaultfd.h>
+#include <sys/ioctl.h>
+#include <sys/syscall.h>
+
+#include "halite/base/util.h"
+#include "halite/guest/machine.h"
+
+/* Newer than the oldest headers that we build with. */
+#ifndef USERFAULTFD_IOC_NEW
+#define USERFAULTFD_IOC_NEW _IO(0xAA, 0x00)
+#endif
+#ifndef UFFDIO_MOVE
+struct uffdio_move {
+    __u64 dst, src, len, mode;
+    __s64 move;
+};
+#define UFFDIO_MOVE _IOWR(UFFDIO, 0x05, struct uffdio_move)
+#endif
+
+#define READ_BATCH 32u
+#define NO_MEMORY_WAIT_US 10000
+
+void halite_fault_stats_add(struct halite_fault_stats *stats, uint64_t elapsed_us)
+{
+    stats->count++;
+    stats->total_us += elapsed_us;
+    stats->max_us = MAX(stats->max_us, elapsed_us);
+}
+
+int halite_uffd_new(int device_fd, struct halite_error *err)
+{
+    const int flags = O_CLOEXEC | O_NONBLOCK;
+    struct uffdio_api api = { .api = UFFD_API, .features = UFFD_FEATURE_THREAD_ID };
+    AUTO_CLOSE int uffd = device_fd >= 0 ? ioctl(device_fd, USERFAULTFD_IOC_NEW, flags)
+                                         : (int)syscall(SYS_userfaultfd, flags);
+
+    if (uffd < 0 || ioctl(uffd, UFFDIO_API, &api) < 0) {
+        halite_error_set_errno(err, errno,
+                               "no userfaultfd (run halited, or let QEMU open " HALITE_UFFD_DEVICE
+                               "; before Linux 6.1, set vm.unprivileged_userfaultfd=1)");
+        return -1;
+    }
+    return take_fd(&uffd);
+}
+
+bool halite_uffd_register(int uffd, uint64_t address, uint64_t bytes, struct halite_error *err)
+{
+    struct uffdio_register request = {
+        .range = { address, bytes },
+        .mode = UFFDIO_REGISTER_MODE_MISSING,
+    };
+
+    return ioctl(uffd, UFFDIO_REGISTER, &request) == 0 ||
+           halite_fail_errno(err, errno, "cannot register guest RAM with userfaultfd");
+}
+
+void halite_uffd_unregister(int uffd, uint64_t address, uint64_t bytes)
+{
+    ioctl(uffd, UFFDIO_UNREGISTER, &(struct uffdio_range){ address, bytes });
+    /* The kernel wakes before it unregisters, and a fault can slip in between. */
+    halite_uffd_wake(uffd, address, bytes);
+}
+
+void halite_uffd_wake(int uffd, uint64_t address, uint64_t bytes)
+{
+    ioctl(uffd, UFFDIO_WAKE, &(struct uffdio_range){ address, bytes });
+}
+
+int halite_uffd_read(int uffd, struct halite_fault *faults, unsigned room, struct halite_error *err)
+{
+    struct uffd_msg messages[READ_BATCH];
+    ssize_t bytes = read(uffd, messages, MIN(room, READ_BATCH) * sizeof(*messages));
+    int count = 0;
+
+    if (bytes < 0 && (errno == EAGAIN || errno == EINTR)) {
+        return 0;
+    }
+    if (bytes <= 0) {
+        halite_error_set_errno(err, bytes ? errno : EBADF, "cannot read from the userfaultfd");
+        return -1;
+    }
+    for (size_t i = 0; i < (size_t)bytes / sizeof(*messages); i++) {
+        if (messages[i].event == UFFD_EVENT_PAGEFAULT) {
+            faults[count++] = (struct halite_fault){
+                .address = messages[i].arg.pagefault.address & ~(HALITE_PAGE_BYTES - 1),
+                .thread_id = messages[i].arg.pagefault.feat.ptid,
+            };
+        }
+    }
+    return count;
+}
+
+/* Returns how many bytes it filled, or a negative errno if none. */
+static int64_t fill_some(int uffd, uint64_t address, const uint8_t *bytes, uint64_t length)
+{
+    struct uffdio_copy copy = { .dst = address, .src = (uintptr_t)bytes, .len = length };
+    struct uffdio_zeropage zero = { .range = { address, length } };
+
+    if ((bytes ? ioctl(uffd, UFFDIO_COPY, &copy) : ioctl(uffd, UFFDIO_ZEROPAGE, &zero)) == 0) {
+        return (int64_t)length;
+    }
+    int64_t filled = bytes ? copy.copy : zero.zeropage;
+
+    return filled > 0 ? filled : -errno;
+}
+
+bool halite_uffd_fill(int uffd, uint64_t address, const uint8_t *bytes, uint64_t length,
+                      struct halite_error *err)
+{
+    uint64_t limit = length;
+
+    for (uint64_t done = 0; done < length;) {
+        int64_t result =
+            fill_some(uffd, address + done, bytes ? bytes + done : NULL, MIN(length - done, limit));
+
+        if (result > 0) {
+            done += (uint64_t)result;
+        } else if (result == -EEXIST) {
+            done += HALITE_PAGE_BYTES;
+        } else if (result == -ENOENT && limit > HALITE_PAGE_BYTES) {
+            /* One call cannot cross from one VMA to the next. */
+            limit = HALITE_PAGE_BYTES;
+        } else if (result == -ENOMEM) {
+            usleep(NO_MEMORY_WAIT_US);
+        } else if (result != -EAGAIN && result != -EINTR) {
+            return halite_fail_errno(err, (int)-result, "cannot place pages in guest RAM");
+        }
+    }
+    return true;
+}
+
+uint64_t halite_uffd_move(int uffd, uint64_t address, const uint8_t *from, uint64_t length)
+{
+    struct uffdio_move move = { .dst = address, .src = (uintptr_t)from, .len = length };
+
+    return ioctl(uffd, UFFDIO_MOVE, &move) == 0 ? length : (uint64_t)MAX(move.move, 0);
+}

@@ -1,0 +1,55 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* userfaultfd, in missing mode. Addresses are in the process that created the fd. */
+#ifndef HALITE_UFFD_H
+#define HALITE_UFFD_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "halite/base/error.h"
+
+#define HALITE_UFFD_DEVICE "/dev/userfaultfd"
+
+struct halite_fault {
+    uint64_t address;
+    uint32_t thread_id;
+};
+
+struct halite_fault_stats {
+    uint64_t count;
+    uint64_t total_us;
+    uint64_t max_us;
+};
+
+void halite_fault_stats_add(struct halite_fault_stats *stats, uint64_t elapsed_us);
+
+/*
+ * Makes a non-blocking userfaultfd that also handles faults taken in the kernel, as KVM's are:
+ * from an open HALITE_UFFD_DEVICE, or with -1 by the system call. Returns it, or -1.
+ */
+int halite_uffd_new(int device_fd, struct halite_error *err);
+
+bool halite_uffd_register(int uffd, uint64_t address, uint64_t bytes, struct halite_error *err);
+/* Also wakes every thread that waits in the range. */
+void halite_uffd_unregister(int uffd, uint64_t address, uint64_t bytes);
+void halite_uffd_wake(int uffd, uint64_t address, uint64_t bytes);
+
+/* Takes up to `room` waiting faults. Returns their count, or -1. */
+int halite_uffd_read(int uffd, struct halite_fault *faults, unsigned room,
+                     struct halite_error *err);
+
+/*
+ * Fills the missing pages of a range from `bytes`, or with zeros if that is NULL, and wakes their
+ * waiters. Pages that are present are left alone, so filling twice does no harm. Waits for memory
+ * if there is none.
+ */
+bool halite_uffd_fill(int uffd, uint64_t address, const uint8_t *bytes, uint64_t length,
+                      struct halite_error *err);
+
+/*
+ * Moves pages of this process into the range without copying, keeping huge pages whole (Linux 6.8).
+ * Returns how many bytes it moved; the caller fills the rest.
+ */
+uint64_t halite_uffd_move(int uffd, uint64_t address, const uint8_t *from, uint64_t length);
+
+#endif

@@ -1,0 +1,220 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * The threads take turns at the input: one reads a block's record under the lock, then checks and
+ * unpacks it while the next one reads.
+ */
+#include "halite/read/load.h"
+
+#include "halite/base/team.h"
+#include "halite/base/util.h"
+#include "halite/format/metadata.h"
+#include "halite/format/unpack.h"
+#include "halite/guest/installer.h"
+
+struct record_buffer {
+    struct halite_record record;
+    uint8_t *payload;
+    size_t capacity;
+};
+
+struct halite_loader {
+    /* Constant while the threads run. */
+    struct halite_input input;
+    struct halite_preamble preamble;
+    struct halite_head head;
+    const struct halite_installer *installer;
+
+    /* Guards the input, and is held while reading it. */
+    pthread_mutex_t lock;
+    struct halite_record next; /* Its header has been read, and its payload has not. */
+    uint64_t bytes;            /* Read so far. */
+    bool broken;
+
+    /* Statistics; they publish nothing. */
+    _Atomic uint64_t block_bytes, block_count, page_count;
+};
+DEFINE_AUTO(halite_loader)
+DEFINE_AUTO(halite_block)
+DEFINE_AUTO(halite_unpacker)
+
+static void record_buffer_clear(struct record_buffer *buffer)
+{
+    free(buffer->payload);
+}
+#define AUTO_RECORD_BUFFER __attribute__((cleanup(record_buffer_clear))) struct record_buffer
+
+static bool read_header(struct halite_loader *loader, struct halite_error *err)
+{
+    uint8_t header[HALITE_RECORD_HEADER_BYTES];
+
+    if (!halite_input_read(&loader->input, header, sizeof(header), err) ||
+        !halite_record_decode(header, &loader->preamble, loader->bytes, &loader->next, err)) {
+        return false;
+    }
+    loader->bytes += sizeof(header);
+    return true;
+}
+
+/* Takes the next record, unchecked, and reads the header of the one after. */
+static bool read_record(struct halite_loader *loader, enum halite_record_type type,
+                        struct record_buffer *buffer, struct halite_error *err)
+{
+    if (loader->next.type != type) {
+        return halite_fail_malformed(err, "sequence of records");
+    }
+    buffer->record = loader->next;
+    /* The buffer grows as bytes arrive, so a false length costs nothing. */
+    for (size_t done = 0, step; done < buffer->record.length; done += step) {
+        step = MIN(buffer->record.length - done, MIB);
+        if (!halite_grow(&buffer->payload, &buffer->capacity, done + step, 1, err) ||
+            !halite_input_read(&loader->input, buffer->payload + done, step, err)) {
+            return false;
+        }
+    }
+    loader->bytes += buffer->record.length;
+    return type == HALITE_RECORD_TRAILER || read_header(loader, err);
+}
+
+static bool read_checked(struct halite_loader *loader, enum halite_record_type type,
+                         struct record_buffer *buffer, struct halite_decoder *payload,
+                         struct halite_error *err)
+{
+    if (!read_record(loader, type, buffer, err)) {
+        return false;
+    }
+    *payload = (struct halite_decoder){ .at = buffer->payload, .left = buffer->record.length };
+    return halite_record_check(&buffer->record, buffer->payload, err);
+}
+
+static bool read_preamble(struct halite_loader *loader, struct halite_error *err)
+{
+    uint8_t raw[HALITE_PREAMBLE_BYTES];
+    size_t length;
+
+    if (!halite_input_read_up_to(&loader->input, raw, sizeof(raw), &length, err)) {
+        return false;
+    }
+    loader->bytes = length;
+    return halite_preamble_decode(raw, length, &loader->preamble, err);
+}
+
+struct halite_loader *halite_loader_open(const struct halite_input *input, struct halite_error *err)
+{
+    AUTO(halite_loader) *loader = halite_alloc(1, sizeof(*loader), err);
+    AUTO_RECORD_BUFFER buffer = { 0 };
+    struct halite_decoder payload;
+
+    if (!loader) {
+        return NULL;
+    }
+    loader->input = *input;
+    pthread_mutex_init(&loader->lock, NULL);
+    if (!read_preamble(loader, err) || !read_header(loader, err) ||
+        !read_checked(loader, HALITE_RECORD_HEAD, &buffer, &payload, err) ||
+        !halite_head_decode(&payload, &loader->preamble, &loader->head, err)) {
+        return NULL;
+    }
+    return TAKE(loader);
+}
+
+void halite_loader_free(struct halite_loader *loader)
+{
+    if (loader) {
+        pthread_mutex_destroy(&loader->lock);
+        halite_machine_free(loader->head.machine);
+        free(loader);
+    }
+}
+
+const struct halite_machine *halite_loader_machine(const struct halite_loader *loader)
+{
+    return loader->head.machine;
+}
+
+static bool unpack(struct halite_loader *loader, const struct record_buffer *buffer,
+                   struct halite_unpacker *unpacker, struct halite_error *err)
+{
+    if (!halite_record_check(&buffer->record, buffer->payload, err)) {
+        return false;
+    }
+    AUTO(halite_block) *block =
+        halite_block_decode(buffer->payload, buffer->record.length, loader->head.machine, err);
+
+    if (!block || !halite_unpacker_run(unpacker, block, loader->installer, err)) {
+        return false;
+    }
+    loader->block_bytes += HALITE_RECORD_HEADER_BYTES + buffer->record.length;
+    loader->page_count += block->page_count + block->copy_count;
+    return true;
+}
+
+static bool load_blocks(void *opaque, const atomic_bool *stop, struct halite_error *err)
+{
+    struct halite_loader *loader = opaque;
+    AUTO(halite_unpacker) *unpacker = halite_unpacker_new(err);
+    AUTO_RECORD_BUFFER buffer = { 0 };
+
+    while (unpacker && !*stop) {
+        pthread_mutex_lock(&loader->lock);
+        if (loader->broken || loader->next.type != HALITE_RECORD_BLOCK) {
+            pthread_mutex_unlock(&loader->lock);
+            break;
+        }
+        unsigned long long number = loader->block_count++;
+        bool good = read_record(loader, HALITE_RECORD_BLOCK, &buffer, err);
+
+        loader->broken = !good;
+        pthread_mutex_unlock(&loader->lock);
+        if (!good) {
+            return false;
+        }
+        if (!unpack(loader, &buffer, unpacker, err)) {
+            return halite_fail_prefix(err, "block %llu", number);
+        }
+    }
+    return unpacker;
+}
+
+/* The index is of no use front to back, but it is checked: its trailer commits the image. */
+static bool read_index(struct halite_loader *loader, struct halite_trace *trace,
+                       struct halite_error *err)
+{
+    AUTO_RECORD_BUFFER buffer = { 0 };
+    struct halite_decoder payload;
+    bool good = read_checked(loader, HALITE_RECORD_TRACE, &buffer, &payload, err) &&
+                halite_trace_decode(&payload, loader->head.machine, trace, err);
+
+    while (good && loader->next.type == HALITE_RECORD_MAP) {
+        good = read_checked(loader, HALITE_RECORD_MAP, &buffer, &payload, err);
+    }
+    return good && read_checked(loader, HALITE_RECORD_DIRECTORY, &buffer, &payload, err) &&
+           read_checked(loader, HALITE_RECORD_TRAILER, &buffer, &payload, err);
+}
+
+bool halite_loader_run(struct halite_loader *loader, const struct halite_installer *installer,
+                       struct halite_trace *trace, struct halite_error *err)
+{
+    uint8_t extra;
+
+    loader->installer = installer;
+    if (!halite_team_run("halite-load", load_blocks, loader, err) ||
+        !read_index(loader, trace, err)) {
+        return false;
+    }
+    ssize_t count = loader->input.read(loader->input.opaque, &extra, 1, err);
+
+    if (count > 0) {
+        return halite_fail(err, HALITE_CORRUPT,
+                           "something follows the image's trailer; " HALITE_DAMAGE_REMEDY);
+    }
+    return count == 0;
+}
+
+struct halite_load_stats halite_loader_stats(struct halite_loader *loader)
+{
+    return (struct halite_load_stats){
+        .block_bytes = loader->block_bytes,
+        .block_count = loader->block_count,
+        .page_count = loader->page_count,
+    };
+}

@@ -1,0 +1,35 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* Reads an image front to back, as from a pipe, unpacking it on several threads. */
+#ifndef HALITE_LOAD_H
+#define HALITE_LOAD_H
+
+#include "halite/base/io.h"
+#include "halite/guest/installer.h"
+#include "halite/read/reader.h"
+
+struct halite_load_stats {
+    uint64_t block_bytes;
+    uint64_t block_count;
+    uint64_t page_count; /* Copies included. */
+};
+
+/* Reads as far as the first block, starting with the magic. The input is borrowed. */
+struct halite_loader;
+struct halite_loader *halite_loader_open(const struct halite_input *input,
+                                         struct halite_error *err);
+void halite_loader_free(struct halite_loader *loader);
+
+const struct halite_machine *halite_loader_machine(const struct halite_loader *loader);
+
+/*
+ * Gives the installer every page that is not zero, from several threads at once, and appends the
+ * access trace to `trace`. Success means that every byte up to and including the trailer passed
+ * its checksum, and that the input ended there.
+ */
+bool halite_loader_run(struct halite_loader *loader, const struct halite_installer *installer,
+                       struct halite_trace *trace, struct halite_error *err);
+
+/* May be called from any thread. */
+struct halite_load_stats halite_loader_stats(struct halite_loader *loader);
+
+#endif

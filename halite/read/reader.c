@@ -1,0 +1,377 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/read/reader.h"
+
+#include <errno.h>
+#include <stdatomic.h>
+#include <sys/stat.h>
+
+#include "halite/base/io.h"
+#include "halite/base/util.h"
+#include "halite/format/metadata.h"
+
+/* On slow storage a request costs more than these bytes, and they are often all that is needed. */
+#define FIRST_READ_BYTES (256 * KIB)
+/* An index up to this size is read at once; a larger one part by part, as faults need it. */
+#define WHOLE_INDEX_BYTES (2 * MIB)
+
+/* Part of the image, in memory. */
+struct window {
+    uint8_t *bytes;
+    uint64_t offset;
+    size_t length;
+};
+
+struct part {
+    struct halite_extent *extents;
+    uint32_t count;
+};
+
+struct halite_reader {
+    /* Constant once open. */
+    int fd;
+    uint64_t base;
+    struct halite_preamble preamble;
+    struct halite_head head;
+    struct halite_directory directory;
+    struct halite_image_info info;
+
+    struct window tail; /* Constant while threads share the reader. */
+
+    /* By directory entry. Each publishes a decoded part, which then never changes. */
+    _Atomic(struct part *) *parts;
+};
+DEFINE_AUTO(halite_reader)
+
+static void window_clear(struct window *window)
+{
+    free(window->bytes);
+}
+
+/* Reads a range of the image, taking what it can from a window that begins or ends it. */
+static uint8_t *fetch(const struct halite_reader *reader, const struct window *window,
+                      uint64_t offset, size_t length, struct halite_error *err)
+{
+    AUTO_FREE uint8_t *bytes = halite_alloc(length, 1, err);
+    uint64_t end = offset + length;
+    uint64_t known = MIN(MAX(offset, window->offset), end);
+    uint64_t known_end = MAX(MIN(end, window->offset + window->length), known);
+
+    if (!bytes || !halite_read_at(reader->fd, bytes, known - offset, reader->base + offset, err) ||
+        !halite_read_at(reader->fd, bytes + (known_end - offset), end - known_end,
+                        reader->base + known_end, err)) {
+        return NULL;
+    }
+    if (known < known_end) {
+        memcpy(bytes + (known - offset), window->bytes + (known - window->offset),
+               known_end - known);
+    }
+    return TAKE(bytes);
+}
+
+static bool window_move(const struct halite_reader *reader, struct window *window, uint64_t offset,
+                        size_t length, struct halite_error *err)
+{
+    uint8_t *bytes = fetch(reader, window, offset, length, err);
+
+    if (!bytes) {
+        return false;
+    }
+    window_clear(window);
+    *window = (struct window){ .bytes = bytes, .offset = offset, .length = length };
+    return true;
+}
+
+/* Returns a checked record, which the caller frees and `payload` borrows. */
+static uint8_t *fetch_record(const struct halite_reader *reader, const struct window *window,
+                             enum halite_record_type type, uint64_t offset, size_t bytes,
+                             struct halite_decoder *payload, struct halite_error *err)
+{
+    AUTO_FREE uint8_t *raw = fetch(reader, window, offset, bytes, err);
+
+    if (!raw || !halite_record_open(raw, bytes, type, &reader->preamble, offset, payload, err)) {
+        return NULL;
+    }
+    return TAKE(raw);
+}
+
+static bool fail_unfinished(struct halite_error *err)
+{
+    return halite_fail(err, HALITE_CORRUPT,
+                       "the image has no valid trailer: it is cut short, its end is damaged, or "
+                       "its save never finished; use a complete copy, or save the guest again");
+}
+
+static bool read_head(struct halite_reader *reader, uint64_t *head_end, struct halite_error *err)
+{
+    __attribute__((cleanup(window_clear))) struct window front = { 0 };
+    uint64_t image_bytes = reader->info.image_bytes;
+    struct halite_record record;
+    struct halite_decoder payload;
+
+    if (!window_move(reader, &front, 0, MIN(image_bytes, FIRST_READ_BYTES), err) ||
+        !halite_preamble_decode(front.bytes, front.length, &reader->preamble, err)) {
+        return false;
+    }
+    if (front.length < HALITE_PREAMBLE_BYTES + HALITE_RECORD_HEADER_BYTES) {
+        return fail_unfinished(err);
+    }
+    if (!halite_record_decode(front.bytes + HALITE_PREAMBLE_BYTES, &reader->preamble,
+                              HALITE_PREAMBLE_BYTES, &record, err)) {
+        return false;
+    }
+    size_t bytes = HALITE_RECORD_HEADER_BYTES + (size_t)record.length;
+
+    *head_end = record.offset + bytes;
+    if (*head_end + HALITE_TRAILER_BYTES > image_bytes) {
+        return fail_unfinished(err);
+    }
+    AUTO_FREE uint8_t *raw =
+        fetch_record(reader, &front, HALITE_RECORD_HEAD, record.offset, bytes, &payload, err);
+
+    return raw && halite_head_decode(&payload, &reader->preamble, &reader->head, err);
+}
+
+static bool read_directory(struct halite_reader *reader, uint64_t head_end,
+                           struct halite_error *err)
+{
+    uint64_t end = reader->info.image_bytes, trailer_offset = end - HALITE_TRAILER_BYTES;
+    size_t length = MIN(end - head_end, FIRST_READ_BYTES);
+    struct halite_decoder payload;
+
+    if (!window_move(reader, &reader->tail, end - length, length, err)) {
+        return false;
+    }
+    if (!halite_record_open(reader->tail.bytes + length - HALITE_TRAILER_BYTES,
+                            HALITE_TRAILER_BYTES, HALITE_RECORD_TRAILER, &reader->preamble,
+                            trailer_offset, &payload, err)) {
+        return fail_unfinished(err);
+    }
+    uint64_t offset = load_le64(payload.at);
+
+    if (offset < head_end || offset > trailer_offset ||
+        trailer_offset - offset > halite_record_max_bytes(HALITE_RECORD_DIRECTORY)) {
+        return halite_fail_malformed(err, "trailer");
+    }
+    AUTO_FREE uint8_t *raw = fetch_record(reader, &reader->tail, HALITE_RECORD_DIRECTORY, offset,
+                                          trailer_offset - offset, &payload, err);
+
+    return raw && halite_directory_decode(&payload, &reader->preamble, head_end, offset,
+                                          &reader->directory, err);
+}
+
+void halite_reader_preload_index(struct halite_reader *reader)
+{
+    uint64_t offset = reader->directory.trace_offset, length = reader->info.image_bytes - offset;
+    struct halite_error ignored; /* Whoever needs a part reads it, and hears what is wrong. */
+
+    if (offset < reader->tail.offset && length <= WHOLE_INDEX_BYTES) {
+        window_move(reader, &reader->tail, offset, length, &ignored);
+    }
+}
+
+struct halite_reader *halite_reader_open(int fd, uint64_t base, struct halite_error *err)
+{
+    AUTO(halite_reader) *reader = halite_alloc(1, sizeof(*reader), err);
+    struct stat status;
+    uint64_t head_end;
+
+    if (!reader) {
+        return NULL;
+    }
+    if (fstat(fd, &status) < 0) {
+        halite_error_set_errno(err, errno, "cannot examine the image");
+        return NULL;
+    }
+    if (!S_ISREG(status.st_mode)) {
+        halite_error_set(err, HALITE_INVALID, "the image is not a regular file; copy it to one");
+        return NULL;
+    }
+    struct halite_image_info *info = &reader->info;
+
+    reader->fd = fd;
+    reader->base = base;
+    info->image_bytes = (uint64_t)status.st_size - MIN(base, (uint64_t)status.st_size);
+    if (!read_head(reader, &head_end, err) || !read_directory(reader, head_end, err)) {
+        return NULL;
+    }
+    info->version = reader->preamble.version;
+    memcpy(info->id, reader->preamble.id, sizeof(info->id));
+    info->block_bytes = reader->directory.trace_offset - head_end;
+    info->memory_block_pages = reader->head.memory_block_pages;
+    info->locality_block_bytes = reader->head.locality_block_bytes;
+    info->trace_count = reader->directory.trace_count;
+    info->blocks = reader->directory.blocks;
+    info->block_count = reader->directory.block_count;
+
+    reader->parts = halite_alloc(reader->directory.part_count, sizeof(*reader->parts), err);
+    return reader->parts ? TAKE(reader) : NULL;
+}
+
+static void part_free(struct part *part)
+{
+    if (part) {
+        free(part->extents);
+        free(part);
+    }
+}
+DEFINE_AUTO(part)
+
+void halite_reader_free(struct halite_reader *reader)
+{
+    if (!reader) {
+        return;
+    }
+    for (uint32_t i = 0; reader->parts && i < reader->directory.part_count; i++) {
+        part_free(reader->parts[i]);
+    }
+    free(reader->parts);
+    window_clear(&reader->tail);
+    halite_directory_clear(&reader->directory);
+    halite_machine_free(reader->head.machine);
+    free(reader);
+}
+
+const struct halite_machine *halite_reader_machine(const struct halite_reader *reader)
+{
+    return reader->head.machine;
+}
+
+const struct halite_image_info *halite_reader_info(const struct halite_reader *reader)
+{
+    return &reader->info;
+}
+
+/* Threads may race to decode a part; that is rare, and cheaper than a lock held across a read. */
+static const struct part *load_part(struct halite_reader *reader, uint32_t index,
+                                    struct halite_error *err)
+{
+    const struct halite_map_part *entry = &reader->directory.parts[index];
+    struct part *known = atomic_load(&reader->parts[index]);
+    struct halite_decoder payload;
+
+    if (known) {
+        return known;
+    }
+    AUTO_FREE uint8_t *raw = fetch_record(reader, &reader->tail, HALITE_RECORD_MAP, entry->offset,
+                                          entry->bytes, &payload, err);
+    AUTO(part) *part = raw ? halite_alloc(1, sizeof(*part), err) : NULL;
+
+    if (!part) {
+        return NULL;
+    }
+    part->extents = halite_map_decode(&payload, entry->number, reader->head.machine->page_count,
+                                      reader->info.block_count, &part->count, err);
+    if (!part->extents) {
+        return NULL;
+    }
+    return atomic_compare_exchange_strong(&reader->parts[index], &known, part) ? TAKE(part) : known;
+}
+
+/* The first directory entry for the part of this page or a later one. */
+static uint32_t part_index(const struct halite_directory *directory, uint32_t page)
+{
+    uint32_t low = 0;
+
+    for (uint32_t high = directory->part_count; low < high;) {
+        uint32_t middle = (low + high) / 2;
+
+        if (directory->parts[middle].number < page / HALITE_MAP_PART_PAGES) {
+            low = middle + 1;
+        } else {
+            high = middle;
+        }
+    }
+    return low;
+}
+
+static const struct halite_extent *extent_ending_after(const struct part *part, uint32_t page)
+{
+    uint32_t low = 0;
+
+    for (uint32_t high = part->count; low < high;) {
+        uint32_t middle = (low + high) / 2;
+
+        if (part->extents[middle].first_page + part->extents[middle].page_count <= page) {
+            low = middle + 1;
+        } else {
+            high = middle;
+        }
+    }
+    return low < part->count ? &part->extents[low] : NULL;
+}
+
+bool halite_reader_next_extent(struct halite_reader *reader, uint32_t page,
+                               struct halite_extent *extent, struct halite_error *err)
+{
+    for (uint32_t i = part_index(&reader->directory, page); i < reader->directory.part_count; i++) {
+        const struct part *part = load_part(reader, i, err);
+
+        if (!part) {
+            return false;
+        }
+        const struct halite_extent *found = extent_ending_after(part, page);
+
+        if (found) {
+            *extent = *found;
+            return true;
+        }
+    }
+    *extent = (struct halite_extent){ .first_page = HALITE_NO_PAGE, .block = HALITE_NO_BLOCK };
+    return true;
+}
+
+bool halite_reader_find(struct halite_reader *reader, uint32_t page, uint32_t *block,
+                        struct halite_error *err)
+{
+    struct halite_extent extent;
+
+    if (!halite_reader_next_extent(reader, page, &extent, err)) {
+        return false;
+    }
+    *block = extent.first_page <= page ? extent.block : HALITE_NO_BLOCK;
+    return true;
+}
+
+bool halite_reader_trace(struct halite_reader *reader, struct halite_trace *trace,
+                         struct halite_error *err)
+{
+    struct halite_decoder payload;
+    AUTO_FREE uint8_t *raw =
+        fetch_record(reader, &reader->tail, HALITE_RECORD_TRACE, reader->directory.trace_offset,
+                     reader->directory.trace_bytes, &payload, err);
+
+    return raw && halite_trace_decode(&payload, reader->head.machine, trace, err);
+}
+
+uint8_t *halite_reader_read_record(struct halite_reader *reader, uint32_t number,
+                                   struct halite_error *err)
+{
+    const struct halite_block_info *info = &reader->info.blocks[number];
+    uint8_t *record = fetch(reader, &(struct window){ 0 }, info->offset, info->bytes, err);
+
+    if (!record) {
+        halite_error_prefix(err, "block %u", number);
+    }
+    return record;
+}
+
+struct halite_block *halite_reader_decode(const struct halite_reader *reader, uint32_t number,
+                                          const uint8_t *record, struct halite_error *err)
+{
+    const struct halite_block_info *info = &reader->info.blocks[number];
+    struct halite_block *block = NULL;
+    struct halite_decoder payload;
+
+    if (halite_record_open(record, info->bytes, HALITE_RECORD_BLOCK, &reader->preamble,
+                           info->offset, &payload, err)) {
+        block = halite_block_decode(payload.at, payload.left, reader->head.machine, err);
+    }
+    if (block && (block->page_count != info->page_count || block->copy_count != info->copy_count)) {
+        halite_block_free(TAKE(block));
+        (void)halite_fail_malformed(err, "directory");
+    }
+    if (!block) {
+        halite_error_prefix(err, "block %u", number);
+    }
+    return block;
+}

@@ -1,0 +1,131 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* Reads with pread() on a few threads, for hosts without io_uring. One lock guards both lists. */
+#include <errno.h>
+
+#include "halite/base/util.h"
+#include "halite/read/source.h"
+
+/* More than the engine ever has bulk reads in flight, so that a fault's read starts at once. */
+#define THREAD_COUNT 12u
+
+struct thread_source {
+    struct halite_source source;
+    int fd;
+    uint64_t base;
+    pthread_t threads[THREAD_COUNT];
+    unsigned thread_count;
+
+    pthread_mutex_t lock;
+    pthread_cond_t has_work;
+    struct halite_read *waiting, *finished;
+    bool stopping;
+};
+
+static void append(struct halite_read **list, struct halite_read *read)
+{
+    while (*list) {
+        list = &(*list)->next;
+    }
+    read->next = NULL;
+    *list = read;
+}
+
+static struct halite_read *pop(struct halite_read **list)
+{
+    struct halite_read *read = *list;
+
+    if (read) {
+        *list = read->next;
+    }
+    return read;
+}
+
+static void *run_reader(void *opaque)
+{
+    struct thread_source *self = opaque;
+
+    pthread_mutex_lock(&self->lock);
+    while (!self->stopping) {
+        struct halite_read *read = pop(&self->waiting);
+
+        if (!read) {
+            pthread_cond_wait(&self->has_work, &self->lock);
+            continue;
+        }
+        pthread_mutex_unlock(&self->lock);
+        ssize_t count =
+            pread(self->fd, read->buffer, read->length, (off_t)(self->base + read->offset));
+
+        read->result = count < 0 ? -errno : (int32_t)count;
+        pthread_mutex_lock(&self->lock);
+        append(&self->finished, read);
+        halite_event_signal(self->source.ready_fd);
+    }
+    pthread_mutex_unlock(&self->lock);
+    return NULL;
+}
+
+static void submit(struct halite_source *source, struct halite_read *read)
+{
+    struct thread_source *self = (struct thread_source *)source;
+
+    pthread_mutex_lock(&self->lock);
+    append(&self->waiting, read);
+    pthread_cond_signal(&self->has_work);
+    pthread_mutex_unlock(&self->lock);
+}
+
+static struct halite_read *reap(struct halite_source *source)
+{
+    struct thread_source *self = (struct thread_source *)source;
+
+    pthread_mutex_lock(&self->lock);
+    struct halite_read *read = pop(&self->finished);
+
+    if (read && !self->finished) {
+        halite_event_clear(source->ready_fd);
+    }
+    pthread_mutex_unlock(&self->lock);
+    return read;
+}
+
+static void destroy(struct halite_source *source)
+{
+    struct thread_source *self = (struct thread_source *)source;
+
+    pthread_mutex_lock(&self->lock);
+    self->stopping = true;
+    pthread_cond_broadcast(&self->has_work);
+    pthread_mutex_unlock(&self->lock);
+    while (self->thread_count) {
+        pthread_join(self->threads[--self->thread_count], NULL);
+    }
+    pthread_cond_destroy(&self->has_work);
+    pthread_mutex_destroy(&self->lock);
+    close_fd(&source->ready_fd);
+    free(self);
+}
+
+struct halite_source *halite_source_new_threads(int fd, uint64_t base, struct halite_error *err)
+{
+    struct thread_source *self = halite_alloc(1, sizeof(*self), err);
+
+    if (!self) {
+        return NULL;
+    }
+    self->source = (struct halite_source){ submit, reap, destroy, halite_event_new(err) };
+    self->fd = fd;
+    self->base = base;
+    pthread_mutex_init(&self->lock, NULL);
+    pthread_cond_init(&self->has_work, NULL);
+    while (self->source.ready_fd >= 0 && self->thread_count < THREAD_COUNT &&
+           halite_thread_start(&self->threads[self->thread_count], "halite-read", run_reader, self,
+                               err)) {
+        self->thread_count++;
+    }
+    if (!self->thread_count) {
+        destroy(&self->source);
+        return NULL;
+    }
+    return &self->source;
+}

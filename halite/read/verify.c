@@ -1,0 +1,160 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/read/verify.h"
+
+#include "halite/base/team.h"
+#include "halite/base/util.h"
+#include "halite/format/record.h"
+#include "halite/format/unpack.h"
+
+DEFINE_AUTO(halite_block)
+DEFINE_AUTO(halite_unpacker)
+
+struct verifier {
+    struct halite_reader *reader;
+    const struct halite_image_info *info;
+    struct halite_verify_observer observer;
+    atomic_uint next_block; /* Hands out work; publishes nothing. */
+
+    pthread_mutex_t lock; /* Guards the rest, and calls to the observer. */
+    uint64_t done_bytes;
+    uint32_t damaged_count;
+    uint32_t first_damaged;
+    struct halite_error first_damage;
+};
+
+/* With the checks on each block, this shows that map and blocks list the same pages. */
+static bool check_index(struct halite_reader *reader, struct halite_error *err)
+{
+    const struct halite_image_info *info = halite_reader_info(reader);
+    struct halite_extent extent = { 0 };
+    struct halite_trace trace = { 0 };
+    uint64_t mapped = 0, stored = 0;
+    bool good = halite_reader_trace(reader, &trace, err) &&
+                (trace.count == info->trace_count || halite_fail_malformed(err, "trace"));
+
+    halite_trace_clear(&trace);
+    while (good && extent.block != HALITE_NO_BLOCK) {
+        good =
+            halite_reader_next_extent(reader, extent.first_page + extent.page_count, &extent, err);
+        mapped += extent.page_count;
+    }
+    for (uint32_t i = 0; i < info->block_count; i++) {
+        stored += info->blocks[i].page_count + info->blocks[i].copy_count;
+    }
+    return good && (mapped == stored || halite_fail_malformed(err, "page map"));
+}
+
+static int compare_pages(const void *a, const void *b)
+{
+    uint32_t left = *(const uint32_t *)a, right = *(const uint32_t *)b;
+
+    return (left > right) - (left < right);
+}
+
+static bool check_pages(struct halite_reader *reader, uint32_t number,
+                        const struct halite_block *block, struct halite_error *err)
+{
+    uint32_t count = block->page_count + block->copy_count;
+    AUTO_FREE uint32_t *pages = halite_alloc(count, sizeof(*pages), err);
+
+    if (!pages) {
+        return false;
+    }
+    memcpy(pages, block->pages, block->page_count * sizeof(*pages));
+    for (uint32_t i = 0; i < block->copy_count; i++) {
+        pages[block->page_count + i] = block->copies[i].page;
+    }
+    qsort(pages, count, sizeof(*pages), compare_pages);
+    for (uint32_t i = 0; i < count; i++) {
+        uint32_t mapped;
+
+        if (!halite_reader_find(reader, pages[i], &mapped, err)) {
+            return false;
+        }
+        if (mapped != number || (i && pages[i] == pages[i - 1])) {
+            return halite_fail_malformed(err, "page map");
+        }
+    }
+    return true;
+}
+
+static bool check_block(struct halite_reader *reader, uint32_t number,
+                        struct halite_unpacker *unpacker, struct halite_error *err)
+{
+    AUTO_FREE uint8_t *record = halite_reader_read_record(reader, number, err);
+    AUTO(halite_block) *block = record ? halite_reader_decode(reader, number, record, err) : NULL;
+
+    if (!block) {
+        return false;
+    }
+    bool good = check_pages(reader, number, block, err);
+
+    for (uint32_t i = 0; good && i < block->unit_count; i++) {
+        good = halite_unpacker_expand(unpacker, block, &block->units[i], err);
+    }
+    return good || halite_fail_prefix(err, "block %u", number);
+}
+
+/* Returns whether to go on. */
+static bool report(struct verifier *verifier, uint32_t number, const struct halite_error *damage)
+{
+    const struct halite_verify_observer *observer = &verifier->observer;
+
+    pthread_mutex_lock(&verifier->lock);
+    if (damage) {
+        if (!verifier->damaged_count++ || number < verifier->first_damaged) {
+            verifier->first_damaged = number;
+            verifier->first_damage = *damage;
+        }
+        if (observer->damage) {
+            observer->damage(observer->opaque, damage);
+        }
+    }
+    verifier->done_bytes += verifier->info->blocks[number].bytes;
+    bool go_on = !observer->progress || observer->progress(observer->opaque, verifier->done_bytes,
+                                                           verifier->info->block_bytes);
+    pthread_mutex_unlock(&verifier->lock);
+    return go_on;
+}
+
+static bool check_blocks(void *opaque, const atomic_bool *stop, struct halite_error *err)
+{
+    struct verifier *verifier = opaque;
+    AUTO(halite_unpacker) *unpacker = halite_unpacker_new(err);
+
+    while (unpacker && !*stop) {
+        uint32_t number = verifier->next_block++;
+
+        if (number >= verifier->info->block_count) {
+            break;
+        }
+        bool good = check_block(verifier->reader, number, unpacker, err);
+
+        if (!report(verifier, number, good ? NULL : err)) {
+            return halite_fail(err, HALITE_CANCELLED, "cancelled");
+        }
+    }
+    return unpacker;
+}
+
+bool halite_verify(struct halite_reader *reader, const struct halite_verify_observer *observer,
+                   struct halite_error *err)
+{
+    struct verifier verifier = {
+        .reader = reader,
+        .info = halite_reader_info(reader),
+        .observer = observer ? *observer : (struct halite_verify_observer){ 0 },
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+    };
+
+    if (!check_index(reader, err) ||
+        !halite_team_run("halite-verify", check_blocks, &verifier, err)) {
+        return false;
+    }
+    if (verifier.damaged_count) {
+        *err = verifier.first_damage;
+        return halite_fail_prefix(err, "%u of %u blocks cannot be used", verifier.damaged_count,
+                                  verifier.info->block_count);
+    }
+    return true;
+}

@@ -1,0 +1,24 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* Checks a whole image. */
+#ifndef HALITE_VERIFY_H
+#define HALITE_VERIFY_H
+
+#include "halite/read/reader.h"
+
+struct halite_verify_observer {
+    /* Optional. Called once for each damaged block; the error names it. */
+    void (*damage)(void *opaque, const struct halite_error *err);
+    /* Optional. Called after each block. Returning false cancels. */
+    bool (*progress)(void *opaque, uint64_t done_bytes, uint64_t total_bytes);
+    void *opaque;
+};
+
+/*
+ * Reads and decompresses every block and holds it against the index, on all processors. With what
+ * opening the reader checked, that covers every byte. The observer, which may be NULL, is called
+ * from any thread, one call at a time.
+ */
+bool halite_verify(struct halite_reader *reader, const struct halite_verify_observer *observer,
+                   struct halite_error *err);
+
+#endif

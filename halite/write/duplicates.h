@@ -1,0 +1,17 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* Finds pages that need not be stored: those that are zero, and those that equal another. */
+#ifndef HALITE_DUPLICATES_H
+#define HALITE_DUPLICATES_H
+
+#include "halite/guest/memory.h"
+
+/*
+ * Looks at the pages whose bit in `pending` is set. Clears the bit of each zero page and each
+ * copy, and counts the former. Returns the chains for halite_writer_set_copies(), which the caller
+ * frees. Equality is by comparing every byte, never by hash alone.
+ */
+uint32_t *halite_duplicates_find(const struct halite_machine *machine,
+                                 const struct halite_memory *memory, uint64_t *pending,
+                                 uint64_t *zero_count, struct halite_error *err);
+
+#endif

@@ -1,0 +1,204 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/write/pack.h"
+
+#include <stdatomic.h>
+
+#include "halite/base/util.h"
+#include "halite/write/duplicates.h"
+#include "halite/write/plan.h"
+
+#define STEP_PAGES 256u
+
+struct halite_packer {
+    const struct halite_machine *machine;
+    const struct halite_memory *memory;
+    struct halite_pack_options options;
+    uint32_t memory_block_pages;
+    struct halite_writer *writer;
+
+    struct halite_plan *plan;
+    uint64_t *pending; /* By page: it may be data, and has no place yet. */
+    uint64_t *placed;  /* By memory block. */
+    struct halite_trace trace;
+    bool stepping;
+    uint32_t *next_copy;
+
+    /* Statistics; they publish nothing. */
+    _Atomic uint64_t zero_pages, traced_pages;
+};
+DEFINE_AUTO(halite_packer)
+
+struct halite_packer *halite_packer_new(int fd, const struct halite_machine *machine,
+                                        const struct halite_memory *memory,
+                                        const struct halite_pack_options *options,
+                                        struct halite_error *err)
+{
+    AUTO(halite_packer) *packer = halite_alloc(1, sizeof(*packer), err);
+
+    if (!packer) {
+        return NULL;
+    }
+    struct halite_layout *layout = &packer->options.layout;
+
+    packer->machine = machine;
+    packer->memory = memory;
+    packer->options = *options;
+    if (!halite_layout_settle(layout, err)) {
+        return NULL;
+    }
+    packer->memory_block_pages = (uint32_t)(layout->memory_block_bytes / HALITE_PAGE_BYTES);
+    if (!(packer->pending = halite_bitmap_new(machine->page_count, err)) ||
+        !(packer->placed = halite_bitmap_new(machine->page_count, err)) ||
+        !(packer->writer = halite_writer_new(fd, machine, memory, layout, err))) {
+        return NULL;
+    }
+    return TAKE(packer);
+}
+
+void halite_packer_free(struct halite_packer *packer)
+{
+    if (packer) {
+        halite_writer_free(packer->writer);
+        halite_plan_free(packer->plan);
+        halite_trace_clear(&packer->trace);
+        free(packer->pending);
+        free(packer->placed);
+        free(packer->next_copy);
+        free(packer);
+    }
+}
+
+bool halite_packer_survey(struct halite_packer *packer, struct halite_error *err)
+{
+    const struct halite_machine *machine = packer->machine;
+    uint64_t zero_pages = 0;
+
+    for (size_t i = 0; i < machine->block_count; i++) {
+        const struct halite_ram_block *block = &machine->blocks[i];
+
+        for (uint32_t page = block->first_page; page < block->first_page + block->page_count;
+             page++) {
+            if (halite_memory_populated(packer->memory, page)) {
+                bit_set(packer->pending, page);
+            } else {
+                zero_pages++;
+            }
+        }
+    }
+    packer->zero_pages = zero_pages;
+    packer->plan = halite_plan_new(machine, packer->memory, packer->options.order,
+                                   packer->memory_block_pages, err);
+    return packer->plan;
+}
+
+static bool claim(struct halite_packer *packer, uint32_t page)
+{
+    uint32_t block = page / packer->memory_block_pages;
+    bool fresh = !bit_test(packer->placed, block);
+
+    bit_set(packer->placed, block);
+    return fresh;
+}
+
+/* Gives the writer the memory block that holds `page`, and adds its pages to *count. */
+static bool place(struct halite_packer *packer, uint32_t page, struct halite_origin origin,
+                  uint64_t *count, struct halite_error *err)
+{
+    uint32_t pages[HALITE_HUGE_PAGES], found = 0;
+    uint32_t first = page & ~(packer->memory_block_pages - 1);
+    uint32_t end = MIN(first + packer->memory_block_pages, packer->machine->page_count);
+
+    for (page = first; page < end; page++) {
+        if (bit_test(packer->pending, page)) {
+            bit_clear(packer->pending, page);
+            pages[found++] = page;
+        }
+    }
+    *count += found;
+    return !found || halite_writer_add(packer->writer, origin, pages, found, err);
+}
+
+bool halite_packer_touch(struct halite_packer *packer, const struct halite_touch *touches,
+                         size_t count, struct halite_error *err)
+{
+    for (size_t i = 0; i < count && packer->options.order == HALITE_ORDER_ACCESS; i++) {
+        struct halite_touch touch = touches[i];
+        uint64_t pages = 0;
+
+        if (!halite_machine_block_of(packer->machine, touch.page) || !claim(packer, touch.page)) {
+            continue;
+        }
+        touch.cpu = halite_plan_attribute(packer->plan, touch);
+        if (!halite_trace_add(&packer->trace, touch, err) ||
+            !place(packer, touch.page, (struct halite_origin){ HALITE_ORIGIN_ACCESS, touch.cpu },
+                   &pages, err)) {
+            return false;
+        }
+        packer->traced_pages += pages;
+    }
+    return true;
+}
+
+/* The traced blocks go out first. They keep their duplicates, so that they need no other block. */
+static bool begin_steps(struct halite_packer *packer, struct halite_error *err)
+{
+    uint64_t zero_pages = 0;
+
+    packer->stepping = true;
+    if (!halite_writer_flush(packer->writer, err)) {
+        return false;
+    }
+    if (packer->options.keep_duplicates || packer->memory->release) {
+        return true;
+    }
+    packer->next_copy =
+        halite_duplicates_find(packer->machine, packer->memory, packer->pending, &zero_pages, err);
+    packer->zero_pages += zero_pages;
+    halite_writer_set_copies(packer->writer, packer->next_copy);
+    return packer->next_copy;
+}
+
+bool halite_packer_step(struct halite_packer *packer, bool *done, struct halite_error *err)
+{
+    *done = false;
+    if (!packer->stepping && !begin_steps(packer, err)) {
+        return false;
+    }
+    for (uint64_t count = 0; count < STEP_PAGES && !*done;) {
+        struct halite_origin origin;
+        uint32_t page;
+
+        *done = !halite_plan_next(packer->plan, &page, &origin);
+        if (!*done && claim(packer, page) && !place(packer, page, origin, &count, err)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+bool halite_packer_finish(struct halite_packer *packer, struct halite_error *err)
+{
+    for (bool done = false; !done;) {
+        if (!halite_packer_step(packer, &done, err)) {
+            return false;
+        }
+    }
+    return halite_writer_finish(packer->writer, &packer->trace, err);
+}
+
+void halite_packer_cancel(struct halite_packer *packer)
+{
+    halite_writer_cancel(packer->writer);
+}
+
+struct halite_pack_stats halite_packer_stats(struct halite_packer *packer)
+{
+    struct halite_writer_stats written = halite_writer_stats(packer->writer);
+
+    return (struct halite_pack_stats){
+        .total_pages = halite_machine_ram_pages(packer->machine),
+        .done_pages = packer->zero_pages + written.done_pages,
+        .traced_pages = packer->traced_pages,
+        .image_bytes = written.image_bytes,
+    };
+}

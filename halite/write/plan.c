@@ -1,0 +1,204 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/write/plan.h"
+
+#include "halite/base/util.h"
+#include "halite/guest/pagewalk.h"
+
+/* A stretch of `sequence` with one origin and, in an address space, no large gap. */
+struct span {
+    struct halite_origin origin;
+    struct halite_space space;
+    size_t start, end;
+    uint32_t cpu; /* Whose touches it is taken to get, once it has had one. */
+    bool is_touched;
+};
+
+struct halite_plan {
+    const struct halite_machine *machine;
+    uint32_t memory_block_pages;
+    uint32_t memory_block_count;
+
+    uint32_t *sequence; /* Memory blocks. Physical order follows them. */
+    size_t length, capacity;
+    struct span *spans;
+    size_t span_count, span_capacity;
+
+    uint32_t *ranks;     /* By memory block: its position in `sequence` plus 1, or 0. */
+    uint64_t *cpu_loads; /* By vCPU: the length of its spans. */
+
+    size_t next, next_span;
+};
+DEFINE_AUTO(halite_plan)
+
+static bool add_span(struct halite_plan *plan, enum halite_origin_kind kind,
+                     struct halite_space space, struct halite_error *err)
+{
+    if (!halite_grow(&plan->spans, &plan->span_capacity, plan->span_count + 1, sizeof(*plan->spans),
+                     err)) {
+        return false;
+    }
+    plan->spans[plan->span_count++] = (struct span){
+        .origin = { kind, space.root }, .space = space, .start = plan->length, .end = plan->length
+    };
+    return true;
+}
+
+static bool add_block(struct halite_plan *plan, uint32_t block, struct halite_error *err)
+{
+    if (!halite_grow(&plan->sequence, &plan->capacity, plan->length + 1, sizeof(block), err)) {
+        return false;
+    }
+    plan->sequence[plan->length++] = block;
+    plan->spans[plan->span_count - 1].end = plan->length;
+    return true;
+}
+
+static bool visit_space(void *opaque, struct halite_space space, struct halite_error *err)
+{
+    enum halite_origin_kind kind = space.is_kernel ? HALITE_ORIGIN_KERNEL : HALITE_ORIGIN_USER;
+
+    return add_span(opaque, kind, space, err);
+}
+
+static bool visit_gap(void *opaque, struct halite_error *err)
+{
+    struct halite_plan *plan = opaque;
+    const struct span *last = &plan->spans[plan->span_count - 1];
+
+    return last->start == last->end || add_span(plan, last->origin.kind, last->space, err);
+}
+
+static bool visit_page(void *opaque, uint32_t page, struct halite_error *err)
+{
+    struct halite_plan *plan = opaque;
+    uint32_t block = page / plan->memory_block_pages;
+
+    if (plan->ranks[block]) {
+        return true;
+    }
+    plan->ranks[block] = (uint32_t)plan->length + 1;
+    return add_block(plan, block, err);
+}
+
+static bool shuffle(struct halite_plan *plan, struct halite_error *err)
+{
+    unsigned short state[3] = { 1, 2, 3 };
+
+    if (!add_span(plan, HALITE_ORIGIN_RANDOM, (struct halite_space){ 0 }, err)) {
+        return false;
+    }
+    for (uint32_t block = 0; block < plan->memory_block_count; block++) {
+        uint32_t other = (uint32_t)nrand48(state) % (block + 1);
+
+        if (!add_block(plan, block, err)) {
+            return false;
+        }
+        plan->sequence[block] = plan->sequence[other];
+        plan->sequence[other] = block;
+    }
+    return true;
+}
+
+struct halite_plan *halite_plan_new(const struct halite_machine *machine,
+                                    const struct halite_memory *memory, enum halite_order order,
+                                    uint32_t memory_block_pages, struct halite_error *err)
+{
+    AUTO(halite_plan) *plan = halite_alloc(1, sizeof(*plan), err);
+    struct halite_walk_visitor visitor = { visit_space, visit_page, plan, visit_gap };
+
+    if (!plan) {
+        return NULL;
+    }
+    plan->machine = machine;
+    plan->memory_block_pages = memory_block_pages;
+    plan->memory_block_count = DIV_UP(machine->page_count, memory_block_pages);
+    if (!(plan->ranks = halite_alloc(plan->memory_block_count, sizeof(*plan->ranks), err)) ||
+        !(plan->cpu_loads = halite_alloc(machine->cpu_count, sizeof(*plan->cpu_loads), err))) {
+        return NULL;
+    }
+    bool good = order == HALITE_ORDER_PHYSICAL ||
+                (order == HALITE_ORDER_RANDOM ? shuffle(plan, err)
+                                              : halite_pagewalk(machine, memory, &visitor, err));
+
+    return good ? TAKE(plan) : NULL;
+}
+
+void halite_plan_free(struct halite_plan *plan)
+{
+    if (plan) {
+        free(plan->sequence);
+        free(plan->spans);
+        free(plan->ranks);
+        free(plan->cpu_loads);
+        free(plan);
+    }
+}
+
+bool halite_plan_next(struct halite_plan *plan, uint32_t *page, struct halite_origin *origin)
+{
+    size_t at = plan->next;
+
+    if (at < plan->length) {
+        while (at >= plan->spans[plan->next_span].end) {
+            plan->next_span++;
+        }
+        *page = plan->sequence[at] * plan->memory_block_pages;
+        *origin = plan->spans[plan->next_span].origin;
+    } else if (at - plan->length < plan->memory_block_count) {
+        *page = (uint32_t)(at - plan->length) * plan->memory_block_pages;
+        *origin = (struct halite_origin){ .kind = HALITE_ORIGIN_PHYSICAL };
+    } else {
+        return false;
+    }
+    plan->next++;
+    return true;
+}
+
+static struct span *span_of(const struct halite_plan *plan, uint32_t rank)
+{
+    size_t low = 0;
+
+    for (size_t high = plan->span_count - 1; low < high;) {
+        size_t middle = (low + high) / 2;
+
+        if (plan->spans[middle].end < rank) {
+            low = middle + 1;
+        } else {
+            high = middle;
+        }
+    }
+    return &plan->spans[low];
+}
+
+static uint32_t least_loaded_cpu(const struct halite_plan *plan, struct halite_space space)
+{
+    uint32_t best = HALITE_UNKNOWN_CPU;
+
+    for (uint32_t cpu = 0; cpu < plan->machine->cpu_count; cpu++) {
+        if (halite_space_is_live(space, &plan->machine->cpus[cpu]) &&
+            (best == HALITE_UNKNOWN_CPU || plan->cpu_loads[cpu] < plan->cpu_loads[best])) {
+            best = cpu;
+        }
+    }
+    return best;
+}
+
+uint32_t halite_plan_attribute(struct halite_plan *plan, struct halite_touch touch)
+{
+    uint32_t rank = plan->ranks[touch.page / plan->memory_block_pages];
+    bool is_known = touch.cpu < plan->machine->cpu_count;
+
+    if (!rank) {
+        return is_known ? touch.cpu : HALITE_UNKNOWN_CPU;
+    }
+    struct span *span = span_of(plan, rank);
+
+    if (!span->is_touched) {
+        span->is_touched = true;
+        span->cpu = is_known ? touch.cpu : least_loaded_cpu(plan, span->space);
+        if (span->cpu != HALITE_UNKNOWN_CPU) {
+            plan->cpu_loads[span->cpu] += span->end - span->start;
+        }
+    }
+    return is_known ? touch.cpu : span->cpu;
+}

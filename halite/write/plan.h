@@ -1,0 +1,27 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* The order for memory that no trace covers, and what page tables tell about the traced rest. */
+#ifndef HALITE_PLAN_H
+#define HALITE_PLAN_H
+
+#include "halite/format/block.h"
+#include "halite/guest/memory.h"
+#include "halite/guest/trace.h"
+#include "halite/write/layout.h"
+
+struct halite_plan;
+struct halite_plan *halite_plan_new(const struct halite_machine *machine,
+                                    const struct halite_memory *memory, enum halite_order order,
+                                    uint32_t memory_block_pages, struct halite_error *err);
+void halite_plan_free(struct halite_plan *plan);
+
+/* Gives the first page of every memory block, in order, some more than once. False at the end. */
+bool halite_plan_next(struct halite_plan *plan, uint32_t *page, struct halite_origin *origin);
+
+/*
+ * The vCPU to credit with a touch, or HALITE_UNKNOWN_CPU. Under KVM most faults come from kernel
+ * workers, which name no vCPU. Then it is the one that runs in the page's address space.
+ * Several that share a space are each given separate regions of it, as threads tend to have.
+ */
+uint32_t halite_plan_attribute(struct halite_plan *plan, struct halite_touch touch);
+
+#endif

@@ -1,0 +1,51 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * Appends an image to a file or pipe: takes pages in the order that the packer chose, compresses
+ * them on a pool of threads, cuts them into locality blocks and keeps the index.
+ */
+#ifndef HALITE_WRITER_H
+#define HALITE_WRITER_H
+
+#include "halite/format/block.h"
+#include "halite/guest/memory.h"
+#include "halite/guest/trace.h"
+#include "halite/write/layout.h"
+
+struct halite_writer_stats {
+    uint64_t done_pages; /* Of those added, and their copies. */
+    uint64_t image_bytes;
+};
+
+/* The layout must be settled. Everything is borrowed until the writer is freed. */
+struct halite_writer;
+struct halite_writer *halite_writer_new(int fd, const struct halite_machine *machine,
+                                        const struct halite_memory *memory,
+                                        const struct halite_layout *layout,
+                                        struct halite_error *err);
+void halite_writer_free(struct halite_writer *writer);
+
+/*
+ * Gives chains of equal pages: next_copy[page] is the next one plus 1, or 0. Only the head of a
+ * chain is added to the writer. A chain has at most
+ * HALITE_MAX_PAGE_COPIES more.
+ */
+void halite_writer_set_copies(struct halite_writer *writer, const uint32_t *next_copy);
+
+/*
+ * Adds the pages of one memory block, which are read later. Each vCPU's access order has a block
+ * of its own open; all other origins share one. Waits while the pool is behind.
+ */
+bool halite_writer_add(struct halite_writer *writer, struct halite_origin origin,
+                       const uint32_t *pages, uint32_t count, struct halite_error *err);
+
+/* Closes the open blocks, so that they precede whatever is added later. */
+bool halite_writer_flush(struct halite_writer *writer, struct halite_error *err);
+
+bool halite_writer_finish(struct halite_writer *writer, const struct halite_trace *trace,
+                          struct halite_error *err);
+
+/* These two are for any thread. */
+void halite_writer_cancel(struct halite_writer *writer);
+struct halite_writer_stats halite_writer_stats(struct halite_writer *writer);
+
+#endif

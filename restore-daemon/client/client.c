@@ -1,0 +1,110 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "restore-daemon/client/client.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/socket.h>
+
+#include "halite/base/util.h"
+#include "halite/host/uffd.h"
+
+DEFINE_AUTO(halite_client)
+
+static bool dial(struct halite_client *client, const struct halite_daemon *daemon,
+                 struct halite_error *err)
+{
+    struct sockaddr_un address;
+
+    if (!halite_socket_address(daemon->socket_path, &address, err)) {
+        return false;
+    }
+    /* Non-blocking, so that a daemon with a full backlog is passed over at once. */
+    client->socket = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (client->socket < 0 ||
+        connect(client->socket, (struct sockaddr *)&address, sizeof(address)) < 0) {
+        return halite_fail_errno(err, errno, "cannot connect");
+    }
+    return true;
+}
+
+static bool greet(struct halite_client *client, int image_fd, int timeout_ms,
+                  struct halite_error *err)
+{
+    struct halite_message message = {
+        .type = HALITE_MESSAGE_HELLO,
+        .hello = { HALITE_PROTOCOL_VERSION },
+    };
+    struct halite_fds image = { { image_fd }, image_fd >= 0 };
+    HALITE_AUTO_FDS fds = { 0 };
+
+    /* If the daemon has refused us and hung up, its reason is still there to be read. */
+    if ((!halite_message_send(client->socket, &message, &image, timeout_ms, err) &&
+         err->os_errno != EPIPE) ||
+        !halite_message_receive(client->socket, &message, &fds, timeout_ms, err)) {
+        return false;
+    }
+    if (message.type == HALITE_MESSAGE_FAILURE) {
+        return halite_fail(err, HALITE_UNSUPPORTED, "%s", message.failure.text);
+    }
+    bool leased = message.flags & HALITE_WELCOME_LEASE;
+    bool device = message.flags & HALITE_WELCOME_DEVICE;
+
+    if (message.type != HALITE_MESSAGE_WELCOME || fds.count != 1U + leased + device ||
+        message.welcome.version != HALITE_PROTOCOL_VERSION) {
+        return halite_fail(err, HALITE_CORRUPT, "its welcome is malformed");
+    }
+    client->pid = message.welcome.pid;
+    client->lease_errno = (int)message.welcome.lease_errno;
+    client->pidfd = take_fd(&fds.fds[0]);
+    client->leased_fd = leased ? take_fd(&fds.fds[1]) : -1;
+    client->device_fd = device ? take_fd(&fds.fds[1 + leased]) : -1;
+    return true;
+}
+
+struct halite_client *halite_client_connect(const struct halite_daemon *daemon, int image_fd,
+                                            struct halite_error *err)
+{
+    if (!daemon->socket_path || !*daemon->socket_path) {
+        halite_error_set(err, HALITE_UNSUPPORTED, "no daemon is configured");
+        return NULL;
+    }
+    AUTO(halite_client) *client = halite_alloc(1, sizeof(*client), err);
+
+    if (!client) {
+        return NULL;
+    }
+    client->socket = client->pidfd = client->leased_fd = client->device_fd = -1;
+    if (!dial(client, daemon, err) ||
+        !greet(client, image_fd, (int)MIN(daemon->timeout_ms, INT32_MAX), err)) {
+        halite_error_prefix(err, "halited at %s", daemon->socket_path);
+        return NULL;
+    }
+    return TAKE(client);
+}
+
+void halite_client_free(struct halite_client *client)
+{
+    if (client) {
+        close_fd(&client->socket);
+        close_fd(&client->pidfd);
+        close_fd(&client->leased_fd);
+        close_fd(&client->device_fd);
+        free(client);
+    }
+}
+
+int halite_client_new_uffd(const struct halite_daemon *daemon, const struct halite_client *client,
+                           struct halite_error *err)
+{
+    AUTO_CLOSE int device_fd = open(HALITE_UFFD_DEVICE, O_RDWR | O_CLOEXEC);
+    AUTO(halite_client) *own = NULL;
+    int uffd = device_fd >= 0 ? halite_uffd_new(device_fd, err) : -1;
+
+    if (uffd < 0 && !client) {
+        client = own = halite_client_connect(daemon, -1, err);
+    }
+    if (uffd < 0 && client && client->device_fd >= 0) {
+        uffd = halite_uffd_new(client->device_fd, err);
+    }
+    return uffd >= 0 ? uffd : halite_uffd_new(-1, err);
+}

@@ -1,0 +1,37 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* QEMU's end of a connection to halited. */
+#ifndef HALITE_CLIENT_H
+#define HALITE_CLIENT_H
+
+#include "restore-daemon/common/protocol.h"
+
+struct halite_daemon {
+    const char *socket_path; /* NULL or "" for none. */
+    uint32_t timeout_ms;
+};
+
+/* An fd is -1 if the worker sent none, or once it has been taken. */
+struct halite_client {
+    int socket;
+    int pidfd;
+    int leased_fd;
+    int device_fd;
+    uint32_t pid;
+    int lease_errno;
+};
+
+/* With an `image_fd` of -1, asks only for the userfaultfd device. */
+struct halite_client *halite_client_connect(const struct halite_daemon *daemon, int image_fd,
+                                            struct halite_error *err);
+/* Hanging up makes halited kill the worker. */
+void halite_client_free(struct halite_client *client);
+
+/*
+ * Makes a userfaultfd from the device, or else from the daemon's open one, or else by the system
+ * call. Uses `client` if that is not NULL, and otherwise connects if it has to. Returns -1 on
+ * failure.
+ */
+int halite_client_new_uffd(const struct halite_daemon *daemon, const struct halite_client *client,
+                           struct halite_error *err);
+
+#endif

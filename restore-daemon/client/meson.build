@@ -1,0 +1,4 @@
+librestore_sources += files(
+  'client.c',
+  'restore.c',
+)

@@ -1,0 +1,82 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * A lazy restore into RAM of this process, seen through to its end. The engine runs in a worker of
+ * halited if there is one, and here if there is none or the worker fails in any way.
+ */
+#ifndef HALITE_RESTORE_H
+#define HALITE_RESTORE_H
+
+#include "halite/host/ram.h"
+#include "restore-daemon/client/client.h"
+#include "restore-daemon/engine/engine.h"
+
+/* Pointers are borrowed until the restore is freed. */
+struct halite_restore_options {
+    struct halite_daemon daemon;
+    struct halite_engine_options engine; /* Whether it records is decided here. */
+    bool io_uring;
+    bool require_lease;
+    uint32_t record_ms;     /* Applies if the image has no trace, or there is a trace file. */
+    const char *trace_path; /* Optional. */
+
+    /* These are called from the restore's thread, and must not wait for a thread that can fault. */
+    void (*changed)(void *opaque); /* The state has. */
+    void (*warn)(const char *message);
+    /* The guest waits for a page that it can never have. Must end the process. */
+    void (*fatal)(const char *message);
+    void *opaque;
+};
+
+struct halite_restore_status {
+    /* DONE comes once RAM is unregistered and the image closed. Never FATAL. */
+    struct halite_engine_status engine;
+    bool in_daemon;
+    uint32_t worker_pid; /* 0 if there never was one. */
+    bool leased;
+    struct halite_error daemon_error; /* Why the daemon does not serve it. */
+    uint64_t block_count, block_bytes;
+};
+
+/*
+ * Opens the image at `base` in `fd`, which is not kept, and gets what a lazy restore takes.
+ * On failure, *try_eager says whether the fault is the host's rather than the image's.
+ */
+struct halite_restore;
+struct halite_restore *halite_restore_new(int fd, uint64_t base,
+                                          const struct halite_restore_options *options,
+                                          bool *try_eager, struct halite_error *err);
+
+/* It can read from the image until the restore is done. */
+struct halite_reader *halite_restore_reader(const struct halite_restore *restore);
+
+/*
+ * Empties RAM and starts to fill it. The mappings, one for each RAM block of the image and all
+ * anonymous, and the thread ids are borrowed. From here until it is done, no page of them may be
+ * discarded.
+ */
+bool halite_restore_start(struct halite_restore *restore, const struct halite_mapping *mappings,
+                          struct halite_cpu_threads cpu_threads, struct halite_error *err);
+
+/* Once it is done: the order for the next save. Call it once. */
+bool halite_restore_order(struct halite_restore *restore, struct halite_trace *order,
+                          struct halite_error *err);
+
+/*
+ * Once it is done: a pidfd of a worker that was given up on, or -1. The caller takes it. That
+ * worker's userfaultfd can write into ranges that are registered to another, so until it has gone,
+ * RAM must be neither registered again nor discarded.
+ */
+int halite_restore_take_stray_worker(struct halite_restore *restore);
+
+/* If it is not done, RAM is left with holes, and the guest must never run. */
+void halite_restore_free(struct halite_restore *restore);
+
+/* The rest are for any thread. */
+void halite_restore_guest_runs(struct halite_restore *restore);
+void halite_restore_hurry(struct halite_restore *restore);
+void halite_restore_status(struct halite_restore *restore, struct halite_restore_status *status);
+
+/* Whether, if a writer broke the lease now, the rest would arrive before the kernel lets it in. */
+bool halite_restore_can_outrun_writer(struct halite_restore *restore);
+
+#endif

@@ -1,0 +1,3 @@
+librestore_sources += files(
+  'protocol.c',
+)

@@ -1,0 +1,93 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * What QEMU and a worker of halited say to each other, over a SOCK_SEQPACKET Unix socket. Both are
+ * on one host, so fields are in its byte order. docs/daemon.md describes the exchange.
+ */
+#ifndef HALITE_PROTOCOL_H
+#define HALITE_PROTOCOL_H
+
+#include <sys/un.h>
+
+#include "halite/format/record.h"
+#include "halite/guest/trace.h"
+#include "restore-daemon/common/stats.h"
+
+#define HALITE_PROTOCOL_VERSION 1u
+#define HALITE_DEFAULT_SOCKET "/run/halite/halited.sock"
+#define HALITE_MESSAGE_TOUCHES 4096u
+#define HALITE_MESSAGE_FDS 3u
+
+enum halite_message_type {
+    HALITE_MESSAGE_HELLO = 1,      /* To the worker; with the image's fd, if it is to restore. */
+    HALITE_MESSAGE_WELCOME,        /* With its pidfd, then the fds that the flags announce. */
+    HALITE_MESSAGE_START,          /* To the worker, with the userfaultfd. */
+    HALITE_MESSAGE_STATUS,         /* Also its heartbeat. */
+    HALITE_MESSAGE_STOP_RECORDING, /* To the worker. */
+    HALITE_MESSAGE_HURRY,          /* To the worker. */
+    HALITE_MESSAGE_FAILURE,        /* Its last. */
+};
+
+enum {
+    HALITE_WELCOME_LEASE = 1 << 0,  /* A description of the image, with a read lease on it. */
+    HALITE_WELCOME_DEVICE = 1 << 1, /* An open /dev/userfaultfd. */
+
+    HALITE_START_FILL = 1 << 0,
+    HALITE_START_READAHEAD = 1 << 1,
+    HALITE_START_THROTTLE = 1 << 2,
+    HALITE_START_RECORD = 1 << 3,
+    HALITE_START_IO_URING = 1 << 4,
+    HALITE_START_HEAD_START = 1 << 5,
+
+    HALITE_STATUS_RECORDING = 1 << 0, /* More recorded touches may follow. */
+    HALITE_STATUS_DONE = 1 << 1,      /* All is in place, and it has closed the userfaultfd. */
+};
+
+/* On the wire, a message ends with the last element in use of its last field. */
+struct halite_message {
+    uint32_t type;
+    uint32_t flags; /* Unknown ones are ignored. */
+    union {
+        struct {
+            uint32_t version;
+        } hello;
+        struct {
+            uint32_t version;
+            uint32_t pid;
+            uint32_t lease_errno; /* Why there is no lease. */
+        } welcome;
+        struct {
+            uint64_t base;
+            uint8_t image_id[HALITE_IMAGE_ID_BYTES];
+            uint64_t block_count;
+            uint64_t addresses[HALITE_MAX_RAM_BLOCKS];
+        } start;
+        struct {
+            struct halite_engine_stats stats;
+            uint64_t touch_count;
+            struct halite_touch touches[HALITE_MESSAGE_TOUCHES]; /* With thread ids for vCPUs. */
+        } status;
+        struct {
+            char text[sizeof(((struct halite_error *)0)->message)];
+        } failure;
+    };
+};
+
+/* Fds that come with a message. */
+struct halite_fds {
+    int fds[HALITE_MESSAGE_FDS];
+    unsigned count;
+};
+
+/* Closes those that have not been taken, that is, set to -1. */
+void halite_fds_clear(struct halite_fds *fds);
+#define HALITE_AUTO_FDS __attribute__((cleanup(halite_fds_clear))) struct halite_fds
+
+/* These two wait for at most `timeout_ms`, then fail with ETIMEDOUT. `fds` may be NULL. */
+bool halite_message_send(int socket, const struct halite_message *message,
+                         const struct halite_fds *fds, int timeout_ms, struct halite_error *err);
+bool halite_message_receive(int socket, struct halite_message *message, struct halite_fds *fds,
+                            int timeout_ms, struct halite_error *err);
+
+bool halite_socket_address(const char *path, struct sockaddr_un *address, struct halite_error *err);
+
+#endif

@@ -1,0 +1,85 @@
+# SPDX-License-Identifier: LGPL-2.1-or-later
+"""Images that a released version wrote must restore for ever.
+
+Their guest is a few instructions of firmware that count and read memory, so that the files are
+small and hold nobody else's code. For a new format version, add images with
+`python -m tests.vm.test_golden VERSION`; never remake the old ones.
+"""
+
+import hashlib
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from workloads import host
+from workloads.vm import VM, Config
+
+GOLDEN = Path(__file__).parents[2] / "golden"
+CODECS = ("lz4", "zlib", "zstd")
+COUNTER = 0x500
+PATTERN_ADDRESS = 0x38000  # The guest reads up to 0x40000, so part of it is traced.
+
+
+def firmware():
+    code = bytes.fromhex(
+        "31c0 8ed8 31db"  # ds = bx = 0
+        "66ff060005"  # again: inc dword [COUNTER]
+        "8ec3 26a00000"  # read the page at segment bx
+        "81c30001 81e3ff3f"  # bx = (bx + 0x100) % 0x4000
+        "ebeb"  # jmp again
+    )
+    return code.ljust(0xFFF0, b"\0") + bytes.fromhex("ea000000f0").ljust(16, b"\0")
+
+
+def pattern():
+    text = [(b"page %d " % number * 600)[:4096] for number in range(40)]
+    noise = hashlib.shake_128(b"halite").digest(4096)
+    return b"".join([*text, bytes(4096), noise, text[30], noise])
+
+
+def machine(directory, *args, **halite):
+    (directory / "firmware").write_bytes(firmware())
+    config = Config(
+        machine="pc-i440fx-10.0,acpi=off,suppress-vmdesc=on",
+        firmware=str(directory / "firmware"),
+        memory_mib=4,
+        cpus=1,
+        halite=halite,
+        args=["-global", "apic.vapic=off", *args],
+    )
+    return VM(config)
+
+
+def count(vm):
+    return int.from_bytes(vm.read_memory(COUNTER, 4), "little")
+
+
+@pytest.mark.parametrize("mode", ["lazy", "eager"])
+@pytest.mark.parametrize("codec", CODECS)
+def test_version_1_restores_and_runs(tmp_path, halite_qemu, halited, codec, mode):
+    with machine(tmp_path, restore=mode, daemon=halited.socket) as vm:
+        vm.restore(GOLDEN / f"v1-{codec}.halite", run=False)
+        assert vm.wait_restore()["mode"] == mode
+        assert vm.read_memory(PATTERN_ADDRESS, len(pattern())) == pattern()
+        saved = count(vm)
+        assert saved > 0
+        vm.cont()
+        host.wait_for(lambda: count(vm) != saved, "the guest to count on")
+
+
+def make(version, codec, directory):
+    (directory / "pattern").write_bytes(pattern())
+    loader = f"loader,file={directory / 'pattern'},addr={PATTERN_ADDRESS},force-raw=on"
+    with machine(directory, "-device", loader, codec=codec) as vm:
+        vm.start().qmp("halite-trace", trace_ms=500)
+        vm.wait_save()
+        vm.stop()
+        vm.migrate(GOLDEN / f"v{version}-{codec}.halite")
+
+
+if __name__ == "__main__":
+    for name in CODECS:
+        with tempfile.TemporaryDirectory() as scratch:
+            make(int(sys.argv[1]), name, Path(scratch))
