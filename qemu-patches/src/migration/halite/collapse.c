@@ -9,7 +9,9 @@
 
 #include "qemu/osdep.h"
 #include "qemu/main-loop.h"
-#include "plugin.h"
+#include "collapse.h"
+
+#include <halite/host/collapse.h>
 
 static struct {
     HaliteGuest *guest;         /* NULL while there is no thread */
@@ -19,47 +21,46 @@ static struct {
     atomic_bool done;
 } collapse;
 
-static void halite_collapse_done_bh(void *opaque)
+static void collapse_done_bh(void *opaque)
 {
     /* It may have been stopped, and another started, meanwhile */
     if (collapse.done) {
-        halite_collapse_stop();
+        qemu_halite_collapse_stop();
     }
 }
 
-static void *halite_collapse_thread(void *opaque)
+static void *collapse_thread(void *opaque)
 {
-    struct halite_ram ram = halite_guest_ram(collapse.guest);
+    struct halite_ram ram = qemu_halite_guest_ram(collapse.guest);
 
     halite_ram_collapse(&ram, collapse.spared, &collapse.stop);
     collapse.done = true;
-    aio_bh_schedule_oneshot(qemu_get_aio_context(), halite_collapse_done_bh,
-                            NULL);
+    aio_bh_schedule_oneshot(qemu_get_aio_context(), collapse_done_bh, NULL);
     return NULL;
 }
 
-void halite_collapse_start(HaliteGuest *guest, uint64_t *spared)
+void qemu_halite_collapse_start(HaliteGuest *guest, uint64_t *spared)
 {
-    halite_collapse_stop();
+    qemu_halite_collapse_stop();
     collapse.guest = guest;
     collapse.spared = spared;
     collapse.stop = false;
     collapse.done = false;
-    qemu_thread_create(&collapse.thread, "halite-collapse",
-                       halite_collapse_thread, NULL, QEMU_THREAD_JOINABLE);
+    qemu_thread_create(&collapse.thread, "halite-collapse", collapse_thread,
+                       NULL, QEMU_THREAD_JOINABLE);
 }
 
-void halite_collapse_stop(void)
+void qemu_halite_collapse_stop(void)
 {
     if (collapse.guest) {
         collapse.stop = true;
         qemu_thread_join(&collapse.thread);
-        g_clear_pointer(&collapse.guest, halite_guest_free);
+        g_clear_pointer(&collapse.guest, qemu_halite_guest_free);
         g_clear_pointer(&collapse.spared, free);
     }
 }
 
-bool halite_collapse_is_active(void)
+bool qemu_halite_collapse_is_active(void)
 {
     return collapse.guest;
 }

@@ -17,9 +17,10 @@
 #include "../migration.h"
 #include "../qemu-file.h"
 #include "../savevm.h"
-#include "plugin.h"
+#include "devices.h"
+#include "error.h"
 
-bool halite_devices_can_save(Error **errp)
+bool qemu_halite_devices_can_save(Error **errp)
 {
     const char *id = qemu_savevm_find_iterative_device();
 
@@ -32,7 +33,7 @@ bool halite_devices_can_save(Error **errp)
 }
 
 /* Returns the length of the first part, or a negative errno. */
-static ssize_t halite_write_stream(QEMUFile *f, QIOChannelBuffer *buffer)
+static ssize_t write_stream(QEMUFile *f, QIOChannelBuffer *buffer)
 {
     MigrationState *s = migrate_get_current();
     g_autoptr(JSONWriter) vmdesc =
@@ -58,11 +59,11 @@ static ssize_t halite_write_stream(QEMUFile *f, QIOChannelBuffer *buffer)
     return ret ? -abs(ret) : (ssize_t)head_length;
 }
 
-bool halite_devices_save(struct halite_machine *machine, Error **errp)
+bool qemu_halite_devices_save(struct halite_machine *machine, Error **errp)
 {
     QIOChannelBuffer *buffer = qio_channel_buffer_new(512 * KiB);
     QEMUFile *f = qemu_file_new_output(QIO_CHANNEL(buffer));
-    ssize_t head = halite_write_stream(f, buffer);
+    ssize_t head = write_stream(f, buffer);
     struct halite_error err;
     bool ok = false;
 
@@ -72,15 +73,15 @@ bool halite_devices_save(struct halite_machine *machine, Error **errp)
         ok = (halite_blob_set(&machine->state_head, buffer->data, head, &err) &&
               halite_blob_set(&machine->state_body, buffer->data + head,
                               buffer->usage - head, &err)) ||
-             halite_propagate(errp, &err);
+             qemu_halite_propagate(errp, &err);
     }
     qemu_fclose(f);
     object_unref(buffer);
     return ok;
 }
 
-bool coroutine_fn halite_devices_load(const struct halite_machine *machine,
-                                      Error **errp)
+bool coroutine_fn qemu_halite_devices_load(const struct halite_machine *machine,
+                                           Error **errp)
 {
     const struct halite_blob *head = &machine->state_head;
     const struct halite_blob *body = &machine->state_body;

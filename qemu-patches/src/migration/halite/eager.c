@@ -10,8 +10,15 @@
 #include "qapi/error.h"
 #include "qemu/units.h"
 #include "../qemu-file.h"
-#include "plugin.h"
+#include "devices.h"
+#include "eager.h"
+#include "error.h"
+#include "guest.h"
+#include "order.h"
+#include "restore-info.h"
 
+#include <halite/base/io.h>
+#include <halite/host/populated.h>
 #include <halite/read/load.h>
 
 /* The kernel's own read-ahead is too small for a disk that counts requests */
@@ -34,8 +41,8 @@ typedef struct HaliteEagerLoad {
 /* While it runs; for statistics */
 static struct halite_loader *current_loader;
 
-static ssize_t halite_read_channel(void *opaque, void *buffer, size_t length,
-                                   struct halite_error *err)
+static ssize_t read_channel(void *opaque, void *buffer, size_t length,
+                            struct halite_error *err)
 {
     HaliteEagerLoad *load = opaque;
 
@@ -43,8 +50,8 @@ static ssize_t halite_read_channel(void *opaque, void *buffer, size_t length,
     return qemu_get_buffer(load->f, buffer, length);
 }
 
-static ssize_t halite_read_file(void *opaque, void *buffer, size_t length,
-                                struct halite_error *err)
+static ssize_t read_file(void *opaque, void *buffer, size_t length,
+                         struct halite_error *err)
 {
     HaliteEagerLoad *load = opaque;
     struct halite_input input = halite_input_from_fd(&load->fd);
@@ -64,18 +71,18 @@ static ssize_t halite_read_file(void *opaque, void *buffer, size_t length,
     return count;
 }
 
-static int halite_eager_open(void *opaque)
+static int eager_open(void *opaque)
 {
     HaliteEagerLoad *load = opaque;
     struct halite_input input = {
-        load->fd >= 0 ? halite_read_file : halite_read_channel, load
+        load->fd >= 0 ? read_file : read_channel, load
     };
 
     load->loader = halite_loader_open(&input, &load->err);
     return load->loader ? 0 : -1;
 }
 
-static int halite_eager_run(void *opaque)
+static int eager_run(void *opaque)
 {
     HaliteEagerLoad *load = opaque;
     struct halite_installer sink = halite_ram_installer(&load->ram);
@@ -85,7 +92,7 @@ static int halite_eager_run(void *opaque)
            ? 0 : -1;
 }
 
-void halite_eager_update_info(HaliteRestoreInfo *info)
+static void eager_update_info(HaliteRestoreInfo *info)
 {
     if (current_loader) {
         struct halite_load_stats stats = halite_loader_stats(current_loader);
@@ -96,43 +103,44 @@ void halite_eager_update_info(HaliteRestoreInfo *info)
     }
 }
 
-static bool coroutine_fn halite_eager_fill(HaliteEagerLoad *load, Error **errp)
+static bool coroutine_fn eager_fill(HaliteEagerLoad *load, Error **errp)
 {
     const struct halite_machine *image = halite_loader_machine(load->loader);
-    g_autoptr(HaliteGuest) guest = halite_guest_new_for_image(image, errp);
-    HaliteRestoreInfo *info = halite_restore_info();
+    g_autoptr(HaliteGuest) guest = qemu_halite_guest_new_for_image(image, errp);
+    HaliteRestoreInfo *info = qemu_halite_restore_info();
     int ret;
 
     if (!guest) {
         return false;
     }
-    load->ram = halite_guest_ram(guest);
+    load->ram = qemu_halite_guest_ram(guest);
     current_loader = load->loader;
-    ret = thread_pool_submit_co(halite_eager_run, load);
-    halite_eager_update_info(info);
+    ret = thread_pool_submit_co(eager_run, load);
+    eager_update_info(info);
     current_loader = NULL;
     if (ret < 0) {
-        return halite_propagate(errp, &load->err);
+        return qemu_halite_propagate(errp, &load->err);
     }
     info->total_bytes = info->read_bytes;
     info->blocks = info->installed_blocks;
-    halite_save_carry_order(&load->order, image);
-    return halite_devices_load(image, errp);
+    qemu_halite_order_set_carried(&load->order, image);
+    return qemu_halite_devices_load(image, errp);
 }
 
-bool coroutine_fn halite_eager_load(Halite *h, QEMUFile *f, int fd,
-                                    Error **errp)
+bool coroutine_fn qemu_halite_eager_load(Halite *h, QEMUFile *f, int fd,
+                                         Error **errp)
 {
     HaliteEagerLoad load = { .f = f, .fd = fd, .retry_ms = h->retry_ms };
     bool ok;
 
     load.position = load.requested = fd >= 0 ? lseek(fd, 0, SEEK_CUR) : 0;
-    halite_restore_info()->has_engine = true;
-    halite_restore_info()->engine = HALITE_ENGINE_QEMU;
+    qemu_halite_restore_info()->has_engine = true;
+    qemu_halite_restore_info()->engine = HALITE_ENGINE_QEMU;
+    qemu_halite_restore_set_update(eager_update_info);
     qemu_file_set_blocking(f, true);
 
-    ok = thread_pool_submit_co(halite_eager_open, &load) < 0
-         ? halite_propagate(errp, &load.err) : halite_eager_fill(&load, errp);
+    ok = thread_pool_submit_co(eager_open, &load) < 0
+         ? qemu_halite_propagate(errp, &load.err) : eager_fill(&load, errp);
     halite_trace_clear(&load.order);
     halite_loader_free(load.loader);
     return ok;

@@ -17,18 +17,19 @@
 #include "qapi/error.h"
 #include "qemu/rcu_queue.h"
 #include "qemu/units.h"
-#include "system/system.h"
 #include "../ram.h"
-#include "plugin.h"
+#include "error.h"
+#include "guest.h"
+#include "vcpu.h"
 
 #define MISMATCH_REMEDY "; start QEMU as it was when the guest was saved"
 
-static const char *halite_machine_type(void)
+static const char *machine_type(void)
 {
     return MACHINE_GET_CLASS(current_machine)->name;
 }
 
-static bool halite_block_is_anonymous(RAMBlock *rb)
+bool qemu_halite_block_is_anonymous(RAMBlock *rb)
 {
     /* RAM_PREALLOC could be anything, but this one is whole heap pages */
     bool foreign = (rb->flags & RAM_PREALLOC) &&
@@ -38,7 +39,7 @@ static bool halite_block_is_anonymous(RAMBlock *rb)
            !(rb->flags & (RAM_SHARED | RAM_GUEST_MEMFD));
 }
 
-static HaliteGuest *halite_guest_alloc(Error **errp)
+static HaliteGuest *guest_alloc(Error **errp)
 {
     g_autoptr(HaliteGuest) guest = g_new0(HaliteGuest, 1);
     struct halite_error err;
@@ -53,19 +54,19 @@ static HaliteGuest *halite_guest_alloc(Error **errp)
 
         g_array_append_val(guest->cpu_threads, id);
     }
-    guest->machine = halite_machine_new(halite_machine_type(), &err);
+    guest->machine = halite_machine_new(machine_type(), &err);
     if (!guest->machine) {
-        halite_propagate(errp, &err);
+        qemu_halite_propagate(errp, &err);
         return NULL;
     }
     return g_steal_pointer(&guest);
 }
 
-static bool halite_guest_add(HaliteGuest *guest, RAMBlock *rb, Error **errp)
+static bool guest_add(HaliteGuest *guest, RAMBlock *rb, Error **errp)
 {
     struct halite_mapping mapping = {
         .host = rb->host,
-        .anonymous = halite_block_is_anonymous(rb),
+        .anonymous = qemu_halite_block_is_anonymous(rb),
         .shared_fd = qemu_ram_is_shared(rb) ? rb->fd : -1,
         .shared_offset = rb->fd_offset,
     };
@@ -73,7 +74,7 @@ static bool halite_guest_add(HaliteGuest *guest, RAMBlock *rb, Error **errp)
 
     if (!halite_machine_add_block(guest->machine, rb->idstr, rb->used_length,
                                   &err)) {
-        return halite_propagate(errp, &err);
+        return qemu_halite_propagate(errp, &err);
     }
     memory_region_ref(rb->mr);
     g_ptr_array_add(guest->regions, rb->mr);
@@ -81,23 +82,22 @@ static bool halite_guest_add(HaliteGuest *guest, RAMBlock *rb, Error **errp)
     return true;
 }
 
-HaliteGuest *halite_guest_new(Error **errp)
+HaliteGuest *qemu_halite_guest_new(Error **errp)
 {
-    g_autoptr(HaliteGuest) guest = halite_guest_alloc(errp);
+    g_autoptr(HaliteGuest) guest = guest_alloc(errp);
     RAMBlock *rb;
 
     RCU_READ_LOCK_GUARD();
     RAMBLOCK_FOREACH_MIGRATABLE(rb) {
-        if (!guest || (rb->used_length && !halite_guest_add(guest, rb, errp))) {
+        if (!guest || (rb->used_length && !guest_add(guest, rb, errp))) {
             return NULL;
         }
     }
     return g_steal_pointer(&guest);
 }
 
-static bool halite_guest_match(HaliteGuest *guest,
-                               const struct halite_ram_block *block,
-                               Error **errp)
+static bool guest_match(HaliteGuest *guest,
+                        const struct halite_ram_block *block, Error **errp)
 {
     g_autofree char *name = g_strescape(block->name, NULL);
     uint64_t bytes = block->page_count * HALITE_PAGE_BYTES;
@@ -114,22 +114,22 @@ static bool halite_guest_match(HaliteGuest *guest,
                    name, bytes / KiB, (uint64_t)rb->used_length / KiB);
         return false;
     }
-    return halite_guest_add(guest, rb, errp);
+    return guest_add(guest, rb, errp);
 }
 
-HaliteGuest *halite_guest_new_for_image(const struct halite_machine *image,
-                                        Error **errp)
+HaliteGuest *qemu_halite_guest_new_for_image(const struct halite_machine *image,
+                                             Error **errp)
 {
-    g_autoptr(HaliteGuest) guest = halite_guest_alloc(errp);
+    g_autoptr(HaliteGuest) guest = guest_alloc(errp);
     g_autofree char *type = g_strescape(image->type, NULL);
 
     if (!guest) {
         return NULL;
     }
     /* A converted stream may have told neither its type nor its vCPUs */
-    if (*type && !g_str_equal(image->type, halite_machine_type())) {
+    if (*type && !g_str_equal(image->type, machine_type())) {
         error_setg(errp, "The image is of machine type %s and this is %s"
-                   MISMATCH_REMEDY, type, halite_machine_type());
+                   MISMATCH_REMEDY, type, machine_type());
         return NULL;
     }
     if (image->cpu_count && image->cpu_count != guest->cpu_threads->len) {
@@ -140,14 +140,14 @@ HaliteGuest *halite_guest_new_for_image(const struct halite_machine *image,
 
     RCU_READ_LOCK_GUARD();
     for (size_t i = 0; i < image->block_count; i++) {
-        if (!halite_guest_match(guest, &image->blocks[i], errp)) {
+        if (!guest_match(guest, &image->blocks[i], errp)) {
             return NULL;
         }
     }
     return g_steal_pointer(&guest);
 }
 
-void halite_guest_free(HaliteGuest *guest)
+void qemu_halite_guest_free(HaliteGuest *guest)
 {
     if (guest) {
         halite_machine_free(guest->machine);
@@ -158,22 +158,23 @@ void halite_guest_free(HaliteGuest *guest)
     }
 }
 
-struct halite_ram halite_guest_ram(const HaliteGuest *guest)
+struct halite_ram qemu_halite_guest_ram(const HaliteGuest *guest)
 {
     return (struct halite_ram) {
         guest->machine, (struct halite_mapping *)guest->mappings->data
     };
 }
 
-struct halite_cpu_threads halite_guest_cpu_threads(const HaliteGuest *guest)
+struct halite_cpu_threads qemu_halite_guest_cpu_threads(
+    const HaliteGuest *guest)
 {
     return (struct halite_cpu_threads) {
         (uint32_t *)guest->cpu_threads->data, guest->cpu_threads->len
     };
 }
 
-static bool halite_add_range(Int128 start, Int128 len, const MemoryRegion *mr,
-                             hwaddr offset, void *opaque)
+static bool add_range(Int128 start, Int128 len, const MemoryRegion *mr,
+                      hwaddr offset, void *opaque)
 {
     HaliteGuest *guest = opaque;
     uint64_t skip = -offset % HALITE_PAGE_BYTES;
@@ -195,57 +196,24 @@ static bool halite_add_range(Int128 start, Int128 len, const MemoryRegion *mr,
     return false;
 }
 
-bool halite_guest_describe(HaliteGuest *guest, Error **errp)
+bool qemu_halite_guest_describe(HaliteGuest *guest, Error **errp)
 {
     struct halite_error err;
     CPUState *cs;
 
     RCU_READ_LOCK_GUARD();
     flatview_for_each_range(address_space_to_flatview(&address_space_memory),
-                            halite_add_range, guest);
+                            add_range, guest);
     CPU_FOREACH(cs) {
-        if (!halite_machine_add_cpu(guest->machine, halite_cpu_get_paging(cs),
-                                    &err)) {
-            return halite_propagate(errp, &err);
+        if (!halite_machine_add_cpu(guest->machine,
+                                    qemu_halite_vcpu_get_paging(cs), &err)) {
+            return qemu_halite_propagate(errp, &err);
         }
     }
     return true;
 }
 
-bool halite_ram_can_be_lazy(Error **errp)
-{
-    RAMBlock *rb;
-
-    RCU_READ_LOCK_GUARD();
-    RAMBLOCK_FOREACH_MIGRATABLE(rb) {
-        if (!halite_block_is_anonymous(rb)) {
-            error_setg(errp, "RAM block \"%s\" is %s; lazy saves and restores "
-                       "need private anonymous memory", rb->idstr,
-                       rb->page_size > HALITE_PAGE_BYTES ? "hugetlb memory" :
-                       qemu_ram_is_shared(rb) ? "shared" : "backed by a file");
-            return false;
-        }
-    }
-    if (should_mlock(mlock_state)) {
-        error_setg(errp, "guest RAM is locked; lazy saves and restores need "
-                   "mem-lock=off");
-    } else if (halite_lazy_has_stray_worker()) {
-        error_setg(errp, "a frozen worker of halited could still write to "
-                   "guest RAM; kill it");
-    } else if (ram_block_discard_is_disabled()) {
-        error_setg(errp, "a device such as VFIO pins guest RAM; lazy saves "
-                   "and restores need it removed");
-    } else if (ram_block_discard_is_required() ||
-               object_resolve_path_type("", "hv-balloon", NULL)) {
-        error_setg(errp, "virtio-mem or hv-balloon discards guest RAM; "
-                   "lazy saves and restores need it removed");
-    } else {
-        return true;
-    }
-    return false;
-}
-
-bool halite_guest_take_dirty(const HaliteGuest *guest)
+bool qemu_halite_guest_take_dirty(const HaliteGuest *guest)
 {
     bool dirty = false;
 

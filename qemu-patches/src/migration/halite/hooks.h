@@ -13,63 +13,63 @@
 #ifdef CONFIG_HALITE
 
 /* Decide whether the migration that is about to start is a Halite save. */
-void halite_outgoing_connect(MigrationState *s);
+void qemu_halite_outgoing_connect(MigrationState *s);
 
 /*
  * Wait, in the migration thread, until guest RAM is ordinary memory.  If this
  * returns false, the migration has been cancelled or has failed.
  */
-bool halite_outgoing_wait(MigrationState *s);
+bool qemu_halite_outgoing_wait(MigrationState *s);
 
 /*
  * Run the whole migration, in its thread, if it is a Halite save.  Returns
  * whether it was; the state of @s gives the outcome.
  */
-bool halite_outgoing_save(MigrationState *s);
+bool qemu_halite_outgoing_save(MigrationState *s);
 
 /* Correct the progress that query-migrate reports during a Halite save. */
-void halite_populate_ram_info(MigrationStats *ram);
+void qemu_halite_populate_ram_info(MigrationStats *ram);
 
 /* Peek at @f, consuming nothing. */
-bool coroutine_fn halite_incoming_is_image(QEMUFile *f);
+bool coroutine_fn qemu_halite_incoming_is_image(QEMUFile *f);
 
 /* The counterpart of qemu_loadvm_state() for a Halite image. */
-int coroutine_fn halite_incoming_load(QEMUFile *f, Error **errp);
+int coroutine_fn qemu_halite_incoming_load(QEMUFile *f, Error **errp);
 
 /* Finish any save, because QEMU is about to exit. */
-void halite_shutdown(void);
+void qemu_halite_shutdown(void);
 
 #else
 
-static inline void halite_outgoing_connect(MigrationState *s)
+static inline void qemu_halite_outgoing_connect(MigrationState *s)
 {
 }
 
-static inline bool halite_outgoing_wait(MigrationState *s)
+static inline bool qemu_halite_outgoing_wait(MigrationState *s)
 {
     return true;
 }
 
-static inline bool halite_outgoing_save(MigrationState *s)
+static inline bool qemu_halite_outgoing_save(MigrationState *s)
 {
     return false;
 }
 
-static inline void halite_populate_ram_info(MigrationStats *ram)
+static inline void qemu_halite_populate_ram_info(MigrationStats *ram)
 {
 }
 
-static inline bool halite_incoming_is_image(QEMUFile *f)
+static inline bool qemu_halite_incoming_is_image(QEMUFile *f)
 {
     return false;
 }
 
-static inline int halite_incoming_load(QEMUFile *f, Error **errp)
+static inline int qemu_halite_incoming_load(QEMUFile *f, Error **errp)
 {
     g_assert_not_reached();
 }
 
-static inline void halite_shutdown(void)
+static inline void qemu_halite_shutdown(void)
 {
 }
 

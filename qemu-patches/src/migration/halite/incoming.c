@@ -9,64 +9,32 @@
 #include "migration/qemu-file-types.h"
 #include "monitor/monitor.h"
 #include "qapi/error.h"
-#include "qapi/qapi-events-halite.h"
 #include "../qemu-file.h"
+#include "eager.h"
 #include "hooks.h"
-#include "plugin.h"
+#include "lazy.h"
+#include "obstacles.h"
+#include "restore-info.h"
 
-static HaliteRestoreInfo restore_info;
-static int64_t restore_started_us;
-
-HaliteRestoreInfo *halite_restore_info(void)
-{
-    return &restore_info;
-}
-
-static void halite_restore_update_info(void)
-{
-    if (restore_info.status == HALITE_STATUS_ACTIVE) {
-        restore_info.elapsed_ms =
-            (g_get_monotonic_time() - restore_started_us) / 1000;
-    }
-    halite_lazy_update_info(&restore_info);
-    halite_eager_update_info(&restore_info);
-}
-
-void halite_restore_set_status(HaliteStatus status, const char *cause)
-{
-    halite_restore_update_info();
-    if (status != restore_info.status) {
-        restore_info.status = status;
-        g_free(restore_info.cause);
-        restore_info.cause = g_strdup(cause);
-        qapi_event_send_halite_restore(status, cause);
-    }
-}
-
-void halite_restore_get_info(HaliteRestoreInfo *info)
-{
-    halite_restore_update_info();
-    *info = restore_info;
-    info->cause = g_strdup(info->cause);
-    info->reason = g_strdup(info->reason);
-}
+#include <halite/base/io.h>
+#include <halite/format/record.h>
 
 /* The regular file behind @f, positioned where @f begins; or -1. */
-static int halite_incoming_file(QEMUFile *f)
+static int incoming_file(QEMUFile *f)
 {
-    QIOChannelFile *file = (QIOChannelFile *)
-        object_dynamic_cast(OBJECT(qemu_file_get_ioc(f)),
-                            TYPE_QIO_CHANNEL_FILE);
+    QIOChannelFile *file =
+        (QIOChannelFile *)object_dynamic_cast(OBJECT(qemu_file_get_ioc(f)),
+                                              TYPE_QIO_CHANNEL_FILE);
     struct stat st;
 
     return file && !fstat(file->fd, &st) && S_ISREG(st.st_mode) ? file->fd : -1;
 }
 
 /* A read that failed would make an image pass for a stock stream. */
-static ssize_t halite_peek_file(int fd, uint8_t *buffer, size_t size)
+static ssize_t peek_file(int fd, uint8_t *buffer, size_t size)
 {
     const struct halite_error failure = { .code = HALITE_IO };
-    Halite *h = halite_get(NULL);
+    Halite *h = qemu_halite_get(NULL);
     uint64_t since_us = 0;
     ssize_t length;
 
@@ -77,14 +45,14 @@ static ssize_t halite_peek_file(int fd, uint8_t *buffer, size_t size)
     return length;
 }
 
-bool coroutine_fn halite_incoming_is_image(QEMUFile *f)
+bool coroutine_fn qemu_halite_incoming_is_image(QEMUFile *f)
 {
     uint8_t buffer[HALITE_MAGIC_BYTES], *magic = buffer;
-    int fd = halite_incoming_file(f);
+    int fd = incoming_file(f);
     ssize_t length;
 
     if (fd >= 0) {
-        length = halite_peek_file(fd, buffer, sizeof(buffer));
+        length = peek_file(fd, buffer, sizeof(buffer));
     } else {
         length = qemu_peek_buffer(f, &magic, sizeof(buffer), 0);
     }
@@ -92,24 +60,25 @@ bool coroutine_fn halite_incoming_is_image(QEMUFile *f)
     return length > 0 && !memcmp(magic, HALITE_MAGIC, length);
 }
 
-static bool coroutine_fn halite_load(Halite *h, QEMUFile *f, Error **errp)
+static bool coroutine_fn incoming_load(Halite *h, QEMUFile *f, Error **errp)
 {
-    int fd = halite_incoming_file(f);
+    HaliteRestoreInfo *info = qemu_halite_restore_info();
+    int fd = incoming_file(f);
     bool try_eager = true;
     Error *why = NULL;
 
     if (fd >= 0) {
         monitor_fdset_drop_source(fd);
     }
-    restore_info.has_mode = true;
-    restore_info.mode = HALITE_RESTORE_MODE_LAZY;
+    info->has_mode = true;
+    info->mode = HALITE_RESTORE_MODE_LAZY;
     if (h->restore == HALITE_RESTORE_MODE_EAGER) {
         error_setg(&why, "the halite object has restore=eager");
     } else if (fd < 0) {
         error_setg(&why, "the image comes through a pipe or socket; a lazy "
                    "restore needs the file itself");
-    } else if (halite_ram_can_be_lazy(&why) &&
-               halite_lazy_load(h, fd, &try_eager, &why)) {
+    } else if (qemu_halite_ram_can_be_lazy(&why) &&
+               qemu_halite_lazy_load(h, fd, &try_eager, &why)) {
         return true;
     }
 
@@ -121,28 +90,27 @@ static bool coroutine_fn halite_load(Halite *h, QEMUFile *f, Error **errp)
         error_propagate_prepend(errp, why, "restore=lazy cannot be met: ");
         return false;
     }
-    restore_info.mode = HALITE_RESTORE_MODE_EAGER;
-    restore_info.reason = g_strdup(error_get_pretty(why));
+    info->mode = HALITE_RESTORE_MODE_EAGER;
+    info->reason = g_strdup(error_get_pretty(why));
     error_free(why);
-    return halite_eager_load(h, f, fd, errp);
+    return qemu_halite_eager_load(h, f, fd, errp);
 }
 
-int coroutine_fn halite_incoming_load(QEMUFile *f, Error **errp)
+int coroutine_fn qemu_halite_incoming_load(QEMUFile *f, Error **errp)
 {
     ERRP_GUARD();
-    Halite *h = halite_get(errp);
+    Halite *h = qemu_halite_get(errp);
 
-    restore_started_us = g_get_monotonic_time();
-    halite_restore_set_status(HALITE_STATUS_ACTIVE, NULL);
-    if (!h || !halite_load(h, f, errp)) {
-        halite_restore_set_status(HALITE_STATUS_FAILED,
-                                  error_get_pretty(*errp));
+    qemu_halite_restore_begin();
+    if (!h || !incoming_load(h, f, errp)) {
+        qemu_halite_restore_set_status(HALITE_STATUS_FAILED,
+                                       error_get_pretty(*errp));
         error_prepend(errp, "Cannot restore the Halite image: ");
         return -EINVAL;
     }
-    restore_info.start_us = g_get_monotonic_time() - restore_started_us;
-    if (restore_info.mode == HALITE_RESTORE_MODE_EAGER) {
-        halite_restore_set_status(HALITE_STATUS_COMPLETED, NULL);
+    qemu_halite_restore_guest_can_run();
+    if (qemu_halite_restore_info()->mode == HALITE_RESTORE_MODE_EAGER) {
+        qemu_halite_restore_set_status(HALITE_STATUS_COMPLETED, NULL);
     }
     return 0;
 }

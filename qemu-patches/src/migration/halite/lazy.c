@@ -17,9 +17,18 @@
 #include "qemu/main-loop.h"
 #include "qemu/timer.h"
 #include "system/runstate.h"
-#include "plugin.h"
+#include "collapse.h"
+#include "daemon.h"
+#include "devices.h"
+#include "error.h"
+#include "guest.h"
+#include "lazy.h"
+#include "order.h"
+#include "restore-info.h"
 
+#include <halite/base/io.h>
 #include <halite/read/verify.h>
+#include <restore-daemon/client/restore.h>
 
 #define HALITE_POLL_NS (5 * SCALE_MS)
 
@@ -29,10 +38,9 @@ static struct {
     HaliteGuest *guest;
     VMChangeStateEntry *vm_state;   /* Set once the devices are loaded */
     Error *blocker;
-    int stray_pidfd;
-} lazy = { .stray_pidfd = -1 };
+} lazy;
 
-static void halite_lazy_warn(const char *message)
+static void lazy_warn(const char *message)
 {
     warn_report("halite: %s", message);
 }
@@ -41,66 +49,44 @@ static void halite_lazy_warn(const char *message)
  * The thread that waits for the page may hold the BQL, and unregistering
  * would give it zeros, so there is no orderly way out.
  */
-static void halite_lazy_fatal(const char *message)
+static void lazy_fatal(const char *message)
 {
     error_report("halite: the guest needs memory that is lost: %s", message);
     _exit(EXIT_FAILURE);
 }
 
-static void halite_lazy_vm_state(void *opaque, bool running, RunState rs)
+static void lazy_vm_state(void *opaque, bool running, RunState rs)
 {
     if (running) {
         halite_restore_guest_runs(lazy.restore);
     }
 }
 
-static void halite_stray_worker_gone(void *opaque)
-{
-    qemu_set_fd_handler(lazy.stray_pidfd, NULL, NULL, NULL);
-    close(lazy.stray_pidfd);
-    lazy.stray_pidfd = -1;
-    ram_block_discard_disable(false);
-}
-
-bool halite_lazy_has_stray_worker(void)
-{
-    GPollFD fd = { .fd = lazy.stray_pidfd, .events = G_IO_IN };
-
-    if (lazy.stray_pidfd >= 0 && g_poll(&fd, 1, 0) > 0) {
-        halite_stray_worker_gone(NULL);
-    }
-    return lazy.stray_pidfd >= 0;
-}
-
-static void halite_lazy_release(void)
+static void lazy_release(void)
 {
     g_clear_pointer(&lazy.restore, halite_restore_free);
-    g_clear_pointer(&lazy.guest, halite_guest_free);
+    g_clear_pointer(&lazy.guest, qemu_halite_guest_free);
     g_clear_pointer(&lazy.vm_state, qemu_del_vm_change_state_handler);
     g_clear_pointer(&lazy.object, object_unref);
     migrate_del_blocker(&lazy.blocker);
-    if (lazy.stray_pidfd >= 0) {
-        qemu_set_fd_handler(lazy.stray_pidfd, halite_stray_worker_gone, NULL,
-                            NULL);
-    } else {
-        ram_block_discard_disable(false);
-    }
+    ram_block_discard_disable(false);
 }
 
-static void halite_lazy_complete(void)
+static void lazy_complete(void)
 {
     struct halite_trace order = { };
     struct halite_error ignored;    /* It would cost only order */
 
     halite_restore_order(lazy.restore, &order, &ignored);
-    halite_save_carry_order(&order, lazy.guest->machine);
-    lazy.stray_pidfd = halite_restore_take_stray_worker(lazy.restore);
-    halite_collapse_start(g_steal_pointer(&lazy.guest), NULL);
-    halite_restore_set_status(HALITE_STATUS_COMPLETED, NULL);
-    halite_lazy_release();
+    qemu_halite_order_set_carried(&order, lazy.guest->machine);
+    qemu_halite_daemon_watch_stray_worker(
+        halite_restore_take_stray_worker(lazy.restore));
+    qemu_halite_collapse_start(g_steal_pointer(&lazy.guest), NULL);
+    qemu_halite_restore_set_status(HALITE_STATUS_COMPLETED, NULL);
+    lazy_release();
 }
 
-static void halite_lazy_changed_bh(void *opaque)
+static void lazy_changed_bh(void *opaque)
 {
     struct halite_restore_status status;
     const char *cause = status.engine.error.message;
@@ -110,44 +96,43 @@ static void halite_lazy_changed_bh(void *opaque)
     }
     halite_restore_status(lazy.restore, &status);
     if (status.engine.state == HALITE_ENGINE_DONE) {
-        halite_lazy_complete();
+        lazy_complete();
     } else if (status.engine.state == HALITE_ENGINE_DAMAGED &&
-               halite_restore_info()->status != HALITE_STATUS_FAILED) {
+               qemu_halite_restore_info()->status != HALITE_STATUS_FAILED) {
         error_report("halite: part of the guest's memory is lost, and QEMU "
                      "will exit if the guest needs it: %s", cause);
-        halite_restore_set_status(HALITE_STATUS_FAILED, cause);
+        qemu_halite_restore_set_status(HALITE_STATUS_FAILED, cause);
         /* This fails only under a migration, which is waiting and will fail */
         error_setg(&lazy.blocker, "Part of guest memory is lost: %s", cause);
         migrate_add_blocker_internal(&lazy.blocker, NULL);
     }
 }
 
-static void halite_lazy_changed(void *opaque)
+static void lazy_changed(void *opaque)
 {
-    aio_bh_schedule_oneshot(iohandler_get_aio_context(),
-                            halite_lazy_changed_bh, NULL);
+    aio_bh_schedule_oneshot(iohandler_get_aio_context(), lazy_changed_bh, NULL);
 }
 
-bool halite_lazy_is_active(void)
+bool qemu_halite_lazy_is_active(void)
 {
     return lazy.restore;
 }
 
-int halite_lazy_finish(Error **errp)
+int qemu_halite_lazy_finish(Error **errp)
 {
     if (!lazy.restore) {
         return 1;
     }
-    if (halite_restore_info()->status == HALITE_STATUS_FAILED) {
+    if (qemu_halite_restore_info()->status == HALITE_STATUS_FAILED) {
         error_setg(errp, "Part of guest memory is lost: %s",
-                   halite_restore_info()->cause);
+                   qemu_halite_restore_info()->cause);
         return -1;
     }
     halite_restore_hurry(lazy.restore);
     return 0;
 }
 
-void halite_lazy_update_info(HaliteRestoreInfo *info)
+static void lazy_update_info(HaliteRestoreInfo *info)
 {
     struct halite_restore_status status;
     const struct halite_engine_stats *stats = &status.engine.stats;
@@ -179,7 +164,7 @@ void halite_lazy_update_info(HaliteRestoreInfo *info)
     info->fault_max_us = stats->faults.max_us;
 }
 
-static int halite_lazy_verify(void *opaque)
+static int lazy_verify(void *opaque)
 {
     uint64_t since_us = 0;
 
@@ -192,23 +177,24 @@ static int halite_lazy_verify(void *opaque)
     return 0;
 }
 
-static bool coroutine_fn halite_lazy_start(Halite *h, Error **errp)
+static bool coroutine_fn lazy_start(Halite *h, Error **errp)
 {
     const struct halite_machine *image =
         halite_reader_machine(halite_restore_reader(lazy.restore));
     struct halite_error err;
 
-    lazy.guest = halite_guest_new_for_image(image, errp);
+    lazy.guest = qemu_halite_guest_new_for_image(image, errp);
     if (!lazy.guest) {
         return false;
     }
-    if ((h->verify && thread_pool_submit_co(halite_lazy_verify, &err) < 0) ||
+    if ((h->verify && thread_pool_submit_co(lazy_verify, &err) < 0) ||
         !halite_restore_start(lazy.restore,
-                              halite_guest_ram(lazy.guest).mappings,
-                              halite_guest_cpu_threads(lazy.guest), &err)) {
-        return halite_propagate(errp, &err);
+                              qemu_halite_guest_ram(lazy.guest).mappings,
+                              qemu_halite_guest_cpu_threads(lazy.guest),
+                              &err)) {
+        return qemu_halite_propagate(errp, &err);
     }
-    if (!halite_devices_load(image, errp)) {
+    if (!qemu_halite_devices_load(image, errp)) {
         return false;
     }
     /* The guest must not depend on more than a lease can protect */
@@ -219,11 +205,11 @@ static bool coroutine_fn halite_lazy_start(Halite *h, Error **errp)
     return true;
 }
 
-bool coroutine_fn halite_lazy_load(Halite *h, int fd, bool *try_eager,
-                                   Error **errp)
+bool coroutine_fn qemu_halite_lazy_load(Halite *h, int fd, bool *try_eager,
+                                        Error **errp)
 {
     struct halite_restore_options options = {
-        .daemon = halite_get_daemon(h),
+        .daemon = qemu_halite_daemon_get(h),
         .engine = {
             .fill = h->fill,
             .readahead = h->readahead,
@@ -234,26 +220,26 @@ bool coroutine_fn halite_lazy_load(Halite *h, int fd, bool *try_eager,
         .require_lease = h->restore == HALITE_RESTORE_MODE_AUTO,
         .record_ms = h->record_ms,
         .trace_path = *h->trace_file ? h->trace_file : NULL,
-        .changed = halite_lazy_changed,
-        .warn = halite_lazy_warn,
-        .fatal = halite_lazy_fatal,
+        .changed = lazy_changed,
+        .warn = lazy_warn,
+        .fatal = lazy_fatal,
     };
     struct halite_error err;
 
     lazy.restore = halite_restore_new(fd, lseek(fd, 0, SEEK_CUR), &options,
                                       try_eager, &err);
     if (!lazy.restore) {
-        return halite_propagate(errp, &err);
+        return qemu_halite_propagate(errp, &err);
     }
-    /* halite_ram_can_be_lazy() has seen that nothing objects */
+    qemu_halite_restore_set_update(lazy_update_info);
+    /* qemu_halite_ram_can_be_lazy() has seen that nothing objects */
     ram_block_discard_disable(true);
     lazy.object = HALITE(object_ref(h));
-    if (!halite_lazy_start(h, errp)) {
-        halite_lazy_release();
+    if (!lazy_start(h, errp)) {
+        lazy_release();
         return false;
     }
-    lazy.vm_state = qemu_add_vm_change_state_handler(halite_lazy_vm_state,
-                                                     NULL);
-    halite_lazy_changed(NULL);
+    lazy.vm_state = qemu_add_vm_change_state_handler(lazy_vm_state, NULL);
+    lazy_changed(NULL);
     return true;
 }

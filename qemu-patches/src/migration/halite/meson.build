@@ -1,13 +1,21 @@
+# The plugin holds only what needs QEMU's internals; libhalite and the restore
+# engine do the rest, on threads that never take the BQL.  Its own functions
+# need the BQL unless they say otherwise.
+
 system_ss.add(when: halite, if_true: files(
   'collapse.c',
+  'daemon.c',
   'devices.c',
   'eager.c',
   'incoming.c',
+  'job.c',
   'lazy.c',
   'object.c',
+  'order.c',
   'outgoing.c',
   'qmp.c',
+  'restore-info.c',
   'save.c',
 ))
 specific_ss.add(when: ['CONFIG_SYSTEM_ONLY', halite],
-                if_true: files('cpu.c', 'guest.c'))
+                if_true: files('guest.c', 'obstacles.c', 'vcpu.c'))

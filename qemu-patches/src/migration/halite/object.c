@@ -10,11 +10,15 @@
 #include "qapi/visitor.h"
 #include "qemu/module.h"
 #include "qom/object_interfaces.h"
-#include "plugin.h"
+#include "error.h"
+#include "object.h"
+
+#include <restore-daemon/client/client.h>
 
 static Halite *the_halite;
+static unsigned use_count;
 
-Halite *halite_get(Error **errp)
+Halite *qemu_halite_get(Error **errp)
 {
     if (!the_halite) {
         error_setg(errp, "Halite is off; start QEMU with "
@@ -24,7 +28,18 @@ Halite *halite_get(Error **errp)
     return the_halite;
 }
 
-struct halite_layout halite_get_layout(const Halite *h)
+void qemu_halite_use_begin(void)
+{
+    use_count++;
+}
+
+void qemu_halite_use_end(void)
+{
+    assert(use_count);
+    use_count--;
+}
+
+struct halite_layout qemu_halite_get_layout(const Halite *h)
 {
     static const enum halite_codec codecs[HALITE_CODEC__MAX] = {
         [HALITE_CODEC_AUTO] = HALITE_COMPRESS_AUTO,
@@ -41,17 +56,6 @@ struct halite_layout halite_get_layout(const Halite *h)
         .memory_block_bytes = h->memory_block_size,
         .locality_block_bytes = h->locality_block_size,
     };
-}
-
-struct halite_daemon halite_get_daemon(const Halite *h)
-{
-    return (struct halite_daemon) { h->daemon, h->daemon_timeout_ms };
-}
-
-bool halite_propagate(Error **errp, const struct halite_error *err)
-{
-    error_setg(errp, "%s", err->message);
-    return false;
 }
 
 typedef struct HaliteProperty {
@@ -93,8 +97,8 @@ static const HaliteProperty halite_properties[] = {
     PROPERTY("x-io-uring", "bool", io_uring, NULL, NULL),
 };
 
-static void halite_visit(Object *obj, Visitor *v, const char *name,
-                         void *opaque, Error **errp)
+static void property_visit(Object *obj, Visitor *v, const char *name,
+                           void *opaque, Error **errp)
 {
     const HaliteProperty *prop = opaque;
     void *field = (char *)obj + prop->offset;
@@ -112,8 +116,8 @@ static void halite_visit(Object *obj, Visitor *v, const char *name,
     }
 }
 
-static void halite_set(Object *obj, Visitor *v, const char *name,
-                       void *opaque, Error **errp)
+static void property_set(Object *obj, Visitor *v, const char *name,
+                         void *opaque, Error **errp)
 {
     const HaliteProperty *prop = opaque;
 
@@ -126,13 +130,13 @@ static void halite_set(Object *obj, Visitor *v, const char *name,
     if (g_str_equal(prop->type, "string")) {
         g_free(*(char **)((char *)obj + prop->offset));
     }
-    halite_visit(obj, v, name, opaque, errp);
+    property_visit(obj, v, name, opaque, errp);
 }
 
-static void halite_complete(UserCreatable *uc, Error **errp)
+static void object_complete(UserCreatable *uc, Error **errp)
 {
     Halite *h = HALITE(uc);
-    struct halite_layout layout = halite_get_layout(h);
+    struct halite_layout layout = qemu_halite_get_layout(h);
     struct halite_error err;
 
     if (the_halite) {
@@ -140,26 +144,25 @@ static void halite_complete(UserCreatable *uc, Error **errp)
     } else if (qemu_real_host_page_size() != HALITE_PAGE_BYTES) {
         error_setg(errp, "Halite needs a host with 4 KiB pages");
     } else if (!halite_layout_settle(&layout, &err)) {
-        halite_propagate(errp, &err);
+        qemu_halite_propagate(errp, &err);
     } else {
         the_halite = h;
     }
 }
 
-static bool halite_can_be_deleted(UserCreatable *uc)
+static bool object_can_be_deleted(UserCreatable *uc)
 {
-    return !halite_save_current() && !migration_is_running() &&
-           halite_restore_info()->status != HALITE_STATUS_ACTIVE;
+    return !use_count && !migration_is_running();
 }
 
-static void halite_unparent(Object *obj)
+static void object_forget(Object *obj)
 {
     if (the_halite == HALITE(obj)) {
         the_halite = NULL;
     }
 }
 
-static void halite_init(Object *obj)
+static void object_instance_init(Object *obj)
 {
     Halite *h = HALITE(obj);
 
@@ -171,25 +174,25 @@ static void halite_init(Object *obj)
     h->fill = h->readahead = h->throttle = h->io_uring = true;
 }
 
-static void halite_finalize(Object *obj)
+static void object_instance_finalize(Object *obj)
 {
     g_free(HALITE(obj)->daemon);
     g_free(HALITE(obj)->trace_file);
 }
 
-static void halite_class_init(ObjectClass *oc, void *data)
+static void object_type_init(ObjectClass *oc, void *data)
 {
     UserCreatableClass *ucc = USER_CREATABLE_CLASS(oc);
 
-    oc->unparent = halite_unparent;
-    ucc->complete = halite_complete;
-    ucc->can_be_deleted = halite_can_be_deleted;
+    oc->unparent = object_forget;
+    ucc->complete = object_complete;
+    ucc->can_be_deleted = object_can_be_deleted;
 
     for (size_t i = 0; i < ARRAY_SIZE(halite_properties); i++) {
         const HaliteProperty *prop = &halite_properties[i];
 
-        object_class_property_add(oc, prop->name, prop->type, halite_visit,
-                                  halite_set, NULL, (void *)prop);
+        object_class_property_add(oc, prop->name, prop->type, property_visit,
+                                  property_set, NULL, (void *)prop);
         object_class_property_set_description(oc, prop->name,
                                               prop->description);
     }
@@ -200,9 +203,9 @@ static const TypeInfo halite_types[] = {
         .name = TYPE_HALITE,
         .parent = TYPE_OBJECT,
         .instance_size = sizeof(Halite),
-        .instance_init = halite_init,
-        .instance_finalize = halite_finalize,
-        .class_init = halite_class_init,
+        .instance_init = object_instance_init,
+        .instance_finalize = object_instance_finalize,
+        .class_init = object_type_init,
         .interfaces = (InterfaceInfo[]) {
             { TYPE_USER_CREATABLE },
             { }

@@ -14,8 +14,10 @@
 #include "../migration-stats.h"
 #include "../options.h"
 #include "../qemu-file.h"
+#include "devices.h"
 #include "hooks.h"
-#include "plugin.h"
+#include "lazy.h"
+#include "save.h"
 
 #define HALITE_POLL_MS 2
 
@@ -26,7 +28,7 @@
 static int outgoing_fd = -1;
 
 /* These ask for things that only a stock stream can do. */
-static bool halite_wants_stock_stream(void)
+static bool wants_stock_stream(void)
 {
     return migrate_pause_before_switchover() || migrate_postcopy() ||
            migrate_return_path() || migrate_colo() ||
@@ -34,7 +36,7 @@ static bool halite_wants_stock_stream(void)
            migrate_mode() != MIG_MODE_NORMAL;
 }
 
-void halite_outgoing_connect(MigrationState *s)
+void qemu_halite_outgoing_connect(MigrationState *s)
 {
     Object *ioc = OBJECT(qemu_file_get_ioc(s->to_dst_file));
     QIOChannelFile *file =
@@ -42,17 +44,16 @@ void halite_outgoing_connect(MigrationState *s)
     struct stat st;
 
     outgoing_fd = -1;
-    if (halite_get(NULL) && !runstate_is_running() && file &&
+    if (qemu_halite_get(NULL) && !runstate_is_running() && file &&
         !fstat(file->fd, &st) &&
         (S_ISREG(st.st_mode) || S_ISFIFO(st.st_mode)) &&
-        !halite_wants_stock_stream() && halite_devices_can_save(NULL)) {
+        !wants_stock_stream() && qemu_halite_devices_can_save(NULL)) {
         outgoing_fd = file->fd;
     }
 }
 
 /* Takes @err.  A migration that is being cancelled stays so. */
-static void halite_outgoing_fail(MigrationState *s, MigrationStatus from,
-                                 Error *err)
+static void outgoing_fail(MigrationState *s, MigrationStatus from, Error *err)
 {
     if (qatomic_read(&s->state) == from) {
         migrate_set_error(s, err);
@@ -61,49 +62,48 @@ static void halite_outgoing_fail(MigrationState *s, MigrationStatus from,
     error_free(err);
 }
 
-static int halite_make_ram_whole(Error **errp)
+static int make_ram_whole(Error **errp)
 {
     BQL_LOCK_GUARD();
 
     /* It can only be a trace: a save blocks migration */
-    if (halite_save_current()) {
-        halite_save_hurry(halite_save_current());
+    if (qemu_halite_save_current()) {
+        halite_save_hurry(qemu_halite_save_current());
         return 0;
     }
-    return halite_lazy_finish(errp);
+    return qemu_halite_lazy_finish(errp);
 }
 
-bool halite_outgoing_wait(MigrationState *s)
+bool qemu_halite_outgoing_wait(MigrationState *s)
 {
     Error *err = NULL;
     int whole;
 
-    while (!(whole = halite_make_ram_whole(&err))) {
+    while (!(whole = make_ram_whole(&err))) {
         if (qatomic_read(&s->state) != MIGRATION_STATUS_SETUP) {
             return false;
         }
         g_usleep(HALITE_POLL_MS * 1000);
     }
     if (whole < 0) {
-        halite_outgoing_fail(s, MIGRATION_STATUS_SETUP, err);
+        outgoing_fail(s, MIGRATION_STATUS_SETUP, err);
     }
     return whole > 0;
 }
 
-static void halite_outgoing_done(void *opaque)
+static void outgoing_done(void *opaque)
 {
     qemu_sem_post(opaque);
 }
 
-static struct halite_save *halite_outgoing_begin(MigrationState *s, int *uffd,
-                                                 QemuSemaphore *done,
-                                                 Error **errp)
+static struct halite_save *outgoing_begin(MigrationState *s, int *uffd,
+                                          QemuSemaphore *done, Error **errp)
 {
     HaliteSaveArgs args = {
         .kind = HALITE_SAVE_KIND_MIGRATE,
         .fd = outgoing_fd,
         .stopped_at_us = g_get_monotonic_time(),
-        .done = halite_outgoing_done,
+        .done = outgoing_done,
         .opaque = done,
     };
     Halite *h;
@@ -121,21 +121,24 @@ static struct halite_save *halite_outgoing_begin(MigrationState *s, int *uffd,
         return NULL;
     }
     /* The guest will not run, but its devices can still write to RAM */
-    h = halite_get(NULL);
-    args.uffd = *uffd = h ? halite_save_open_uffd(h, NULL) : -1;
-    return halite_save_begin(&args, &lazy, errp) ? halite_save_current() : NULL;
+    h = qemu_halite_get(NULL);
+    args.uffd = *uffd = h ? qemu_halite_save_open_uffd(h, NULL) : -1;
+    if (!qemu_halite_save_begin(&args, &lazy, errp)) {
+        return NULL;
+    }
+    return qemu_halite_save_current();
 }
 
-static bool halite_outgoing_end(struct halite_save *save, Error **errp)
+static bool outgoing_end(struct halite_save *save, Error **errp)
 {
     stat64_set(&mig_stats.qemu_file_transferred,
                halite_save_stats(save).pack.image_bytes);
 
     BQL_LOCK_GUARD();
-    return halite_save_end(errp);
+    return qemu_halite_save_end(errp);
 }
 
-bool halite_outgoing_save(MigrationState *s)
+bool qemu_halite_outgoing_save(MigrationState *s)
 {
     struct halite_save *save;
     QemuSemaphore done;
@@ -148,14 +151,14 @@ bool halite_outgoing_save(MigrationState *s)
     migrate_set_state(&s->state, MIGRATION_STATUS_SETUP,
                       MIGRATION_STATUS_ACTIVE);
     qemu_sem_init(&done, 0);
-    save = halite_outgoing_begin(s, &uffd, &done, &err);
+    save = outgoing_begin(s, &uffd, &done, &err);
     while (save && qemu_sem_timedwait(&done, 10 * HALITE_POLL_MS) < 0) {
         if (qatomic_read(&s->state) != MIGRATION_STATUS_ACTIVE) {
             halite_save_cancel(save);
         }
     }
-    if (!save || !halite_outgoing_end(save, &err)) {
-        halite_outgoing_fail(s, MIGRATION_STATUS_ACTIVE, err);
+    if (!save || !outgoing_end(save, &err)) {
+        outgoing_fail(s, MIGRATION_STATUS_ACTIVE, err);
     } else if (qatomic_read(&s->state) == MIGRATION_STATUS_ACTIVE) {
         migration_completion_end(s);
     }
@@ -166,12 +169,13 @@ bool halite_outgoing_save(MigrationState *s)
     return true;
 }
 
-void halite_populate_ram_info(MigrationStats *ram)
+void qemu_halite_populate_ram_info(MigrationStats *ram)
 {
-    if (outgoing_fd >= 0 && migration_is_running() && halite_save_current()) {
+    if (outgoing_fd >= 0 && migration_is_running() &&
+        qemu_halite_save_current()) {
         g_autoptr(HaliteSaveInfo) info = g_new(HaliteSaveInfo, 1);
 
-        halite_save_get_info(info);
+        qemu_halite_save_get_info(info);
         ram->transferred = info->image_bytes;
         ram->remaining = info->remaining_bytes;
     }

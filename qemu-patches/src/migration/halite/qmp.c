@@ -5,272 +5,35 @@
  */
 
 #include "qemu/osdep.h"
-#include "block/block.h"
-#include "migration/blocker.h"
-#include "migration/global_state.h"
-#include "migration/misc.h"
-#include "monitor/monitor.h"
 #include "qapi/error.h"
 #include "qapi/qapi-commands-halite.h"
-#include "qemu/coroutine.h"
-#include "qemu/cutils.h"
-#include "qemu/error-report.h"
-#include "qemu/main-loop.h"
-#include "qemu/timer.h"
-#include "system/kvm.h"
-#include "system/runstate.h"
-#include "../migration.h"
-#include "hooks.h"
-#include "plugin.h"
+#include "collapse.h"
+#include "daemon.h"
+#include "job.h"
+#include "lazy.h"
+#include "restore-info.h"
+#include "save.h"
 
 #define HALITE_DEFAULT_TRACE_MS 2000
-#define HALITE_POLL_US 2000
-/* An exit waits for a save for as long as it gets anywhere within this time */
-#define HALITE_EXIT_PATIENCE_US (30 * G_USEC_PER_SEC)
-
-/* A halite-save or halite-trace, from the command until it is over. */
-typedef struct HaliteJob {
-    HaliteSaveArgs args;
-    bool lazy;
-    RunState old_state;
-    Error *blocker;
-    QEMUBH *done_bh;
-
-    /* While the command waits for the capture */
-    Coroutine *co;
-    Error *error;
-} HaliteJob;
-
-static HaliteJob *current_job;
-static bool exiting;
-
-static void halite_job_free(HaliteJob *job)
-{
-    if (job->args.output) {
-        halite_output_free(job->args.output);
-    } else if (job->args.fd >= 0) {
-        close(job->args.fd);
-    }
-    if (job->args.uffd >= 0) {
-        close(job->args.uffd);
-    }
-    migrate_del_blocker(&job->blocker);
-    qemu_bh_delete(job->done_bh);
-    g_free(job);
-}
-G_DEFINE_AUTOPTR_CLEANUP_FUNC(HaliteJob, halite_job_free)
-
-static void halite_job_resume(const HaliteJob *job)
-{
-    if (runstate_check(RUN_STATE_FINISH_MIGRATE)) {
-        /* There is no way back to "debug" */
-        vm_resume(job->old_state == RUN_STATE_DEBUG ? RUN_STATE_PAUSED
-                                                    : job->old_state);
-    }
-}
-
-static void halite_job_end(void *opaque)
-{
-    g_autoptr(HaliteJob) job = g_steal_pointer(&current_job);
-    Error *err = NULL;
-
-    /* First, so that whoever sees the event finds the guest as it was */
-    if (!job->lazy) {
-        halite_job_resume(job);
-    }
-    if (!halite_save_end(&err)) {
-        error_reportf_err(err, "halite: the save failed: ");
-    }
-}
-
-static void halite_job_done(void *opaque)
-{
-    qemu_bh_schedule(((HaliteJob *)opaque)->done_bh);
-}
-
-static HaliteJob *halite_job_new(HaliteSaveKind kind, uint32_t trace_ms)
-{
-    HaliteJob *job = g_new0(HaliteJob, 1);
-
-    job->args = (HaliteSaveArgs) {
-        .kind = kind,
-        .fd = -1,
-        .uffd = -1,
-        .trace_ms = trace_ms,
-        .done = halite_job_done,
-        .opaque = job,
-    };
-    /* Not in the block layer's context, so that no drain runs it */
-    job->done_bh = aio_bh_new(iohandler_get_aio_context(), halite_job_end,
-                              NULL);
-    return job;
-}
-
-static bool halite_is_idle(Error **errp)
-{
-    if (exiting) {
-        error_setg(errp, "QEMU is exiting");
-    } else if (halite_save_current()) {
-        error_setg(errp, "A save or trace is under way; wait for it, or use "
-                   "halite-cancel");
-    } else if (migration_is_running() || runstate_check(RUN_STATE_SAVE_VM) ||
-               runstate_check(RUN_STATE_RESTORE_VM) ||
-               runstate_check(RUN_STATE_FINISH_MIGRATE)) {
-        error_setg(errp, "A migration or snapshot is under way; wait for it");
-    } else if (runstate_check(RUN_STATE_INMIGRATE)) {
-        error_setg(errp, "The guest is waiting for an incoming migration");
-    } else if (runstate_check(RUN_STATE_POSTMIGRATE)) {
-        error_setg(errp, "The guest has migrated away; use 'cont' to take "
-                   "it back first");
-    } else if (kvm_hwpoisoned_mem()) {
-        error_setg(errp, "The guest has poisoned memory; reboot it first");
-    } else {
-        return true;
-    }
-    return false;
-}
-
-static bool halite_can_save(Error **errp)
-{
-    return !migration_is_blocked(errp) && halite_devices_can_save(errp);
-}
-
-static bool halite_job_capture(HaliteJob *job, Error **errp)
-{
-    bool saves = job->args.kind == HALITE_SAVE_KIND_SAVE;
-    g_autoptr(Error) why_stopped = NULL;
-    Halite *h = halite_get(errp);
-    bool ok = false;
-    int ret;
-
-    if (!h || !halite_is_idle(errp) || (saves && !halite_can_save(errp))) {
-        return false;
-    }
-    job->args.uffd = halite_save_open_uffd(h, saves ? &why_stopped : errp);
-    if (job->args.uffd < 0 && !saves) {
-        return false;
-    }
-    job->args.reason = why_stopped ? error_get_pretty(why_stopped) : NULL;
-
-    /* A trace only delays a migration, which cuts it short */
-    if (saves) {
-        error_setg(&job->blocker, "A Halite save is under way; wait for it, "
-                   "or use halite-cancel");
-        if (migrate_add_blocker_internal(&job->blocker, errp) < 0) {
-            return false;
-        }
-    }
-    /* So that the flush in the pause has little to do */
-    bdrv_flush_all();
-
-    job->old_state = runstate_get();
-    job->args.stopped_at_us = g_get_monotonic_time();
-    global_state_store();
-    ret = vm_stop_force_state(RUN_STATE_FINISH_MIGRATE);
-    if (ret < 0) {
-        error_setg_errno(errp, -ret, "Cannot flush the guest's disks");
-    } else {
-        ok = halite_save_begin(&job->args, &job->lazy, errp);
-    }
-    if (!ok || job->lazy) {
-        halite_job_resume(job);
-    }
-    if (ok && job->lazy) {
-        halite_save_end_pause();
-    }
-    return ok;
-}
-
-static void halite_job_capture_bh(void *opaque)
-{
-    HaliteJob *job = opaque;
-
-    if (halite_job_capture(job, &job->error)) {
-        current_job = job;
-    }
-    aio_co_wake(job->co);
-}
-
-/* Takes @job. */
-static void coroutine_fn halite_job_run(HaliteJob *job, Error **errp)
-{
-    int whole;
-
-    /* Pages that have not been restored would be set aside as zeros */
-    while (!(whole = halite_lazy_finish(errp)) && !exiting) {
-        qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, HALITE_POLL_US * SCALE_US);
-    }
-    if (whole >= 0 && exiting) {
-        /* monitor_cleanup() would sleep through a wake-up from the BH */
-        error_setg(errp, "QEMU is exiting");
-    } else if (whole >= 0) {
-        /* Stopping the guest is not for coroutines */
-        job->co = qemu_coroutine_self();
-        aio_bh_schedule_oneshot(iohandler_get_aio_context(),
-                                halite_job_capture_bh, job);
-        qemu_coroutine_yield();
-        error_propagate(errp, job->error);
-    }
-    if (current_job != job) {
-        halite_job_free(job);
-    }
-}
-
-static bool halite_job_open(HaliteJob *job, const char *uri, Error **errp)
-{
-    struct halite_error err;
-    const char *name;
-
-    if (strstart(uri, "fd:", &name)) {
-        job->args.fd = monitor_get_fd(monitor_cur(), name, errp);
-        return job->args.fd >= 0;
-    }
-    if (!strstart(uri, "file:", &name)) {
-        error_setg(errp, "The URI must be file:PATH or fd:NAME");
-        return false;
-    }
-    job->args.output = halite_output_open(name, &err);
-    if (!job->args.output) {
-        return halite_propagate(errp, &err);
-    }
-    job->args.fd = halite_output_fd(job->args.output);
-    return true;
-}
 
 void coroutine_fn qmp_halite_save(const char *uri, bool has_trace_ms,
                                   uint32_t trace_ms, Error **errp)
 {
-    g_autoptr(HaliteJob) job =
-        halite_job_new(HALITE_SAVE_KIND_SAVE,
-                       has_trace_ms ? trace_ms : HALITE_DEFAULT_TRACE_MS);
-    struct stat st;
-
-    if (!halite_job_open(job, uri, errp)) {
-        return;
-    }
-    if (!fstat(job->args.fd, &st) && S_ISBLK(st.st_mode)) {
-        error_setg(errp, "An image is found by its end, so it cannot be saved "
-                   "to a block device; save it to a file");
-    } else if (halite_get(errp) && halite_is_idle(errp)) {
-        halite_job_run(g_steal_pointer(&job), errp);
-    }
+    qemu_halite_job_save(uri, has_trace_ms ? trace_ms : HALITE_DEFAULT_TRACE_MS,
+                         errp);
 }
 
 void coroutine_fn qmp_halite_trace(bool has_trace_ms, uint32_t trace_ms,
                                    Error **errp)
 {
-    if (halite_get(errp) && halite_is_idle(errp)) {
-        halite_job_run(halite_job_new(HALITE_SAVE_KIND_TRACE,
-                                      has_trace_ms ? trace_ms
-                                                   : HALITE_DEFAULT_TRACE_MS),
-                       errp);
-    }
+    qemu_halite_job_trace(has_trace_ms ? trace_ms : HALITE_DEFAULT_TRACE_MS,
+                          errp);
 }
 
 void qmp_halite_cancel(Error **errp)
 {
-    if (halite_get(errp) && halite_save_current()) {
-        halite_save_cancel(halite_save_current());
+    if (qemu_halite_get(errp) && qemu_halite_save_current()) {
+        halite_save_cancel(qemu_halite_save_current());
     }
 }
 
@@ -278,44 +41,37 @@ HaliteInfo *qmp_query_halite(Error **errp)
 {
     HaliteInfo *info;
 
-    if (!halite_get(errp)) {
+    if (!qemu_halite_get(errp)) {
         return NULL;
     }
     info = g_new0(HaliteInfo, 1);
     info->save = g_new(HaliteSaveInfo, 1);
     info->restore = g_new(HaliteRestoreInfo, 1);
-    halite_save_get_info(info->save);
-    halite_restore_get_info(info->restore);
-    info->collapsing = halite_collapse_is_active();
+    qemu_halite_save_get_info(info->save);
+    qemu_halite_restore_get_info(info->restore);
+    info->collapsing = qemu_halite_collapse_is_active();
     return info;
 }
 
 HaliteProbeInfo *qmp_halite_probe(Error **errp)
 {
-    Halite *h = halite_get(errp);
+    Halite *h = qemu_halite_get(errp);
     g_autoptr(Error) why = NULL;
-    struct halite_client *client;
-    struct halite_daemon daemon;
-    struct halite_error ignored;
     HaliteProbeInfo *info;
 
     if (!h) {
         return NULL;
     }
     info = g_new0(HaliteProbeInfo, 1);
-    daemon = halite_get_daemon(h);
-    client = halite_client_connect(&daemon, -1, &ignored);
-    info->daemon = client;
-    halite_client_free(client);
+    info->daemon = qemu_halite_daemon_answers(h);
 
+    info->can_save = qemu_halite_job_can_save(&why);
     /* Our own lazy work would look like an obstacle, and shows there is none */
-    info->can_save = (current_job && current_job->blocker) ||
-                     halite_can_save(&why);
-    if (info->can_save && ((current_job && current_job->lazy) ||
-                           halite_lazy_is_active())) {
+    if (info->can_save &&
+        (qemu_halite_job_is_lazy() || qemu_halite_lazy_is_active())) {
         info->lazy = true;
     } else if (info->can_save) {
-        int uffd = halite_save_open_uffd(h, &why);
+        int uffd = qemu_halite_save_open_uffd(h, &why);
 
         info->lazy = uffd >= 0;
         if (uffd >= 0) {
@@ -324,36 +80,4 @@ HaliteProbeInfo *qmp_halite_probe(Error **errp)
     }
     info->reason = why ? g_strdup(error_get_pretty(why)) : NULL;
     return info;
-}
-
-void halite_shutdown(void)
-{
-    struct halite_save *save = current_job ? halite_save_current() : NULL;
-    int64_t progress_us = g_get_monotonic_time();
-    struct halite_pack_stats seen = { };
-
-    exiting = true;
-    if (!save) {
-        return;
-    }
-    halite_save_hurry(save);
-    bql_unlock();
-    while (!halite_save_is_over(save)) {
-        struct halite_pack_stats now = halite_save_stats(save).pack;
-
-        /* A stalled pipe must not keep QEMU alive; a slow sync may */
-        if (memcmp(&now, &seen, sizeof(now))) {
-            seen = now;
-            progress_us = g_get_monotonic_time();
-        } else if (g_get_monotonic_time() - progress_us >
-                   HALITE_EXIT_PATIENCE_US &&
-                   lseek(current_job->args.fd, 0, SEEK_CUR) < 0) {
-            halite_save_cancel(save);
-        }
-        g_usleep(HALITE_POLL_US);
-    }
-    bql_lock();
-    /* The guest is not to run again */
-    current_job->lazy = true;
-    halite_job_end(NULL);
 }

@@ -11,9 +11,9 @@
 #include "exec/tb-flush.h"
 #include "system/kvm.h"
 #include "system/tcg.h"
-#include "plugin.h"
+#include "vcpu.h"
 
-struct halite_cpu halite_cpu_get_paging(CPUState *cs)
+struct halite_cpu qemu_halite_vcpu_get_paging(CPUState *cs)
 {
 #ifdef TARGET_I386
     CPUX86State *env = cpu_env(cs);
@@ -29,7 +29,7 @@ struct halite_cpu halite_cpu_get_paging(CPUState *cs)
 #endif
 }
 
-bool halite_cpu_is_nested(CPUState *cs)
+bool qemu_halite_vcpu_is_nested(CPUState *cs)
 {
 #ifdef TARGET_I386
     return kvm_enabled() && (cpu_env(cs)->hflags & HF_GUEST_MASK);
@@ -38,7 +38,7 @@ bool halite_cpu_is_nested(CPUState *cs)
 #endif
 }
 
-void halite_cpu_forget_code(void)
+void qemu_halite_vcpu_forget_code(void)
 {
     if (tcg_enabled()) {
         tb_flush(first_cpu);

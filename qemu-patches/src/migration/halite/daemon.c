@@ -1,0 +1,69 @@
+/*
+ * What QEMU asks of halited outside a restore
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "exec/memory.h"
+#include "qemu/main-loop.h"
+#include "daemon.h"
+#include "error.h"
+
+static int stray_pidfd = -1;
+
+struct halite_daemon qemu_halite_daemon_get(const Halite *h)
+{
+    return (struct halite_daemon) { h->daemon, h->daemon_timeout_ms };
+}
+
+bool qemu_halite_daemon_answers(const Halite *h)
+{
+    struct halite_daemon daemon = qemu_halite_daemon_get(h);
+    struct halite_error ignored;
+    struct halite_client *client = halite_client_connect(&daemon, -1, &ignored);
+    bool answers = client;
+
+    halite_client_free(client);
+    return answers;
+}
+
+int qemu_halite_daemon_new_uffd(const Halite *h, Error **errp)
+{
+    struct halite_daemon daemon = qemu_halite_daemon_get(h);
+    struct halite_error err;
+    int uffd = halite_client_new_uffd(&daemon, NULL, &err);
+
+    if (uffd < 0) {
+        qemu_halite_propagate(errp, &err);
+    }
+    return uffd;
+}
+
+static void stray_worker_gone(void *opaque)
+{
+    qemu_set_fd_handler(stray_pidfd, NULL, NULL, NULL);
+    close(stray_pidfd);
+    stray_pidfd = -1;
+    ram_block_discard_disable(false);
+}
+
+void qemu_halite_daemon_watch_stray_worker(int pidfd)
+{
+    assert(stray_pidfd < 0);
+    if (pidfd >= 0) {
+        stray_pidfd = pidfd;
+        ram_block_discard_disable(true);
+        qemu_set_fd_handler(pidfd, stray_worker_gone, NULL, NULL);
+    }
+}
+
+bool qemu_halite_daemon_has_stray_worker(void)
+{
+    GPollFD fd = { .fd = stray_pidfd, .events = G_IO_IN };
+
+    if (stray_pidfd >= 0 && g_poll(&fd, 1, 0) > 0) {
+        stray_worker_gone(NULL);
+    }
+    return stray_pidfd >= 0;
+}

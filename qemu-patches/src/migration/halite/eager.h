@@ -1,0 +1,16 @@
+/*
+ * Loading a whole image, front to back, before the guest runs
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef QEMU_MIGRATION_HALITE_EAGER_H
+#define QEMU_MIGRATION_HALITE_EAGER_H
+
+#include "object.h"
+
+/* @fd is the regular file behind @f, or -1. */
+bool coroutine_fn qemu_halite_eager_load(Halite *h, QEMUFile *f, int fd,
+                                         Error **errp);
+
+#endif

@@ -1,0 +1,23 @@
+/*
+ * A restore that goes on while the guest runs
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef QEMU_MIGRATION_HALITE_LAZY_H
+#define QEMU_MIGRATION_HALITE_LAZY_H
+
+#include "object.h"
+
+/* On failure, *try_eager says whether an eager load could still work. */
+bool coroutine_fn qemu_halite_lazy_load(Halite *h, int fd, bool *try_eager,
+                                        Error **errp);
+bool qemu_halite_lazy_is_active(void);
+
+/*
+ * Hurry any lazy restore.  Returns 1 once RAM is whole, 0 until then, and
+ * -1 if part of it is lost.
+ */
+int qemu_halite_lazy_finish(Error **errp);
+
+#endif

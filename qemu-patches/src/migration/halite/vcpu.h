@@ -1,0 +1,18 @@
+/*
+ * The little that Halite knows of the target's CPU
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef QEMU_MIGRATION_HALITE_VCPU_H
+#define QEMU_MIGRATION_HALITE_VCPU_H
+
+#include <halite/guest/machine.h>
+
+struct halite_cpu qemu_halite_vcpu_get_paging(CPUState *cs);
+/* Whether KVM holds guest pages for a nested guest.  Synchronise first. */
+bool qemu_halite_vcpu_is_nested(CPUState *cs);
+/* Make the guest touch its code again, as it will after a restore. */
+void qemu_halite_vcpu_forget_code(void);
+
+#endif
