@@ -1,6 +1,9 @@
 prefix = get_option('prefix')
 datadir = prefix / get_option('datadir')
-paths = {'bindir': prefix / get_option('bindir'), 'datadir': datadir}
+bindir = prefix / get_option('bindir')
+# QEMU finds its modules from its own place, whatever libdir is.
+moduledir = import('fs').parent(bindir) / 'lib/halite'
+paths = {'bindir': bindir, 'datadir': datadir, 'moduledir': moduledir}
 # systemd looks here under both /usr and /usr/local, whatever libdir is.
 unitdir = prefix / 'lib/systemd/system'
 
@@ -28,9 +31,16 @@ install_data(
   install_tag: 'runtime',
 )
 
+install_data(
+  'keep-modules',
+  install_dir: moduledir,
+  install_mode: 'rwxr-xr-x',
+  install_tag: 'runtime',
+)
 meson.add_install_script(
   'install-qemu',
-  meson.project_build_root() / 'bin/qemu-system-x86_64-halite',
-  paths['bindir'],
+  meson.project_build_root(),
+  bindir,
+  moduledir,
   install_tag: 'runtime',
 )

@@ -81,10 +81,10 @@ class Libvirtd:
 
     `directory` is the place for disks and save files: it has the same path inside and outside,
     and QEMU can reach it. Those of Halite's programs that exist in `programs` are copied to
-    directory/bin, which leads the PATH inside. `scratch` names system directories that get a
-    throwaway overlay, so that a test can install things. Every process is started under `prefix`,
-    such as a slow disk's. If HALITE_LIBVIRT_ROOT is set, it holds another version of libvirt,
-    unpacked, whose usr/ is laid over the host's.
+    directory/bin, which leads the PATH inside, and QEMU's modules to directory/lib. `scratch` names
+    system directories that get a throwaway overlay, so that a test can install things. Every
+    process is started under `prefix`, such as a slow disk's. If HALITE_LIBVIRT_ROOT is set, it
+    holds another version of libvirt, unpacked, whose usr/ is laid over the host's.
     """
 
     def __init__(
@@ -128,7 +128,9 @@ class Libvirtd:
         for name in PROGRAMS:
             if programs and (programs / name).exists():
                 shutil.copy(programs / name, self.bin)
-        for path in (self.directory, self.bin, *self.bin.iterdir()):
+        if programs and (programs / HALITE_QEMU).exists():
+            shutil.copytree(programs.parent / "lib", self.directory / "lib")
+        for path in (self.directory, *self.directory.rglob("*")):
             path.chmod(0o755)
         self.env = {
             "PATH": f"{self.bin}:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",

@@ -23,7 +23,7 @@ FIRST_USE = [
 ]
 WAYS = {
     "package": (
-        ["scripts/build-deb", "sudo apt install ./build/halite_*.deb"],
+        ["scripts/build-deb", "sudo apt install ./build/halite*.deb"],
         "apt-get purge -y halite",
         "/usr",
     ),
@@ -93,11 +93,58 @@ def system(make_libvirtd):
         yield virt
 
 
+def meson_install(system):
+    meson = Path(sys.executable).with_name("meson")
+    system.run(meson, "install", "-C", host.BUILD, "--no-rebuild", "--tags", "runtime,man")
+
+
+def loads_module(domain, driver):
+    """Has the domain's QEMU load a block driver that it has not used. Returns the file it took."""
+
+    def mapped():
+        pid = virt.inside(f"/run/libvirt/qemu/{domain.name}.pid").read_text()
+        maps = virt.run("cat", f"/proc/{pid}/maps").stdout
+        return re.findall(rf"\S+/block-{driver}\.so", maps)
+
+    virt = domain.libvirtd
+    assert not mapped()
+    # With no address, it gets no further.
+    said = domain.virsh("qemu-monitor-command", "--hmp", f"drive_add 0 if=none,driver={driver}")
+    assert mapped(), said
+    return mapped()[0]
+
+
+def test_a_running_qemu_loads_its_own_modules_after_an_upgrade(system, best_accel):
+    system.run("mount", "-o", "remount,noexec", "/run")
+    meson_install(system)
+    domain = SyntheticDomain(system).define(best_accel).enable().start()
+    home = "/usr/local/lib/halite"
+    assert loads_module(domain, "rbd").startswith(f"{home}/qemu/")
+
+    def upgrade_to(name):
+        build = system.directory / name
+        for file in ("bin/qemu-system-x86_64-halite", f"lib/halite/qemu/{name}/block-nfs.so"):
+            (build / file).parent.mkdir(parents=True)
+            (build / file).touch(0o755)
+        (build / "qemu.stamp").write_text(name)
+        system.run(host.ROOT / "packaging/install-qemu", build, "/usr/local/bin", home)
+        assert os.listdir(system.inside(f"{home}/qemu")) == [name]
+
+    upgrade_to("second")
+    upgrade_to("third")
+    assert loads_module(domain, "nfs").startswith(f"{home}/kept/")
+    domain.guest.check()
+
+    # What a reboot does. Then nobody needs the older ones.
+    system.run("rm", "-r", "/run/qemu")
+    upgrade_to("fourth")
+    assert os.listdir(system.inside(f"{home}/kept")) == ["third"]
+
+
 def test_installed_units_and_apparmor_rules_are_accepted(system):
     need("systemd-analyze")
     need("apparmor_parser")
-    meson = Path(sys.executable).with_name("meson")
-    system.run(meson, "install", "-C", host.BUILD, "--no-rebuild", "--tags", "runtime,man")
+    meson_install(system)
     verify = system.run("systemd-analyze", "verify", "halited.socket", "halited.service")
     assert "halite" not in verify.stderr
 
@@ -115,7 +162,7 @@ def test_installed_units_and_apparmor_rules_are_accepted(system):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
-def test_install_from_a_clone_and_follow_the_readme(system, best_accel, way):
+def test_install_from_a_clone_follow_the_readme_upgrade_and_remove(system, best_accel, way):
     need("git")
     if subprocess.run(["git", "-C", host.ROOT, "rev-parse"], capture_output=True).returncode:
         pytest.skip("needs a git checkout")
@@ -128,6 +175,9 @@ def test_install_from_a_clone_and_follow_the_readme(system, best_accel, way):
         # We are root already.
         script = f'sudo() {{ "$@"; }}; {line}'
         return system.run("bash", "-c", script, stdin="y\n", timeout_s=1800).stdout
+
+    def capabilities():
+        return shell("virsh domcapabilities --emulatorbin /usr/bin/qemu-system-x86_64-halite")
 
     domain = SyntheticDomain(system, "web").define(best_accel)
     system.run("git", "clone", f"file://{host.ROOT}", "clone")
@@ -148,8 +198,21 @@ def test_install_from_a_clone_and_follow_the_readme(system, best_accel, way):
     assert "lazy" in output and "by halited" in output
     domain.guest.check()
     system.halite("doctor", "web")
+    assert loads_module(domain, "rbd").startswith(f"{prefix}/lib/halite/qemu/")
 
     system.run("umount", host.CACHE)
-    shell(f"mv away clone && cd clone && {remove}")
+    shell("mv away clone && echo >>clone/qemu-patches/src/migration/halite/qmp.c")
+    for line in install:
+        assert "DOWNGRADED" not in shell(f"cd clone && {line}")
+    assert loads_module(domain, "nfs").startswith(f"{prefix}/lib/halite/kept/")
+    domain.guest.check()
+
+    if way == "package":
+        assert "<value>sdl</value>" in capabilities()
+        shell("apt-get remove -y halite-gui")
+        assert "<value>sdl</value>" not in capabilities()
+
+    shell(f"cd clone && {remove}")
+    assert not shell(f"find {prefix}/lib /run/qemu -maxdepth 1 -name 'halite*'")
     assert not shell(f"find {prefix}/bin {prefix}/sbin {prefix}/lib/systemd -name '*halite*'")
     assert "halite" not in shell(f"cat {LOCAL_RULES} || true")
