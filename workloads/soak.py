@@ -8,6 +8,8 @@ fault. A seed fixes every choice and delay, though not how the threads interleav
 
 import argparse
 import contextlib
+import ctypes
+import multiprocessing
 import os
 import random
 import signal
@@ -42,6 +44,8 @@ THRIFTY_MALLOC = ("env", "MALLOC_ARENA_MAX=1", "MALLOC_MMAP_THRESHOLD_=65536")
 # What fragmentation and cached thread stacks may still add after the first cycles.
 SLACK_MAPPINGS = 16
 SLACK_BYTES = 2 * host.MIB
+# The signal that any of the soak's processes has had, if any.
+_signalled = multiprocessing.RawValue(ctypes.c_int)
 
 
 class SoakError(Exception):
@@ -106,6 +110,26 @@ def require_nothing_left(vm: SyntheticVM, directory: Path) -> None:
 def send(pid: int, number: signal.Signals) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.kill(pid, number)
+
+
+@contextlib.contextmanager
+def noting_signals() -> Iterator[None]:
+    """A signal ends the soak after its cycle. An exception could strike in mid-clean-up."""
+
+    def note(number: int, _frame: object) -> None:
+        _signalled.value = number
+
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(exit_if_signalled)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                cleanup.callback(signal.signal, number, signal.signal(number, note))
+        yield
+
+
+def exit_if_signalled() -> None:
+    if _signalled.value:
+        sys.exit(128 + _signalled.value)
 
 
 class Soak:
@@ -296,9 +320,11 @@ class Soak:
         with self.source:
             self.source.boot()
             for number in range(cycles):
+                exit_if_signalled()
                 try:
                     self.cycle(f"{seed} {self.accel} {number}")
                 except Exception as error:
+                    exit_if_signalled()  # A terminal signals QEMU too.
                     where = f"cycle {number} of --seed {seed} --accel {self.accel}"
                     print(f"{where} failed: {error!r}", file=sys.stderr, flush=True)
                     raise
@@ -311,7 +337,6 @@ class Soak:
 
 
 def run(accel: str, seed: int, cycles: int) -> Counter[str]:
-    host.unwind_on_signals()
     with Halited() as daemon, tempfile.TemporaryDirectory(prefix="halite-soak-") as directory:
         soak = Soak(accel, daemon, Path(directory))
         soak.run(seed, cycles)
@@ -331,7 +356,9 @@ def main(argv: list[str]) -> None:
         sys.exit(f"soak: {problem}; use --accel tcg")
 
     cycles = -(-options.cycles // len(accels))
-    with ProcessPoolExecutor(len(accels)) as pool:
+    # Forked, so that they share the handlers and _signalled.
+    fork = multiprocessing.get_context("fork")
+    with noting_signals(), ProcessPoolExecutor(len(accels), fork) as pool:
         runs = [pool.submit(run, accel, options.seed, cycles) for accel in accels]
         tally = sum((done.result() for done in runs), Counter[str]())
     print(*(f"{count:5} {name}" for name, count in sorted(tally.items())), sep="\n")
