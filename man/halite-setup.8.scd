@@ -12,11 +12,9 @@ halite-setup - connect an installed Halite to systemd and AppArmor
 # DESCRIPTION
 
 Enables and starts *halited.socket*, creating the group _kvm_ if there is none.
-Where libvirt has AppArmor profiles, it adds
-one line to each of _/etc/apparmor.d/local/abstractions/libvirt-qemu_,
-_/etc/apparmor.d/local/usr.sbin.libvirtd_ and
-_/etc/apparmor.d/local/usr.sbin.virtqemud_ to include Halite's rules, and reloads
-the daemons' profiles. Domains get the rules when they next start.
+
+Where libvirt has AppArmor profiles, it makes them include Halite's rules, and
+reloads the daemons' profiles. Domains get the rules when they next start.
 
 The package and _scripts/install_ run it. Run it again after installing libvirt
 or AppArmor. It needs root.
@@ -24,10 +22,22 @@ or AppArmor. It needs root.
 # OPTIONS
 
 *--remove*
-	Stop and disable the daemon, and take those lines out.
+	Stop and disable the daemon, and take the rules out again.
 
 *-h*, *--help*
 	Show a summary of the options.
+
+# FILES
+
+_/etc/apparmor.d/abstractions/libvirt-qemu.d/halite_
+	Includes the rules for QEMU.
+
+_/etc/apparmor.d/local/abstractions/libvirt-qemu_
+	Gets a line that does the same, if libvirt does not read that directory, as
+	on Debian 12.
+
+_/etc/apparmor.d/local/usr.sbin.libvirtd_, _/etc/apparmor.d/local/usr.sbin.virtqemud_
+	Each gets a line that lets the daemon run Halite's QEMU.
 
 # SEE ALSO
 

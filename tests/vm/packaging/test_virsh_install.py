@@ -160,6 +160,33 @@ def test_installed_units_and_apparmor_rules_are_accepted(system):
     assert system.inside(LOCAL_RULES).read_text() == "/srv/mine r,\n"
 
 
+@pytest.mark.parametrize(
+    "includes",
+    [
+        ["#include <local/abstractions/libvirt-qemu>"],
+        ["include if exists <abstractions/libvirt-qemu.d>"],
+        ["# Please use <abstractions/libvirt-qemu.d>", "include <local/abstractions/libvirt-qemu>"],
+    ],
+    ids=["local-file", "directory", "directory-only-in-a-comment"],
+)
+def test_apparmor_rules_apply_wherever_libvirt_looks_for_additions(system, includes):
+    need("apparmor_parser")
+
+    def rules():
+        parser = ("apparmor_parser", "--skip-kernel-load", "--skip-cache", "--debug")
+        return system.run(*parser, "/etc/apparmor.d/libvirt/TEMPLATE.qemu").stdout
+
+    meson_install(system)
+    system.inside(LOCAL_RULES).touch()
+    lines = ["/dev/kvm rw,", *includes, ""]
+    system.inside("/etc/apparmor.d/abstractions/libvirt-qemu").write_text("\n".join(lines))
+    system.run("halite-setup")
+    assert "/bin/qemu-system-x86_64-halite" in rules() and "max_map_count" in rules()
+    system.run("halite-setup", "--remove")
+    assert "halite" not in rules()
+    assert not system.run("find", "/etc/apparmor.d", "-name", "*halite*").stdout
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_install_from_a_clone_follow_the_readme_upgrade_and_remove(system, best_accel, way):
