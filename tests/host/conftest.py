@@ -1,0 +1,135 @@
+# SPDX-License-Identifier: LGPL-2.1-or-later
+"""Fixtures for the tests of scripts/test-host; see docs/test-host.md.
+
+Booting is slow, so all tests share one host and one guest. Each fixture mends what an earlier test
+has left otherwise, so that any selection of tests runs in any order.
+"""
+
+from pathlib import Path
+
+import pytest
+
+from workloads import host
+from workloads.realhost import guest, images, package
+from workloads.realhost.guest import Guest
+from workloads.realhost.kernel_log import KernelLog
+from workloads.realhost.machine import MEMORY_DEBUGGING, Machine
+
+pytest.register_assert_rewrite("host_steps")
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("scripts/test-host")
+    group.addoption("--release", choices=images.SUITES)
+    group.addoption("--packages", type=Path)
+    group.addoption("--upgrade-from", type=Path)
+    group.addoption("--soak", type=int)
+    group.addoption("--keep", action="store_true")
+
+
+def pytest_configure(config):
+    host.unwind_on_signals()
+    config.addinivalue_line("markers", "soak: runs with --soak, and is then all that runs")
+
+
+def pytest_collection_modifyitems(config, items):
+    soak = config.getoption("--soak", None) is not None
+    others = [item for item in items if bool(item.get_closest_marker("soak")) != soak]
+    config.hook.pytest_deselected(items=others)
+    items[:] = [item for item in items if item not in others]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A test fails if the host's kernel has complained since the one before."""
+    try:
+        result = yield
+    finally:
+        log = item.funcargs.get("kernel_log")
+        complaints = log.complaints() if log else []
+        item.add_report_section("call", "kernel", "\n".join(complaints))
+    assert not complaints, "the host's kernel complained"
+    return result
+
+
+def packages_in(directory):
+    """What the README's `apt install` takes."""
+    if not (found := sorted(directory.resolve().glob("halite_*.deb"))):
+        pytest.exit(f"there is no halite_*.deb in {directory}; run scripts/build-deb")
+    return found
+
+
+@pytest.fixture(scope="session")
+def packages(pytestconfig):
+    if not pytestconfig.getoption("--release", None):
+        pytest.skip("needs a test host: run scripts/test-host")
+    return packages_in(pytestconfig.getoption("--packages"))
+
+
+@pytest.fixture(scope="session")
+def old_packages(pytestconfig, packages):
+    directory = pytestconfig.getoption("--upgrade-from")
+    return packages_in(directory) if directory else packages
+
+
+@pytest.fixture(scope="session")
+def booted(pytestconfig, packages):
+    release, keep = pytestconfig.getoption("--release"), pytestconfig.getoption("--keep")
+    soak = pytestconfig.getoption("--soak") is not None
+    machine = Machine(release, host.BUILD / "test-host" / (release + "-soak" * soak))
+    try:
+        if keep and machine.alive:
+            log = KernelLog(machine.console, skip_old=True)
+        else:
+            machine.boot(MEMORY_DEBUGGING if soak else "")
+            log = KernelLog(machine.console)
+        yield machine, log
+        assert not log.complaints(), "the host's kernel complained after the last test"
+    finally:
+        if not keep:
+            machine.close()
+
+
+@pytest.fixture(autouse=True)
+def kernel_log(booted):
+    return booted[1]
+
+
+@pytest.fixture
+def machine(booted, packages):
+    """The host, with Halite installed."""
+    machine = booted[0]
+    if not package.is_installed(machine, packages):
+        if machine.succeeds("command -v halite"):
+            Guest(machine, "web").remove()  # It would go on with another build's QEMU.
+        package.install(machine, packages)
+    yield machine
+    machine.limit_reads(0)
+
+
+@pytest.fixture
+def web(machine):
+    """A domain that runs with Halite."""
+    web = Guest(machine, "web")
+    if web.state() != "running" or not machine.succeeds("halite status web"):
+        guest.upload(machine)
+        web.remove()
+        web.define().halite("enable")
+        web.start()
+    return web
+
+
+@pytest.fixture
+def new_guest(machine):
+    """Makes a Guest, not yet defined, and removes it after the test."""
+    made = []
+
+    def make(name, user="root"):
+        guest.upload(machine)
+        made.append(Guest(machine, name, user))
+        made[-1].remove()
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.remove()

@@ -1,0 +1,56 @@
+# SPDX-License-Identifier: LGPL-2.1-or-later
+"""Steps that several of the test host's scenarios take."""
+
+import json
+
+from workloads.realhost.machine import SLOW_DIRECTORY
+
+# The guest's image takes minutes at this rate, and what a restore reads first takes seconds.
+CRAWL_BYTES_PER_S = 64 << 10
+
+
+def assert_restored_lazily(guest, digest, engine="daemon"):
+    assert guest.digest() == digest
+    restore = guest.wait_restored()
+    outcome = (restore["status"], restore["mode"], restore["engine"])
+    assert outcome == ("completed", "lazy", engine), restore
+
+
+def save_and_restore(guest, path):
+    digest = guest.scribble()
+    guest.virsh("save", path)
+    assert guest.state() == "shut off"
+    guest.run(f"virsh restore {path}")
+    assert_restored_lazily(guest, digest)
+
+
+def checkpoint(guest, path, *options):
+    report = json.loads(guest.halite("checkpoint", "--force", "--json", *options, path))
+    assert report["save"]["mode"] == "lazy", report
+    return report
+
+
+def checkpoint_and_return(guest, path, *options):
+    digest = guest.scribble()
+    checkpoint(guest, path, *options)
+    assert guest.digest() == digest
+    assert guest.scribble() != digest
+    guest.run(f"halite restore --force {path}")
+    assert_restored_lazily(guest, digest)
+
+
+def begin_slow_restore(guest):
+    """Leaves halited with minutes of reading to do, until limit_reads(0). Returns the digest."""
+    path = f"{SLOW_DIRECTORY}/{guest.name}.sav"
+    digest = guest.scribble()
+    guest.virsh("save", path)
+    guest.run(f"sync {path}; dd if={path} iflag=nocache count=0 status=none")
+    guest.machine.limit_reads(CRAWL_BYTES_PER_S)
+    guest.run(f"virsh restore {path}")
+    assert_halited_is_restoring(guest)
+    return digest
+
+
+def assert_halited_is_restoring(guest):
+    restore = guest.status()["restore"]
+    assert (restore["status"], restore["engine"]) == ("active", "daemon"), restore

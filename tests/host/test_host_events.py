@@ -1,0 +1,117 @@
+# SPDX-License-Identifier: LGPL-2.1-or-later
+"""Guests live through what happens to their host: halited's death, an upgrade and a reboot."""
+
+import json
+import re
+
+from host_steps import (
+    assert_halited_is_restoring,
+    assert_restored_lazily,
+    begin_slow_restore,
+    checkpoint_and_return,
+    save_and_restore,
+)
+
+from workloads import host
+from workloads.realhost import package
+from workloads.realhost.machine import TIMEOUT_S
+
+
+def main_pid(machine):
+    return int(machine.run("systemctl show --value -p MainPID halited"))
+
+
+def kill_halited(guest):
+    """Returns the first status of the restore after QEMU has taken it over."""
+
+    def taken_over():
+        restore = guest.status()["restore"]
+        return restore if restore["engine"] != "daemon" else None
+
+    guest.run("systemctl kill --signal=KILL halited")
+    return host.wait_for(taken_over, "QEMU to take over", TIMEOUT_S, interval=1)
+
+
+def test_halited_killed_in_mid_restore_is_restarted_and_the_guest_lives(web, machine):
+    digest = begin_slow_restore(web)
+    killed = main_pid(machine)
+    assert kill_halited(web)["status"] == "active"
+    host.wait_for(lambda: main_pid(machine) not in (0, killed), "a new halited", interval=1)
+    machine.limit_reads(0)
+    assert_restored_lazily(web, digest, engine="qemu")
+    save_and_restore(web, "/root/web.sav")
+
+
+def test_halited_restarted_in_mid_restore(web, machine):
+    digest = begin_slow_restore(web)
+    machine.run("systemctl restart halited")
+    assert web.status()["restore"]["status"] == "active"
+    machine.limit_reads(0)
+    assert_restored_lazily(web, digest, engine="qemu")
+
+
+def test_progress_does_not_fall_back_at_a_takeover(web, machine):
+    def percent():
+        return int(re.findall(r"restore: active, lazy, (\d+)%", web.halite("status"))[0])
+
+    digest = begin_slow_restore(web)
+    host.wait_for(lambda: percent() >= 5, "halited to get somewhere", TIMEOUT_S, interval=2)
+    # With a cold cache, QEMU cannot catch up by reading again what halited has read.
+    machine.run("echo 1 >/proc/sys/vm/drop_caches")
+    before = percent()
+    kill_halited(web)
+    after = percent()
+    machine.limit_reads(0)
+    assert_restored_lazily(web, digest, engine="qemu")
+    assert after >= before
+
+
+def test_journal_lines_have_their_prefix_once(web, machine):
+    machine.run("systemctl restart halited; halite doctor web; journalctl --sync")
+    run = machine.run("systemctl show --value -p InvocationID halited").strip()
+    lines = machine.run(f"journalctl --quiet _SYSTEMD_INVOCATION_ID={run}").splitlines()
+    assert lines
+    assert [line for line in lines if line.count("halited[") != 1] == []
+
+
+def test_upgrade_with_guests_running(web, machine, new_guest, packages, old_packages, kernel_log):
+    """One guest is in mid-restore, and both go on with the QEMU that they had."""
+    if old_packages != packages:
+        package.install(machine, old_packages)
+        # Some releases hold a guest back until its image is sure to arrive within this time.
+        machine.run("sysctl fs.lease-break-time=100000")
+    db = new_guest("db").define()
+    db.halite("enable")
+    db_digest, web_digest = db.start().digest(), begin_slow_restore(web)
+    # Only the new package answers for its AppArmor rules.
+    complaints = kernel_log.complaints()
+    assert not [line for line in complaints if old_packages == packages or "DENIED" not in line]
+    pids, daemon = (web.pid(), db.pid()), main_pid(machine)
+
+    machine.limit_reads(4096)  # so that the restore outlasts apt
+    assert_halited_is_restoring(web)
+    package.install(machine, packages)
+    assert web.status()["restore"]["status"] == "active"
+    machine.limit_reads(0)
+
+    assert main_pid(machine) not in (0, daemon)
+    assert (web.pid(), db.pid()) == pids
+    assert db.run(f"readlink /proc/{db.pid()}/exe").endswith("(deleted)")
+    assert_restored_lazily(web, web_digest, engine="qemu")
+    machine.run("sysctl fs.lease-break-time=45")
+    assert db.digest() == db_digest
+    load_module = {"execute": "device-list-properties", "arguments": {"typename": "usb-redir"}}
+    assert "chardev" in web.virsh("qemu-monitor-command", json.dumps(load_module))
+    checkpoint_and_return(db, "/root/db.sav")
+    save_and_restore(web, "/root/web.sav")
+
+
+def test_reboot_with_libvirt_guests(web, machine):
+    digest = web.scribble()
+    machine.run(
+        "printf 'ON_SHUTDOWN=suspend\\nON_BOOT=start\\n' >/etc/default/libvirt-guests\n"
+        "systemctl is-active libvirt-guests"
+    )
+    machine.reboot()
+    assert web.state() == "running"
+    assert_restored_lazily(web, digest)

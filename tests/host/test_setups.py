@@ -1,0 +1,75 @@
+# SPDX-License-Identifier: LGPL-2.1-or-later
+"""Ways in which people have their domains: desktops, without root, on LVM, with saves on NFS."""
+
+import re
+
+import pytest
+from host_steps import checkpoint_and_return, save_and_restore
+
+DESKTOP = (
+    "<graphics type='spice'><listen type='none'/></graphics><video><model type='qxl'/></video>"
+    "<channel type='spicevmc'><target type='virtio' name='com.redhat.spice.0'/></channel>"
+    "<channel type='unix'><target type='virtio' name='org.qemu.guest_agent.0'/></channel>"
+    "<sound model='ich9'/><redirdev bus='usb' type='spicevmc'/><input type='tablet' bus='usb'/>"
+    "<interface type='ethernet'><model type='virtio'/></interface>"
+    "<rng model='virtio'><backend model='random'>/dev/urandom</backend></rng>"
+)
+
+
+def test_the_devices_of_a_desktop(new_guest):
+    """Several of them are modules, which AppArmor has to let QEMU load."""
+    desktop = new_guest("desktop").define()
+    desktop.halite("enable")
+    xml = desktop.virsh("dumpxml").replace("</devices>", f"{DESKTOP}</devices>")
+    xml = re.sub("(<controller type='usb'.*)model='none'", r"\1model='qemu-xhci'", xml)
+    desktop.machine.run("cat >desktop.xml; virsh define desktop.xml", stdin=xml.encode())
+    desktop.start()
+    assert "/usr/lib/halite/" in desktop.run(f"grep hw-display-qxl /proc/{desktop.pid()}/maps")
+    save_and_restore(desktop, f"{desktop.directory}/desktop.sav")
+
+
+def test_qemu_session(machine, new_guest):
+    machine.run("usermod --append --groups kvm alice")  # as docs/install.md says
+    mine = new_guest("mine", "alice").define()
+    assert mine.run("virsh uri") == "qemu:///session"
+    mine.halite("enable")
+    mine.start().halite("doctor")
+    assert mine.run(f"stat -c %U /proc/{mine.pid()}") == "alice"
+    save_and_restore(mine, "mine.sav")
+    checkpoint_and_return(mine, "mine.checkpoint")
+
+
+@pytest.fixture
+def volume(machine):
+    machine.run(
+        "vgs test || vgcreate test /dev/disk/by-id/virtio-spare\n"
+        "lvs test/root || lvcreate --yes --name root --size 192M test"
+    )
+    return "/dev/test/root"
+
+
+def test_disk_on_lvm(volume, new_guest):
+    lvm = new_guest("lvm").define(block_device=volume)
+    lvm.halite("enable")
+    lvm.start()
+    save_and_restore(lvm, f"{lvm.directory}/lvm.sav")
+    checkpoint_and_return(lvm, f"{lvm.directory}/lvm.checkpoint", "--overlay-dir", lvm.directory)
+
+
+@pytest.fixture(params=["no_root_squash", "root_squash"])
+def nfs(request, machine):
+    """The host mounts its own export. Where root is squashed, libvirt acts as QEMU's user."""
+    export, mount = f"/srv/export-{request.param}", f"/mnt/{request.param}"
+    machine.run(
+        f"install -d -o libvirt-qemu -g libvirt-qemu {export} {mount}; systemctl start nfs-server\n"
+        # There are no clients of an earlier server to wait for.
+        "echo Y >/proc/fs/nfsd/v4_end_grace || true\n"
+        f"exportfs -o rw,async,{request.param} 127.0.0.1:{export}\n"
+        f"mount -t nfs4 127.0.0.1:{export} {mount}"
+    )
+    yield mount
+    machine.run(f"umount --lazy {mount}; exportfs -u 127.0.0.1:{export}; rm -r {export}")
+
+
+def test_save_on_nfs(web, nfs):
+    save_and_restore(web, f"{nfs}/web.sav")

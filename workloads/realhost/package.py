@@ -1,0 +1,47 @@
+# SPDX-License-Identifier: LGPL-2.1-or-later
+"""Halite's package in a test host, which has no network to fetch its dependencies from."""
+
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from workloads import host
+from workloads.realhost import images
+from workloads.realhost.machine import Machine
+
+_APT = "DEBIAN_FRONTEND=noninteractive apt --yes"
+_STAMP = "/root/installed"
+
+
+def _offer_dependencies(machine: Machine, packages: Sequence[Path]) -> None:
+    """Make a repository in the host of whatever these need that it was not built with."""
+    with tempfile.TemporaryDirectory(prefix="halite-") as directory:
+        fetch = Path(__file__).with_name("fetch-dependencies")
+        suite = images.SUITES[machine.release]
+        subprocess.check_call([fetch, suite, machine.files / "status", directory, *packages])
+        machine.upload(Path(directory), "/srv/dependencies", ".")
+    machine.run(
+        "echo 'deb [trusted=yes] file:/srv/dependencies ./' >/etc/apt/sources.list; apt-get update"
+    )
+
+
+def install(machine: Machine, packages: Sequence[Path]) -> str:
+    """Install, or upgrade to, these files as the README says. Returns what apt said."""
+    _offer_dependencies(machine, packages)
+    machine.run(f"rm -rf /srv/packages {_STAMP}")
+    for package in packages:
+        machine.upload(package.parent, "/srv/packages", package.name)
+    output = machine.run(
+        f"cd /srv/packages; {_APT} install --reinstall --allow-downgrades ./*.deb 2>&1"
+    )
+    machine.run(f"echo {host.fingerprint(packages)} >{_STAMP}")
+    return output
+
+
+def is_installed(machine: Machine, packages: Sequence[Path]) -> bool:
+    return machine.succeeds(f"grep -q {host.fingerprint(packages)} {_STAMP}")
+
+
+def remove(machine: Machine) -> None:
+    machine.run(f"rm {_STAMP}; {_APT} remove halite")
