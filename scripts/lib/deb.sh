@@ -29,7 +29,6 @@ stage_packages() {
     install -D -m 644 -t "$tree/usr/share/doc/halite" "$root"/docs/*.md
     install -D -m 755 "$deb_files/halite.postinst" "$tree/DEBIAN/postinst"
     install -D -m 755 "$deb_files/halite.prerm" "$tree/DEBIAN/prerm"
-    install -D -m 644 "$deb_files/halite.triggers" "$tree/DEBIAN/triggers"
 
     for package in "${!optional_modules[@]}"; do
         install -D -m 755 "$deb_files/optional.prerm" "$tree/../$package/DEBIAN/prerm"

@@ -203,9 +203,6 @@ def test_install_from_a_clone_follow_the_readme_upgrade_and_remove(system, best_
         script = f'sudo() {{ "$@"; }}; {line}'
         return system.run("bash", "-c", script, stdin="y\n", timeout_s=1800).stdout
 
-    def capabilities():
-        return shell("virsh domcapabilities --emulatorbin /usr/bin/qemu-system-x86_64-halite")
-
     domain = SyntheticDomain(system, "web").define(best_accel)
     system.run("git", "clone", f"file://{host.ROOT}", "clone")
     for line in install:
@@ -235,9 +232,10 @@ def test_install_from_a_clone_follow_the_readme_upgrade_and_remove(system, best_
     domain.guest.check()
 
     if way == "package":
-        assert "<value>sdl</value>" in capabilities()
+        displays = "qemu-system-x86_64-halite -display help"
+        assert "gtk" in shell(displays).split()
         shell("apt-get remove -y halite-gui")
-        assert "<value>sdl</value>" not in capabilities()
+        assert "gtk" not in shell(displays).split()
 
     shell(f"cd clone && {remove}")
     assert not shell(f"find {prefix}/lib /run/qemu -maxdepth 1 -name 'halite*'")
