@@ -32,8 +32,8 @@ qemu_options=(
     # Sound
     --enable-{alsa,jack,oss,pa,pipewire} "--audio-drv-list=pipewire,pa,alsa,jack,oss,sdl"
 )
-# Debian 12 has no libblkio.
-[ "$(os_release VERSION_CODENAME)" = bookworm ] || qemu_options+=(--enable-blkio)
+# libblkio is new in Debian 13.
+[ "$(os_release VERSION_CODENAME)" != trixie ] || qemu_options+=(--enable-blkio)
 
 read -ra own_options <<<"${HALITE_QEMU_OPTIONS:-}"
 qemu_options+=("${own_options[@]}")

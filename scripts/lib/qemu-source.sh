@@ -39,14 +39,15 @@ fetch_own_qemu() {
 
 # settle_for_cache REASON: goes on with the source that we have, if we have one.
 settle_for_cache() {
-    [ -n "$(pristine_version)" ] || die "$1; or set HALITE_QEMU_SOURCE to a QEMU 10.0 tree or tarball"
+    [ -n "$(pristine_version)" ] ||
+        die "$1. To build without it, set HALITE_QEMU_SOURCE to a QEMU 10.0 tree or tarball"
     warn "$1. Using the cached QEMU $(pristine_version), which may lack security updates"
 }
 
 fetch_debian_qemu() {
     local work=$1 log=$qemu_home/apt.log sources apt version current=true
     if ! sources=$(debian_sources deb-src trixie); then
-        settle_for_cache "apt knows no Debian mirror"
+        settle_for_cache "apt knows no Debian mirror to take QEMU's source from"
         return
     fi
     apt=(private_apt "$qemu_home/apt" "$sources" -o Acquire::Retries=1)
@@ -79,7 +80,7 @@ lock_pristine() {
 
 unlock_pristine() { exec 8>&-; }
 
-# Brings $pristine up to date, and leaves it locked.
+# Brings $pristine up to date.
 fetch_qemu() {
     local work=$qemu_home/download
     lock_pristine
@@ -87,4 +88,5 @@ fetch_qemu() {
     mkdir "$work"
     if [ -n "$qemu_source" ]; then fetch_own_qemu "$work"; else fetch_debian_qemu "$work"; fi
     rm -rf "$work"
+    unlock_pristine
 }

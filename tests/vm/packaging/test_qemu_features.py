@@ -155,10 +155,13 @@ def test_a_microvm_saves_and_restores(make_vm, accel, tmp_path):
     saves_and_restores_lazily(make_vm, tmp_path / "image", accel=accel, machine="microvm")
 
 
-def test_a_guest_runs_on_a_vmdk_and_is_told_why_it_cannot_be_saved(make_vm, tmp_path):
-    """QEMU itself can neither save nor migrate a guest that has a vmdk open."""
+def test_a_guest_runs_on_a_vmdk_and_is_told_why_it_cannot_be_saved(make_vm, stock_qemu, tmp_path):
+    """The distribution's QEMU cannot save or migrate it either."""
     host.run("qemu-img", "create", "-f", "vmdk", tmp_path / "disk", "16M")
-    vm = make_vm(**SMALL, args=["-drive", f"if=virtio,format=vmdk,file={tmp_path}/disk"]).boot()
+    args = ["-drive", f"if=virtio,format=vmdk,file={tmp_path}/disk"]
+    with make_vm(qemu=stock_qemu, args=args).start("-S") as stock:
+        assert "vmdk" in stock.qmp("query-migrate")["blocked-reasons"][0]
+    vm = make_vm(**SMALL, args=args).boot()
     probe = vm.qmp("halite-probe")
     assert not probe["can-save"] and "vmdk" in probe["reason"]
     runs_on(vm)
