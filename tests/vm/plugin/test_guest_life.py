@@ -5,6 +5,7 @@ test_debian.py has what needs the guest's own drivers.
 """
 
 import contextlib
+import fcntl
 import os
 import signal
 
@@ -19,7 +20,7 @@ from steps import (
     runs_on,
 )
 
-from workloads import host, usage
+from workloads import host
 from workloads.held_save import HeldSave
 from workloads.qmp import QmpError
 from workloads.vm import VM, Config
@@ -134,14 +135,22 @@ def test_sigterm_while_a_save_waits_for_a_restore(lives, tmp_path):
     assert list(tmp_path.iterdir()) == [lives.image]
 
 
+def is_in_use(path):
+    """Only whoever has a file open alone gets a write lease."""
+    with open(path) as file:
+        try:
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        except BlockingIOError:
+            return True
+    return False
+
+
 def test_quit_during_a_restore_lets_go_of_the_image(lives):
     with lives.restore() as vm:
-        assert lives.daemon.workers()
+        assert lives.daemon.workers() and is_in_use(lives.image)
         assert vm.quit() == 0
     host.wait_for(lambda: not lives.daemon.workers(), "the worker to end")
-    host.wait_for(
-        lambda: str(lives.image) not in usage.open_files(lives.daemon.pid), "the lease to go"
-    )
+    host.wait_for(lambda: not is_in_use(lives.image), "the image to be closed")
     runs_on(lives.new().restore(lives.image))
 
 
