@@ -58,9 +58,10 @@ bool qemu_halite_vcpus_allow_lazy(Error **errp)
 
     cpu_synchronize_all_states();
     CPU_FOREACH(cs) {
-        if (qemu_halite_vcpu_is_nested(cs)) {
-            error_setg(errp, "a vCPU is running a nested guest, for which KVM "
-                       "pins pages");
+        const char *why = qemu_halite_vcpu_why_pinned(cs);
+
+        if (why) {
+            error_setg(errp, "a vCPU %s, for which KVM pins pages", why);
             return false;
         }
     }

@@ -29,13 +29,28 @@ struct halite_cpu qemu_halite_vcpu_get_paging(CPUState *cs)
 #endif
 }
 
-bool qemu_halite_vcpu_is_nested(CPUState *cs)
+/*
+ * KVM reaches most guest pages through QEMU's addresses, or through caches
+ * that an MMU notifier empties (kvmclock, Xen).  What it holds by frame from
+ * one KVM_RUN to the next is all for nested VMX: the APIC pages and the
+ * posted-interrupt descriptor until the nested guest exits, and an enlightened
+ * VMCS for as long as that is the current one.  SEV pins all RAM, and says so
+ * by disabling discards.
+ */
+const char *qemu_halite_vcpu_why_pinned(CPUState *cs)
 {
-#ifdef TARGET_I386
-    return kvm_enabled() && (cpu_env(cs)->hflags & HF_GUEST_MASK);
-#else
-    return false;
+#if defined(TARGET_I386) && defined(CONFIG_KVM)
+    CPUX86State *env = cpu_env(cs);
+
+    if (kvm_enabled() && (env->hflags & HF_GUEST_MASK)) {
+        return "is running a nested guest";
+    }
+    if (env->nested_state &&
+        (env->nested_state->flags & KVM_STATE_NESTED_EVMCS)) {
+        return "has an enlightened VMCS loaded (hv-evmcs)";
+    }
 #endif
+    return NULL;
 }
 
 void qemu_halite_vcpu_forget_code(void)

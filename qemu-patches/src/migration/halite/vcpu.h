@@ -10,8 +10,8 @@
 #include <halite/guest/machine.h>
 
 struct halite_cpu qemu_halite_vcpu_get_paging(CPUState *cs);
-/* Whether KVM holds guest pages for a nested guest.  Synchronise first. */
-bool qemu_halite_vcpu_is_nested(CPUState *cs);
+/* Why KVM holds guest pages for this vCPU, or NULL.  Synchronise first. */
+const char *qemu_halite_vcpu_why_pinned(CPUState *cs);
 /* Make the guest touch its code again, as it will after a restore. */
 void qemu_halite_vcpu_forget_code(void);
 
