@@ -40,6 +40,16 @@ def mappings(pid: int) -> list[range]:
     return [range(int(start, 16), int(end, 16)) for start, end in spans]
 
 
+def mappings_in(pid: int, start: int, size: int) -> list[dict[str, str]]:
+    """The fields of smaps for each mapping that starts in this range."""
+    _, *parts = re.split(r"(?m)^([0-9a-f]+)-.*\n", Path(f"/proc/{pid}/smaps").read_text())
+    return [
+        dict(re.findall(r"(\w+):\s*(.*)", fields))
+        for address, fields in zip(parts[::2], parts[1::2], strict=True)
+        if 0 <= int(address, 16) - start < size
+    ]
+
+
 def ram_address(vm: VM) -> int:
     """Where QEMU has mapped the guest's first RAM block."""
     return int(vm.qmp.human("gpa2hva 0x100000").split()[-1], 16) - host.MIB

@@ -1,6 +1,7 @@
 libhalite_sources += files(
   'collapse.c',
   'lease.c',
+  'numa.c',
   'pagemap.c',
   'populated.c',
   'ram.c',

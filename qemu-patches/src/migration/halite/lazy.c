@@ -27,6 +27,7 @@
 #include "restore-info.h"
 
 #include <halite/base/io.h>
+#include <halite/host/numa.h>
 #include <halite/read/verify.h>
 #include <restore-daemon/client/restore.h>
 
@@ -36,6 +37,7 @@ static struct {
     struct halite_restore *restore;
     Halite *object;
     HaliteGuest *guest;
+    struct halite_numa_binding *numa;
     VMChangeStateEntry *vm_state;   /* Set once the devices are loaded */
     Error *blocker;
 } lazy;
@@ -65,6 +67,7 @@ static void lazy_vm_state(void *opaque, bool running, RunState rs)
 static void lazy_release(void)
 {
     g_clear_pointer(&lazy.restore, halite_restore_free);
+    g_clear_pointer(&lazy.numa, halite_numa_binding_free);
     g_clear_pointer(&lazy.guest, qemu_halite_guest_free);
     g_clear_pointer(&lazy.vm_state, qemu_del_vm_change_state_handler);
     g_clear_pointer(&lazy.object, object_unref);
@@ -81,6 +84,7 @@ static void lazy_complete(void)
     qemu_halite_order_set_carried(&order, lazy.guest->machine);
     qemu_halite_daemon_watch_stray_worker(
         halite_restore_take_stray_worker(lazy.restore));
+    g_clear_pointer(&lazy.numa, halite_numa_binding_free);
     qemu_halite_collapse_start(g_steal_pointer(&lazy.guest), NULL);
     qemu_halite_restore_set_status(HALITE_STATUS_COMPLETED, NULL);
     lazy_release();
@@ -182,14 +186,17 @@ static bool coroutine_fn lazy_start(Halite *h, Error **errp)
     const struct halite_machine *image =
         halite_reader_machine(halite_restore_reader(lazy.restore));
     struct halite_error err;
+    struct halite_ram ram;
 
     lazy.guest = qemu_halite_guest_new_for_image(image, errp);
     if (!lazy.guest) {
         return false;
     }
-    if ((h->verify && thread_pool_submit_co(lazy_verify, &err) < 0) ||
-        !halite_restore_start(lazy.restore,
-                              qemu_halite_guest_ram(lazy.guest).mappings,
+    ram = qemu_halite_guest_ram(lazy.guest);
+    lazy.numa = halite_numa_binding_new(&ram, &err);
+    if (!lazy.numa ||
+        (h->verify && thread_pool_submit_co(lazy_verify, &err) < 0) ||
+        !halite_restore_start(lazy.restore, ram.mappings,
                               qemu_halite_guest_cpu_threads(lazy.guest),
                               &err)) {
         return qemu_halite_propagate(errp, &err);
