@@ -39,7 +39,7 @@ struct held {
     struct chunk *chunk;
     pthread_mutex_t *lock;
     uint32_t first_page, page_count;
-    bool small;
+    bool small, preallocated;
     uint64_t guest;
     uint8_t *frozen;
 };
@@ -77,6 +77,7 @@ static struct held hold(struct halite_freeze *freeze, uint32_t page)
         .first_page = first,
         .page_count = MIN(block->first_page + block->page_count - first, HALITE_HUGE_PAGES),
         .small = halite_aside_is_small(block),
+        .preallocated = freeze->ram->mappings[block - freeze->ram->machine->blocks].preallocated,
         .guest = (uintptr_t)halite_ram_address(freeze->ram, first),
         .frozen = halite_ram_address(halite_aside_copy(freeze->aside), first),
     };
@@ -123,6 +124,14 @@ static bool is_owed(const struct halite_freeze *freeze, const struct held *held,
            !bit_test(held->chunk->returned, index);
 }
 
+/* Zero pages stay missing, so that giving back populates nothing, unless RAM is to keep them. */
+static bool needs_copying(const struct halite_freeze *freeze, const struct held *held,
+                          uint32_t index)
+{
+    return is_owed(freeze, held, index) &&
+           (held->preallocated || !halite_page_is_zero(held->frozen + index * HALITE_PAGE_BYTES));
+}
+
 static void send_home(const struct halite_freeze *freeze, const struct held *held)
 {
     uint32_t index, owed = 0, returned = 0;
@@ -142,9 +151,7 @@ static void send_home(const struct halite_freeze *freeze, const struct held *hel
                                HALITE_PAGE_BYTES)
                   : 0;
     for (uint32_t end; index < held->page_count; index = end + 1) {
-        /* Zero pages stay missing, so that giving back populates nothing. */
-        for (end = index; end < held->page_count && is_owed(freeze, held, end) &&
-                          !halite_page_is_zero(held->frozen + end * HALITE_PAGE_BYTES);) {
+        for (end = index; end < held->page_count && needs_copying(freeze, held, end);) {
             end++;
         }
         give(freeze, held, index, end - index, false);

@@ -47,7 +47,7 @@ struct halite_save *halite_save_start(const struct halite_save_request *request,
 bool halite_save_wait(struct halite_save *save, struct halite_trace *traced,
                       struct halite_error *err);
 
-/* After waiting: what halite_ram_collapse() should spare, or NULL. The caller frees it. */
+/* After waiting: what halite_collapse_add() should spare, or NULL. The caller frees it. */
 uint64_t *halite_save_sparse_chunks(const struct halite_save *save);
 
 /* Cancels and waits if need be. */

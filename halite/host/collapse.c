@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdatomic.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -15,6 +16,132 @@
 
 #define COLLAPSE_ATTEMPTS 3
 #define COLLAPSE_PACE_US UINT64_C(10000) /* For each huge page: 200 MiB/s. */
+
+enum debt {
+    OWES_PAGES = 1,
+    OWES_HUGE_PAGE = 2,
+};
+
+struct halite_collapse {
+    /* Constant while it runs. */
+    struct halite_ram ram;
+    uint32_t chunk_count;
+    int pagemap;
+
+    /* None of these publishes anything. */
+    atomic_uchar *debts; /* By chunk of 2 MiB. */
+    atomic_bool stop;
+    atomic_uint next_chunk, collapsed_count;
+};
+DEFINE_AUTO(halite_collapse)
+
+static atomic_uchar *debts_of(const struct halite_collapse *collapse, size_t block)
+{
+    return collapse->debts + collapse->ram.machine->blocks[block].first_page / HALITE_HUGE_PAGES;
+}
+
+/* Hot-plug changes the numbers of pages, but not where they are mapped. */
+static void inherit(struct halite_collapse *collapse, size_t block,
+                    const struct halite_collapse *earlier)
+{
+    for (size_t old = 0; old < earlier->ram.machine->block_count; old++) {
+        uint32_t pages = collapse->ram.machine->blocks[block].page_count;
+
+        if (earlier->ram.mappings[old].host == collapse->ram.mappings[block].host &&
+            earlier->ram.machine->blocks[old].page_count == pages) {
+            for (uint32_t i = 0; i < DIV_UP(pages, HALITE_HUGE_PAGES); i++) {
+                debts_of(collapse, block)[i] = debts_of(earlier, old)[i];
+            }
+        }
+    }
+}
+
+struct halite_collapse *halite_collapse_new(const struct halite_ram *ram,
+                                            const struct halite_collapse *earlier,
+                                            struct halite_error *err)
+{
+    AUTO(halite_collapse) *collapse = halite_alloc(1, sizeof(*collapse), err);
+    uint32_t count = DIV_UP(ram->machine->page_count, HALITE_HUGE_PAGES);
+
+    if (!collapse || !(collapse->debts = halite_alloc(count, sizeof(*collapse->debts), err))) {
+        return NULL;
+    }
+    collapse->ram = *ram;
+    collapse->chunk_count = count;
+    for (size_t i = 0; earlier && i < ram->machine->block_count; i++) {
+        inherit(collapse, i, earlier);
+    }
+    return TAKE(collapse);
+}
+
+void halite_collapse_free(struct halite_collapse *collapse)
+{
+    if (collapse) {
+        free(collapse->debts);
+        free(collapse);
+    }
+}
+
+static const struct halite_mapping *mapping_of(const struct halite_ram *ram, uint32_t chunk)
+{
+    return &ram->mappings[halite_machine_block_of(ram->machine, chunk * HALITE_HUGE_PAGES) -
+                          ram->machine->blocks];
+}
+
+/* The last chunk of a RAM block may be short. */
+static size_t bytes_of(const struct halite_ram *ram, uint32_t chunk)
+{
+    uint32_t page = chunk * HALITE_HUGE_PAGES;
+    const struct halite_ram_block *block = halite_machine_block_of(ram->machine, page);
+
+    return MIN(block->first_page + block->page_count - page, HALITE_HUGE_PAGES) * HALITE_PAGE_BYTES;
+}
+
+void halite_collapse_add(struct halite_collapse *collapse, const uint64_t *spared)
+{
+    for (uint32_t chunk = 0; chunk < collapse->chunk_count; chunk++) {
+        if (mapping_of(&collapse->ram, chunk)->anonymous &&
+            bytes_of(&collapse->ram, chunk) == HALITE_HUGE_BYTES &&
+            !(spared && bit_test(spared, chunk))) {
+            collapse->debts[chunk] |= OWES_HUGE_PAGE;
+        }
+    }
+}
+
+void halite_collapse_add_preallocation(struct halite_collapse *collapse)
+{
+    for (uint32_t chunk = 0; chunk < collapse->chunk_count; chunk++) {
+        const struct halite_mapping *mapping = mapping_of(&collapse->ram, chunk);
+
+        if (mapping->anonymous && mapping->preallocated) {
+            collapse->debts[chunk] |= OWES_PAGES;
+        }
+    }
+}
+
+/* Work that was under way at the stop may have met RAM that was set aside, so it does not count. */
+static void settle(struct halite_collapse *collapse, uint32_t chunk, enum debt debt)
+{
+    if (!collapse->stop) {
+        collapse->debts[chunk] &= ~debt;
+    }
+}
+
+/* At full speed: until it is done, others can take the memory that the guest was promised. */
+static bool preallocate(struct halite_collapse *collapse, struct halite_error *err)
+{
+    for (uint32_t chunk = 0; chunk < collapse->chunk_count && !collapse->stop; chunk++) {
+        if (!(collapse->debts[chunk] & OWES_PAGES)) {
+            continue;
+        }
+        if (madvise(halite_ram_address(&collapse->ram, chunk * HALITE_HUGE_PAGES),
+                    bytes_of(&collapse->ram, chunk), MADV_POPULATE_WRITE) < 0) {
+            return halite_fail_errno(err, errno, "cannot preallocate guest RAM again");
+        }
+        settle(collapse, chunk, OWES_PAGES);
+    }
+    return true;
+}
 
 /* MADV_COLLAPSE ignores the administrator's setting, and we should not. */
 static bool huge_pages_allowed(void)
@@ -39,7 +166,7 @@ static bool worth_collapsing(int pagemap, const uint8_t *host)
     return (any & HALITE_PAGEMAP_EXCLUSIVE) && !(any & HALITE_PAGEMAP_SWAPPED);
 }
 
-static void collapse(uint8_t *host)
+static void make_huge(uint8_t *host)
 {
     /* A page that the guest is faulting in, or that is under I/O, makes it fail for a moment. */
     for (int i = 0; i < COLLAPSE_ATTEMPTS; i++) {
@@ -49,52 +176,36 @@ static void collapse(uint8_t *host)
     }
 }
 
-struct collapser {
-    const struct halite_ram *ram;
-    const uint64_t *spared;
-    const atomic_bool *stop;
-    int pagemap;
-    atomic_uint next_chunk, collapsed_count; /* They hand out work, and publish nothing. */
-};
-
 /* Returns whether there was a chunk left. */
-static bool collapse_next(struct collapser *self)
+static bool collapse_next(struct halite_collapse *collapse)
 {
-    uint32_t chunk = self->next_chunk++;
-    uint64_t page = (uint64_t)chunk * HALITE_HUGE_PAGES;
+    uint32_t chunk = collapse->next_chunk++;
 
-    if (*self->stop || page >= self->ram->machine->page_count) {
+    if (collapse->stop || chunk >= collapse->chunk_count) {
         return false;
     }
-    const struct halite_ram_block *block = halite_machine_block_of(self->ram->machine, page);
-    uint8_t *host = halite_ram_address(self->ram, page);
+    uint8_t *host = halite_ram_address(&collapse->ram, chunk * HALITE_HUGE_PAGES);
 
-    if (self->ram->mappings[block - self->ram->machine->blocks].anonymous &&
-        page + HALITE_HUGE_PAGES <= block->first_page + block->page_count &&
-        !(self->spared && bit_test(self->spared, chunk)) && worth_collapsing(self->pagemap, host)) {
-        collapse(host);
-        self->collapsed_count++;
+    if ((collapse->debts[chunk] & OWES_HUGE_PAGE) && worth_collapsing(collapse->pagemap, host)) {
+        make_huge(host);
+        collapse->collapsed_count++;
     }
+    settle(collapse, chunk, OWES_HUGE_PAGE);
     return true;
 }
 
 static void *collapse_when_idle(void *opaque)
 {
-    struct collapser *self = opaque;
-
     halite_thread_demote();
-    while (collapse_next(self)) {
+    while (collapse_next(opaque)) {
     }
     return NULL;
 }
 
-/* Copying all RAM again is dear, so it takes idle time; this thread only keeps up a minimum pace.
- */
-void halite_ram_collapse(const struct halite_ram *ram, const uint64_t *spared,
-                         const atomic_bool *stop)
+/* Copying all RAM again is dear, so it takes idle time; this thread only keeps a minimum pace. */
+static void collapse_all(struct halite_collapse *collapse)
 {
     AUTO_CLOSE int pagemap = huge_pages_allowed() ? halite_pagemap_open() : -1;
-    struct collapser self = { .ram = ram, .spared = spared, .stop = stop, .pagemap = pagemap };
     uint64_t started_us = halite_now_us();
     struct halite_error ignored;
     pthread_t helper;
@@ -102,12 +213,13 @@ void halite_ram_collapse(const struct halite_ram *ram, const uint64_t *spared,
     if (pagemap < 0) {
         return;
     }
+    collapse->pagemap = pagemap;
     bool has_helper =
-        halite_thread_start(&helper, "halite-collapse", collapse_when_idle, &self, &ignored);
+        halite_thread_start(&helper, "halite-collapse", collapse_when_idle, collapse, &ignored);
 
-    while (!*stop && self.next_chunk < DIV_UP(ram->machine->page_count, HALITE_HUGE_PAGES)) {
-        if (self.collapsed_count * COLLAPSE_PACE_US < halite_now_us() - started_us) {
-            collapse_next(&self);
+    while (!collapse->stop && collapse->next_chunk < collapse->chunk_count) {
+        if (collapse->collapsed_count * COLLAPSE_PACE_US < halite_now_us() - started_us) {
+            collapse_next(collapse);
         } else {
             usleep(COLLAPSE_PACE_US);
         }
@@ -115,4 +227,17 @@ void halite_ram_collapse(const struct halite_ram *ram, const uint64_t *spared,
     if (has_helper) {
         pthread_join(helper, NULL);
     }
+}
+
+bool halite_collapse_run(struct halite_collapse *collapse, struct halite_error *err)
+{
+    bool good = preallocate(collapse, err);
+
+    collapse_all(collapse);
+    return good;
+}
+
+void halite_collapse_stop(struct halite_collapse *collapse)
+{
+    collapse->stop = true;
 }

@@ -10,8 +10,9 @@
 
 struct halite_mapping {
     uint8_t *host;
-    bool anonymous; /* Private anonymous memory, the only kind that lazy paths can use. */
-    int shared_fd;  /* The file behind a shared mapping, or -1. */
+    bool anonymous;    /* Private anonymous memory, the only kind that lazy paths can use. */
+    bool preallocated; /* Every page is to have memory behind it, even if it is zero. */
+    int shared_fd;     /* The file behind a shared mapping, or -1. */
     uint64_t shared_offset;
 };
 

@@ -2,6 +2,7 @@
 /* Lazy saves of real memory, through a real userfaultfd, with threads for vCPUs. */
 #include <errno.h>
 #include <fcntl.h>
+#include <stdatomic.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -10,6 +11,7 @@
 #include "halite/host/populated.h"
 #include "tests/unit/fixture.h"
 
+DEFINE_AUTO(halite_collapse)
 DEFINE_AUTO(halite_save)
 
 enum {
@@ -211,7 +213,6 @@ Test(save, populates_nothing)
     AUTO_CLOSE int uffd = need_uffd();
     AUTO_CLOSE int fd = new_file();
     AUTO(guest) *guest = guest_new(3, (uint32_t[]){ 4096, 0 });
-    static atomic_bool never;
     uint64_t populated[4096 / 64] = { 0 }, expected[4096 / 64] = { 0 };
 
     madvise(guest->mappings[0].host, 4096 * HALITE_PAGE_BYTES, MADV_NOHUGEPAGE);
@@ -221,8 +222,10 @@ Test(save, populates_nothing)
 
     cr_assert_ok(finish(save));
     AUTO_FREE uint64_t *sparse = halite_save_sparse_chunks(save);
+    AUTO(halite_collapse) *collapse = halite_collapse_new(&guest->ram, NULL, &err);
 
-    halite_ram_collapse(&guest->ram, sparse, &never);
+    halite_collapse_add(collapse, sparse);
+    cr_assert_ok(halite_collapse_run(collapse, &err));
     halite_ram_find_populated(&guest->ram, populated);
     cr_assert_arr_eq(populated, expected, sizeof(expected));
 }

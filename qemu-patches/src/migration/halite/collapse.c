@@ -2,65 +2,124 @@
  * Regaining huge pages
  *
  * userfaultfd fills RAM with small pages, and khugepaged would take hours to
- * put that right.
+ * put that right.  A save interrupts the work without waiting for its thread,
+ * which has the lowest priority; the next run inherits what is left.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
 
 #include "qemu/osdep.h"
+#include "qemu/error-report.h"
 #include "qemu/main-loop.h"
 #include "collapse.h"
 
 #include <halite/host/collapse.h>
 
-static struct {
-    HaliteGuest *guest;         /* NULL while there is no thread */
-    uint64_t *spared;
+typedef struct HaliteCollapse {
+    HaliteGuest *guest;
+    struct halite_collapse *work;
     QemuThread thread;
-    atomic_bool stop;           /* Neither of these publishes anything */
-    atomic_bool done;
-} collapse;
+    bool has_thread;
+    bool interrupted;
+} HaliteCollapse;
+
+/* The run that knows what is owed.  Older ones last as long as their thread. */
+static HaliteCollapse *latest;
+
+static void collapse_free(HaliteCollapse *run)
+{
+    halite_collapse_free(run->work);
+    qemu_halite_guest_free(run->guest);
+    g_free(run);
+}
 
 static void collapse_done_bh(void *opaque)
 {
-    /* It may have been stopped, and another started, meanwhile */
-    if (collapse.done) {
-        qemu_halite_collapse_stop();
+    HaliteCollapse *run = opaque;
+
+    qemu_thread_join(&run->thread);
+    run->has_thread = false;
+    if (run == latest && !run->interrupted) {
+        latest = NULL;
+    }
+    if (run != latest) {
+        collapse_free(run);
     }
 }
 
 static void *collapse_thread(void *opaque)
 {
-    struct halite_ram ram = qemu_halite_guest_ram(collapse.guest);
+    HaliteCollapse *run = opaque;
+    struct halite_error err;
 
-    halite_ram_collapse(&ram, collapse.spared, &collapse.stop);
-    collapse.done = true;
-    aio_bh_schedule_oneshot(qemu_get_aio_context(), collapse_done_bh, NULL);
+    if (!halite_collapse_run(run->work, &err)) {
+        warn_report("halite: %s", err.message);
+    }
+    aio_bh_schedule_oneshot(iohandler_get_aio_context(), collapse_done_bh, run);
     return NULL;
 }
 
-void qemu_halite_collapse_start(HaliteGuest *guest, uint64_t *spared)
+/* Takes @guest, and the place of the latest run.  Returns NULL on failure. */
+static HaliteCollapse *collapse_new(HaliteGuest *guest)
 {
-    qemu_halite_collapse_stop();
-    collapse.guest = guest;
-    collapse.spared = spared;
-    collapse.stop = false;
-    collapse.done = false;
-    qemu_thread_create(&collapse.thread, "halite-collapse", collapse_thread,
-                       NULL, QEMU_THREAD_JOINABLE);
+    HaliteCollapse *run = g_new0(HaliteCollapse, 1);
+    struct halite_ram ram = qemu_halite_guest_ram(guest);
+    struct halite_error err;
+
+    qemu_halite_collapse_interrupt();
+    run->guest = guest;
+    run->work = halite_collapse_new(&ram, latest ? latest->work : NULL, &err);
+    if (!run->work) {
+        warn_report("halite: cannot regain huge pages: %s", err.message);
+        g_clear_pointer(&run, collapse_free);
+    }
+    if (latest && !latest->has_thread) {
+        collapse_free(latest);
+    }
+    latest = run;
+    return run;
 }
 
-void qemu_halite_collapse_stop(void)
+static void collapse_begin(HaliteCollapse *run)
 {
-    if (collapse.guest) {
-        collapse.stop = true;
-        qemu_thread_join(&collapse.thread);
-        g_clear_pointer(&collapse.guest, qemu_halite_guest_free);
-        g_clear_pointer(&collapse.spared, free);
+    run->has_thread = true;
+    qemu_thread_create(&run->thread, "halite-collapse", collapse_thread, run,
+                       QEMU_THREAD_JOINABLE);
+}
+
+void qemu_halite_collapse_start(HaliteGuest *guest, const uint64_t *spared)
+{
+    HaliteCollapse *run = collapse_new(guest);
+
+    if (run) {
+        halite_collapse_add(run->work, spared);
+        if (!spared) {
+            halite_collapse_add_preallocation(run->work);
+        }
+        collapse_begin(run);
+    }
+}
+
+void qemu_halite_collapse_interrupt(void)
+{
+    if (latest) {
+        latest->interrupted = true;
+        halite_collapse_stop(latest->work);
+    }
+}
+
+void qemu_halite_collapse_resume(void)
+{
+    HaliteGuest *guest =
+        latest && latest->interrupted ? qemu_halite_guest_new(NULL) : NULL;
+    HaliteCollapse *run = guest ? collapse_new(guest) : NULL;
+
+    if (run) {
+        collapse_begin(run);
     }
 }
 
 bool qemu_halite_collapse_is_active(void)
 {
-    return collapse.guest;
+    return latest;
 }

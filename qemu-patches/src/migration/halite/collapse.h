@@ -9,9 +9,18 @@
 
 #include "guest.h"
 
-/* Regain huge pages in the background.  Takes both arguments. */
-void qemu_halite_collapse_start(HaliteGuest *guest, uint64_t *spared);
-void qemu_halite_collapse_stop(void);
+/*
+ * Regain huge pages in the background, and take @guest.  After a save,
+ * @spared has a bit for each 2 MiB whose holes are to stay.  After a restore
+ * it is NULL, and RAM that was preallocated becomes so again.
+ */
+void qemu_halite_collapse_start(HaliteGuest *guest, const uint64_t *spared);
+
+/* Put that off, without waiting, until it is started or resumed. */
+void qemu_halite_collapse_interrupt(void);
+void qemu_halite_collapse_resume(void);
+
+/* Whether any is left to do. */
 bool qemu_halite_collapse_is_active(void);
 
 #endif

@@ -17,6 +17,7 @@
 #include "qapi/error.h"
 #include "qemu/rcu_queue.h"
 #include "qemu/units.h"
+#include "system/hostmem.h"
 #include "../ram.h"
 #include "error.h"
 #include "guest.h"
@@ -37,6 +38,14 @@ bool qemu_halite_block_is_anonymous(RAMBlock *rb)
 
     return rb->fd < 0 && !foreign &&
            !(rb->flags & (RAM_SHARED | RAM_GUEST_MEMFD));
+}
+
+static bool block_is_preallocated(RAMBlock *rb)
+{
+    Object *backend =
+        object_dynamic_cast(memory_region_owner(rb->mr), TYPE_MEMORY_BACKEND);
+
+    return backend && MEMORY_BACKEND(backend)->prealloc;
 }
 
 static HaliteGuest *guest_alloc(Error **errp)
@@ -67,6 +76,7 @@ static bool guest_add(HaliteGuest *guest, RAMBlock *rb, Error **errp)
     struct halite_mapping mapping = {
         .host = rb->host,
         .anonymous = qemu_halite_block_is_anonymous(rb),
+        .preallocated = block_is_preallocated(rb),
         .shared_fd = qemu_ram_is_shared(rb) ? rb->fd : -1,
         .shared_offset = rb->fd_offset,
     };

@@ -33,21 +33,30 @@ static struct {
     VMChangeStateEntry *vm_state;
     int64_t started_us;
     bool traces;
-    bool torn;
+    bool frozen;                /* RAM is set aside, not read in place */
+    const char *torn;           /* What was done to a guest that is read so */
 } state;
 
+static void save_tear(const char *how)
+{
+    state.torn = how;
+    halite_save_cancel(state.save);
+}
+
+/* "cont" is refused while RAM is read in place, but a debugger is not. */
 static void save_vm_state(void *opaque, bool running, RunState rs)
 {
-    if (running) {
+    if (running && state.frozen) {
         halite_save_guest_runs(state.save);
+    } else if (running && !halite_save_is_over(state.save)) {
+        save_tear("resumed");
     }
 }
 
 /* A reset rewrites ROMs and RAM under a save that reads them in place. */
 static void save_reset(void *opaque)
 {
-    state.torn = true;
-    halite_save_cancel(state.save);
+    save_tear("reset");
 }
 
 /*
@@ -96,7 +105,7 @@ static bool start_frozen(struct halite_save_request request, Error **errp)
     if (request.trace_ms) {
         qemu_halite_vcpu_forget_code();
     }
-    state.vm_state = qemu_add_vm_change_state_handler(save_vm_state, NULL);
+    state.frozen = true;
     return true;
 }
 
@@ -115,6 +124,7 @@ static bool start_in_place(struct halite_save_request request, Error **errp)
         memory_global_dirty_log_stop(GLOBAL_DIRTY_MIGRATION);
         return qemu_halite_propagate(errp, &err);
     }
+    state.frozen = false;
     qemu_register_reset(save_reset, NULL);
     return true;
 }
@@ -164,6 +174,7 @@ static void save_release(void)
     g_clear_pointer(&state.save, halite_save_free);
     g_clear_pointer(&state.guest, qemu_halite_guest_free);
     halite_trace_clear(&state.known_order);
+    qemu_halite_collapse_resume();
 }
 
 bool qemu_halite_save_begin(const HaliteSaveArgs *args, bool *lazy,
@@ -173,7 +184,7 @@ bool qemu_halite_save_begin(const HaliteSaveArgs *args, bool *lazy,
     bool ok;
 
     assert(!state.save && !runstate_is_running());
-    qemu_halite_collapse_stop();
+    qemu_halite_collapse_interrupt();
 
     bdrv_drain_all_begin();
     ok = capture(args, &why_stopped, errp);
@@ -184,10 +195,11 @@ bool qemu_halite_save_begin(const HaliteSaveArgs *args, bool *lazy,
     }
 
     qemu_halite_use_begin();
-    *lazy = state.vm_state && args->kind != HALITE_SAVE_KIND_MIGRATE;
+    state.vm_state = qemu_add_vm_change_state_handler(save_vm_state, NULL);
+    *lazy = state.frozen && args->kind != HALITE_SAVE_KIND_MIGRATE;
     state.started_us = args->stopped_at_us;
     state.traces = args->trace_ms > 0;
-    state.torn = false;
+    state.torn = NULL;
     g_free(state.info.cause);
     g_free(state.info.reason);
     state.info = (HaliteSaveInfo){
@@ -234,7 +246,8 @@ bool qemu_halite_save_end(Error **errp)
 
     if (state.torn && !ok) {
         ok = halite_fail(&err, HALITE_CANCELLED,
-                         "the guest was reset during the save; save it again");
+                         "the guest was %s during the save; save it again",
+                         state.torn);
     }
     save_update_info();
     if (state.traces && traced.count) {
@@ -242,12 +255,15 @@ bool qemu_halite_save_end(Error **errp)
     }
     halite_trace_clear(&traced);
 
-    if (state.vm_state) {
+    g_clear_pointer(&state.vm_state, qemu_del_vm_change_state_handler);
+    if (state.frozen) {
         uint64_t *sparse = halite_save_sparse_chunks(state.save);
 
-        g_clear_pointer(&state.vm_state, qemu_del_vm_change_state_handler);
         ram_block_discard_disable(false);
-        qemu_halite_collapse_start(g_steal_pointer(&state.guest), sparse);
+        if (sparse) {
+            qemu_halite_collapse_start(g_steal_pointer(&state.guest), sparse);
+            free(sparse);
+        }
     } else {
         qemu_unregister_reset(save_reset, NULL);
         memory_global_dirty_log_stop(GLOBAL_DIRTY_MIGRATION);
