@@ -1,5 +1,5 @@
 /*
- * What the migration core calls in Halite
+ * What the rest of QEMU calls in Halite
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -8,6 +8,7 @@
 #define QEMU_MIGRATION_HALITE_HOOKS_H
 
 #include "qapi/qapi-types-migration.h"
+#include "qapi/qapi-types-run-state.h"
 #include "qemu/coroutine-core.h"
 
 #ifdef CONFIG_HALITE
@@ -35,6 +36,9 @@ bool coroutine_fn qemu_halite_incoming_is_image(QEMUFile *f);
 
 /* The counterpart of qemu_loadvm_state() for a Halite image. */
 int coroutine_fn qemu_halite_incoming_load(QEMUFile *f, Error **errp);
+
+/* Note a request to stop the guest, which is not running. */
+void qemu_halite_vm_stop(RunState state);
 
 /* Finish any save, because QEMU is about to exit. */
 void qemu_halite_shutdown(void);
@@ -67,6 +71,10 @@ static inline bool qemu_halite_incoming_is_image(QEMUFile *f)
 static inline int qemu_halite_incoming_load(QEMUFile *f, Error **errp)
 {
     g_assert_not_reached();
+}
+
+static inline void qemu_halite_vm_stop(RunState state)
+{
 }
 
 static inline void qemu_halite_shutdown(void)

@@ -25,6 +25,7 @@
 #include "job.h"
 #include "lazy.h"
 #include "save.h"
+#include "stop.h"
 
 #define HALITE_POLL_US 2000
 /* An exit waits for a save for as long as it gets anywhere within this time */
@@ -63,6 +64,7 @@ G_DEFINE_AUTOPTR_CLEANUP_FUNC(HaliteJob, save_job_free)
 
 static void save_job_resume(const HaliteJob *job)
 {
+    qemu_halite_stop_record_in(NULL);
     if (runstate_check(RUN_STATE_FINISH_MIGRATE)) {
         /* There is no way back to "debug" */
         vm_resume(job->old_state == RUN_STATE_DEBUG ? RUN_STATE_PAUSED
@@ -164,6 +166,7 @@ static bool save_job_capture(HaliteJob *job, Error **errp)
     bdrv_flush_all();
 
     job->old_state = runstate_get();
+    qemu_halite_stop_record_in(&job->old_state);
     job->args.stopped_at_us = g_get_monotonic_time();
     global_state_store();
     ret = vm_stop_force_state(RUN_STATE_FINISH_MIGRATE);
@@ -301,6 +304,7 @@ void qemu_halite_shutdown(void)
     }
     bql_lock();
     /* The guest is not to run again */
+    qemu_halite_stop_record_in(NULL);
     current_job->lazy = true;
     save_job_end(NULL);
 }

@@ -16,6 +16,8 @@ system_ss.add(when: halite, if_true: files(
   'qmp.c',
   'restore-info.c',
   'save.c',
+  'snapshot.c',
+  'stop.c',
 ))
 specific_ss.add(when: ['CONFIG_SYSTEM_ONLY', halite],
                 if_true: files('guest.c', 'obstacles.c', 'vcpu.c'))

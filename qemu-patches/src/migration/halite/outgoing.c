@@ -18,6 +18,7 @@
 #include "hooks.h"
 #include "lazy.h"
 #include "save.h"
+#include "stop.h"
 
 #define HALITE_POLL_MS 2
 
@@ -50,6 +51,8 @@ void qemu_halite_outgoing_connect(MigrationState *s)
         !wants_stock_stream() && qemu_halite_devices_can_save(NULL)) {
         outgoing_fd = file->fd;
     }
+    /* "cont" can still get in before the migration's thread stops the guest */
+    qemu_halite_stop_record_in(outgoing_fd >= 0 ? &s->vm_old_state : NULL);
 }
 
 /* Takes @err.  A migration that is being cancelled stays so. */

@@ -13,6 +13,7 @@
 #include "lazy.h"
 #include "restore-info.h"
 #include "save.h"
+#include "snapshot.h"
 
 #define HALITE_DEFAULT_TRACE_MS 2000
 
@@ -37,6 +38,13 @@ void qmp_halite_cancel(Error **errp)
     }
 }
 
+void qmp_halite_pause_at_snapshot(const char *overlay, Error **errp)
+{
+    if (qemu_halite_get(errp)) {
+        qemu_halite_snapshot_await(overlay);
+    }
+}
+
 HaliteInfo *qmp_query_halite(Error **errp)
 {
     HaliteInfo *info;
@@ -50,6 +58,8 @@ HaliteInfo *qmp_query_halite(Error **errp)
     qemu_halite_save_get_info(info->save);
     qemu_halite_restore_get_info(info->restore);
     info->collapsing = qemu_halite_collapse_is_active();
+    info->has_snapshot_pause_us =
+        qemu_halite_snapshot_get_pause(&info->snapshot_pause_us);
     return info;
 }
 
