@@ -9,7 +9,7 @@ from typing import Any, Self
 from xml.sax.saxutils import escape, quoteattr
 
 from workloads import debian, host, synthetic
-from workloads.libvirtd import QEMU_USER, Argument, Libvirtd
+from workloads.libvirtd import Argument, CommandFailed, Libvirtd
 
 _numbers = itertools.count()
 
@@ -35,7 +35,7 @@ class Domain:
         label = f"guest{next(_numbers)}"
         self.name = name or label
         self.directory = libvirtd.directory / label
-        libvirtd.run("install", "-d", "-o", QEMU_USER, self.directory)
+        libvirtd.run("install", "-d", "-o", libvirtd.qemu_user, self.directory, user="root")
 
     def _define(self, accel: str, memory_mib: int, boot: str, devices: str, extra: str) -> None:
         self.libvirtd.define(
@@ -86,7 +86,11 @@ class Domain:
         return self.directory / name
 
     def status(self) -> Any:
-        return json.loads(self.halite("status", "--json"))["domains"][0]
+        """Also where the restore has failed, for which the command exits with 1."""
+        done = self.libvirtd.run("halite", "status", "--json", self.name, check=False)
+        if not done.stdout:
+            raise CommandFailed(done.stderr)
+        return json.loads(done.stdout)["domains"][0]
 
     def remove(self) -> None:
         self.libvirtd.run("virsh", "destroy", self.name, check=False)
@@ -129,7 +133,7 @@ class SyntheticDomain(Domain):
 
 
 class DebianDomain(Domain):
-    def define(self, accel: str, *, memory_mib: int = 512) -> Self:
+    def define(self, accel: str, *, memory_mib: int = 512, devices: str = "") -> Self:
         files, share = debian.files(), self.libvirtd.share
         disk = self.directory / "root.qcow2"
         self.libvirtd.run(
@@ -140,7 +144,9 @@ class DebianDomain(Domain):
             f"<cmdline>{debian.COMMAND_LINE}</cmdline>"
         )
         console = f"<serial type='file'><source path='{self.directory}/console'/></serial>"
-        self._define(accel, memory_mib, boot, console + self._serial() + disk_xml(disk), "")
+        self._define(
+            accel, memory_mib, boot, console + self._serial() + disk_xml(disk) + devices, ""
+        )
         return self
 
     @property

@@ -96,6 +96,7 @@ class Libvirtd:
         prefix: Sequence[str] = (),
     ) -> None:
         self._prefix = prefix
+        self._session_user: str | None = None
         self._cleanup = ExitStack()
         self._daemons: dict[str, subprocess.Popen[str]] = {}
         self._shared: dict[Path, Path] = {}
@@ -178,6 +179,18 @@ class Libvirtd:
             self.run("chmod", "660", "/run/kvm")
             self.run("mount", "--bind", "/run/kvm", "/dev/kvm")
 
+    @property
+    def qemu_user(self) -> str:
+        return self._session_user or QEMU_USER
+
+    def use_session(self, user: str) -> None:
+        """From now on commands run as `user`, in the group kvm, against qemu:///session."""
+        home = self.directory / "home"
+        self.run("install", "-d", "-o", user, home, home / ".config", home / ".config/libvirt")
+        (home / ".config/libvirt/qemu.conf").write_text('stdio_handler = "file"\nmax_core = 0\n')
+        self.env |= {"HOME": str(home), "LIBVIRT_DEFAULT_URI": "qemu:///session"}
+        self._session_user = user
+
     def inside(self, path: str | Path) -> Path:
         """How this process can reach a path of the namespace."""
         return Path(f"/proc/{self.pid}/root{path}")
@@ -185,9 +198,9 @@ class Libvirtd:
     def command(self, *argv: Argument, user: str | None = None) -> list[str]:
         """The command line that runs `argv` inside, in `directory`."""
         enter = ["nsenter", "-m", "-n", "-p", f"--target={self.pid}", f"--wdns={self.directory}"]
-        if user:
-            group = pwd.getpwnam(user).pw_gid
-            enter += ["setpriv", f"--reuid={user}", f"--regid={group}", "--init-groups"]
+        if who := user or self._session_user:
+            groups = "--init-groups" if user else "--groups=kvm"
+            enter += ["setpriv", f"--reuid={who}", f"--regid={pwd.getpwnam(who).pw_gid}", groups]
         return [*self._prefix, *enter, *map(str, argv)]
 
     def run(
@@ -276,7 +289,7 @@ class Libvirtd:
         if path not in self._shared:
             target = self.directory / f"shared-{len(self._shared)}-{path.name}"
             target.touch()
-            self.run("mount", "--bind", "-o", "ro", path.resolve(), target)
+            self.run("mount", "--bind", "-o", "ro", path.resolve(), target, user="root")
             self._shared[path] = target
         return self._shared[path]
 
@@ -287,7 +300,11 @@ class Libvirtd:
         return self.run("halite", *argv).stdout
 
     def define(self, xml: str) -> None:
-        self.run("virsh", "define", "/dev/stdin", stdin=xml)
+        # Not through a pipe, which the user of a session could not open by name.
+        with tempfile.NamedTemporaryFile("w", dir=self.directory) as file:
+            os.fchmod(file.fileno(), 0o644)
+            print(xml, file=file, flush=True)
+            self.run("virsh", "define", file.name)
 
     def qmp(self, domain: str, command: str, arguments: Mapping[str, object] | None = None) -> Any:
         request = json.dumps({"execute": command, "arguments": arguments or {}})

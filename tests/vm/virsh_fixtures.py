@@ -7,7 +7,7 @@ import os
 import pytest
 
 from workloads import debian, host, libvirtd
-from workloads.domains import DebianDomain, SyntheticDomain
+from workloads.domains import DebianDomain, SyntheticDomain, disk_xml
 
 # scripts/test-libvirt brings a libvirt that has the sparse format.
 FORMATS = ["raw", "sparse"] if os.environ.get("HALITE_LIBVIRT_ROOT") else ["raw"]
@@ -50,6 +50,19 @@ def new_domain(virt):
 def domain(new_domain, best_accel):
     """The bare-metal guest, running with Halite."""
     return new_domain().define(best_accel).enable().start()
+
+
+@pytest.fixture
+def with_disk(new_domain, best_accel):
+    """with_disk(...) gives the bare-metal guest with a disk, running with Halite."""
+
+    def make(form="qcow2", extra="", name=None, file="disk.img", **options):
+        domain = new_domain(name=name)
+        disk = disk_xml(domain.new_disk(file, form), form=form, extra=extra)
+        devices = disk + options.pop("devices", lambda _: "")(domain)
+        return domain.define(best_accel, devices=devices, **options).enable().start()
+
+    return make
 
 
 @pytest.fixture

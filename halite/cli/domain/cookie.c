@@ -1,30 +1,17 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/cli/domain/cookie.h"
 
-#include <errno.h>
 #include <inttypes.h>
-#include <sys/stat.h>
+
+#include "halite/cli/domain/stamp.h"
 
 #define CHECKPOINT "/cookie/halite:checkpoint"
-
-/* Changes when the file is written. A block device has nothing of the kind. */
-static char *stamp_of(const char *path)
-{
-    struct stat status;
-
-    if (stat(path, &status) < 0) {
-        return NULL;
-    }
-    return S_ISREG(status.st_mode)
-               ? g_strdup_printf("%jd:%jd.%09ld", (intmax_t)status.st_size,
-                                 (intmax_t)status.st_mtim.tv_sec, status.st_mtim.tv_nsec)
-               : g_strdup("device");
-}
 
 /* A commit into any file beneath a frozen disk changes that disk too. */
 static void stamp_backing_files(xmlNode *entry, xmlNode *element)
 {
-    g_autoptr(GPtrArray) files = xml_find_all(element, ".//backingStore/source/@file");
+    g_autoptr(GPtrArray) files =
+        xml_find_all(element, ".//backingStore/source/@*[name() = 'file' or name() = 'dev']");
 
     for (guint i = 0; i < files->len; i++) {
         g_autofree char *path = xml_text(files->pdata[i], ".");
@@ -71,20 +58,8 @@ static bool check_unchanged(const char *path, xmlNode *entry, bool trusted,
                             struct halite_error *err)
 {
     g_autofree char *then = xml_text(entry, "@stamp");
-    g_autofree char *now = stamp_of(path);
 
-    if (!now) {
-        return halite_fail(err, HALITE_IO, "cannot reach the checkpoint's disk %s: %s; %s", path,
-                           g_strerror(errno),
-                           errno == EACCES ? "use sudo"
-                                           : "put it back, or give its new place with "
-                                             "'virsh save-image-edit' and use --trust-disks");
-    }
-    return trusted || g_strcmp0(then, now) == 0 ||
-           halite_fail(err, HALITE_CORRUPT,
-                       "%s has been written since the checkpoint, and no longer matches its "
-                       "memory; if it was only copied, use --trust-disks",
-                       path);
+    return stamp_check(path, then, trusted, err);
 }
 
 /* These are known by their old paths, so trusting the disks must also allow that they moved. */

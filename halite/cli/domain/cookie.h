@@ -7,8 +7,8 @@
  *   <cookie>
  *     <cpu>...</cpu>
  *     <halite:checkpoint xmlns:halite="urn:halite:libvirt:1">
- *       <halite:disk target="vda" capacity="BYTES" stamp="SIZE:MTIME">
- *         <halite:backing file="PATH" stamp="SIZE:MTIME"/>
+ *       <halite:disk target="vda" capacity="BYTES" stamp="STAMP">
+ *         <halite:backing file="PATH" stamp="STAMP"/>
  */
 #ifndef HALITE_DOMAIN_COOKIE_H
 #define HALITE_DOMAIN_COOKIE_H

@@ -8,21 +8,21 @@
 #include <sys/stat.h>
 
 #include "halite/base/io.h"
+#include "halite/cli/domain/program.h"
 
 #define OVERLAY_MARK ".halite-"
+#define WRITABLE_DISKS DISKS_WITH_SOURCE "[not(readonly)]"
 
 enum {
     POLL_US = 20 * 1000,
     PIVOT_TRIES = 500
 };
 
-G_DEFINE_AUTOPTR_CLEANUP_FUNC(virStoragePool, virStoragePoolFree)
-G_DEFINE_AUTOPTR_CLEANUP_FUNC(virStorageVol, virStorageVolFree)
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(virDomainSnapshot, virDomainSnapshotFree)
 
-static void delete_overlay(char *path)
+static void release_overlay(const struct disk *disk, char *path)
 {
-    if (path) {
+    if (path && !disk->keeps_overlays) {
         unlink(path);
     }
     g_free(path);
@@ -32,8 +32,8 @@ static void disk_free(void *opaque)
 {
     struct disk *disk = opaque;
 
-    delete_overlay(disk->restore_overlay);
-    delete_overlay(disk->live_overlay);
+    release_overlay(disk, disk->restore_overlay);
+    release_overlay(disk, disk->live_overlay);
     g_free(disk->target);
     g_free(disk->path);
     g_free(disk->format);
@@ -59,8 +59,7 @@ void disks_keep_overlays(GPtrArray *disks)
     for (guint i = 0; i < disks->len; i++) {
         struct disk *disk = disks->pdata[i];
 
-        g_clear_pointer(&disk->restore_overlay, g_free);
-        g_clear_pointer(&disk->live_overlay, g_free);
+        disk->keeps_overlays = true;
     }
 }
 
@@ -76,20 +75,6 @@ xmlNode *disk_element(xmlDoc *doc, const char *target)
         }
     }
     return NULL;
-}
-
-char *disk_element_path(virConnect *connection, xmlNode *element)
-{
-    g_autofree char *pool_name = xml_text(element, "source/@pool");
-    g_autofree char *volume_name = xml_text(element, "source/@volume");
-
-    if (!pool_name || !volume_name) {
-        return xml_text(element, "source/@file | source/@dev");
-    }
-    g_autoptr(virStoragePool) pool = virStoragePoolLookupByName(connection, pool_name);
-    g_autoptr(virStorageVol) volume = pool ? virStorageVolLookupByName(pool, volume_name) : NULL;
-
-    return volume ? virStorageVolGetPath(volume) : NULL;
 }
 
 void disk_element_cover(xmlNode *element, const struct disk *disk, const char *overlay)
@@ -113,7 +98,7 @@ void disk_element_cover(xmlNode *element, const struct disk *disk, const char *o
     xml_add(element, "source", "file", overlay, NULL);
 }
 
-static const char *why_not_freezable(xmlNode *element)
+static const char *why_not_freezable(virConnect *connection, xmlNode *element)
 {
     static const char *const reasons[][2] = {
         { "mirror", "has a block job; finish it with 'virsh blockjob'" },
@@ -131,7 +116,30 @@ static const char *why_not_freezable(xmlNode *element)
             return reasons[i][1];
         }
     }
-    return NULL;
+    g_autofree char *path = disk_element_path(connection, element);
+
+    return path && path[0] == '/' && xml_find(element, "driver/@type")
+               ? NULL
+               : "is not a local file or block device; use 'halite save'";
+}
+
+bool disks_check_freezable(virConnect *connection, xmlDoc *doc, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) elements = xml_find_all(doc, WRITABLE_DISKS);
+
+    for (guint i = 0; i < elements->len; i++) {
+        g_autofree char *target = xml_text(elements->pdata[i], "target/@dev");
+        const char *reason = why_not_freezable(connection, elements->pdata[i]);
+
+        if (reason) {
+            return halite_fail(err, HALITE_UNSUPPORTED, "cannot snapshot disk %s, which %s", target,
+                               reason);
+        }
+        if (!chain_check_depth(connection, elements->pdata[i], 1, err)) {
+            return false;
+        }
+    }
+    return true;
 }
 
 static bool add_disk(GPtrArray *disks, virDomain *domain, xmlNode *element,
@@ -139,18 +147,13 @@ static bool add_disk(GPtrArray *disks, virDomain *domain, xmlNode *element,
 {
     g_autofree char *target = xml_text(element, "target/@dev");
     struct disk *disk = disks_add(disks, target);
-    const char *reason = why_not_freezable(element);
     virDomainBlockInfo info;
     struct stat status;
 
     disk->path = disk_element_path(virDomainGetConnect(domain), element);
     disk->format = xml_text(element, "driver/@type");
-    if (!reason && (!disk->path || disk->path[0] != '/' || !disk->format)) {
-        reason = "is not a local file or block device; use 'halite save'";
-    }
-    if (reason) {
-        return halite_fail(err, HALITE_UNSUPPORTED, "cannot snapshot disk %s, which %s", target,
-                           reason);
+    if (!disk->path) {
+        return virt_fail(err, "cannot find disk %s", target);
     }
     if (stat(disk->path, &status) < 0) {
         return halite_fail(err, HALITE_IO, "cannot reach disk %s at %s: %s%s", target, disk->path,
@@ -167,9 +170,11 @@ static bool add_disk(GPtrArray *disks, virDomain *domain, xmlNode *element,
 GPtrArray *disks_of_domain(virDomain *domain, xmlDoc *live, struct halite_error *err)
 {
     g_autoptr(GPtrArray) disks = disks_new();
-    g_autoptr(GPtrArray) elements =
-        xml_find_all(live, "/domain/devices/disk[not(readonly)][source/@*[name() != 'index']]");
+    g_autoptr(GPtrArray) elements = xml_find_all(live, WRITABLE_DISKS);
 
+    if (!disks_check_freezable(virDomainGetConnect(domain), live, err)) {
+        return NULL;
+    }
     for (guint i = 0; i < elements->len; i++) {
         if (!add_disk(disks, domain, elements->pdata[i], err)) {
             return NULL;
@@ -196,16 +201,8 @@ static bool format_overlay(const struct disk *disk, const char *path, struct hal
     /* -u, because the running guest has the backing file locked. */
     const char *argv[] = { "qemu-img", "create", "-q",         "-u", "-f", "qcow2", "-b",
                            disk->path, "-F",     disk->format, path, size, NULL };
-    g_autofree char *complaint = NULL;
-    g_autoptr(GError) error = NULL;
-    int status;
 
-    if (!g_spawn_sync(NULL, (char **)argv, NULL, G_SPAWN_SEARCH_PATH, NULL, NULL, NULL, &complaint,
-                      &status, &error)) {
-        return halite_fail(err, HALITE_IO, "%s; install qemu-utils", error->message);
-    }
-    return status == 0 ||
-           halite_fail(err, HALITE_IO, "cannot make an overlay: %s", g_strstrip(complaint));
+    return program_run(argv, NULL, err) || halite_fail_prefix(err, "cannot make an overlay");
 }
 
 /* Where libvirt does not change owners, QEMU can open the overlay if it could open the disk. */
@@ -289,11 +286,41 @@ bool disks_freeze(virDomain *domain, xmlDoc *live, const GPtrArray *disks, struc
     return snapshot || virt_fail(err, "cannot snapshot the disks");
 }
 
-/* Copies what the guest has written to the overlay into the disk, and moves the guest back. */
-static bool merge_overlay(virDomain *domain, const char *target, struct halite_error *err)
+static bool names(virConnect *connection, xmlNode *element, const char *path)
 {
+    g_autofree char *named = element ? disk_element_path(connection, element) : NULL;
+
+    return g_strcmp0(named, path) == 0;
+}
+
+bool disks_are_frozen(virConnect *connection, xmlDoc *live, const GPtrArray *disks)
+{
+    for (guint i = 0; i < disks->len; i++) {
+        const struct disk *disk = disks->pdata[i];
+        xmlNode *element = disk_element(live, disk->target);
+
+        if (!names(connection, element, disk->live_overlay) ||
+            !names(connection, xml_find(element, "backingStore"), disk->path)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Copies what the guest has written to the overlay into the disk, and moves the guest back. */
+static bool merge_overlay(virDomain *domain, const struct disk *disk, struct halite_error *err)
+{
+    g_autoptr(xmlDoc) live = xml_of_domain(domain, 0, err);
+    const char *target = disk->target;
     virDomainBlockJobInfo job;
 
+    if (!live) {
+        return false;
+    }
+    /* Merging any other top would write to an image that someone else has frozen. */
+    if (!names(virDomainGetConnect(domain), disk_element(live, target), disk->live_overlay)) {
+        return halite_fail(err, HALITE_IO, "another overlay has been put on it");
+    }
     if (virDomainBlockCommit(domain, target, NULL, NULL, 0,
                              VIR_DOMAIN_BLOCK_COMMIT_ACTIVE | VIR_DOMAIN_BLOCK_COMMIT_SHALLOW) <
         0) {
@@ -328,8 +355,7 @@ void disks_thaw(virDomain *domain, GPtrArray *disks)
         struct disk *disk = disks->pdata[i];
         struct halite_error err = { .message = "the definition names it" };
 
-        if ((is_unused(domain, disk->live_overlay, 0) ||
-             merge_overlay(domain, disk->target, &err)) &&
+        if ((is_unused(domain, disk->live_overlay, 0) || merge_overlay(domain, disk, &err)) &&
             is_unused(domain, disk->live_overlay, 0) &&
             is_unused(domain, disk->live_overlay, VIR_DOMAIN_XML_INACTIVE)) {
             continue;

@@ -6,7 +6,7 @@
 #ifndef HALITE_DOMAIN_DISKS_H
 #define HALITE_DOMAIN_DISKS_H
 
-#include "halite/cli/domain/xml.h"
+#include "halite/cli/domain/chain.h"
 
 struct disk {
     char *target; /* Such as "vda". */
@@ -17,11 +17,15 @@ struct disk {
 
     /* Overlays that we made. They are deleted with the disk, unless kept. */
     char *restore_overlay, *live_overlay;
+    bool keeps_overlays;
 };
 
 /* An empty array of struct disk, which owns its elements. */
 GPtrArray *disks_new(void);
 struct disk *disks_add(GPtrArray *disks, const char *target);
+
+/* Fails if a writable disk of the domain, running or not, could not be frozen. */
+bool disks_check_freezable(virConnect *connection, xmlDoc *doc, struct halite_error *err);
 
 /* The writable disks of a running domain. Fails if one of them cannot be frozen. */
 GPtrArray *disks_of_domain(virDomain *domain, xmlDoc *live, struct halite_error *err);
@@ -36,13 +40,13 @@ void disks_flush(const GPtrArray *disks);
 /* Moves the domain onto the live overlays, all or none. */
 bool disks_freeze(virDomain *domain, xmlDoc *live, const GPtrArray *disks,
                   struct halite_error *err);
-/* Undoes that, however far it got. An overlay that may still be in use is kept. */
+/* Whether each disk of `live` is now its overlay, directly on what was to be frozen. */
+bool disks_are_frozen(virConnect *connection, xmlDoc *live, const GPtrArray *disks);
+/* Undoes a freeze, however far it got. An overlay that may still be in use is kept. */
 void disks_thaw(virDomain *domain, GPtrArray *disks);
 
 /* The <disk> with this target, or NULL. */
 xmlNode *disk_element(xmlDoc *doc, const char *target);
-/* The path that a <disk> or <backingStore> names, or NULL. */
-char *disk_element_path(virConnect *connection, xmlNode *element);
 /* Turns the source of a <disk> into the backing store of `overlay`. */
 void disk_element_cover(xmlNode *element, const struct disk *disk, const char *overlay);
 

@@ -8,51 +8,15 @@
 
 #include "halite/cli/commands.h"
 #include "halite/cli/domain/definition.h"
-#include "halite/cli/domain/disks.h"
+#include "halite/cli/domain/emulator.h"
+#include "halite/cli/domain/examination.h"
 #include "halite/cli/domain/monitor.h"
 #include "halite/cli/domain/options.h"
-#include "halite/cli/domain/suitability.h"
+#include "halite/cli/domain/places.h"
 #include "restore-daemon/common/protocol.h"
 
 #define START_DAEMON "run 'systemctl enable --now halited.socket'"
-#define APPARMOR_RULES "/etc/apparmor.d/local/abstractions/libvirt-qemu"
-
-/* libvirt's way of numbering versions. */
-#define VERSION(major, minor) ((major)*1000000UL + (minor)*1000UL)
-
-/* What a finding keeps from being lazy. */
-enum harm {
-    FINE = 0,
-    WARNING = 1,
-    RESTORES = 2,
-    SAVES = 4,
-    BOTH = RESTORES | SAVES
-};
-
-struct doctor {
-    json_object *checks;
-    unsigned harm;
-    virConnect *connection;
-    virDomain *domain;
-    xmlDoc *doc;        /* The domain as it runs, or else as it is defined. */
-    json_object *probe; /* What its QEMU says, which outranks what we can infer. */
-};
-
-G_GNUC_PRINTF(4, 5)
-static void find(struct doctor *d, const char *check, enum harm harm, const char *format, ...)
-{
-    json_object *entry = json_pair("check", json_object_new_string(check));
-    const char *result = harm == FINE ? "ok" : harm == WARNING ? "warning" : "problem";
-    va_list args;
-
-    va_start(args, format);
-    g_autofree char *detail = g_strdup_vprintf(format, args);
-    va_end(args);
-    json_add_text(entry, "result", result);
-    json_add_text(entry, "detail", detail);
-    json_object_array_add(d->checks, entry);
-    d->harm |= harm;
-}
+#define APPARMOR "/etc/apparmor.d/"
 
 /* The first group of the first match in a file, or NULL. */
 static char *grep(const char *path, const char *pattern)
@@ -75,9 +39,7 @@ static bool matches(const char *path, const char *pattern)
 
 static bool is_session(const struct doctor *d)
 {
-    g_autofree char *uri = d->connection ? virConnectGetURI(d->connection) : NULL;
-
-    return uri && strstr(uri, "/session");
+    return d->connection && virt_is_session(d->connection);
 }
 
 static void check_kernel(struct doctor *d)
@@ -160,6 +122,15 @@ static void check_userfaultfd(struct doctor *d, bool daemon)
     }
 }
 
+/* Whether every domain's profile includes `place`, and `file`, which is there, names Halite. */
+static bool has_rules_in(const char *place, const char *file)
+{
+    g_autofree char *pattern = g_strdup_printf("^\\h*#?(include).*<\\Q%s\\E>", place);
+
+    return matches(APPARMOR "abstractions/libvirt-qemu", pattern) &&
+           matches(file, "^\\h*#?(include).*halite");
+}
+
 static void check_apparmor(struct doctor *d)
 {
     g_autofree char *capabilities = virConnectGetCapabilities(d->connection);
@@ -167,8 +138,10 @@ static void check_apparmor(struct doctor *d)
     if (!capabilities || !strstr(capabilities, "<model>apparmor</model>")) {
         return;
     }
-    if (matches(APPARMOR_RULES, "(halite)") ||
-        matches("/etc/apparmor.d/abstractions/libvirt-qemu", "(libvirt-qemu\\.d)")) {
+    if (has_rules_in("abstractions/libvirt-qemu.d",
+                     APPARMOR "abstractions/libvirt-qemu.d/halite") ||
+        has_rules_in("local/abstractions/libvirt-qemu",
+                     APPARMOR "local/abstractions/libvirt-qemu")) {
         find(d, "apparmor", FINE, "QEMU's profile takes in Halite's rules");
     } else {
         find(d, "apparmor", BOTH, "QEMU's profile lacks Halite's rules; run 'halite-setup'");
@@ -177,8 +150,7 @@ static void check_apparmor(struct doctor *d)
 
 static void check_format(struct doctor *d, unsigned long version)
 {
-    g_autofree char *path = g_build_filename(is_session(d) ? g_get_user_config_dir() : "/etc",
-                                             "libvirt/qemu.conf", NULL);
+    g_autofree char *path = place_of_qemu_conf(d->connection);
     g_autofree char *set = grep(path, "^\\s*save_image_format\\s*=\\s*[\"']([^\"']*)");
     const char *format = set ? set : "raw", *best = version >= VERSION(12, 1) ? "sparse" : "raw";
 
@@ -197,9 +169,8 @@ static void check_format(struct doctor *d, unsigned long version)
 static void check_libvirt(struct doctor *d)
 {
     g_autofree char *uri = virConnectGetURI(d->connection);
-    unsigned long version = 0;
+    unsigned long version = virt_version(d->connection);
 
-    virConnectGetLibVersion(d->connection, &version);
     find(d, "libvirt", version >= VERSION(9, 0) ? FINE : WARNING, "version %lu.%lu at %s%s",
          version / 1000000, version / 1000 % 1000, uri,
          version >= VERSION(9, 0) ? "" : "; Halite is made for 9.0 and later");
@@ -212,65 +183,18 @@ static void check_emulator(struct doctor *d)
     struct halite_error err;
     bool enabled = d->doc && definition_has_halite(d->doc);
     g_autofree char *path =
-        enabled ? xml_text(d->doc, "/domain/devices/emulator") : find_emulator(&err);
-    g_autoptr(xmlDoc) any = path ? xml_parse("<domain type='qemu'/>", &err) : NULL;
+        enabled ? xml_text(d->doc, "/domain/devices/emulator") : emulator_find(&err);
+    g_autoptr(xmlDoc) doc =
+        d->doc ? xmlCopyDoc(d->doc, 1) : xml_parse("<domain type='qemu'/>", &err);
 
-    if (d->probe || (any && check_runnable(d->connection, d->doc ?: any, path, &err))) {
+    if (path) {
+        definition_add_halite(doc, path);
+    }
+    /* Even a domain that runs will need its modules again, when it is restored. */
+    if (path && emulator_check_runs(d->connection, doc, &err)) {
         find(d, "qemu", FINE, "%s", path);
     } else {
         find(d, "qemu", BOTH, "%s", err.message);
-    }
-}
-
-/* virsh restore of a checkpoint leaves the definition on the disks that it came from. */
-static void check_disks(struct doctor *d)
-{
-    struct halite_error err;
-    g_autoptr(xmlDoc) next = xml_of_domain(d->domain, VIR_DOMAIN_XML_INACTIVE, &err);
-    g_autoptr(GPtrArray) disks = disks_of_domain(d->domain, d->doc, &err);
-
-    if (!disks) {
-        find(d, "disks", WARNING, "'halite checkpoint' would fail: %s", err.message);
-    }
-    for (guint i = 0; disks && next && i < disks->len; i++) {
-        const struct disk *disk = disks->pdata[i];
-        xmlNode *element = disk_element(next, disk->target);
-        g_autofree char *path = element ? disk_element_path(d->connection, element) : NULL;
-
-        if (path && strcmp(path, disk->path) != 0) {
-            find(d, "disks", WARNING,
-                 "%s is %s now, but would be %s at the next boot; 'virsh edit' changes that",
-                 disk->target, disk->path, path);
-        }
-    }
-}
-
-static void check_domain(struct doctor *d)
-{
-    struct halite_error err;
-    bool active = virDomainIsActive(d->domain) == 1;
-    g_autofree char *mode = definition_get_property(d->doc, "restore");
-
-    if (active && !monitor_require_halite(d->domain, &err)) {
-        find(d, "domain", BOTH, "%s", err.message);
-    } else if (!definition_has_halite(d->doc)) {
-        find(d, "domain", BOTH, "Halite is not enabled; run 'halite enable'");
-    } else if (g_strcmp0(mode, "eager") == 0) {
-        find(d, "domain", RESTORES, "set to restore eagerly; run 'halite enable --restore auto'");
-    } else {
-        find(d, "domain", FINE, "%s with Halite", active ? "running" : "will start");
-    }
-    if (d->probe && json_flag(d->probe, "lazy")) {
-        find(d, "memory", FINE, "QEMU can save and restore it lazily");
-    } else if (!check_lazy(d->doc, &err)) {
-        find(d, "memory", BOTH, "%s", err.message);
-    } else if (d->probe) {
-        find(d, "memory", BOTH, "%s", json_text(d->probe, "reason"));
-    } else {
-        find(d, "memory", FINE, "private and anonymous");
-    }
-    if (active) {
-        check_disks(d);
     }
 }
 
@@ -285,7 +209,7 @@ static void examine(struct doctor *d, const struct halite_error *libvirt_error)
     check_libvirt(d);
     check_emulator(d);
     if (d->doc) {
-        check_domain(d);
+        examine_domain(d);
     }
 }
 
@@ -294,9 +218,9 @@ static void report(const struct doctor *d, bool json)
     if (json) {
         g_autoptr(json_object) result = json_pair("checks", json_object_get(d->checks));
 
-        json_object_object_add(result, "lazy-save", json_object_new_boolean(!(d->harm & SAVES)));
-        json_object_object_add(result, "lazy-restore",
-                               json_object_new_boolean(!(d->harm & RESTORES)));
+        json_add_flag(result, "lazy-save", !(d->harm & SAVES));
+        json_add_flag(result, "lazy-restore", !(d->harm & RESTORES));
+        json_add_flag(result, "can-checkpoint", !(d->harm & CHECKPOINTS_FAIL));
         json_print(result);
         return;
     }
@@ -307,7 +231,14 @@ static void report(const struct doctor *d, bool json)
             json_text(entry, "detail"));
     }
     putchar('\n');
-    say("Checkpoints will %sbe lazy. Restores will %sbe lazy.", d->harm & SAVES ? "not " : "",
+    if (d->harm & SAVES_FAIL) {
+        say("Saves and checkpoints will fail.");
+        return;
+    }
+    say("Checkpoints will %s. Restores will %sbe lazy.",
+        d->harm & CHECKPOINTS_FAIL ? "fail"
+        : d->harm & SAVES          ? "not be lazy"
+                                   : "be lazy",
         d->harm & RESTORES ? "not " : "");
 }
 
@@ -325,7 +256,7 @@ static bool doctor(const struct domain_request *request, struct halite_error *er
     }
     if (connection && name &&
         (!(domain = virt_lookup(connection, name, err)) ||
-         !(doc = xml_of_domain(domain, 0, err)))) {
+         !(doc = examination_subject(domain, err)))) {
         return false;
     }
     if (doc && definition_has_halite(doc) && virDomainIsActive(domain) == 1 &&
@@ -353,7 +284,7 @@ const struct command doctor_command = {
     .help =
         "Usage: halite doctor [OPTIONS] [DOMAIN]\n\n"
         "Checks the kernel, userfaultfd, halited, libvirt and the domain, and gives the fix for\n"
-        "each problem. Exits 0 if saves and restores will be lazy, and 1 if not.\n\n"
+        "each problem. Exits 0 if checkpoints and restores will work and be lazy, and 1 if not.\n\n"
         "  --json                 print JSON, the stable form for scripts\n" HELP_CONNECT
         "\nExample:\n"
         "  halite doctor web\n",

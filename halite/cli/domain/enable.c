@@ -1,10 +1,11 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* halite enable and halite disable: edit a domain's persistent definition. */
-#include <errno.h>
 #include <string.h>
 
 #include "halite/cli/commands.h"
 #include "halite/cli/domain/definition.h"
+#include "halite/cli/domain/disks.h"
+#include "halite/cli/domain/emulator.h"
 #include "halite/cli/domain/options.h"
 #include "halite/cli/domain/suitability.h"
 
@@ -29,27 +30,11 @@ static void say_when(virDomain *domain)
     }
 }
 
-/* With any other QEMU, the domain would be defined and then fail to start. */
-static bool check_is_ours(const char *emulator, struct halite_error *err)
-{
-    const char *argv[] = { emulator, "-object", "halite,help", NULL };
-    g_autoptr(GError) error = NULL;
-    int status;
-
-    if (!g_spawn_sync(NULL, (char **)argv, NULL,
-                      G_SPAWN_STDOUT_TO_DEV_NULL | G_SPAWN_STDERR_TO_DEV_NULL, NULL, NULL, NULL,
-                      NULL, &status, &error)) {
-        return halite_fail(err, HALITE_INVALID, "%s; check --emulator", error->message);
-    }
-    return status == 0 ||
-           halite_fail(err, HALITE_INVALID, "%s has no halite object; use " HALITE_QEMU, emulator);
-}
-
 static char *choose_emulator(virConnect *connection, const char *given, struct halite_error *err)
 {
-    g_autofree char *path = given ? g_canonicalize_filename(given, NULL) : find_emulator(err);
+    g_autofree char *path = given ? g_canonicalize_filename(given, NULL) : emulator_find(err);
 
-    if (!path || (virt_is_local(connection) && !check_is_ours(path, err))) {
+    if (!path || (virt_is_local(connection) && !emulator_check_is_ours(path, err))) {
         return NULL;
     }
     return g_steal_pointer(&path);
@@ -57,11 +42,29 @@ static char *choose_emulator(virConnect *connection, const char *given, struct h
 
 static bool has_command_line(virConnect *connection, xmlDoc *doc, struct halite_error *err)
 {
-    g_autofree char *text = xml_format(doc);
-    g_autofree char *line = virConnectDomainXMLToNative(connection, "qemu-argv", text, 0);
+    g_autofree char *line = emulator_command_line(connection, doc, err);
 
-    return line ||
-           virt_fail(err, "Halite's QEMU cannot run this domain; change it with 'virsh edit'");
+    if (!line) {
+        g_strlcat(err->message, "; change it with 'virsh edit'", sizeof(err->message));
+    }
+    return line;
+}
+
+static void say_limits(virConnect *connection, xmlDoc *doc)
+{
+    struct halite_error err;
+
+    say("A host that it migrates to needs Halite too.");
+    if (!check_savable(connection, doc, &err)) {
+        say_note("saves and checkpoints will fail: %s", err.message);
+        return;
+    }
+    if (!disks_check_freezable(connection, doc, &err)) {
+        say_note("checkpoints will fail: %s", err.message);
+    }
+    if (!check_lazy(doc, &err)) {
+        say_note("saves and restores will not be lazy: %s", err.message);
+    }
 }
 
 static bool enable(const struct domain_request *request, struct halite_error *err)
@@ -75,10 +78,9 @@ static bool enable(const struct domain_request *request, struct halite_error *er
     virConnect *connection = virDomainGetConnect(domain);
     g_autofree char *emulator = choose_emulator(connection, request->emulator, err);
 
-    if (!emulator || !check_runnable(connection, doc, emulator, err)) {
+    if (!emulator) {
         return false;
     }
-    /* libvirt cannot build every good domain's command line dry, so only a change counts. */
     bool had_command_line = has_command_line(connection, doc, err);
 
     definition_add_halite(doc, emulator);
@@ -88,15 +90,14 @@ static bool enable(const struct domain_request *request, struct halite_error *er
     if (request->restore) {
         definition_set_property(doc, "restore", request->restore);
     }
-    if ((had_command_line && !has_command_line(connection, doc, err)) ||
+    if (!emulator_check_runs(connection, doc, err) ||
+        (had_command_line && !has_command_line(connection, doc, err)) ||
         !xml_define(connection, doc, err)) {
         return false;
     }
     say("Halite is enabled for '%s'.", virDomainGetName(domain));
     say_when(domain);
-    if (!check_lazy(doc, err)) {
-        say_note("saves and restores will not be lazy: %s", err->message);
-    }
+    say_limits(connection, doc);
     return true;
 }
 

@@ -4,9 +4,6 @@
 #define HALITE_DOMAIN_MONITOR_H
 
 #include "halite/cli/domain/virt.h"
-#include "halite/cli/json.h"
-
-G_DEFINE_AUTOPTR_CLEANUP_FUNC(json_object, json_object_put)
 
 /* Fails, with the remedy, unless the domain is running or paused in Halite's QEMU. */
 bool monitor_require_halite(virDomain *domain, struct halite_error *err);

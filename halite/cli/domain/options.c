@@ -29,6 +29,8 @@ static const struct option all_options[] = {
     { "paused", no_argument, NULL, LONG(OPTION_PAUSED) },
     { "running", no_argument, NULL, LONG(OPTION_RUNNING) },
     { "trust-disks", no_argument, NULL, LONG(OPTION_TRUST_DISKS) },
+    { "no-verify", no_argument, NULL, LONG(OPTION_NO_VERIFY) },
+    { "keep-clock", no_argument, NULL, LONG(OPTION_KEEP_CLOCK) },
 };
 
 static int take_choice(const struct command *command, const char *option, const char *choices,
@@ -77,6 +79,12 @@ static int take_option(const struct command *command, const struct option *optio
         break;
     case LONG(OPTION_TRUST_DISKS):
         request->trust_disks = true;
+        break;
+    case LONG(OPTION_NO_VERIFY):
+        request->no_verify = true;
+        break;
+    case LONG(OPTION_KEEP_CLOCK):
+        request->keep_clock = true;
         break;
     case LONG(OPTION_EMULATOR):
         request->emulator = optarg;

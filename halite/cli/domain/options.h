@@ -18,11 +18,13 @@ enum domain_option {
     OPTION_PAUSED = 1 << 7,
     OPTION_RUNNING = 1 << 8,
     OPTION_TRUST_DISKS = 1 << 9,
+    OPTION_NO_VERIFY = 1 << 10,
+    OPTION_KEEP_CLOCK = 1 << 11,
 };
 
 struct domain_request {
     const char *uri, *emulator, *codec, *restore, *overlay_dir; /* NULL unless given. */
-    bool force, json, paused, running, trust_disks;
+    bool force, json, paused, running, trust_disks, no_verify, keep_clock;
     uint32_t trace_ms;
     char **operands; /* Ends with NULL. */
 };

@@ -11,6 +11,7 @@
 #include "halite/cli/domain/interrupt.h"
 #include "halite/cli/domain/monitor.h"
 #include "halite/cli/domain/options.h"
+#include "halite/cli/domain/suitability.h"
 
 enum {
     POLL_US = 25 * 1000
@@ -79,6 +80,11 @@ static bool save(const struct domain_request *request, struct halite_error *err)
 
     if (!domain || !monitor_require_halite(domain, err) ||
         !(path = destination_check(domain, request->operands[1], request->force, err))) {
+        return false;
+    }
+    g_autoptr(xmlDoc) live = xml_of_domain(domain, 0, err);
+
+    if (!live || !check_savable(virDomainGetConnect(domain), live, err)) {
         return false;
     }
     if (request->trace_ms && virt_state(domain) == VIR_DOMAIN_RUNNING) {

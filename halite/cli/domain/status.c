@@ -1,5 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* halite status: the saves and restores of running domains. */
+/* halite status: the saves and restores of running domains, and the domains that a restore stopped.
+ */
+#include <errno.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <string.h>
@@ -8,6 +10,7 @@
 #include "halite/cli/domain/definition.h"
 #include "halite/cli/domain/monitor.h"
 #include "halite/cli/domain/options.h"
+#include "halite/cli/domain/postmortem.h"
 
 static unsigned percent(uint64_t part, uint64_t whole)
 {
@@ -87,8 +90,8 @@ static bool add_domain(json_object *list, virDomain *domain, struct halite_error
         return halite_fail_prefix(err, "%s", virDomainGetName(domain));
     }
     virDomainGetUUIDString(domain, uuid);
-    json_object_object_add(entry, "name", json_object_new_string(virDomainGetName(domain)));
-    json_object_object_add(entry, "uuid", json_object_new_string(uuid));
+    json_add_text(entry, "name", virDomainGetName(domain));
+    json_add_text(entry, "uuid", uuid);
     json_object_array_add(list, entry);
     return true;
 }
@@ -99,55 +102,131 @@ static int compare_names(const void *a, const void *b)
                   json_text(*(json_object *const *)b, "name"));
 }
 
-static bool add_all(json_object *list, virConnect *connection, struct halite_error *err)
+struct report {
+    virConnect *connection;
+    json_object *running, *stopped; /* Lists. */
+};
+
+/* Returns whether Halite is why this domain, which libvirt may have forgotten, is not running. */
+static bool add_if_stopped(const struct report *report, virDomain *domain, const char *name)
+{
+    int state, reason;
+    bool crashed = domain && virDomainGetState(domain, &state, &reason, 0) == 0 &&
+                   state == VIR_DOMAIN_SHUTOFF && reason == VIR_DOMAIN_SHUTOFF_CRASHED;
+    g_autofree char *cause = postmortem_cause(report->connection, name);
+
+    if (!cause && errno == EACCES && crashed) {
+        say_note("'%s' has crashed; use sudo to see whether its image was the cause", name);
+    }
+    if (cause) {
+        json_object *entry = json_append_object(report->stopped);
+
+        json_add_text(entry, "name", name);
+        json_add_text(entry, "cause", cause);
+    }
+    return cause;
+}
+
+static bool add_all(const struct report *report, struct halite_error *err)
 {
     g_autofree virDomain **domains = NULL;
-    int count = virConnectListAllDomains(connection, &domains, VIR_CONNECT_LIST_DOMAINS_ACTIVE);
+    int count = virConnectListAllDomains(report->connection, &domains, 0);
 
     if (count < 0) {
         return virt_fail(err, "cannot list the domains");
     }
     for (int i = 0; i < count; i++) {
         g_autoptr(virDomain) domain = domains[i];
-        g_autoptr(xmlDoc) live = xml_of_domain(domain, 0, err);
+        g_autoptr(xmlDoc) live =
+            virDomainIsActive(domain) == 1 ? xml_of_domain(domain, 0, err) : NULL;
 
-        /* One that has stopped meanwhile is no news, and one in trouble must not hide the rest. */
-        if ((!live || (definition_has_halite(live) && !add_domain(list, domain, err))) &&
-            virDomainIsActive(domain) == 1) {
+        if (live && (!definition_has_halite(live) || add_domain(report->running, domain, err))) {
+            continue;
+        }
+        /* One in trouble must not hide the rest. */
+        if (virDomainIsActive(domain) != 1) {
+            add_if_stopped(report, domain, virDomainGetName(domain));
+        } else if (live) {
             say_note("%s", err->message);
         }
     }
-    json_object_array_sort(list, compare_names);
+    json_object_array_sort(report->running, compare_names);
+    json_object_array_sort(report->stopped, compare_names);
     return true;
+}
+
+static bool add_named(const struct report *report, const char *name, struct halite_error *err)
+{
+    g_autoptr(virDomain) domain = virt_lookup(report->connection, name, err);
+
+    if (domain && monitor_require_halite(domain, err) && add_domain(report->running, domain, err)) {
+        return true;
+    }
+    return (!domain || virDomainIsActive(domain) != 1) &&
+           add_if_stopped(report, domain, domain ? virDomainGetName(domain) : name);
+}
+
+static void print_report(const struct report *report, bool json)
+{
+    size_t stopped_count = json_object_array_length(report->stopped);
+
+    if (json) {
+        g_autoptr(json_object) result = json_pair("domains", json_object_get(report->running));
+
+        if (stopped_count) {
+            json_object_object_add(result, "stopped", json_object_get(report->stopped));
+        }
+        json_print(result);
+        return;
+    }
+    if (json_object_array_length(report->running) + stopped_count == 0) {
+        say("No domain is running with Halite.");
+    }
+    for (size_t i = 0; i < json_object_array_length(report->running); i++) {
+        print_domain(json_object_array_get_idx(report->running, i));
+    }
+    for (size_t i = 0; i < stopped_count; i++) {
+        json_object *entry = json_object_array_get_idx(report->stopped, i);
+
+        say("%s: shut off, because its restore failed", json_text(entry, "name"));
+        print_details(entry);
+    }
+}
+
+/* The first domain whose restore has failed or lost a block, or NULL. */
+static json_object *find_failure(const struct report *report)
+{
+    for (size_t i = 0; i < json_object_array_length(report->running); i++) {
+        json_object *entry = json_object_array_get_idx(report->running, i);
+        json_object *restore = json_object_object_get(entry, "restore");
+
+        if (json_is(restore, "status", "failed") || json_count(restore, "lost-blocks")) {
+            return entry;
+        }
+    }
+    return json_object_array_get_idx(report->stopped, 0);
 }
 
 static bool status(const struct domain_request *request, struct halite_error *err)
 {
     g_autoptr(virConnect) connection = virt_connect(request->uri, err);
-    json_object *list = json_object_new_array();
-    g_autoptr(json_object) report = json_pair("domains", list);
+    g_autoptr(json_object) running = json_object_new_array(), stopped = json_object_new_array();
+    struct report report = { connection, running, stopped };
 
-    if (!connection || (!request->operands[0] && !add_all(list, connection, err))) {
+    if (!connection || (!request->operands[0] && !add_all(&report, err))) {
         return false;
     }
     for (char **name = request->operands; *name; name++) {
-        g_autoptr(virDomain) domain = virt_lookup(connection, *name, err);
-
-        if (!domain || !monitor_require_halite(domain, err) || !add_domain(list, domain, err)) {
+        if (!add_named(&report, *name, err)) {
             return false;
         }
     }
-    if (request->json) {
-        json_print(report);
-        return true;
-    }
-    if (json_object_array_length(list) == 0) {
-        say("No domain is running with Halite.");
-    }
-    for (size_t i = 0; i < json_object_array_length(list); i++) {
-        print_domain(json_object_array_get_idx(list, i));
-    }
-    return true;
+    print_report(&report, request->json);
+    fflush(stdout);
+    json_object *failure = find_failure(&report);
+
+    return !failure || halite_fail(err, HALITE_CORRUPT, "the restore of '%s' has failed",
+                                   json_text(failure, "name"));
 }
 
 static int run(const struct command *command, int argc, char **argv)
@@ -162,7 +241,8 @@ const struct command status_command = {
     .summary = "show the progress of saves and restores",
     .help = "Usage: halite status [OPTIONS] [DOMAIN...]\n\n"
             "Shows the latest save and restore of these domains, or of all that run with Halite:\n"
-            "progress, faults, and how long faults waited.\n\n"
+            "progress, faults, and how long faults waited. Exits 1 if a restore has failed or\n"
+            "lost a block, and gives the cause for a domain that has stopped over its image.\n\n"
             "  --json                 print JSON, the stable form for scripts\n" HELP_CONNECT
             "\nExample:\n"
             "  watch halite status\n",

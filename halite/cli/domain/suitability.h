@@ -1,16 +1,12 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* What can be told of a domain before it is started in Halite's QEMU. */
+/* What a domain's XML says about how its saves will go. */
 #ifndef HALITE_DOMAIN_SUITABILITY_H
 #define HALITE_DOMAIN_SUITABILITY_H
 
 #include "halite/cli/domain/xml.h"
 
-/* The path of our QEMU: beside this program, or on the PATH. */
-char *find_emulator(struct halite_error *err);
-
-/* Fails unless `emulator` can run the domain. */
-bool check_runnable(virConnect *connection, xmlDoc *doc, const char *emulator,
-                    struct halite_error *err);
+/* Fails if the domain has something that keeps it from being saved, or restored afterwards. */
+bool check_savable(virConnect *connection, xmlDoc *doc, struct halite_error *err);
 
 /* Fails if the domain has something that keeps saves and restores from being lazy. */
 bool check_lazy(xmlDoc *doc, struct halite_error *err);

@@ -73,6 +73,21 @@ bool virt_require_local(virConnect *connection, struct halite_error *err)
                        "this command works on the host's files; run it on the domain's host");
 }
 
+bool virt_is_session(virConnect *connection)
+{
+    g_autofree char *uri = virConnectGetURI(connection);
+
+    return uri && strstr(uri, "/session");
+}
+
+unsigned long virt_version(virConnect *connection)
+{
+    unsigned long version = 0;
+
+    virConnectGetLibVersion(connection, &version);
+    return version;
+}
+
 virDomain *virt_lookup(virConnect *connection, const char *name, struct halite_error *err)
 {
     virDomain *domain = NULL;

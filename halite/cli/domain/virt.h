@@ -12,6 +12,9 @@
 #include <glib.h>
 #include <libvirt/libvirt.h>
 
+#include "halite/cli/json.h"
+
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(json_object, json_object_put)
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(virConnect, virConnectClose)
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(virDomain, virDomainFree)
 
@@ -25,6 +28,13 @@ virConnect *virt_connect(const char *uri, struct halite_error *err);
 /* Whether libvirt sees the same files as we do. */
 bool virt_is_local(virConnect *connection);
 bool virt_require_local(virConnect *connection, struct halite_error *err);
+
+/* Whether it is one user's libvirt, qemu:///session. */
+bool virt_is_session(virConnect *connection);
+
+/* libvirt's version, in its own way of numbering. */
+#define VERSION(major, minor) ((major)*1000000UL + (minor)*1000UL)
+unsigned long virt_version(virConnect *connection);
 
 /* Finds a domain by id, UUID or name, as virsh does. */
 virDomain *virt_lookup(virConnect *connection, const char *name, struct halite_error *err);

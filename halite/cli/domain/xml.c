@@ -88,6 +88,20 @@ char *xml_text(void *from, const char *xpath)
     return node ? take_string(xmlNodeGetContent(node)) : NULL;
 }
 
+char *xml_signature(void *from, const char *xpath)
+{
+    g_autoptr(GPtrArray) nodes = xml_find_all(from, xpath);
+    GString *text = g_string_new(NULL);
+
+    for (guint i = 0; i < nodes->len; i++) {
+        xmlNode *node = nodes->pdata[i];
+        g_autofree char *value = take_string(xmlNodeGetContent(node));
+
+        g_string_append_printf(text, "%s=%s\n", (const char *)node->name, value);
+    }
+    return g_string_free(text, false);
+}
+
 xmlNode *xml_add(xmlNode *parent, const char *name, ...)
 {
     xmlNode *node = xmlNewChild(parent, NULL, BAD_CAST name, NULL);

@@ -27,6 +27,9 @@ GPtrArray *xml_find_all(void *from, const char *xpath);
 xmlNode *xml_find(void *from, const char *xpath);
 char *xml_text(void *from, const char *xpath);
 
+/* Every match, with its name, as one text: equal for two nodes if all those parts are. */
+char *xml_signature(void *from, const char *xpath);
+
 /* Appends an element with attributes given as names and values, ending with NULL. */
 xmlNode *xml_add(xmlNode *parent, const char *name, ...) G_GNUC_NULL_TERMINATED;
 /* Puts an element in a namespace, which it declares. */

@@ -2,7 +2,7 @@
 #include "halite/cli/image/convert-xml.h"
 
 #include "halite/cli/domain/definition.h"
-#include "halite/cli/domain/suitability.h"
+#include "halite/cli/domain/emulator.h"
 
 bool saved_xml_update(struct halite_libvirt_header *header, bool for_halite,
                       struct halite_error *err)
@@ -18,7 +18,7 @@ bool saved_xml_update(struct halite_libvirt_header *header, bool for_halite,
     }
     if (!for_halite) {
         definition_remove_halite(doc);
-    } else if ((emulator = find_emulator(err))) {
+    } else if ((emulator = emulator_find(err))) {
         definition_add_halite(doc, emulator);
     } else {
         return halite_fail(err, HALITE_INVALID, "cannot find " HALITE_QEMU "; install it first");

@@ -6,9 +6,12 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "halite/base/util.h"
 #include "halite/cli/image/progress-bar.h"
+#include "halite/format/unpack.h"
 #include "halite/guest/trace-file.h"
+
+DEFINE_AUTO(halite_block)
+DEFINE_AUTO(halite_unpacker)
 
 bool is_standard_stream(const char *path)
 {
@@ -71,6 +74,44 @@ void image_file_free(struct image_file *image)
         halite_saved_file_free(image->file);
         free(image);
     }
+}
+
+static bool copy_page(const struct image_file *image, struct halite_unpacker *unpacker,
+                      uint32_t page, int fd, struct halite_error *err)
+{
+    static const uint8_t zeros[HALITE_PAGE_BYTES];
+    uint32_t number, slot;
+
+    if (!halite_reader_find(image->reader, page, &number, err)) {
+        return false;
+    }
+    if (number == HALITE_NO_BLOCK) {
+        return halite_write_all(fd, zeros, sizeof(zeros), err);
+    }
+    AUTO_FREE uint8_t *record = halite_reader_read_record(image->reader, number, err);
+    AUTO(halite_block) *block =
+        record ? halite_reader_decode(image->reader, number, record, err) : NULL;
+    const struct halite_unit *unit = block ? halite_block_find(block, page, &slot) : NULL;
+
+    if (!unit) {
+        return block && halite_fail(err, HALITE_CORRUPT, "block %u lacks page %u", number, page);
+    }
+    const uint8_t *bytes = halite_unpacker_expand(unpacker, block, unit, err);
+
+    return bytes && halite_write_all(fd, bytes + (slot - unit->first_slot) * HALITE_PAGE_BYTES,
+                                     HALITE_PAGE_BYTES, err);
+}
+
+bool image_file_copy_ram(const struct image_file *image, const struct halite_ram_block *ram, int fd,
+                         struct halite_error *err)
+{
+    AUTO(halite_unpacker) *unpacker = halite_unpacker_new(err);
+    bool is_copied = unpacker;
+
+    for (uint32_t i = 0; is_copied && i < ram->page_count; i++) {
+        is_copied = copy_page(image, unpacker, ram->first_page + i, fd, err);
+    }
+    return is_copied;
 }
 
 bool trace_load(const char *path, const struct halite_machine *machine, struct halite_trace *trace,

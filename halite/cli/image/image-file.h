@@ -3,6 +3,7 @@
 #ifndef HALITE_IMAGE_FILE_H
 #define HALITE_IMAGE_FILE_H
 
+#include "halite/base/util.h"
 #include "halite/convert/saved-file.h"
 #include "halite/read/reader.h"
 
@@ -23,6 +24,11 @@ struct image_file {
 /* Errors name the file. */
 struct image_file *image_file_open(const char *path, struct halite_error *err);
 void image_file_free(struct image_file *image);
+DEFINE_AUTO(image_file)
+
+/* Writes one of the image's RAM blocks to `fd`. It goes page by page, which suits small ones. */
+bool image_file_copy_ram(const struct image_file *image, const struct halite_ram_block *ram, int fd,
+                         struct halite_error *err);
 
 /* Appends a trace file's touches. Errors name the file. */
 bool trace_load(const char *path, const struct halite_machine *machine, struct halite_trace *trace,

@@ -9,7 +9,6 @@
 #include "halite/cli/image/sizes.h"
 #include "halite/cli/image/survey.h"
 
-DEFINE_AUTO(image_file)
 DEFINE_AUTO(survey)
 DEFINE_AUTO(halite_output)
 

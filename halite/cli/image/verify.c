@@ -10,8 +10,6 @@
 #include "halite/cli/image/progress-bar.h"
 #include "halite/cli/image/sizes.h"
 
-DEFINE_AUTO(image_file)
-
 enum {
     LISTED_DAMAGE = 20
 };

@@ -2,48 +2,16 @@
 """halite checkpoint and halite restore."""
 
 import hashlib
-import json
 import os
 import signal
+from pathlib import Path
 
 import pytest
+from virsh_steps import checkpoint, examine, footprint, read_disk, write_disk
 
 from workloads import host
 from workloads.domains import disk_xml, with_properties
 from workloads.libvirtd import child_of
-
-
-def checkpoint(domain, path, *options):
-    return json.loads(domain.halite("checkpoint", path, "--json", "--trace-ms=0", *options))
-
-
-def write_disk(domain, byte):
-    """Write as the guest would; the bare-metal one has no disk driver."""
-    device = "/machine/peripheral/virtio-disk0/virtio-backend"
-    for command in (f"write -P {byte} 0 64k", "flush"):
-        domain.virsh("qemu-monitor-command", "--hmp", f'qemu-io -d {device} "{command}"')
-
-
-def read_disk(domain):
-    dump = host.run("qemu-io", "-r", "-U", "-c", "read -v 0 1", domain.disk())
-    return int(dump.split()[1], 16)
-
-
-def footprint(domain):
-    """All that a failed command must leave alone."""
-    files = sorted(path.name for path in domain.directory.iterdir())
-    return domain.state(), domain.disk(), domain.definition(), files
-
-
-@pytest.fixture
-def with_disk(new_domain, best_accel):
-    def make(form="qcow2", extra="", name=None, file="disk.img", **options):
-        domain = new_domain(name=name)
-        disk = disk_xml(domain.new_disk(file, form), form=form, extra=extra)
-        devices = disk + options.pop("devices", lambda _: "")(domain)
-        return domain.define(best_accel, devices=devices, **options).enable().start()
-
-    return make
 
 
 def test_restore_returns_to_the_instant_any_number_of_times(virt, with_disk, refused):
@@ -172,11 +140,45 @@ def test_shared_memory_is_checkpointed_with_the_guest_paused(virt, with_disk):
     domain.guest.check()
 
 
-def test_shared_disk_is_refused(with_disk, refused):
-    domain = with_disk("raw", "<shareable/>")
+@pytest.mark.parametrize(
+    ("old", "new", "remedy"),
+    [
+        ("</disk>", "<shareable/></disk>", "<readonly/>"),
+        ("<disk ", "<disk snapshot='no' ", "snapshot="),
+    ],
+    ids=["shareable", "no-snapshot"],
+)
+def test_doctor_and_enable_foretell_a_disk_that_is_refused(
+    virt, new_domain, refused, old, new, remedy
+):
+    domain = new_domain()
+    domain.define(
+        "tcg", devices=disk_xml(domain.new_disk("disk", "raw"), form="raw").replace(old, new)
+    )
+    assert "checkpoints will fail" in virt.run("halite", "enable", domain.name).stderr
+    reports = [examine(domain), examine(domain.start())]
+    for report in reports:
+        assert remedy in report["problems"] and report["lazy-restore"]
+        assert not report["can-checkpoint"] and not report["lazy-save"]
     before = footprint(domain)
-    refused("checkpoint", domain.name, domain.directory / "checkpoint", says="<readonly/>")
+    refused("checkpoint", domain.name, domain.directory / "checkpoint", says=remedy)
     assert footprint(domain) == before
+
+
+def test_checkpoints_at_the_same_time_are_exact_or_refused(virt, with_disk):
+    domain = with_disk()
+    write_disk(domain, 1)
+    paths = [domain.directory / name for name in "abc"]
+    commands = [virt.spawn("halite", "checkpoint", "--trace-ms=0", domain.name, p) for p in paths]
+    for command, path in zip(commands, paths, strict=True):
+        print(command.communicate()[0])
+        assert path.exists() == (command.returncode == 0)
+    assert (domain.state(), read_disk(domain)) == ("running", 1)
+    write_disk(domain, 2)
+    for path in filter(Path.exists, paths):
+        virt.halite("restore", "--force", path)
+        assert read_disk(domain) == 1
+    domain.guest.check()
 
 
 def test_failures_leave_the_domain_as_it_was(virt, with_disk, refused):
@@ -192,7 +194,7 @@ def test_failures_leave_the_domain_as_it_was(virt, with_disk, refused):
         ([domain.directory / "absent/file"], "make that directory"),
         ([domain.directory], "not a regular file"),
         ([path, "--overlay-dir", domain.directory / "absent"], "--overlay-dir"),
-        # QEMU cannot open these overlays, which comes to light only in the pause.
+        # QEMU cannot open these overlays, which comes to light only in the snapshot.
         ([path, "--overlay-dir", closed], "cannot snapshot the disks"),
         # This one fails after the disks have been frozen.
         ([small / "file", "--trace-ms=0"], "No space left"),
@@ -228,7 +230,7 @@ def test_restore_keeps_the_running_guest_if_the_checkpoint_is_unusable(virt, wit
     path, cut, frozen = domain.directory / "checkpoint", domain.directory / "cut", domain.disk()
     checkpoint(domain, path)
     cut.write_bytes(path.read_bytes()[:-100])
-    before, identity = footprint(domain), domain.virsh("domid")
+    before = footprint(domain)
     refused("restore", "--force", cut, says=str(cut))
     refused("restore", "--force", frozen, says="not a libvirt save file")
     frozen.touch()
@@ -236,7 +238,7 @@ def test_restore_keeps_the_running_guest_if_the_checkpoint_is_unusable(virt, wit
     frozen.rename(domain.directory / "away")
     refused("restore", "--force", "--trust-disks", path, says="put it back")
     (domain.directory / "away").rename(frozen)
-    assert (footprint(domain), domain.virsh("domid")) == (before, identity)
+    assert footprint(domain) == before
     virt.halite("restore", "--force", "--trust-disks", path)
     domain.guest.check()
 

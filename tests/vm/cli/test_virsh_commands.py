@@ -1,14 +1,18 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
 """halite enable, disable, status and doctor, and what the domain commands say to bad requests."""
 
+import contextlib
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
+from virsh_steps import damage, examine
 
 from workloads import host
 from workloads.domains import Domain, disk_xml
+from workloads.synthetic import Workload
 
 COMMANDS = {
     "enable": ["x"],
@@ -42,12 +46,6 @@ def test_disable_puts_back_exactly_what_was_there(virt, new_domain, extra):
 
 
 def test_unsuitable_domains_are_left_alone(virt, new_domain, refused, stock_qemu):
-    domain = new_domain()
-    domain.define("tcg", devices=disk_xml(domain.new_disk("disk.vmdk", "vmdk"), form="vmdk"))
-    before = domain.definition()
-    refused("enable", domain.name, says="qemu-img convert")
-    assert domain.definition() == before
-
     domain = new_domain().define("tcg")
     hidden = domain.directory / "hidden"
     hidden.mkdir(0o700)
@@ -57,6 +55,142 @@ def test_unsuitable_domains_are_left_alone(virt, new_domain, refused, stock_qemu
     refused("enable", domain.name, "--emulator", "absent", says="check --emulator")
     refused("enable", domain.name, "--emulator", ours, says="QEMU's user")
     assert domain.definition() == before
+
+
+@pytest.fixture
+def without_module(virt):
+    """without_module(name) takes one of QEMU's modules away, as if its package were missing."""
+    with contextlib.ExitStack() as stack:
+
+        def remove(name):
+            (path,) = (virt.directory / "lib").rglob(f"{name}.so")
+            stack.callback(path.rename(path.with_suffix(".away")).rename, path)
+
+        yield remove
+
+
+def overlay_on(domain, backing, form):
+    path = domain.directory / "overlay.qcow2"
+    host.run("qemu-img", "create", "-u", "-f", "qcow2", "-b", backing, "-F", form, path, "16M")
+    return disk_xml(path)
+
+
+@pytest.mark.parametrize(
+    ("module", "devices", "words"),
+    [
+        # Nothing opens these addresses: the domains never start.
+        (
+            "block-curl",
+            lambda domain: overlay_on(domain, "http://127.0.0.1/base", "raw"),
+            "http, which a backing image of disk vda needs; install halite-block-extra",
+        ),
+        (
+            "block-iscsi",
+            lambda _: "<disk type='network'><source protocol='iscsi' name='iqn.2000-01.test:a/1'>"
+            "<host name='127.0.0.1'/></source><target dev='vda' bus='virtio'/></disk>",
+            "iscsi, which disk vda needs",
+        ),
+        ("audio-pa", lambda _: "<audio id='1' type='pulseaudio'/>", "install halite-gui"),
+        ("hw-display-qxl", lambda _: "<video><model type='qxl'/></video>", "qxl"),
+    ],
+    ids=["backing", "disk", "audio", "device"],
+)
+def test_enable_and_doctor_ask_qemu_what_it_has(
+    new_domain, refused, without_module, module, devices, words
+):
+    domain = new_domain()
+    before = domain.define("tcg", devices=devices(domain)).definition()
+    assert words not in examine(domain.enable())["problems"]
+    without_module(module)
+    assert words in examine(domain)["problems"]
+    domain.halite("disable")
+    refused("enable", domain.name, says=words)
+    assert domain.definition() == before
+
+
+def test_disk_backed_by_a_vmdk_runs_and_is_known_not_to_save(virt, new_domain, refused):
+    domain = new_domain()
+    base = domain.new_disk("a,b.vmdk", "vmdk")
+    domain.define("tcg", devices=overlay_on(domain, base, "vmdk"))
+    check_saves_fail(domain, refused, f"{base} open; use 'qemu-img convert")
+
+
+def test_domain_with_virtiofs_is_known_not_to_save(new_domain, refused):
+    if (
+        not (old_virtiofsd := Path("/usr/lib/qemu/virtiofsd")).exists()
+        or old_virtiofsd.is_symlink()
+    ):
+        pytest.skip("needs the virtiofsd of QEMU 7.2, which cannot migrate")
+    domain = new_domain()
+    domain.define(
+        "tcg",
+        extra="<memoryBacking><source type='memfd'/><access mode='shared'/></memoryBacking>",
+        devices=f"<filesystem><driver type='virtiofs'/><binary path='{old_virtiofsd}'/>"
+        f"<source dir='{domain.directory}'/><target dir='files'/></filesystem>",
+    )
+    check_saves_fail(domain, refused, "cannot save a virtiofs")
+
+
+def check_saves_fail(domain, refused, words):
+    virt, path = domain.libvirtd, domain.directory / "saved"
+    assert words in virt.run("halite", "enable", domain.name).stderr
+    for report in (examine(domain), examine(domain.start())):
+        assert words in report["problems"] and not report["can-checkpoint"]
+    assert virt.run("virsh", "save", domain.name, path, check=False).returncode
+    for command in ("save", "checkpoint"):
+        refused(command, domain.name, path, says=words)
+    assert domain.state() == "running" and not path.exists()
+
+
+def test_domain_with_9p_is_enabled_and_saved(virt, new_domain):
+    domain = new_domain()
+    share = f"<filesystem><source dir='{domain.directory}'/><target dir='files'/></filesystem>"
+    assert "migrates to needs Halite" in domain.define("tcg", devices=share).halite("enable")
+    domain.start().virsh("managedsave")
+    domain.start().guest.check()
+
+
+def test_doctor_looks_at_a_pending_managed_save(virt, save_format, new_domain):
+    if save_format == "sparse":
+        pytest.skip("needs a distribution's QEMU that has mapped-ram")
+    domain = new_domain().define("tcg").start()
+    domain.virsh("managedsave")
+    report = examine(domain.enable())
+    assert "made without Halite" in report["problems"] and not report["lazy-restore"]
+    domain.virsh("managedsave-remove")
+    domain.start().virsh("managedsave")
+    assert not examine(domain)["problems"]
+
+    path = virt.inside(f"/var/lib/libvirt/qemu/save/{domain.name}.save")
+    path.write_bytes(path.read_bytes()[:-100])
+    assert "managedsave-remove" in examine(domain)["problems"]
+    assert virt.run("virsh", "start", domain.name, check=False).returncode
+    assert "Cannot restore" in virt.run("halite", "status", domain.name, check=False).stdout
+
+
+def test_status_tells_of_a_lost_block_and_of_the_crash_that_follows(virt, new_domain, best_accel):
+    def status(*arguments):
+        done = virt.run("halite", "status", *arguments, check=False)
+        assert done.returncode == 1
+        return done.stdout
+
+    domain = new_domain().define(best_accel, Workload(fill_mib=32, idle=True)).enable().start()
+    domain.virsh("managedsave", "--paused")
+    damage(virt.inside(f"/var/lib/libvirt/qemu/save/{domain.name}.save"))
+    domain.virsh("start")
+    host.wait_for(lambda: domain.status()["restore"]["lost-blocks"], "the damage to be found")
+    assert "lost" in status() and "lost" in status(domain.name)
+
+    domain.virsh("resume")
+    with pytest.raises((OSError, EOFError)):
+        domain.guest.check()
+    host.wait_for(lambda: domain.state() == "shut off", "QEMU to exit")
+    assert "checksum" in status() and "checksum" in status(domain.name)
+    (stopped,) = json.loads(status("--json"))["stopped"]
+    assert stopped["name"] == domain.name and "checksum" in stopped["cause"]
+
+    domain.start().virsh("destroy")
+    assert json.loads(virt.halite("status", "--json")) == {"domains": []}
 
 
 def test_machine_type_that_only_the_distribution_has(virt, new_domain, refused, stock_qemu):
@@ -140,22 +274,23 @@ def test_names_cannot_drive_the_terminal(refused):
 
 
 def test_doctor_with_and_without_the_daemon(virt, domain):
-    def examine(*name):
+    def ask(*name):
         done = virt.run("halite", "doctor", "--json", *name, check=False)
         report = json.loads(done.stdout)
         assert done.returncode == (0 if report["lazy-save"] and report["lazy-restore"] else 1)
         return report["lazy-restore"], {check["check"]: check for check in report["checks"]}
 
     for name in ([], [domain.name]):
-        lazy, checks = examine(*name)
+        lazy, checks = ask(*name)
         assert lazy and {check["result"] for check in checks.values()} == {"ok"}
+    assert "virsh domtime" in checks["clock"]["detail"]
 
     path = domain.directory / "saved"
     virt.stop("halited")
     try:
         domain.halite("save", path, "--trace-ms=100")
         virt.virsh("restore", path)
-        lazy, checks = examine(domain.name)
+        lazy, checks = ask(domain.name)
         assert "halited.socket" in checks["daemon"]["detail"]
         restore = domain.status()["restore"]
         assert restore["engine"] == "qemu" and restore["reason"]

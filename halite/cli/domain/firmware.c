@@ -1,0 +1,229 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/cli/domain/firmware.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <glib/gstdio.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include "halite/base/output.h"
+#include "halite/cli/domain/places.h"
+#include "halite/cli/domain/program.h"
+
+#define VARIABLES_RAM_BLOCK "system.flash1"
+
+DEFINE_AUTO(halite_output)
+
+struct entry {
+    char *path;
+    struct stat status;
+    char *bytes; /* NULL for a directory. */
+    gsize length;
+};
+
+struct firmware_copy {
+    GPtrArray *roots;   /* Paths, which need not exist. */
+    GPtrArray *entries; /* What is at and under them, directories first. */
+};
+
+static char *variables_path(xmlDoc *doc)
+{
+    return xml_text(doc, "/domain/os/nvram[not(source)][text()] | /domain/os/nvram/source/@file"
+                         " | /domain/os/nvram/source/@dev");
+}
+
+static char *tpm_path(virConnect *connection, const struct save_file *file)
+{
+    xmlNode *backend = xml_find(file->doc, "/domain/devices/tpm/backend[@type = 'emulator']");
+
+    return backend ? xml_text(backend, "source/@path") ?: place_of_tpm_state(connection, file->uuid)
+                   : NULL;
+}
+
+static void entry_free(void *opaque)
+{
+    struct entry *entry = opaque;
+
+    g_free(entry->path);
+    g_free(entry->bytes);
+    g_free(entry);
+}
+
+/* Adds the paths at and under `root`, each directory before what it holds. */
+static bool list_tree(GPtrArray *paths, const char *root, struct halite_error *err)
+{
+    guint next = paths->len;
+
+    if (access(root, F_OK) < 0) {
+        return errno == ENOENT || halite_fail_errno(err, errno, "cannot read %s", root);
+    }
+    for (g_ptr_array_add(paths, g_strdup(root)); next < paths->len; next++) {
+        const char *path = paths->pdata[next];
+
+        if (!g_file_test(path, G_FILE_TEST_IS_DIR)) {
+            continue;
+        }
+        g_autoptr(GDir) directory = g_dir_open(path, 0, NULL);
+
+        if (!directory) {
+            return halite_fail_errno(err, errno, "cannot read %s", path);
+        }
+        for (const char *name; (name = g_dir_read_name(directory));) {
+            g_autofree char *child = g_build_filename(path, name, NULL);
+
+            /* QEMU's user can write here, and must not steer us to other files. */
+            if (!g_file_test(child, G_FILE_TEST_IS_SYMLINK)) {
+                g_ptr_array_add(paths, g_steal_pointer(&child));
+            }
+        }
+    }
+    return true;
+}
+
+static GPtrArray *list_files(const struct firmware_copy *copy, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) paths = g_ptr_array_new_with_free_func(g_free);
+
+    for (guint i = 0; i < copy->roots->len; i++) {
+        if (!list_tree(paths, copy->roots->pdata[i], err)) {
+            return NULL;
+        }
+    }
+    return g_steal_pointer(&paths);
+}
+
+static bool add_entry(struct firmware_copy *copy, const char *path, struct halite_error *err)
+{
+    struct entry *entry = g_new0(struct entry, 1);
+
+    entry->path = g_strdup(path);
+    g_ptr_array_add(copy->entries, entry);
+    return (stat(path, &entry->status) == 0 &&
+            (S_ISDIR(entry->status.st_mode) ||
+             g_file_get_contents(path, &entry->bytes, &entry->length, NULL))) ||
+           halite_fail_errno(err, errno, "cannot read %s", path);
+}
+
+struct firmware_copy *firmware_copy_take(virConnect *connection, const struct save_file *file,
+                                         struct halite_error *err)
+{
+    AUTO(firmware_copy) *copy = g_new(struct firmware_copy, 1);
+    char *roots[] = { variables_path(file->doc), tpm_path(connection, file) };
+
+    copy->roots = g_ptr_array_new_with_free_func(g_free);
+    copy->entries = g_ptr_array_new_with_free_func(entry_free);
+    for (size_t i = 0; i < G_N_ELEMENTS(roots); i++) {
+        if (roots[i]) {
+            g_ptr_array_add(copy->roots, roots[i]);
+        }
+    }
+    g_autoptr(GPtrArray) paths = list_files(copy, err);
+    bool is_read = paths;
+
+    for (guint i = 0; is_read && i < paths->len; i++) {
+        is_read = add_entry(copy, paths->pdata[i], err);
+    }
+    if (!is_read && err->os_errno == EACCES) {
+        g_strlcat(err->message, "; use sudo", sizeof(err->message));
+    }
+    return is_read ? TAKE(copy) : NULL;
+}
+
+static bool is_unchanged(const struct entry *entry)
+{
+    g_autofree char *bytes = NULL;
+    gsize length;
+
+    if (!entry->bytes) {
+        return g_file_test(entry->path, G_FILE_TEST_IS_DIR);
+    }
+    return g_file_get_contents(entry->path, &bytes, &length, NULL) && length == entry->length &&
+           memcmp(bytes, entry->bytes, length) == 0;
+}
+
+static bool set_owner(int fd, const struct entry *entry, struct halite_error *err)
+{
+    return (fchown(fd, entry->status.st_uid, entry->status.st_gid) == 0 &&
+            fchmod(fd, entry->status.st_mode & ALLPERMS) == 0) ||
+           halite_fail_errno(err, errno, "cannot set the owner of %s", entry->path);
+}
+
+static bool put_back_entry(const struct entry *entry, struct halite_error *err)
+{
+    if (is_unchanged(entry)) {
+        return true;
+    }
+    if (!entry->bytes) {
+        AUTO_CLOSE int fd = mkdir(entry->path, 0700) < 0
+                                ? -1
+                                : open(entry->path, O_RDONLY | O_NOFOLLOW | O_CLOEXEC);
+
+        return fd < 0 ? halite_fail_errno(err, errno, "cannot make %s", entry->path)
+                      : set_owner(fd, entry, err);
+    }
+    AUTO(halite_output) *output = halite_output_open(entry->path, err);
+
+    return output && halite_write_all(halite_output_fd(output), entry->bytes, entry->length, err) &&
+           set_owner(halite_output_fd(output), entry, err) && halite_output_commit(output, err);
+}
+
+static gboolean has_path(const void *entry, const void *path)
+{
+    return g_str_equal(((const struct entry *)entry)->path, path);
+}
+
+bool firmware_copy_put_back(const struct firmware_copy *copy, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) paths = list_files(copy, err);
+    bool is_back = paths;
+
+    for (guint i = paths ? paths->len : 0; i > 0; i--) {
+        const char *path = paths->pdata[i - 1];
+
+        if (!g_ptr_array_find_with_equal_func(copy->entries, path, has_path, NULL) &&
+            g_remove(path) < 0) {
+            is_back = halite_fail_errno(err, errno, "cannot remove %s", path);
+        }
+    }
+    /* One that cannot be put back is no reason to lose the others. */
+    for (guint i = 0; i < copy->entries->len; i++) {
+        is_back = put_back_entry(copy->entries->pdata[i], err) && is_back;
+    }
+    return is_back;
+}
+
+void firmware_copy_free(struct firmware_copy *copy)
+{
+    if (copy) {
+        g_ptr_array_unref(copy->roots);
+        g_ptr_array_unref(copy->entries);
+        g_free(copy);
+    }
+}
+
+bool firmware_write_variables(const struct save_file *file, const struct image_file *image,
+                              struct halite_error *err)
+{
+    g_autofree char *path = variables_path(file->doc);
+    g_autofree char *format = xml_text(file->doc, "/domain/os/nvram/@format");
+    const struct halite_ram_block *flash =
+        halite_machine_block_named(halite_reader_machine(image->reader), VARIABLES_RAM_BLOCK);
+
+    if (!path || !flash) {
+        return true;
+    }
+    AUTO_CLOSE int contents = memfd_create("variables", MFD_CLOEXEC);
+    /* So that a new file is private. */
+    AUTO_CLOSE int fd = contents < 0 ? -1 : open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
+    g_autofree char *source = g_strdup_printf("/proc/%d/fd/%d", getpid(), contents);
+    const char *argv[] = { "qemu-img",      "convert", "-f", "raw", "-O",
+                           format ?: "raw", source,    path, NULL };
+
+    if (fd < 0) {
+        return halite_fail_errno(err, errno, "cannot write the UEFI variables to %s", path);
+    }
+    return (image_file_copy_ram(image, flash, contents, err) && program_run(argv, NULL, err) &&
+            halite_sync(fd, err)) ||
+           halite_fail_prefix(err, "cannot write the UEFI variables to %s", path);
+}

@@ -1,0 +1,28 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * A machine's UEFI variables and TPM state. Both are in its image, and loading that overwrites
+ * their files, which have no overlays to protect them.
+ */
+#ifndef HALITE_DOMAIN_FIRMWARE_H
+#define HALITE_DOMAIN_FIRMWARE_H
+
+#include "halite/cli/domain/save-file.h"
+#include "halite/cli/image/image-file.h"
+
+/* A copy, in memory, of the files that restoring `file` overwrites. */
+struct firmware_copy;
+struct firmware_copy *firmware_copy_take(virConnect *connection, const struct save_file *file,
+                                         struct halite_error *err);
+/* Makes the files what they were. The domain must be shut off. */
+bool firmware_copy_put_back(const struct firmware_copy *copy, struct halite_error *err);
+void firmware_copy_free(struct firmware_copy *copy);
+DEFINE_AUTO(firmware_copy)
+
+/*
+ * Writes the image's UEFI variables, if it has any, to their file. QEMU does that only once the
+ * guest runs. The domain must be shut off.
+ */
+bool firmware_write_variables(const struct save_file *file, const struct image_file *image,
+                              struct halite_error *err);
+
+#endif

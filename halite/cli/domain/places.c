@@ -1,0 +1,29 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/cli/domain/places.h"
+
+char *place_of_qemu_conf(virConnect *connection)
+{
+    return g_strdup_printf("%s/libvirt/qemu.conf",
+                           virt_is_session(connection) ? g_get_user_config_dir() : "/etc");
+}
+
+char *place_of_log(virConnect *connection, const char *name)
+{
+    return virt_is_session(connection)
+               ? g_strdup_printf("%s/libvirt/qemu/log/%s.log", g_get_user_cache_dir(), name)
+               : g_strdup_printf("/var/log/libvirt/qemu/%s.log", name);
+}
+
+char *place_of_managed_save(virConnect *connection, const char *name)
+{
+    return g_strdup_printf("%s/libvirt/qemu/save/%s.save",
+                           virt_is_session(connection) ? g_get_user_config_dir() : "/var/lib",
+                           name);
+}
+
+char *place_of_tpm_state(virConnect *connection, const char *uuid)
+{
+    return virt_is_session(connection)
+               ? g_strdup_printf("%s/libvirt/qemu/swtpm/%s", g_get_user_config_dir(), uuid)
+               : g_strdup_printf("/var/lib/libvirt/swtpm/%s", uuid);
+}

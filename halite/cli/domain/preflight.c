@@ -1,0 +1,220 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/cli/domain/preflight.h"
+
+#include <errno.h>
+#include <net/if.h>
+#include <string.h>
+
+#include "halite/cli/domain/chain.h"
+#include "halite/cli/domain/emulator.h"
+#include "halite/cli/domain/qemu-user.h"
+
+#define EDIT "correct the file with 'virsh save-image-edit'"
+/* At a restore, libvirt drops what is missing if it has one of these policies. */
+#define REQUIRED "[not(source/@startupPolicy = 'optional' or source/@startupPolicy = 'requisite')]"
+#define CHARACTER_DEVICES                                                                          \
+    "/domain/devices/*[self::serial or self::parallel or self::console or self::channel]"
+
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(virNetwork, virNetworkFree)
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(virNWFilter, virNWFilterFree)
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(virSecret, virSecretFree)
+
+struct host {
+    virConnect *connection;
+    struct qemu_user user;
+};
+
+/* A path that we may not look at is left to libvirt, which may. */
+static bool check_exists(G_GNUC_UNUSED const struct host *host, const char *path,
+                         struct halite_error *err)
+{
+    return path[0] != '/' || access(path, F_OK) == 0 || errno == EACCES ||
+           halite_fail(err, HALITE_IO, "%s: %s; put it back, or " EDIT, path, g_strerror(errno));
+}
+
+static bool check_directory_of(const struct host *host, const char *path, struct halite_error *err)
+{
+    g_autofree char *directory = g_path_get_dirname(path);
+
+    return check_exists(host, directory, err);
+}
+
+/* libvirt gives QEMU the file, but not the directories above it. */
+static bool check_file(const struct host *host, const char *path, struct halite_error *err)
+{
+    g_autofree char *directory = g_path_get_dirname(path);
+
+    if (!check_exists(host, path, err)) {
+        return false;
+    }
+    if (path[0] == '/' && !qemu_user_check_reach(host->user, directory, err)) {
+        g_strlcat(err->message, "; open it with 'chmod o+x'", sizeof(err->message));
+        return false;
+    }
+    return true;
+}
+
+static bool check_network(const struct host *host, const char *name, struct halite_error *err)
+{
+    g_autoptr(virNetwork) network = virNetworkLookupByName(host->connection, name);
+
+    if (!network) {
+        return halite_fail(err, HALITE_INVALID, "there is no '%s'; define it, or " EDIT, name);
+    }
+    return virNetworkIsActive(network) == 1 ||
+           halite_fail(err, HALITE_INVALID, "'%s' is not active; use 'virsh net-start'", name);
+}
+
+static bool check_link(G_GNUC_UNUSED const struct host *host, const char *name,
+                       struct halite_error *err)
+{
+    return if_nametoindex(name) ||
+           halite_fail(err, HALITE_INVALID, "the host has no '%s'; make it, or " EDIT, name);
+}
+
+static bool check_filter(const struct host *host, const char *name, struct halite_error *err)
+{
+    g_autoptr(virNWFilter) filter = virNWFilterLookupByName(host->connection, name);
+
+    return filter ||
+           halite_fail(err, HALITE_INVALID, "there is no '%s'; define it, or " EDIT, name);
+}
+
+static bool check_secret(const struct host *host, const char *uuid, struct halite_error *err)
+{
+    g_autoptr(virSecret) secret = virSecretLookupByUUIDString(host->connection, uuid);
+
+    return secret || halite_fail(err, HALITE_INVALID, "there is no %s; define it, or " EDIT, uuid);
+}
+
+static const struct need {
+    const char *what;
+    const char *xpath;
+    bool (*check)(const struct host *host, const char *value, struct halite_error *err);
+} needs[] = {
+    { "its emulator", "/domain/devices/emulator", check_exists },
+    { "a file to boot from",
+      "/domain/os/*[self::kernel or self::initrd or self::dtb or self::shim or "
+      "self::loader][text()]"
+      " | /domain/os/acpi/table | /domain/sysinfo/entry/@file",
+      check_file },
+    { "a shared directory", "/domain/devices/filesystem[@type = 'mount']/source/@dir",
+      check_exists },
+    { "a program", "/domain/devices/filesystem/binary/@path", check_exists },
+    { "a device of the host",
+      CHARACTER_DEVICES "[@type = 'dev']/source/@path"
+                        " | /domain/devices/rng/backend[@model = 'random'][text()]"
+                        " | /domain/devices/input/source/@evdev | /domain/devices/input/source/@dev"
+                        " | /domain/devices/tpm/backend/device/@path",
+      check_exists },
+    { "a socket",
+      CHARACTER_DEVICES "[@type = 'unix']/source[@mode = 'connect'][not(reconnect)]/@path",
+      check_exists },
+    /* libvirt makes the directories of the sockets that it names itself. */
+    { "a directory",
+      CHARACTER_DEVICES
+      "[@type = 'file']/source/@path | " CHARACTER_DEVICES "/log/@file | " CHARACTER_DEVICES
+      "[@type = 'unix'][not(target/@type = 'virtio')]/source[@mode = 'bind']/@path",
+      check_directory_of },
+    { "a network", "/domain/devices/interface[@type = 'network']/source/@network", check_network },
+    { "a network interface",
+      "/domain/devices/interface[@type = 'bridge']/source/@bridge"
+      " | /domain/devices/interface[@type = 'direct']/source/@dev",
+      check_link },
+    { "a network filter", "/domain/devices/interface/filterref/@filter", check_filter },
+    { "a secret", "/domain/devices//secret/@uuid | /domain/devices/tpm//encryption/@secret",
+      check_secret },
+};
+
+static bool check_need(const struct host *host, xmlDoc *doc, const struct need *need,
+                       struct halite_error *err)
+{
+    g_autoptr(GPtrArray) nodes = xml_find_all(doc, need->xpath);
+
+    for (guint i = 0; i < nodes->len; i++) {
+        g_autofree char *value = xml_text(nodes->pdata[i], ".");
+
+        if (!need->check(host, value, err)) {
+            return halite_fail_prefix(err, "the checkpoint needs %s", need->what);
+        }
+    }
+    return true;
+}
+
+static bool check_disk(const struct host *host, xmlNode *disk, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) chain = chain_of(host->connection, disk);
+    g_autofree char *volume = xml_text(disk, "source/@volume");
+
+    for (guint i = 0; i < chain->len; i++) {
+        const struct layer *layer = chain->pdata[i];
+
+        if (layer->path && !check_file(host, layer->path, err)) {
+            return false;
+        }
+        if (i == 0 && volume && !layer->path) {
+            return halite_fail(err, HALITE_IO,
+                               "libvirt cannot find the volume %s; start its pool, or " EDIT,
+                               volume);
+        }
+    }
+    return chain_check_depth(host->connection, disk, 0, err);
+}
+
+/* libvirt restores a file only under the name and the UUID that are in it. */
+static bool check_name(virConnect *connection, const struct save_file *file,
+                       struct halite_error *err)
+{
+    g_autoptr(virDomain) same = save_file_domain(file, connection);
+    g_autoptr(virDomain) namesake = same ? NULL : virDomainLookupByName(connection, file->name);
+
+    if (same && strcmp(virDomainGetName(same), file->name) != 0) {
+        return halite_fail(err, HALITE_INVALID,
+                           "the checkpoint is of '%s', which has been renamed to '%s'; shut it "
+                           "down, and give it its old name with 'virsh domrename'",
+                           file->name, virDomainGetName(same));
+    }
+    return !namesake || halite_fail(err, HALITE_INVALID,
+                                    "the checkpoint is of another domain that was called '%s'; "
+                                    "rename the present one with 'virsh domrename'",
+                                    file->name);
+}
+
+bool preflight_check_host(virConnect *connection, const struct save_file *file,
+                          struct halite_error *err)
+{
+    struct host host = { connection, qemu_user_of(connection, file->doc) };
+    g_autoptr(GPtrArray) disks = xml_find_all(file->doc, DISKS_WITH_SOURCE REQUIRED);
+
+    if (!check_name(connection, file, err)) {
+        return false;
+    }
+    for (guint i = 0; i < disks->len; i++) {
+        g_autofree char *target = xml_text(disks->pdata[i], "target/@dev");
+
+        if (!check_disk(&host, disks->pdata[i], err)) {
+            return halite_fail_prefix(err, "the checkpoint's disk %s", target);
+        }
+    }
+    for (size_t i = 0; i < G_N_ELEMENTS(needs); i++) {
+        if (!check_need(&host, file->doc, &needs[i], err)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+bool preflight_check_machine(virDomain *running, const struct save_file *file,
+                             struct halite_error *err)
+{
+    virConnect *connection = virDomainGetConnect(running);
+    g_autoptr(xmlDoc) now = xml_of_domain(running, VIR_DOMAIN_XML_MIGRATABLE, err);
+
+    if (!now || !emulator_check_runs(connection, file->doc, err)) {
+        return false;
+    }
+    g_autofree char *present = emulator_command_line(connection, now, err);
+    g_autofree char *wanted = present ? emulator_command_line(connection, file->doc, err) : NULL;
+
+    return !present || wanted;
+}

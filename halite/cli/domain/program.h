@@ -1,0 +1,14 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* Runs another program to ask it something. */
+#ifndef HALITE_DOMAIN_PROGRAM_H
+#define HALITE_DOMAIN_PROGRAM_H
+
+#include "halite/cli/domain/virt.h"
+
+/*
+ * Fails unless it exits with 0: with HALITE_IO if it could not be run, and else with
+ * HALITE_UNSUPPORTED and its complaint as the message. `output` may be NULL.
+ */
+bool program_run(const char *const *argv, char **output, struct halite_error *err);
+
+#endif

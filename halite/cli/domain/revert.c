@@ -1,0 +1,291 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * One step cannot be undone: powering off the guest that runs now. So a return to a checkpoint goes
+ * in this order, and all but the third step can be taken back.
+ *
+ * 1. Make the overlays, and check the host, the machine and the image.
+ * 2. Change the definition, which libvirt may refuse.
+ * 3. Power the guest off.
+ * 4. Copy the UEFI variables and TPM state, and have libvirt restore the file.
+ */
+#include "halite/cli/domain/revert.h"
+
+#include "halite/cli/domain/cookie.h"
+#include "halite/cli/domain/firmware.h"
+#include "halite/cli/domain/hardware.h"
+#include "halite/cli/domain/interrupt.h"
+#include "halite/cli/domain/preflight.h"
+#include "halite/cli/image/progress-bar.h"
+#include "halite/read/verify.h"
+
+struct attempt {
+    const struct revert_request *request;
+    virConnect *connection;
+    struct save_file *file;
+    virDomain *domain; /* NULL if libvirt knows none of this UUID. */
+    bool replaces;     /* Whether it was running. */
+    GPtrArray *disks;
+    struct image_file *image; /* NULL if the memory is in QEMU's own format. */
+    GPtrArray *news;
+
+    /* What a failure has to undo. */
+    xmlDoc *old_definition;
+    bool was_transient, is_powered_off;
+    struct firmware_copy *firmware;
+};
+
+static void attempt_clear(struct attempt *a)
+{
+    firmware_copy_free(a->firmware);
+    xmlFreeDoc(a->old_definition);
+    g_clear_pointer(&a->news, g_ptr_array_unref);
+    image_file_free(a->image);
+    g_clear_pointer(&a->disks, g_ptr_array_unref);
+    g_clear_pointer(&a->domain, virDomainFree);
+}
+
+static bool start(const struct attempt *a, const char *xml, struct halite_error *err)
+{
+    return virDomainRestoreFlags(a->connection, a->file->path, xml, a->request->state) == 0 ||
+           virt_fail(err, "cannot restore '%s'", a->file->name);
+}
+
+static bool restore_save(const struct attempt *a, struct halite_error *err)
+{
+    if (a->replaces) {
+        return halite_fail(err, HALITE_INVALID,
+                           "'%s' is running, and this file is a save, not a checkpoint: the disks "
+                           "have moved on without it. To restore it anyway, 'virsh destroy' first",
+                           virDomainGetName(a->domain));
+    }
+    return start(a, NULL, err);
+}
+
+static bool check_may_replace(const struct attempt *a, struct halite_error *err)
+{
+    if (a->domain && virDomainHasManagedSaveImage(a->domain, 0) == 1) {
+        return halite_fail(err, HALITE_INVALID,
+                           "'%s' has a managed save, which its next start would go back to; "
+                           "start it, or use 'virsh managedsave-remove'",
+                           virDomainGetName(a->domain));
+    }
+    return !a->replaces || a->request->may_replace ||
+           halite_fail(err, HALITE_INVALID,
+                       "'%s' is running; --force powers it off and returns to the checkpoint",
+                       virDomainGetName(a->domain));
+}
+
+static bool make_overlays(const struct attempt *a, struct halite_error *err)
+{
+    const char *chosen = a->request->overlay_dir;
+
+    for (guint i = 0; i < a->disks->len; i++) {
+        struct disk *disk = a->disks->pdata[i];
+        xmlNode *source = xml_find(disk_element(a->file->doc, disk->target), "source[@file]");
+        g_autofree char *named = xml_text(source, "@file");
+        g_autofree char *directory =
+            chosen ? g_canonicalize_filename(chosen, NULL) : g_path_get_dirname(named);
+
+        if (!(disk->live_overlay = disk_new_overlay(disk, directory, err))) {
+            return false;
+        }
+        xml_set(source, "file", disk->live_overlay);
+    }
+    return true;
+}
+
+static bool show_progress(G_GNUC_UNUSED void *opaque, uint64_t done_bytes, uint64_t total_bytes)
+{
+    struct halite_error ignored;
+
+    progress_bar_draw("Verifying", done_bytes, total_bytes);
+    return interrupt_check(&ignored);
+}
+
+static bool check_image(struct attempt *a, struct halite_error *err)
+{
+    struct halite_verify_observer observer = { .progress = show_progress };
+    bool verifies = a->replaces && !a->request->skips_verify;
+
+    if (!(a->image = image_file_open(a->file->path, err))) {
+        return err->code == HALITE_FOREIGN && !a->replaces;
+    }
+    bool is_intact = !verifies || halite_verify(a->image->reader, &observer, err);
+
+    progress_bar_clear();
+    return interrupt_check(err) && (is_intact || halite_fail_prefix(err, "%s", a->file->path));
+}
+
+static bool prepare(struct attempt *a, struct halite_error *err)
+{
+    struct save_file *file = a->file;
+
+    /* This first copy of the firmware shows that the one that counts can be taken. */
+    return (a->disks = cookie_disks(file->cookie, file->doc, a->request->trusts_disks, err)) &&
+           check_may_replace(a, err) && make_overlays(a, err) &&
+           preflight_check_host(a->connection, file, err) &&
+           (!a->replaces || preflight_check_machine(a->domain, file, err)) &&
+           (a->firmware = firmware_copy_take(a->connection, file, err)) && check_image(a, err) &&
+           interrupt_check(err);
+}
+
+static void describe_disks(const struct attempt *a)
+{
+    struct halite_error ignored;
+    g_autoptr(xmlDoc) before = a->domain ? xml_of_domain(a->domain, 0, &ignored) : NULL;
+
+    for (guint i = 0; i < a->disks->len; i++) {
+        const struct disk *disk = a->disks->pdata[i];
+        xmlNode *element = before ? disk_element(before, disk->target) : NULL;
+        g_autofree char *old = element ? disk_element_path(a->connection, element) : NULL;
+
+        g_ptr_array_add(a->news,
+                        g_strdup_printf("%s: the guest now writes to %s%s%s.", disk->target,
+                                        disk->live_overlay,
+                                        old ? "; what it had before is kept in " : "", old ?: ""));
+    }
+}
+
+/* A transient domain is defined as it is for a moment, or libvirt would forget it when it stops. */
+static bool change_definition(struct attempt *a, struct halite_error *err)
+{
+    if (!a->domain) {
+        return true;
+    }
+    g_autoptr(xmlDoc) old = xml_of_domain(a->domain, VIR_DOMAIN_XML_INACTIVE, err);
+    g_autoptr(xmlDoc) next = old ? xmlCopyDoc(old, 1) : NULL;
+
+    if (!next) {
+        return false;
+    }
+    a->was_transient = virDomainIsPersistent(a->domain) == 0;
+    if (!a->was_transient) {
+        hardware_follow(next, a->file->doc, a->disks, a->news);
+    }
+    if (!xml_define(a->connection, next, err)) {
+        g_strlcat(err->message, "; make the definition fit the checkpoint with 'virsh edit'",
+                  sizeof(err->message));
+        return false;
+    }
+    a->old_definition = g_steal_pointer(&old);
+    return true;
+}
+
+static bool make_transient(const struct attempt *a, struct halite_error *err)
+{
+    unsigned flags = VIR_DOMAIN_UNDEFINE_KEEP_NVRAM | VIR_DOMAIN_UNDEFINE_KEEP_TPM;
+
+    return virDomainUndefineFlags(a->domain, flags) == 0 ||
+           virt_fail(err, "'%s' is no longer transient", a->file->name);
+}
+
+static bool will_be_paused(const struct attempt *a)
+{
+    return a->request->state ? a->request->state == VIR_DOMAIN_SAVE_PAUSED
+                             : !a->file->header->was_running;
+}
+
+static bool commit(struct attempt *a, struct halite_error *err)
+{
+    g_autofree char *xml = xml_format(a->file->doc);
+
+    if (a->replaces) {
+        g_clear_pointer(&a->firmware, firmware_copy_free);
+        if (virDomainDestroy(a->domain) < 0 && virDomainIsActive(a->domain) != 0) {
+            return virt_fail(err, "cannot power the domain off");
+        }
+        a->is_powered_off = true;
+        if (!(a->firmware = firmware_copy_take(a->connection, a->file, err))) {
+            return false;
+        }
+    }
+    return (!a->image || !will_be_paused(a) || firmware_write_variables(a->file, a->image, err)) &&
+           start(a, xml, err);
+}
+
+/* Whether a guest that we did not power off may be on the new overlays. */
+static bool may_have_started(const struct attempt *a)
+{
+    if (virConnectIsAlive(a->connection) != 1) {
+        return true;
+    }
+    g_autoptr(virDomain) domain = save_file_domain(a->file, a->connection);
+
+    return (!a->replaces || a->is_powered_off) && domain && virDomainIsActive(domain) != 0;
+}
+
+static bool put_back_definition(const struct attempt *a, struct halite_error *err)
+{
+    if (a->was_transient) {
+        return a->is_powered_off || make_transient(a, err);
+    }
+    return !a->old_definition || xml_define(a->connection, a->old_definition, err);
+}
+
+static void roll_back(const struct attempt *a)
+{
+    struct halite_error err;
+    bool is_whole = true;
+
+    if (may_have_started(a)) {
+        disks_keep_overlays(a->disks);
+        say_note("cannot tell what became of '%s'; see 'virsh domstate' and 'virsh domblklist'",
+                 a->file->name);
+        for (guint i = 0; i < a->news->len; i++) {
+            say_note("if it was restored: %s", (const char *)a->news->pdata[i]);
+        }
+        return;
+    }
+    if (a->firmware && !firmware_copy_put_back(a->firmware, &err)) {
+        say_note("cannot put back the UEFI variables or the TPM state: %s", err.message);
+        is_whole = false;
+    }
+    if (!put_back_definition(a, &err)) {
+        disks_keep_overlays(a->disks);
+        say_note("cannot put back the definition: %s", err.message);
+        for (guint i = 0; i < a->news->len; i++) {
+            say_note("undo this with 'virsh edit': %s", (const char *)a->news->pdata[i]);
+        }
+    } else if (is_whole && a->is_powered_off) {
+        say_note("'%s' is powered off, %s the disks that it had; 'virsh start' boots it",
+                 a->file->name, a->was_transient ? "and now has a definition, with" : "and keeps");
+    }
+}
+
+static bool restore_checkpoint(struct attempt *a, struct halite_error *err)
+{
+    if (!prepare(a, err)) {
+        return false;
+    }
+    describe_disks(a);
+    if (!change_definition(a, err)) {
+        return false;
+    }
+    if (!commit(a, err)) {
+        roll_back(a);
+        return false;
+    }
+    disks_keep_overlays(a->disks);
+    if (a->was_transient && !make_transient(a, err)) {
+        say_note("%s", err->message);
+    }
+    return true;
+}
+
+GPtrArray *revert(const struct revert_request *request, struct halite_error *err)
+{
+    __attribute__((cleanup(attempt_clear))) struct attempt a = {
+        .request = request,
+        .connection = request->connection,
+        .file = request->file,
+        .domain = save_file_domain(request->file, request->connection),
+        .news = g_ptr_array_new_with_free_func(g_free),
+    };
+
+    a.replaces = a.domain && virDomainIsActive(a.domain) == 1;
+    if (!(cookie_is_checkpoint(a.file->cookie) ? restore_checkpoint(&a, err)
+                                               : restore_save(&a, err))) {
+        return NULL;
+    }
+    return g_steal_pointer(&a.news);
+}

@@ -1,0 +1,23 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* Brings a domain back from a file: a save as libvirt does, or a checkpoint with its disks. */
+#ifndef HALITE_DOMAIN_REVERT_H
+#define HALITE_DOMAIN_REVERT_H
+
+#include "halite/cli/domain/save-file.h"
+
+struct revert_request {
+    virConnect *connection;  /* Local. */
+    struct save_file *file;  /* A checkpoint's XML is changed to name the new overlays. */
+    const char *overlay_dir; /* Or NULL. */
+    unsigned state;          /* VIR_DOMAIN_SAVE_PAUSED, VIR_DOMAIN_SAVE_RUNNING or 0. */
+    bool may_replace;        /* Whether a running guest may be powered off. */
+    bool skips_verify, trusts_disks;
+};
+
+/*
+ * Returns lines that say what has changed. A failure leaves the domain with the disks, UEFI
+ * variables, TPM state and definition that it had, and says if the guest was powered off.
+ */
+GPtrArray *revert(const struct revert_request *request, struct halite_error *err);
+
+#endif

@@ -1,0 +1,23 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* A libvirt save file, as far as its header: a plain save, or a checkpoint. */
+#ifndef HALITE_DOMAIN_SAVE_FILE_H
+#define HALITE_DOMAIN_SAVE_FILE_H
+
+#include "halite/cli/domain/xml.h"
+#include "halite/convert/libvirt-file.h"
+
+struct save_file {
+    char *path; /* Absolute, for libvirt. */
+    struct halite_libvirt_header *header;
+    xmlDoc *doc, *cookie;
+    char *name, *uuid; /* Of its domain. */
+};
+
+struct save_file *save_file_open(const char *path, struct halite_error *err);
+void save_file_free(struct save_file *file);
+DEFINE_AUTO(save_file)
+
+/* The file's domain, or NULL if libvirt knows none of that UUID. */
+virDomain *save_file_domain(const struct save_file *file, virConnect *connection);
+
+#endif

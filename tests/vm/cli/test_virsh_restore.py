@@ -1,0 +1,283 @@
+# SPDX-License-Identifier: LGPL-2.1-or-later
+"""halite restore does no harm: what it checks first, what it puts back, and what it sets right."""
+
+import re
+import shutil
+import time
+import xml.etree.ElementTree as ElementTree
+from pathlib import Path
+
+import pytest
+from virsh_steps import checkpoint, damage, footprint, read_disk, write_disk
+
+from workloads import debian, host
+from workloads.domains import DebianDomain, Domain, SyntheticDomain, disk_xml
+
+AGENT = "<channel type='unix'><target type='virtio' name='org.qemu.guest_agent.0'/></channel>"
+
+
+def test_running_guest_is_kept_if_the_host_lacks_what_the_checkpoint_needs(
+    virt, new_domain, best_accel, refused
+):
+    domain = new_domain()
+    media, logs = domain.directory / "media", domain.directory / "logs"
+    virt.run("install", "-d", "-m", "777", media, logs)
+    iso, initrd, base = media / "install.iso", media / "initrd", media / "base.img"
+    for path in (iso, initrd, base):
+        path.write_bytes(bytes(4096))
+    read_only = domain.directory / "read-only.qcow2"
+    host.run("qemu-img", "create", "-f", "qcow2", "-b", base, "-F", "raw", read_only)
+    virt.run("ip", "link", "add", "lan", "type", "bridge")
+    domain.define(
+        best_accel,
+        devices=disk_xml(domain.new_disk("disk.qcow2"))
+        + disk_xml(read_only, "vdb", extra="<readonly/>")
+        + f"<disk device='cdrom'><source file='{iso}'/><target dev='sda' bus='sata'/></disk>"
+        + f"<channel type='file'><source path='{logs}/out'/><target type='virtio'/></channel>"
+        + "<interface type='bridge'><source bridge='lan'/><model type='virtio'/></interface>",
+    )
+    virt.define(domain.definition().replace("<cmdline>", f"<initrd>{initrd}</initrd><cmdline>"))
+    path = domain.directory / "checkpoint"
+    checkpoint(domain.enable().start(), path)
+    before = footprint(domain)
+
+    def check_refused(words):
+        refused("restore", "--force", path, says=words)
+        assert footprint(domain)[:-1] == before[:-1]
+
+    for needed in (iso, initrd, base, logs, virt.bin / "qemu-system-x86_64-halite"):
+        away = needed.rename(domain.directory / "away")
+        try:
+            check_refused(f"{needed}: No such file")
+        finally:
+            away.rename(needed)
+    media.chmod(0o700)
+    check_refused(f"{media} is closed to QEMU's user")
+    media.chmod(0o755)
+    virt.run("ip", "link", "delete", "lan")
+    check_refused("the host has no 'lan'")
+    assert footprint(domain) == before
+
+    virt.run("ip", "link", "add", "lan", "type", "bridge")
+    virt.halite("restore", "--force", path)
+    domain.guest.check()
+
+
+def test_running_guest_is_kept_if_the_domain_was_renamed(virt, with_disk, refused):
+    domain = with_disk()
+    path, old_name = domain.directory / "checkpoint", domain.name
+    checkpoint(domain, path)
+    domain.virsh("destroy")
+    domain.virsh("domrename", "renamed")
+    domain.name = "renamed"
+    before = footprint(domain.start())
+    refused("restore", "--force", path, says="virsh domrename")
+    assert footprint(domain) == before
+    domain.virsh("destroy")
+    domain.virsh("domrename", old_name)
+    domain.name = old_name
+    virt.halite("restore", path)
+    domain.guest.check()
+
+
+def test_running_guest_is_kept_if_any_byte_of_the_image_is_wrong(virt, with_disk, refused):
+    domain = with_disk()
+    path = domain.directory / "checkpoint"
+    checkpoint(domain, path)
+    damage(path)
+    before = footprint(domain)
+    refused("restore", "--force", path, says="checksum")
+    assert footprint(domain) == before
+    domain.guest.check()
+    virt.halite("restore", "--force", "--no-verify", "--paused", path)
+    host.wait_for(lambda: domain.status()["restore"]["lost-blocks"], "the damage to be found")
+
+
+def devices_of(xml):
+    devices = ElementTree.fromstring(xml).find("devices")
+    disks = {
+        disk.find("target").get("dev"): disk.find("source").get("file")
+        for disk in devices.findall("disk")
+    }
+    return disks, [mac.get("address") for mac in devices.findall("interface/mac")]
+
+
+def test_next_boot_has_the_devices_of_the_restored_guest(virt, with_disk):
+    def nic(number):
+        mac = f"<mac address='52:54:00:00:00:0{number}'/>"
+        return f"<interface type='user'>{mac}<model type='virtio'/></interface>"
+
+    def others(domain):
+        read_only = disk_xml(domain.new_disk("read-only"), "vdc", extra="<readonly/>")
+        return disk_xml(domain.new_disk("second"), "vdb") + read_only + nic(1)
+
+    domain = with_disk(devices=others)
+    path, later = domain.directory / "checkpoint", domain.new_disk("later")
+    checkpoint(domain, path)
+    domain.virsh("destroy")
+    for target in ("vdb", "vdc"):
+        domain.virsh("detach-disk", target, "--config")
+    domain.virsh("detach-interface", "user", "--config")
+    # These take the slots that have come free.
+    for device in (disk_xml(later, "vdd"), nic(2)):
+        virt.run("virsh", "attach-device", domain.name, "/dev/stdin", "--config", stdin=device)
+    domain.virsh("desc", "--config", "--title", "edited since")
+
+    said = virt.halite("restore", path)
+    assert f"vdd ({later}) is not in the checkpoint" in said and later.exists()
+    restored = devices_of(domain.virsh("dumpxml"))
+    assert list(restored[0]) == ["vda", "vdb", "vdc"]
+    domain.virsh("destroy")
+    assert devices_of(domain.start().virsh("dumpxml")) == restored
+    assert domain.virsh("desc", "--title") == "edited since"
+
+
+class Firmware:
+    """A paused UEFI machine with a TPM, and a checkpoint from before both had other contents."""
+
+    def __init__(self, domain):
+        virt = domain.libvirtd
+        self.domain, self.path = domain, domain.directory / "checkpoint"
+        self.variables = domain.directory / "variables"
+        template = Path("/usr/share/OVMF/OVMF_VARS_4M.fd")
+        if not template.exists() or not shutil.which("swtpm_setup"):
+            pytest.skip("needs OVMF and swtpm")
+        self.first_variables = template.read_bytes()
+        self.variables.write_bytes(self.first_variables)
+        virt.define(
+            f"<domain type='qemu'><name>{domain.name}</name><memory unit='MiB'>64</memory>"
+            "<features><acpi/></features><os><type arch='x86_64' machine='q35'>hvm</type>"
+            "<loader readonly='yes' type='pflash'>/usr/share/OVMF/OVMF_CODE_4M.fd</loader>"
+            f"<nvram>{self.variables}</nvram></os><devices>{disk_xml(domain.new_disk('disk'))}"
+            "<tpm model='tpm-crb'><backend type='emulator' version='2.0'/></tpm></devices></domain>"
+        )
+        self.tpm = virt.inside(f"/var/lib/libvirt/swtpm/{domain.virsh('domuuid')}")
+        domain.enable().virsh("start", "--paused")
+        checkpoint(domain, self.path)
+        self.first_tpm = self.tpm_state()
+        domain.virsh("destroy")
+        # libvirt makes a new TPM, with seeds of its own.
+        shutil.rmtree(self.tpm)
+        self.variables.write_bytes(self.first_variables[:-5] + b"later")
+        domain.virsh("start", "--paused")
+        write_disk(domain, 2)
+        assert self.tpm_state() != self.first_tpm
+
+    def tpm_state(self):
+        return (self.tpm / "tpm2/tpm2-00.permall").read_bytes()
+
+
+@pytest.fixture
+def firmware(new_domain):
+    return Firmware(new_domain(Domain))
+
+
+def test_paused_restore_takes_the_firmware_back_with_the_disks(virt, firmware):
+    domain, later_tpm = firmware.domain, firmware.tpm_state()
+    virt.halite("restore", "--force", "--paused", firmware.path)
+    domain.virsh("destroy")
+    assert read_disk(domain) == 0
+    assert firmware.variables.read_bytes() == firmware.first_variables
+    assert firmware.tpm_state() == firmware.first_tpm != later_tpm
+
+
+@pytest.fixture
+def start_fails_late(virt, save_format):
+    """Calling it has a hook of libvirt's refuse the next start, after QEMU has loaded the image."""
+    hook = virt.inside("/etc/libvirt/hooks/qemu")
+
+    def arm():
+        hook.parent.mkdir(exist_ok=True)
+        hook.write_text('#!/bin/sh\n[ "$2" != started ] || { echo not today >&2; exit 1; }\n')
+        hook.chmod(0o755)
+        virt.start_libvirtd({"save_image_format": save_format})
+
+    yield arm
+    hook.unlink(missing_ok=True)
+    virt.start_libvirtd({"save_image_format": save_format})
+
+
+@pytest.mark.parametrize("transient", [False, True], ids=["persistent", "transient"])
+def test_restore_that_fails_even_so_leaves_disks_firmware_and_definition(
+    firmware, start_fails_late, refused, transient
+):
+    def kept():
+        files = sorted(domain.directory.iterdir())
+        return files, domain.disk(), firmware.variables.read_bytes(), firmware.tpm_state()
+
+    domain = firmware.domain
+    before, definition = kept(), domain.definition()
+    if transient:
+        domain.virsh("undefine", "--keep-nvram", "--keep-tpm")
+    start_fails_late()
+    refused("restore", "--force", firmware.path, says="'virsh start' boots it")
+    assert (domain.state(), kept(), read_disk(domain)) == ("shut off", before, 2)
+    assert transient or domain.definition() == definition
+
+
+def test_transient_domain_that_is_replaced_stays_transient(virt, with_disk):
+    domain = with_disk()
+    domain.virsh("undefine")
+    checkpoint(domain, domain.directory / "checkpoint")
+    virt.halite("restore", "--force", domain.directory / "checkpoint")
+    assert re.search(r"Persistent: +no", domain.virsh("dominfo"))
+    domain.guest.check()
+
+
+def test_restore_says_when_it_cannot_set_the_clock(virt, with_disk):
+    domain = with_disk(devices=lambda _: AGENT)
+    path = domain.directory / "checkpoint"
+    checkpoint(domain, path)
+    assert "no guest agent is running" in virt.run("halite", "restore", "--force", path).stderr
+    assert not virt.run("halite", "restore", "--force", "--keep-clock", path).stderr
+
+
+@pytest.mark.slow
+def test_restore_sets_the_clock_through_the_guest_agent(virt, new_domain):
+    domain = new_domain(DebianDomain).define(debian.best_accel(), devices=AGENT).enable().start()
+    guest, path = domain.guest, domain.directory / "saved"
+    guest.run("modprobe virtio_console; until ls /dev/vport*p1; do sleep 1; done")
+    guest.run("qemu-ga --daemonize --statedir /run --path /dev/vport*p1")
+    host.wait_for(lambda: "state='connected'" in domain.virsh("dumpxml"), "the agent", interval=0.2)
+
+    def is_behind():
+        return time.time() > int(guest.run("date +%s")) + 2
+
+    # As if it had been parked for an hour.
+    guest.run("date --set='1 hour ago'")
+    checkpoint(domain, domain.directory / "checkpoint")
+    domain.virsh("save", path)
+    for file in (path, domain.directory / "checkpoint"):
+        assert "clock has been set" in virt.halite("restore", "--force", file)
+        assert not is_behind()
+    virt.halite("restore", "--force", "--keep-clock", domain.directory / "checkpoint")
+    assert is_behind()
+    assert "paused" in virt.run("halite", "restore", "--force", "--paused", file).stderr
+
+
+def test_commands_work_in_a_session(make_libvirtd, best_accel):
+    with make_libvirtd() as virt:
+        virt.use_session("nobody")
+        domain = SyntheticDomain(virt)
+        disk, path = domain.directory / "disk.qcow2", domain.directory / "saved"
+        virt.run("qemu-img", "create", "-f", "qcow2", disk, "16M")
+        domain.define(best_accel, devices=disk_xml(disk)).enable().start()
+        assert "qemu:///session" in domain.halite("doctor")
+        accesses = domain.guest.touch(1000)
+        domain.halite("save", path, "--trace-ms=100")
+        virt.halite("restore", path)
+        write_disk(domain, 1)
+        assert checkpoint(domain, path, "--force")["save"]["mode"] == "lazy"
+        write_disk(domain, 2)
+        virt.halite("restore", "--force", path)
+        assert domain.status()["restore"]["mode"] == "lazy"
+        assert (read_disk(domain), domain.guest.check()) == (1, accesses)
+
+        # A session keeps its managed saves and its logs elsewhere.
+        domain.virsh("managedsave")
+        assert "a Halite image" in domain.halite("doctor")
+        (saved,) = virt.directory.glob("home/.config/libvirt/qemu/save/*.save")
+        saved.write_bytes(saved.read_bytes()[:-100])
+        virt.run("virsh", "start", domain.name, check=False)
+        assert "Cannot restore" in virt.run("halite", "status", check=False).stdout
+        domain.halite("disable")
