@@ -50,6 +50,24 @@ It needs to write in the directories of the disks, which usually takes root.
 *-h*, *--help*
 	Show a summary of the options.
 
+# LONG CHAINS
+
+Each checkpoint adds an image to each disk's chain, and is refused if libvirt
+could not handle the result. That is beyond 200 images, or with libvirt 10.8 to
+11.10, beyond 22 to 25. *virsh blockpull* _DOMAIN_ _DISK_ *--wait* shortens a
+chain, and keeps every checkpoint.
+
+Those versions let other commands make a longer chain, and then fail with
+"nesting too deep". They cannot shorten it, and a restart of libvirtd kills the
+guest. The way out:
+
+. Shut the guest down.
+. Find the disk's top image with *virsh domblklist*, and copy the chain's data
+  into it: *qemu-img rebase -f qcow2 -b ''* _TOP_
+. With *virsh edit*, remove that disk's <backingStore> element, if it has one.
+
+No frozen image is written, so checkpoints from within the limit still restore.
+
 # SEE ALSO
 
 *halite*(1), *halite-restore*(1), *halite-save*(1)

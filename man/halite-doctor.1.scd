@@ -13,16 +13,18 @@ halite-doctor - check that saves and restores will be lazy
 
 Checks the kernel, userfaultfd, *halited*(8), libvirt and its save format,
 AppArmor, Halite's QEMU and, if one is named, the domain. For a running domain it
-has QEMU try what a lazy save needs. It changes nothing.
+has QEMU try what a lazy save needs. For one with a managed save, it judges the
+machine in that save, which is the one that will start. It also says how to have
+the guest's clock set after a restore. It changes nothing.
 
 Each line is *ok*, a *warning*, or a *problem* with its fix. A problem keeps
-checkpoints or restores from being lazy.
+checkpoints or restores from working, or from being lazy.
 
 # OPTIONS
 
 *--json*
-	Print an object with *lazy-save*, *lazy-restore* and *checks*, a list whose
-	elements have *check*, *result* and *detail*.
+	Print an object with *lazy-save*, *lazy-restore*, *can-checkpoint* and
+	*checks*, a list whose elements have *check*, *result* and *detail*.
 
 *-c*, *--connect* _URI_
 	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.

@@ -15,6 +15,9 @@ Checks that Halite's QEMU can run the domain, then edits its persistent
 definition: the emulator becomes Halite's QEMU, *-object halite* is added to its
 command line, and the previous emulator is noted in the metadata. The machine
 type and the devices stay as they are. If a check fails, nothing is changed.
+It warns of a domain whose saves or checkpoints will fail, or will not be lazy.
+
+A host that the domain migrates to needs Halite too, at the same path.
 
 The change takes effect when the domain next boots. A domain that is running, or
 is restored from an earlier save, keeps its old QEMU until then.

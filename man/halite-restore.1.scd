@@ -14,15 +14,30 @@ halite-restore - bring a domain back from a save or a checkpoint
 A file from *virsh save* or *halite-save*(1) is restored as *virsh restore* does.
 
 For a file from *halite-checkpoint*(1), it checks that the frozen disks have not
-been written since, makes a new overlay on each, restores the guest on those, and
-points the domain's definition at them. It never deletes the overlays that the
+been written since, and that the host has what the checkpoint needs. It makes a
+new overlay on each frozen disk, and restores the guest on those. The UEFI
+variables and TPM state go back too, and the domain's definition gets the
+checkpoint's disks and attachable devices. It never deletes the disks that the
 domain had before, and prints their names.
+
+If the restore fails, the domain keeps its disks, UEFI variables, TPM state and
+definition.
+
+If the guest is restored running and has a guest agent, its clock is set.
 
 # OPTIONS
 
 *--force*
-	If the domain is running, power it off first. This is for checkpoints only: a
-	save does not hold the disks as they were.
+	If the domain is running, power it off, but only after verifying the whole
+	image and asking libvirt and QEMU whether they can run it. This is for
+	checkpoints only: a save does not hold the disks as they were.
+
+*--no-verify*
+	With *--force*, check only the two ends of the image. That saves reading all
+	of it, but a damaged image then costs the running guest.
+
+*--keep-clock*
+	Leave the guest's clock as it was saved.
 
 *--paused*, *--running*
 	The state to leave the domain in. The default is the state that it had.
@@ -32,7 +47,8 @@ domain had before, and prints their names.
 
 *--trust-disks*
 	Accept frozen disks whose size or modification time has changed, as after a
-	copy. If their contents have changed, the guest will corrupt its file systems.
+	copy, and block devices that were frozen before the host last booted. If their
+	contents have changed, the guest will corrupt its file systems.
 
 *-c*, *--connect* _URI_
 	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.

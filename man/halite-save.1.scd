@@ -15,6 +15,7 @@ Traces the guest as *halite-trace*(1) does, then has libvirt save it as *virsh
 save* does. The domain stops, and its disks must stay as they are until it is
 restored. A domain that is paused or cannot be traced is saved without a trace.
 
+A domain that libvirt could not save, or restore afterwards, is refused.
 If the save fails or is interrupted, the domain runs on.
 
 # OPTIONS

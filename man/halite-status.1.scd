@@ -15,18 +15,28 @@ For each _DOMAIN_, or for all that run with Halite, shows the restore that
 started it and its latest save or trace: the state, whether it is lazy and if not
 why, the progress, the number of faults and how long they waited.
 
+It also lists the domains whose latest run ended over a damaged or unreadable
+image, with the cause. That comes from libvirt's log, so it needs to run on the
+domain's host and, for qemu:///system, as root.
+
 # OPTIONS
 
 *--json*
 	Print an object whose *domains* is a list. Each element has *name*, *uuid*, and
 	the members that the QMP command *query-halite* returns, among them *save* and
-	*restore*.
+	*restore*. If a domain has stopped over its image, there is also *stopped*, a
+	list whose elements have *name* and *cause*.
 
 *-c*, *--connect* _URI_
 	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.
 
 *-h*, *--help*
 	Show a summary of the options.
+
+# EXIT STATUS
+
+1 if a restore that it shows has failed or lost a block, or on an error; 2 for
+misuse; else 0.
 
 # SEE ALSO
 
