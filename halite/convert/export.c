@@ -180,6 +180,7 @@ bool halite_guest_write_raw(const struct halite_guest *guest, int fd, bool is_ne
 {
     const struct halite_machine *machine = guest->machine;
     AUTO_FREE struct exporter *out = exporter_new(guest, fd, progress, err);
+    const struct halite_page_set *pages = halite_page_store_memory(guest->store)->populated_set;
     size_t range_count = ranges_to_end_of_memory(machine);
     uint64_t written = 0, address = 0;
 
@@ -192,22 +193,27 @@ bool halite_guest_write_raw(const struct halite_guest *guest, int fd, bool is_ne
                            "restore the guest and save it with Halite, which records that");
     }
     for (size_t i = 0; i < range_count; i++) {
-        out->total_pages += machine->ranges[i].page_count;
+        const struct halite_range *range = &machine->ranges[i];
+
+        out->total_pages += halite_page_set_rank(pages, range->first_page + range->page_count) -
+                            halite_page_set_rank(pages, range->first_page);
     }
     for (size_t i = 0; i < range_count; i++) {
         const struct halite_range *range = &machine->ranges[i];
 
-        address = range->address;
-        for (uint32_t j = 0; j < range->page_count && !out->failed; j++) {
-            const uint8_t *bytes = next_page(out, range->first_page + j);
+        for (uint32_t page = halite_page_set_next(pages, range->first_page);
+             page < range->first_page + range->page_count && !out->failed;
+             page = halite_page_set_next(pages, page + 1)) {
+            const uint8_t *bytes = next_page(out, page);
 
+            address = range->address + (page - range->first_page) * HALITE_PAGE_BYTES;
             if (bytes) {
                 put_gap(out, written, address, is_new_file);
                 put_bytes(out, bytes, HALITE_PAGE_BYTES);
                 written = address + HALITE_PAGE_BYTES;
             }
-            address += HALITE_PAGE_BYTES;
         }
+        address = range->address + range->page_count * HALITE_PAGE_BYTES;
     }
     put_gap(out, written, address, is_new_file);
     return flush(out) && (!is_new_file || ftruncate(fd, (off_t)address) == 0 ||

@@ -50,7 +50,9 @@ static bool spool_pages(void *opaque, uint32_t first_page, uint32_t count, const
     struct unpacking *job = opaque;
 
     for (uint32_t page = first_page; page < first_page + count; page++) {
-        halite_page_store_set(job->guest->store, page, page * HALITE_PAGE_BYTES);
+        if (!halite_page_store_set(job->guest->store, page, page * HALITE_PAGE_BYTES, err)) {
+            return false;
+        }
     }
     return halite_spool_write(job->spool, bytes, count * HALITE_PAGE_BYTES,
                               first_page * HALITE_PAGE_BYTES, err);
@@ -102,7 +104,8 @@ static bool unpack_image(const struct halite_saved_file *file, struct halite_gue
     return loader && copy_machine(guest, halite_loader_machine(loader), err) &&
            (guest->store = halite_page_store_new(spool, guest->machine->page_count,
                                                  HALITE_PAGES_BY_NUMBER, err)) &&
-           halite_loader_run(loader, &sink, &guest->trace, err);
+           halite_loader_run(loader, &sink, &guest->trace, err) &&
+           halite_page_store_seal(guest->store, err);
 }
 
 struct halite_guest *halite_guest_read(const struct halite_saved_file *file,

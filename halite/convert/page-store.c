@@ -20,13 +20,26 @@ enum {
     NEAR_BYTES = 3 * HALITE_PAGE_BYTES,
 };
 
+/* Consecutive pages at even distances in the file. */
+struct run {
+    uint64_t offset;
+    uint32_t first_page;
+    uint16_t page_count, stride;
+};
+
 struct halite_page_store {
     struct halite_memory memory;
     uint64_t serial; /* Tells this store's windows from those of an earlier one. */
     int fd;
-    _Atomic uint64_t end; /* Of the last page. Publishes nothing. */
-    uint64_t *offsets;    /* NULL if pages lie by number. */
-    uint64_t *populated;
+    enum halite_page_layout layout;
+
+    /* Under lock until it is sealed, and then constant. */
+    pthread_mutex_t lock;
+    uint64_t end; /* Of the last page. */
+    struct halite_page_set *pages;
+    struct run *runs; /* For scattered pages, until it is sealed: in the order they were set. */
+    size_t run_count, run_capacity;
+    uint64_t *offsets; /* And afterwards, by rank. */
 };
 DEFINE_AUTO(halite_page_store)
 
@@ -58,11 +71,12 @@ static const uint8_t *read_page(void *opaque, uint32_t page, uint8_t *scratch,
                                 struct halite_error *err)
 {
     const struct halite_page_store *store = opaque;
-    uint64_t offset = store->offsets ? store->offsets[page] : page * HALITE_PAGE_BYTES;
 
-    if (!bit_test(store->populated, page)) {
+    if (!halite_page_set_has(store->pages, page)) {
         return memset(scratch, 0, HALITE_PAGE_BYTES);
     }
+    uint64_t offset = store->offsets ? store->offsets[halite_page_set_rank(store->pages, page)]
+                                     : page * HALITE_PAGE_BYTES;
     bool is_in_window = window.serial == store->serial && offset >= window.start &&
                         offset + HALITE_PAGE_BYTES <= window.start + window.length;
 
@@ -82,19 +96,19 @@ struct halite_page_store *halite_page_store_new(int fd, uint32_t page_count,
     if (!store) {
         return NULL;
     }
+    pthread_mutex_init(&store->lock, NULL);
+    store->layout = layout;
     if ((store->fd = fcntl(fd, F_DUPFD_CLOEXEC, 0)) < 0) {
         halite_error_set_errno(err, errno, "cannot duplicate a file descriptor");
         return NULL;
     }
-    if ((layout == HALITE_PAGES_SCATTERED &&
-         !(store->offsets = halite_alloc(page_count, sizeof(uint64_t), err))) ||
-        !(store->populated = halite_bitmap_new(page_count, err))) {
+    if (!(store->pages = halite_page_set_new(page_count, err))) {
         return NULL;
     }
     store->serial = ++last_serial;
     store->memory = (struct halite_memory){
         .page = read_page,
-        .populated = store->populated,
+        .populated_set = store->pages,
         .opaque = store,
     };
     return TAKE(store);
@@ -105,27 +119,74 @@ void halite_page_store_free(struct halite_page_store *store)
     if (store) {
         close_fd(&store->fd);
         free(store->offsets);
-        free(store->populated);
+        free(store->runs);
+        halite_page_set_free(store->pages);
+        pthread_mutex_destroy(&store->lock);
         free(store);
     }
 }
 
-void halite_page_store_set(struct halite_page_store *store, uint32_t page, uint64_t offset)
+static bool extend_run(struct run *run, uint32_t page, uint64_t offset)
 {
-    uint64_t *word = &store->populated[page / 64], bit = UINT64_C(1) << (page % 64);
+    uint64_t distance = offset - run->offset;
 
+    if (page != run->first_page + run->page_count || run->page_count == UINT16_MAX ||
+        (run->page_count == 1 ? distance > UINT16_MAX
+                              : distance != (uint64_t)run->page_count * run->stride)) {
+        return false;
+    }
+    run->stride = (uint16_t)(distance / run->page_count++);
+    return true;
+}
+
+static bool add_locked(struct halite_page_store *store, uint32_t page, uint64_t offset,
+                       struct halite_error *err)
+{
+    if (store->layout == HALITE_PAGES_SCATTERED &&
+        !(store->run_count && extend_run(&store->runs[store->run_count - 1], page, offset))) {
+        if (!halite_grow(&store->runs, &store->run_capacity, store->run_count + 1,
+                         sizeof(*store->runs), err)) {
+            return false;
+        }
+        store->runs[store->run_count++] = (struct run){ offset, page, 1, 0 };
+    }
+    store->end = MAX(store->end, offset + HALITE_PAGE_BYTES);
+    return halite_page_set_add(store->pages, page, err);
+}
+
+bool halite_page_store_set(struct halite_page_store *store, uint32_t page, uint64_t offset,
+                           struct halite_error *err)
+{
+    bool ok = true;
+
+    pthread_mutex_lock(&store->lock);
     if (offset == HALITE_PAGE_IS_ZERO) {
-        __atomic_fetch_and(word, ~bit, __ATOMIC_RELAXED);
-        return;
+        halite_page_set_remove(store->pages, page);
+    } else {
+        ok = add_locked(store, page, offset, err);
     }
-    uint64_t end = store->end, page_end = offset + HALITE_PAGE_BYTES;
+    pthread_mutex_unlock(&store->lock);
+    return ok;
+}
 
-    while (end < page_end && !atomic_compare_exchange_weak(&store->end, &end, page_end)) {
+bool halite_page_store_seal(struct halite_page_store *store, struct halite_error *err)
+{
+    AUTO_FREE struct run *runs = TAKE(store->runs);
+
+    halite_page_set_seal(store->pages);
+    if (runs && !(store->offsets = halite_alloc(halite_page_set_count(store->pages),
+                                                sizeof(*store->offsets), err))) {
+        return false;
     }
-    if (store->offsets) {
-        store->offsets[page] = offset;
+    for (size_t i = 0; runs && i < store->run_count; i++) {
+        for (uint32_t j = 0; j < runs[i].page_count; j++) {
+            if (halite_page_set_has(store->pages, runs[i].first_page + j)) {
+                store->offsets[halite_page_set_rank(store->pages, runs[i].first_page + j)] =
+                    runs[i].offset + (uint64_t)j * runs[i].stride;
+            }
+        }
     }
-    __atomic_fetch_or(word, bit, __ATOMIC_RELAXED);
+    return true;
 }
 
 const struct halite_memory *halite_page_store_memory(const struct halite_page_store *store)

@@ -121,13 +121,16 @@ static int drain_pipe(int fd, const char *stage, halite_progress_fn *progress,
     /* Only for speed. */
     fcntl(fd, F_SETPIPE_SZ, COPY_BYTES);
     while ((count = input.read(input.opaque, buffer, COPY_BYTES, err)) > 0) {
-        if (!halite_spool_write(spool, buffer, (size_t)count, done, err)) {
+        /* mapped-ram has a place for every page, and a pipe or a compressor fills its holes. */
+        bool is_zero = !buffer[0] && memcmp(buffer, buffer + 1, (size_t)count - 1) == 0;
+
+        if (!is_zero && !halite_spool_write(spool, buffer, (size_t)count, done, err)) {
             return -1;
         }
         done += (uint64_t)count;
         halite_progress_report(progress, stage, done, 0);
     }
-    return count < 0 ? -1 : take_fd(&spool);
+    return count == 0 && halite_spool_resize(spool, done, err) ? take_fd(&spool) : -1;
 }
 
 static bool start_decompressor(const char *program, int in, int out, pid_t *pid,

@@ -56,3 +56,8 @@ bool halite_spool_write(int fd, const void *bytes, size_t length, uint64_t offse
     }
     return true;
 }
+
+bool halite_spool_resize(int fd, uint64_t length, struct halite_error *err)
+{
+    return ftruncate(fd, (off_t)length) == 0 || fail_spool(err);
+}

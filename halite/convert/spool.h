@@ -10,5 +10,6 @@ int halite_spool_new(struct halite_error *err);
 
 bool halite_spool_write(int fd, const void *bytes, size_t length, uint64_t offset,
                         struct halite_error *err);
+bool halite_spool_resize(int fd, uint64_t length, struct halite_error *err);
 
 #endif

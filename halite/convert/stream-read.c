@@ -7,6 +7,7 @@
  */
 #include <inttypes.h>
 
+#include "halite/base/bytes.h"
 #include "halite/base/util.h"
 #include "halite/convert/device-state.h"
 #include "halite/convert/physical-map.h"
@@ -22,6 +23,7 @@ enum {
     MAPPED_RAM_VERSION = 1,
     UUID_BYTES = 16,
     PAGE_BITS = 12,
+    BITMAP_PART_BYTES = 32768,
     RECORDS_PER_REPORT = 4096,
 };
 
@@ -33,7 +35,7 @@ struct parser {
     bool has_ram_section;
     uint64_t ram_section_id;
     const struct halite_ram_block *block; /* Of the last page. */
-    uint64_t *sent;
+    struct halite_page_set *sent;
     uint32_t sent_count;
     bool has_page_contents;
     uint64_t record_count;
@@ -44,7 +46,7 @@ struct parser {
 static void parser_free(struct parser *parser)
 {
     if (parser) {
-        free(parser->sent);
+        halite_page_set_free(parser->sent);
         free(parser);
     }
 }
@@ -207,17 +209,24 @@ static bool skip_mapped_block(struct halite_cursor *in, uint64_t bytes, struct m
 static bool index_mapped_block(struct parser *parser, const struct halite_ram_block *block,
                                struct mapped_block mapped, struct halite_error *err)
 {
-    size_t bitmap_bytes = DIV_UP(block->page_count, 8);
-    AUTO_FREE uint8_t *bitmap = halite_alloc(bitmap_bytes, 1, err);
+    uint8_t bitmap[BITMAP_PART_BYTES];
 
-    if (!bitmap ||
-        !halite_read_at(parser->in.fd, bitmap, bitmap_bytes, mapped.bitmap_offset, err)) {
-        return false;
-    }
-    for (uint32_t i = 0; i < block->page_count; i++) {
-        if (bitmap[i / 8] >> (i % 8) & 1) {
-            halite_page_store_set(parser->guest->store, block->first_page + i,
-                                  mapped.pages_offset + i * HALITE_PAGE_BYTES);
+    for (uint32_t first = 0; first < block->page_count; first += 8 * sizeof(bitmap)) {
+        uint32_t count = MIN(block->page_count - first, 8 * sizeof(bitmap));
+
+        if (!halite_read_at(parser->in.fd, bitmap, DIV_UP(count, 64) * sizeof(uint64_t),
+                            mapped.bitmap_offset + first / 8, err)) {
+            return false;
+        }
+        for (uint32_t i = 0; i < count; i++) {
+            if (!load_le64(bitmap + i / 64 * sizeof(uint64_t))) {
+                i |= 63;
+            } else if ((bitmap[i / 8] >> (i % 8) & 1) &&
+                       !halite_page_store_set(parser->guest->store, block->first_page + first + i,
+                                              mapped.pages_offset + (first + i) * HALITE_PAGE_BYTES,
+                                              err)) {
+                return false;
+            }
         }
     }
     return true;
@@ -227,13 +236,13 @@ static bool create_store(struct parser *parser, struct halite_error *err)
 {
     const struct halite_machine *machine = parser->guest->machine;
 
-    /* Even a zero page takes 9 bytes. This keeps the index in proportion to the file. */
+    /* Even a zero page takes 9 bytes. */
     if (halite_machine_ram_pages(machine) > parser->in.end) {
         return halite_fail(err, HALITE_CORRUPT,
                            "the QEMU stream is far too short for its guest's RAM: it is cut short, "
                            "or multifd sent the pages elsewhere; save the guest again");
     }
-    return (parser->sent = halite_bitmap_new(machine->page_count, err)) &&
+    return (parser->sent = halite_page_set_new(machine->page_count, err)) &&
            (parser->guest->store = halite_page_store_new(parser->in.fd, machine->page_count,
                                                          HALITE_PAGES_SCATTERED, err));
 }
@@ -296,15 +305,17 @@ static bool read_page(struct parser *parser, uint64_t offset, unsigned flags,
     }
     uint32_t page = parser->block->first_page + (uint32_t)(offset / HALITE_PAGE_BYTES);
 
-    parser->sent_count += !bit_test(parser->sent, page);
-    bit_set(parser->sent, page);
+    parser->sent_count += !halite_page_set_has(parser->sent, page);
+    if (!halite_page_set_add(parser->sent, page, err)) {
+        return false;
+    }
     if (flags & QEMU_RAM_ZERO) {
-        halite_page_store_set(parser->guest->store, page, HALITE_PAGE_IS_ZERO);
-        return expect(in, 1, 0, "a zero page is not zero", err);
+        return halite_page_store_set(parser->guest->store, page, HALITE_PAGE_IS_ZERO, err) &&
+               expect(in, 1, 0, "a zero page is not zero", err);
     }
     parser->has_page_contents = true;
-    halite_page_store_set(parser->guest->store, page, in->position);
-    return halite_cursor_skip(in, HALITE_PAGE_BYTES, err);
+    return halite_page_store_set(parser->guest->store, page, in->position, err) &&
+           halite_cursor_skip(in, HALITE_PAGE_BYTES, err);
 }
 
 static bool read_ram_record(struct parser *parser, uint64_t word, struct halite_error *err)
@@ -474,5 +485,6 @@ bool halite_qemu_stream_read(int fd, uint64_t base, struct halite_guest *guest,
     parser->guest = guest;
     parser->progress = progress;
     return halite_cursor_init(&parser->in, fd, base, err) && read_configuration(parser, err) &&
-           read_sections(parser, err) && read_devices(parser, err);
+           read_sections(parser, err) && read_devices(parser, err) &&
+           halite_page_store_seal(guest->store, err);
 }

@@ -5,9 +5,42 @@
 
 #include "halite/base/util.h"
 
+DEFINE_AUTO(halite_page_set)
+
 bool halite_memory_populated(const struct halite_memory *memory, uint32_t page)
 {
+    if (memory->populated_set) {
+        return halite_page_set_has(memory->populated_set, page);
+    }
     return !memory->populated || bit_test(memory->populated, page);
+}
+
+static uint32_t next_candidate(const struct halite_memory *memory, uint32_t page)
+{
+    return memory->populated_set ? halite_page_set_next(memory->populated_set, page) : page;
+}
+
+struct halite_page_set *halite_memory_survey(const struct halite_memory *memory,
+                                             const struct halite_machine *machine,
+                                             struct halite_error *err)
+{
+    AUTO(halite_page_set) *set = halite_page_set_new(machine->page_count, err);
+
+    if (!set) {
+        return NULL;
+    }
+    for (size_t i = 0; i < machine->block_count; i++) {
+        uint32_t first = machine->blocks[i].first_page, end = first + machine->blocks[i].page_count;
+
+        for (uint32_t page = next_candidate(memory, first); page < end;
+             page = next_candidate(memory, page + 1)) {
+            if (halite_memory_populated(memory, page) && !halite_page_set_add(set, page, err)) {
+                return NULL;
+            }
+        }
+    }
+    halite_page_set_seal(set);
+    return TAKE(set);
 }
 
 bool halite_page_is_zero(const uint8_t *bytes)

@@ -3,7 +3,7 @@
 #ifndef HALITE_MEMORY_H
 #define HALITE_MEMORY_H
 
-#include "halite/guest/machine.h"
+#include "halite/guest/page-set.h"
 
 struct halite_memory {
     /*
@@ -20,6 +20,8 @@ struct halite_memory {
 
     /* Optional: a bit for each page. A page whose bit is clear is zero and is never read. */
     const uint64_t *populated;
+    /* Or else the same as a sealed set, where the size of RAM is only what a file says. */
+    const struct halite_page_set *populated_set;
 
     void *opaque;
 
@@ -29,6 +31,11 @@ struct halite_memory {
 };
 
 bool halite_memory_populated(const struct halite_memory *memory, uint32_t page);
+/* Returns the populated pages of the machine's RAM blocks, sealed. The caller frees them. */
+struct halite_page_set *halite_memory_survey(const struct halite_memory *memory,
+                                             const struct halite_machine *machine,
+                                             struct halite_error *err);
+
 bool halite_page_is_zero(const uint8_t *bytes);
 
 #endif

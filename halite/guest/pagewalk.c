@@ -4,7 +4,7 @@
  * for tables that map the same kernel, then the kernel's own mappings.
  *
  * Two things bound it. A pass enters each table once, which breaks cycles. And a pass stops when
- * it has spent a budget in proportion to RAM, which covers large pages mapped over and over.
+ * it has spent a budget in proportion to the pages, which covers large pages mapped over and over.
  */
 #include "halite/guest/pagewalk.h"
 
@@ -27,7 +27,8 @@
 enum {
     PAGE_SHIFT = 12,
     MAX_LEVELS = 5,
-    BUDGET_PER_PAGE = 64, /* Enough for a guest with an eighth of its RAM in page tables. */
+    BUDGET_PER_PAGE = 64,   /* Enough for a guest with an eighth of its RAM in page tables. */
+    BUDGET_PER_TABLE = 512, /* A guest that has touched little may have little but tables. */
     BUDGET_BASE = 1 << 20,
 };
 
@@ -62,7 +63,8 @@ struct walk {
     const struct halite_machine *machine;
     const struct halite_memory *memory;
     const struct halite_walk_visitor *visitor;
-    uint64_t *reported;
+    const struct halite_page_set *pages;
+    uint64_t *reported; /* By rank in `pages`, as `entered` is. */
 
     enum pass pass;
     uint64_t *entered;
@@ -164,16 +166,23 @@ static bool report_pages(struct walk *walk, uint32_t page, uint32_t end, struct 
 {
     const struct halite_walk_visitor *visitor = walk->visitor;
 
-    for (; page < end; page++, walk->budget--) {
-        if (walk->reported[page / 64] == UINT64_MAX) {
-            page |= 63;
-        } else if (!bit_test(walk->reported, page)) {
+    uint32_t end_rank = halite_page_set_rank(walk->pages, end);
+
+    for (uint32_t rank = halite_page_set_rank(walk->pages, page); rank < end_rank;
+         rank++, walk->budget--) {
+        if (walk->reported[rank / 64] == UINT64_MAX) {
+            rank |= 63;
+        } else if (!bit_test(walk->reported, rank)) {
             if (!walk->is_announced && !visitor->space(visitor->opaque, walk->root.space, err)) {
                 return false;
             }
             walk->is_announced = true;
-            bit_set(walk->reported, page);
-            if (!visitor->page(visitor->opaque, page, err)) {
+            bit_set(walk->reported, rank);
+            if (halite_page_set_rank(walk->pages, page) != rank ||
+                !halite_page_set_has(walk->pages, page)) {
+                page = halite_page_set_at(walk->pages, rank);
+            }
+            if (!visitor->page(visitor->opaque, page++, err)) {
                 return false;
             }
         }
@@ -201,7 +210,7 @@ static bool report_span(struct walk *walk, uint64_t start, uint64_t end, struct 
             high = middle;
         }
     }
-    for (; at < count && ranges[at].address < end; at++) {
+    for (; at < count && ranges[at].address < end; at++, walk->budget--) {
         const struct halite_range *range = &ranges[at];
         uint64_t from = (MAX(start, range->address) - range->address) >> PAGE_SHIFT;
         uint64_t to = (MIN(end, range_end(range)) - range->address) >> PAGE_SHIFT;
@@ -260,11 +269,12 @@ static uint64_t leaf_address(const struct paging *paging, unsigned level, uint64
 static bool enter_table(struct walk *walk, uint64_t address)
 {
     uint32_t page = halite_machine_page_at(walk->machine, address);
+    uint32_t rank = halite_page_set_rank(walk->pages, page);
 
-    if (page == HALITE_NO_PAGE || bit_test(walk->entered, page)) {
+    if (!halite_page_set_has(walk->pages, page) || bit_test(walk->entered, rank)) {
         return false;
     }
-    bit_set(walk->entered, page);
+    bit_set(walk->entered, rank);
     return true;
 }
 
@@ -314,9 +324,12 @@ static bool walk_root(struct walk *walk, struct root root, struct halite_error *
 
 static void begin_pass(struct walk *walk, enum pass pass)
 {
+    int64_t count = halite_page_set_count(walk->pages);
+
     walk->pass = pass;
-    walk->budget = BUDGET_BASE + (int64_t)walk->machine->page_count * BUDGET_PER_PAGE;
-    memset(walk->entered, 0, DIV_UP((size_t)walk->machine->page_count, 64) * sizeof(uint64_t));
+    walk->budget = BUDGET_BASE + MIN((int64_t)walk->machine->page_count * BUDGET_PER_PAGE,
+                                     count * (BUDGET_PER_TABLE + BUDGET_PER_PAGE));
+    memset(walk->entered, 0, DIV_UP(count, 64) * sizeof(uint64_t));
 }
 
 /* The two tables of an isolated pair map the same user space, and different kernels. */
@@ -455,14 +468,20 @@ static bool walk_other_spaces(struct walk *walk, struct halite_error *err)
     uint64_t limit = walk->model.paging.levels < 4 ? BIT(32) : BIT(52);
     size_t probe = choose_probe(walk);
     /* Ranges may alias the same RAM any number of times. */
-    uint64_t pages_left = 2 * (uint64_t)walk->machine->page_count;
+    uint64_t pages_left = 2 * (uint64_t)halite_page_set_count(walk->pages);
 
     for (size_t i = 0; i < walk->machine->range_count; i++) {
         const struct halite_range *range = &walk->machine->ranges[i];
-        uint64_t end = MIN(range_end(range), limit);
+        uint32_t end = range->first_page + range->page_count;
 
-        for (uint64_t at = range->address; at < end && pages_left && walk->budget > 0;
-             at += HALITE_PAGE_BYTES, pages_left--) {
+        for (uint32_t page = halite_page_set_next(walk->pages, range->first_page);
+             page < end && pages_left && walk->budget > 0;
+             page = halite_page_set_next(walk->pages, page + 1), pages_left--) {
+            uint64_t at = range->address + (page - range->first_page) * HALITE_PAGE_BYTES;
+
+            if (at >= limit) {
+                return true;
+            }
             if (!scan_page(walk, at, probe, err)) {
                 return false;
             }
@@ -491,16 +510,19 @@ static bool walk_kernel(struct walk *walk, struct halite_error *err)
 }
 
 bool halite_pagewalk(const struct halite_machine *machine, const struct halite_memory *memory,
-                     const struct halite_walk_visitor *visitor, struct halite_error *err)
+                     const struct halite_page_set *pages, const struct halite_walk_visitor *visitor,
+                     struct halite_error *err)
 {
     AUTO(walk) *walk = halite_alloc(1, sizeof(*walk), err);
+    uint32_t count = halite_page_set_count(pages);
 
-    if (!walk || !(walk->reported = halite_bitmap_new(machine->page_count, err)) ||
-        !(walk->entered = halite_bitmap_new(machine->page_count, err))) {
+    if (!walk || !(walk->reported = halite_bitmap_new(count, err)) ||
+        !(walk->entered = halite_bitmap_new(count, err))) {
         return false;
     }
     walk->machine = machine;
     walk->memory = memory;
+    walk->pages = pages;
     walk->visitor = visitor;
 
     begin_pass(walk, PASS_USER);

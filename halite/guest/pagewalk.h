@@ -3,7 +3,8 @@
  * Lists guest pages in guest virtual order, from x86 page tables.
  *
  * The tables are the guest's data and may be hostile or half-written. The walk's time and memory
- * are in proportion to guest RAM whatever they hold, and its result only ever affects order.
+ * are in proportion to the pages that it is given whatever they hold, and its result only ever
+ * affects order.
  */
 #ifndef HALITE_PAGEWALK_H
 #define HALITE_PAGEWALK_H
@@ -29,9 +30,13 @@ struct halite_walk_visitor {
     bool (*gap)(void *opaque, struct halite_error *err);
 };
 
-/* Fails only if memory cannot be read or allocated, or the visitor fails. */
+/*
+ * `pages`, which is sealed, has those that may be reported or read as tables. Fails only if memory
+ * cannot be read or allocated, or the visitor fails.
+ */
 bool halite_pagewalk(const struct halite_machine *machine, const struct halite_memory *memory,
-                     const struct halite_walk_visitor *visitor, struct halite_error *err);
+                     const struct halite_page_set *pages, const struct halite_walk_visitor *visitor,
+                     struct halite_error *err);
 
 /* Whether the vCPU is running in that user address space. */
 bool halite_space_is_live(struct halite_space space, const struct halite_cpu *cpu);

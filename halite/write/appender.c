@@ -26,11 +26,13 @@ struct halite_appender {
     struct halite_encoder pending; /* Metadata on its way out. */
     struct halite_directory directory;
     size_t block_capacity, part_capacity;
-    uint32_t *map; /* By page: its block plus 1, or 0. */
+    const struct halite_page_set *pages;
+    uint32_t *map; /* By the rank of a page: its block plus 1, or 0. */
 };
 DEFINE_AUTO(halite_appender)
 
 struct halite_appender *halite_appender_new(int fd, const struct halite_machine *machine,
+                                            const struct halite_page_set *pages,
                                             struct halite_error *err)
 {
     AUTO(halite_appender) *appender = halite_alloc(1, sizeof(*appender), err);
@@ -42,9 +44,10 @@ struct halite_appender *halite_appender_new(int fd, const struct halite_machine 
     appender->fd = fd;
     appender->old_flags = -1;
     appender->machine = machine;
+    appender->pages = pages;
     appender->preamble.version = HALITE_FORMAT_VERSION;
     if ((appender->cancel_fd = halite_event_new(err)) < 0 ||
-        !(appender->map = halite_alloc(machine->page_count, sizeof(*appender->map), err))) {
+        !(appender->map = halite_alloc(halite_page_set_count(pages), sizeof(uint32_t), err))) {
         return NULL;
     }
     if (getrandom(appender->preamble.id, HALITE_IMAGE_ID_BYTES, 0) != HALITE_IMAGE_ID_BYTES ||
@@ -164,7 +167,8 @@ bool halite_appender_add(struct halite_appender *appender, struct halite_batch *
 
         directory->blocks[directory->block_count++] = *block;
         for (uint32_t left = block->page_count + block->copy_count; left; left--) {
-            appender->map[*member++] = directory->block_count;
+            appender->map[halite_page_set_rank(appender->pages, *member++)] =
+                directory->block_count;
         }
         position += halite_record_seal(batch->records.bytes + position, &appender->preamble,
                                        appender->bytes + position);
@@ -172,14 +176,31 @@ bool halite_appender_add(struct halite_appender *appender, struct halite_batch *
     return write_out(appender, batch->records.bytes, batch->records.length, err);
 }
 
+/* Lays out by page the part of the map that starts at `first`. Returns how far its pages reach. */
+static uint32_t expand_part(const struct halite_appender *appender, uint32_t first, uint32_t *part)
+{
+    uint32_t rank = halite_page_set_rank(appender->pages, first), length = 0;
+
+    for (uint32_t page = halite_page_set_next(appender->pages, first);
+         page - first < HALITE_MAP_PART_PAGES;
+         page = halite_page_set_next(appender->pages, page + 1)) {
+        memset(part + length, 0, (page - first - length) * sizeof(*part));
+        length = page - first;
+        part[length++] = appender->map[rank++];
+    }
+    return length;
+}
+
 static bool write_map(struct halite_appender *appender, struct halite_error *err)
 {
     struct halite_directory *directory = &appender->directory;
-    uint32_t page_count = appender->machine->page_count;
+    AUTO_FREE uint32_t *part = halite_alloc(HALITE_MAP_PART_PAGES, sizeof(*part), err);
 
-    for (uint32_t page = 0; page < page_count; page += HALITE_MAP_PART_PAGES) {
-        if (!halite_map_encode(appender->map + page, MIN(page_count - page, HALITE_MAP_PART_PAGES),
-                               begin_record(appender))) {
+    if (!part) {
+        return false;
+    }
+    for (uint32_t page = 0; page < appender->machine->page_count; page += HALITE_MAP_PART_PAGES) {
+        if (!halite_map_encode(part, expand_part(appender, page, part), begin_record(appender))) {
             continue;
         }
         if (!write_record(appender, HALITE_RECORD_MAP, err) ||

@@ -8,8 +8,10 @@
 
 #include "halite/write/batch.h"
 
+/* `pages`, which is sealed and borrowed, has all that batches may hold. */
 struct halite_appender;
 struct halite_appender *halite_appender_new(int fd, const struct halite_machine *machine,
+                                            const struct halite_page_set *pages,
                                             struct halite_error *err);
 void halite_appender_free(struct halite_appender *appender);
 

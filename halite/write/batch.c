@@ -125,6 +125,17 @@ static bool close_block(struct halite_cutter *cutter, struct halite_batch *batch
     return true;
 }
 
+/* Moves *page on along its chain, unless it is the last. */
+static bool next_copy(const struct halite_chains *chains, uint32_t *page)
+{
+    uint32_t next = chains->next ? chains->next[halite_page_set_rank(chains->pages, *page)] : 0;
+
+    if (next) {
+        *page = next - 1;
+    }
+    return next;
+}
+
 /* Reads pages from *next on into `unit`, until it has `wanted` and a memory block has ended. */
 static bool gather(struct halite_cutter *cutter, const struct halite_batch *batch, uint32_t *next,
                    uint32_t wanted, struct halite_unit *unit, struct halite_error *err)
@@ -151,8 +162,7 @@ static bool gather(struct halite_cutter *cutter, const struct halite_batch *batc
         if (bytes != place) {
             memcpy(place, bytes, HALITE_PAGE_BYTES);
         }
-        for (uint32_t copy = page; batch->next_copy && batch->next_copy[copy];) {
-            copy = batch->next_copy[copy] - 1;
+        for (uint32_t copy = page; next_copy(&batch->copies, &copy);) {
             block->copies[block->copy_count++] = (struct halite_copy){ block->page_count, copy };
         }
         block->pages[block->page_count++] = page;

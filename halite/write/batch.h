@@ -8,9 +8,14 @@
 #include "halite/guest/memory.h"
 #include "halite/write/layout.h"
 
+struct halite_chains {
+    const struct halite_page_set *pages;
+    const uint32_t *next; /* As for halite_writer_set_copies(), or NULL. */
+};
+
 struct halite_batch {
     struct halite_origin origin;
-    const uint32_t *next_copy; /* As for halite_writer_set_copies(), or NULL. */
+    struct halite_chains copies;
     uint32_t page_count;
     uint32_t pages[HALITE_MAX_BLOCK_PAGES]; /* So no block cut from a batch can be too large. */
 

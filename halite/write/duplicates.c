@@ -26,12 +26,12 @@ _Static_assert(HALITE_MAX_PAGE_COPIES < 16, "copy_count has four bits");
 
 struct finder {
     const struct halite_memory *memory;
-    uint32_t page_count;
+    const struct halite_page_set *pages;
     uint64_t *pending;
-    uint32_t *slots; /* By page: first its hash, then the next in its chain. */
+    uint32_t *slots; /* By rank: first its hash, then the next in its chain. */
 
     /* Counters of the first pass; they publish nothing. */
-    _Atomic uint64_t next_page, zero_count, hashed_count;
+    _Atomic uint64_t next_rank, zero_count, hashed_count;
 
     struct entry *table;
     uint64_t table_size;
@@ -51,28 +51,32 @@ static bool hash_pages(void *opaque, const atomic_bool *stop, struct halite_erro
 {
     struct finder *finder = opaque;
     const struct halite_memory *memory = finder->memory;
+    uint32_t count = halite_page_set_count(finder->pages);
     uint8_t scratch[HALITE_PAGE_BYTES];
 
     while (!*stop) {
-        uint64_t start = atomic_fetch_add(&finder->next_page, SLICE_PAGES), zeros = 0, hashed = 0;
+        uint64_t start = atomic_fetch_add(&finder->next_rank, SLICE_PAGES), zeros = 0, hashed = 0;
 
-        if (start >= finder->page_count) {
+        if (start >= count) {
             break;
         }
-        for (uint64_t page = start; page < MIN(start + SLICE_PAGES, finder->page_count); page++) {
-            if (!bit_test(finder->pending, page)) {
+        uint32_t page = halite_page_set_at(finder->pages, (uint32_t)start);
+
+        for (uint64_t rank = start; rank < MIN(start + SLICE_PAGES, count);
+             rank++, page = halite_page_set_next(finder->pages, page + 1)) {
+            if (!bit_test(finder->pending, rank)) {
                 continue;
             }
-            const uint8_t *bytes = memory->page(memory->opaque, (uint32_t)page, scratch, err);
+            const uint8_t *bytes = memory->page(memory->opaque, page, scratch, err);
 
             if (!bytes) {
                 return false;
             }
             if (halite_page_is_zero(bytes)) {
-                bit_clear(finder->pending, page);
+                bit_clear(finder->pending, rank);
                 zeros++;
             } else {
-                finder->slots[page] = sample_hash(bytes);
+                finder->slots[rank] = sample_hash(bytes);
                 hashed++;
             }
         }
@@ -94,14 +98,14 @@ static bool compare(const struct halite_memory *memory, uint32_t a, uint32_t b, 
 }
 
 /* Makes the page a copy of an earlier one if it can, and otherwise an original for later ones. */
-static bool match(struct finder *finder, uint32_t page, struct halite_error *err)
+static bool match(struct finder *finder, uint32_t page, uint32_t rank, struct halite_error *err)
 {
-    uint32_t hash = finder->slots[page];
+    uint32_t hash = finder->slots[rank];
     struct entry fresh = { .page = page, .tag = (hash & 0xfffffff) | 1 };
     struct entry *entry = &finder->table[hash * finder->table_size >> 32];
     const struct entry *last = entry + PROBE_LIMIT - 1;
 
-    finder->slots[page] = 0;
+    finder->slots[rank] = 0;
     for (; entry->tag && entry < last; entry++) {
         bool equal = false;
 
@@ -112,10 +116,12 @@ static bool match(struct finder *finder, uint32_t page, struct halite_error *err
             break;
         }
         if (equal) {
-            finder->slots[page] = finder->slots[entry->page];
-            finder->slots[entry->page] = page + 1;
+            uint32_t *head = &finder->slots[halite_page_set_rank(finder->pages, entry->page)];
+
+            finder->slots[rank] = *head;
+            *head = page + 1;
             entry->copy_count++;
-            bit_clear(finder->pending, page);
+            bit_clear(finder->pending, rank);
             return true;
         }
     }
@@ -123,14 +129,14 @@ static bool match(struct finder *finder, uint32_t page, struct halite_error *err
     return true;
 }
 
-uint32_t *halite_duplicates_find(const struct halite_machine *machine,
-                                 const struct halite_memory *memory, uint64_t *pending,
+uint32_t *halite_duplicates_find(const struct halite_memory *memory,
+                                 const struct halite_page_set *pages, uint64_t *pending,
                                  uint64_t *zero_count, struct halite_error *err)
 {
-    AUTO_FREE uint32_t *slots = halite_alloc(machine->page_count, sizeof(*slots), err);
+    AUTO_FREE uint32_t *slots = halite_alloc(halite_page_set_count(pages), sizeof(*slots), err);
     struct finder finder = {
         .memory = memory,
-        .page_count = machine->page_count,
+        .pages = pages,
         .pending = pending,
         .slots = slots,
     };
@@ -146,8 +152,9 @@ uint32_t *halite_duplicates_find(const struct halite_machine *machine,
         return NULL;
     }
     finder.table = table;
-    for (uint32_t page = 0; page < machine->page_count; page++) {
-        if (bit_test(pending, page) && !match(&finder, page, err)) {
+    for (uint32_t rank = 0, page = halite_page_set_next(pages, 0); page != HALITE_NO_PAGE;
+         rank++, page = halite_page_set_next(pages, page + 1)) {
+        if (bit_test(pending, rank) && !match(&finder, page, rank, err)) {
             return NULL;
         }
     }

@@ -16,9 +16,10 @@ struct halite_packer {
     uint32_t memory_block_pages;
     struct halite_writer *writer;
 
+    struct halite_page_set *pages; /* Those that may hold data. */
     struct halite_plan *plan;
-    uint64_t *pending; /* By page: it may be data, and has no place yet. */
-    uint64_t *placed;  /* By memory block. */
+    uint64_t *pending;              /* By rank in `pages`: it has no place yet. */
+    struct halite_page_set *placed; /* Each memory block by its first page. */
     struct halite_trace trace;
     bool stepping;
     uint32_t *next_copy;
@@ -47,9 +48,10 @@ struct halite_packer *halite_packer_new(int fd, const struct halite_machine *mac
         return NULL;
     }
     packer->memory_block_pages = (uint32_t)(layout->memory_block_bytes / HALITE_PAGE_BYTES);
-    if (!(packer->pending = halite_bitmap_new(machine->page_count, err)) ||
-        !(packer->placed = halite_bitmap_new(machine->page_count, err)) ||
-        !(packer->writer = halite_writer_new(fd, machine, memory, layout, err))) {
+    if (!(packer->pages = halite_memory_survey(memory, machine, err)) ||
+        !(packer->pending = halite_bitmap_new(halite_page_set_count(packer->pages), err)) ||
+        !(packer->placed = halite_page_set_new(machine->page_count, err)) ||
+        !(packer->writer = halite_writer_new(fd, machine, memory, packer->pages, layout, err))) {
         return NULL;
     }
     return TAKE(packer);
@@ -62,7 +64,8 @@ void halite_packer_free(struct halite_packer *packer)
         halite_plan_free(packer->plan);
         halite_trace_clear(&packer->trace);
         free(packer->pending);
-        free(packer->placed);
+        halite_page_set_free(packer->placed);
+        halite_page_set_free(packer->pages);
         free(packer->next_copy);
         free(packer);
     }
@@ -70,34 +73,25 @@ void halite_packer_free(struct halite_packer *packer)
 
 bool halite_packer_survey(struct halite_packer *packer, struct halite_error *err)
 {
-    const struct halite_machine *machine = packer->machine;
-    uint64_t zero_pages = 0;
+    uint32_t count = halite_page_set_count(packer->pages);
 
-    for (size_t i = 0; i < machine->block_count; i++) {
-        const struct halite_ram_block *block = &machine->blocks[i];
-
-        for (uint32_t page = block->first_page; page < block->first_page + block->page_count;
-             page++) {
-            if (halite_memory_populated(packer->memory, page)) {
-                bit_set(packer->pending, page);
-            } else {
-                zero_pages++;
-            }
-        }
+    for (uint32_t rank = 0; rank < count; rank++) {
+        bit_set(packer->pending, rank);
     }
-    packer->zero_pages = zero_pages;
-    packer->plan = halite_plan_new(machine, packer->memory, packer->options.order,
-                                   packer->memory_block_pages, err);
+    packer->zero_pages = halite_machine_ram_pages(packer->machine) - count;
+    packer->plan = halite_plan_new(packer->machine, packer->memory, packer->pages,
+                                   packer->options.order, packer->memory_block_pages, err);
     return packer->plan;
 }
 
-static bool claim(struct halite_packer *packer, uint32_t page)
+static uint32_t block_start(const struct halite_packer *packer, uint32_t page)
 {
-    uint32_t block = page / packer->memory_block_pages;
-    bool fresh = !bit_test(packer->placed, block);
+    return page & ~(packer->memory_block_pages - 1);
+}
 
-    bit_set(packer->placed, block);
-    return fresh;
+static bool is_placed(const struct halite_packer *packer, uint32_t page)
+{
+    return halite_page_set_has(packer->placed, block_start(packer, page));
 }
 
 /* Gives the writer the memory block that holds `page`, and adds its pages to *count. */
@@ -105,14 +99,20 @@ static bool place(struct halite_packer *packer, uint32_t page, struct halite_ori
                   uint64_t *count, struct halite_error *err)
 {
     uint32_t pages[HALITE_HUGE_PAGES], found = 0;
-    uint32_t first = page & ~(packer->memory_block_pages - 1);
-    uint32_t end = MIN(first + packer->memory_block_pages, packer->machine->page_count);
+    uint32_t first = block_start(packer, page), rank = halite_page_set_rank(packer->pages, first);
 
-    for (page = first; page < end; page++) {
-        if (bit_test(packer->pending, page)) {
-            bit_clear(packer->pending, page);
+    if (!halite_page_set_add(packer->placed, first, err)) {
+        return false;
+    }
+    for (page = first; page < first + packer->memory_block_pages; page++) {
+        if (!halite_page_set_has(packer->pages, page)) {
+            continue;
+        }
+        if (bit_test(packer->pending, rank)) {
+            bit_clear(packer->pending, rank);
             pages[found++] = page;
         }
+        rank++;
     }
     *count += found;
     return !found || halite_writer_add(packer->writer, origin, pages, found, err);
@@ -125,7 +125,8 @@ bool halite_packer_touch(struct halite_packer *packer, const struct halite_touch
         struct halite_touch touch = touches[i];
         uint64_t pages = 0;
 
-        if (!halite_machine_block_of(packer->machine, touch.page) || !claim(packer, touch.page)) {
+        if (!halite_machine_block_of(packer->machine, touch.page) ||
+            is_placed(packer, touch.page)) {
             continue;
         }
         touch.cpu = halite_plan_attribute(packer->plan, touch);
@@ -152,7 +153,7 @@ static bool begin_steps(struct halite_packer *packer, struct halite_error *err)
         return true;
     }
     packer->next_copy =
-        halite_duplicates_find(packer->machine, packer->memory, packer->pending, &zero_pages, err);
+        halite_duplicates_find(packer->memory, packer->pages, packer->pending, &zero_pages, err);
     packer->zero_pages += zero_pages;
     halite_writer_set_copies(packer->writer, packer->next_copy);
     return packer->next_copy;
@@ -169,7 +170,7 @@ bool halite_packer_step(struct halite_packer *packer, bool *done, struct halite_
         uint32_t page;
 
         *done = !halite_plan_next(packer->plan, &page, &origin);
-        if (!*done && claim(packer, page) && !place(packer, page, origin, &count, err)) {
+        if (!*done && !is_placed(packer, page) && !place(packer, page, origin, &count, err)) {
             return false;
         }
     }

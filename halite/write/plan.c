@@ -15,20 +15,43 @@ struct span {
 
 struct halite_plan {
     const struct halite_machine *machine;
+    const struct halite_page_set *pages;
     uint32_t memory_block_pages;
-    uint32_t memory_block_count;
 
     uint32_t *sequence; /* Memory blocks. Physical order follows them. */
     size_t length, capacity;
     struct span *spans;
     size_t span_count, span_capacity;
 
-    uint32_t *ranks;     /* By memory block: its position in `sequence` plus 1, or 0. */
+    uint32_t *positions; /* See position_of(). */
     uint64_t *cpu_loads; /* By vCPU: the length of its spans. */
 
     size_t next, next_span;
+    uint32_t next_block; /* In physical order. */
 };
 DEFINE_AUTO(halite_plan)
+
+/* A memory block's position in `sequence` plus 1, or 0; NULL for one that has no pages. */
+static uint32_t *position_of(const struct halite_plan *plan, uint32_t block)
+{
+    uint32_t first = block * plan->memory_block_pages;
+    uint32_t rank = halite_page_set_rank(plan->pages, first);
+
+    return rank < halite_page_set_rank(plan->pages, first + plan->memory_block_pages)
+               ? &plan->positions[rank]
+               : NULL;
+}
+
+/* Moves *block on to the first memory block that has pages, if there is one. */
+static bool find_block(const struct halite_plan *plan, uint32_t *block)
+{
+    uint32_t page = halite_page_set_next(plan->pages, *block * plan->memory_block_pages);
+
+    if (page != HALITE_NO_PAGE) {
+        *block = page / plan->memory_block_pages;
+    }
+    return page != HALITE_NO_PAGE;
+}
 
 static bool add_span(struct halite_plan *plan, enum halite_origin_kind kind,
                      struct halite_space space, struct halite_error *err)
@@ -72,11 +95,12 @@ static bool visit_page(void *opaque, uint32_t page, struct halite_error *err)
 {
     struct halite_plan *plan = opaque;
     uint32_t block = page / plan->memory_block_pages;
+    uint32_t *position = position_of(plan, block);
 
-    if (plan->ranks[block]) {
+    if (!position || *position) {
         return true;
     }
-    plan->ranks[block] = (uint32_t)plan->length + 1;
+    *position = (uint32_t)plan->length + 1;
     return add_block(plan, block, err);
 }
 
@@ -87,20 +111,21 @@ static bool shuffle(struct halite_plan *plan, struct halite_error *err)
     if (!add_span(plan, HALITE_ORIGIN_RANDOM, (struct halite_space){ 0 }, err)) {
         return false;
     }
-    for (uint32_t block = 0; block < plan->memory_block_count; block++) {
-        uint32_t other = (uint32_t)nrand48(state) % (block + 1);
+    for (uint32_t block = 0; find_block(plan, &block); block++) {
+        size_t last = plan->length, other = (size_t)nrand48(state) % (last + 1);
 
         if (!add_block(plan, block, err)) {
             return false;
         }
-        plan->sequence[block] = plan->sequence[other];
+        plan->sequence[last] = plan->sequence[other];
         plan->sequence[other] = block;
     }
     return true;
 }
 
 struct halite_plan *halite_plan_new(const struct halite_machine *machine,
-                                    const struct halite_memory *memory, enum halite_order order,
+                                    const struct halite_memory *memory,
+                                    const struct halite_page_set *pages, enum halite_order order,
                                     uint32_t memory_block_pages, struct halite_error *err)
 {
     AUTO(halite_plan) *plan = halite_alloc(1, sizeof(*plan), err);
@@ -111,14 +136,15 @@ struct halite_plan *halite_plan_new(const struct halite_machine *machine,
     }
     plan->machine = machine;
     plan->memory_block_pages = memory_block_pages;
-    plan->memory_block_count = DIV_UP(machine->page_count, memory_block_pages);
-    if (!(plan->ranks = halite_alloc(plan->memory_block_count, sizeof(*plan->ranks), err)) ||
+    plan->pages = pages;
+    if (!(plan->positions = halite_alloc(halite_page_set_count(pages), sizeof(uint32_t), err)) ||
         !(plan->cpu_loads = halite_alloc(machine->cpu_count, sizeof(*plan->cpu_loads), err))) {
         return NULL;
     }
-    bool good = order == HALITE_ORDER_PHYSICAL ||
-                (order == HALITE_ORDER_RANDOM ? shuffle(plan, err)
-                                              : halite_pagewalk(machine, memory, &visitor, err));
+    bool good =
+        order == HALITE_ORDER_PHYSICAL ||
+        (order == HALITE_ORDER_RANDOM ? shuffle(plan, err)
+                                      : halite_pagewalk(machine, memory, pages, &visitor, err));
 
     return good ? TAKE(plan) : NULL;
 }
@@ -128,7 +154,7 @@ void halite_plan_free(struct halite_plan *plan)
     if (plan) {
         free(plan->sequence);
         free(plan->spans);
-        free(plan->ranks);
+        free(plan->positions);
         free(plan->cpu_loads);
         free(plan);
     }
@@ -144,8 +170,8 @@ bool halite_plan_next(struct halite_plan *plan, uint32_t *page, struct halite_or
         }
         *page = plan->sequence[at] * plan->memory_block_pages;
         *origin = plan->spans[plan->next_span].origin;
-    } else if (at - plan->length < plan->memory_block_count) {
-        *page = (uint32_t)(at - plan->length) * plan->memory_block_pages;
+    } else if (find_block(plan, &plan->next_block)) {
+        *page = plan->next_block++ * plan->memory_block_pages;
         *origin = (struct halite_origin){ .kind = HALITE_ORIGIN_PHYSICAL };
     } else {
         return false;
@@ -154,14 +180,14 @@ bool halite_plan_next(struct halite_plan *plan, uint32_t *page, struct halite_or
     return true;
 }
 
-static struct span *span_of(const struct halite_plan *plan, uint32_t rank)
+static struct span *span_of(const struct halite_plan *plan, uint32_t position)
 {
     size_t low = 0;
 
     for (size_t high = plan->span_count - 1; low < high;) {
         size_t middle = (low + high) / 2;
 
-        if (plan->spans[middle].end < rank) {
+        if (plan->spans[middle].end < position) {
             low = middle + 1;
         } else {
             high = middle;
@@ -185,13 +211,13 @@ static uint32_t least_loaded_cpu(const struct halite_plan *plan, struct halite_s
 
 uint32_t halite_plan_attribute(struct halite_plan *plan, struct halite_touch touch)
 {
-    uint32_t rank = plan->ranks[touch.page / plan->memory_block_pages];
+    const uint32_t *position = position_of(plan, touch.page / plan->memory_block_pages);
     bool is_known = touch.cpu < plan->machine->cpu_count;
 
-    if (!rank) {
+    if (!position || !*position) {
         return is_known ? touch.cpu : HALITE_UNKNOWN_CPU;
     }
-    struct span *span = span_of(plan, rank);
+    struct span *span = span_of(plan, *position);
 
     if (!span->is_touched) {
         span->is_touched = true;

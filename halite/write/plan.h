@@ -8,13 +8,15 @@
 #include "halite/guest/trace.h"
 #include "halite/write/layout.h"
 
+/* `pages`, which is sealed, has those that may hold data. Everything is borrowed. */
 struct halite_plan;
 struct halite_plan *halite_plan_new(const struct halite_machine *machine,
-                                    const struct halite_memory *memory, enum halite_order order,
+                                    const struct halite_memory *memory,
+                                    const struct halite_page_set *pages, enum halite_order order,
                                     uint32_t memory_block_pages, struct halite_error *err);
 void halite_plan_free(struct halite_plan *plan);
 
-/* Gives the first page of every memory block, in order, some more than once. False at the end. */
+/* Gives a page of each memory block that has any, in order, some twice. False at the end. */
 bool halite_plan_next(struct halite_plan *plan, uint32_t *page, struct halite_origin *origin);
 
 /*

@@ -27,7 +27,7 @@ struct halite_writer {
     /* The caller's. */
     pthread_t threads[HALITE_MAX_THREADS + 1];
     unsigned thread_count;
-    const uint32_t *next_copy;
+    struct halite_chains copies;
     struct halite_batch **open; /* One for each vCPU, one for unknown vCPUs, one for the rest. */
 
     /* Under lock. Counts only grow, and written <= claimed <= submitted. */
@@ -161,6 +161,7 @@ static void *run_output(void *opaque)
 
 struct halite_writer *halite_writer_new(int fd, const struct halite_machine *machine,
                                         const struct halite_memory *memory,
+                                        const struct halite_page_set *pages,
                                         const struct halite_layout *layout,
                                         struct halite_error *err)
 {
@@ -175,11 +176,12 @@ struct halite_writer *halite_writer_new(int fd, const struct halite_machine *mac
     pthread_cond_init(&writer->has_output, NULL);
     pthread_cond_init(&writer->has_room, NULL);
     writer->memory = memory;
+    writer->copies.pages = pages;
     writer->layout = *layout;
     writer->cpu_count = machine->cpu_count;
     writer->ring_limit = MIN(2 * compressors + 4, RING_SLOTS);
     if (!(writer->open = halite_alloc(writer->cpu_count + 2, sizeof(void *), err)) ||
-        !(writer->appender = halite_appender_new(fd, machine, err))) {
+        !(writer->appender = halite_appender_new(fd, machine, pages, err))) {
         return NULL;
     }
     for (; writer->thread_count <= compressors; writer->thread_count++) {
@@ -222,7 +224,7 @@ void halite_writer_free(struct halite_writer *writer)
 
 void halite_writer_set_copies(struct halite_writer *writer, const uint32_t *next_copy)
 {
-    writer->next_copy = next_copy;
+    writer->copies.next = next_copy;
 }
 
 static bool submit(struct halite_writer *writer, struct halite_batch **batch,
@@ -231,7 +233,7 @@ static bool submit(struct halite_writer *writer, struct halite_batch **batch,
     if (!*batch) {
         return true;
     }
-    (*batch)->next_copy = writer->next_copy;
+    (*batch)->copies = writer->copies;
     pthread_mutex_lock(&writer->lock);
     while (!stopped_locked(writer) && writer->submitted - writer->written == writer->ring_limit) {
         pthread_cond_wait(&writer->has_room, &writer->lock);

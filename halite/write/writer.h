@@ -16,18 +16,21 @@ struct halite_writer_stats {
     uint64_t image_bytes;
 };
 
-/* The layout must be settled. Everything is borrowed until the writer is freed. */
+/*
+ * `pages`, which is sealed, has all that may be added. The layout must be settled. Everything is
+ * borrowed until the writer is freed.
+ */
 struct halite_writer;
 struct halite_writer *halite_writer_new(int fd, const struct halite_machine *machine,
                                         const struct halite_memory *memory,
+                                        const struct halite_page_set *pages,
                                         const struct halite_layout *layout,
                                         struct halite_error *err);
 void halite_writer_free(struct halite_writer *writer);
 
 /*
- * Gives chains of equal pages: next_copy[page] is the next one plus 1, or 0. Only the head of a
- * chain is added to the writer. A chain has at most
- * HALITE_MAX_PAGE_COPIES more.
+ * Gives chains of equal pages: by a page's rank, the next page plus 1, or 0. Only the head of a
+ * chain is added to the writer. A chain has at most HALITE_MAX_PAGE_COPIES more.
  */
 void halite_writer_set_copies(struct halite_writer *writer, const uint32_t *next_copy);
 

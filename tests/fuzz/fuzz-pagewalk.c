@@ -88,6 +88,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
                                     .opaque = guest };
     struct halite_walk_visitor visitor = { visit_space, visit_page, guest, NULL };
 
-    require(halite_pagewalk(machine, &memory, &visitor, &err));
+    struct halite_page_set *pages = halite_memory_survey(&memory, machine, &err);
+
+    require(pages && halite_pagewalk(machine, &memory, pages, &visitor, &err));
+    halite_page_set_free(pages);
     return 0;
 }

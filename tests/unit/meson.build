@@ -45,6 +45,7 @@ endif
 # Those linked with libconvert too, and their other sources.
 convert_tests = {
   'convert/test-libvirt-file': [],
+  'guest/test-page-set': [],
   'guest/test-pagewalk': [],
   'cli/test-sizes': files('../../halite/cli/image/sizes.c'),
   'guest/test-trace-file': [],

@@ -6,6 +6,8 @@
 #include "halite/base/util.h"
 #include "halite/guest/pagewalk.h"
 
+DEFINE_AUTO(halite_page_set)
+
 enum {
     PAGE = 4096,
     LOW_PAGES = 4096, /* At address 0; as many again are at 4 GiB. */
@@ -140,8 +142,10 @@ static bool walk(void)
     uint64_t seen[RAM_PAGES / 64] = { 0 };
     struct halite_memory memory = { .page = read_page, .populated = guest.populated };
     struct halite_walk_visitor visitor = { note_space, note_page, seen, NULL };
+    AUTO(halite_page_set) *all =
+        halite_memory_survey(&(struct halite_memory){ 0 }, guest.machine, &err);
 
-    return halite_pagewalk(guest.machine, &memory, &visitor, &err);
+    return halite_pagewalk(guest.machine, &memory, all, &visitor, &err);
 }
 
 static void expect_pages(const uint32_t *pages, size_t count)
