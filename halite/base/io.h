@@ -28,15 +28,9 @@ bool halite_input_read(const struct halite_input *input, void *buffer, size_t le
                        struct halite_error *err);
 bool halite_read_at(int fd, void *buffer, size_t length, uint64_t offset, struct halite_error *err);
 
-/* How long to wait before retrying a read that has been failing for this long. */
-uint64_t halite_read_retry_wait_us(uint64_t failing_us);
-
-/*
- * After a failed read: if the storage is to blame and has been failing for less than `retry_ms`,
- * waits a little and returns true. *since_us starts as 0.
- */
-bool halite_read_should_retry(const struct halite_error *err, uint32_t retry_ms,
-                              uint64_t *since_us);
+#define halite_fail_cut(err)                                                                       \
+    halite_fail(err, HALITE_CORRUPT,                                                               \
+                "the file is cut short; use a complete copy, or save the guest again")
 
 bool halite_write_all(int fd, const void *buffer, size_t length, struct halite_error *err);
 

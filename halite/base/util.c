@@ -77,23 +77,44 @@ unsigned halite_cpu_count(void)
     return (unsigned)CPU_COUNT(&cpus);
 }
 
+struct thread_start {
+    const char *name;
+    void *(*run)(void *);
+    void *opaque;
+};
+
+/* A thread names itself, because naming another takes /proc, which a sandbox may not allow. */
+static void *run_thread(void *opaque)
+{
+    struct thread_start start = *(struct thread_start *)opaque;
+
+    free(opaque);
+    pthread_setname_np(pthread_self(), start.name);
+    return start.run(start.opaque);
+}
+
 bool halite_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *opaque,
                          struct halite_error *err)
 {
+    struct thread_start *start = halite_alloc(1, sizeof(*start), err);
     sigset_t blocked, old;
 
+    if (!start) {
+        return false;
+    }
+    *start = (struct thread_start){ name, run, opaque };
     /* Blocking SIGPIPE also turns a vanished reader into EPIPE. Faults cannot be blocked. */
     sigfillset(&blocked);
     sigdelset(&blocked, SIGSEGV);
     sigdelset(&blocked, SIGSYS);
     pthread_sigmask(SIG_SETMASK, &blocked, &old);
-    int status = pthread_create(thread, NULL, run, opaque);
+    int status = pthread_create(thread, NULL, run_thread, start);
     pthread_sigmask(SIG_SETMASK, &old, NULL);
 
     if (status) {
+        free(start);
         return halite_fail_errno(err, status, "cannot start the thread %s", name);
     }
-    pthread_setname_np(*thread, name);
     return true;
 }
 

@@ -93,7 +93,7 @@ uint64_t halite_now_us(void);
 /* The processors that this thread may run on. */
 unsigned halite_cpu_count(void);
 
-/* Starts a named thread with all signals blocked. */
+/* Starts a thread with all signals blocked. The name must be a constant. */
 bool halite_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *opaque,
                          struct halite_error *err);
 

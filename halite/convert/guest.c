@@ -15,6 +15,7 @@
 
 DEFINE_AUTO(halite_guest)
 DEFINE_AUTO(halite_loader)
+DEFINE_AUTO(halite_source)
 DEFINE_AUTO(halite_packer)
 
 enum {
@@ -26,8 +27,8 @@ struct unpacking {
     int spool;
 
     /* The loader's reading thread only. */
-    int fd;
-    uint64_t position, end;
+    struct halite_source *file;
+    uint64_t position;
     halite_progress_fn *progress;
 };
 
@@ -35,12 +36,12 @@ static ssize_t read_image(void *opaque, void *buffer, size_t length, struct hali
 {
     struct unpacking *job = opaque;
 
-    length = MIN(length, job->end - job->position);
-    if (!halite_read_at(job->fd, buffer, length, job->position, err)) {
+    length = MIN(length, job->file->bytes - job->position);
+    if (!halite_source_read(job->file, buffer, length, job->position, err)) {
         return -1;
     }
     job->position += length;
-    halite_progress_report(job->progress, "Unpacking", job->position, job->end);
+    halite_progress_report(job->progress, "Unpacking", job->position, job->file->bytes);
     return (ssize_t)length;
 }
 
@@ -83,23 +84,13 @@ static bool copy_machine(struct halite_guest *guest, const struct halite_machine
 static bool unpack_image(const struct halite_saved_file *file, struct halite_guest *guest,
                          halite_progress_fn *progress, struct halite_error *err)
 {
-    off_t end = lseek(file->fd, 0, SEEK_END);
-
-    if (end < 0) {
-        return halite_fail_errno(err, errno, "cannot seek");
-    }
-    AUTO_CLOSE int spool = halite_spool_new(err);
-    struct unpacking job = {
-        .guest = guest,
-        .spool = spool,
-        .fd = file->fd,
-        .position = file->base,
-        .end = MAX((uint64_t)end, file->base),
-        .progress = progress,
-    };
-    struct halite_input input = { .read = read_image, .opaque = &job };
+    AUTO(halite_source) *image = halite_source_from_file(file->fd, file->base, 0, err);
+    AUTO_CLOSE int spool = image ? halite_spool_new(err) : -1;
+    struct unpacking job = { .guest = guest, .spool = spool, .file = image, .progress = progress };
+    AUTO(halite_source) *watched =
+        spool < 0 ? NULL : halite_source_from_input((struct halite_input){ read_image, &job }, err);
     struct halite_installer sink = { .put = spool_pages, .opaque = &job };
-    AUTO(halite_loader) *loader = spool < 0 ? NULL : halite_loader_open(&input, err);
+    AUTO(halite_loader) *loader = watched ? halite_loader_open(watched, err) : NULL;
 
     return loader && copy_machine(guest, halite_loader_machine(loader), err) &&
            (guest->store = halite_page_store_new(spool, guest->machine->page_count,

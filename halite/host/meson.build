@@ -1,5 +1,7 @@
 libhalite_sources += files(
   'collapse.c',
+  'control.c',
+  'guard.c',
   'lease.c',
   'numa.c',
   'pagemap.c',

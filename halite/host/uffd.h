@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "halite/base/error.h"
+#include "halite/guest/installer.h"
 
 #define HALITE_UFFD_DEVICE "/dev/userfaultfd"
 
@@ -51,5 +51,19 @@ bool halite_uffd_fill(int uffd, uint64_t address, const uint8_t *bytes, uint64_t
  * Returns how many bytes it moved; the caller fills the rest.
  */
 uint64_t halite_uffd_move(int uffd, uint64_t address, const uint8_t *from, uint64_t length);
+
+/* Guest RAM that is registered with a userfaultfd. */
+struct halite_uffd_ram {
+    const struct halite_machine *machine;
+    const uint64_t *addresses; /* Of each of its RAM blocks. */
+    int uffd;
+};
+
+/* Fills pages of `ram`, which it borrows, as halite_uffd_fill() does. */
+struct halite_installer halite_uffd_installer(const struct halite_uffd_ram *ram);
+
+/* Calls halite_uffd_wake() or halite_uffd_unregister() for all of it. */
+void halite_uffd_for_all(const struct halite_uffd_ram *ram,
+                         void (*act)(int uffd, uint64_t address, uint64_t bytes));
 
 #endif

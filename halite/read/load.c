@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
- * The threads take turns at the input: one reads a block's record under the lock, then checks and
+ * The threads take turns at the source: one reads a block's record under the lock, then checks and
  * unpacks it while the next one reads.
  */
 #include "halite/read/load.h"
@@ -11,6 +11,10 @@
 #include "halite/format/unpack.h"
 #include "halite/guest/installer.h"
 
+/* The kernel's own read-ahead is too small for a disk that counts requests. */
+#define READAHEAD_STEP MIB
+#define READAHEAD_BYTES (8 * MIB)
+
 struct record_buffer {
     struct halite_record record;
     uint8_t *payload;
@@ -19,15 +23,16 @@ struct record_buffer {
 
 struct halite_loader {
     /* Constant while the threads run. */
-    struct halite_input input;
+    struct halite_source *source;
     struct halite_preamble preamble;
     struct halite_head head;
     const struct halite_installer *installer;
 
-    /* Guards the input, and is held while reading it. */
+    /* Guards the source, and is held while reading it. */
     pthread_mutex_t lock;
     struct halite_record next; /* Its header has been read, and its payload has not. */
     uint64_t bytes;            /* Read so far. */
+    uint64_t expected;         /* How far the source has been told to read ahead. */
     bool broken;
 
     /* Statistics; they publish nothing. */
@@ -43,16 +48,25 @@ static void record_buffer_clear(struct record_buffer *buffer)
 }
 #define AUTO_RECORD_BUFFER __attribute__((cleanup(record_buffer_clear))) struct record_buffer
 
+static bool read_next(struct halite_loader *loader, void *buffer, size_t length,
+                      struct halite_error *err)
+{
+    uint64_t offset = loader->bytes;
+
+    for (; loader->expected < offset + READAHEAD_BYTES; loader->expected += READAHEAD_STEP) {
+        halite_source_expect(loader->source, loader->expected, READAHEAD_STEP);
+    }
+    loader->bytes += length;
+    return halite_source_read(loader->source, buffer, length, offset, err);
+}
+
 static bool read_header(struct halite_loader *loader, struct halite_error *err)
 {
     uint8_t header[HALITE_RECORD_HEADER_BYTES];
+    uint64_t offset = loader->bytes;
 
-    if (!halite_input_read(&loader->input, header, sizeof(header), err) ||
-        !halite_record_decode(header, &loader->preamble, loader->bytes, &loader->next, err)) {
-        return false;
-    }
-    loader->bytes += sizeof(header);
-    return true;
+    return read_next(loader, header, sizeof(header), err) &&
+           halite_record_decode(header, &loader->preamble, offset, &loader->next, err);
 }
 
 /* Takes the next record, unchecked, and reads the header of the one after. */
@@ -67,11 +81,10 @@ static bool read_record(struct halite_loader *loader, enum halite_record_type ty
     for (size_t done = 0, step; done < buffer->record.length; done += step) {
         step = MIN(buffer->record.length - done, MIB);
         if (!halite_grow(&buffer->payload, &buffer->capacity, done + step, 1, err) ||
-            !halite_input_read(&loader->input, buffer->payload + done, step, err)) {
+            !read_next(loader, buffer->payload + done, step, err)) {
             return false;
         }
     }
-    loader->bytes += buffer->record.length;
     return type == HALITE_RECORD_TRAILER || read_header(loader, err);
 }
 
@@ -91,14 +104,14 @@ static bool read_preamble(struct halite_loader *loader, struct halite_error *err
     uint8_t raw[HALITE_PREAMBLE_BYTES];
     size_t length;
 
-    if (!halite_input_read_up_to(&loader->input, raw, sizeof(raw), &length, err)) {
+    if (!halite_source_read_up_to(loader->source, raw, sizeof(raw), 0, &length, err)) {
         return false;
     }
     loader->bytes = length;
     return halite_preamble_decode(raw, length, &loader->preamble, err);
 }
 
-struct halite_loader *halite_loader_open(const struct halite_input *input, struct halite_error *err)
+struct halite_loader *halite_loader_open(struct halite_source *source, struct halite_error *err)
 {
     AUTO(halite_loader) *loader = halite_alloc(1, sizeof(*loader), err);
     AUTO_RECORD_BUFFER buffer = { 0 };
@@ -107,7 +120,7 @@ struct halite_loader *halite_loader_open(const struct halite_input *input, struc
     if (!loader) {
         return NULL;
     }
-    loader->input = *input;
+    loader->source = halite_source_ref(source);
     pthread_mutex_init(&loader->lock, NULL);
     if (!read_preamble(loader, err) || !read_header(loader, err) ||
         !read_checked(loader, HALITE_RECORD_HEAD, &buffer, &payload, err) ||
@@ -122,6 +135,7 @@ void halite_loader_free(struct halite_loader *loader)
     if (loader) {
         pthread_mutex_destroy(&loader->lock);
         halite_machine_free(loader->head.machine);
+        halite_source_free(loader->source);
         free(loader);
     }
 }
@@ -195,19 +209,16 @@ bool halite_loader_run(struct halite_loader *loader, const struct halite_install
                        struct halite_trace *trace, struct halite_error *err)
 {
     uint8_t extra;
+    size_t count;
 
     loader->installer = installer;
     if (!halite_team_run("halite-load", load_blocks, loader, err) ||
-        !read_index(loader, trace, err)) {
+        !read_index(loader, trace, err) ||
+        !halite_source_read_up_to(loader->source, &extra, 1, loader->bytes, &count, err)) {
         return false;
     }
-    ssize_t count = loader->input.read(loader->input.opaque, &extra, 1, err);
-
-    if (count > 0) {
-        return halite_fail(err, HALITE_CORRUPT,
-                           "something follows the image's trailer; " HALITE_DAMAGE_REMEDY);
-    }
-    return count == 0;
+    return !count || halite_fail(err, HALITE_CORRUPT,
+                                 "something follows the image's trailer; " HALITE_DAMAGE_REMEDY);
 }
 
 struct halite_load_stats halite_loader_stats(struct halite_loader *loader)

@@ -3,7 +3,6 @@
 #ifndef HALITE_LOAD_H
 #define HALITE_LOAD_H
 
-#include "halite/base/io.h"
 #include "halite/guest/installer.h"
 #include "halite/read/reader.h"
 
@@ -13,10 +12,9 @@ struct halite_load_stats {
     uint64_t page_count; /* Copies included. */
 };
 
-/* Reads as far as the first block, starting with the magic. The input is borrowed. */
+/* Reads as far as the first block, and takes a reference to the source. */
 struct halite_loader;
-struct halite_loader *halite_loader_open(const struct halite_input *input,
-                                         struct halite_error *err);
+struct halite_loader *halite_loader_open(struct halite_source *source, struct halite_error *err);
 void halite_loader_free(struct halite_loader *loader);
 
 const struct halite_machine *halite_loader_machine(const struct halite_loader *loader);
@@ -24,7 +22,7 @@ const struct halite_machine *halite_loader_machine(const struct halite_loader *l
 /*
  * Gives the installer every page that is not zero, from several threads at once, and appends the
  * access trace to `trace`. Success means that every byte up to and including the trailer passed
- * its checksum, and that the input ended there.
+ * its checksum, and that the source ended there.
  */
 bool halite_loader_run(struct halite_loader *loader, const struct halite_installer *installer,
                        struct halite_trace *trace, struct halite_error *err);

@@ -1,8 +1,12 @@
 libhalite_sources += files(
   'load.c',
+  'lookup.c',
+  'queue-threads.c',
+  'queue-uring.c',
+  'queue.c',
   'reader.c',
-  'source-threads.c',
-  'source-uring.c',
+  'retry.c',
+  'source-peer.c',
   'source.c',
   'verify.c',
 )

@@ -1,18 +1,11 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/read/reader.h"
 
-#include <errno.h>
-#include <stdatomic.h>
-#include <sys/stat.h>
-
-#include "halite/base/io.h"
 #include "halite/base/util.h"
 #include "halite/format/metadata.h"
 
 /* On slow storage a request costs more than these bytes, and they are often all that is needed. */
 #define FIRST_READ_BYTES (256 * KIB)
-/* An index up to this size is read at once; a larger one part by part, as faults need it. */
-#define WHOLE_INDEX_BYTES (2 * MIB)
 
 /* Part of the image, in memory. */
 struct window {
@@ -21,25 +14,17 @@ struct window {
     size_t length;
 };
 
-struct part {
-    struct halite_extent *extents;
-    uint32_t count;
-};
-
+/* Constant once open. */
 struct halite_reader {
-    /* Constant once open. */
-    int fd;
-    uint64_t base;
+    struct halite_source *source;
     struct halite_preamble preamble;
     struct halite_head head;
     struct halite_directory directory;
     struct halite_image_info info;
-
-    struct window tail; /* Constant while threads share the reader. */
-
-    /* By directory entry. Each publishes a decoded part, which then never changes. */
-    _Atomic(struct part *) *parts;
+    struct window tail;
+    struct halite_lookup *lookup;
 };
+DEFINE_AUTO(halite_source)
 DEFINE_AUTO(halite_reader)
 
 static void window_clear(struct window *window)
@@ -56,9 +41,9 @@ static uint8_t *fetch(const struct halite_reader *reader, const struct window *w
     uint64_t known = MIN(MAX(offset, window->offset), end);
     uint64_t known_end = MAX(MIN(end, window->offset + window->length), known);
 
-    if (!bytes || !halite_read_at(reader->fd, bytes, known - offset, reader->base + offset, err) ||
-        !halite_read_at(reader->fd, bytes + (known_end - offset), end - known_end,
-                        reader->base + known_end, err)) {
+    if (!bytes || !halite_source_read(reader->source, bytes, known - offset, offset, err) ||
+        !halite_source_read(reader->source, bytes + (known_end - offset), end - known_end,
+                            known_end, err)) {
         return NULL;
     }
     if (known < known_end) {
@@ -155,42 +140,30 @@ static bool read_directory(struct halite_reader *reader, uint64_t head_end,
     AUTO_FREE uint8_t *raw = fetch_record(reader, &reader->tail, HALITE_RECORD_DIRECTORY, offset,
                                           trailer_offset - offset, &payload, err);
 
-    return raw && halite_directory_decode(&payload, &reader->preamble, head_end, offset,
-                                          &reader->directory, err);
-}
-
-void halite_reader_preload_index(struct halite_reader *reader)
-{
-    uint64_t offset = reader->directory.trace_offset, length = reader->info.image_bytes - offset;
-    struct halite_error ignored; /* Whoever needs a part reads it, and hears what is wrong. */
-
-    if (offset < reader->tail.offset && length <= WHOLE_INDEX_BYTES) {
-        window_move(reader, &reader->tail, offset, length, &ignored);
+    if (!raw || !halite_directory_decode(&payload, &reader->preamble, head_end, offset,
+                                         &reader->directory, err)) {
+        return false;
     }
+    uint32_t count = reader->directory.part_count;
+
+    return !count ||
+           reader->directory.parts[count - 1].number * HALITE_MAP_PART_PAGES <
+               reader->head.machine->page_count ||
+           halite_fail_malformed(err, "page map");
 }
 
-struct halite_reader *halite_reader_open(int fd, uint64_t base, struct halite_error *err)
+struct halite_reader *halite_reader_open(struct halite_source *source, struct halite_error *err)
 {
     AUTO(halite_reader) *reader = halite_alloc(1, sizeof(*reader), err);
-    struct stat status;
     uint64_t head_end;
 
     if (!reader) {
         return NULL;
     }
-    if (fstat(fd, &status) < 0) {
-        halite_error_set_errno(err, errno, "cannot examine the image");
-        return NULL;
-    }
-    if (!S_ISREG(status.st_mode)) {
-        halite_error_set(err, HALITE_INVALID, "the image is not a regular file; copy it to one");
-        return NULL;
-    }
     struct halite_image_info *info = &reader->info;
 
-    reader->fd = fd;
-    reader->base = base;
-    info->image_bytes = (uint64_t)status.st_size - MIN(base, (uint64_t)status.st_size);
+    reader->source = halite_source_ref(source);
+    info->image_bytes = source->bytes;
     if (!read_head(reader, &head_end, err) || !read_directory(reader, head_end, err)) {
         return NULL;
     }
@@ -202,33 +175,43 @@ struct halite_reader *halite_reader_open(int fd, uint64_t base, struct halite_er
     info->trace_count = reader->directory.trace_count;
     info->blocks = reader->directory.blocks;
     info->block_count = reader->directory.block_count;
+    info->parts = reader->directory.parts;
+    info->part_count = reader->directory.part_count;
 
-    reader->parts = halite_alloc(reader->directory.part_count, sizeof(*reader->parts), err);
-    return reader->parts ? TAKE(reader) : NULL;
-}
-
-static void part_free(struct part *part)
-{
-    if (part) {
-        free(part->extents);
-        free(part);
+    reader->lookup = halite_lookup_new(&reader->preamble, &reader->directory,
+                                       reader->head.machine->page_count, err);
+    if (!reader->lookup || !halite_lookup_feed(reader->lookup, reader->tail.offset,
+                                               reader->tail.bytes, reader->tail.length, err)) {
+        return NULL;
     }
+    return TAKE(reader);
 }
-DEFINE_AUTO(part)
+
+struct halite_reader *halite_reader_open_file(int fd, uint64_t base, struct halite_error *err)
+{
+    AUTO(halite_source) *source = halite_source_from_file(fd, base, 0, err);
+
+    return source ? halite_reader_open(source, err) : NULL;
+}
 
 void halite_reader_free(struct halite_reader *reader)
 {
     if (!reader) {
         return;
     }
-    for (uint32_t i = 0; reader->parts && i < reader->directory.part_count; i++) {
-        part_free(reader->parts[i]);
-    }
-    free(reader->parts);
+    halite_lookup_free(reader->lookup);
     window_clear(&reader->tail);
     halite_directory_clear(&reader->directory);
     halite_machine_free(reader->head.machine);
+    halite_source_free(reader->source);
     free(reader);
+}
+
+void halite_reader_set_source(struct halite_reader *reader, struct halite_source *source)
+{
+    AUTO(halite_source) *old = reader->source;
+
+    reader->source = source ? halite_source_ref(source) : NULL;
 }
 
 const struct halite_machine *halite_reader_machine(const struct halite_reader *reader)
@@ -241,78 +224,42 @@ const struct halite_image_info *halite_reader_info(const struct halite_reader *r
     return &reader->info;
 }
 
-/* Threads may race to decode a part; that is rare, and cheaper than a lock held across a read. */
-static const struct part *load_part(struct halite_reader *reader, uint32_t index,
-                                    struct halite_error *err)
+struct halite_lookup *halite_reader_lookup(const struct halite_reader *reader)
 {
-    const struct halite_map_part *entry = &reader->directory.parts[index];
-    struct part *known = atomic_load(&reader->parts[index]);
-    struct halite_decoder payload;
-
-    if (known) {
-        return known;
-    }
-    AUTO_FREE uint8_t *raw = fetch_record(reader, &reader->tail, HALITE_RECORD_MAP, entry->offset,
-                                          entry->bytes, &payload, err);
-    AUTO(part) *part = raw ? halite_alloc(1, sizeof(*part), err) : NULL;
-
-    if (!part) {
-        return NULL;
-    }
-    part->extents = halite_map_decode(&payload, entry->number, reader->head.machine->page_count,
-                                      reader->info.block_count, &part->count, err);
-    if (!part->extents) {
-        return NULL;
-    }
-    return atomic_compare_exchange_strong(&reader->parts[index], &known, part) ? TAKE(part) : known;
+    return reader->lookup;
 }
 
-/* The first directory entry for the part of this page or a later one. */
-static uint32_t part_index(const struct halite_directory *directory, uint32_t page)
+/* Threads may race to read a part; that is rare, and cheaper than a lock held across a read. */
+static bool find_place(struct halite_reader *reader, uint32_t page, struct halite_place *place,
+                       struct halite_error *err)
 {
-    uint32_t low = 0;
+    while (halite_lookup_find(reader->lookup, page, place, err)) {
+        if (place->kind != HALITE_PLACE_UNKNOWN) {
+            return true;
+        }
+        const struct halite_map_part *part = &reader->directory.parts[place->part];
+        AUTO_FREE uint8_t *record = fetch(reader, &reader->tail, part->offset, part->bytes, err);
 
-    for (uint32_t high = directory->part_count; low < high;) {
-        uint32_t middle = (low + high) / 2;
-
-        if (directory->parts[middle].number < page / HALITE_MAP_PART_PAGES) {
-            low = middle + 1;
-        } else {
-            high = middle;
+        if (!record ||
+            !halite_lookup_feed(reader->lookup, part->offset, record, part->bytes, err)) {
+            break;
         }
     }
-    return low;
-}
-
-static const struct halite_extent *extent_ending_after(const struct part *part, uint32_t page)
-{
-    uint32_t low = 0;
-
-    for (uint32_t high = part->count; low < high;) {
-        uint32_t middle = (low + high) / 2;
-
-        if (part->extents[middle].first_page + part->extents[middle].page_count <= page) {
-            low = middle + 1;
-        } else {
-            high = middle;
-        }
-    }
-    return low < part->count ? &part->extents[low] : NULL;
+    return false;
 }
 
 bool halite_reader_next_extent(struct halite_reader *reader, uint32_t page,
                                struct halite_extent *extent, struct halite_error *err)
 {
-    for (uint32_t i = part_index(&reader->directory, page); i < reader->directory.part_count; i++) {
-        const struct part *part = load_part(reader, i, err);
+    struct halite_place place;
 
-        if (!part) {
+    for (; page < reader->head.machine->page_count;
+         page = place.extent.first_page + place.extent.page_count) {
+        if (!find_place(reader, page, &place, err)) {
             return false;
         }
-        const struct halite_extent *found = extent_ending_after(part, page);
-
-        if (found) {
-            *extent = *found;
+        if (place.kind == HALITE_PLACE_BLOCK) {
+            *extent = place.extent;
             return true;
         }
     }
@@ -323,12 +270,12 @@ bool halite_reader_next_extent(struct halite_reader *reader, uint32_t page,
 bool halite_reader_find(struct halite_reader *reader, uint32_t page, uint32_t *block,
                         struct halite_error *err)
 {
-    struct halite_extent extent;
+    struct halite_place place;
 
-    if (!halite_reader_next_extent(reader, page, &extent, err)) {
+    if (!find_place(reader, page, &place, err)) {
         return false;
     }
-    *block = extent.first_page <= page ? extent.block : HALITE_NO_BLOCK;
+    *block = place.extent.block;
     return true;
 }
 

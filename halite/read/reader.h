@@ -1,12 +1,13 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
- * Random access to an image in a regular file. Opening reads the two ends of the image; the page
- * map is decoded in parts, on first use. A reader may be shared between threads.
+ * Random access to an image. Opening reads its two ends; the page map is read in parts, on first
+ * use. A reader may be shared between threads.
  */
 #ifndef HALITE_READER_H
 #define HALITE_READER_H
 
-#include "halite/format/metadata.h"
+#include "halite/read/lookup.h"
+#include "halite/read/source.h"
 
 struct halite_image_info {
     uint32_t version;
@@ -18,17 +19,24 @@ struct halite_image_info {
     uint64_t trace_count; /* Touches in the access trace. */
     const struct halite_block_info *blocks;
     uint32_t block_count;
+    const struct halite_map_part *parts;
+    uint32_t part_count;
 };
 
-/* The image runs from offset `base` to the end of the file. The fd is borrowed. */
+/* It takes a reference to the source. */
 struct halite_reader;
-struct halite_reader *halite_reader_open(int fd, uint64_t base, struct halite_error *err);
+struct halite_reader *halite_reader_open(struct halite_source *source, struct halite_error *err);
+/* The same for a file, as for halite_source_from_file(), with no patience for failing reads. */
+struct halite_reader *halite_reader_open_file(int fd, uint64_t base, struct halite_error *err);
 void halite_reader_free(struct halite_reader *reader);
-/* Reads a small index in one request, not part by part. No other thread may be using the reader. */
-void halite_reader_preload_index(struct halite_reader *reader);
+
+/* Reads another copy from now on; with NULL, nothing more. No thread may be reading meanwhile. */
+void halite_reader_set_source(struct halite_reader *reader, struct halite_source *source);
 
 const struct halite_machine *halite_reader_machine(const struct halite_reader *reader);
 const struct halite_image_info *halite_reader_info(const struct halite_reader *reader);
+/* For those who cannot wait for a read, and so feed it themselves. */
+struct halite_lookup *halite_reader_lookup(const struct halite_reader *reader);
 
 /*
  * Finds the first extent that ends after `page`. It holds the page unless it starts after it, in

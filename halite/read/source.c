@@ -1,22 +1,137 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/read/source.h"
 
+#include <errno.h>
 #include <fcntl.h>
-#include <stddef.h>
+#include <inttypes.h>
+#include <sys/stat.h>
 
-struct halite_source *halite_source_new(int fd, uint64_t base, bool io_uring,
-                                        struct halite_error *err)
+#include "halite/base/util.h"
+#include "halite/read/retry.h"
+
+struct input_source {
+    struct halite_source source;
+    struct halite_input input;
+};
+
+static ssize_t read_file(struct halite_source *source, void *buffer, size_t length, uint64_t offset,
+                         struct halite_error *err)
 {
-    struct halite_source *source = io_uring ? halite_source_new_uring(fd, base, err) : NULL;
+    ssize_t count = TEMP_FAILURE_RETRY(pread(source->fd, buffer, length, source->base + offset));
 
-    /* The engine sizes its own reads. */
-    posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
-    return source ? source : halite_source_new_threads(fd, base, err);
+    if (count < 0) {
+        halite_error_set_errno(err, errno, "cannot read at offset %" PRIu64, source->base + offset);
+    }
+    return count;
+}
+
+struct halite_source *halite_source_from_file(int fd, uint64_t base, uint32_t retry_ms,
+                                              struct halite_error *err)
+{
+    AUTO_CLOSE int own = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    struct stat status;
+
+    if (own < 0 || fstat(own, &status) < 0) {
+        halite_error_set_errno(err, errno, "cannot examine the image");
+        return NULL;
+    }
+    if (!S_ISREG(status.st_mode)) {
+        halite_error_set(err, HALITE_INVALID, "the image is not a regular file; copy it to one");
+        return NULL;
+    }
+    struct halite_source *source = halite_alloc(1, sizeof(*source), err);
+
+    if (source) {
+        source->read = read_file;
+        source->base = MIN(base, (uint64_t)status.st_size);
+        source->bytes = (uint64_t)status.st_size - source->base;
+        source->retry_ms = retry_ms;
+        source->fd = take_fd(&own);
+        source->is_file = true;
+    }
+    return source;
+}
+
+static ssize_t read_input(struct halite_source *source, void *buffer, size_t length,
+                          uint64_t offset, struct halite_error *err)
+{
+    const struct halite_input *input = &((struct input_source *)source)->input;
+
+    (void)offset;
+    return input->read(input->opaque, buffer, length, err);
+}
+
+struct halite_source *halite_source_from_input(struct halite_input input, struct halite_error *err)
+{
+    struct input_source *self = halite_alloc(1, sizeof(*self), err);
+
+    if (!self) {
+        return NULL;
+    }
+    self->source.read = read_input;
+    self->source.bytes = HALITE_UNKNOWN_BYTES;
+    self->source.fd = -1;
+    self->input = input;
+    return &self->source;
+}
+
+struct halite_source *halite_source_ref(struct halite_source *source)
+{
+    source->other_references++;
+    return source;
 }
 
 void halite_source_free(struct halite_source *source)
 {
-    if (source) {
-        source->destroy(source);
+    if (source && source->other_references-- == 0) {
+        close_fd(&source->fd);
+        free(source);
+    }
+}
+
+bool halite_source_read_up_to(struct halite_source *source, void *buffer, size_t length,
+                              uint64_t offset, size_t *done, struct halite_error *err)
+{
+    struct halite_retry retry = { 0 };
+
+    for (*done = 0; *done < length;) {
+        ssize_t count =
+            source->read(source, (uint8_t *)buffer + *done, length - *done, offset + *done, err);
+
+        if (count == 0) {
+            break;
+        }
+        if (count > 0) {
+            *done += (size_t)count;
+            retry = (struct halite_retry){ 0 };
+        } else if (err->os_errno == EBADF || halite_retry_fail(&retry, source->retry_ms)) {
+            return false;
+        } else {
+            usleep(halite_retry_wait_us(&retry));
+        }
+    }
+    return true;
+}
+
+bool halite_source_read(struct halite_source *source, void *buffer, size_t length, uint64_t offset,
+                        struct halite_error *err)
+{
+    size_t done;
+
+    return halite_source_read_up_to(source, buffer, length, offset, &done, err) &&
+           (done == length || halite_fail_cut(err));
+}
+
+void halite_source_expect_random(struct halite_source *source)
+{
+    if (source->is_file) {
+        posix_fadvise(source->fd, 0, 0, POSIX_FADV_RANDOM);
+    }
+}
+
+void halite_source_expect(struct halite_source *source, uint64_t offset, uint64_t length)
+{
+    if (source->is_file) {
+        posix_fadvise(source->fd, source->base + offset, length, POSIX_FADV_WILLNEED);
     }
 }

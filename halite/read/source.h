@@ -1,43 +1,53 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* Where the engine's bytes come from: byte ranges, read asynchronously. For one thread at a time.
+/*
+ * Where an image's bytes come from. Everything that reads an image reads it through one of these:
+ * by waiting, as here, or through a queue (queue.h). Offsets count from the start of the image.
  */
 #ifndef HALITE_SOURCE_H
 #define HALITE_SOURCE_H
 
-#include <stdint.h>
+#include <stdatomic.h>
 
-#include "halite/base/error.h"
+#include "halite/base/io.h"
 
-/* The most reads that may be submitted and not yet reaped. */
-#define HALITE_SOURCE_DEPTH 64u
+#define HALITE_UNKNOWN_BYTES UINT64_MAX
 
-/* A read and its buffer belong to the source from when it is submitted until it is reaped. */
-struct halite_read {
-    uint64_t offset; /* From the start of the image. */
-    uint32_t length;
-    uint8_t *buffer;
-    bool bulk; /* Nothing waits for it, so spare the submitting thread its work. */
-
-    int32_t result; /* Bytes read, which may be fewer than asked for; or a negative errno. */
-    struct halite_read *next; /* For the source's use. */
-};
-
+/* A kind of source starts its own struct with this one, in memory from malloc(). */
 struct halite_source {
-    void (*submit)(struct halite_source *source, struct halite_read *read);
-    /* A finished read, or NULL. */
-    struct halite_read *(*reap)(struct halite_source *source);
-    /* Every read must have been reaped. */
-    void (*destroy)(struct halite_source *source);
-    int ready_fd; /* Readable when there may be something to reap. */
+    /* One attempt, from any thread. Returns the count read, which is 0 only at the end, or -1. */
+    ssize_t (*read)(struct halite_source *source, void *buffer, size_t length, uint64_t offset,
+                    struct halite_error *err);
+    uint64_t bytes;    /* HALITE_UNKNOWN_BYTES if it can be read only once, front to back. */
+    uint32_t retry_ms; /* How long a read may fail before its data counts as lost. */
+
+    int fd;        /* Closed with the source; or -1. */
+    bool is_file;  /* So the kernel can be asked for the image itself, */
+    uint64_t base; /* which starts here in `fd`. */
+
+    atomic_uint other_references;
 };
 
-/* The image starts at `base` in `fd`, which is borrowed. */
-struct halite_source *halite_source_new_uring(int fd, uint64_t base, struct halite_error *err);
-struct halite_source *halite_source_new_threads(int fd, uint64_t base, struct halite_error *err);
+/* The image runs from `base` to the end of a regular file. The source has a duplicate of `fd`. */
+struct halite_source *halite_source_from_file(int fd, uint64_t base, uint32_t retry_ms,
+                                              struct halite_error *err);
 
-/* The first of those two that is wanted and works, with the kernel's own read-ahead turned off. */
-struct halite_source *halite_source_new(int fd, uint64_t base, bool io_uring,
-                                        struct halite_error *err);
+/* A pipe, or anything else that is read front to back. What `input` points to is borrowed. */
+struct halite_source *halite_source_from_input(struct halite_input input, struct halite_error *err);
+
+/* Each reference is freed once. */
+struct halite_source *halite_source_ref(struct halite_source *source);
 void halite_source_free(struct halite_source *source);
+
+/* Waits out failures for `retry_ms`. Stops early only at the end, and says how much it read. */
+bool halite_source_read_up_to(struct halite_source *source, void *buffer, size_t length,
+                              uint64_t offset, size_t *done, struct halite_error *err);
+
+/* The same, but a premature end is HALITE_CORRUPT. */
+bool halite_source_read(struct halite_source *source, void *buffer, size_t length, uint64_t offset,
+                        struct halite_error *err);
+
+/* Hints: that the caller sizes its own reads and wants no more; that it will soon read a range. */
+void halite_source_expect_random(struct halite_source *source);
+void halite_source_expect(struct halite_source *source, uint64_t offset, uint64_t length);
 
 #endif

@@ -32,6 +32,7 @@ static bool greet(struct halite_client *client, int image_fd, int timeout_ms,
 {
     struct halite_message message = {
         .type = HALITE_MESSAGE_HELLO,
+        .flags = HALITE_HELLO_GUARD,
         .hello = { HALITE_PROTOCOL_VERSION },
     };
     struct halite_fds image = { { image_fd }, image_fd >= 0 };
@@ -48,8 +49,10 @@ static bool greet(struct halite_client *client, int image_fd, int timeout_ms,
     }
     bool leased = message.flags & HALITE_WELCOME_LEASE;
     bool device = message.flags & HALITE_WELCOME_DEVICE;
+    bool guard = message.flags & HALITE_WELCOME_GUARD;
+    unsigned count = 1U + leased + device + guard;
 
-    if (message.type != HALITE_MESSAGE_WELCOME || fds.count != 1U + leased + device ||
+    if (message.type != HALITE_MESSAGE_WELCOME || fds.count != count ||
         message.welcome.version != HALITE_PROTOCOL_VERSION) {
         return halite_fail(err, HALITE_CORRUPT, "its welcome is malformed");
     }
@@ -58,6 +61,7 @@ static bool greet(struct halite_client *client, int image_fd, int timeout_ms,
     client->pidfd = take_fd(&fds.fds[0]);
     client->leased_fd = leased ? take_fd(&fds.fds[1]) : -1;
     client->device_fd = device ? take_fd(&fds.fds[1 + leased]) : -1;
+    client->guard_fd = guard ? take_fd(&fds.fds[count - 1]) : -1;
     return true;
 }
 
@@ -74,6 +78,7 @@ struct halite_client *halite_client_connect(const struct halite_daemon *daemon, 
         return NULL;
     }
     client->socket = client->pidfd = client->leased_fd = client->device_fd = -1;
+    client->guard_fd = -1;
     if (!dial(client, daemon, err) ||
         !greet(client, image_fd, (int)MIN(daemon->timeout_ms, INT32_MAX), err)) {
         halite_error_prefix(err, "halited at %s", daemon->socket_path);
@@ -89,6 +94,7 @@ void halite_client_free(struct halite_client *client)
         close_fd(&client->pidfd);
         close_fd(&client->leased_fd);
         close_fd(&client->device_fd);
+        close_fd(&client->guard_fd);
         free(client);
     }
 }

@@ -16,6 +16,7 @@ struct halite_client {
     int pidfd;
     int leased_fd;
     int device_fd;
+    int guard_fd;
     uint32_t pid;
     int lease_errno;
 };

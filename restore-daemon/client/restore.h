@@ -7,46 +7,39 @@
 #define HALITE_RESTORE_H
 
 #include "halite/host/ram.h"
+#include "restore-daemon/client/bulletin.h"
 #include "restore-daemon/client/client.h"
-#include "restore-daemon/engine/engine.h"
 
 /* Pointers are borrowed until the restore is freed. */
 struct halite_restore_options {
     struct halite_daemon daemon;
     struct halite_engine_options engine; /* Whether it records is decided here. */
     bool io_uring;
-    bool require_lease;
+    /* Fail, or hold the guest back, if a writer could destroy the image while it is needed. */
+    bool require_safety;
     uint32_t record_ms;     /* Applies if the image has no trace, or there is a trace file. */
     const char *trace_path; /* Optional. */
 
     /* These are called from the restore's thread, and must not wait for a thread that can fault. */
-    void (*changed)(void *opaque); /* The state has. */
+    void (*changed)(void *opaque); /* It is done, or blocks have begun or ceased to be lost. */
     void (*warn)(const char *message);
+    void (*waiting)(void); /* Optional. Called many times a second while the guest waits. */
     /* The guest waits for a page that it can never have. Must end the process. */
     void (*fatal)(const char *message);
     void *opaque;
 };
 
-struct halite_restore_status {
-    /* DONE comes once RAM is unregistered and the image closed. Never FATAL. */
-    struct halite_engine_status engine;
-    bool in_daemon;
-    uint32_t worker_pid; /* 0 if there never was one. */
-    bool leased;
-    struct halite_error daemon_error; /* Why the daemon does not serve it. */
-    uint64_t block_count, block_bytes;
-};
-
 /*
  * Opens the image at `base` in `fd`, which is not kept, and gets what a lazy restore takes.
- * On failure, *try_eager says whether the fault is the host's rather than the image's.
+ * It waits for storage and for halited. On failure, *try_eager says whether the fault is the host's
+ * rather than the image's.
  */
 struct halite_restore;
 struct halite_restore *halite_restore_new(int fd, uint64_t base,
                                           const struct halite_restore_options *options,
                                           bool *try_eager, struct halite_error *err);
 
-/* It can read from the image until the restore is done. */
+/* It can read from the image until the restore starts. */
 struct halite_reader *halite_restore_reader(const struct halite_restore *restore);
 
 /*
@@ -75,8 +68,5 @@ void halite_restore_free(struct halite_restore *restore);
 void halite_restore_guest_runs(struct halite_restore *restore);
 void halite_restore_hurry(struct halite_restore *restore);
 void halite_restore_status(struct halite_restore *restore, struct halite_restore_status *status);
-
-/* Whether, if a writer broke the lease now, the rest would arrive before the kernel lets it in. */
-bool halite_restore_can_outrun_writer(struct halite_restore *restore);
 
 #endif

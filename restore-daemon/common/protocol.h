@@ -10,12 +10,12 @@
 
 #include "halite/format/record.h"
 #include "halite/guest/trace.h"
+#include "halite/host/daemon.h"
 #include "restore-daemon/common/stats.h"
 
 #define HALITE_PROTOCOL_VERSION 1u
-#define HALITE_DEFAULT_SOCKET "/run/halite/halited.sock"
 #define HALITE_MESSAGE_TOUCHES 4096u
-#define HALITE_MESSAGE_FDS 3u
+#define HALITE_MESSAGE_FDS 4u
 
 enum halite_message_type {
     HALITE_MESSAGE_HELLO = 1,      /* To the worker; with the image's fd, if it is to restore. */
@@ -28,8 +28,11 @@ enum halite_message_type {
 };
 
 enum {
+    HALITE_HELLO_GUARD = 1 << 0, /* The client wants a guard on the image. */
+
     HALITE_WELCOME_LEASE = 1 << 0,  /* A description of the image, with a read lease on it. */
     HALITE_WELCOME_DEVICE = 1 << 1, /* An open /dev/userfaultfd. */
+    HALITE_WELCOME_GUARD = 1 << 2,  /* If asked for: the socket of a guard (guard.h). */
 
     HALITE_START_FILL = 1 << 0,
     HALITE_START_READAHEAD = 1 << 1,
@@ -40,6 +43,7 @@ enum {
 
     HALITE_STATUS_RECORDING = 1 << 0, /* More recorded touches may follow. */
     HALITE_STATUS_DONE = 1 << 1,      /* All is in place, and it has closed the userfaultfd. */
+    HALITE_STATUS_WAITING = 1 << 2,   /* A fault has waited for storage for a second or more. */
 };
 
 /* On the wire, a message ends with the last element in use of its last field. */

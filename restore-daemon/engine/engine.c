@@ -1,81 +1,122 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* The engine's life, and its loop. engine-state.h describes the threads. */
-#include <poll.h>
+/*
+ * The engine's life, and its loop.
+ *
+ * One thread, the loop, owns all state. It takes faults (faults.c), starts reads and takes their
+ * results (fetch.c), and hands whole blocks to pools (dispatch.c). It never waits for storage or
+ * for a pool. The one lock guards only the status that it publishes.
+ */
+#include "restore-daemon/engine/engine.h"
 
-#include "halite/format/unpack.h"
-#include "halite/guest/installer.h"
-#include "halite/host/uffd.h"
-#include "restore-daemon/engine/engine-state.h"
-#include "restore-daemon/engine/shelf.h"
+#include <errno.h>
+#include <poll.h>
+#include <semaphore.h>
+
+#include "halite/base/util.h"
+#include "restore-daemon/engine/dispatch.h"
+#include "restore-daemon/engine/faults.h"
 
 #define TICK_MS 5
+#define WAITING_US 1000000
 
+struct halite_engine {
+    /* Constant once the loop starts. */
+    struct halite_uffd_ram ram;
+    struct halite_route route;
+    int event_fd; /* To the owner. */
+    int wake_fd;  /* To the loop. */
+
+    /*
+     * The owner's. The loop is not joined: a thread that has used io_uring cannot exit while
+     * storage holds one of its reads.
+     */
+    bool has_loop;
+    sem_t loop_over;
+
+    /* Requests to the loop. Only the queue publishes anything. */
+    atomic_bool hurried, stop_recording, stopping;
+    _Atomic(struct halite_queue *) next_queue;
+
+    /* The loop's. */
+    struct halite_engine_options options;
+    struct halite_queue *first_queue; /* Until it starts, since a read dies with its submitter. */
+    struct halite_blocks *blocks;
+    struct halite_fetch *fetch;
+    struct halite_faults *faults;
+    struct halite_dispatch *dispatch;
+
+    pthread_mutex_t lock;
+    struct halite_engine_status status;
+};
 DEFINE_AUTO(halite_engine)
+DEFINE_AUTO(halite_queue)
 
-static void set_state_locked(struct halite_engine *engine, enum halite_engine_state state,
-                             const struct halite_error *cause)
+static void move_all(struct halite_blocks *blocks, enum halite_block_state from,
+                     enum halite_block_state to)
 {
-    if (engine->status.state == state || engine->status.state == HALITE_ENGINE_FATAL) {
-        return;
+    for (uint32_t block; (block = halite_blocks_first(blocks, from)) != HALITE_NO_BLOCK;) {
+        halite_blocks_move(blocks, block, to);
     }
-    engine->status.state = state;
-    if (cause) {
-        engine->status.error = *cause;
-    }
-    halite_event_signal(engine->event_fd);
 }
 
-void halite_engine_abort(struct halite_engine *engine, const struct halite_error *cause)
+static void obey(struct halite_engine *engine)
 {
+    struct halite_engine_options *options = &engine->options;
+    struct halite_queue *queue = atomic_exchange(&engine->next_queue, NULL);
+
+    if (queue) {
+        halite_fetch_use(engine->fetch, queue);
+        options->patience = HALITE_WAIT_FOR_ANYTHING;
+    }
+    if (engine->hurried) {
+        options->fill = true;
+        options->throttle = false;
+    }
+    if (options->record && (engine->stop_recording || engine->hurried)) {
+        options->record = false;
+        move_all(engine->blocks, HALITE_BLOCK_SHELVED, HALITE_BLOCK_URGENT);
+        halite_fetch_rewind(engine->fetch);
+    }
+}
+
+/* Returns whether a fault is waiting. With `fatal`, this is the last status. */
+static bool publish(struct halite_engine *engine, const struct halite_error *fatal)
+{
+    const struct halite_blocks *blocks = engine->blocks;
+    struct halite_engine_status *status = &engine->status;
+    const struct halite_error *cause = NULL;
+    uint64_t waited_us = fatal ? 0 : halite_faults_waited_us(engine->faults, &cause);
+    bool waiting = waited_us >= WAITING_US;
+    enum halite_engine_state state = HALITE_ENGINE_RUNNING;
+
+    if (fatal) {
+        state = HALITE_ENGINE_FATAL;
+        cause = fatal;
+    } else if (blocks->stats.installed_blocks == blocks->info->block_count) {
+        state = HALITE_ENGINE_DONE;
+    } else if (blocks->stats.lost_blocks) {
+        state = HALITE_ENGINE_DAMAGED;
+        cause = waiting && cause ? cause : &blocks->latest_loss;
+    }
     pthread_mutex_lock(&engine->lock);
-    set_state_locked(engine, HALITE_ENGINE_FATAL, cause);
-    pthread_mutex_unlock(&engine->lock);
-    engine->stopping = true;
-    halite_event_signal(engine->wake_fd);
-}
+    bool changed = state != status->state || engine->options.record != status->recording;
 
-void halite_engine_settle_locked(struct halite_engine *engine, uint32_t block,
-                                 const struct halite_error *cause)
-{
-    const struct halite_block_info *info = &engine->info->blocks[block];
-    struct halite_engine_stats *stats = &engine->status.stats;
-    struct slot *slot = &engine->slots[block];
-
-    halite_fetch_release_locked(engine, TAKE(slot->fetch));
-    slot->state = cause ? BLOCK_LOST : BLOCK_DONE;
+    status->state = state;
+    status->recording = engine->options.record;
+    status->waiting = waiting;
+    status->pulse += !halite_dispatch_is_stuck(engine->dispatch);
+    status->unpacked_units = engine->route.unpacked_units;
+    status->stats = blocks->stats;
     if (cause) {
-        stats->lost_blocks++;
-        engine->status.error = *cause;
-        set_state_locked(engine, HALITE_ENGINE_DAMAGED, cause);
-        halite_event_signal(engine->wake_fd);
-        return;
+        status->error = *cause;
+    } else {
+        status->error.code = HALITE_OK;
     }
-    stats->installed_pages += info->page_count + info->copy_count;
-    if (++stats->installed_blocks == engine->info->block_count) {
-        set_state_locked(engine, HALITE_ENGINE_DONE, NULL);
-    }
-}
-
-static bool put_pages(void *opaque, uint32_t first_page, uint32_t count, const uint8_t *bytes,
-                      struct halite_error *err)
-{
-    const struct halite_engine *engine = opaque;
-    const struct halite_ram_block *block = halite_machine_block_of(engine->machine, first_page);
-    uint64_t address = engine->job.addresses[block - engine->machine->blocks] +
-                       (first_page - block->first_page) * HALITE_PAGE_BYTES;
-
-    return halite_uffd_fill(engine->job.uffd, address, bytes, count * HALITE_PAGE_BYTES, err);
-}
-
-static void end_recording(struct halite_engine *engine)
-{
-    halite_shelf_free(TAKE(engine->shelf));
-    /* What was read meanwhile was dropped, but the page cache should still have it. */
-    engine->next_hot = engine->next_cold = 0;
-    pthread_mutex_lock(&engine->lock);
-    engine->status.recording = false;
     pthread_mutex_unlock(&engine->lock);
-    halite_event_signal(engine->event_fd);
+    if (changed) {
+        halite_event_signal(engine->event_fd);
+    }
+    return waited_us;
 }
 
 static bool serve(struct halite_engine *engine, struct halite_error *err)
@@ -86,23 +127,30 @@ static bool serve(struct halite_engine *engine, struct halite_error *err)
         WAKE
     };
     struct pollfd fds[] = {
-        [FAULTS] = { .fd = engine->job.uffd, .events = POLLIN },
-        [READS] = { .fd = engine->job.source->ready_fd, .events = POLLIN },
+        [FAULTS] = { .fd = engine->ram.uffd, .events = POLLIN },
+        [READS] = { .events = POLLIN },
         [WAKE] = { .fd = engine->wake_fd, .events = POLLIN },
     };
 
+    halite_fetch_use(engine->fetch, TAKE(engine->first_queue));
     while (!engine->stopping) {
-        if (engine->shelf && (engine->stop_recording || engine->hurried)) {
-            end_recording(engine);
-        }
-        if ((fds[FAULTS].revents && !halite_faults_take(engine, err)) ||
-            !halite_fetch_reap(engine, err) || !halite_faults_advance(engine, err)) {
+        obey(engine);
+        if ((fds[FAULTS].revents && !halite_faults_take(engine->faults, err)) ||
+            !halite_fetch_reap(engine->fetch, err) || !halite_faults_advance(engine->faults, err) ||
+            !halite_dispatch_reap(engine->dispatch, err)) {
             return false;
         }
-        bool timed = halite_fetch_advance(engine);
+        if (engine->options.record) {
+            /* No fault wanted these. They were read so that the page cache has them. */
+            move_all(engine->blocks, HALITE_BLOCK_URGENT, HALITE_BLOCK_ABSENT);
+            move_all(engine->blocks, HALITE_BLOCK_COLD, HALITE_BLOCK_ABSENT);
+        }
+        bool timed = halite_dispatch_advance(engine->dispatch);
 
-        timed |= halite_pool_promote(engine);
-        poll(fds, ARRAY_COUNT(fds), timed || engine->waiter_count ? TICK_MS : -1);
+        timed |= halite_fetch_advance(engine->fetch);
+        timed |= publish(engine, NULL);
+        fds[READS].fd = halite_fetch_ready_fd(engine->fetch);
+        poll(fds, ARRAY_COUNT(fds), timed ? TICK_MS : -1);
         if (fds[WAKE].revents) {
             halite_event_clear(engine->wake_fd);
         }
@@ -112,52 +160,72 @@ static bool serve(struct halite_engine *engine, struct halite_error *err)
 
 static void *run_loop(void *opaque)
 {
+    struct halite_engine *engine = opaque;
     struct halite_error err;
 
-    if (!serve(opaque, &err)) {
-        halite_engine_abort(opaque, &err);
+    if (!serve(engine, &err)) {
+        publish(engine, &err);
     }
-    halite_fetch_drain(opaque);
+    sem_post(&engine->loop_over);
     return NULL;
 }
 
-struct halite_engine *halite_engine_start(const struct halite_engine_job *job,
+static bool build(struct halite_engine *engine, struct halite_error *err)
+{
+    const struct halite_reader *reader = engine->route.reader;
+
+    engine->event_fd = halite_event_new(err);
+    engine->wake_fd = halite_event_new(err);
+    return engine->event_fd >= 0 && engine->wake_fd >= 0 &&
+           (engine->blocks = halite_blocks_new(halite_reader_info(reader), err)) &&
+           (engine->fetch = halite_fetch_new(engine->blocks, halite_reader_lookup(reader),
+                                             &engine->options, err)) &&
+           (engine->faults = halite_faults_new(&engine->ram, &engine->route, engine->blocks,
+                                               engine->fetch, &engine->options, err)) &&
+           (engine->dispatch = halite_dispatch_new(engine->blocks, &engine->route, &engine->options,
+                                                   engine->wake_fd, err));
+}
+
+struct halite_engine *halite_engine_start(const struct halite_reader *reader,
+                                          struct halite_queue *queue, struct halite_uffd_ram ram,
                                           const struct halite_engine_options *options,
                                           struct halite_error *err)
 {
+    AUTO(halite_queue) *own = queue;
     AUTO(halite_engine) *engine = halite_alloc(1, sizeof(*engine), err);
+    pthread_t loop;
 
     if (!engine) {
         return NULL;
     }
-    halite_reader_preload_index(job->reader);
-    engine->job = *job;
+    engine->ram = ram;
+    engine->route.reader = reader;
+    engine->route.installer = halite_uffd_installer(&engine->ram);
     engine->options = *options;
-    engine->started_us = engine->last_cold_us = halite_now_us();
-    engine->machine = halite_reader_machine(job->reader);
-    engine->info = halite_reader_info(job->reader);
-    engine->installer = (struct halite_installer){ put_pages, engine };
+    engine->options.record &= halite_reader_info(reader)->block_count > 0;
+    engine->status.recording = engine->options.record;
     pthread_mutex_init(&engine->lock, NULL);
-    for (size_t i = 0; i < QUEUE_COUNT; i++) {
-        engine->queues[i].head = engine->queues[i].tail = HALITE_NO_BLOCK;
-        pthread_cond_init(&engine->queues[i].has_work, NULL);
-    }
-    uint32_t block_count = engine->info->block_count;
-
-    engine->status.recording = options->record && block_count;
-    engine->event_fd = halite_event_new(err);
-    engine->wake_fd = halite_event_new(err);
-    if (engine->event_fd < 0 || engine->wake_fd < 0 ||
-        !(engine->slots = halite_alloc(block_count, sizeof(*engine->slots), err)) ||
-        !(engine->unpacker = halite_unpacker_new(err)) ||
-        (engine->status.recording && !(engine->shelf = halite_shelf_new(block_count, err)))) {
+    sem_init(&engine->loop_over, 0, 0);
+    if (!build(engine, err)) {
         return NULL;
     }
-    if (!block_count) {
-        set_state_locked(engine, HALITE_ENGINE_DONE, NULL);
+    engine->first_queue = TAKE(own);
+    engine->has_loop = halite_thread_start(&loop, "halite-engine", run_loop, engine, err);
+    if (!engine->has_loop) {
+        return NULL;
     }
-    engine->has_loop = halite_thread_start(&engine->loop, "halite-engine", run_loop, engine, err);
-    return engine->has_loop && halite_pool_start(engine, err) ? TAKE(engine) : NULL;
+    pthread_detach(loop);
+    return TAKE(engine);
+}
+
+void halite_engine_retire(struct halite_engine *engine)
+{
+    if (engine->has_loop) {
+        engine->stopping = true;
+        halite_event_signal(engine->wake_fd);
+        (void)TEMP_FAILURE_RETRY(sem_wait(&engine->loop_over));
+        engine->has_loop = false;
+    }
 }
 
 void halite_engine_free(struct halite_engine *engine)
@@ -165,26 +233,16 @@ void halite_engine_free(struct halite_engine *engine)
     if (!engine) {
         return;
     }
-    if (engine->has_loop) {
-        engine->stopping = true;
-        halite_event_signal(engine->wake_fd);
-        pthread_join(engine->loop, NULL);
-    }
-    halite_pool_stop(engine);
-    for (uint32_t i = 0; engine->slots && i < engine->info->block_count; i++) {
-        halite_fetch_release_locked(engine, engine->slots[i].fetch);
-    }
-    for (size_t i = 0; i < QUEUE_COUNT; i++) {
-        pthread_cond_destroy(&engine->queues[i].has_work);
-    }
+    halite_engine_retire(engine);
+    halite_dispatch_free(engine->dispatch);
+    halite_faults_free(engine->faults);
+    halite_fetch_free(engine->fetch);
+    halite_blocks_free(engine->blocks);
+    halite_queue_free(engine->first_queue);
+    halite_queue_free(engine->next_queue);
     pthread_mutex_destroy(&engine->lock);
-    halite_shelf_free(engine->shelf);
-    halite_unpacker_free(engine->unpacker);
-    halite_trace_clear(&engine->touches);
     close_fd(&engine->event_fd);
     close_fd(&engine->wake_fd);
-    free(engine->waiters);
-    free(engine->slots);
     free(engine);
 }
 
@@ -198,10 +256,11 @@ void halite_engine_status(struct halite_engine *engine, struct halite_engine_sta
 {
     pthread_mutex_lock(&engine->lock);
     *status = engine->status;
-    if (touches) {
-        halite_trace_take(touches, &engine->touches);
-    }
     pthread_mutex_unlock(&engine->lock);
+    if (touches) {
+        halite_faults_take_touches(engine->faults, touches);
+    }
+    halite_event_signal(engine->wake_fd);
 }
 
 void halite_engine_stop_recording(struct halite_engine *engine)
@@ -213,5 +272,11 @@ void halite_engine_stop_recording(struct halite_engine *engine)
 void halite_engine_hurry(struct halite_engine *engine)
 {
     engine->hurried = true;
+    halite_event_signal(engine->wake_fd);
+}
+
+void halite_engine_switch(struct halite_engine *engine, struct halite_queue *queue)
+{
+    halite_queue_free(atomic_exchange(&engine->next_queue, queue));
     halite_event_signal(engine->wake_fd);
 }

@@ -1,361 +1,332 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/*
- * What to read next, and what to do with the result. Faults come first, then the traced part of
- * the image, then the rest in file order.
- */
-#include <errno.h>
-#include <poll.h>
+#include "restore-daemon/engine/fetch.h"
 
-#include "halite/base/io.h"
-#include "restore-daemon/engine/engine-state.h"
+#include "halite/base/util.h"
+#include "restore-daemon/engine/pace.h"
 
 /* Large enough that a disk which manages 200 requests a second streams at its full rate. */
 #define STREAM_BYTES MIB
 /* Enough to keep a disk busy, and no more: a fault's read queues behind these. */
 #define STREAM_DEPTH 2u
 #define HURRY_DEPTH 8u
-/* Read and not yet installed. Faults may go past it. */
+/* Read and not yet placed. Faults may go past it. */
 #define BUFFER_BYTES (32 * MIB)
-/* For this long the guest has the disk and the processors to itself for its first answers. */
-#define HEAD_START_US 400000
-/* Fill yields to faults, but for no longer than this at a time. */
-#define COLD_PATIENCE_US 50000
-/* For this long after another guest needed the disk, all engines together fill only at a trickle.
- */
-#define SHARE_QUIET_US 500000
-#define SHARE_TRICKLE_US 100000
-#define SHARE_PATIENCE_US 2000000
 /* A fault's read takes in as much as a modest disk would transfer while the fault waits anyway. */
 #define READAHEAD_BYTES_PER_US 100u
+/* A page map up to this size is read at once; a larger one part by part, as faults need it. */
+#define WHOLE_MAP_BYTES (2 * MIB)
 
-const uint8_t *halite_fetch_record(const struct halite_engine *engine, const struct fetch *fetch,
-                                   uint32_t block)
+enum kind {
+    DEMAND, /* For a fault. */
+    RETRY,
+    HOT, /* The traced part of the image. */
+    COLD,
+    MAP,
+    KINDS,
+};
+
+/* One read of adjacent blocks, or of parts of the page map. */
+struct flight {
+    const struct halite_read *read;
+    enum kind kind;
+    uint32_t first, end;
+    uint64_t started_us;
+};
+
+struct halite_fetch {
+    struct halite_blocks *blocks;
+    const struct halite_image_info *info;
+    struct halite_lookup *lookup;
+    const struct halite_engine_options *options;
+    struct halite_queue *queue;
+
+    struct flight flights[HALITE_QUEUE_DEPTH];
+    unsigned flight_count, in_flight[KINDS];
+    uint32_t next_hot, next_cold;
+    uint64_t demand_latency_us; /* A moving average. */
+    struct halite_pace pace;
+    struct halite_retry outage; /* While no read works, only faults go faster than this. */
+    struct halite_failure *map_failures[];
+};
+
+struct halite_fetch *halite_fetch_new(struct halite_blocks *blocks, struct halite_lookup *lookup,
+                                      const struct halite_engine_options *options,
+                                      struct halite_error *err)
 {
-    return fetch->bytes + (engine->info->blocks[block].offset - fetch->offset);
-}
+    struct halite_fetch *fetch =
+        halite_alloc(1, sizeof(*fetch) + blocks->info->part_count * sizeof(void *), err);
 
-void halite_fetch_release_locked(struct halite_engine *engine, struct fetch *fetch)
-{
-    if (!fetch || --fetch->references) {
-        return;
+    if (fetch) {
+        fetch->blocks = blocks;
+        fetch->info = blocks->info;
+        fetch->lookup = lookup;
+        fetch->options = options;
+        halite_pace_init(&fetch->pace, options);
     }
-    if (engine->buffered_bytes >= BUFFER_BYTES) {
-        halite_event_signal(engine->wake_fd);
-    }
-    engine->buffered_bytes -= fetch->length;
-    free(fetch);
-}
-
-static unsigned total_in_flight(const struct halite_engine *engine)
-{
-    return engine->in_flight[FETCH_DEMAND] + engine->in_flight[FETCH_HOT] +
-           engine->in_flight[FETCH_COLD];
-}
-
-/* Returns NULL if memory is short, and the caller comes back later. */
-static struct fetch *fetch_new_locked(struct halite_engine *engine, enum fetch_kind kind,
-                                      uint32_t first, uint32_t end)
-{
-    const struct halite_block_info *blocks = engine->info->blocks;
-    uint32_t length =
-        (uint32_t)(blocks[end - 1].offset + blocks[end - 1].bytes - blocks[first].offset);
-    struct fetch *fetch = malloc(sizeof(*fetch) + length);
-
-    if (!fetch) {
-        return NULL;
-    }
-    *fetch = (struct fetch){
-        .read = { blocks[first].offset, length, fetch->bytes, kind != FETCH_DEMAND, 0, NULL },
-        .kind = kind,
-        .first_block = first,
-        .block_count = end - first,
-        .offset = blocks[first].offset,
-        .length = length,
-        .references = 1,
-        .started_us = halite_now_us(),
-    };
-    for (uint32_t block = first; block < end; block++) {
-        engine->status.stats.lost_blocks -= engine->slots[block].state == BLOCK_LOST;
-        engine->slots[block].state = BLOCK_READING;
-    }
-    engine->buffered_bytes += length;
-    engine->status.stats.reads++;
-    engine->in_flight[kind]++;
     return fetch;
 }
 
-static void submit(struct halite_engine *engine, struct fetch *fetch)
+void halite_fetch_free(struct halite_fetch *fetch)
 {
-    engine->submitted++;
-    engine->job.source->submit(engine->job.source, &fetch->read);
+    if (!fetch) {
+        return;
+    }
+    for (uint32_t i = 0; i < fetch->info->part_count; i++) {
+        free(fetch->map_failures[i]);
+    }
+    halite_queue_free(fetch->queue);
+    free(fetch);
+}
+
+/* If it cannot start, the caller comes back later. */
+static bool take_off(struct halite_fetch *fetch, struct flight flight, uint64_t offset,
+                     uint64_t length)
+{
+    flight.started_us = halite_now_us();
+    flight.read = halite_queue_submit(fetch->queue, offset, (uint32_t)length,
+                                      flight.kind != DEMAND && flight.kind != MAP);
+    if (flight.read) {
+        fetch->flights[fetch->flight_count++] = flight;
+        fetch->in_flight[flight.kind]++;
+    }
+    return flight.read;
+}
+
+static struct flight land(struct halite_fetch *fetch, const struct halite_read *read)
+{
+    struct flight *slot = fetch->flights;
+
+    while (slot->read != read) {
+        slot++;
+    }
+    struct flight flight = *slot;
+
+    *slot = fetch->flights[--fetch->flight_count];
+    fetch->in_flight[flight.kind]--;
+    return flight;
+}
+
+static bool read_blocks(struct halite_fetch *fetch, enum kind kind, uint32_t first, uint32_t end)
+{
+    const struct halite_block_info *blocks = fetch->info->blocks;
+
+    if (!take_off(fetch, (struct flight){ .kind = kind, .first = first, .end = end },
+                  blocks[first].offset,
+                  blocks[end - 1].offset + blocks[end - 1].bytes - blocks[first].offset)) {
+        return false;
+    }
+    for (uint32_t block = first; block < end; block++) {
+        halite_blocks_move(fetch->blocks, block, HALITE_BLOCK_READING);
+    }
+    fetch->blocks->stats.reads++;
+    return true;
+}
+
+void halite_fetch_rewind(struct halite_fetch *fetch)
+{
+    fetch->next_hot = fetch->next_cold = 0;
+}
+
+void halite_fetch_use(struct halite_fetch *fetch, struct halite_queue *queue)
+{
+    uint64_t offset, length = halite_lookup_lacks(fetch->lookup, &offset);
+
+    while (fetch->flight_count) {
+        struct flight flight = land(fetch, fetch->flights[0].read);
+
+        for (uint32_t block = flight.first; flight.kind != MAP && block < flight.end; block++) {
+            halite_blocks_move(fetch->blocks, block,
+                               fetch->blocks->slots[block].failure ? HALITE_BLOCK_FAILED
+                                                                   : HALITE_BLOCK_ABSENT);
+        }
+    }
+    halite_queue_free(fetch->queue);
+    fetch->queue = queue;
+    fetch->outage = (struct halite_retry){ 0 };
+    halite_fetch_rewind(fetch);
+    if (length && length <= WHOLE_MAP_BYTES) {
+        take_off(fetch, (struct flight){ .kind = MAP, .end = fetch->info->part_count }, offset,
+                 length);
+    }
+}
+
+int halite_fetch_ready_fd(const struct halite_fetch *fetch)
+{
+    return halite_queue_ready_fd(fetch->queue);
 }
 
 /* While recording, a block that is absent again after a read is not worth reading ahead. */
-static bool is_wanted_locked(const struct halite_engine *engine, uint32_t block)
+static bool is_wanted(const struct halite_fetch *fetch, uint32_t block)
 {
-    const struct slot *slot = &engine->slots[block];
+    const struct halite_slot *slot = &fetch->blocks->slots[block];
 
-    return slot->state == BLOCK_ABSENT && !(engine->shelf && slot->was_read);
+    return slot->state == HALITE_BLOCK_ABSENT && !(fetch->options->record && slot->was_read);
 }
 
 /* Grows [*first, *end) over wanted blocks, forwards and then backwards, to at most `bytes`. */
-static void widen_locked(const struct halite_engine *engine, uint32_t *first, uint32_t *end,
-                         uint64_t bytes, bool backwards)
+static void widen(const struct halite_fetch *fetch, uint32_t *first, uint32_t *end, uint64_t bytes,
+                  bool backwards)
 {
-    const struct halite_block_info *blocks = engine->info->blocks;
+    const struct halite_block_info *blocks = fetch->info->blocks;
     uint64_t total = blocks[*first].bytes;
 
-    while (*end < engine->info->block_count && is_wanted_locked(engine, *end) &&
+    while (*end < fetch->info->block_count && is_wanted(fetch, *end) &&
            total + blocks[*end].bytes <= bytes) {
         total += blocks[(*end)++].bytes;
     }
-    while (backwards && *first && is_wanted_locked(engine, *first - 1) &&
+    while (backwards && *first && is_wanted(fetch, *first - 1) &&
            total + blocks[*first - 1].bytes <= bytes) {
         total += blocks[--*first].bytes;
     }
 }
 
-bool halite_fetch_demand(struct halite_engine *engine, uint32_t block)
+void halite_fetch_demand(struct halite_fetch *fetch, uint32_t block)
 {
+    struct halite_slot *slot = &fetch->blocks->slots[block];
     uint32_t first = block, end = block + 1;
-    struct slot *slot = &engine->slots[block];
 
-    if (engine->submitted == HALITE_SOURCE_DEPTH) {
-        return false;
+    if (fetch->options->readahead && !slot->was_read && !slot->failure &&
+        fetch->blocks->buffered_bytes < 2 * BUFFER_BYTES) {
+        widen(fetch, &first, &end,
+              MIN(fetch->demand_latency_us * READAHEAD_BYTES_PER_US, STREAM_BYTES), true);
     }
-    pthread_mutex_lock(&engine->lock);
-    if (engine->options.readahead && !slot->was_read && engine->buffered_bytes < 2 * BUFFER_BYTES) {
-        widen_locked(engine, &first, &end,
-                     MIN(engine->demand_latency_us * READAHEAD_BYTES_PER_US, STREAM_BYTES), true);
-    }
-    engine->status.stats.demand_blocks += !slot->was_demanded && !slot->was_read;
+    fetch->blocks->stats.demand_blocks += !slot->was_demanded && !slot->was_read;
     slot->was_demanded = true;
-    struct fetch *fetch = fetch_new_locked(engine, FETCH_DEMAND, first, end);
+    read_blocks(fetch, DEMAND, first, end);
+}
 
-    pthread_mutex_unlock(&engine->lock);
-    if (fetch) {
-        submit(engine, fetch);
+void halite_fetch_demand_map(struct halite_fetch *fetch, uint32_t part)
+{
+    for (unsigned i = 0; i < fetch->flight_count; i++) {
+        const struct flight *flight = &fetch->flights[i];
+
+        if (flight->kind == MAP && flight->first <= part && part < flight->end) {
+            return;
+        }
     }
-    return fetch;
+    take_off(fetch, (struct flight){ .kind = MAP, .first = part, .end = part + 1 },
+             fetch->info->parts[part].offset, fetch->info->parts[part].bytes);
+}
+
+struct halite_failure **halite_fetch_map_failure(struct halite_fetch *fetch, uint32_t part)
+{
+    return &fetch->map_failures[part];
+}
+
+/* Each by itself, so that one bad sector loses one block. Returns whether any is left. */
+static bool retry_failed(struct halite_fetch *fetch)
+{
+    for (;;) {
+        uint32_t block = halite_blocks_first(fetch->blocks, HALITE_BLOCK_FAILED);
+
+        if (block == HALITE_NO_BLOCK) {
+            return false;
+        }
+        if (fetch->in_flight[RETRY] >= (fetch->outage.since_us ? 1 : HURRY_DEPTH) ||
+            fetch->blocks->buffered_bytes >= BUFFER_BYTES ||
+            halite_retry_wait_us(&fetch->blocks->slots[block].failure->retry) ||
+            !read_blocks(fetch, RETRY, block, block + 1)) {
+            return true;
+        }
+    }
 }
 
 /* Moves a cursor to the next block of its kind to read. Returns whether there is one. */
-static bool seek_locked(const struct halite_engine *engine, uint32_t *cursor, bool hot)
+static bool seek(const struct halite_fetch *fetch, uint32_t *cursor, bool hot)
 {
-    for (; *cursor < engine->info->block_count; ++*cursor) {
-        if (is_wanted_locked(engine, *cursor) &&
-            (!hot || engine->info->blocks[*cursor].origin.kind == HALITE_ORIGIN_ACCESS)) {
+    for (; *cursor < fetch->info->block_count; ++*cursor) {
+        if (is_wanted(fetch, *cursor) &&
+            (!hot || fetch->info->blocks[*cursor].origin.kind == HALITE_ORIGIN_ACCESS)) {
             return true;
         }
     }
     return false;
 }
 
-static void update_share(struct halite_engine *engine)
+/* Returns whether it waits for time to pass. */
+static bool stream(struct halite_fetch *fetch)
 {
-    struct halite_disk_share *share = engine->options.share;
-    uint64_t urgent_us = share ? share->urgent_us : 0;
+    bool throttle = fetch->options->throttle;
 
-    if (urgent_us != engine->own_urgent_us) {
-        engine->others_urgent_us = urgent_us;
-    }
-    if (share && (engine->in_flight[FETCH_DEMAND] || engine->in_flight[FETCH_HOT])) {
-        share->urgent_us = engine->own_urgent_us = halite_now_us();
-    }
-}
+    while (fetch->in_flight[HOT] + fetch->in_flight[COLD] <
+               (throttle ? STREAM_DEPTH : HURRY_DEPTH) &&
+           fetch->blocks->buffered_bytes < BUFFER_BYTES) {
+        bool hot = seek(fetch, &fetch->next_hot, true);
 
-static bool cold_must_wait(struct halite_engine *engine, uint64_t now_us)
-{
-    struct halite_disk_share *share = engine->options.share;
-    uint64_t waited_us = now_us - engine->last_cold_us;
+        if (!hot && !seek(fetch, &fetch->next_cold, false)) {
+            break;
+        }
+        uint32_t first = hot ? fetch->next_hot : fetch->next_cold, end = first + 1;
 
-    if ((engine->options.head_start && now_us - engine->started_us < HEAD_START_US) ||
-        (engine->in_flight[FETCH_DEMAND] && waited_us < COLD_PATIENCE_US)) {
-        return true;
+        if (!hot && throttle && !halite_pace_take_turn(&fetch->pace, fetch->in_flight[DEMAND])) {
+            return true;
+        }
+        widen(fetch, &first, &end, STREAM_BYTES, false);
+        if (!read_blocks(fetch, hot ? HOT : COLD, first, end)) {
+            return true;
+        }
     }
-    if (!share || now_us - engine->others_urgent_us >= SHARE_QUIET_US) {
-        return false;
-    }
-    if (now_us - share->cold_us < SHARE_TRICKLE_US && waited_us < SHARE_PATIENCE_US) {
-        return true;
-    }
-    share->cold_us = now_us;
     return false;
 }
 
-static struct fetch *next_stream_locked(struct halite_engine *engine, bool *timed)
+bool halite_fetch_advance(struct halite_fetch *fetch)
 {
-    unsigned streaming = engine->in_flight[FETCH_HOT] + engine->in_flight[FETCH_COLD];
-    bool hot = seek_locked(engine, &engine->next_hot, true);
-    bool polite = !hot && engine->options.throttle && !engine->hurried;
-    unsigned depth = engine->hurried || !engine->options.throttle ? HURRY_DEPTH : STREAM_DEPTH;
-
-    if ((!hot && !seek_locked(engine, &engine->next_cold, false)) || streaming >= depth ||
-        engine->buffered_bytes >= BUFFER_BYTES || engine->submitted == HALITE_SOURCE_DEPTH) {
-        return NULL;
+    halite_pace_share(&fetch->pace, fetch->in_flight[DEMAND] || fetch->in_flight[HOT]);
+    if (halite_retry_wait_us(&fetch->outage)) {
+        return true;
     }
-    uint64_t now_us = halite_now_us();
+    bool timed = retry_failed(fetch);
 
-    if (polite && cold_must_wait(engine, now_us)) {
-        *timed = true;
-        return NULL;
-    }
-    uint32_t first = hot ? engine->next_hot : engine->next_cold, end = first + 1;
-
-    widen_locked(engine, &first, &end, STREAM_BYTES, false);
-    engine->last_cold_us = now_us;
-    struct fetch *fetch = fetch_new_locked(engine, hot ? FETCH_HOT : FETCH_COLD, first, end);
-
-    *timed |= !fetch;
-    return fetch;
+    return (fetch->options->fill && stream(fetch)) || timed;
 }
 
-bool halite_fetch_advance(struct halite_engine *engine)
+static bool fail(struct halite_fetch *fetch, struct flight flight, struct halite_error *err)
 {
-    bool timed = engine->retries;
+    uint32_t limit_ms = flight.end - flight.first == 1 ? fetch->options->retry_ms : HALITE_NO_LIMIT;
+    bool good = true;
 
-    update_share(engine);
-    for (struct fetch **link = &engine->retries; *link;) {
-        struct fetch *fetch = *link;
+    halite_retry_fail(&fetch->outage, HALITE_NO_LIMIT);
+    for (uint32_t i = flight.first; good && i < flight.end; i++) {
+        struct halite_error cause = flight.read->error;
 
-        if (engine->submitted < HALITE_SOURCE_DEPTH && halite_now_us() >= fetch->retry_at_us) {
-            *link = fetch->next_retry;
-            submit(engine, fetch);
+        if (flight.kind == MAP) {
+            halite_error_prefix(&cause, "the page map");
+            good = halite_failure_note(&fetch->map_failures[i], &cause, limit_ms, err);
         } else {
-            link = &fetch->next_retry;
+            halite_error_prefix(&cause, "block %u", i);
+            good = halite_blocks_fail(fetch->blocks, i, &cause, limit_ms, err);
         }
     }
-    while (engine->options.fill || engine->hurried) {
-        pthread_mutex_lock(&engine->lock);
-        struct fetch *fetch = next_stream_locked(engine, &timed);
-
-        pthread_mutex_unlock(&engine->lock);
-        if (!fetch) {
-            break;
-        }
-        submit(engine, fetch);
-    }
-    return timed;
-}
-
-static void retry_later(struct halite_engine *engine, struct fetch *fetch, uint64_t since_us)
-{
-    uint64_t now_us = halite_now_us();
-
-    fetch->failing_since_us = since_us;
-    fetch->retry_at_us = now_us + halite_read_retry_wait_us(now_us - since_us);
-    fetch->next_retry = engine->retries;
-    engine->retries = fetch;
-}
-
-static void retire_locked(struct halite_engine *engine, struct fetch *fetch)
-{
-    engine->in_flight[fetch->kind]--;
-    halite_fetch_release_locked(engine, fetch);
-}
-
-/* Retries each block by itself, so that one bad sector loses one block. */
-static void fail(struct halite_engine *engine, struct fetch *fetch)
-{
-    uint64_t now_us = halite_now_us();
-    uint64_t since_us = fetch->failing_since_us ? fetch->failing_since_us : now_us;
-    bool expired = now_us - since_us >= engine->options.retry_ms * UINT64_C(1000);
-    struct halite_error cause;
-
-    if (!expired && fetch->block_count == 1) {
-        retry_later(engine, fetch, since_us);
-        return;
-    }
-    pthread_mutex_lock(&engine->lock);
-    for (uint32_t i = 0, block = fetch->first_block; i < fetch->block_count; i++, block++) {
-        struct fetch *single =
-            fetch->block_count > 1 ? fetch_new_locked(engine, fetch->kind, block, block + 1) : NULL;
-
-        if (single) {
-            retry_later(engine, single, since_us);
-            continue;
-        }
-        if (fetch->read.result) {
-            halite_error_set_errno(&cause, -fetch->read.result,
-                                   "block %u: cannot read it, after trying for %u ms", block,
-                                   engine->options.retry_ms);
-        } else {
-            halite_error_set(&cause, HALITE_CORRUPT, "block %u: the image has been cut short",
-                             block);
-        }
-        halite_engine_settle_locked(engine, block, &cause);
-    }
-    retire_locked(engine, fetch);
-    pthread_mutex_unlock(&engine->lock);
-}
-
-static bool complete(struct halite_engine *engine, struct fetch *fetch, struct halite_error *err)
-{
-    bool good = !engine->shelf || halite_faults_shelve(engine, fetch, err);
-
-    if (fetch->kind == FETCH_DEMAND && !engine->slots[fetch->first_block].was_read) {
-        engine->demand_latency_us =
-            (7 * engine->demand_latency_us + halite_now_us() - fetch->started_us) / 8;
-    }
-    pthread_mutex_lock(&engine->lock);
-    for (uint32_t i = 0, block = fetch->first_block; i < fetch->block_count; i++, block++) {
-        struct slot *slot = &engine->slots[block];
-        bool hot = engine->info->blocks[block].origin.kind == HALITE_ORIGIN_ACCESS;
-
-        engine->status.stats.read_bytes += slot->was_read ? 0 : engine->info->blocks[block].bytes;
-        slot->was_read = true;
-        if (engine->shelf) {
-            slot->state = BLOCK_ABSENT;
-            continue;
-        }
-        slot->fetch = fetch;
-        fetch->references++;
-        halite_pool_add_locked(
-            engine, block, hot || fetch->kind == FETCH_DEMAND ? QUEUE_FOREGROUND : QUEUE_BACKGROUND,
-            false);
-    }
-    retire_locked(engine, fetch);
-    pthread_mutex_unlock(&engine->lock);
     return good;
 }
 
-bool halite_fetch_reap(struct halite_engine *engine, struct halite_error *err)
+static bool take_result(struct halite_fetch *fetch, struct halite_read *taken,
+                        struct halite_error *err)
 {
-    struct halite_source *source = engine->job.source;
+    AUTO_FREE struct halite_read *read = taken;
+    struct flight flight = land(fetch, read);
 
-    for (struct halite_read *read; engine->submitted && (read = source->reap(source));) {
-        struct fetch *fetch = (struct fetch *)read;
+    if (read->error.code != HALITE_OK) {
+        return fail(fetch, flight, err);
+    }
+    fetch->outage = (struct halite_retry){ 0 };
+    if (flight.kind == MAP) {
+        return halite_lookup_feed(fetch->lookup, read->offset, read->bytes, read->length, err);
+    }
+    if (flight.kind == DEMAND && !fetch->blocks->slots[flight.first].was_read) {
+        fetch->demand_latency_us =
+            (7 * fetch->demand_latency_us + halite_now_us() - flight.started_us) / 8;
+    }
+    return halite_blocks_arrive(fetch->blocks, flight.first, flight.end, TAKE(read),
+                                flight.kind == DEMAND || flight.kind == RETRY, err);
+}
 
-        engine->submitted--;
-        if (read->result <= 0) {
-            fail(engine, fetch);
-        } else if ((uint32_t)read->result < read->length) {
-            read->offset += (uint32_t)read->result;
-            read->buffer += read->result;
-            read->length -= (uint32_t)read->result;
-            submit(engine, fetch);
-        } else if (!complete(engine, fetch, err)) {
+bool halite_fetch_reap(struct halite_fetch *fetch, struct halite_error *err)
+{
+    for (struct halite_read *read; (read = halite_queue_reap(fetch->queue));) {
+        if (!take_result(fetch, read, err)) {
             return false;
         }
     }
     return true;
-}
-
-void halite_fetch_drain(struct halite_engine *engine)
-{
-    struct halite_source *source = engine->job.source;
-
-    while (total_in_flight(engine)) {
-        struct fetch *fetch = engine->retries;
-
-        if (fetch) {
-            engine->retries = fetch->next_retry;
-        } else if (!(fetch = (struct fetch *)source->reap(source))) {
-            poll(&(struct pollfd){ .fd = source->ready_fd, .events = POLLIN }, 1, -1);
-            continue;
-        }
-        pthread_mutex_lock(&engine->lock);
-        retire_locked(engine, fetch);
-        pthread_mutex_unlock(&engine->lock);
-    }
 }

@@ -1,7 +1,11 @@
 librestore_sources += files(
+  'blocks.c',
+  'dispatch.c',
   'engine.c',
+  'failure.c',
   'faults.c',
   'fetch.c',
+  'pace.c',
+  'parcel.c',
   'pool.c',
-  'shelf.c',
 )

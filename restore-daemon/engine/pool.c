@@ -1,168 +1,149 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/*
- * The threads that decompress and install whole blocks. Where the engine may lower a thread's
- * priority, cold memory has threads of its own, and fills in the time that the guest leaves.
- */
-#include "halite/format/unpack.h"
-#include "restore-daemon/engine/engine-state.h"
+#include "restore-daemon/engine/pool.h"
 
-/* However busy the host, the fill keeps up this pace, at normal priority if it has to. */
-#define MIN_PAGES_PER_MS 48u /* About 190 MiB/s. */
-#define PROMOTION_BLOCKS 16u
+#include <errno.h>
+#include <semaphore.h>
 
-DEFINE_AUTO(halite_block)
-DEFINE_AUTO(halite_unpacker)
+#include "halite/base/util.h"
 
-static bool has_background(const struct halite_engine *engine)
+#define MAX_THREADS 8u
+/* One to work on and one to go on with. A demoted thread gets only one, since it may starve. */
+#define RING_SLOTS 2u
+#define STUCK_US UINT64_C(5000000)
+#define DEMOTED_STUCK_US UINT64_C(60000000)
+
+struct member {
+    /* Constant while the thread runs. */
+    struct halite_pool *pool;
+    struct halite_courier courier;
+    pthread_t thread;
+
+    struct halite_parcel *ring[RING_SLOTS];
+    sem_t has_work;       /* Publishes a slot to the thread. */
+    atomic_uint finished; /* Publishes its parcel to the owner. */
+
+    /* The owner's. */
+    unsigned added, reaped;
+    uint64_t busy_since_us;
+};
+
+struct halite_pool {
+    void (*demote)(void);
+    int done_fd;
+    atomic_bool stopping;
+    unsigned count;
+    struct member members[MAX_THREADS];
+};
+DEFINE_AUTO(halite_pool)
+
+static void *run_member(void *opaque)
 {
-    return engine->options.demote && engine->options.throttle;
-}
+    struct member *self = opaque;
 
-void halite_pool_add_locked(struct halite_engine *engine, uint32_t block, enum queue_id id,
-                            bool first)
-{
-    struct queue *queue = &engine->queues[id];
-    struct slot *slot = &engine->slots[block];
-
-    slot->state = BLOCK_QUEUED;
-    slot->queue = (uint8_t)id;
-    slot->previous = first ? HALITE_NO_BLOCK : queue->tail;
-    slot->next = first ? queue->head : HALITE_NO_BLOCK;
-    *(slot->previous == HALITE_NO_BLOCK ? &queue->head : &engine->slots[slot->previous].next) =
-        block;
-    *(slot->next == HALITE_NO_BLOCK ? &queue->tail : &engine->slots[slot->next].previous) = block;
-    if (!has_background(engine) || engine->hurried) {
-        queue = &engine->queues[QUEUE_FOREGROUND];
+    if (self->pool->demote) {
+        self->pool->demote();
     }
-    pthread_cond_signal(&queue->has_work);
-}
+    while (TEMP_FAILURE_RETRY(sem_wait(&self->has_work)) == 0 && !self->pool->stopping) {
+        struct halite_parcel *parcel = self->ring[self->finished % RING_SLOTS];
 
-void halite_pool_claim_locked(struct halite_engine *engine, uint32_t block)
-{
-    struct slot *slot = &engine->slots[block];
-    struct queue *queue = &engine->queues[slot->queue];
-
-    *(slot->previous == HALITE_NO_BLOCK ? &queue->head : &engine->slots[slot->previous].next) =
-        slot->next;
-    *(slot->next == HALITE_NO_BLOCK ? &queue->tail : &engine->slots[slot->next].previous) =
-        slot->previous;
-    slot->state = BLOCK_CLAIMED;
-}
-
-bool halite_pool_promote(struct halite_engine *engine)
-{
-    uint64_t due = (halite_now_us() - engine->started_us) / 1000 * MIN_PAGES_PER_MS;
-    const struct queue *background = &engine->queues[QUEUE_BACKGROUND];
-
-    pthread_mutex_lock(&engine->lock);
-    /* Only while the foreground has nothing, so that what was promoted before has been counted. */
-    uint64_t pages = engine->queues[QUEUE_FOREGROUND].head == HALITE_NO_BLOCK
-                         ? engine->status.stats.installed_pages
-                         : due;
-
-    for (unsigned i = 0; i < PROMOTION_BLOCKS && pages < due && background->head != HALITE_NO_BLOCK;
-         i++) {
-        uint32_t block = background->head;
-
-        pages += engine->info->blocks[block].page_count;
-        halite_pool_claim_locked(engine, block);
-        halite_pool_add_locked(engine, block, QUEUE_FOREGROUND, false);
-    }
-    bool has_work = background->head != HALITE_NO_BLOCK;
-
-    pthread_mutex_unlock(&engine->lock);
-    return has_work;
-}
-
-static uint32_t wait_for_block_locked(struct halite_engine *engine, enum queue_id id)
-{
-    while (!engine->pool_stopping) {
-        uint32_t block = engine->queues[id].head;
-
-        if (block == HALITE_NO_BLOCK && (!has_background(engine) || engine->hurried)) {
-            block = engine->queues[QUEUE_BACKGROUND].head;
+        if (halite_parcel_place(parcel, &self->courier, &parcel->error)) {
+            parcel->error.code = HALITE_OK;
         }
-        if (block != HALITE_NO_BLOCK) {
-            halite_pool_claim_locked(engine, block);
-            return block;
-        }
-        pthread_cond_wait(&engine->queues[id].has_work, &engine->lock);
+        self->finished++;
+        halite_event_signal(self->pool->done_fd);
     }
-    return HALITE_NO_BLOCK;
+    return NULL;
 }
 
-static bool install(struct halite_engine *engine, uint32_t number, const struct fetch *fetch,
-                    struct halite_unpacker *unpacker, struct halite_error *err)
+struct halite_pool *halite_pool_new(struct halite_route *route, void (*demote)(void), int done_fd,
+                                    struct halite_error *err)
 {
-    AUTO(halite_block) *block = halite_reader_decode(
-        engine->job.reader, number, halite_fetch_record(engine, fetch, number), err);
+    AUTO(halite_pool) *pool = halite_alloc(1, sizeof(*pool), err);
+    unsigned cpus = halite_cpu_count();
 
-    return block && (halite_unpacker_run(unpacker, block, &engine->installer, err) ||
-                     halite_fail_prefix(err, "block %u", number));
+    if (!pool) {
+        return NULL;
+    }
+    pool->demote = demote;
+    pool->done_fd = done_fd;
+    for (; pool->count < MIN(cpus, MAX_THREADS); pool->count++) {
+        struct member *member = &pool->members[pool->count];
+
+        member->pool = pool;
+        member->courier = (struct halite_courier){ route, halite_unpacker_new(err) };
+        sem_init(&member->has_work, 0, 0);
+        if (!member->courier.unpacker ||
+            !halite_thread_start(&member->thread, demote ? "halite-fill" : "halite-install",
+                                 run_member, member, err)) {
+            halite_unpacker_free(member->courier.unpacker);
+            return NULL;
+        }
+    }
+    return TAKE(pool);
 }
 
-static void work(struct halite_engine *engine, enum queue_id id)
+void halite_pool_free(struct halite_pool *pool)
 {
-    struct halite_error err;
-    AUTO(halite_unpacker) *unpacker = halite_unpacker_new(&err);
-
-    if (!unpacker) {
-        halite_engine_abort(engine, &err);
+    if (!pool) {
         return;
     }
-    pthread_mutex_lock(&engine->lock);
-    for (uint32_t block; (block = wait_for_block_locked(engine, id)) != HALITE_NO_BLOCK;) {
-        const struct fetch *fetch = engine->slots[block].fetch;
-
-        pthread_mutex_unlock(&engine->lock);
-        bool good = install(engine, block, fetch, unpacker, &err);
-
-        pthread_mutex_lock(&engine->lock);
-        halite_engine_settle_locked(engine, block, good ? NULL : &err);
+    pool->stopping = true;
+    for (unsigned i = 0; i < pool->count; i++) {
+        sem_post(&pool->members[i].has_work);
     }
-    pthread_mutex_unlock(&engine->lock);
+    for (unsigned i = 0; i < pool->count; i++) {
+        pthread_join(pool->members[i].thread, NULL);
+        halite_unpacker_free(pool->members[i].courier.unpacker);
+    }
+    free(pool);
 }
 
-static void *run_foreground(void *opaque)
+static unsigned load_of(const struct member *member)
 {
-    work(opaque, QUEUE_FOREGROUND);
-    return NULL;
+    return member->added - member->reaped;
 }
 
-static void *run_background(void *opaque)
+bool halite_pool_add(struct halite_pool *pool, struct halite_parcel *parcel)
 {
-    struct halite_engine *engine = opaque;
+    struct member *idlest = pool->members;
 
-    engine->options.demote();
-    work(engine, QUEUE_BACKGROUND);
-    return NULL;
-}
-
-bool halite_pool_start(struct halite_engine *engine, struct halite_error *err)
-{
-    unsigned cpus = halite_cpu_count(), each = MIN(cpus, POOL_MAX_THREADS);
-
-    for (; engine->pool_count < (has_background(engine) ? 2 * each : each); engine->pool_count++) {
-        bool background = engine->pool_count >= each;
-
-        if (!halite_thread_start(&engine->pool[engine->pool_count],
-                                 background ? "halite-fill" : "halite-install",
-                                 background ? run_background : run_foreground, engine, err)) {
-            return false;
+    for (unsigned i = 1; i < pool->count; i++) {
+        if (load_of(&pool->members[i]) < load_of(idlest)) {
+            idlest = &pool->members[i];
         }
     }
+    if (load_of(idlest) == (pool->demote ? 1 : RING_SLOTS)) {
+        return false;
+    }
+    if (!load_of(idlest)) {
+        idlest->busy_since_us = halite_now_us();
+    }
+    idlest->ring[idlest->added++ % RING_SLOTS] = parcel;
+    sem_post(&idlest->has_work);
     return true;
 }
 
-void halite_pool_stop(struct halite_engine *engine)
+struct halite_parcel *halite_pool_reap(struct halite_pool *pool)
 {
-    pthread_mutex_lock(&engine->lock);
-    engine->pool_stopping = true;
-    for (size_t i = 0; i < QUEUE_COUNT; i++) {
-        pthread_cond_broadcast(&engine->queues[i].has_work);
+    for (unsigned i = 0; i < pool->count; i++) {
+        struct member *member = &pool->members[i];
+
+        if (member->reaped != member->finished) {
+            member->busy_since_us = halite_now_us();
+            return member->ring[member->reaped++ % RING_SLOTS];
+        }
     }
-    pthread_mutex_unlock(&engine->lock);
-    while (engine->pool_count) {
-        pthread_join(engine->pool[--engine->pool_count], NULL);
+    return NULL;
+}
+
+bool halite_pool_is_stuck(const struct halite_pool *pool)
+{
+    uint64_t now_us = halite_now_us(), limit_us = pool->demote ? DEMOTED_STUCK_US : STUCK_US;
+
+    for (unsigned i = 0; i < pool->count; i++) {
+        if (load_of(&pool->members[i]) && now_us - pool->members[i].busy_since_us > limit_us) {
+            return true;
+        }
     }
+    return false;
 }

@@ -116,7 +116,7 @@ static bool run(const struct arguments *arguments, struct halite_error *err)
     AUTO_CLOSE int listener = listener_inherited();
     bool inherited = listener >= 0;
 
-    if (!resolve(arguments, &options, err) ||
+    if (!resolve(arguments, &options, err) || !log_limit_rate(err) ||
         (!inherited &&
          (listener = listener_open(arguments->socket_path, options.group, err)) < 0)) {
         return false;

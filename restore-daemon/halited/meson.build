@@ -1,6 +1,6 @@
 halited = executable(
   'halited',
-  files('listener.c', 'log.c', 'main.c', 'sandbox.c', 'supervisor.c', 'worker.c'),
+  files('keeper.c', 'listener.c', 'log.c', 'main.c', 'sandbox.c', 'supervisor.c', 'worker.c'),
   dependencies: [librestore_dep, dependency('libseccomp')],
   install: true,
 )

@@ -31,13 +31,20 @@ static bool limit(int resource, rlim_t value)
     return setrlimit(resource, &(struct rlimit){ value, value }) == 0;
 }
 
-/* For a daemon that is not root but was given capabilities. */
-static bool drop_capabilities(void)
+/* Keeps those of the mask that it has. Changing user does not do that for one who is not root. */
+static bool drop_capabilities(uint32_t kept)
 {
     struct __user_cap_header_struct header = { _LINUX_CAPABILITY_VERSION_3, 0 };
-    struct __user_cap_data_struct none[_LINUX_CAPABILITY_U32S_3] = { 0 };
+    struct __user_cap_data_struct old[_LINUX_CAPABILITY_U32S_3];
 
-    return syscall(SYS_capset, &header, none) == 0;
+    if (syscall(SYS_capget, &header, old) < 0) {
+        return false;
+    }
+    struct __user_cap_data_struct new[_LINUX_CAPABILITY_U32S_3] = {
+        { .effective = kept & old->permitted, .permitted = kept & old->permitted }
+    };
+
+    return syscall(SYS_capset, &header, new) == 0;
 }
 
 bool sandbox_drop_privileges(struct identity identity, struct halite_error *err)
@@ -48,11 +55,32 @@ bool sandbox_drop_privileges(struct identity identity, struct halite_error *err)
         good = setgroups(0, NULL) == 0 && setgid(identity.gid) == 0 && setuid(identity.uid) == 0;
     }
     /* Workers share a user, and none may read another's memory. */
-    return (good && drop_capabilities() && prctl(PR_SET_DUMPABLE, 0) == 0) ||
+    return (good && drop_capabilities(0) && prctl(PR_SET_DUMPABLE, 0) == 0) ||
            halite_fail_errno(err, errno, "cannot drop privileges");
 }
 
-static int add_rules(scmp_filter_ctx filter)
+static int allow(scmp_filter_ctx filter, const int *calls, size_t count)
+{
+    int status = 0;
+
+    for (size_t i = 0; !status && i < count; i++) {
+        status = seccomp_rule_add(filter, SCMP_ACT_ALLOW, calls[i], 0);
+    }
+    return status;
+}
+
+static int add_keeper_rules(scmp_filter_ctx filter)
+{
+    static const int calls[] = {
+        SCMP_SYS(close), SCMP_SYS(exit_group), SCMP_SYS(fcntl),           SCMP_SYS(poll),
+        SCMP_SYS(ppoll), SCMP_SYS(read),       SCMP_SYS(restart_syscall), SCMP_SYS(sendto),
+        SCMP_SYS(write),
+    };
+
+    return allow(filter, calls, ARRAY_COUNT(calls));
+}
+
+static int add_worker_rules(scmp_filter_ctx filter)
 {
     static const int plain[] = {
         SCMP_SYS(brk),
@@ -103,9 +131,7 @@ static int add_rules(scmp_filter_ctx filter)
     /* Its arguments are beyond the filter's sight; this answer makes glibc use clone(). */
     int status = seccomp_rule_add(filter, SCMP_ACT_ERRNO(ENOSYS), SCMP_SYS(clone3), 0);
 
-    for (size_t i = 0; !status && i < ARRAY_COUNT(plain); i++) {
-        status = seccomp_rule_add(filter, SCMP_ACT_ALLOW, plain[i], 0);
-    }
+    status = status ? status : allow(filter, plain, ARRAY_COUNT(plain));
     for (size_t i = 0; !status && i < ARRAY_COUNT(conditional); i++) {
         status = seccomp_rule_add_array(filter, SCMP_ACT_ALLOW, conditional[i].call, 1,
                                         &conditional[i].condition);
@@ -116,7 +142,7 @@ static int add_rules(scmp_filter_ctx filter)
                                      SCMP_A1(SCMP_CMP_EQ, 0, 0));
 }
 
-bool sandbox_seal(struct halite_error *err)
+static bool seal(int (*add_rules)(scmp_filter_ctx filter), struct halite_error *err)
 {
     scmp_filter_ctx filter = seccomp_init(SCMP_ACT_ERRNO(EPERM));
     int status = filter && limit(RLIMIT_NOFILE, FD_LIMIT) ? add_rules(filter) : -ENOMEM;
@@ -126,4 +152,16 @@ bool sandbox_seal(struct halite_error *err)
     }
     seccomp_release(filter);
     return !status || halite_fail_errno(err, -status, "cannot install the seccomp filter");
+}
+
+bool sandbox_seal_worker(struct halite_error *err)
+{
+    return seal(add_worker_rules, err);
+}
+
+bool sandbox_seal_keeper(struct halite_error *err)
+{
+    return ((drop_capabilities(CAP_TO_MASK(CAP_LEASE)) && prctl(PR_SET_DUMPABLE, 0) == 0) ||
+            halite_fail_errno(err, errno, "cannot drop privileges")) &&
+           seal(add_keeper_rules, err);
 }

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* What a worker gives up before it looks at an image. */
+/* What a worker gives up before it looks at an image, and a keeper before it starts. */
 #ifndef HALITED_SANDBOX_H
 #define HALITED_SANDBOX_H
 
@@ -16,6 +16,9 @@ struct identity {
 bool sandbox_drop_privileges(struct identity identity, struct halite_error *err);
 
 /* Leaves every thread only the system calls that the engine makes, on the fds that it has. */
-bool sandbox_seal(struct halite_error *err);
+bool sandbox_seal_worker(struct halite_error *err);
+
+/* Leaves only CAP_LEASE, and the system calls that a guard makes. */
+bool sandbox_seal_keeper(struct halite_error *err);
 
 #endif

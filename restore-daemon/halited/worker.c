@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
- * With privileges, a worker only reads a greeting, leases the fd that came with it and opens the
- * userfaultfd device. It retries nothing: at the first trouble it says why and exits, and QEMU's
- * own engine, which can wait and can report, takes over.
+ * With privileges, a worker only reads a greeting, leases the fd that came with it, starts its
+ * keeper and opens the userfaultfd device. It waits out nothing: at the first trouble it says why
+ * and exits, and QEMU's own engine, which can wait and can report, takes over.
  */
 #include "restore-daemon/halited/worker.h"
 
@@ -19,6 +19,7 @@
 #include "halite/host/lease.h"
 #include "halite/host/uffd.h"
 #include "restore-daemon/common/protocol.h"
+#include "restore-daemon/halited/keeper.h"
 #include "restore-daemon/halited/log.h"
 
 /* How long a client may take over its greeting; and over anything after, such as a slow disk. */
@@ -28,6 +29,7 @@
 
 struct worker {
     int socket, image_fd, uffd;
+    bool wants_guard;
     struct worker_commons *commons;
     struct halite_message start;
     struct halite_source *source;
@@ -70,32 +72,49 @@ static bool receive_hello(struct worker *worker, struct halite_error *err)
                            "an upgrade",
                            message.hello.version, HALITE_PROTOCOL_VERSION);
     }
+    worker->wants_guard = message.flags & HALITE_HELLO_GUARD;
     worker->image_fd = fds.count ? take_fd(&fds.fds[0]) : -1;
     return true;
 }
 
-/* A lease holds writers back, which a client must not get done to just any file it can read. */
-static int lease_image(int fd)
+/* A client must not get writers held back from just any file it can read. Returns 0 or an errno. */
+static int vet_image(int fd)
 {
     static const char libvirt[] = "LibvirtQemud";
     char magic[sizeof(libvirt) - 1] = { 0 };
-    struct stat status;
 
-    if (fstat(fd, &status) < 0 || !S_ISREG(status.st_mode) || !status.st_blocks) {
-        return -EINVAL;
+    if (!halite_lease_suits(fd)) {
+        return EINVAL;
     }
     if (pread(fd, magic, sizeof(magic), 0) < 0) {
-        return -errno;
+        return errno;
     }
-    bool is_image = memcmp(magic, HALITE_MAGIC, HALITE_MAGIC_BYTES) == 0 ||
-                    memcmp(magic, libvirt, sizeof(magic)) == 0;
+    return memcmp(magic, HALITE_MAGIC, HALITE_MAGIC_BYTES) == 0 ||
+                   memcmp(magic, libvirt, sizeof(magic)) == 0
+               ? 0
+               : EMEDIUMTYPE;
+}
 
-    return is_image ? halite_lease_take(fd) : -EMEDIUMTYPE;
+static int guard_image(int fd)
+{
+    struct halite_error err;
+    int guard_fd = keeper_start(fd, &err);
+
+    if (guard_fd < 0) {
+        log_line("no guard: %s", err.message);
+    }
+    return guard_fd;
 }
 
 static bool send_welcome(struct worker *worker, struct identity identity, struct halite_error *err)
 {
-    int leased = worker->image_fd >= 0 ? lease_image(worker->image_fd) : -EBADF;
+    int objection = worker->image_fd >= 0 ? vet_image(worker->image_fd) : EBADF;
+    /* The lease first, since it opens the image. */
+    int leased = objection ? -objection : halite_lease_take(worker->image_fd);
+    /* No guard helps against a writer that is there already. */
+    bool guardable =
+        !objection && (leased >= 0 || halite_lease_is_withheld(worker->image_fd, -leased));
+    AUTO_CLOSE int guard_fd = guardable && worker->wants_guard ? guard_image(worker->image_fd) : -1;
     AUTO_CLOSE int device_fd = open(HALITE_UFFD_DEVICE, O_RDWR | O_CLOEXEC);
     AUTO_CLOSE int pidfd = (int)syscall(SYS_pidfd_open, getpid(), 0);
     struct halite_fds fds = { { pidfd }, 1 };
@@ -115,6 +134,10 @@ static bool send_welcome(struct worker *worker, struct identity identity, struct
     if (device_fd >= 0) {
         fds.fds[fds.count++] = device_fd;
         message.flags |= HALITE_WELCOME_DEVICE;
+    }
+    if (guard_fd >= 0) {
+        fds.fds[fds.count++] = guard_fd;
+        message.flags |= HALITE_WELCOME_GUARD;
     }
     /* Sent first: the kernel caps the fds in flight by user, and workers share theirs. */
     return halite_message_send(worker->socket, &message, &fds, 0, err) &&
@@ -163,21 +186,26 @@ static bool start_engine(struct worker *worker, struct halite_error *err)
         options.share =
             &worker->commons->disks[status.st_dev % ARRAY_COUNT(worker->commons->disks)];
     }
-    if (!(worker->source = halite_source_new(worker->image_fd, start->start.base,
-                                             start->flags & HALITE_START_IO_URING, err)) ||
-        !sandbox_seal(err) ||
-        !(worker->reader = halite_reader_open(worker->image_fd, start->start.base, err))) {
+    if (!(worker->source = halite_source_from_file(worker->image_fd, start->start.base, 0, err))) {
         return false;
     }
-    const struct halite_image_info *info = halite_reader_info(worker->reader);
-    struct halite_engine_job job = { worker->reader, worker->source, worker->uffd,
-                                     start->start.addresses };
+    close_fd(&worker->image_fd);
+    struct halite_queue *queue =
+        halite_queue_new(worker->source, start->flags & HALITE_START_IO_URING, err);
 
-    if (start->start.block_count != halite_reader_machine(worker->reader)->block_count ||
-        memcmp(start->start.image_id, info->id, sizeof(info->id)) != 0) {
+    if (!queue || !sandbox_seal_worker(err) ||
+        !(worker->reader = halite_reader_open(worker->source, err))) {
+        return false;
+    }
+    struct halite_uffd_ram ram = { halite_reader_machine(worker->reader), start->start.addresses,
+                                   worker->uffd };
+
+    if (start->start.block_count != ram.machine->block_count ||
+        memcmp(start->start.image_id, halite_reader_info(worker->reader)->id,
+               HALITE_IMAGE_ID_BYTES) != 0) {
         return halite_fail(err, HALITE_INVALID, "the image is not the one that the client means");
     }
-    worker->engine = halite_engine_start(&job, &options, err);
+    worker->engine = halite_engine_start(worker->reader, queue, ram, &options, err);
     return worker->engine;
 }
 
@@ -193,6 +221,7 @@ static bool send_status(struct worker *worker, bool done, struct halite_error *e
         message.type = HALITE_MESSAGE_STATUS;
         message.flags =
             (last && done ? HALITE_STATUS_DONE : 0) |
+            (worker->status.waiting ? HALITE_STATUS_WAITING : 0) |
             (worker->status.recording || (!last && worker->was_recording) ? HALITE_STATUS_RECORDING
                                                                           : 0);
         message.status.stats = worker->status.stats;
@@ -248,6 +277,8 @@ static bool serve(struct worker *worker, struct halite_error *err)
                             { halite_engine_event_fd(worker->engine), POLLIN, 0 } };
 
     for (;;) {
+        uint64_t pulse = worker->status.pulse;
+
         poll(fds, ARRAY_COUNT(fds), HEARTBEAT_MS);
         if (fds[0].revents && !obey(worker, err)) {
             return false;
@@ -258,7 +289,9 @@ static bool serve(struct worker *worker, struct halite_error *err)
             *err = worker->status.error;
             return worker->status.state == HALITE_ENGINE_DONE;
         }
-        if (!send_status(worker, false, err) && err->os_errno != ETIMEDOUT) {
+        /* A report is the heartbeat, so there is none unless the engine itself has moved. */
+        if (worker->status.pulse != pulse && !send_status(worker, false, err) &&
+            err->os_errno != ETIMEDOUT) {
             return false;
         }
     }
@@ -274,9 +307,9 @@ static bool restore(struct worker *worker, struct halite_error *err)
     const struct halite_engine_stats *stats = &worker->status.stats;
 
     /* "Done" promises that this process will never write to the guest again. */
-    halite_engine_free(TAKE(worker->engine));
+    halite_engine_retire(worker->engine);
     close_fd(&worker->uffd);
-    close_fd(&worker->image_fd);
+    close_fd(&worker->source->fd);
     worker->status.recording = false;
     log_line("restore finished: blocks=%" PRIu64 " pages=%" PRIu64 " reads=%" PRIu64
              " faults=%" PRIu64 " elapsed_ms=%" PRIu64,

@@ -14,6 +14,7 @@
 
 DEFINE_AUTO(halite_reader)
 DEFINE_AUTO(halite_loader)
+DEFINE_AUTO(halite_source)
 DEFINE_AUTO(survey)
 
 /* From docs/format.md. */
@@ -74,10 +75,10 @@ static bool check_pages(void *opaque, uint32_t first_page, uint32_t count, const
 
 static void read_front_to_back(int fd)
 {
-    struct halite_input input = halite_input_from_fd(&fd);
     struct halite_trace trace = { 0 };
     struct halite_error err;
-    AUTO(halite_loader) *loader = halite_loader_open(&input, &err);
+    AUTO(halite_source) *source = halite_source_from_input(halite_input_from_fd(&fd), &err);
+    AUTO(halite_loader) *loader = halite_loader_open(source, &err);
 
     if (loader) {
         struct halite_installer sink = { check_pages, (void *)halite_loader_machine(loader) };
@@ -101,7 +102,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         reseal(image, size);
     }
     AUTO_CLOSE int fd = memory_file(image, size);
-    AUTO(halite_reader) *reader = halite_reader_open(fd, 0, &err);
+    AUTO(halite_reader) *reader = halite_reader_open_file(fd, 0, &err);
 
     if (reader) {
         halite_verify(reader, NULL, &err);

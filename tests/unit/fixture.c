@@ -187,13 +187,13 @@ int guest_save(struct guest *guest, const struct halite_pack_options *options,
 
 bool guest_load(struct guest *guest, int fd, uint64_t base)
 {
-    struct halite_input input = halite_input_from_fd(&fd);
     struct halite_installer installer = halite_ram_installer(&guest->ram);
     struct halite_trace trace = { 0 };
 
     guest_empty(guest);
     lseek(fd, (off_t)base, SEEK_SET);
-    AUTO(halite_loader) *loader = halite_loader_open(&input, &err);
+    AUTO(halite_source) *source = halite_source_from_input(halite_input_from_fd(&fd), &err);
+    AUTO(halite_loader) *loader = halite_loader_open(source, &err);
     bool good = loader && halite_loader_run(loader, &installer, &trace, &err);
 
     halite_trace_clear(&trace);

@@ -13,7 +13,7 @@
 #include "halite/cli/domain/monitor.h"
 #include "halite/cli/domain/options.h"
 #include "halite/cli/domain/places.h"
-#include "restore-daemon/common/protocol.h"
+#include "halite/host/daemon.h"
 
 #define START_DAEMON "run 'systemctl enable --now halited.socket'"
 #define APPARMOR "/etc/apparmor.d/"

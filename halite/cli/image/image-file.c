@@ -50,7 +50,7 @@ static bool open_reader(struct image_file *image, int fd, struct halite_error *e
                            "this holds a stock QEMU stream, not a Halite image; "
                            "'halite convert' makes one of it");
     }
-    image->reader = halite_reader_open(image->file->fd, image->file->base, err);
+    image->reader = halite_reader_open_file(image->file->fd, image->file->base, err);
     return image->reader;
 }
 

@@ -35,7 +35,7 @@ static struct halite_restore *open_restore(int fd, uint32_t record_ms, bool *try
 {
     struct halite_restore_options options = {
         .io_uring = true,
-        .require_lease = true,
+        .require_safety = true,
         .record_ms = record_ms,
         .changed = note_change,
         .warn = complain,
@@ -64,8 +64,8 @@ static void wait_until_done(struct halite_restore *restore)
 
     sem_wait(&changed);
     halite_restore_status(restore, &status);
-    cr_assert_eq(status.engine.state, HALITE_ENGINE_DONE);
-    cr_assert_eq(status.engine.stats.installed_blocks, status.block_count);
+    cr_assert(status.is_done);
+    cr_assert_eq(status.stats.installed_blocks, status.block_count);
 }
 
 Test(restore, brings_in_the_rest_before_a_writer_truncates_the_image)

@@ -13,9 +13,11 @@
 struct flaky {
     struct halite_source source;
     struct halite_source *real;
-    unsigned short random[3];
     bool erratic;                 /* Half of all reads fail or come back short. */
-    _Atomic uint64_t dead_offset; /* If not 0, reads that cover it fail. */
+    _Atomic uint64_t dead_offset; /* If not 0, reads that cover it fail, */
+    atomic_bool hangs;            /* or else hang for as long as this is set. */
+    atomic_uint dead_reads;
+    _Atomic uint64_t reads, read_bytes;
 };
 
 static struct {
@@ -23,46 +25,39 @@ static struct {
     int image, uffd;
     struct halite_reader *reader;
     uint64_t *addresses;
-    struct flaky flaky;
+    struct flaky *flaky;
+    bool io_uring; /* Goes past the flaky source. */
     struct halite_engine *engine;
 } t;
 
-static void flaky_submit(struct halite_source *source, struct halite_read *read)
-{
-    struct halite_source *real = ((struct flaky *)source)->real;
-
-    real->submit(real, read);
-}
-
-static struct halite_read *flaky_reap(struct halite_source *source)
+static ssize_t flaky_read(struct halite_source *source, void *buffer, size_t length,
+                          uint64_t offset, struct halite_error *error)
 {
     struct flaky *flaky = (struct flaky *)source;
-    struct halite_read *read = flaky->real->reap(flaky->real);
-    uint64_t dead = flaky->dead_offset;
+    uint64_t dead = flaky->dead_offset,
+             chance = (flaky->reads++ + 1) * UINT64_C(0x9e3779b97f4a7c15) >> 62;
+    bool is_dead = dead && dead - offset < length;
 
-    if (read && dead && dead - read->offset < read->length) {
-        read->result = -EIO;
-    } else if (read && flaky->erratic && nrand48(flaky->random) % 2) {
-        read->result = nrand48(flaky->random) % 2 ? -EIO : read->result / 2;
-        memset(read->buffer + MAX(read->result, 0), 0x55, read->length - MAX(read->result, 0));
+    memset(buffer, 0x55, length);
+    flaky->dead_reads += is_dead;
+    while (is_dead && flaky->hangs) {
+        usleep(200);
     }
-    return read;
+    if (is_dead || (flaky->erratic && chance == 0)) {
+        halite_error_set_errno(error, EIO, "injected");
+        return -1;
+    }
+    ssize_t count = flaky->real->read(
+        flaky->real, buffer, flaky->erratic && chance == 1 ? length / 2 : length, offset, error);
+
+    flaky->read_bytes += MAX(count, 0);
+    return count;
 }
 
-static void prepare(unsigned seed, bool io_uring)
+/* Opens the image of t.guest, and registers its emptied RAM. */
+static void arm(void)
 {
-    struct halite_trace trace = { 0 };
-
-    t.uffd = need_uffd();
-    t.guest = guest_new(seed, (uint32_t[]){ 6000, 5, 1027, 0 });
-    guest_fill(t.guest);
-    for (int i = 0; i < 500; i++) {
-        halite_trace_add(&trace, (struct halite_touch){ guest_random_page(t.guest), i % 2 }, &err);
-    }
-    t.image = guest_save(t.guest, NULL, &trace, 92);
-    halite_trace_clear(&trace);
-    cr_assert_ok(t.reader = halite_reader_open(t.image, 92, &err));
-
+    cr_assert_ok(t.reader = halite_reader_open_file(t.image, 92, &err));
     guest_empty(t.guest);
     t.addresses = halite_ram_addresses(&t.guest->ram, &err);
     for (size_t i = 0; i < t.guest->machine->block_count; i++) {
@@ -70,17 +65,35 @@ static void prepare(unsigned seed, bool io_uring)
             halite_uffd_register(t.uffd, t.addresses[i],
                                  t.guest->machine->blocks[i].page_count * HALITE_PAGE_BYTES, &err));
     }
-    t.flaky = (struct flaky){ .real = halite_source_new(t.image, 92, io_uring, &err) };
-    cr_assert_ok(t.flaky.real);
-    t.flaky.source =
-        (struct halite_source){ flaky_submit, flaky_reap, NULL, t.flaky.real->ready_fd };
+    cr_assert_ok(t.flaky = halite_alloc(1, sizeof(*t.flaky), &err));
+    cr_assert_ok(t.flaky->real = halite_source_from_file(t.image, 92, 0, &err));
+    t.flaky->source.read = flaky_read;
+    t.flaky->source.fd = -1;
+}
+
+static void prepare(unsigned seed, bool io_uring)
+{
+    struct halite_trace trace = { 0 };
+
+    t.uffd = need_uffd();
+    t.io_uring = io_uring;
+    t.guest = guest_new(seed, (uint32_t[]){ 6000, 5, 1027, 0 });
+    guest_fill(t.guest);
+    for (int i = 0; i < 500; i++) {
+        halite_trace_add(&trace, (struct halite_touch){ guest_random_page(t.guest), i % 2 }, &err);
+    }
+    t.image = guest_save(t.guest, NULL, &trace, 92);
+    halite_trace_clear(&trace);
+    arm();
 }
 
 static void start(struct halite_engine_options options)
 {
-    struct halite_engine_job job = { t.reader, &t.flaky.source, t.uffd, t.addresses };
+    struct halite_queue *queue =
+        halite_queue_new(t.io_uring ? t.flaky->real : &t.flaky->source, true, &err);
+    struct halite_uffd_ram ram = { halite_reader_machine(t.reader), t.addresses, t.uffd };
 
-    cr_assert_ok(t.engine = halite_engine_start(&job, &options, &err));
+    cr_assert_ok(queue && (t.engine = halite_engine_start(t.reader, queue, ram, &options, &err)));
 }
 
 static struct halite_engine_status status(void)
@@ -101,10 +114,21 @@ static void wait_for(enum halite_engine_state state)
     }
 }
 
+/* The tests' own time limit is the deadline. */
+#define wait_until(condition)                                                                      \
+    do {                                                                                           \
+        while (!(condition)) {                                                                     \
+            usleep(200);                                                                           \
+        }                                                                                          \
+    } while (0)
+
 static void detach(void)
 {
     halite_engine_free(TAKE(t.engine));
-    halite_source_free(t.flaky.real);
+    t.flaky->hangs = false;
+    wait_until(!t.flaky->source.other_references && !t.flaky->real->other_references);
+    halite_source_free(t.flaky->real);
+    halite_source_free(&t.flaky->source);
     close(t.uffd);
 }
 
@@ -195,8 +219,8 @@ Test(engine, restores_every_byte_under_faults_with_any_options)
     for (unsigned seed = 0; seed < 16; seed++) {
         pthread_t threads[4];
 
-        prepare(seed, seed % 2);
-        t.flaky.erratic = seed % 3 == 0;
+        prepare(seed, seed % 3 == 1);
+        t.flaky->erratic = seed % 3 == 0;
         start((struct halite_engine_options){
             .fill = seed & 2,
             .readahead = seed & 4,
@@ -215,11 +239,12 @@ Test(engine, restores_every_byte_under_faults_with_any_options)
 
 Test(engine, finishes_by_itself_and_reads_each_byte_once)
 {
-    prepare(1, true);
+    prepare(1, false);
     start((struct halite_engine_options){ .fill = true, .throttle = true, .demote = stay_as_is });
     wait_for(HALITE_ENGINE_DONE);
-    cr_assert_eq(status().stats.read_bytes, halite_reader_info(t.reader)->block_bytes);
-    cr_assert_lt(status().stats.reads, halite_reader_info(t.reader)->block_count / 4);
+    cr_assert_eq(t.flaky->read_bytes, halite_reader_info(t.reader)->block_bytes);
+    cr_assert_eq(status().stats.read_bytes, t.flaky->read_bytes);
+    cr_assert_lt(t.flaky->reads, halite_reader_info(t.reader)->block_count / 4);
     finish_and_check();
 }
 
@@ -228,13 +253,42 @@ Test(engine, a_fault_installs_its_whole_block_and_no_other)
     prepare(2, true);
     start((struct halite_engine_options){ 0 });
     cr_assert(guest_page_is_right(t.guest, page_in(1)));
-    while (status().stats.installed_blocks < 1) {
-        usleep(200);
-    }
+    wait_until(status().stats.installed_blocks);
     for (uint32_t page = 0; page < 6000; page++) {
         cr_assert_eq(is_resident(page), block_of(page) == 1, "page %u", page);
     }
     finish_and_check();
+}
+
+static uint64_t count_units(void)
+{
+    uint64_t count = 0;
+
+    for (uint32_t i = 0; i < halite_reader_info(t.reader)->block_count; i++) {
+        AUTO_FREE uint8_t *record = halite_reader_read_record(t.reader, i, &err);
+        struct halite_block *block = halite_reader_decode(t.reader, i, record, &err);
+
+        count += block->unit_count;
+        halite_block_free(block);
+    }
+    return count;
+}
+
+Test(engine, a_faulted_unit_is_decompressed_once)
+{
+    for (int record = 0; record < 2; record++) {
+        prepare(7, true);
+        start((struct halite_engine_options){ .record = record });
+        /* Traced blocks come first, and have several units. */
+        for (uint32_t block = 0; block < 20; block++) {
+            cr_assert(guest_page_is_right(t.guest, page_in(block)));
+        }
+        halite_engine_hurry(t.engine);
+        wait_for(HALITE_ENGINE_DONE);
+        cr_assert_gt(count_units(), halite_reader_info(t.reader)->block_count);
+        cr_assert_eq(status().unpacked_units, count_units());
+        finish_and_check();
+    }
 }
 
 Test(engine, records_each_memory_block_that_is_touched)
@@ -276,24 +330,23 @@ Test(engine, another_takes_over_at_any_moment_and_keeps_what_the_guest_wrote)
     finish_and_check();
 }
 
-static void lose_block(uint32_t block)
+static void lose_block(uint32_t block, enum halite_patience patience)
 {
-    t.flaky.dead_offset = halite_reader_info(t.reader)->blocks[block].offset + 100;
-    start((struct halite_engine_options){ .fill = true, .retry_ms = 20 });
+    t.flaky->dead_offset = halite_reader_info(t.reader)->blocks[block].offset + 100;
+    start((struct halite_engine_options){ .fill = true, .retry_ms = 20, .patience = patience });
     wait_for(HALITE_ENGINE_DAMAGED);
-    while (status().stats.installed_blocks < halite_reader_info(t.reader)->block_count - 1) {
-        usleep(200);
-    }
+    wait_until(status().stats.installed_blocks == halite_reader_info(t.reader)->block_count - 1);
     cr_assert_eq(status().stats.lost_blocks, 1);
 }
 
-Test(engine, a_bad_sector_loses_one_block_until_it_can_be_read_again)
+Test(engine, a_bad_sector_loses_one_block_which_comes_back_unasked)
 {
     prepare(5, false);
-    lose_block(30);
+    lose_block(30, HALITE_WAIT_FOR_NOTHING);
     cr_assert(strstr(status().error.message, "block 30"), "%s", status().error.message);
-    t.flaky.dead_offset = 0;
-    cr_assert(guest_page_is_right(t.guest, page_in(30)));
+    t.flaky->dead_offset = 0;
+    wait_for(HALITE_ENGINE_DONE);
+    cr_assert_eq(status().stats.lost_blocks, 0);
     finish_and_check();
 }
 
@@ -318,5 +371,94 @@ Test(engine, a_fault_on_a_damaged_block_is_fatal_and_gets_no_page)
     cr_assert_not(is_resident(page));
     detach();
     pthread_join(thread, NULL);
+    clean_up();
+}
+
+static pthread_t start_touching(uint32_t page)
+{
+    pthread_t thread;
+
+    cr_assert_eq(pthread_create(&thread, NULL, touch, halite_ram_address(&t.guest->ram, page)), 0);
+    return thread;
+}
+
+Test(engine, a_fault_waits_out_read_errors_and_says_why)
+{
+    prepare(8, false);
+    lose_block(30, HALITE_WAIT_FOR_STORAGE);
+    pthread_t thread = start_touching(page_in(30));
+
+    wait_until(status().waiting);
+    cr_assert_eq(status().state, HALITE_ENGINE_DAMAGED);
+    cr_assert_eq(status().error.os_errno, EIO);
+    t.flaky->dead_offset = 0;
+    pthread_join(thread, NULL);
+    finish_and_check();
+}
+
+Test(engine, without_patience_a_fault_on_an_unreadable_block_is_fatal)
+{
+    prepare(8, false);
+    lose_block(30, HALITE_WAIT_FOR_NOTHING);
+    pthread_t thread = start_touching(page_in(30));
+
+    wait_for(HALITE_ENGINE_FATAL);
+    cr_assert_eq(status().error.os_errno, EIO);
+    detach();
+    pthread_join(thread, NULL);
+    clean_up();
+}
+
+Test(engine, another_copy_ends_a_wait_for_storage_that_never_answers)
+{
+    prepare(9, false);
+    t.flaky->dead_offset = halite_reader_info(t.reader)->blocks[30].offset;
+    t.flaky->hangs = true;
+    start((struct halite_engine_options){ .fill = true });
+    pthread_t thread = start_touching(page_in(30));
+
+    wait_until(t.flaky->dead_reads);
+    halite_engine_switch(t.engine, halite_queue_new(t.flaky->real, true, &err));
+    pthread_join(thread, NULL);
+    finish_and_check();
+}
+
+/* Its page map has two parts, and the first is too far from the end to come with the directory. */
+static void prepare_large_map(void)
+{
+    struct halite_pack_options options = {
+        .layout = { .memory_block_bytes = HALITE_PAGE_BYTES, .locality_block_bytes = 4 * KIB },
+        .order = HALITE_ORDER_RANDOM,
+        .keep_duplicates = true,
+    };
+    struct halite_place place;
+
+    t.uffd = need_uffd();
+    t.guest = guest_new(10, (uint32_t[]){ HALITE_MAP_PART_PAGES + 8000, 0 });
+    for (uint32_t page = 0; page < t.guest->machine->page_count; page++) {
+        *halite_ram_address(&t.guest->ram, page) = t.guest->expected[page * HALITE_PAGE_BYTES] = 1;
+    }
+    t.image = guest_save(t.guest, &options, NULL, 92);
+    arm();
+    cr_assert_ok(halite_lookup_find(halite_reader_lookup(t.reader), 0, &place, &err));
+    cr_assert_eq(place.kind, HALITE_PLACE_UNKNOWN);
+}
+
+Test(engine, a_read_of_the_page_map_holds_up_no_other_fault)
+{
+    prepare_large_map();
+    t.flaky->dead_offset = halite_reader_info(t.reader)->parts[0].offset;
+    t.flaky->hangs = true;
+    start((struct halite_engine_options){ .retry_ms = 60000 });
+    pthread_t thread = start_touching(0);
+
+    wait_until(status().waiting);
+    cr_assert(guest_page_is_right(t.guest, HALITE_MAP_PART_PAGES + 1));
+    cr_assert_not(is_resident(0));
+    t.flaky->dead_offset = 0;
+    t.flaky->hangs = false;
+    pthread_join(thread, NULL);
+    cr_assert(guest_page_is_right(t.guest, 0));
+    detach();
     clean_up();
 }

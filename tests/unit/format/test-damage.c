@@ -42,7 +42,7 @@ TestSuite(damage, .init = set_up, .fini = tear_down);
 
 static bool verifies(void)
 {
-    AUTO(halite_reader) *reader = halite_reader_open(image, 0, &err);
+    AUTO(halite_reader) *reader = halite_reader_open_file(image, 0, &err);
 
     return reader && halite_verify(reader, NULL, &err);
 }
@@ -92,7 +92,7 @@ Test(damage, bytes_after_the_trailer_are_caught)
 Test(damage, a_block_of_another_image_is_caught_and_named)
 {
     AUTO_CLOSE int twin = save_small();
-    AUTO(halite_reader) *reader = halite_reader_open(twin, 0, &err);
+    AUTO(halite_reader) *reader = halite_reader_open_file(twin, 0, &err);
     AUTO_FREE uint8_t *record = halite_reader_read_record(reader, 0, &err);
     struct halite_block_info info = halite_reader_info(reader)->blocks[0];
 
@@ -103,7 +103,7 @@ Test(damage, a_block_of_another_image_is_caught_and_named)
 
 Test(damage, a_block_out_of_place_is_caught)
 {
-    AUTO(halite_reader) *reader = halite_reader_open(image, 0, &err);
+    AUTO(halite_reader) *reader = halite_reader_open_file(image, 0, &err);
     AUTO_FREE uint8_t *record = halite_reader_read_record(reader, 0, &err);
     const struct halite_block_info *blocks = halite_reader_info(reader)->blocks;
 

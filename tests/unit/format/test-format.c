@@ -59,7 +59,7 @@ Test(format, round_trips_any_guest_in_any_layout)
             cr_assert_ok(halite_trace_add(&trace, touch, &err));
         }
         AUTO_CLOSE int fd = guest_save(guest, &options, &trace, base);
-        AUTO(halite_reader) *reader = halite_reader_open(fd, base, &err);
+        AUTO(halite_reader) *reader = halite_reader_open_file(fd, base, &err);
 
         halite_trace_clear(&trace);
         cr_assert(reader && halite_verify(reader, NULL, &err), "seed %u: %s", seed, err.message);
@@ -85,7 +85,7 @@ Test(format, gives_each_vcpu_its_own_blocks_in_touch_order)
             &trace, (struct halite_touch){ next[i % 2] - i / 2 * 2 + 1, i % 2 }, &err));
     }
     AUTO_CLOSE int fd = guest_save(guest, NULL, &trace, 0);
-    AUTO(halite_reader) *reader = halite_reader_open(fd, 0, &err);
+    AUTO(halite_reader) *reader = halite_reader_open_file(fd, 0, &err);
     const struct halite_block_info *info = halite_reader_info(reader)->blocks;
 
     for (uint32_t number = 0; info[number].origin.kind == HALITE_ORIGIN_ACCESS; number++) {
@@ -111,7 +111,7 @@ Test(format, keeps_blocks_near_their_size_and_stores_copies_once)
 
     guest_fill(guest);
     AUTO_CLOSE int fd = guest_save(guest, NULL, NULL, 0);
-    AUTO(halite_reader) *reader = halite_reader_open(fd, 0, &err);
+    AUTO(halite_reader) *reader = halite_reader_open_file(fd, 0, &err);
     const struct halite_image_info *info = halite_reader_info(reader);
     uint64_t mean = info->block_bytes / info->block_count, copies = 0;
 
@@ -153,7 +153,7 @@ Test(format, has_a_small_index_for_a_sparse_guest_of_64_gib)
     halite_packer_free(packer);
     halite_machine_free(machine);
 
-    AUTO(halite_reader) *reader = halite_reader_open(fd, 0, &err);
+    AUTO(halite_reader) *reader = halite_reader_open_file(fd, 0, &err);
 
     cr_assert_ok(reader && halite_verify(reader, NULL, &err));
     cr_assert_lt(halite_reader_info(reader)->image_bytes, 4 * KIB);
@@ -204,7 +204,7 @@ Test(format, reads_the_golden_images_of_version_1)
 
     for (size_t i = 0; i < ARRAY_COUNT(images); i++) {
         AUTO_CLOSE int fd = open(images[i].path, O_RDONLY | O_CLOEXEC);
-        AUTO(halite_reader) *reader = halite_reader_open(fd, 0, &err);
+        AUTO(halite_reader) *reader = halite_reader_open_file(fd, 0, &err);
         uint64_t hash = 0;
 
         cr_assert_ok(reader && halite_verify(reader, NULL, &err));

@@ -2,6 +2,7 @@
 """The small guest that faults are tried on, and the checks that it came to no harm."""
 
 import contextlib
+import ctypes
 import os
 import select
 import signal
@@ -73,6 +74,29 @@ class Target:
     def close(self):
         self.kill()
         os.close(self._pidfd)
+
+
+@contextlib.contextmanager
+def threads_stopped(pid, name):
+    """Stops the threads of a process that have that name, and no others."""
+    seize, interrupt, detach, any_thread = 0x4206, 0x4207, 17, 0x40000000
+    ptrace = ctypes.CDLL(None).ptrace
+    tasks = Path(f"/proc/{pid}/task")
+
+    def named():
+        return [int(t.name) for t in tasks.iterdir() if (t / "comm").read_text().strip() == name]
+
+    threads = host.wait_for(named, f"a thread named {name}")
+    for thread in threads:
+        if ptrace(seize, thread, None, None) or ptrace(interrupt, thread, None, None):
+            pytest.skip("needs ptrace")
+        os.waitpid(thread, any_thread)
+    try:
+        yield
+    finally:
+        for thread in threads:
+            if ptrace(detach, thread, None, None):
+                os.waitpid(thread, any_thread)  # It has been killed.
 
 
 def status_of(pid):

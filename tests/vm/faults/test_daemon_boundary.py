@@ -9,6 +9,7 @@ import pwd
 import re
 import socket
 import struct
+import time
 from pathlib import Path
 
 import daemon_client as protocol
@@ -232,6 +233,21 @@ def test_flood_from_one_process(halited, bystander, new_vm, specimen, start):
     host.wait_for(
         lambda: len(usage.open_files(halited.pid)) <= fds_before, "the daemon to close its fds"
     )
+
+
+def test_clients_cannot_flood_the_log(halited):
+    def be_refused():
+        with Client(halited.socket) as client:
+            client.send(b"\1")
+            client.refusal()
+
+    started = time.monotonic()
+    for _ in range(1000):
+        be_refused()
+    burst, lines_per_s = 100, 10
+    lines = halited.stderr.count("not serving")
+    assert burst <= lines <= burst + 1 + lines_per_s * (time.monotonic() - started)
+    host.wait_for(lambda: be_refused() or "dropped_lines=" in halited.stderr, "the count")
 
 
 def test_one_user_cannot_take_every_worker(root, new_vm, specimen, start):

@@ -116,3 +116,15 @@ def test_socket_activation(path):
                 daemon.terminate()
     assert daemon.returncode == 0
     assert path.is_socket()
+
+
+def test_lines_for_the_journal_have_no_prefix(tmp_path):
+    def log(is_journal):
+        with open(tmp_path / "log", "w") as file:
+            status = os.fstat(file.fileno())
+            stream = f"{status.st_dev}:{status.st_ino + (not is_journal)}"
+            subprocess.run([host.HALITED, "extra"], stderr=file, env={"JOURNAL_STREAM": stream})
+        return (tmp_path / "log").read_text()
+
+    assert log(is_journal=True).startswith("unexpected argument")
+    assert log(is_journal=False).startswith("halited[")

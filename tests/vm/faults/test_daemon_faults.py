@@ -13,6 +13,7 @@ from specimen import (
     WORKING_PAGES,
     assert_runs_on,
     restore_info,
+    threads_stopped,
     wait_takeover,
 )
 
@@ -210,3 +211,60 @@ def test_worker_goes_with_its_guest(scene, halited, specimen):
     vm.kill()
     scene.worker.wait_gone()
     assert halited.alive
+
+
+def test_worker_whose_engine_is_stuck_is_taken_over(root, new_vm, halited, specimen):
+    vm = new_vm(daemon=halited.socket, daemon_timeout_ms=TIMEOUT_MS, **HELD_OPEN)
+    vm.restore(specimen.path).guest.touch(10)
+    with threads_stopped(restore_info(vm)["worker-pid"], "halite-engine"):
+        assert "silent" in wait_takeover(vm)
+        assert_runs_on(vm)
+
+
+@pytest.mark.slow
+def test_worker_whose_pool_is_stuck_is_taken_over(root, new_vm, halited, specimen):
+    vm = new_vm(daemon=halited.socket, daemon_timeout_ms=TIMEOUT_MS, **HELD_OPEN)
+    vm.restore(specimen.path).guest.touch(10)
+    with threads_stopped(restore_info(vm)["worker-pid"], "halite-install"):
+        vm.qmp("halite-trace", trace_ms=0)
+        assert "silent" in wait_takeover(vm)
+
+
+def test_worker_whose_idle_threads_starve_is_not_taken_over(root, new_vm, halited, specimen):
+    vm = new_vm(daemon=halited.socket, daemon_timeout_ms=5 * TIMEOUT_MS, **HELD_OPEN)
+    vm.restore(specimen.path).guest.touch(10)
+    with threads_stopped(restore_info(vm)["worker-pid"], "halite-fill"):
+        vm.qmp("halite-trace", trace_ms=0)
+        assert vm.wait_restore()["engine"] == "daemon"
+
+
+@pytest.mark.slow
+def test_workers_of_a_crowded_host_are_not_taken_over(make_vm, halited, tmp_path):
+    """Thirty busy guests, with the default timeout."""
+    guest = {"memory_mib": 128, "fill_mib": 96, "halite": {"daemon": halited.socket}}
+    with make_vm(**guest).boot() as source:
+        source.guest.run()
+        source.save(tmp_path / "image", trace_ms=20)
+    crowd = [make_vm(**guest).start("-incoming", "defer") for _ in range(30)]
+    for vm in crowd:
+        vm.qmp("migrate-incoming", uri=f"file:{tmp_path / 'image'}")
+    for vm in crowd:
+        vm.wait_migration()
+    reasons = [vm.wait_restore(5 * host.TIMEOUT_S).get("reason") for vm in crowd]
+    assert [reason for reason in reasons if reason] == []
+
+
+def test_progress_does_not_fall_back_at_a_takeover(scene, specimen):
+    vm = scene.begin(specimen.path, "worker-killed", **HELD_OPEN)
+    vm.guest.touch(WORKING_PAGES)
+    before = host.wait_for(
+        lambda: (info := restore_info(vm))["installed-blocks"] and info, "a report"
+    )
+    scene.strike()
+    wait_takeover(vm)
+    vm.guest.shift(WORKING_PAGES)
+    vm.guest.touch(1)
+    host.wait_for(lambda: restore_info(vm)["faults"] != before["faults"], "a new report")
+    after = restore_info(vm)
+    for counter in ("installed-blocks", "installed-pages", "read-bytes", "reads", "faults"):
+        assert after[counter] >= before[counter]

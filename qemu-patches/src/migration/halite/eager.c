@@ -8,7 +8,6 @@
 #include "block/thread-pool.h"
 #include "migration/qemu-file-types.h"
 #include "qapi/error.h"
-#include "qemu/units.h"
 #include "../qemu-file.h"
 #include "devices.h"
 #include "eager.h"
@@ -17,21 +16,14 @@
 #include "order.h"
 #include "restore-info.h"
 
-#include <halite/base/io.h>
 #include <halite/host/populated.h>
 #include <halite/read/load.h>
-
-/* The kernel's own read-ahead is too small for a disk that counts requests */
-#define HALITE_READAHEAD_STEP (1 * MiB)
-#define HALITE_READAHEAD_BYTES (8 * MiB)
 
 /* A thread of the pool has this while the coroutine waits for it. */
 typedef struct HaliteEagerLoad {
     QEMUFile *f;
     int fd;
     uint32_t retry_ms;
-    off_t position;
-    off_t requested;
     struct halite_loader *loader;
     struct halite_ram ram;
     struct halite_trace order;
@@ -50,45 +42,28 @@ static ssize_t read_channel(void *opaque, void *buffer, size_t length,
     return qemu_get_buffer(load->f, buffer, length);
 }
 
-static ssize_t read_file(void *opaque, void *buffer, size_t length,
-                         struct halite_error *err)
-{
-    HaliteEagerLoad *load = opaque;
-    struct halite_input input = halite_input_from_fd(&load->fd);
-    uint64_t since_us = 0;
-    ssize_t count;
-
-    while (load->requested < load->position + HALITE_READAHEAD_BYTES) {
-        posix_fadvise(load->fd, load->requested, HALITE_READAHEAD_STEP,
-                      POSIX_FADV_WILLNEED);
-        load->requested += HALITE_READAHEAD_STEP;
-    }
-    do {
-        count = input.read(input.opaque, buffer, length, err);
-    } while (count < 0 &&
-             halite_read_should_retry(err, load->retry_ms, &since_us));
-    load->position += MAX(count, 0);
-    return count;
-}
-
 static int eager_open(void *opaque)
 {
     HaliteEagerLoad *load = opaque;
-    struct halite_input input = {
-        load->fd >= 0 ? read_file : read_channel, load
-    };
+    struct halite_input channel = { read_channel, load };
+    struct halite_source *source =
+        load->fd < 0
+        ? halite_source_from_input(channel, &load->err)
+        : halite_source_from_file(load->fd, lseek(load->fd, 0, SEEK_CUR),
+                                  load->retry_ms, &load->err);
 
-    load->loader = halite_loader_open(&input, &load->err);
+    load->loader = source ? halite_loader_open(source, &load->err) : NULL;
+    halite_source_free(source);
     return load->loader ? 0 : -1;
 }
 
 static int eager_run(void *opaque)
 {
     HaliteEagerLoad *load = opaque;
-    struct halite_installer sink = halite_ram_installer(&load->ram);
+    struct halite_installer ram = halite_ram_installer(&load->ram);
 
     return halite_ram_zero(&load->ram, &load->err) &&
-           halite_loader_run(load->loader, &sink, &load->order, &load->err)
+           halite_loader_run(load->loader, &ram, &load->order, &load->err)
            ? 0 : -1;
 }
 
@@ -133,7 +108,6 @@ bool coroutine_fn qemu_halite_eager_load(Halite *h, QEMUFile *f, int fd,
     HaliteEagerLoad load = { .f = f, .fd = fd, .retry_ms = h->retry_ms };
     bool ok;
 
-    load.position = load.requested = fd >= 0 ? lseek(fd, 0, SEEK_CUR) : 0;
     qemu_halite_restore_info()->has_engine = true;
     qemu_halite_restore_info()->engine = HALITE_ENGINE_QEMU;
     qemu_halite_restore_set_update(eager_update_info);

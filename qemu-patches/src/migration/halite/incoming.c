@@ -5,6 +5,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "block/thread-pool.h"
 #include "io/channel-file.h"
 #include "migration/qemu-file-types.h"
 #include "monitor/monitor.h"
@@ -16,8 +17,16 @@
 #include "obstacles.h"
 #include "restore-info.h"
 
-#include <halite/base/io.h>
 #include <halite/format/record.h>
+#include <halite/read/source.h>
+
+/* A thread of the pool has this while the coroutine waits for it. */
+typedef struct HalitePeek {
+    int fd;
+    uint32_t retry_ms;
+    uint8_t bytes[HALITE_MAGIC_BYTES];
+    size_t length;
+} HalitePeek;
 
 /* The regular file behind @f, positioned where @f begins; or -1. */
 static int incoming_file(QEMUFile *f)
@@ -31,33 +40,35 @@ static int incoming_file(QEMUFile *f)
 }
 
 /* A read that failed would make an image pass for a stock stream. */
-static ssize_t peek_file(int fd, uint8_t *buffer, size_t size)
+static int peek_file(void *opaque)
 {
-    const struct halite_error failure = { .code = HALITE_IO };
-    Halite *h = qemu_halite_get(NULL);
-    uint64_t since_us = 0;
-    ssize_t length;
+    HalitePeek *peek = opaque;
+    struct halite_error ignored;    /* QEMU's own loader will meet it */
+    struct halite_source *source =
+        halite_source_from_file(peek->fd, lseek(peek->fd, 0, SEEK_CUR),
+                                peek->retry_ms, &ignored);
 
-    do {
-        length = pread(fd, buffer, size, lseek(fd, 0, SEEK_CUR));
-    } while (length < 0 && errno != EBADF && h &&
-             halite_read_should_retry(&failure, h->retry_ms, &since_us));
-    return length;
+    if (source) {
+        halite_source_read_up_to(source, peek->bytes, sizeof(peek->bytes), 0,
+                                 &peek->length, &ignored);
+    }
+    halite_source_free(source);
+    return 0;
 }
 
 bool coroutine_fn qemu_halite_incoming_is_image(QEMUFile *f)
 {
-    uint8_t buffer[HALITE_MAGIC_BYTES], *magic = buffer;
-    int fd = incoming_file(f);
-    ssize_t length;
+    Halite *h = qemu_halite_get(NULL);
+    HalitePeek peek = { incoming_file(f), h ? h->retry_ms : 0 };
+    uint8_t *magic = peek.bytes;
 
-    if (fd >= 0) {
-        length = peek_file(fd, buffer, sizeof(buffer));
+    if (peek.fd >= 0) {
+        thread_pool_submit_co(peek_file, &peek);
     } else {
-        length = qemu_peek_buffer(f, &magic, sizeof(buffer), 0);
+        peek.length = qemu_peek_buffer(f, &magic, sizeof(peek.bytes), 0);
     }
     /* An image that is cut this short deserves our error message too */
-    return length > 0 && !memcmp(magic, HALITE_MAGIC, length);
+    return peek.length && !memcmp(magic, HALITE_MAGIC, peek.length);
 }
 
 static bool coroutine_fn incoming_load(Halite *h, QEMUFile *f, Error **errp)

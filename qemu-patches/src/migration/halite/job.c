@@ -283,6 +283,7 @@ void qemu_halite_shutdown(void)
     struct halite_pack_stats seen = { };
 
     exiting = true;
+    qemu_halite_lazy_exiting();
     if (!save) {
         return;
     }

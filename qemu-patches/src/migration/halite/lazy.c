@@ -26,12 +26,13 @@
 #include "order.h"
 #include "restore-info.h"
 
-#include <halite/base/io.h>
 #include <halite/host/numa.h>
 #include <halite/read/verify.h>
 #include <restore-daemon/client/restore.h>
 
 #define HALITE_POLL_NS (5 * SCALE_MS)
+/* How long an exit may be held up by a guest that waits for its memory */
+#define HALITE_EXIT_PATIENCE_US (2 * G_USEC_PER_SEC)
 
 static struct {
     struct halite_restore *restore;
@@ -40,7 +41,29 @@ static struct {
     struct halite_numa_binding *numa;
     VMChangeStateEntry *vm_state;   /* Set once the devices are loaded */
     Error *blocker;
+    bool exiting;                   /* Atomic */
+    int64_t exit_deadline_us;       /* For the restore's thread */
 } lazy;
+
+/* A thread of the pool has this while the coroutine waits for it. */
+typedef struct HaliteLazyOpen {
+    int fd;
+    struct halite_restore_options options;
+    struct halite_restore *restore;
+    bool try_eager;
+    struct halite_error err;
+} HaliteLazyOpen;
+
+static enum halite_patience lazy_patience(const Halite *h)
+{
+    static const enum halite_patience patience[HALITE_ERROR_POLICY__MAX] = {
+        [HALITE_ERROR_POLICY_AUTO] = HALITE_WAIT_FOR_STORAGE,
+        [HALITE_ERROR_POLICY_WAIT] = HALITE_WAIT_FOR_ANYTHING,
+        [HALITE_ERROR_POLICY_EXIT] = HALITE_WAIT_FOR_NOTHING,
+    };
+
+    return patience[h->error_policy];
+}
 
 static void lazy_warn(const char *message)
 {
@@ -55,6 +78,28 @@ static void lazy_fatal(const char *message)
 {
     error_report("halite: the guest needs memory that is lost: %s", message);
     _exit(EXIT_FAILURE);
+}
+
+/* An orderly exit stops every thread first, and one that waits cannot stop. */
+static void lazy_waiting(void)
+{
+    int64_t now_us = g_get_monotonic_time();
+
+    if (!qatomic_read(&lazy.exiting) &&
+        qemu_shutdown_requested_get() != SHUTDOWN_CAUSE_HOST_SIGNAL) {
+        return;
+    }
+    if (!lazy.exit_deadline_us) {
+        lazy.exit_deadline_us = now_us + HALITE_EXIT_PATIENCE_US;
+    } else if (now_us > lazy.exit_deadline_us) {
+        warn_report("halite: exiting while the guest waits for its memory");
+        _exit(EXIT_SUCCESS);
+    }
+}
+
+void qemu_halite_lazy_exiting(void)
+{
+    qatomic_set(&lazy.exiting, true);
 }
 
 static void lazy_vm_state(void *opaque, bool running, RunState rs)
@@ -90,25 +135,44 @@ static void lazy_complete(void)
     lazy_release();
 }
 
+static void lazy_lose(const struct halite_error *loss)
+{
+    bool waits = halite_patience_covers(lazy_patience(lazy.object), loss);
+
+    error_report("halite: part of the guest's memory is lost, and %s if the "
+                 "guest needs it: %s",
+                 waits ? "it will be waited for" : "QEMU will exit",
+                 loss->message);
+    qemu_halite_restore_set_status(HALITE_STATUS_FAILED, loss->message);
+    /* This fails only under a migration, which is waiting and will fail */
+    error_setg(&lazy.blocker, "Part of guest memory is lost: %s",
+               loss->message);
+    migrate_add_blocker_internal(&lazy.blocker, NULL);
+}
+
+static void lazy_regain(void)
+{
+    info_report("halite: the memory that was lost has been read");
+    migrate_del_blocker(&lazy.blocker);
+    qemu_halite_restore_set_status(HALITE_STATUS_ACTIVE, NULL);
+}
+
 static void lazy_changed_bh(void *opaque)
 {
+    bool failed = qemu_halite_restore_info()->status == HALITE_STATUS_FAILED;
     struct halite_restore_status status;
-    const char *cause = status.engine.error.message;
 
     if (!lazy.vm_state) {
         return;
     }
     halite_restore_status(lazy.restore, &status);
-    if (status.engine.state == HALITE_ENGINE_DONE) {
+    if (status.loss.code && !failed) {
+        lazy_lose(&status.loss);
+    } else if (!status.loss.code && failed) {
+        lazy_regain();
+    }
+    if (status.is_done) {
         lazy_complete();
-    } else if (status.engine.state == HALITE_ENGINE_DAMAGED &&
-               qemu_halite_restore_info()->status != HALITE_STATUS_FAILED) {
-        error_report("halite: part of the guest's memory is lost, and QEMU "
-                     "will exit if the guest needs it: %s", cause);
-        qemu_halite_restore_set_status(HALITE_STATUS_FAILED, cause);
-        /* This fails only under a migration, which is waiting and will fail */
-        error_setg(&lazy.blocker, "Part of guest memory is lost: %s", cause);
-        migrate_add_blocker_internal(&lazy.blocker, NULL);
     }
 }
 
@@ -136,24 +200,31 @@ int qemu_halite_lazy_finish(Error **errp)
     return 0;
 }
 
+static void lazy_set_text(char **text, const struct halite_error *message)
+{
+    g_free(*text);
+    *text = message->code ? g_strdup(message->message) : NULL;
+}
+
 static void lazy_update_info(HaliteRestoreInfo *info)
 {
     struct halite_restore_status status;
-    const struct halite_engine_stats *stats = &status.engine.stats;
+    const struct halite_engine_stats *stats = &status.stats;
 
     if (!lazy.restore) {
         return;
     }
     halite_restore_status(lazy.restore, &status);
-    g_free(info->reason);
-    info->reason = status.daemon_error.code == HALITE_OK ? NULL :
-                   g_strdup(status.daemon_error.message);
+    lazy_set_text(&info->reason,
+                  status.held.code ? &status.held : &status.daemon_error);
+    lazy_set_text(&info->waiting, &status.waiting);
     info->has_engine = true;
     info->engine = status.in_daemon ? HALITE_ENGINE_DAEMON : HALITE_ENGINE_QEMU;
     info->has_worker_pid = status.worker_pid;
     info->worker_pid = status.worker_pid;
     info->leased = status.leased;
-    info->recording = status.engine.recording;
+    info->guarded = status.guarded;
+    info->recording = status.recording;
     info->total_bytes = status.block_bytes;
     info->read_bytes = stats->read_bytes;
     info->reads = stats->reads;
@@ -170,15 +241,26 @@ static void lazy_update_info(HaliteRestoreInfo *info)
 
 static int lazy_verify(void *opaque)
 {
-    uint64_t since_us = 0;
+    struct halite_reader *reader = halite_restore_reader(lazy.restore);
 
-    while (!halite_verify(halite_restore_reader(lazy.restore), NULL, opaque)) {
-        if (!halite_read_should_retry(opaque, lazy.object->retry_ms,
-                                      &since_us)) {
-            return -1;
+    return halite_verify(reader, NULL, opaque) ? 0 : -1;
+}
+
+/* A guest that has not run loses nothing if the restore fails. */
+static bool coroutine_fn lazy_wait_while_held(Error **errp)
+{
+    struct halite_restore_status status;
+
+    for (;;) {
+        halite_restore_status(lazy.restore, &status);
+        if (!status.held.code || status.is_done) {
+            return true;
         }
+        if (status.loss.code) {
+            return qemu_halite_propagate(errp, &status.loss);
+        }
+        qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, HALITE_POLL_NS);
     }
-    return 0;
 }
 
 static bool coroutine_fn lazy_start(Halite *h, Error **errp)
@@ -201,47 +283,58 @@ static bool coroutine_fn lazy_start(Halite *h, Error **errp)
                               &err)) {
         return qemu_halite_propagate(errp, &err);
     }
-    if (!qemu_halite_devices_load(image, errp)) {
-        return false;
-    }
-    /* The guest must not depend on more than a lease can protect */
-    while (h->restore == HALITE_RESTORE_MODE_AUTO && h->fill &&
-           !halite_restore_can_outrun_writer(lazy.restore)) {
-        qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, HALITE_POLL_NS);
-    }
-    return true;
+    return qemu_halite_devices_load(image, errp) && lazy_wait_while_held(errp);
+}
+
+static int lazy_open(void *opaque)
+{
+    HaliteLazyOpen *job = opaque;
+
+    job->restore = halite_restore_new(job->fd, lseek(job->fd, 0, SEEK_CUR),
+                                      &job->options, &job->try_eager,
+                                      &job->err);
+    return 0;
 }
 
 bool coroutine_fn qemu_halite_lazy_load(Halite *h, int fd, bool *try_eager,
                                         Error **errp)
 {
-    struct halite_restore_options options = {
-        .daemon = qemu_halite_daemon_get(h),
-        .engine = {
-            .fill = h->fill,
-            .readahead = h->readahead,
-            .throttle = h->throttle,
-            .retry_ms = h->retry_ms,
+    HaliteLazyOpen job = {
+        .fd = fd,
+        .options = {
+            .daemon = qemu_halite_daemon_get(h),
+            .engine = {
+                .fill = h->fill,
+                .readahead = h->readahead,
+                .throttle = h->throttle,
+                .retry_ms = h->retry_ms,
+                .patience = lazy_patience(h),
+            },
+            .io_uring = h->io_uring,
+            .require_safety = h->restore == HALITE_RESTORE_MODE_AUTO,
+            .record_ms = h->record_ms,
+            .trace_path = *h->trace_file ? h->trace_file : NULL,
+            .changed = lazy_changed,
+            .warn = lazy_warn,
+            .waiting = lazy_waiting,
+            .fatal = lazy_fatal,
         },
-        .io_uring = h->io_uring,
-        .require_lease = h->restore == HALITE_RESTORE_MODE_AUTO,
-        .record_ms = h->record_ms,
-        .trace_path = *h->trace_file ? h->trace_file : NULL,
-        .changed = lazy_changed,
-        .warn = lazy_warn,
-        .fatal = lazy_fatal,
     };
-    struct halite_error err;
 
-    lazy.restore = halite_restore_new(fd, lseek(fd, 0, SEEK_CUR), &options,
-                                      try_eager, &err);
-    if (!lazy.restore) {
-        return qemu_halite_propagate(errp, &err);
-    }
-    qemu_halite_restore_set_update(lazy_update_info);
-    /* qemu_halite_ram_can_be_lazy() has seen that nothing objects */
+    /*
+     * qemu_halite_ram_can_be_lazy() has seen that nothing objects, and the
+     * monitor must not change that while the image is opened.
+     */
     ram_block_discard_disable(true);
     lazy.object = HALITE(object_ref(h));
+    thread_pool_submit_co(lazy_open, &job);
+    lazy.restore = job.restore;
+    *try_eager = job.try_eager;
+    if (!lazy.restore) {
+        lazy_release();
+        return qemu_halite_propagate(errp, &job.err);
+    }
+    qemu_halite_restore_set_update(lazy_update_info);
     if (!lazy_start(h, errp)) {
         lazy_release();
         return false;

@@ -20,4 +20,7 @@ bool qemu_halite_lazy_is_active(void);
  */
 int qemu_halite_lazy_finish(Error **errp);
 
+/* From now on, a guest that waits for its memory cannot keep QEMU alive. */
+void qemu_halite_lazy_exiting(void);
+
 #endif

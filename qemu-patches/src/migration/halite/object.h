@@ -28,6 +28,7 @@ struct Halite {
     HaliteRestoreMode restore;
     bool verify;
     uint32_t retry_ms;
+    HaliteErrorPolicy error_policy;
     uint32_t record_ms;
     char *trace_file;
     bool fill;

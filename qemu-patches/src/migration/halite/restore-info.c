@@ -20,7 +20,9 @@ HaliteRestoreInfo *qemu_halite_restore_info(void)
 
 static void restore_update_info(void)
 {
-    if (restore_info.status == HALITE_STATUS_ACTIVE) {
+    /* A guest may run on, and its restore with it, while blocks are lost */
+    if (restore_info.status == HALITE_STATUS_ACTIVE ||
+        restore_info.lost_blocks) {
         restore_info.elapsed_ms =
             (g_get_monotonic_time() - restore_started_us) / 1000;
     }
@@ -67,4 +69,5 @@ void qemu_halite_restore_get_info(HaliteRestoreInfo *info)
     *info = restore_info;
     info->cause = g_strdup(info->cause);
     info->reason = g_strdup(info->reason);
+    info->waiting = g_strdup(info->waiting);
 }

@@ -1,17 +1,15 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* Reads with pread() on a few threads, for hosts without io_uring. One lock guards both lists. */
-#include <errno.h>
+/* One lock guards both lists. */
+#include "halite/read/queue-threads.h"
 
 #include "halite/base/util.h"
-#include "halite/read/source.h"
 
 /* More than the engine ever has bulk reads in flight, so that a fault's read starts at once. */
 #define THREAD_COUNT 12u
 
-struct thread_source {
-    struct halite_source source;
-    int fd;
-    uint64_t base;
+struct thread_driver {
+    struct halite_queue_driver driver;
+    struct halite_source *source;
     pthread_t threads[THREAD_COUNT];
     unsigned thread_count;
 
@@ -42,7 +40,7 @@ static struct halite_read *pop(struct halite_read **list)
 
 static void *run_reader(void *opaque)
 {
-    struct thread_source *self = opaque;
+    struct thread_driver *self = opaque;
 
     pthread_mutex_lock(&self->lock);
     while (!self->stopping) {
@@ -53,21 +51,20 @@ static void *run_reader(void *opaque)
             continue;
         }
         pthread_mutex_unlock(&self->lock);
-        ssize_t count =
-            pread(self->fd, read->buffer, read->length, (off_t)(self->base + read->offset));
-
-        read->result = count < 0 ? -errno : (int32_t)count;
+        read->result =
+            self->source->read(self->source, read->bytes + read->done, read->length - read->done,
+                               read->offset + read->done, &read->error);
         pthread_mutex_lock(&self->lock);
         append(&self->finished, read);
-        halite_event_signal(self->source.ready_fd);
+        halite_event_signal(self->driver.ready_fd);
     }
     pthread_mutex_unlock(&self->lock);
     return NULL;
 }
 
-static void submit(struct halite_source *source, struct halite_read *read)
+static void submit(struct halite_queue_driver *driver, struct halite_read *read)
 {
-    struct thread_source *self = (struct thread_source *)source;
+    struct thread_driver *self = (struct thread_driver *)driver;
 
     pthread_mutex_lock(&self->lock);
     append(&self->waiting, read);
@@ -75,23 +72,23 @@ static void submit(struct halite_source *source, struct halite_read *read)
     pthread_mutex_unlock(&self->lock);
 }
 
-static struct halite_read *reap(struct halite_source *source)
+static struct halite_read *reap(struct halite_queue_driver *driver)
 {
-    struct thread_source *self = (struct thread_source *)source;
+    struct thread_driver *self = (struct thread_driver *)driver;
 
     pthread_mutex_lock(&self->lock);
     struct halite_read *read = pop(&self->finished);
 
     if (read && !self->finished) {
-        halite_event_clear(source->ready_fd);
+        halite_event_clear(driver->ready_fd);
     }
     pthread_mutex_unlock(&self->lock);
     return read;
 }
 
-static void destroy(struct halite_source *source)
+static void destroy(struct halite_queue_driver *driver)
 {
-    struct thread_source *self = (struct thread_source *)source;
+    struct thread_driver *self = (struct thread_driver *)driver;
 
     pthread_mutex_lock(&self->lock);
     self->stopping = true;
@@ -102,30 +99,30 @@ static void destroy(struct halite_source *source)
     }
     pthread_cond_destroy(&self->has_work);
     pthread_mutex_destroy(&self->lock);
-    close_fd(&source->ready_fd);
+    close_fd(&driver->ready_fd);
     free(self);
 }
 
-struct halite_source *halite_source_new_threads(int fd, uint64_t base, struct halite_error *err)
+struct halite_queue_driver *halite_queue_threads_new(struct halite_source *source,
+                                                     struct halite_error *err)
 {
-    struct thread_source *self = halite_alloc(1, sizeof(*self), err);
+    struct thread_driver *self = halite_alloc(1, sizeof(*self), err);
 
     if (!self) {
         return NULL;
     }
-    self->source = (struct halite_source){ submit, reap, destroy, halite_event_new(err) };
-    self->fd = fd;
-    self->base = base;
+    self->driver = (struct halite_queue_driver){ submit, reap, destroy, halite_event_new(err) };
+    self->source = source;
     pthread_mutex_init(&self->lock, NULL);
     pthread_cond_init(&self->has_work, NULL);
-    while (self->source.ready_fd >= 0 && self->thread_count < THREAD_COUNT &&
+    while (self->driver.ready_fd >= 0 && self->thread_count < THREAD_COUNT &&
            halite_thread_start(&self->threads[self->thread_count], "halite-read", run_reader, self,
                                err)) {
         self->thread_count++;
     }
     if (!self->thread_count) {
-        destroy(&self->source);
+        destroy(&self->driver);
         return NULL;
     }
-    return &self->source;
+    return &self->driver;
 }

@@ -1,27 +1,28 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* Reads through io_uring. */
+#include "halite/read/queue-uring.h"
+
 #include <errno.h>
+#include <inttypes.h>
 #include <liburing.h>
 #include <sys/syscall.h>
 
 #include "halite/base/util.h"
-#include "halite/read/source.h"
 
 #define BUSY_WAIT_US 1000
 
-struct uring_source {
-    struct halite_source source;
+struct uring_driver {
+    struct halite_queue_driver driver;
     struct io_uring ring;
-    int fd;
-    uint64_t base;
+    struct halite_source *source;
 };
 
-static void submit(struct halite_source *source, struct halite_read *read)
+static void submit(struct halite_queue_driver *driver, struct halite_read *read)
 {
-    struct uring_source *self = (struct uring_source *)source;
+    struct uring_driver *self = (struct uring_driver *)driver;
     struct io_uring_sqe *entry = io_uring_get_sqe(&self->ring);
 
-    io_uring_prep_read(entry, self->fd, read->buffer, read->length, self->base + read->offset);
+    io_uring_prep_read(entry, self->source->fd, read->bytes + read->done, read->length - read->done,
+                       self->source->base + read->offset + read->done);
     io_uring_sqe_set_data(entry, read);
     io_uring_sqe_set_flags(entry, read->bulk ? IOSQE_ASYNC : 0);
     /* A ring that has worked refuses only while the kernel is short of memory. */
@@ -30,9 +31,9 @@ static void submit(struct halite_source *source, struct halite_read *read)
     }
 }
 
-static struct halite_read *reap(struct halite_source *source)
+static struct halite_read *reap(struct halite_queue_driver *driver)
 {
-    struct uring_source *self = (struct uring_source *)source;
+    struct uring_driver *self = (struct uring_driver *)driver;
     struct io_uring_cqe *completion;
 
     if (io_uring_peek_cqe(&self->ring, &completion) != 0) {
@@ -40,15 +41,19 @@ static struct halite_read *reap(struct halite_source *source)
     }
     struct halite_read *read = io_uring_cqe_get_data(completion);
 
-    read->result = completion->res;
+    read->result = MAX(completion->res, -1);
+    if (completion->res < 0) {
+        halite_error_set_errno(&read->error, -completion->res, "cannot read at offset %" PRIu64,
+                               self->source->base + read->offset + read->done);
+    }
     io_uring_cqe_seen(&self->ring, completion);
     return read;
 }
 
-static void destroy(struct halite_source *source)
+static void destroy(struct halite_queue_driver *driver)
 {
-    io_uring_queue_exit(&((struct uring_source *)source)->ring);
-    free(source);
+    io_uring_queue_exit(&((struct uring_driver *)driver)->ring);
+    free(driver);
 }
 
 /* seccomp does not see what goes through a ring, so the ring itself is limited to reads. */
@@ -70,14 +75,15 @@ static int restrict_ring(struct io_uring *ring)
     return 0;
 }
 
-struct halite_source *halite_source_new_uring(int fd, uint64_t base, struct halite_error *err)
+struct halite_queue_driver *halite_queue_uring_new(struct halite_source *source,
+                                                   struct halite_error *err)
 {
-    AUTO_FREE struct uring_source *self = halite_alloc(1, sizeof(*self), err);
+    AUTO_FREE struct uring_driver *self = halite_alloc(1, sizeof(*self), err);
 
     if (!self) {
         return NULL;
     }
-    int status = io_uring_queue_init(HALITE_SOURCE_DEPTH, &self->ring, IORING_SETUP_R_DISABLED);
+    int status = io_uring_queue_init(HALITE_QUEUE_DEPTH, &self->ring, IORING_SETUP_R_DISABLED);
 
     if (status == 0 && (status = restrict_ring(&self->ring)) < 0) {
         io_uring_queue_exit(&self->ring);
@@ -86,8 +92,7 @@ struct halite_source *halite_source_new_uring(int fd, uint64_t base, struct hali
         halite_error_set_errno(err, -status, "cannot set up io_uring");
         return NULL;
     }
-    self->source = (struct halite_source){ submit, reap, destroy, self->ring.ring_fd };
-    self->fd = fd;
-    self->base = base;
-    return &TAKE(self)->source;
+    self->driver = (struct halite_queue_driver){ submit, reap, destroy, self->ring.ring_fd };
+    self->source = source;
+    return &TAKE(self)->driver;
 }

@@ -1,0 +1,44 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * A way to reach a lazy restore that does not go through QEMU's monitor, which is dead while QEMU's
+ * main thread waits for a page. It is an abstract Unix socket named after the process, for root and
+ * the process's own user. A client sends one byte and gets a report, in the host's byte order.
+ */
+#ifndef HALITE_CONTROL_H
+#define HALITE_CONTROL_H
+
+#include <stdint.h>
+#include <sys/types.h>
+
+#include "halite/base/error.h"
+
+/* Enough to tell images apart. The rest of the id is what proves that a client has the image. */
+#define HALITE_CONTROL_ID_BYTES 8
+
+enum halite_control_request {
+    HALITE_CONTROL_ASK = 'a',
+    HALITE_CONTROL_OFFER = 'o', /* After the report, the client serves a copy: see source-peer.h. */
+};
+
+struct halite_control_report {
+    uint8_t image_id[HALITE_CONTROL_ID_BYTES];
+    uint64_t image_bytes;
+    uint64_t elapsed_ms;
+    uint64_t read_bytes;
+    uint64_t blocks, installed_blocks, lost_blocks;
+    uint64_t in_daemon;
+    char cause[512];   /* Why blocks are lost, or "". */
+    char waiting[512]; /* Why the guest waits, or "". */
+};
+
+/* Returns a non-blocking socket, or -1. */
+int halite_control_listen(struct halite_error *err);
+
+/* Answers one client. Returns its connection if it offers a copy, and otherwise -1. */
+int halite_control_answer(int listener, const struct halite_control_report *report);
+
+/* Returns the connection, or -1; with ECONNREFUSED if that process has no restore under way. */
+int halite_control_call(pid_t pid, enum halite_control_request request,
+                        struct halite_control_report *report, struct halite_error *err);
+
+#endif

@@ -1,0 +1,8 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* Where a host's halited is to be found. */
+#ifndef HALITE_DAEMON_H
+#define HALITE_DAEMON_H
+
+#define HALITE_DEFAULT_SOCKET "/run/halite/halited.sock"
+
+#endif

@@ -1,0 +1,26 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * A guard holds whoever opens a file for writing, for as long as it likes, before any truncation.
+ * It is a fanotify group, which takes CAP_SYS_ADMIN. It sees only this host, and only open():
+ * truncate(2) is for a lease to hold.
+ */
+#ifndef HALITE_GUARD_H
+#define HALITE_GUARD_H
+
+#include "halite/base/error.h"
+
+/*
+ * Returns the group's fd, or -1. From now until it is closed, every open of the file waits for
+ * halite_guard_run(), the caller's own included. Never give the fd to a less privileged process,
+ * which could open any file through it.
+ */
+int halite_guard_new(int fd, struct halite_error *err);
+
+/*
+ * Lets readers through until a writer comes, then sends a byte on `socket` and holds everyone.
+ * It returns when the socket's other end is closed; closing the group then lets them go. It tells
+ * a reader by being able to lease the file, so where it cannot, everyone is taken for a writer.
+ */
+void halite_guard_run(int group, int socket);
+
+#endif

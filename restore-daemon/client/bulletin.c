@@ -1,0 +1,82 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "restore-daemon/client/bulletin.h"
+
+#include <stdio.h>
+
+#include "halite/base/util.h"
+
+/* An engine that takes over goes through every block again, which is no step back for the guest. */
+static struct halite_engine_stats combine(struct halite_engine_stats earlier,
+                                          struct halite_engine_stats stats)
+{
+    stats.read_bytes = MAX(stats.read_bytes, earlier.read_bytes);
+    stats.installed_blocks = MAX(stats.installed_blocks, earlier.installed_blocks);
+    stats.installed_pages = MAX(stats.installed_pages, earlier.installed_pages);
+    stats.reads += earlier.reads;
+    stats.demand_blocks += earlier.demand_blocks;
+    stats.zero_faults += earlier.zero_faults;
+    stats.faults.count += earlier.faults.count;
+    stats.faults.total_us += earlier.faults.total_us;
+    stats.faults.max_us = MAX(stats.faults.max_us, earlier.faults.max_us);
+    return stats;
+}
+
+void halite_bulletin_update(struct halite_bulletin *bulletin,
+                            const struct halite_engine_status *status)
+{
+    struct halite_restore_status *draft = &bulletin->draft;
+
+    draft->stats = combine(bulletin->earlier, status->stats);
+    draft->recording = status->recording;
+    draft->loss.code = draft->waiting.code = HALITE_OK;
+    if (status->state == HALITE_ENGINE_DAMAGED) {
+        draft->loss = status->error;
+    }
+    if (status->waiting && status->error.code != HALITE_OK) {
+        draft->waiting = status->error;
+    } else if (status->waiting) {
+        halite_error_set(&draft->waiting, HALITE_IO, "the image's storage has not answered a read");
+    } else if (status->state != HALITE_ENGINE_DONE) {
+        draft->waiting = draft->held;
+    }
+}
+
+bool halite_bulletin_publish(struct halite_bulletin *bulletin)
+{
+    const struct halite_restore_status *draft = &bulletin->draft, *old = &bulletin->published;
+    bool changed = draft->is_done != old->is_done || !draft->loss.code != !old->loss.code;
+
+    pthread_mutex_lock(&bulletin->lock);
+    bulletin->published = *draft;
+    pthread_mutex_unlock(&bulletin->lock);
+    return changed;
+}
+
+void halite_bulletin_report(const struct halite_bulletin *bulletin,
+                            const struct halite_image_info *info,
+                            struct halite_control_report *report)
+{
+    const struct halite_restore_status *draft = &bulletin->draft;
+
+    *report = (struct halite_control_report){
+        .image_bytes = info->image_bytes,
+        .elapsed_ms = (halite_now_us() - bulletin->started_us) / 1000,
+        .read_bytes = draft->stats.read_bytes,
+        .blocks = draft->block_count,
+        .installed_blocks = draft->stats.installed_blocks,
+        .lost_blocks = draft->stats.lost_blocks,
+        .in_daemon = draft->in_daemon,
+    };
+    memcpy(report->image_id, info->id, sizeof(report->image_id));
+    snprintf(report->cause, sizeof(report->cause), "%s",
+             draft->loss.code ? draft->loss.message : "");
+    snprintf(report->waiting, sizeof(report->waiting), "%s",
+             draft->waiting.code ? draft->waiting.message : "");
+}
+
+void halite_bulletin_get(struct halite_bulletin *bulletin, struct halite_restore_status *status)
+{
+    pthread_mutex_lock(&bulletin->lock);
+    *status = bulletin->published;
+    pthread_mutex_unlock(&bulletin->lock);
+}

@@ -1,0 +1,50 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* What a restore tells others of itself. One thread writes it, and any may read it. */
+#ifndef HALITE_BULLETIN_H
+#define HALITE_BULLETIN_H
+
+#include <pthread.h>
+
+#include "halite/host/control.h"
+#include "restore-daemon/engine/engine.h"
+
+/* A message is absent while its code is HALITE_OK. */
+struct halite_restore_status {
+    bool is_done; /* RAM is unregistered and the image closed. */
+    bool in_daemon, recording, leased, guarded;
+    uint32_t worker_pid; /* 0 if there never was one. */
+    uint64_t block_count, block_bytes;
+    struct halite_engine_stats stats; /* Of all its engines together. */
+
+    struct halite_error daemon_error; /* Why the daemon does not serve it. */
+    struct halite_error held;         /* Why the guest may not start until it is done. */
+    struct halite_error loss;         /* Why blocks are lost, while they are. */
+    struct halite_error waiting;      /* Why the guest waits, while it does. */
+};
+
+struct halite_bulletin {
+    /* The writer's. */
+    struct halite_restore_status draft;
+    struct halite_engine_stats earlier; /* Of the engine that was taken over. */
+    uint64_t started_us;
+
+    pthread_mutex_t lock;
+    struct halite_restore_status published;
+};
+
+/* Takes an engine's report into the draft. */
+void halite_bulletin_update(struct halite_bulletin *bulletin,
+                            const struct halite_engine_status *status);
+
+/* Returns whether it has become done, or blocks have begun or ceased to be lost. */
+bool halite_bulletin_publish(struct halite_bulletin *bulletin);
+
+/* The draft, for the control socket. */
+void halite_bulletin_report(const struct halite_bulletin *bulletin,
+                            const struct halite_image_info *info,
+                            struct halite_control_report *report);
+
+/* For any thread. */
+void halite_bulletin_get(struct halite_bulletin *bulletin, struct halite_restore_status *status);
+
+#endif

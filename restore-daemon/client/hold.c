@@ -1,0 +1,198 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "restore-daemon/client/hold.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+
+#include "halite/base/util.h"
+#include "halite/host/guard.h"
+#include "halite/host/lease.h"
+
+#define RENEW_US 1000000
+
+DEFINE_AUTO(halite_client)
+DEFINE_AUTO(halite_hold)
+
+/* A guard in this process, which its thread owns. */
+struct own_guard {
+    int group, socket;
+};
+
+static void own_guard_free(struct own_guard *guard)
+{
+    if (guard) {
+        close_fd(&guard->group);
+        close_fd(&guard->socket);
+        free(guard);
+    }
+}
+DEFINE_AUTO(own_guard)
+
+static void *run_own_guard(void *opaque)
+{
+    AUTO(own_guard) *guard = opaque;
+
+    halite_guard_run(guard->group, guard->socket);
+    return NULL;
+}
+
+/* Returns our end of its socket, or -1. */
+static int start_own_guard(int fd, struct halite_error *err)
+{
+    AUTO(own_guard) *guard = halite_alloc(1, sizeof(*guard), err);
+    int ends[2];
+    pthread_t thread;
+
+    if (!guard) {
+        return -1;
+    }
+    *guard = (struct own_guard){ halite_guard_new(fd, err), -1 };
+    if (guard->group < 0) {
+        return -1;
+    }
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0) {
+        halite_error_set_errno(err, errno, "cannot make a socket for the guard");
+        return -1;
+    }
+    guard->socket = ends[1];
+    if (!halite_thread_start(&thread, "halite-guard", run_own_guard, guard, err)) {
+        close(ends[0]);
+        return -1;
+    }
+    (void)TAKE(guard);
+    pthread_detach(thread);
+    return ends[0];
+}
+
+static int get_lease(int fd, struct halite_client *client)
+{
+    if (client && client->leased_fd >= 0) {
+        return take_fd(&client->leased_fd);
+    }
+    /* A guard that could get no lease would take our own open for a writer's. */
+    int leased = client && client->guard_fd >= 0 ? -EACCES : halite_lease_take(fd);
+
+    return client && leased == -EACCES ? -client->lease_errno : leased;
+}
+
+struct halite_hold *halite_hold_new(int fd, struct halite_client *client, struct halite_error *err)
+{
+    AUTO(halite_hold) *hold = halite_alloc(1, sizeof(*hold), err);
+
+    if (!hold) {
+        return NULL;
+    }
+    int leased = get_lease(fd, client);
+
+    hold->guard_fd = client ? take_fd(&client->guard_fd) : -1;
+    hold->leased = leased >= 0;
+    hold->lease_errno = MAX(-leased, 0);
+    hold->fd = hold->leased ? leased : fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    if (hold->fd < 0) {
+        halite_error_set_errno(err, errno, "cannot keep the image open");
+        return NULL;
+    }
+    if (hold->guard_fd < 0 && (hold->leased || halite_lease_is_withheld(fd, hold->lease_errno))) {
+        hold->guard_fd = start_own_guard(hold->fd, &hold->guard_error);
+    }
+    hold->guarded = hold->guard_fd >= 0;
+    if (client && !hold->guarded) {
+        halite_error_set(&hold->guard_error, HALITE_UNSUPPORTED,
+                         "halited gave no guard; restart it after an upgrade, and see its log");
+    } else if (!hold->guarded && hold->guard_error.os_errno == EPERM) {
+        halite_error_set(&hold->guard_error, HALITE_UNSUPPORTED, "run halited");
+    }
+    return TAKE(hold);
+}
+
+void halite_hold_free(struct halite_hold *hold)
+{
+    if (!hold) {
+        return;
+    }
+    if (hold->leased) {
+        /* Works for the file's owner. Otherwise the lease ends with the worker's copy of the fd. */
+        fcntl(hold->fd, F_SETLEASE, F_UNLCK);
+    }
+    close_fd(&hold->fd);
+    close_fd(&hold->guard_fd);
+    free(hold);
+}
+
+static const char *explain_lease(int os_errno)
+{
+    switch (os_errno) {
+    case EAGAIN:
+        return "something has it open for writing; close that";
+    case EACCES:
+        return "QEMU does not own it, and no halited that may open it runs; run halited as root";
+    case EMEDIUMTYPE:
+        return "halited leases only bare images and libvirt's files; let QEMU own it";
+    case EINVAL:
+        return "its file system gives none; move it";
+    default:
+        return strerror(os_errno);
+    }
+}
+
+bool halite_hold_is_firm(const struct halite_hold *hold, struct halite_error *why)
+{
+    if (!hold->leased && halite_lease_is_withheld(hold->fd, hold->lease_errno)) {
+        return hold->guarded ||
+               halite_fail(why, HALITE_UNSUPPORTED,
+                           "on %s, no lease keeps writers off the image (%s, or accept the risk "
+                           "with restore=lazy)",
+                           halite_shared_fs_name(hold->fd), hold->guard_error.message);
+    }
+    return hold->leased ||
+           halite_fail(why, HALITE_UNSUPPORTED,
+                       "no lease keeps writers off the image (%s, or accept the risk with "
+                       "restore=lazy)",
+                       explain_lease(hold->lease_errno));
+}
+
+bool halite_hold_is_lasting(const struct halite_hold *hold, struct halite_error *why)
+{
+    struct stat status;
+
+    /* It may have come between the lease and the guard. */
+    if (hold->leased && halite_lease_is_broken(hold->fd)) {
+        return halite_fail(why, HALITE_UNSUPPORTED, "something is about to write to the image");
+    }
+    /* Nobody can open a file that has no name. */
+    return hold->guarded || (fstat(hold->fd, &status) == 0 && status.st_nlink == 0) ||
+           halite_fail(why, HALITE_UNSUPPORTED,
+                       "only a lease keeps writers off the image, and that runs out (%s, or accept "
+                       "the risk with restore=lazy)",
+                       hold->guard_error.message);
+}
+
+static void renew_guard(struct halite_hold *hold, const struct halite_daemon *daemon)
+{
+    struct halite_error ignored;
+    AUTO(halite_client) *client = halite_client_connect(daemon, hold->fd, &ignored);
+
+    hold->guard_fd = client && client->guard_fd >= 0 ? take_fd(&client->guard_fd)
+                                                     : start_own_guard(hold->fd, &ignored);
+    hold->guarded = hold->guard_fd >= 0;
+    hold->renew_us = hold->guarded ? 0 : halite_now_us() + RENEW_US;
+}
+
+bool halite_hold_check(struct halite_hold *hold, const struct halite_daemon *daemon)
+{
+    struct pollfd guard = { hold->guard_fd, POLLIN, 0 };
+
+    poll(&guard, 1, 0);
+    if (guard.revents & POLLHUP) {
+        close_fd(&hold->guard_fd);
+        renew_guard(hold, daemon);
+    } else if (hold->renew_us && halite_now_us() >= hold->renew_us) {
+        renew_guard(hold, daemon);
+    }
+    return guard.revents == POLLIN || hold->renew_us ||
+           (hold->leased && halite_lease_is_broken(hold->fd));
+}

@@ -1,0 +1,32 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* What a restore learns of the order in which the guest wants its memory. For one thread. */
+#ifndef HALITE_LEARNING_H
+#define HALITE_LEARNING_H
+
+#include "halite/guest/trace.h"
+
+/* Fill in the first two fields, which are borrowed, and leave the rest zero. */
+struct halite_learning {
+    const struct halite_machine *machine;
+    struct halite_cpu_threads cpu_threads;
+
+    struct halite_trace recorded; /* Every touch, while the engine records. */
+    struct halite_trace stored;   /* The image's own trace. */
+    struct halite_trace missed;   /* Later faults, on blocks that were not there yet. */
+};
+
+void halite_learning_clear(struct halite_learning *learning);
+
+/* Adds an engine's touches, and changes them. Those that cannot be kept cost only order. */
+void halite_learning_add(struct halite_learning *learning, struct halite_trace *touches,
+                         bool recorded);
+
+/* Writes what was recorded as a trace file. */
+bool halite_learning_write(const struct halite_learning *learning, const char *path,
+                           struct halite_error *err);
+
+/* Appends the order for the next save. */
+bool halite_learning_order(const struct halite_learning *learning, struct halite_trace *order,
+                           struct halite_error *err);
+
+#endif

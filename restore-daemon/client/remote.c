@@ -1,0 +1,100 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "restore-daemon/client/remote.h"
+
+#include <errno.h>
+#include <poll.h>
+
+#include "halite/base/util.h"
+
+/* A longer gap between our own polls shows a host too busy for the worker to have run either. */
+#define LONGEST_COUNTED_GAP_US 20000
+
+bool halite_remote_start(struct halite_remote *remote, const struct halite_reader *reader,
+                         uint64_t base, struct halite_uffd_ram ram,
+                         const struct halite_engine_options *options, bool io_uring,
+                         struct halite_error *err)
+{
+    struct halite_message *message = &remote->message;
+
+    message->type = HALITE_MESSAGE_START;
+    message->flags = (options->fill ? HALITE_START_FILL : 0) |
+                     (options->readahead ? HALITE_START_READAHEAD : 0) |
+                     (options->throttle ? HALITE_START_THROTTLE : 0) |
+                     (options->head_start ? HALITE_START_HEAD_START : 0) |
+                     (options->record ? HALITE_START_RECORD : 0) |
+                     (io_uring ? HALITE_START_IO_URING : 0);
+    message->start.base = base;
+    message->start.block_count = ram.machine->block_count;
+    memcpy(message->start.image_id, halite_reader_info(reader)->id, HALITE_IMAGE_ID_BYTES);
+    memcpy(message->start.addresses, ram.addresses, ram.machine->block_count * sizeof(uint64_t));
+    remote->told_stop_recording = !options->record;
+    remote->polled_us = halite_now_us();
+    return halite_message_send(remote->client->socket, message,
+                               &(struct halite_fds){ { ram.uffd }, 1 }, 0, err);
+}
+
+static bool tell(struct halite_remote *remote, enum halite_message_type type, bool *told,
+                 struct halite_error *err)
+{
+    if (*told) {
+        return true;
+    }
+    *told = true;
+    remote->message.type = type;
+    remote->message.flags = 0;
+    /* A worker that has just finished has closed its end; what it said last decides. */
+    return halite_message_send(remote->client->socket, &remote->message, NULL, 0, err) ||
+           err->os_errno == EPIPE || err->os_errno == ECONNRESET;
+}
+
+bool halite_remote_command(struct halite_remote *remote, bool hurry, bool stop_recording,
+                           struct halite_error *err)
+{
+    return (!hurry || tell(remote, HALITE_MESSAGE_HURRY, &remote->told_hurry, err)) &&
+           (!stop_recording ||
+            tell(remote, HALITE_MESSAGE_STOP_RECORDING, &remote->told_stop_recording, err));
+}
+
+static bool read_report(struct halite_message *message, struct halite_engine_status *status,
+                        struct halite_trace *touches, struct halite_error *err)
+{
+    if (message->type != HALITE_MESSAGE_STATUS) {
+        return halite_fail(err, HALITE_IO, "%s",
+                           message->type == HALITE_MESSAGE_FAILURE ? message->failure.text
+                                                                   : "it spoke out of turn");
+    }
+    *touches = (struct halite_trace){ message->status.touches, message->status.touch_count, 0 };
+    *status = (struct halite_engine_status){
+        .state = message->flags & HALITE_STATUS_DONE ? HALITE_ENGINE_DONE : HALITE_ENGINE_RUNNING,
+        .recording = message->flags & HALITE_STATUS_RECORDING,
+        .waiting = message->flags & HALITE_STATUS_WAITING,
+        .stats = message->status.stats,
+    };
+    return true;
+}
+
+enum halite_remote_news halite_remote_poll(struct halite_remote *remote,
+                                           struct halite_engine_status *status,
+                                           struct halite_trace *touches, struct halite_error *err)
+{
+    /* Noted before listening, so that whatever the worker said by then is heard first. */
+    bool gone = poll(&(struct pollfd){ remote->client->pidfd, POLLIN, 0 }, 1, 0) > 0;
+    uint64_t now_us = halite_now_us();
+
+    remote->silent_us += MIN(now_us - remote->polled_us, LONGEST_COUNTED_GAP_US);
+    remote->polled_us = now_us;
+    if (halite_message_receive(remote->client->socket, &remote->message, NULL, 0, err)) {
+        remote->silent_us = 0;
+        return read_report(&remote->message, status, touches, err) ? HALITE_REMOTE_REPORT
+                                                                   : HALITE_REMOTE_GONE;
+    }
+    if (gone || err->os_errno != ETIMEDOUT) {
+        halite_error_set(err, HALITE_IO, "it died or hung up");
+        return HALITE_REMOTE_GONE;
+    }
+    if (remote->silent_us > remote->timeout_ms * UINT64_C(1000)) {
+        halite_error_set(err, HALITE_IO, "it was silent for %u ms", remote->timeout_ms);
+        return HALITE_REMOTE_GONE;
+    }
+    return HALITE_REMOTE_QUIET;
+}

@@ -1,0 +1,39 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* An engine that runs in a worker of halited, as QEMU sees it. For one thread at a time. */
+#ifndef HALITE_REMOTE_H
+#define HALITE_REMOTE_H
+
+#include "restore-daemon/client/client.h"
+#include "restore-daemon/engine/engine.h"
+
+/* Fill in the first two fields, and leave the rest zero. The client is borrowed. */
+struct halite_remote {
+    const struct halite_client *client;
+    uint32_t timeout_ms;
+
+    uint64_t polled_us, silent_us;
+    bool told_hurry, told_stop_recording;
+    struct halite_message message;
+};
+
+bool halite_remote_start(struct halite_remote *remote, const struct halite_reader *reader,
+                         uint64_t base, struct halite_uffd_ram ram,
+                         const struct halite_engine_options *options, bool io_uring,
+                         struct halite_error *err);
+
+/* Each command goes once, however often it is given. */
+bool halite_remote_command(struct halite_remote *remote, bool hurry, bool stop_recording,
+                           struct halite_error *err);
+
+enum halite_remote_news {
+    HALITE_REMOTE_QUIET,
+    HALITE_REMOTE_REPORT, /* Its state is RUNNING or DONE. The touches last until the next call. */
+    HALITE_REMOTE_GONE,   /* It has failed, died, or been silent for too long. */
+};
+
+/* Never waits. Call it every few milliseconds, until it is quiet. */
+enum halite_remote_news halite_remote_poll(struct halite_remote *remote,
+                                           struct halite_engine_status *status,
+                                           struct halite_trace *touches, struct halite_error *err);
+
+#endif

@@ -1,0 +1,171 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "restore-daemon/engine/blocks.h"
+
+#include "halite/base/util.h"
+
+/* While recording, a fault places one memory block. The shelf spares the next a decompression. */
+#define SHELF_PAGES (64 * MIB / HALITE_PAGE_BYTES)
+
+struct halite_blocks *halite_blocks_new(const struct halite_image_info *info,
+                                        struct halite_error *err)
+{
+    AUTO_FREE struct halite_blocks *blocks = halite_alloc(1, sizeof(*blocks), err);
+
+    if (!blocks ||
+        !(blocks->slots = halite_alloc(info->block_count, sizeof(*blocks->slots), err))) {
+        return NULL;
+    }
+    blocks->info = info;
+    for (size_t i = 0; i < HALITE_BLOCK_STATES; i++) {
+        TAILQ_INIT(&blocks->by_state[i]);
+    }
+    return TAKE(blocks);
+}
+
+static void release_read(struct halite_blocks *blocks, struct halite_read *read)
+{
+    if (read && !--read->references) {
+        blocks->buffered_bytes -= read->length;
+        free(read);
+    }
+}
+
+static void drop_parcel(struct halite_blocks *blocks, struct halite_slot *slot)
+{
+    halite_parcel_free(TAKE(slot->parcel));
+    release_read(blocks, TAKE(slot->read));
+}
+
+static void forget_failure(struct halite_blocks *blocks, struct halite_slot *slot)
+{
+    blocks->stats.lost_blocks -= slot->failure && slot->failure->is_lost;
+    free(TAKE(slot->failure));
+}
+
+void halite_blocks_free(struct halite_blocks *blocks)
+{
+    if (!blocks) {
+        return;
+    }
+    for (uint32_t i = 0; i < blocks->info->block_count; i++) {
+        drop_parcel(blocks, &blocks->slots[i]);
+        forget_failure(blocks, &blocks->slots[i]);
+    }
+    free(blocks->slots);
+    free(blocks);
+}
+
+uint32_t halite_blocks_first(const struct halite_blocks *blocks, enum halite_block_state state)
+{
+    const struct halite_slot *slot = TAILQ_FIRST(&blocks->by_state[state]);
+
+    return slot ? (uint32_t)(slot - blocks->slots) : HALITE_NO_BLOCK;
+}
+
+static void set_state(struct halite_blocks *blocks, uint32_t block, enum halite_block_state state)
+{
+    const struct halite_block_info *info = &blocks->info->blocks[block];
+    struct halite_slot *slot = &blocks->slots[block];
+
+    if (slot->state != HALITE_BLOCK_ABSENT) {
+        TAILQ_REMOVE(&blocks->by_state[slot->state], slot, link);
+    }
+    if (slot->state == HALITE_BLOCK_SHELVED) {
+        blocks->shelved_pages -= info->page_count;
+    }
+    slot->state = (uint8_t)state;
+    if (state != HALITE_BLOCK_ABSENT) {
+        TAILQ_INSERT_TAIL(&blocks->by_state[state], slot, link);
+    }
+    switch (state) {
+    case HALITE_BLOCK_SHELVED:
+        blocks->shelved_pages += info->page_count;
+        release_read(blocks, TAKE(slot->read));
+        forget_failure(blocks, slot);
+        break;
+    case HALITE_BLOCK_DONE:
+        blocks->stats.installed_blocks++;
+        blocks->stats.installed_pages += info->page_count + info->copy_count;
+        forget_failure(blocks, slot);
+        drop_parcel(blocks, slot);
+        break;
+    case HALITE_BLOCK_ABSENT:
+    case HALITE_BLOCK_FAILED:
+        drop_parcel(blocks, slot);
+        break;
+    default:
+        break;
+    }
+}
+
+void halite_blocks_move(struct halite_blocks *blocks, uint32_t block, enum halite_block_state state)
+{
+    set_state(blocks, block, state);
+    while (blocks->shelved_pages > SHELF_PAGES) {
+        set_state(blocks, halite_blocks_first(blocks, HALITE_BLOCK_SHELVED), HALITE_BLOCK_ABSENT);
+    }
+}
+
+void halite_blocks_move_first(struct halite_blocks *blocks, uint32_t block,
+                              enum halite_block_state state)
+{
+    struct halite_slot *slot = &blocks->slots[block];
+
+    halite_blocks_move(blocks, block, state);
+    TAILQ_REMOVE(&blocks->by_state[state], slot, link);
+    TAILQ_INSERT_HEAD(&blocks->by_state[state], slot, link);
+}
+
+bool halite_blocks_arrive(struct halite_blocks *blocks, uint32_t first, uint32_t end,
+                          struct halite_read *read, bool urgent, struct halite_error *err)
+{
+    uint32_t block = first;
+
+    read->references = 1;
+    blocks->buffered_bytes += read->length;
+    for (; block < end; block++) {
+        const struct halite_block_info *info = &blocks->info->blocks[block];
+        struct halite_slot *slot = &blocks->slots[block];
+        bool hot = info->origin.kind == HALITE_ORIGIN_ACCESS;
+
+        if (!(slot->parcel = halite_alloc(1, sizeof(*slot->parcel), err))) {
+            break;
+        }
+        slot->parcel->number = block;
+        slot->parcel->record = read->bytes + (info->offset - read->offset);
+        slot->read = read;
+        read->references++;
+        blocks->stats.read_bytes += slot->was_read ? 0 : info->bytes;
+        slot->was_read = true;
+        /* A read that works ends a read error. Damage ends only when the bytes prove good. */
+        if (slot->failure && slot->failure->limit_ms) {
+            forget_failure(blocks, slot);
+        }
+        halite_blocks_move(blocks, block, urgent || hot ? HALITE_BLOCK_URGENT : HALITE_BLOCK_COLD);
+    }
+    release_read(blocks, read);
+    return block == end;
+}
+
+bool halite_blocks_fail(struct halite_blocks *blocks, uint32_t block,
+                        const struct halite_error *cause, uint32_t limit_ms,
+                        struct halite_error *err)
+{
+    struct halite_slot *slot = &blocks->slots[block];
+    bool was_lost = slot->failure && slot->failure->is_lost;
+
+    if (!halite_failure_note(&slot->failure, cause, limit_ms, err)) {
+        return false;
+    }
+    if (slot->failure->is_lost) {
+        blocks->stats.lost_blocks += !was_lost;
+        blocks->latest_loss = *cause;
+    }
+    /* One that may be innocent does not queue behind those that have been failing for long. */
+    if (limit_ms == HALITE_NO_LIMIT) {
+        halite_blocks_move_first(blocks, block, HALITE_BLOCK_FAILED);
+    } else {
+        halite_blocks_move(blocks, block, HALITE_BLOCK_FAILED);
+    }
+    return true;
+}

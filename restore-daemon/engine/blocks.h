@@ -1,0 +1,75 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * Where each block of the image has got to. For the engine's loop alone.
+ *
+ *   ABSENT -> READING -> URGENT or COLD -> PLACING -> DONE
+ *
+ * A read or a placing that fails leads to FAILED, and from there to READING. While the engine
+ * records, a block that was read becomes SHELVED if a fault needs it, and else ABSENT again.
+ */
+#ifndef HALITE_BLOCKS_H
+#define HALITE_BLOCKS_H
+
+#include <sys/queue.h>
+
+#include "halite/read/queue.h"
+#include "restore-daemon/common/stats.h"
+#include "restore-daemon/engine/failure.h"
+#include "restore-daemon/engine/parcel.h"
+
+enum halite_block_state {
+    HALITE_BLOCK_ABSENT,
+    HALITE_BLOCK_READING,
+    HALITE_BLOCK_URGENT, /* Read, and traced or asked for. */
+    HALITE_BLOCK_COLD,   /* Read. */
+    HALITE_BLOCK_SHELVED,
+    HALITE_BLOCK_PLACING, /* A pool has its parcel. */
+    HALITE_BLOCK_FAILED,
+    HALITE_BLOCK_DONE,
+    HALITE_BLOCK_STATES,
+};
+
+struct halite_slot {
+    TAILQ_ENTRY(halite_slot) link;  /* Among those in its state, unless that is ABSENT. */
+    struct halite_parcel *parcel;   /* From URGENT to PLACING. */
+    struct halite_read *read;       /* What holds the parcel's record. */
+    struct halite_failure *failure; /* Until that is overcome. */
+    uint8_t state;
+    bool was_read, was_demanded;
+};
+
+/* Others read these fields, and change only the statistics and `was_demanded`. */
+struct halite_blocks {
+    const struct halite_image_info *info;
+    struct halite_slot *slots;
+    TAILQ_HEAD(, halite_slot) by_state[HALITE_BLOCK_STATES]; /* The oldest first. */
+    uint64_t buffered_bytes;                                 /* Read, and not yet placed. */
+    uint64_t shelved_pages;
+    struct halite_engine_stats stats;
+    struct halite_error latest_loss;
+};
+
+struct halite_blocks *halite_blocks_new(const struct halite_image_info *info,
+                                        struct halite_error *err);
+/* No pool may have a parcel. */
+void halite_blocks_free(struct halite_blocks *blocks);
+
+/* The block that has been longest in a state, or HALITE_NO_BLOCK. */
+uint32_t halite_blocks_first(const struct halite_blocks *blocks, enum halite_block_state state);
+
+/* Puts it last in that state, or first; and lets go of what it no longer needs there. */
+void halite_blocks_move(struct halite_blocks *blocks, uint32_t block,
+                        enum halite_block_state state);
+void halite_blocks_move_first(struct halite_blocks *blocks, uint32_t block,
+                              enum halite_block_state state);
+
+/* Takes a whole read of the blocks from `first` to `end`, even on failure. */
+bool halite_blocks_arrive(struct halite_blocks *blocks, uint32_t first, uint32_t end,
+                          struct halite_read *read, bool urgent, struct halite_error *err);
+
+/* Moves it to FAILED, as for halite_failure_note(). */
+bool halite_blocks_fail(struct halite_blocks *blocks, uint32_t block,
+                        const struct halite_error *cause, uint32_t limit_ms,
+                        struct halite_error *err);
+
+#endif

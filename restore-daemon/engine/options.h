@@ -1,0 +1,47 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* How an engine goes about its work. */
+#ifndef HALITE_ENGINE_OPTIONS_H
+#define HALITE_ENGINE_OPTIONS_H
+
+#include <stdatomic.h>
+#include <stdint.h>
+
+#include "halite/base/error.h"
+
+/*
+ * What engines that read from one disk tell each other, so that one guest's fill yields to another
+ * guest's faults. Both are times by halite_now_us(). They publish nothing, and are not trusted.
+ */
+struct halite_disk_share {
+    _Atomic uint64_t urgent_us; /* When an engine last waited for faulted or traced blocks. */
+    _Atomic uint64_t cold_us;   /* When one last read cold blocks while yielding to another. */
+};
+
+/* What a fault on lost memory waits out. Anything else is fatal. */
+enum halite_patience {
+    HALITE_WAIT_FOR_NOTHING,
+    HALITE_WAIT_FOR_STORAGE, /* Read errors, but not bytes that are wrong or gone. */
+    HALITE_WAIT_FOR_ANYTHING,
+};
+
+static inline bool halite_patience_covers(enum halite_patience patience,
+                                          const struct halite_error *cause)
+{
+    return patience == HALITE_WAIT_FOR_ANYTHING ||
+           (patience == HALITE_WAIT_FOR_STORAGE && cause->code == HALITE_IO);
+}
+
+struct halite_engine_options {
+    bool fill;         /* Read what no fault asks for. */
+    bool readahead;    /* Read a faulting block's neighbours where requests are dear. */
+    bool throttle;     /* Fill yields to faults. */
+    bool head_start;   /* With throttle, untraced memory is left alone for the first moments. */
+    bool record;       /* Begin by installing only what the guest touches, to learn its order. */
+    uint32_t retry_ms; /* How long reads of a block fail before it counts as lost. */
+    enum halite_patience patience;
+    /* Optional: lowers the calling thread's priority. Cold memory is then filled at that one. */
+    void (*demote)(void);
+    struct halite_disk_share *share; /* Optional. */
+};
+
+#endif

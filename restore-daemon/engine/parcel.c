@@ -1,0 +1,162 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "restore-daemon/engine/parcel.h"
+
+#include "halite/base/util.h"
+
+DEFINE_AUTO(halite_block)
+
+void halite_parcel_free(struct halite_parcel *parcel)
+{
+    if (parcel) {
+        halite_block_free(parcel->block);
+        free(parcel->pages);
+        free(parcel);
+    }
+}
+
+static bool is_placed(const struct halite_parcel *parcel, size_t unit)
+{
+    return parcel->placed[unit / 64] >> (unit % 64) & 1;
+}
+
+/* Returns its block. If that had to be decoded, *own is for the caller to free. */
+static const struct halite_block *open_parcel(const struct halite_parcel *parcel,
+                                              const struct halite_courier *courier,
+                                              struct halite_block **own, struct halite_error *err)
+{
+    if (parcel->block) {
+        return parcel->block;
+    }
+    *own = halite_reader_decode(courier->route->reader, parcel->number, parcel->record, err);
+    return *own;
+}
+
+static const uint8_t *unit_pages(const struct halite_parcel *parcel,
+                                 const struct halite_courier *courier,
+                                 const struct halite_block *block, const struct halite_unit *unit,
+                                 struct halite_error *err)
+{
+    if (parcel->pages) {
+        return parcel->pages + unit->first_slot * HALITE_PAGE_BYTES;
+    }
+    const uint8_t *bytes = halite_unpacker_expand(courier->unpacker, block, unit, err);
+
+    courier->route->unpacked_units++;
+    if (!bytes) {
+        halite_error_prefix(err, "block %u", parcel->number);
+    }
+    return bytes;
+}
+
+static bool place_unit(struct halite_parcel *parcel, const struct halite_courier *courier,
+                       const struct halite_block *block, size_t unit, const uint8_t *bytes,
+                       struct halite_error *err)
+{
+    if (!halite_unit_deliver(block, &block->units[unit], bytes, &courier->route->installer, err)) {
+        return halite_fail_prefix(err, "block %u", parcel->number);
+    }
+    parcel->placed[unit / 64] |= UINT64_C(1) << (unit % 64);
+    return true;
+}
+
+bool halite_parcel_expand(struct halite_parcel *parcel, const struct halite_courier *courier,
+                          struct halite_error *err)
+{
+    AUTO(halite_block) *block =
+        halite_reader_decode(courier->route->reader, parcel->number, parcel->record, err);
+    AUTO_FREE uint8_t *pages =
+        block ? halite_alloc(block->page_count, HALITE_PAGE_BYTES, err) : NULL;
+
+    if (!pages) {
+        return false;
+    }
+    for (uint32_t i = 0; i < block->unit_count; i++) {
+        const struct halite_unit *unit = &block->units[i];
+        const uint8_t *bytes = unit_pages(parcel, courier, block, unit, err);
+
+        if (!bytes) {
+            return false;
+        }
+        memcpy(pages + unit->first_slot * HALITE_PAGE_BYTES, bytes,
+               unit->page_count * HALITE_PAGE_BYTES);
+    }
+    parcel->block = TAKE(block);
+    parcel->pages = TAKE(pages);
+    return true;
+}
+
+bool halite_parcel_place(struct halite_parcel *parcel, const struct halite_courier *courier,
+                         struct halite_error *err)
+{
+    AUTO(halite_block) *own = NULL;
+    const struct halite_block *block = open_parcel(parcel, courier, &own, err);
+
+    for (uint32_t i = 0; block && i < block->unit_count; i++) {
+        if (is_placed(parcel, i)) {
+            continue;
+        }
+        const uint8_t *bytes = unit_pages(parcel, courier, block, &block->units[i], err);
+
+        if (!bytes || !place_unit(parcel, courier, block, i, bytes, err)) {
+            return false;
+        }
+    }
+    return block;
+}
+
+/* Places the page in `slot`, or its copy, and what the unit has of the same memory block. */
+static bool place_memory_block(const struct halite_route *route, const struct halite_block *block,
+                               const struct halite_unit *unit, uint32_t slot, uint32_t page,
+                               const uint8_t *bytes, struct halite_error *err)
+{
+    const uint32_t *pages = block->pages + unit->first_slot;
+    uint32_t size = halite_reader_info(route->reader)->memory_block_pages;
+    uint32_t first = slot - unit->first_slot, end = first + 1;
+
+    /* A copy's neighbours in the unit are those of its original. */
+    if (pages[first] == page) {
+        while (first && page % size && pages[first - 1] == page - 1) {
+            first--;
+            page--;
+        }
+        while (end < unit->page_count && pages[end] % size && pages[end] == pages[end - 1] + 1) {
+            end++;
+        }
+    }
+    return route->installer.put(route->installer.opaque, page, end - first,
+                                bytes + first * HALITE_PAGE_BYTES, err);
+}
+
+bool halite_parcel_answer(struct halite_parcel *parcel, const struct halite_courier *courier,
+                          uint32_t page, bool whole_unit, struct halite_answer *answer,
+                          struct halite_error *err)
+{
+    AUTO(halite_block) *own = NULL;
+    const struct halite_block *block = open_parcel(parcel, courier, &own, err);
+    uint32_t slot;
+
+    if (!block) {
+        return false;
+    }
+    const struct halite_unit *unit = halite_block_find(block, page, &slot);
+
+    if (!unit) {
+        return halite_fail_malformed(err, "page map");
+    }
+    size_t index = (size_t)(unit - block->units);
+    const uint8_t *bytes = NULL;
+
+    if (!is_placed(parcel, index) &&
+        (!(bytes = unit_pages(parcel, courier, block, unit, err)) ||
+         !place_memory_block(courier->route, block, unit, slot, page, bytes, err))) {
+        return false;
+    }
+    *answer = (struct halite_answer){ .woken_us = halite_now_us(), .is_whole = true };
+    if (bytes && whole_unit && !place_unit(parcel, courier, block, index, bytes, err)) {
+        return false;
+    }
+    for (uint32_t i = 0; i < block->unit_count; i++) {
+        answer->is_whole &= is_placed(parcel, i);
+    }
+    return true;
+}

@@ -1,0 +1,61 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * A block that has been read, on its way into the guest. The loop and one thread of a pool may
+ * work on it at once: each skips the units that the other has placed.
+ */
+#ifndef HALITE_PARCEL_H
+#define HALITE_PARCEL_H
+
+#include "halite/format/unpack.h"
+#include "halite/read/reader.h"
+
+struct halite_parcel {
+    uint32_t number;
+    const uint8_t *record; /* Borrowed, and unchecked. Not needed once it is expanded. */
+
+    /* Once it is expanded. */
+    struct halite_block *block;
+    uint8_t *pages; /* By slot. */
+
+    _Atomic uint64_t placed[HALITE_MAX_BLOCK_PAGES / 64]; /* A bit for each unit. */
+    struct halite_error error;                            /* What a pool made of it. */
+};
+
+void halite_parcel_free(struct halite_parcel *parcel);
+
+/* Where parcels come from and go. All threads share it. */
+struct halite_route {
+    const struct halite_reader *reader;
+    struct halite_installer installer;
+    _Atomic uint64_t unpacked_units; /* A statistic. */
+};
+
+/* One thread's means of opening them. */
+struct halite_courier {
+    struct halite_route *route;
+    struct halite_unpacker *unpacker;
+};
+
+/* A failure with HALITE_IO is the host's. Any other means that the block is damaged. */
+
+/* Decompresses it all, and keeps the result. No other thread may have the parcel. */
+bool halite_parcel_expand(struct halite_parcel *parcel, const struct halite_courier *courier,
+                          struct halite_error *err);
+
+bool halite_parcel_place(struct halite_parcel *parcel, const struct halite_courier *courier,
+                         struct halite_error *err);
+
+struct halite_answer {
+    uint64_t woken_us; /* When the page was in place. */
+    bool is_whole;     /* Every unit has been placed. */
+};
+
+/*
+ * Places a page and its memory block, which wakes whoever waits for it. With `whole_unit`, then
+ * places the rest of its unit while that is at hand.
+ */
+bool halite_parcel_answer(struct halite_parcel *parcel, const struct halite_courier *courier,
+                          uint32_t page, bool whole_unit, struct halite_answer *answer,
+                          struct halite_error *err);
+
+#endif

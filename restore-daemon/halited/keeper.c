@@ -1,0 +1,76 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "restore-daemon/halited/keeper.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <sys/fsuid.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+
+#include "halite/base/util.h"
+#include "halite/host/guard.h"
+#include "restore-daemon/halited/log.h"
+#include "restore-daemon/halited/sandbox.h"
+
+static _Noreturn void keep(int group, int socket)
+{
+    struct halite_error err;
+
+    /* A signal that is meant for the daemon must not cost a guest its protection. */
+    setsid();
+    signal(SIGTERM, SIG_IGN);
+    prctl(PR_SET_NAME, "halite-keeper");
+    if (dup2(group, STDIN_FILENO) < 0 || dup2(socket, STDOUT_FILENO) < 0 ||
+        close_range(STDERR_FILENO + 1, ~0U, 0) < 0) {
+        _exit(EXIT_FAILURE);
+    }
+    if (!sandbox_seal_keeper(&err)) {
+        log_line("cannot keep an image: %s", err.message);
+        _exit(EXIT_FAILURE);
+    }
+    close(STDERR_FILENO);
+    halite_guard_run(STDIN_FILENO, STDOUT_FILENO);
+    _exit(EXIT_SUCCESS);
+}
+
+static int fork_keeper(int image_fd, struct halite_error *err)
+{
+    AUTO_CLOSE int group = halite_guard_new(image_fd, err);
+    int ends[2];
+
+    if (group < 0) {
+        return -1;
+    }
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0) {
+        halite_error_set_errno(err, errno, "cannot make a socket for the guard");
+        return -1;
+    }
+    AUTO_CLOSE int theirs = ends[0], ours = ends[1];
+    pid_t pid = fork();
+
+    if (pid == 0) {
+        keep(group, ours);
+    }
+    if (pid < 0) {
+        halite_error_set_errno(err, errno, "cannot start a keeper");
+        return -1;
+    }
+    return take_fd(&theirs);
+}
+
+int keeper_start(int image_fd, struct halite_error *err)
+{
+    struct stat status;
+
+    if (fstat(image_fd, &status) < 0) {
+        halite_error_set_errno(err, errno, "cannot examine the image");
+        return -1;
+    }
+    /* Each event opens the file, which an NFS server may allow its owner and refuse root. */
+    uid_t uid = (uid_t)setfsuid(status.st_uid);
+    int socket = fork_keeper(image_fd, err);
+
+    setfsuid(uid);
+    return socket;
+}
