@@ -14,8 +14,7 @@ halite-restore - bring a domain back from a save or a checkpoint
 A file from *virsh save* or *halite-save*(1) is restored as *virsh restore* does.
 
 For a file from *halite-checkpoint*(1), it checks that the frozen disks have not
-been written since, and that the host has what the checkpoint needs. It makes a
-new overlay on each frozen disk, and restores the guest on those. The UEFI
+been written since, makes a new overlay on each, and restores the guest on those. The UEFI
 variables and TPM state go back too, and the domain's definition gets the
 checkpoint's disks and attachable devices. It never deletes the disks that the
 domain had before, and prints their names.
@@ -29,8 +28,8 @@ If the guest is restored running and has a guest agent, its clock is set.
 
 *--force*
 	If the domain is running, power it off, but only after verifying the whole
-	image and asking libvirt and QEMU whether they can run it. This is for
-	checkpoints only: a save does not hold the disks as they were.
+	image and checking that the host, libvirt and QEMU have what it needs. This is
+	for checkpoints only: a save does not hold the disks as they were.
 
 *--no-verify*
 	With *--force*, check only the two ends of the image. That saves reading all

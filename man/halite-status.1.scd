@@ -17,7 +17,8 @@ why, the progress, the number of faults and how long they waited.
 
 It also lists the domains whose latest run ended over a damaged or unreadable
 image, with the cause. That comes from libvirt's log, so it needs to run on the
-domain's host and, for qemu:///system, as root.
+domain's host and, for qemu:///system, as root. Where *virsh start* or *virsh
+restore* itself fails, it gives the cause, and newer libvirt does not log that.
 
 # OPTIONS
 

@@ -158,7 +158,7 @@ static bool check_disk(const struct host *host, xmlNode *disk, struct halite_err
                                volume);
         }
     }
-    return chain_check_depth(host->connection, disk, 0, err);
+    return true;
 }
 
 /* libvirt restores a file only under the name and the UUID that are in it. */
@@ -180,15 +180,18 @@ static bool check_name(virConnect *connection, const struct save_file *file,
                                     file->name);
 }
 
-bool preflight_check_host(virConnect *connection, const struct save_file *file,
+bool preflight_check_file(virConnect *connection, const struct save_file *file,
                           struct halite_error *err)
+{
+    return check_name(connection, file, err) && chain_check_all_depths(connection, file->doc, err);
+}
+
+static bool check_host(virConnect *connection, const struct save_file *file,
+                       struct halite_error *err)
 {
     struct host host = { connection, qemu_user_of(connection, file->doc) };
     g_autoptr(GPtrArray) disks = xml_find_all(file->doc, DISKS_WITH_SOURCE REQUIRED);
 
-    if (!check_name(connection, file, err)) {
-        return false;
-    }
     for (guint i = 0; i < disks->len; i++) {
         g_autofree char *target = xml_text(disks->pdata[i], "target/@dev");
 
@@ -204,13 +207,14 @@ bool preflight_check_host(virConnect *connection, const struct save_file *file,
     return true;
 }
 
-bool preflight_check_machine(virDomain *running, const struct save_file *file,
-                             struct halite_error *err)
+bool preflight_check_replacement(virDomain *running, const struct save_file *file,
+                                 struct halite_error *err)
 {
     virConnect *connection = virDomainGetConnect(running);
     g_autoptr(xmlDoc) now = xml_of_domain(running, VIR_DOMAIN_XML_MIGRATABLE, err);
 
-    if (!now || !emulator_check_runs(connection, file->doc, err)) {
+    if (!now || !check_host(connection, file, err) ||
+        !emulator_check_runs(connection, file->doc, err)) {
         return false;
     }
     g_autofree char *present = emulator_command_line(connection, now, err);

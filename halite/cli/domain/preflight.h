@@ -5,12 +5,16 @@
 
 #include "halite/cli/domain/save-file.h"
 
-/* The quick checks: the domain's name, and the files, networks and secrets that its XML names. */
-bool preflight_check_host(virConnect *connection, const struct save_file *file,
+/* What is sure to fail: the domain has another name by now, or a disk's chain is too long. */
+bool preflight_check_file(virConnect *connection, const struct save_file *file,
                           struct halite_error *err);
 
-/* Asks libvirt and QEMU whether they could run it in the place of `running`. */
-bool preflight_check_machine(virDomain *running, const struct save_file *file,
-                             struct halite_error *err);
+/*
+ * Whether the host has the files, networks and secrets that the XML names, and libvirt and QEMU
+ * could run it in the place of `running`. A hook of libvirt's might yet supply what is missing, so
+ * where no guest is at stake it is better just to try.
+ */
+bool preflight_check_replacement(virDomain *running, const struct save_file *file,
+                                 struct halite_error *err);
 
 #endif

@@ -123,8 +123,8 @@ static bool prepare(struct attempt *a, struct halite_error *err)
     /* This first copy of the firmware shows that the one that counts can be taken. */
     return (a->disks = cookie_disks(file->cookie, file->doc, a->request->trusts_disks, err)) &&
            check_may_replace(a, err) && make_overlays(a, err) &&
-           preflight_check_host(a->connection, file, err) &&
-           (!a->replaces || preflight_check_machine(a->domain, file, err)) &&
+           preflight_check_file(a->connection, file, err) &&
+           (!a->replaces || preflight_check_replacement(a->domain, file, err)) &&
            (a->firmware = firmware_copy_take(a->connection, file, err)) && check_image(a, err) &&
            interrupt_check(err);
 }

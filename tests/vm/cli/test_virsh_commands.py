@@ -164,8 +164,9 @@ def test_doctor_looks_at_a_pending_managed_save(virt, save_format, new_domain):
     path = virt.inside(f"/var/lib/libvirt/qemu/save/{domain.name}.save")
     path.write_bytes(path.read_bytes()[:-100])
     assert "managedsave-remove" in examine(domain)["problems"]
-    assert virt.run("virsh", "start", domain.name, check=False).returncode
-    assert "Cannot restore" in virt.run("halite", "status", domain.name, check=False).stdout
+    assert "Cannot restore" in virt.run("virsh", "start", domain.name, check=False).stderr
+    if virt.version() < (10, 0):  # Later ones keep the message out of the log.
+        assert "Cannot restore" in virt.run("halite", "status", domain.name, check=False).stdout
 
 
 def test_status_tells_of_a_lost_block_and_of_the_crash_that_follows(virt, new_domain, best_accel):

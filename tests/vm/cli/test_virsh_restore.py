@@ -12,6 +12,7 @@ from virsh_steps import checkpoint, damage, footprint, read_disk, write_disk
 
 from workloads import debian, host
 from workloads.domains import DebianDomain, Domain, SyntheticDomain, disk_xml
+from workloads.synthetic import Workload
 
 AGENT = "<channel type='unix'><target type='virtio' name='org.qemu.guest_agent.0'/></channel>"
 
@@ -74,6 +75,7 @@ def test_running_guest_is_kept_if_the_domain_was_renamed(virt, with_disk, refuse
     refused("restore", "--force", path, says="virsh domrename")
     assert footprint(domain) == before
     domain.virsh("destroy")
+    refused("restore", path, says="virsh domrename")
     domain.virsh("domrename", old_name)
     domain.name = old_name
     virt.halite("restore", path)
@@ -261,7 +263,8 @@ def test_commands_work_in_a_session(make_libvirtd, best_accel):
         domain = SyntheticDomain(virt)
         disk, path = domain.directory / "disk.qcow2", domain.directory / "saved"
         virt.run("qemu-img", "create", "-f", "qcow2", disk, "16M")
-        domain.define(best_accel, devices=disk_xml(disk)).enable().start()
+        workload = Workload(fill_mib=32, idle=True)
+        domain.define(best_accel, workload, devices=disk_xml(disk)).enable().start()
         assert "qemu:///session" in domain.halite("doctor")
         accesses = domain.guest.touch(1000)
         domain.halite("save", path, "--trace-ms=100")
@@ -277,7 +280,10 @@ def test_commands_work_in_a_session(make_libvirtd, best_accel):
         domain.virsh("managedsave")
         assert "a Halite image" in domain.halite("doctor")
         (saved,) = virt.directory.glob("home/.config/libvirt/qemu/save/*.save")
-        saved.write_bytes(saved.read_bytes()[:-100])
-        virt.run("virsh", "start", domain.name, check=False)
-        assert "Cannot restore" in virt.run("halite", "status", check=False).stdout
+        damage(saved)
+        domain.virsh("start")
+        with pytest.raises((OSError, EOFError)):
+            domain.guest.check()
+        host.wait_for(lambda: domain.state() == "shut off", "QEMU to exit")
+        assert "checksum" in virt.run("halite", "status", check=False).stdout
         domain.halite("disable")
