@@ -3,6 +3,7 @@
 
 import hashlib
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -163,6 +164,23 @@ def test_doctor_and_enable_foretell_a_disk_that_is_refused(
     before = footprint(domain)
     refused("checkpoint", domain.name, domain.directory / "checkpoint", says=remedy)
     assert footprint(domain) == before
+
+
+def test_libvirt_labels_no_disk_in_the_pause(virt, save_format, with_disk):
+    """Under AppArmor, each change of a label compiles the domain's profile again."""
+    domain = with_disk(devices=lambda domain: disk_xml(domain.new_disk("second"), "vdb"))
+    virt.env["LIBVIRT_LOG_FILTERS"] = "1:qemu.qemu_domain 1:qemu.qemu_process"
+    virt.env["LIBVIRT_LOG_OUTPUTS"] = "1:stderr"
+    try:
+        virt.start_libvirtd({"save_image_format": save_format})
+        assert checkpoint(domain, domain.directory / "checkpoint")["pause-us"] > 0
+        log = virt.log("libvirtd")
+    finally:
+        del virt.env["LIBVIRT_LOG_FILTERS"], virt.env["LIBVIRT_LOG_OUTPUTS"]
+        virt.start_libvirtd({"save_image_format": save_format})
+    steps = re.findall(r"StorageSource(AccessModify):|Transitioned guest \S+ \w+ (\w+) state", log)
+    assert ["".join(step) for step in steps] == ["AccessModify"] * 2 + ["paused", "running"]
+    assert domain.state() == "running"
 
 
 def test_checkpoints_at_the_same_time_are_exact_or_refused(virt, with_disk):
