@@ -15,6 +15,10 @@ For each _DOMAIN_, or for all that run with Halite, shows the restore that
 started it and its latest save or trace: the state, whether it is lazy and if not
 why, the progress, the number of faults and how long they waited.
 
+While a guest waits for its memory, QEMU's monitor may be waiting too. Run as root
+on the domain's host, the command then asks the restore itself, and shows its
+progress and why it waits.
+
 It also lists the domains whose latest run ended over a damaged or unreadable
 image, with the cause. That comes from libvirt's log, so it needs to run on the
 domain's host and, for qemu:///system, as root. Where *virsh start* or *virsh
@@ -25,7 +29,7 @@ restore* itself fails, it gives the cause, and newer libvirt does not log that.
 *--json*
 	Print an object whose *domains* is a list. Each element has *name*, *uuid*, and
 	the members that the QMP command *query-halite* returns, among them *save* and
-	*restore*. If a domain has stopped over its image, there is also *stopped*, a
+	*restore*; while the guest waits, only the main ones. If a domain has stopped over its image, there is also *stopped*, a
 	list whose elements have *name* and *cause*.
 
 *-c*, *--connect* _URI_
@@ -41,4 +45,4 @@ misuse; else 0.
 
 # SEE ALSO
 
-*halite*(1), *halite-doctor*(1)
+*halite*(1), *halite-doctor*(1), *halite-recover*(1)

@@ -48,6 +48,9 @@ A _DOMAIN_ is a name, an id or a UUID.
 *halite-status*(1), *halite-doctor*(1)
 	Show saves and restores under way; check that they will be lazy.
 
+*halite-recover*(1)
+	Finish a restore from another copy of its image, when storage has failed.
+
 # ENVIRONMENT
 
 *LIBVIRT\_DEFAULT\_URI*

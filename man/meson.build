@@ -10,6 +10,7 @@ pages = [
   'halite-doctor.1',
   'halite-enable.1',
   'halite-inspect.1',
+  'halite-recover.1',
   'halite-restore.1',
   'halite-save.1',
   'halite-status.1',

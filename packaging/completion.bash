@@ -68,7 +68,7 @@ _halite() {
         enable:0 | disable:0 | doctor:0)
             _halite_offer "$word" < <(virsh "${connect[@]}" list --name --all 2>/dev/null)
             ;;
-        trace:0 | save:0 | checkpoint:0 | status:*)
+        trace:0 | save:0 | checkpoint:0 | recover:0 | status:*)
             _halite_offer "$word" < <(virsh "${connect[@]}" list --name 2>/dev/null)
             ;;
         enable:* | disable:* | doctor:* | trace:*) ;;

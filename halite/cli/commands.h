@@ -17,6 +17,7 @@ extern const struct command trace_command;
 extern const struct command save_command;
 extern const struct command checkpoint_command;
 extern const struct command restore_command;
+extern const struct command recover_command;
 extern const struct command status_command;
 extern const struct command doctor_command;
 

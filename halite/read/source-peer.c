@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* A request is an offset and a length, and its answer is exactly those bytes. */
+/* A request is an offset and a length, and its answer is exactly those bytes. An empty one is the
+ * last. */
 #include "halite/read/source-peer.h"
 
 #include <errno.h>
@@ -20,7 +21,15 @@ struct peer_source {
 
 static bool send_all(int socket, const void *bytes, size_t length)
 {
-    return send(socket, bytes, length, MSG_NOSIGNAL) == (ssize_t)length;
+    for (size_t sent = 0; sent < length;) {
+        ssize_t count = send(socket, (const uint8_t *)bytes + sent, length - sent, MSG_NOSIGNAL);
+
+        if (count < 0) {
+            return false;
+        }
+        sent += (size_t)count;
+    }
+    return true;
 }
 
 static bool receive_all(int socket, void *bytes, size_t length)
@@ -66,27 +75,32 @@ struct halite_source *halite_source_from_peer(int socket, uint64_t bytes, uint32
     return &self->source;
 }
 
+void halite_source_release_peer(struct halite_source *source)
+{
+    send_all(source->fd, &(struct request){ 0 }, sizeof(struct request));
+}
+
 bool halite_source_serve(struct halite_source *source, int socket, struct halite_error *err)
 {
     AUTO_FREE uint8_t *bytes = halite_alloc(MAX_REQUEST_BYTES, 1, err);
     struct request request;
 
-    while (bytes && receive_all(socket, &request, sizeof(request))) {
+    if (!bytes) {
+        return false;
+    }
+    while (receive_all(socket, &request, sizeof(request))) {
+        if (!request.length) {
+            return true;
+        }
         if (request.length > MAX_REQUEST_BYTES || request.offset > source->bytes) {
             return halite_fail(err, HALITE_INVALID, "a request lies outside the image");
         }
         if (!halite_source_read(source, bytes, request.length, request.offset, err)) {
             return false;
         }
-        /* A stop signal can cut one send short. */
-        for (size_t sent = 0; sent < request.length;) {
-            ssize_t count = send(socket, bytes + sent, request.length - sent, MSG_NOSIGNAL);
-
-            if (count < 0) {
-                return true;
-            }
-            sent += (size_t)count;
+        if (!send_all(socket, bytes, request.length)) {
+            break;
         }
     }
-    return bytes;
+    return halite_fail(err, HALITE_CANCELLED, "its reader has exited, or turned to another copy");
 }

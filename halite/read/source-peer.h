@@ -12,7 +12,10 @@
 struct halite_source *halite_source_from_peer(int socket, uint64_t bytes, uint32_t retry_ms,
                                               struct halite_error *err);
 
-/* The other end: answers from `source` until the reader hangs up. Fails if `source` does. */
+/* Tells the peer that nothing more is needed. */
+void halite_source_release_peer(struct halite_source *source);
+
+/* The other end: answers from `source` until it is released. Fails if it is hung up on instead. */
 bool halite_source_serve(struct halite_source *source, int socket, struct halite_error *err);
 
 #endif

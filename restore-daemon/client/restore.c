@@ -290,6 +290,9 @@ static enum state detach(struct halite_restore *restore)
     if (!halite_reader_trace(restore->reader, &restore->learning.stored, &err)) {
         warn(restore, "the image's access order is lost", err);
     }
+    if (restore->copy) {
+        halite_source_release_peer(restore->copy);
+    }
     let_go_of_image(restore);
     restore->bulletin.draft.is_done = true;
     restore->bulletin.draft.waiting.code = HALITE_OK;

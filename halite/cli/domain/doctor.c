@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* halite doctor: says whether saves and restores will be lazy and, if not, what to do. */
 #include <errno.h>
+#include <fcntl.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -14,6 +15,7 @@
 #include "halite/cli/domain/options.h"
 #include "halite/cli/domain/places.h"
 #include "halite/host/daemon.h"
+#include "halite/host/lease.h"
 
 #define START_DAEMON "run 'systemctl enable --now halited.socket'"
 #define APPARMOR "/etc/apparmor.d/"
@@ -198,14 +200,46 @@ static void check_emulator(struct doctor *d)
     }
 }
 
+/* A guest starts at once only if writers can be kept off its image for as long as it takes. */
+static void check_guard(struct doctor *d, bool daemon)
+{
+    g_autofree char *mode = d->doc ? definition_get_property(d->doc, "restore") : NULL;
+    g_autofree char *save = place_of_managed_save(d->connection, "any");
+    g_autofree char *directory = g_path_get_dirname(save);
+    AUTO_CLOSE int fd = open(directory, O_PATH | O_CLOEXEC);
+    const char *shared = halite_shared_fs_name(fd);
+
+    if (g_strcmp0(mode, "lazy") == 0 && !daemon) {
+        find(d, "writers", WARNING,
+             "with restore=lazy and no halited, a save onto the image can end the guest");
+    } else if (!daemon) {
+        find(d, "writers", RESTORES,
+             "without halited to keep writers off its image, a guest waits for all its "
+             "memory; " START_DAEMON);
+    } else if (shared) {
+        find(d, "writers", WARNING,
+             "halited keeps this host's off an image, but %s is on %s: no other host may write to "
+             "a save while it is being restored",
+             directory, shared);
+    } else if (matches("/proc/sys/fs/leases-enable", "^(0)") && g_strcmp0(mode, "lazy") != 0) {
+        find(d, "writers", RESTORES, "file leases are off; run 'sysctl fs.leases-enable=1'");
+    } else {
+        find(d, "writers", FINE,
+             "halited keeps them off an image; on NFS and the like, only this host's");
+    }
+}
+
 static void examine(struct doctor *d, const struct halite_error *libvirt_error)
 {
     check_kernel(d);
-    check_userfaultfd(d, check_daemon(d));
+    bool daemon = check_daemon(d);
+
+    check_userfaultfd(d, daemon);
     if (!d->connection) {
         find(d, "libvirt", BOTH, "%s", libvirt_error->message);
         return;
     }
+    check_guard(d, daemon);
     check_libvirt(d);
     check_emulator(d);
     if (d->doc) {

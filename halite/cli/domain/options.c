@@ -31,6 +31,7 @@ static const struct option all_options[] = {
     { "trust-disks", no_argument, NULL, LONG(OPTION_TRUST_DISKS) },
     { "no-verify", no_argument, NULL, LONG(OPTION_NO_VERIFY) },
     { "keep-clock", no_argument, NULL, LONG(OPTION_KEEP_CLOCK) },
+    { "pid", no_argument, NULL, LONG(OPTION_PID) },
 };
 
 static int take_choice(const struct command *command, const char *option, const char *choices,
@@ -85,6 +86,9 @@ static int take_option(const struct command *command, const struct option *optio
         break;
     case LONG(OPTION_KEEP_CLOCK):
         request->keep_clock = true;
+        break;
+    case LONG(OPTION_PID):
+        request->pid = true;
         break;
     case LONG(OPTION_EMULATOR):
         request->emulator = optarg;

@@ -20,11 +20,12 @@ enum domain_option {
     OPTION_TRUST_DISKS = 1 << 9,
     OPTION_NO_VERIFY = 1 << 10,
     OPTION_KEEP_CLOCK = 1 << 11,
+    OPTION_PID = 1 << 12,
 };
 
 struct domain_request {
     const char *uri, *emulator, *codec, *restore, *overlay_dir; /* NULL unless given. */
-    bool force, json, paused, running, trust_disks, no_verify, keep_clock;
+    bool force, json, paused, running, trust_disks, no_verify, keep_clock, pid;
     uint32_t trace_ms;
     char **operands; /* Ends with NULL. */
 };

@@ -14,6 +14,13 @@ char *place_of_log(virConnect *connection, const char *name)
                : g_strdup_printf("/var/log/libvirt/qemu/%s.log", name);
 }
 
+char *place_of_pid(virConnect *connection, const char *name)
+{
+    return virt_is_session(connection)
+               ? g_strdup_printf("%s/libvirt/qemu/run/%s.pid", g_get_user_runtime_dir(), name)
+               : g_strdup_printf("/run/libvirt/qemu/%s.pid", name);
+}
+
 char *place_of_managed_save(virConnect *connection, const char *name)
 {
     return g_strdup_printf("%s/libvirt/qemu/save/%s.save",

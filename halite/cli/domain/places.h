@@ -7,6 +7,7 @@
 
 char *place_of_qemu_conf(virConnect *connection);
 char *place_of_log(virConnect *connection, const char *name);
+char *place_of_pid(virConnect *connection, const char *name);
 char *place_of_managed_save(virConnect *connection, const char *name);
 /* A directory. */
 char *place_of_tpm_state(virConnect *connection, const char *uuid);

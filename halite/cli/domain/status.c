@@ -8,6 +8,7 @@
 
 #include "halite/cli/commands.h"
 #include "halite/cli/domain/definition.h"
+#include "halite/cli/domain/direct.h"
 #include "halite/cli/domain/monitor.h"
 #include "halite/cli/domain/options.h"
 #include "halite/cli/domain/postmortem.h"
@@ -26,7 +27,7 @@ static void print_details(json_object *part)
             json_count(part, "fault-max-us"));
     }
     if (json_count(part, "lost-blocks")) {
-        say("    %" PRIu64 " blocks are lost; the guest stops if it needs one",
+        say("    %" PRIu64 " blocks are lost, and are being tried again",
             json_count(part, "lost-blocks"));
     }
     if (*json_text(part, "reason")) {
@@ -34,6 +35,12 @@ static void print_details(json_object *part)
     }
     if (*json_text(part, "cause")) {
         say("    cause: %s", json_text(part, "cause"));
+    }
+    if (*json_text(part, "waiting")) {
+        say("    the guest is waiting: %s", json_text(part, "waiting"));
+    }
+    if (json_count(part, "lost-blocks")) {
+        say("    'halite recover' finishes the restore from another copy of the image");
     }
 }
 
@@ -83,10 +90,10 @@ static void print_domain(json_object *entry)
 
 static bool add_domain(json_object *list, virDomain *domain, struct halite_error *err)
 {
-    json_object *entry = monitor_call(domain, "query-halite", NULL, -1, err);
+    json_object *entry = direct_query_if_waiting(domain);
     char uuid[VIR_UUID_STRING_BUFLEN];
 
-    if (!entry) {
+    if (!entry && !(entry = monitor_call(domain, "query-halite", NULL, -1, err))) {
         return halite_fail_prefix(err, "%s", virDomainGetName(domain));
     }
     virDomainGetUUIDString(domain, uuid);

@@ -1,6 +1,10 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
 """When storage is out for long, the guest waits, says why, and goes on. It gets no wrong byte."""
 
+import contextlib
+import os
+import socket
+import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +13,8 @@ from specimen import WORKING_PAGES, assert_dies_of, assert_runs_on, restore_info
 from workloads import host
 from workloads.qmp import QmpError
 from workloads.vm import MigrationError
+
+REPORT_BYTES = 8 * 8 + 2 * 512
 
 
 @pytest.fixture
@@ -37,6 +43,14 @@ def background(make_vm):
 
 def wait_until_it_waits(vm):
     return host.wait_for(lambda: restore_info(vm).get("waiting"), "the guest to wait")
+
+
+def jam_monitor(vm, background):
+    """Has QEMU's main thread wait for guest memory too."""
+    dump = vm.directory / "dump"
+    dumping = background(vm.qmp, "pmemsave", val=0, size=32 * host.MIB, filename=str(dump))
+    host.wait_for(dump.exists, "the monitor to start on guest memory")
+    return dumping
 
 
 def test_guest_runs_on_but_is_not_saved_while_a_block_is_lost(bereave, tmp_path):
@@ -88,6 +102,75 @@ def test_guest_says_that_it_waits_for_storage_that_hangs(
     checking.result()
 
 
+@pytest.mark.parametrize("effect", ["fail", "stall"])
+def test_another_copy_ends_the_wait_though_the_monitor_is_stuck(
+    new_vm, engine, effect, halite, specimen, disk, image_on_disk, rng, background
+):
+    disk.inject("read", effect, rng.choice(specimen.cold_blocks).offsets)
+    vm = new_vm(**engine, retry_ms=50).restore(image_on_disk)
+    checking = background(vm.guest.check)
+    wait_until_it_waits(vm)
+    dumping = jam_monitor(vm, background)
+    assert "has all its memory" in halite("recover", "--pid", vm.pid, specimen.path).stdout
+    dumping.result()
+    checking.result()
+    vm.qmp.wait_event("HALITE_RESTORE", status="completed")
+    assert_runs_on(vm)
+    assert (
+        "no lazy restore" in halite("recover", "--pid", vm.pid, specimen.path, check=False).stderr
+    )
+
+
+def test_only_a_whole_copy_of_the_same_image_is_taken(
+    bereave, halite, specimen, image, disk, tmp_path
+):
+    vm, block = bereave()
+    halite("convert", specimen.path, tmp_path / "converted")
+    with open(image, "r+b") as file:
+        file.seek(block.offsets[100])
+        file.write(b"damage")
+    for copy, complaint in [("converted", "not a copy"), ("image", "checksum"), ("no", "open")]:
+        done = halite("recover", "--pid", vm.pid, tmp_path / copy, check=False)
+        assert (done.returncode, done.stdout) == (1, "") and complaint in done.stderr
+    assert restore_info(vm)["lost-blocks"] == 1
+    disk.heal()
+    assert_runs_on(vm)
+
+
+def offer_a_copy(vm):
+    connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(host.TIMEOUT_S)
+    connection.connect(f"\0halite/restore/{vm.pid}")
+    connection.send(b"o")
+    return connection
+
+
+def test_copy_that_is_wrong_or_goes_away_does_no_harm(bereave, disk, background):
+    vm, _ = bereave()
+    checking = background(vm.guest.check)
+    wait_until_it_waits(vm)
+    with offer_a_copy(vm) as connection, connection.makefile("rb") as stream:
+        stream.read(REPORT_BYTES)
+        for _ in range(5):
+            _, length = struct.unpack("=QQ", stream.read(16))
+            connection.sendall(bytes(length))
+    disk.heal()
+    checking.result()
+    vm.qmp.wait_event("HALITE_RESTORE", status="completed")
+
+
+def test_other_users_cannot_reach_a_restore(root, bereave):
+    vm, _ = bereave()
+    os.seteuid(54321)
+    try:
+        with contextlib.suppress(ConnectionError), offer_a_copy(vm) as connection:
+            assert connection.recv(1) == b""
+    finally:
+        os.seteuid(0)
+    with offer_a_copy(vm) as connection:
+        assert connection.recv(1)
+
+
 def test_error_policy_exit_ends_a_guest_that_needs_a_lost_block(bereave, accel):
     vm, block = bereave(error_policy="exit")
     vm.guest.touch(WORKING_PAGES)
@@ -122,8 +205,6 @@ def test_waiting_guest_can_be_ended(bereave, accel, how, background, target):
         assert vm.quit() == 0
         return
     if how.endswith("waiting"):
-        dump = vm.directory / "dump"
-        background(vm.qmp, "pmemsave", val=0, size=32 * host.MIB, filename=str(dump))
-        host.wait_for(dump.exists, "the monitor to start on guest memory")
+        jam_monitor(vm, background)
     target(vm.pid).terminate()
     assert vm.wait_exit() == 0

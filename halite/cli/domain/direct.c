@@ -1,0 +1,109 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/cli/domain/direct.h"
+
+#include <errno.h>
+
+#include "halite/cli/domain/places.h"
+#include "halite/cli/image/image-file.h"
+#include "halite/host/control.h"
+#include "halite/read/source-peer.h"
+#include "halite/read/verify.h"
+
+DEFINE_AUTO(halite_source)
+
+pid_t direct_pid(virDomain *domain, struct halite_error *err)
+{
+    virConnect *connection = virDomainGetConnect(domain);
+    g_autofree char *path = place_of_pid(connection, virDomainGetName(domain));
+    g_autoptr(GError) error = NULL;
+    g_autofree char *text = NULL;
+    guint64 pid = 0;
+
+    if (virDomainIsActive(domain) != 1) {
+        halite_error_set(err, HALITE_INVALID, "'%s' is not running; restore it from the copy",
+                         virDomainGetName(domain));
+    } else if (virt_require_local(connection, err) &&
+               (!g_file_get_contents(path, &text, NULL, &error) ||
+                !g_ascii_string_to_unsigned(g_strstrip(text), 10, 1, INT_MAX, &pid, &error))) {
+        halite_error_set(err, HALITE_IO, "cannot find the domain's QEMU: %s; use sudo",
+                         error->message);
+    }
+    return (pid_t)pid;
+}
+
+static bool ask(pid_t pid, struct halite_control_report *report, struct halite_error *err)
+{
+    AUTO_CLOSE int socket = halite_control_call(pid, HALITE_CONTROL_ASK, report, err);
+
+    return socket >= 0;
+}
+
+json_object *direct_query_if_waiting(virDomain *domain)
+{
+    struct halite_control_report report;
+    struct halite_error ignored; /* Then the monitor is all there is. */
+    pid_t pid = direct_pid(domain, &ignored);
+
+    if (!pid || !ask(pid, &report, &ignored) || !*report.waiting) {
+        return NULL;
+    }
+    json_object *result = json_object_new_object();
+    json_object *restore = json_add_object(result, "restore");
+
+    json_add_text(json_add_object(result, "save"), "status", "none");
+    json_add_text(restore, "status", *report.cause ? "failed" : "active");
+    if (*report.cause) {
+        json_add_text(restore, "cause", report.cause);
+    }
+    json_add_text(restore, "mode", "lazy");
+    json_add_text(restore, "waiting", report.waiting);
+    json_add_text(restore, "engine", report.in_daemon ? "daemon" : "qemu");
+    json_add_number(restore, "elapsed-ms", report.elapsed_ms);
+    json_add_number(restore, "read-bytes", report.read_bytes);
+    json_add_number(restore, "blocks", report.blocks);
+    json_add_number(restore, "installed-blocks", report.installed_blocks);
+    json_add_number(restore, "lost-blocks", report.lost_blocks);
+    return result;
+}
+
+static bool check_copy(const struct image_file *copy, const char *path,
+                       const struct halite_control_report *report, struct halite_error *err)
+{
+    const struct halite_image_info *info = halite_reader_info(copy->reader);
+
+    if (memcmp(info->id, report->image_id, sizeof(report->image_id)) != 0 ||
+        info->image_bytes != report->image_bytes) {
+        return halite_fail(
+            err, HALITE_INVALID,
+            "%s is not a copy of the image that the guest was restored from; another "
+            "save, or a converted one, will not do",
+            input_name(path));
+    }
+    /* The restore would otherwise ask for a damaged block for ever. */
+    return halite_verify(copy->reader, NULL, err) ||
+           halite_fail_prefix(err, "%s", input_name(path));
+}
+
+bool direct_recover(pid_t pid, const char *path, struct halite_error *err)
+{
+    struct halite_control_report report;
+
+    if (!ask(pid, &report, err)) {
+        return err->os_errno == ECONNREFUSED &&
+               halite_fail(err, HALITE_INVALID,
+                           "no lazy restore is under way there; see 'halite status'");
+    }
+    AUTO(image_file) *copy = image_file_open(path, err);
+
+    if (!copy || !check_copy(copy, path, &report, err)) {
+        return false;
+    }
+    AUTO(halite_source) *source = halite_source_from_file(copy->file->fd, copy->file->base, 0, err);
+    AUTO_CLOSE int socket =
+        source ? halite_control_call(pid, HALITE_CONTROL_OFFER, &report, err) : -1;
+
+    if (socket >= 0 && !halite_source_serve(source, socket, err)) {
+        return halite_fail_prefix(err, "%s", input_name(path));
+    }
+    return socket >= 0;
+}

@@ -1,0 +1,17 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* Reaches a domain's lazy restore without QEMU's monitor, which may be waiting with the guest. */
+#ifndef HALITE_DOMAIN_DIRECT_H
+#define HALITE_DOMAIN_DIRECT_H
+
+#include "halite/cli/domain/virt.h"
+
+/* The domain's QEMU, or 0. It takes the domain's host and, for qemu:///system, root. */
+pid_t direct_pid(virDomain *domain, struct halite_error *err);
+
+/* If the guest waits for its memory: as much of query-halite as can be had. Else NULL. */
+json_object *direct_query_if_waiting(virDomain *domain);
+
+/* Serves the rest of the restore from another copy of its image. Returns once all is in. */
+bool direct_recover(pid_t pid, const char *path, struct halite_error *err);
+
+#endif

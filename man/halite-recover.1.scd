@@ -1,0 +1,40 @@
+halite-recover(1)
+; SPDX-License-Identifier: LGPL-2.1-or-later
+
+# NAME
+
+halite-recover - finish a restore from another copy of its image
+
+# SYNOPSIS
+
+*halite recover* [_OPTIONS_] _DOMAIN_ _FILE_
+
+# DESCRIPTION
+
+A guest whose image cannot be read in mid-restore waits for the memory that it
+lacks, and goes on by itself once storage is back. If storage will not be back,
+this command gives the guest the rest of its memory from _FILE_, and returns when
+the guest has it all.
+
+_FILE_ must be a copy of the very image that the guest was restored from. It may
+be compressed, or *-* for standard input. It is checked in full first. QEMU needs
+no access to it. If the command is interrupted, the restore goes back to the first
+image.
+
+The command does not use QEMU's monitor, which may be waiting for memory too. Run
+it on the domain's host, as root or as QEMU's user.
+
+# OPTIONS
+
+*--pid*
+	_DOMAIN_ is the process id of a QEMU, and libvirt is not used.
+
+*-c*, *--connect* _URI_
+	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.
+
+*-h*, *--help*
+	Show a summary of the options.
+
+# SEE ALSO
+
+*halite*(1), *halite-status*(1)
