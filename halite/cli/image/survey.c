@@ -4,6 +4,9 @@
 #include <inttypes.h>
 
 #include "halite/base/util.h"
+#include "halite/guest/page-set.h"
+
+DEFINE_AUTO(halite_page_set)
 
 DEFINE_AUTO(survey)
 
@@ -152,7 +155,7 @@ static bool price_trace(const struct survey *survey, const struct halite_trace *
 {
     const struct halite_image_info *info = survey->info;
     AUTO_FREE uint64_t *needed = halite_bitmap_new(info->block_count, err);
-    AUTO_FREE uint64_t *touched = halite_bitmap_new(survey->machine->page_count, err);
+    AUTO(halite_page_set) *touched = halite_page_set_new(survey->machine->page_count, err);
 
     if (!needed || !touched) {
         return false;
@@ -160,10 +163,11 @@ static bool price_trace(const struct survey *survey, const struct halite_trace *
     for (size_t i = 0; i < trace->count; i++) {
         uint32_t page = trace->touches[i].page, memory_block = page / info->memory_block_pages;
 
-        if (!bit_test(touched, memory_block) && !charge_touch(survey, page, needed, cost, err)) {
+        if (!halite_page_set_has(touched, memory_block) &&
+            (!charge_touch(survey, page, needed, cost, err) ||
+             !halite_page_set_add(touched, memory_block, err))) {
             return false;
         }
-        bit_set(touched, memory_block);
     }
     for (uint32_t i = 0; i < info->block_count; i++) {
         if (bit_test(needed, i)) {

@@ -69,6 +69,12 @@ def test_the_most_ram_opens_cheaply(run_capped, command):
     assert done.returncode == 0, done.stderr
 
 
+def test_a_trace_of_the_most_ram_is_priced_cheaply(run_capped, tmp_path):
+    (tmp_path / "trace").write_text("halite-trace 1\n")
+    done = run_capped(forge(head([MAX_PAGES])), "inspect", "--trace", tmp_path / "trace", "image")
+    assert done.returncode == 0, done.stderr
+
+
 def test_the_longest_tables_are_accepted(run_capped):
     done = run_capped(
         forge(head([1] * 4096, ranges=16384, cpus=4096)), "inspect", "--json", "image"
