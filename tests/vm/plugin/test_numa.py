@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from steps import SMALL, runs_on
+from steps import HELD_RESTORE, SMALL, runs_on
 
 from workloads import host, usage
 from workloads.halited import Halited
@@ -34,6 +34,10 @@ def placement(vm):
     start = usage.ram_address(vm)
     lines = [line.split() for line in Path(f"/proc/{vm.pid}/numa_maps").read_text().splitlines()]
     return [rest for at, *rest in lines if 0 <= int(at, 16) - start < 32 * host.MIB]
+
+
+def nodes_used(vm):
+    return {int(node) for node in re.findall(r"\bN(\d+)=", str(placement(vm)))}
 
 
 def settings(vm):
@@ -109,4 +113,11 @@ def test_ram_stays_on_its_node(make_vm, by, tmp_path):
         else:
             machine = {"prefix": stack.enter_context(cpuset(node))}
         for vm in lives(make_vm, daemon, tmp_path / "image", **machine):
-            assert set(re.findall(r"\bN(\d+)=", str(placement(vm)))) == {str(node)}
+            assert nodes_used(vm) == {node}
+
+        # In mid-restore too: regaining huge pages can move stray pages back, and so hide them.
+        options = {"daemon": daemon.socket, **HELD_RESTORE}
+        vm = make_vm(halite=options, idle=True, **SMALL, **machine).restore(tmp_path / "image")
+        vm.guest.touch(64)
+        assert vm.query()["restore"]["engine"] == "daemon"
+        assert nodes_used(vm) == {node}
