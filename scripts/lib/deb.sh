@@ -11,6 +11,15 @@ declare -A optional_modules=(
     [halite-gui]='ui-(gtk|sdl)|audio-(jack|pa|pipewire|sdl)'
 )
 
+# stage_scripts PACKAGE KIND: gives a package the maintainer scripts of its kind.
+stage_scripts() {
+    local script
+    for script in postinst prerm; do
+        sed "s/@build_id@/$(<"$build/qemu.stamp")/" "$deb_files/$2.$script" |
+            install -D -m 755 /dev/stdin "$deb_work/debian/$1/DEBIAN/$script"
+    done
+}
+
 # Fills a tree for each package, in $deb_work/debian/.
 stage_packages() {
     local tree=$deb_work/debian/halite package
@@ -27,11 +36,10 @@ stage_packages() {
     strip --strip-unneeded "$tree"/usr/bin/* "$tree"/usr/lib/halite/qemu/*/*.so
     gzip -9n "$tree"/usr/share/man/man*/*
     install -D -m 644 -t "$tree/usr/share/doc/halite" "$root"/docs/*.md
-    install -D -m 755 "$deb_files/halite.postinst" "$tree/DEBIAN/postinst"
-    install -D -m 755 "$deb_files/halite.prerm" "$tree/DEBIAN/prerm"
+    stage_scripts halite halite
 
     for package in "${!optional_modules[@]}"; do
-        install -D -m 755 "$deb_files/optional.prerm" "$tree/../$package/DEBIAN/prerm"
+        stage_scripts "$package" optional
         (cd "$tree" && find usr/lib/halite/qemu -regextype egrep \
             -regex ".*/(${optional_modules[$package]})\.so" \
             -exec install -D -m 644 {} "../$package/{}" \; -delete)
