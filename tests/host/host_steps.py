@@ -6,7 +6,7 @@ import json
 from workloads.realhost.machine import SLOW_DIRECTORY
 
 # The guest's image takes minutes at this rate, and what a restore reads first takes seconds.
-CRAWL_BYTES_PER_S = 64 << 10
+CRAWL_BYTES_PER_S = 128 << 10
 
 
 def assert_restored_lazily(guest, digest, engine="daemon"):
@@ -47,10 +47,6 @@ def begin_slow_restore(guest):
     guest.run(f"sync {path}; dd if={path} iflag=nocache count=0 status=none")
     guest.machine.limit_reads(CRAWL_BYTES_PER_S)
     guest.run(f"virsh restore {path}")
-    assert_halited_is_restoring(guest)
-    return digest
-
-
-def assert_halited_is_restoring(guest):
     restore = guest.status()["restore"]
     assert (restore["status"], restore["engine"]) == ("active", "daemon"), restore
+    return digest

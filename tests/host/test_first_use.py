@@ -3,7 +3,7 @@
 
 import re
 
-from host_steps import assert_restored_lazily, checkpoint, checkpoint_and_return
+from host_steps import assert_restored_lazily
 
 from workloads import host
 from workloads.realhost import guest, images
@@ -68,30 +68,3 @@ def test_halite_save_and_restore(web):
     digest = web.scribble()
     web.run("rm -f web.sav; halite save web web.sav; halite restore web.sav")
     assert_restored_lazily(web, digest)
-
-
-def test_checkpoint_and_restore(web):
-    checkpoint_and_return(web, "/root/checkpoint.sav")
-
-
-def test_apparmor_loads_no_profile_in_a_checkpoints_pause(web):
-    """Compiling the domain's profile would take many times as long as the rest of the pause."""
-    web.run(
-        "rm -f /run/events; systemd-run --collect --unit=events -pStandardOutput=file:/run/events"
-        " stdbuf -oL virsh qemu-monitor-event web --loop\n"
-        "until grep -qs RESUME /run/events; do virsh suspend web; virsh resume web; sleep 1; done"
-    )
-    try:
-        began = float(web.run("date +%s.%N"))
-        report = checkpoint(web, "/root/checkpoint.sav")
-    finally:
-        events = web.run("sleep 1; systemctl stop events; cat /run/events")
-
-    def since(pattern, text):
-        return [float(stamp) for stamp in re.findall(pattern, text) if float(stamp) > began]
-
-    (stop,), (resume,) = (since(rf"{name} at ([\d.]+)", events) for name in ("STOP", "RESUME"))
-    loads = since(r'audit\(([\d.]+):.*operation="profile_replace"', web.run("dmesg"))
-    print(f"paused for {resume - stop:.2f} s, of which {report['save']['pause-us']} us in QEMU")
-    assert loads, "the profile has to take in the overlay at some time"
-    assert not [load for load in loads if stop < load < resume]

@@ -5,7 +5,6 @@ import json
 import re
 
 from host_steps import (
-    assert_halited_is_restoring,
     assert_restored_lazily,
     begin_slow_restore,
     checkpoint_and_return,
@@ -26,7 +25,7 @@ def kill_halited(guest):
 
     def taken_over():
         restore = guest.status()["restore"]
-        return restore if restore["engine"] != "daemon" else None
+        return restore if restore["engine"] != "daemon" or restore["status"] != "active" else None
 
     guest.run("systemctl kill --signal=KILL halited")
     return host.wait_for(taken_over, "QEMU to take over", TIMEOUT_S, interval=1)
@@ -82,15 +81,15 @@ def test_upgrade_with_guests_running(web, machine, new_guest, packages, old_pack
         machine.run("sysctl fs.lease-break-time=100000")
     db = new_guest("db").define()
     db.halite("enable")
-    db_digest, web_digest = db.start().digest(), begin_slow_restore(web)
+    db_digest = db.start().digest()
+    package.offer(machine, packages)
+    web_digest = begin_slow_restore(web)
     # Only the new package answers for its AppArmor rules.
     complaints = kernel_log.complaints()
     assert not [line for line in complaints if old_packages == packages or "DENIED" not in line]
     pids, daemon = (web.pid(), db.pid()), main_pid(machine)
 
-    machine.limit_reads(4096)  # so that the restore outlasts apt
-    assert_halited_is_restoring(web)
-    package.install(machine, packages)
+    package.install_offered(machine)
     assert web.status()["restore"]["status"] == "active"
     machine.limit_reads(0)
 

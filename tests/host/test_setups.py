@@ -22,7 +22,7 @@ def test_the_devices_of_a_desktop(new_guest):
     desktop.halite("enable")
     xml = desktop.virsh("dumpxml").replace("</devices>", f"{DESKTOP}</devices>")
     xml = re.sub("(<controller type='usb'.*)model='none'", r"\1model='qemu-xhci'", xml)
-    desktop.machine.run("cat >desktop.xml; virsh define desktop.xml", stdin=xml.encode())
+    desktop.redefine(xml)
     desktop.start()
     assert "/usr/lib/halite/" in desktop.run(f"grep hw-display-qxl /proc/{desktop.pid()}/maps")
     save_and_restore(desktop, f"{desktop.directory}/desktop.sav")

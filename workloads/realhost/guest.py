@@ -88,8 +88,12 @@ class Guest:
                 <memballoon model='none'/>
               </devices>
             </domain>"""
-        self.machine.run(f"cat >{boot}.xml; virsh define {boot}.xml", self.user, xml.encode())
+        self.redefine(xml)
         return self
+
+    def redefine(self, xml: str) -> None:
+        path = f"{self.directory}/{self.name}.xml"
+        self.machine.run(f"cat >{path}; virsh define {path}", self.user, xml.encode())
 
     def start(self) -> Self:
         self.virsh("start")
@@ -141,6 +145,6 @@ class Guest:
     def remove(self) -> None:
         self.run(
             f"virsh destroy {self.name} || true\n"
-            f"virsh undefine --managed-save {self.name} || true\n"
-            f"rm -f {self.directory}/{self.name}.*"
+            f"virsh undefine --managed-save --nvram {self.name} || true\n"
+            f"rm -f {self.directory}/{self.name}[.-]*"
         )

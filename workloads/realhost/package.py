@@ -26,17 +26,25 @@ def _offer_dependencies(machine: Machine, packages: Sequence[Path]) -> None:
     )
 
 
-def install(machine: Machine, packages: Sequence[Path]) -> str:
-    """Install, or upgrade to, these files as the README says. Returns what apt said."""
+def offer(machine: Machine, packages: Sequence[Path]) -> None:
     _offer_dependencies(machine, packages)
-    machine.run(f"rm -rf /srv/packages {_STAMP}")
+    machine.run("rm -rf /srv/packages")
     for package in packages:
         machine.upload(package.parent, "/srv/packages", package.name)
-    output = machine.run(
-        f"cd /srv/packages; {_APT} install --reinstall --allow-downgrades ./*.deb 2>&1"
+    machine.run(f"echo {host.fingerprint(packages)} >/srv/packages/stamp")
+
+
+def install_offered(machine: Machine) -> None:
+    """As the README says. It may be an upgrade, a downgrade or a reinstallation."""
+    machine.run(
+        f"cd /srv/packages; rm -f {_STAMP}\n"
+        f"{_APT} install --reinstall --allow-downgrades ./*.deb; cp stamp {_STAMP}"
     )
-    machine.run(f"echo {host.fingerprint(packages)} >{_STAMP}")
-    return output
+
+
+def install(machine: Machine, packages: Sequence[Path]) -> None:
+    offer(machine, packages)
+    install_offered(machine)
 
 
 def is_installed(machine: Machine, packages: Sequence[Path]) -> bool:
