@@ -39,14 +39,22 @@ def checkpoint_and_return(guest, path, *options):
     assert_restored_lazily(guest, digest)
 
 
-def begin_slow_restore(guest):
-    """Leaves halited with minutes of reading to do, until limit_reads(0). Returns the digest."""
-    path = f"{SLOW_DIRECTORY}/{guest.name}.sav"
-    digest = guest.scribble()
-    guest.virsh("save", path)
+def evict(guest, path):
     guest.run(f"sync {path}; dd if={path} iflag=nocache count=0 status=none")
+
+
+def begin_slow_restore(guest, mount=SLOW_DIRECTORY):
+    """Leaves halited with minutes of reading to do, until limit_reads(0). Returns the digest.
+
+    `mount` is a way to SLOW_DIRECTORY.
+    """
+    name = f"{guest.name}.sav"
+    digest = guest.scribble()
+    guest.run(f"rm -f {mount}/{name}; virsh save {guest.name} {mount}/{name}")
+    for directory in (mount, SLOW_DIRECTORY):
+        evict(guest, f"{directory}/{name}")
     guest.machine.limit_reads(CRAWL_BYTES_PER_S)
-    guest.run(f"virsh restore {path}")
+    guest.run(f"virsh restore {mount}/{name}")
     restore = guest.status()["restore"]
     assert (restore["status"], restore["engine"]) == ("active", "daemon"), restore
     return digest

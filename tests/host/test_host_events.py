@@ -8,61 +8,52 @@ from host_steps import (
     assert_restored_lazily,
     begin_slow_restore,
     checkpoint_and_return,
-    save_and_restore,
+    evict,
 )
 
 from workloads import host
 from workloads.realhost import package
-from workloads.realhost.machine import TIMEOUT_S
+from workloads.realhost.machine import SLOW_DIRECTORY, TIMEOUT_S
 
 
 def main_pid(machine):
     return int(machine.run("systemctl show --value -p MainPID halited"))
 
 
-def kill_halited(guest):
-    """Returns the first status of the restore after QEMU has taken it over."""
+def test_halited_killed_in_mid_restore(web, machine):
+    """QEMU takes over, its progress does not fall back, and systemd starts a new halited."""
 
-    def taken_over():
-        restore = guest.status()["restore"]
-        return restore if restore["engine"] != "daemon" or restore["status"] != "active" else None
-
-    guest.run("systemctl kill --signal=KILL halited")
-    return host.wait_for(taken_over, "QEMU to take over", TIMEOUT_S, interval=1)
-
-
-def test_halited_killed_in_mid_restore_is_restarted_and_the_guest_lives(web, machine):
-    digest = begin_slow_restore(web)
-    killed = main_pid(machine)
-    assert kill_halited(web)["status"] == "active"
-    host.wait_for(lambda: main_pid(machine) not in (0, killed), "a new halited", interval=1)
-    machine.limit_reads(0)
-    assert_restored_lazily(web, digest, engine="qemu")
-    save_and_restore(web, "/root/web.sav")
-
-
-def test_halited_restarted_in_mid_restore(web, machine):
-    digest = begin_slow_restore(web)
-    machine.run("systemctl restart halited")
-    assert web.status()["restore"]["status"] == "active"
-    machine.limit_reads(0)
-    assert_restored_lazily(web, digest, engine="qemu")
-
-
-def test_progress_does_not_fall_back_at_a_takeover(web, machine):
     def percent():
         return int(re.findall(r"restore: active, lazy, (\d+)%", web.halite("status"))[0])
 
+    def no_longer_halited():
+        restore = web.status()["restore"]
+        return (restore["status"], restore["engine"]) != ("active", "daemon")
+
     digest = begin_slow_restore(web)
-    host.wait_for(lambda: percent() >= 5, "halited to get somewhere", TIMEOUT_S, interval=2)
+    host.wait_for(lambda: percent() >= 5, "halited to get somewhere", TIMEOUT_S, interval=5)
     # With a cold cache, QEMU cannot catch up by reading again what halited has read.
-    machine.run("echo 1 >/proc/sys/vm/drop_caches")
-    before = percent()
-    kill_halited(web)
+    evict(web, f"{SLOW_DIRECTORY}/web.sav")
+    killed, before = main_pid(machine), percent()
+    machine.run("systemctl kill --signal=KILL halited")
+    host.wait_for(no_longer_halited, "QEMU to take over", TIMEOUT_S, interval=1)
     after = percent()
     machine.limit_reads(0)
     assert_restored_lazily(web, digest, engine="qemu")
     assert after >= before
+    host.wait_for(lambda: main_pid(machine) not in (0, killed), "a new halited", interval=1)
+    web.halite("doctor")
+
+
+def test_halited_restarted_in_mid_restore(web, machine):
+    """The restore's worker carries on."""
+    digest = begin_slow_restore(web)
+    stopped = main_pid(machine)
+    machine.run("systemctl restart halited")
+    assert main_pid(machine) not in (0, stopped)
+    assert web.status()["restore"]["status"] == "active"
+    machine.limit_reads(0)
+    assert_restored_lazily(web, digest)
 
 
 def test_journal_lines_have_their_prefix_once(web, machine):
@@ -96,13 +87,12 @@ def test_upgrade_with_guests_running(web, machine, new_guest, packages, old_pack
     assert main_pid(machine) not in (0, daemon)
     assert (web.pid(), db.pid()) == pids
     assert db.run(f"readlink /proc/{db.pid()}/exe").endswith("(deleted)")
-    assert_restored_lazily(web, web_digest, engine="qemu")
+    assert_restored_lazily(web, web_digest)
     machine.run("sysctl fs.lease-break-time=45")
     assert db.digest() == db_digest
     load_module = {"execute": "device-list-properties", "arguments": {"typename": "usb-redir"}}
     assert "chardev" in web.virsh("qemu-monitor-command", json.dumps(load_module))
     checkpoint_and_return(db, "/root/db.sav")
-    save_and_restore(web, "/root/web.sav")
 
 
 def test_reboot_with_libvirt_guests(web, machine):

@@ -4,7 +4,15 @@
 import re
 
 import pytest
-from host_steps import checkpoint_and_return, save_and_restore
+from host_steps import (
+    assert_restored_lazily,
+    begin_slow_restore,
+    checkpoint_and_return,
+    save_and_restore,
+)
+
+from workloads import host
+from workloads.realhost.machine import SLOW_DIRECTORY
 
 DESKTOP = (
     "<graphics type='spice'><listen type='none'/></graphics><video><model type='qxl'/></video>"
@@ -56,20 +64,39 @@ def test_disk_on_lvm(volume, new_guest):
     checkpoint_and_return(lvm, f"{lvm.directory}/lvm.checkpoint", "--overlay-dir", lvm.directory)
 
 
-@pytest.fixture(params=["no_root_squash", "root_squash"])
-def nfs(request, machine):
-    """The host mounts its own export. Where root is squashed, libvirt acts as QEMU's user."""
-    export, mount = f"/srv/export-{request.param}", f"/mnt/{request.param}"
-    machine.run(
-        f"install -d -o libvirt-qemu -g libvirt-qemu {export} {mount}; systemctl start nfs-server\n"
-        # There are no clients of an earlier server to wait for.
-        "echo Y >/proc/fs/nfsd/v4_end_grace || true\n"
-        f"exportfs -o rw,async,{request.param} 127.0.0.1:{export}\n"
-        f"mount -t nfs4 127.0.0.1:{export} {mount}"
-    )
-    yield mount
-    machine.run(f"umount --lazy {mount}; exportfs -u 127.0.0.1:{export}; rm -r {export}")
+@pytest.fixture
+def mount_nfs(machine):
+    """Has the host export its slow disk to itself, with an option. Returns the mount point."""
+    export, mount = f"127.0.0.1:{SLOW_DIRECTORY}", "/mnt/nfs"
+
+    def make(option):
+        machine.run(
+            f"chown libvirt-qemu: {SLOW_DIRECTORY}; systemctl start nfs-server\n"
+            # There are no clients of an earlier server to wait for.
+            "echo Y >/proc/fs/nfsd/v4_end_grace || true\n"
+            f"exportfs -o rw,async,{option} {export}; mount --mkdir -t nfs4 {export} {mount}"
+        )
+        return mount
+
+    yield make
+    machine.limit_reads(0)
+    machine.run(f"umount --lazy {mount}; exportfs -u {export}; rm -f {SLOW_DIRECTORY}/*.sav")
 
 
-def test_save_on_nfs(web, nfs):
-    save_and_restore(web, f"{nfs}/web.sav")
+def test_save_on_nfs_and_a_writer_waits_for_its_restore(web, machine, mount_nfs):
+    mount = mount_nfs("no_root_squash")
+    digest = begin_slow_restore(web, mount)
+    assert web.status()["restore"]["guarded"]
+    machine.run(f"systemd-run --collect --unit=writer -pType=exec sh -c ': >{mount}/web.sav'")
+    waits = "cat /proc/$(systemctl show --value -p MainPID writer)/stack"
+    host.wait_for(lambda: "fanotify" in machine.run(waits), "the writer to be held", interval=1)
+    assert machine.succeeds(f"test -s {SLOW_DIRECTORY}/web.sav")
+    machine.limit_reads(0)
+    assert_restored_lazily(web, digest)
+    written = f"test ! -s {SLOW_DIRECTORY}/web.sav"
+    host.wait_for(lambda: machine.succeeds(written), "the writer to go on", interval=1)
+
+
+def test_save_on_nfs_that_squashes_root(web, mount_nfs):
+    """libvirt then opens the file as QEMU's user, and halited is nobody to the server."""
+    save_and_restore(web, f"{mount_nfs('root_squash')}/web.sav")
