@@ -13,7 +13,7 @@ def assert_restored_lazily(guest, digest, engine="daemon"):
     assert guest.digest() == digest
     restore = guest.wait_restored()
     outcome = (restore["status"], restore["mode"], restore["engine"])
-    assert outcome == ("completed", "lazy", engine), restore
+    assert outcome == ("completed", "lazy", engine), json.dumps(restore)
 
 
 def save_and_restore(guest, path):
@@ -56,5 +56,5 @@ def begin_slow_restore(guest, mount=SLOW_DIRECTORY):
     guest.machine.limit_reads(CRAWL_BYTES_PER_S)
     guest.run(f"virsh restore {mount}/{name}")
     restore = guest.status()["restore"]
-    assert (restore["status"], restore["engine"]) == ("active", "daemon"), restore
+    assert (restore["status"], restore["engine"]) == ("active", "daemon"), json.dumps(restore)
     return digest

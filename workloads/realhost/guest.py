@@ -32,8 +32,9 @@ _DIGEST = (
 
 
 def upload(machine: Machine) -> None:
-    if not machine.succeeds(f"test -d {FILES}"):
-        machine.upload(images.guest_files(), FILES, "kernel", "initrd", "root.img")
+    if not machine.succeeds(f"test -f {FILES}/root.img"):
+        machine.upload(images.guest_files(), FILES, "kernel", "initrd")
+        machine.run(f"dd if=/dev/disk/by-id/virtio-guest of={FILES}/root.img bs=4M iflag=direct")
 
 
 class Guest:
@@ -59,11 +60,11 @@ class Guest:
     def define(self, block_device: str | None = None) -> Self:
         """For the distribution's QEMU, with a new root disk: a qcow2 file, or this device."""
         if block_device:
-            self.run(f"qemu-img convert -n -O raw {FILES}/root.img {block_device}")
+            self.run(f"dd if={FILES}/root.img of={block_device} bs=4M oflag=direct")
             disk = f"<disk type='block'><driver type='raw'/><source dev='{block_device}'/>"
         else:
             path = f"{self.directory}/{self.name}.qcow2"
-            self.run(f"qemu-img convert -O qcow2 {FILES}/root.img {path}")
+            self.run(f"qemu-img create -f qcow2 -F raw -b {FILES}/root.img {path}")
             disk = f"<disk type='file'><driver type='qcow2'/><source file='{path}'/>"
         boot = f"{self.directory}/{self.name}"
         self.run(f"cp {FILES}/kernel {boot}.kernel; cp {FILES}/initrd {boot}.initrd")

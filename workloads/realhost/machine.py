@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from workloads import host
+from workloads import debian, host
 from workloads.channel import Channel
 from workloads.qmp import Qmp
 from workloads.realhost import images, kernel_log
@@ -29,8 +29,8 @@ GUEST_CPUS = "1,2"
 SLOW_DIRECTORY = "/srv/slow"
 # What Debian's kernels have: no debug_pagealloc, and KFENCE only from Debian 13 on.
 MEMORY_DEBUGGING = "slub_debug=FZP page_poison=1 kfence.sample_interval=10"
-# Each is /dev/disk/by-id/virtio-NAME in the host.
-_DISKS = {"root": "qcow2", "slow": "raw", "spare": "raw"}
+# Each is /dev/disk/by-id/virtio-NAME in the host. The last holds the guest's root.
+_DISKS = {"root": "qcow2", "slow": "raw", "spare": "raw", "guest": "qcow2"}
 # The watchdogs stay on, with the patience that emulation on a busy machine needs.
 _COMMAND_LINE = (
     "root=/dev/vda rw mitigations=off no_timer_check tsc=reliable cryptomgr.notests"
@@ -79,9 +79,9 @@ class Machine:
         return arguments
 
     def _make_disks(self) -> None:
-        root, slow, spare = (self.directory / f"{name}.disk" for name in _DISKS)
-        base = self.files / "root.img"
-        host.run("qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", base, root)
+        root, slow, spare, guest = (self.directory / f"{name}.disk" for name in _DISKS)
+        for disk, files in ((root, self.files), (guest, images.guest_files())):
+            debian.overlay(disk, files / "root.img")
         host.run("/sbin/mke2fs", "-t", "ext4", "-E", "lazy_itable_init=0", slow, "2G")
         host.run("qemu-img", "create", "-f", "raw", spare, "2G")
 
@@ -109,6 +109,7 @@ class Machine:
             f'UserKnownHostsFile "{self.directory}/known_hosts"\nStrictHostKeyChecking accept-new\n'
             f'ControlMaster auto\nControlPath "{self.directory}/ssh-%r"\nControlPersist yes\n'
             "StreamLocalBindUnlink yes\nKexAlgorithms curve25519-sha256\n"
+            "Ciphers aes128-gcm@openssh.com\n"
         )
 
     def _ssh(self, user: str, *options: str) -> list[str]:
