@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
  * The walk goes through the address spaces that vCPUs are in, then those found by scanning memory
- * for tables that map the same kernel, then the kernel's own mappings.
+ * for tables that map the same kernel, then the kernel's own mappings, then its heap.
  *
  * Two things bound it. A pass enters each table once, which breaks cycles. And a pass stops when
  * it has spent a budget in proportion to the pages, which covers large pages mapped over and over.
@@ -30,6 +30,8 @@ enum {
     BUDGET_PER_PAGE = 64,   /* Enough for a guest with an eighth of its RAM in page tables. */
     BUDGET_PER_TABLE = 512, /* A guest that has touched little may have little but tables. */
     BUDGET_BASE = 1 << 20,
+    HEAP_SAMPLE_BYTES = 1024, /* Reading all of each page finds little more. */
+    HEAP_POINTERS = 2,
 };
 
 struct paging {
@@ -509,6 +511,39 @@ static bool walk_kernel(struct walk *walk, struct halite_error *err)
     return walk_root(walk, root, err);
 }
 
+/*
+ * A 64-bit kernel's heap has no mapping but the direct map, where it lies among file caches and
+ * free pages. What gives it away is that it points there.
+ */
+static bool walk_heap(struct walk *walk, struct halite_error *err)
+{
+    const struct halite_machine *machine = walk->machine;
+    unsigned levels = walk->root.paging.levels;
+
+    if (levels < 4 || !walk->direct_map.bytes) {
+        return true;
+    }
+    uint64_t base = walk->direct_map.offset | ~(BIT(PAGE_SHIFT + 9 * levels) - 1);
+    uint64_t bytes = range_end(&machine->ranges[machine->range_count - 1]);
+
+    for (uint32_t page = halite_page_set_next(walk->pages, 0), rank = 0; page != HALITE_NO_PAGE;
+         page = halite_page_set_next(walk->pages, page + 1), rank++) {
+        if (bit_test(walk->reported, rank) || !halite_memory_populated(walk->memory, page)) {
+            continue;
+        }
+        const uint8_t *data = walk->memory->page(walk->memory->opaque, page, walk->scratch[0], err);
+        unsigned pointers = 0;
+
+        for (size_t at = 0; data && at < HEAP_SAMPLE_BYTES; at += 8) {
+            pointers += load_le64(data + at) - base < bytes;
+        }
+        if (!data || (pointers >= HEAP_POINTERS && !report_pages(walk, page, page + 1, err))) {
+            return false;
+        }
+    }
+    return true;
+}
+
 bool halite_pagewalk(const struct halite_machine *machine, const struct halite_memory *memory,
                      const struct halite_page_set *pages, const struct halite_walk_visitor *visitor,
                      struct halite_error *err)
@@ -529,5 +564,6 @@ bool halite_pagewalk(const struct halite_machine *machine, const struct halite_m
     if (!walk_live_spaces(walk, err)) {
         return false;
     }
-    return !walk->model_entry_count || (walk_other_spaces(walk, err) && walk_kernel(walk, err));
+    return !walk->model_entry_count ||
+           (walk_other_spaces(walk, err) && walk_kernel(walk, err) && walk_heap(walk, err));
 }

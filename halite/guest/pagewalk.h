@@ -13,7 +13,7 @@
 
 struct halite_space {
     uint64_t root;  /* Guest-physical address of the top table. */
-    bool is_kernel; /* Kernel mappings other than the direct map; else one user address space. */
+    bool is_kernel; /* The kernel's mappings and heap; else one user address space. */
     bool has_twin;  /* Page-table isolation: user mode runs on the table in the next page. */
 };
 

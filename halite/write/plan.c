@@ -26,7 +26,9 @@ struct halite_plan {
     uint32_t *positions; /* See position_of(). */
     uint64_t *cpu_loads; /* By vCPU: the length of its spans. */
 
-    size_t next, next_span;
+    size_t kernel_length; /* Of the end of `sequence` that is the kernel's. */
+
+    size_t next;
     uint32_t next_block; /* In physical order. */
 };
 DEFINE_AUTO(halite_plan)
@@ -101,6 +103,7 @@ static bool visit_page(void *opaque, uint32_t page, struct halite_error *err)
         return true;
     }
     *position = (uint32_t)plan->length + 1;
+    plan->kernel_length += plan->spans[plan->span_count - 1].space.is_kernel;
     return add_block(plan, block, err);
 }
 
@@ -160,26 +163,6 @@ void halite_plan_free(struct halite_plan *plan)
     }
 }
 
-bool halite_plan_next(struct halite_plan *plan, uint32_t *page, struct halite_origin *origin)
-{
-    size_t at = plan->next;
-
-    if (at < plan->length) {
-        while (at >= plan->spans[plan->next_span].end) {
-            plan->next_span++;
-        }
-        *page = plan->sequence[at] * plan->memory_block_pages;
-        *origin = plan->spans[plan->next_span].origin;
-    } else if (find_block(plan, &plan->next_block)) {
-        *page = plan->next_block++ * plan->memory_block_pages;
-        *origin = (struct halite_origin){ .kind = HALITE_ORIGIN_PHYSICAL };
-    } else {
-        return false;
-    }
-    plan->next++;
-    return true;
-}
-
 static struct span *span_of(const struct halite_plan *plan, uint32_t position)
 {
     size_t low = 0;
@@ -194,6 +177,24 @@ static struct span *span_of(const struct halite_plan *plan, uint32_t position)
         }
     }
     return &plan->spans[low];
+}
+
+bool halite_plan_next(struct halite_plan *plan, uint32_t *page, struct halite_origin *origin)
+{
+    if (plan->next < plan->length) {
+        /* Whatever the guest does needs the kernel, which the walk comes to last. */
+        size_t at = (plan->next + plan->length - plan->kernel_length) % plan->length;
+
+        *page = plan->sequence[at] * plan->memory_block_pages;
+        *origin = span_of(plan, (uint32_t)at + 1)->origin;
+    } else if (find_block(plan, &plan->next_block)) {
+        *page = plan->next_block++ * plan->memory_block_pages;
+        *origin = (struct halite_origin){ .kind = HALITE_ORIGIN_PHYSICAL };
+    } else {
+        return false;
+    }
+    plan->next++;
+    return true;
 }
 
 static uint32_t least_loaded_cpu(const struct halite_plan *plan, struct halite_space space)

@@ -5,6 +5,7 @@
 #include "halite/base/bytes.h"
 #include "halite/base/util.h"
 #include "halite/guest/pagewalk.h"
+#include "halite/write/plan.h"
 
 DEFINE_AUTO(halite_page_set)
 
@@ -286,6 +287,64 @@ Test(pagewalk, leaves_out_the_direct_map_and_a_root_that_maps_all_ram_for_the_ke
     map_at_level(new_process(root), 0, KERNEL | LARGE, 3);
     add_cpu(root);
     EXPECT_PAGES(3000, 2000);
+}
+
+static uint32_t new_page_of(uint64_t word)
+{
+    uint64_t address = new_table();
+
+    for (size_t at = 0; at < PAGE; at += 256) {
+        store_le64(guest.tables + address + at, word);
+    }
+    return (uint32_t)(address / PAGE);
+}
+
+Test(pagewalk, knows_the_kernels_heap_by_its_pointers_into_the_direct_map)
+{
+    for (unsigned levels = 4; levels <= 5; levels++) {
+        uint64_t base = levels == 4 ? KERNEL_BASE : UINT64_C(0xff11000000000000);
+
+        new_guest(levels);
+        uint64_t root = new_table();
+        uint32_t heap = new_page_of(base + 4 * GIB + 8), mapped = new_page_of(base);
+
+        new_page_of(UINT64_MAX);
+        new_page_of(base + 5 * GIB);
+        map_at_level(root, base, KERNEL | LARGE, 3);
+        map(root, KERNEL_TEXT, 3000, KERNEL);
+        map(root, 0, mapped, USER);
+        add_cpu(root);
+        EXPECT_PAGES(mapped, 3000, heap);
+        cr_assert(guest.space_count == 2 && guest.spaces[1].is_kernel);
+    }
+}
+
+Test(pagewalk, an_image_is_planned_with_the_kernel_first)
+{
+    struct halite_memory memory = { .page = read_page, .populated = guest.populated };
+    const uint32_t expected[] = { 3000, 2000, 5, 4 };
+    struct halite_origin origin;
+    uint32_t page;
+
+    new_guest(4);
+    uint64_t root = new_table();
+    AUTO(halite_page_set) *all =
+        halite_memory_survey(&(struct halite_memory){ 0 }, guest.machine, &err);
+
+    map(root, KERNEL_TEXT, 3000, KERNEL);
+    map(root, KERNEL_TEXT + PAGE, 2000, KERNEL);
+    map(root, 0, 5, USER);
+    map(root, PAGE, 4, USER);
+    add_cpu(root);
+    struct halite_plan *plan =
+        halite_plan_new(guest.machine, &memory, all, HALITE_ORDER_ACCESS, 1, &err);
+
+    for (size_t i = 0; i < ARRAY_COUNT(expected); i++) {
+        cr_assert(halite_plan_next(plan, &page, &origin) && page == expected[i]);
+        cr_assert_eq(origin.kind, i < 2 ? HALITE_ORIGIN_KERNEL : HALITE_ORIGIN_USER);
+    }
+    cr_assert(halite_plan_next(plan, &page, &origin) && origin.kind == HALITE_ORIGIN_PHYSICAL);
+    halite_plan_free(plan);
 }
 
 Test(pagewalk, finds_roots_that_each_map_themselves)
