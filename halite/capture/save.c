@@ -6,6 +6,7 @@
 
 #include "halite/base/util.h"
 #include "halite/base/window.h"
+#include "halite/guest/trace-aging.h"
 #include "halite/host/populated.h"
 
 /* How often touches are collected, and how long a step of the walk yields after faults. */
@@ -22,7 +23,7 @@ struct halite_save {
     bool has_thread;
 
     /* The save's thread's, and the owner's after joining it. */
-    struct halite_trace fresh, traced;
+    struct halite_trace fresh, traced, order;
     struct halite_error failure;
 
     /* Flags that publish nothing. */
@@ -55,11 +56,25 @@ static bool collect(struct halite_save *save, struct halite_error *err)
            (!save->packer || halite_packer_touch(save->packer, fresh->touches, fresh->count, err));
 }
 
+/* A guest that was not seen to run has not shown that it can do without any of its order. */
+static bool settle_order(struct halite_save *save, struct halite_error *err)
+{
+    const struct halite_save_request *request = &save->request;
+    const struct halite_machine *machine = request->ram.machine;
+    struct halite_news news = { &save->traced, HALITE_SAW_ALL,
+                                request->pack.layout.memory_block_bytes / HALITE_PAGE_BYTES };
+    bool watched = request->trace_ms && save->window.started;
+
+    return (!request->known_order ||
+            halite_trace_append(&save->order, machine, request->known_order, machine, err)) &&
+           (!watched || halite_trace_age(&save->order, machine, news, err));
+}
+
 static bool follow_window(struct halite_save *save, struct halite_error *err)
 {
     while (collect(save, err)) {
         if (!halite_window_is_open(&save->window)) {
-            return true;
+            return settle_order(save, err);
         }
         usleep(TICK_US);
     }
@@ -96,13 +111,12 @@ static bool write_image(struct halite_save *save, const struct halite_memory *me
                         struct halite_error *err)
 {
     const struct halite_save_request *request = &save->request;
-    const struct halite_trace *known = request->known_order;
 
     set_packer(save,
                halite_packer_new(request->fd, request->ram.machine, memory, &request->pack, err));
     bool good = save->packer && halite_packer_survey(save->packer, err) &&
                 follow_window(save, err) &&
-                (!known || halite_packer_touch(save->packer, known->touches, known->count, err)) &&
+                halite_packer_touch(save->packer, save->order.touches, save->order.count, err) &&
                 walk(save, err) && halite_packer_finish(save->packer, err);
 
     set_packer(save, NULL);
@@ -237,7 +251,7 @@ static void join(struct halite_save *save)
     }
 }
 
-bool halite_save_wait(struct halite_save *save, struct halite_trace *traced,
+bool halite_save_wait(struct halite_save *save, struct halite_trace *order,
                       struct halite_error *err)
 {
     join(save);
@@ -245,8 +259,8 @@ bool halite_save_wait(struct halite_save *save, struct halite_trace *traced,
         *err = save->failure;
         return false;
     }
-    *traced = save->traced;
-    save->traced = (struct halite_trace){ 0 };
+    *order = save->order;
+    save->order = (struct halite_trace){ 0 };
     return true;
 }
 
@@ -274,6 +288,7 @@ void halite_save_free(struct halite_save *save)
     halite_freeze_free(save->freeze);
     halite_trace_clear(&save->fresh);
     halite_trace_clear(&save->traced);
+    halite_trace_clear(&save->order);
     pthread_mutex_destroy(&save->lock);
     free(save);
 }

@@ -20,7 +20,7 @@ struct halite_save_request {
     int fd;             /* Synced at the end. -1 to trace without saving. */
     struct halite_output *output; /* Optional: what `fd` belongs to. Committed at the end. */
     struct halite_pack_options pack;
-    const struct halite_trace *known_order; /* Follows what this save traces. */
+    const struct halite_trace *known_order; /* Optional. Aged by what this save traces. */
     struct halite_cpu_threads cpu_threads;
     uint32_t trace_ms;
     bool throttle; /* The walk through untouched memory yields to faults. */
@@ -43,8 +43,8 @@ struct halite_save;
 struct halite_save *halite_save_start(const struct halite_save_request *request,
                                       struct halite_error *err);
 
-/* Whatever the outcome, RAM is ordinary memory again. On success, gives what was traced. */
-bool halite_save_wait(struct halite_save *save, struct halite_trace *traced,
+/* Whatever the outcome, RAM is ordinary memory again. On success, gives the aged order. */
+bool halite_save_wait(struct halite_save *save, struct halite_trace *order,
                       struct halite_error *err);
 
 /* After waiting: what halite_collapse_add() should spare, or NULL. The caller frees it. */

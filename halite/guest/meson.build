@@ -3,6 +3,7 @@ libhalite_sources += files(
   'memory.c',
   'page-set.c',
   'pagewalk.c',
+  'trace-aging.c',
   'trace-file.c',
   'trace.c',
 )

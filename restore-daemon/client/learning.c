@@ -3,15 +3,17 @@
 
 #include "halite/base/output.h"
 #include "halite/base/util.h"
+#include "halite/guest/trace-aging.h"
 #include "halite/guest/trace-file.h"
+#include "restore-daemon/client/misses.h"
 
 DEFINE_AUTO(halite_output)
 
 void halite_learning_clear(struct halite_learning *learning)
 {
     halite_trace_clear(&learning->recorded);
-    halite_trace_clear(&learning->stored);
     halite_trace_clear(&learning->missed);
+    halite_trace_clear(&learning->order);
 }
 
 void halite_learning_add(struct halite_learning *learning, struct halite_trace *touches,
@@ -35,12 +37,22 @@ bool halite_learning_write(const struct halite_learning *learning, const char *p
            halite_output_commit(output, err);
 }
 
-bool halite_learning_order(const struct halite_learning *learning, struct halite_trace *order,
-                           struct halite_error *err)
+bool halite_learning_conclude(struct halite_learning *learning, struct halite_reader *reader,
+                              bool guest_ran, struct halite_error *err)
 {
-    const struct halite_machine *machine = learning->machine;
+    struct halite_trace *order = &learning->order, lacked = { 0 };
+    uint32_t size = halite_reader_info(reader)->memory_block_pages;
+    struct halite_news recorded = { &learning->recorded, HALITE_SAW_ALL, size };
+    struct halite_news missed = { &lacked, HALITE_SAW_MISSES, size };
+    bool good = halite_reader_trace(reader, order, err);
 
-    return halite_trace_append(order, machine, &learning->recorded, machine, err) &&
-           halite_trace_append(order, machine, &learning->stored, machine, err) &&
-           halite_trace_append(order, machine, &learning->missed, machine, err);
+    /* What devices and the monitor touch in a paused guest says nothing of its work. */
+    if (guest_ran) {
+        good &=
+            halite_trace_age(order, learning->machine, recorded, err) &&
+            halite_misses_interpret(reader, &learning->missed, &lacked, &missed.evidence, err) &&
+            halite_trace_age(order, learning->machine, missed, err);
+    }
+    halite_trace_clear(&lacked);
+    return good;
 }

@@ -3,7 +3,7 @@
 #ifndef HALITE_LEARNING_H
 #define HALITE_LEARNING_H
 
-#include "halite/guest/trace.h"
+#include "halite/read/reader.h"
 
 /* Fill in the first two fields, which are borrowed, and leave the rest zero. */
 struct halite_learning {
@@ -11,8 +11,8 @@ struct halite_learning {
     struct halite_cpu_threads cpu_threads;
 
     struct halite_trace recorded; /* Every touch, while the engine records. */
-    struct halite_trace stored;   /* The image's own trace. */
     struct halite_trace missed;   /* Later faults, on blocks that were not there yet. */
+    struct halite_trace order;    /* For the next save, once concluded. */
 };
 
 void halite_learning_clear(struct halite_learning *learning);
@@ -25,8 +25,11 @@ void halite_learning_add(struct halite_learning *learning, struct halite_trace *
 bool halite_learning_write(const struct halite_learning *learning, const char *path,
                            struct halite_error *err);
 
-/* Appends the order for the next save. */
-bool halite_learning_order(const struct halite_learning *learning, struct halite_trace *order,
-                           struct halite_error *err);
+/*
+ * Makes `order` from the image's trace and, if the guest ran, its touches. It reads the image's
+ * index. On failure, `order` has what could be made.
+ */
+bool halite_learning_conclude(struct halite_learning *learning, struct halite_reader *reader,
+                              bool guest_ran, struct halite_error *err);
 
 #endif

@@ -287,7 +287,8 @@ static enum state detach(struct halite_restore *restore)
     /* The order is not worth waiting out an outage for. */
     restore->source->retry_ms = 0;
     halite_reader_set_source(restore->reader, current_source(restore));
-    if (!halite_reader_trace(restore->reader, &restore->learning.stored, &err)) {
+    if (!halite_learning_conclude(&restore->learning, restore->reader, restore->window.started,
+                                  &err)) {
         warn(restore, "the image's access order is lost", err);
     }
     if (restore->copy) {
@@ -473,8 +474,10 @@ static void join(struct halite_restore *restore)
 bool halite_restore_order(struct halite_restore *restore, struct halite_trace *order,
                           struct halite_error *err)
 {
+    const struct halite_machine *machine = restore->learning.machine;
+
     join(restore);
-    return halite_learning_order(&restore->learning, order, err);
+    return halite_trace_append(order, machine, &restore->learning.order, machine, err);
 }
 
 int halite_restore_take_stray_worker(struct halite_restore *restore)

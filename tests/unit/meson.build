@@ -48,6 +48,7 @@ convert_tests = {
   'guest/test-page-set': [],
   'guest/test-pagewalk': [],
   'cli/test-sizes': files('../../halite/cli/image/sizes.c'),
+  'guest/test-trace-aging': [],
   'guest/test-trace-file': [],
 }
 

@@ -98,7 +98,7 @@ static bool coroutine_fn eager_fill(HaliteEagerLoad *load, Error **errp)
     }
     info->total_bytes = info->read_bytes;
     info->blocks = info->installed_blocks;
-    qemu_halite_order_set_carried(&load->order, image);
+    qemu_halite_order_set(&load->order, image);
     return qemu_halite_devices_load(image, errp);
 }
 

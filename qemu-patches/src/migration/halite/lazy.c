@@ -126,7 +126,7 @@ static void lazy_complete(void)
     struct halite_error ignored;    /* It would cost only order */
 
     halite_restore_order(lazy.restore, &order, &ignored);
-    qemu_halite_order_set_carried(&order, lazy.guest->machine);
+    qemu_halite_order_set(&order, lazy.guest->machine);
     qemu_halite_daemon_watch_stray_worker(
         halite_restore_take_stray_worker(lazy.restore));
     g_clear_pointer(&lazy.numa, halite_numa_binding_free);

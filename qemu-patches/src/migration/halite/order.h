@@ -9,13 +9,11 @@
 
 #include <halite/guest/trace.h>
 
-/* Keep what a trace, or the restore, learnt.  Both take @trace. */
-void qemu_halite_order_set_recent(struct halite_trace *trace,
-                                  const struct halite_machine *machine);
-void qemu_halite_order_set_carried(struct halite_trace *trace,
-                                   const struct halite_machine *machine);
+/* Keep the order that the restore, or a trace, has left.  Takes @trace. */
+void qemu_halite_order_set(struct halite_trace *trace,
+                           const struct halite_machine *machine);
 
-/* Append both to @trace, the recent first, in @machine's page numbers. */
+/* Append it to @trace, in @machine's page numbers. */
 void qemu_halite_order_get(struct halite_trace *trace,
                            const struct halite_machine *machine);
 

@@ -240,9 +240,9 @@ static void save_update_info(void)
 
 bool qemu_halite_save_end(Error **errp)
 {
-    struct halite_trace traced = { };
+    struct halite_trace order = { };
     struct halite_error err;
-    bool ok = halite_save_wait(state.save, &traced, &err);
+    bool ok = halite_save_wait(state.save, &order, &err);
 
     if (state.torn && !ok) {
         ok = halite_fail(&err, HALITE_CANCELLED,
@@ -250,10 +250,10 @@ bool qemu_halite_save_end(Error **errp)
                          state.torn);
     }
     save_update_info();
-    if (state.traces && traced.count) {
-        qemu_halite_order_set_recent(&traced, state.guest->machine);
+    if (state.traces && order.count) {
+        qemu_halite_order_set(&order, state.guest->machine);
     }
-    halite_trace_clear(&traced);
+    halite_trace_clear(&order);
 
     g_clear_pointer(&state.vm_state, qemu_del_vm_change_state_handler);
     if (state.frozen) {
