@@ -43,14 +43,16 @@ def evict(guest, path):
     guest.run(f"sync {path}; dd if={path} iflag=nocache count=0 status=none")
 
 
-def begin_slow_restore(guest, mount=SLOW_DIRECTORY):
+def begin_slow_restore(guest, mount=SLOW_DIRECTORY, copy=None):
     """Leaves halited with minutes of reading to do, until limit_reads(0). Returns the digest.
 
-    `mount` is a way to SLOW_DIRECTORY.
+    `mount` is a way to SLOW_DIRECTORY. `copy` is where to keep a copy of the image.
     """
     name = f"{guest.name}.sav"
     digest = guest.scribble()
     guest.run(f"rm -f {mount}/{name}; virsh save {guest.name} {mount}/{name}")
+    if copy:
+        guest.run(f"cp {mount}/{name} {copy}")
     for directory in (mount, SLOW_DIRECTORY):
         evict(guest, f"{directory}/{name}")
     guest.machine.limit_reads(CRAWL_BYTES_PER_S)

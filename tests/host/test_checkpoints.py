@@ -69,6 +69,18 @@ def test_blockpull_shortens_the_chain(web):
     assert web.digest() == digest
 
 
+def test_the_domain_starts_again_after_a_checkpoint(new_guest):
+    """The profile must cover every layer of the disk, down to the base image."""
+    cold = new_guest("cold").define()
+    cold.halite("enable")
+    cold.virsh("start", "--paused")
+    checkpoint(cold, f"{cold.directory}/cold.checkpoint")
+    layers = chain(cold)
+    cold.virsh("destroy")
+    cold.virsh("start", "--paused")
+    assert chain(cold) == layers and len(layers) == 3
+
+
 def test_a_uefi_domain_with_two_disks(machine, new_guest):
     """Its firmware gets nowhere in the time, so the guest checks nothing."""
     machine.upload(FIRMWARE, str(FIRMWARE), "OVMF_CODE_4M.fd", "OVMF_VARS_4M.fd")
@@ -88,3 +100,5 @@ def test_a_uefi_domain_with_two_disks(machine, new_guest):
     uefi.run(f"halite restore --force --paused {path}")
     restore = uefi.wait_restored()
     assert (uefi.state(), restore["status"], restore["mode"]) == ("paused", "completed", "lazy")
+    uefi.virsh("destroy")
+    uefi.virsh("start", "--paused")

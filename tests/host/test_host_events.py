@@ -56,6 +56,12 @@ def test_halited_restarted_in_mid_restore(web, machine):
     assert_restored_lazily(web, digest)
 
 
+def test_recover_from_a_copy_that_apparmor_hides_from_qemu(web):
+    digest = begin_slow_restore(web, copy="/root/copy.sav")
+    web.halite("recover", "/root/copy.sav")
+    assert_restored_lazily(web, digest, engine="qemu")
+
+
 def test_journal_lines_have_their_prefix_once(web, machine):
     machine.run("systemctl restart halited; halite doctor web; journalctl --sync")
     run = machine.run("systemctl show --value -p InvocationID halited").strip()
