@@ -15,12 +15,16 @@ class Halited(Process):
     """Starts halited and waits until it listens. `prefix` is a command to run it under."""
 
     def __init__(
-        self, *arguments: str, socket: Path | None = None, prefix: Sequence[str] = ()
+        self,
+        *arguments: str,
+        socket: Path | None = None,
+        prefix: Sequence[str] = (),
+        program: Path = host.HALITED,
     ) -> None:
         super().__init__()
         self.socket = socket or self.directory / "halited.sock"
         try:
-            self._spawn([*prefix, host.HALITED, "--socket", self.socket, *arguments])
+            self._spawn([*prefix, program, "--socket", self.socket, *arguments])
             host.wait_for(self._listening, "halited to listen")
         except BaseException:
             self.close()
