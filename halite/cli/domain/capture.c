@@ -41,7 +41,7 @@ struct checkpoint {
     int64_t paused_at_us, pause_us;
 
     /* What a failure has to undo. */
-    bool fd_passed, saving, freezing;
+    bool fd_passed, saving, freezing, frozen;
 };
 
 static void checkpoint_clear(struct checkpoint *c)
@@ -218,8 +218,8 @@ static bool is_still_paused(struct checkpoint *c)
 static bool capture_instant(struct checkpoint *c, struct halite_error *err)
 {
     c->freezing = true;
-    return disks_freeze(c->domain, c->live, c->disks, err) && check_same_hardware(c, err) &&
-           capture_memory(c, err) &&
+    c->frozen = disks_freeze(c->domain, c->live, c->disks, err);
+    return c->frozen && check_same_hardware(c, err) && capture_memory(c, err) &&
            (is_still_paused(c) ||
             halite_fail(err, HALITE_IO,
                         "something else paused or resumed the domain meanwhile; try again"));
@@ -338,7 +338,7 @@ static void undo(struct checkpoint *c)
     g_clear_pointer(&c->relay, relay_free);
     g_clear_pointer(&c->output, halite_output_free);
     if (c->freezing) {
-        disks_thaw(c->domain, c->disks);
+        disks_thaw(c->domain, c->disks, c->frozen);
     }
 }
 

@@ -3,6 +3,7 @@
 #include "halite/cli/commands.h"
 #include "halite/cli/domain/capture.h"
 #include "halite/cli/domain/destination.h"
+#include "halite/cli/domain/lock.h"
 #include "halite/cli/domain/monitor.h"
 #include "halite/cli/domain/options.h"
 
@@ -45,9 +46,12 @@ static void print_lines(virDomain *domain, const char *path, const struct captur
 static bool checkpoint(const struct domain_request *request, struct halite_error *err)
 {
     g_autoptr(virDomain) domain = virt_open_domain(request->uri, request->operands[0], err);
+    char uuid[VIR_UUID_STRING_BUFLEN];
+    AUTO(domain_lock) *lock =
+        domain && virDomainGetUUIDString(domain, uuid) == 0 ? domain_lock_take(uuid, err) : NULL;
     g_autofree char *path = NULL;
 
-    if (!domain || !monitor_require_halite(domain, err) ||
+    if (!lock || !monitor_require_halite(domain, err) ||
         !(path = destination_check(domain, request->operands[1], request->force, err))) {
         return false;
     }

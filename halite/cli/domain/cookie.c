@@ -54,23 +54,32 @@ bool cookie_is_checkpoint(xmlDoc *cookie)
     return xml_find(cookie, CHECKPOINT);
 }
 
+/*
+ * A disk that cannot be told about is only noted in *doubt. Its remedy, trusting the disks, must
+ * not be offered while another is known to have changed.
+ */
 static bool check_unchanged(const char *path, xmlNode *entry, bool trusted,
-                            struct halite_error *err)
+                            struct halite_error *doubt, struct halite_error *err)
 {
     g_autofree char *then = xml_text(entry, "@stamp");
 
-    return stamp_check(path, then, trusted, err);
+    if (stamp_check(path, then, trusted, err)) {
+        return true;
+    }
+    *doubt = *err;
+    return err->code == HALITE_UNSUPPORTED;
 }
 
 /* These are known by their old paths, so trusting the disks must also allow that they moved. */
-static bool check_backing_files(xmlNode *entry, struct halite_error *err)
+static bool check_backing_files(xmlNode *entry, struct halite_error *doubt,
+                                struct halite_error *err)
 {
     g_autoptr(GPtrArray) files = xml_find_all(entry, "halite:backing[@file]");
 
     for (guint i = 0; i < files->len; i++) {
         g_autofree char *path = xml_text(files->pdata[i], "@file");
 
-        if (!check_unchanged(path, files->pdata[i], false, err)) {
+        if (!check_unchanged(path, files->pdata[i], false, doubt, err)) {
             return false;
         }
     }
@@ -78,7 +87,7 @@ static bool check_backing_files(xmlNode *entry, struct halite_error *err)
 }
 
 static bool add_disk(GPtrArray *disks, xmlNode *entry, xmlDoc *domain, bool trusted,
-                     struct halite_error *err)
+                     struct halite_error *doubt, struct halite_error *err)
 {
     g_autofree char *target = xml_text(entry, "@target");
     g_autofree char *capacity = xml_text(entry, "@capacity");
@@ -98,19 +107,24 @@ static bool add_disk(GPtrArray *disks, xmlNode *entry, xmlDoc *domain, bool trus
                            "with 'virsh save-image-edit'",
                            target);
     }
-    return check_unchanged(disk->path, entry, trusted, err) &&
-           (trusted || check_backing_files(entry, err));
+    return check_unchanged(disk->path, entry, trusted, doubt, err) &&
+           (trusted || check_backing_files(entry, doubt, err));
 }
 
 GPtrArray *cookie_disks(xmlDoc *cookie, xmlDoc *domain, bool trusted, struct halite_error *err)
 {
     g_autoptr(GPtrArray) disks = disks_new();
     g_autoptr(GPtrArray) entries = xml_find_all(cookie, CHECKPOINT "/halite:disk");
+    struct halite_error doubt = { .code = HALITE_OK };
 
     for (guint i = 0; i < entries->len; i++) {
-        if (!add_disk(disks, entries->pdata[i], domain, trusted, err)) {
+        if (!add_disk(disks, entries->pdata[i], domain, trusted, &doubt, err)) {
             return NULL;
         }
+    }
+    if (doubt.code != HALITE_OK) {
+        *err = doubt;
+        return NULL;
     }
     return g_steal_pointer(&disks);
 }

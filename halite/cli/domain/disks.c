@@ -349,13 +349,15 @@ static bool is_unused(virDomain *domain, const char *overlay, unsigned flags)
     return text && !strstr(text, name);
 }
 
-void disks_thaw(virDomain *domain, GPtrArray *disks)
+void disks_thaw(virDomain *domain, GPtrArray *disks, bool were_frozen)
 {
     for (guint i = 0; i < disks->len; i++) {
         struct disk *disk = disks->pdata[i];
         struct halite_error err = { .message = "the definition names it" };
 
-        if ((is_unused(domain, disk->live_overlay, 0) || merge_overlay(domain, disk, &err)) &&
+        /* An overlay that the guest has been on holds its writes, whatever names it now. */
+        if (((!were_frozen && is_unused(domain, disk->live_overlay, 0)) ||
+             merge_overlay(domain, disk, &err)) &&
             is_unused(domain, disk->live_overlay, 0) &&
             is_unused(domain, disk->live_overlay, VIR_DOMAIN_XML_INACTIVE)) {
             continue;

@@ -43,7 +43,7 @@ bool disks_freeze(virDomain *domain, xmlDoc *live, const GPtrArray *disks,
 /* Whether each disk of `live` is now its overlay, directly on what was to be frozen. */
 bool disks_are_frozen(virConnect *connection, xmlDoc *live, const GPtrArray *disks);
 /* Undoes a freeze, however far it got. An overlay that may still be in use is kept. */
-void disks_thaw(virDomain *domain, GPtrArray *disks);
+void disks_thaw(virDomain *domain, GPtrArray *disks, bool were_frozen);
 
 /* The <disk> with this target, or NULL. */
 xmlNode *disk_element(xmlDoc *doc, const char *target);

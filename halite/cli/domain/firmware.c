@@ -7,13 +7,10 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-#include "halite/base/output.h"
 #include "halite/cli/domain/places.h"
 #include "halite/cli/domain/program.h"
 
 #define VARIABLES_RAM_BLOCK "system.flash1"
-
-DEFINE_AUTO(halite_output)
 
 struct entry {
     char *path;
@@ -50,11 +47,33 @@ static void entry_free(void *opaque)
     g_free(entry);
 }
 
+/* QEMU's user can write where these files are, and must not steer us to others. */
+static bool is_planted_link(const char *path)
+{
+    struct stat status;
+
+    return lstat(path, &status) == 0 && S_ISLNK(status.st_mode) && status.st_uid != 0 &&
+           status.st_uid != geteuid();
+}
+
+/* A new file is private. */
+static int open_to_write(const char *path)
+{
+    bool follows = g_file_test(path, G_FILE_TEST_IS_SYMLINK) && !is_planted_link(path);
+
+    return open(path, O_WRONLY | O_CREAT | O_NONBLOCK | O_CLOEXEC | (follows ? 0 : O_NOFOLLOW),
+                0600);
+}
+
 /* Adds the paths at and under `root`, each directory before what it holds. */
 static bool list_tree(GPtrArray *paths, const char *root, struct halite_error *err)
 {
     guint next = paths->len;
 
+    if (is_planted_link(root)) {
+        return halite_fail(err, HALITE_INVALID,
+                           "%s is another user's symbolic link; put the file itself there", root);
+    }
     if (access(root, F_OK) < 0) {
         return errno == ENOENT || halite_fail_errno(err, errno, "cannot read %s", root);
     }
@@ -72,7 +91,6 @@ static bool list_tree(GPtrArray *paths, const char *root, struct halite_error *e
         for (const char *name; (name = g_dir_read_name(directory));) {
             g_autofree char *child = g_build_filename(path, name, NULL);
 
-            /* QEMU's user can write here, and must not steer us to other files. */
             if (!g_file_test(child, G_FILE_TEST_IS_SYMLINK)) {
                 g_ptr_array_add(paths, g_steal_pointer(&child));
             }
@@ -162,10 +180,13 @@ static bool put_back_entry(const struct entry *entry, struct halite_error *err)
         return fd < 0 ? halite_fail_errno(err, errno, "cannot make %s", entry->path)
                       : set_owner(fd, entry, err);
     }
-    AUTO(halite_output) *output = halite_output_open(entry->path, err);
+    AUTO_CLOSE int fd = open_to_write(entry->path);
 
-    return output && halite_write_all(halite_output_fd(output), entry->bytes, entry->length, err) &&
-           set_owner(halite_output_fd(output), entry, err) && halite_output_commit(output, err);
+    if (fd < 0 || (S_ISREG(entry->status.st_mode) && ftruncate(fd, (off_t)entry->length) < 0)) {
+        return halite_fail_errno(err, errno, "cannot write %s", entry->path);
+    }
+    return halite_write_all(fd, entry->bytes, entry->length, err) && set_owner(fd, entry, err) &&
+           halite_sync(fd, err);
 }
 
 static gboolean has_path(const void *entry, const void *path)
@@ -214,11 +235,11 @@ bool firmware_write_variables(const struct save_file *file, const struct image_f
         return true;
     }
     AUTO_CLOSE int contents = memfd_create("variables", MFD_CLOEXEC);
-    /* So that a new file is private. */
-    AUTO_CLOSE int fd = contents < 0 ? -1 : open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
+    AUTO_CLOSE int fd = contents < 0 ? -1 : open_to_write(path);
+    g_autofree char *target = g_strdup_printf("/proc/%d/fd/%d", getpid(), fd);
     g_autofree char *source = g_strdup_printf("/proc/%d/fd/%d", getpid(), contents);
-    const char *argv[] = { "qemu-img",      "convert", "-f", "raw", "-O",
-                           format ?: "raw", source,    path, NULL };
+    const char *argv[] = { "qemu-img",      "convert", "-f",   "raw", "-O",
+                           format ?: "raw", source,    target, NULL };
 
     if (fd < 0) {
         return halite_fail_errno(err, errno, "cannot write the UEFI variables to %s", path);

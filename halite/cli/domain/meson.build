@@ -16,6 +16,7 @@ cli_sources += files(
   'firmware.c',
   'hardware.c',
   'interrupt.c',
+  'lock.c',
   'monitor.c',
   'options.c',
   'places.c',

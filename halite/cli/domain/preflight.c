@@ -100,12 +100,17 @@ static const struct need {
       check_file },
     { "a shared directory", "/domain/devices/filesystem[@type = 'mount']/source/@dir",
       check_exists },
-    { "a program", "/domain/devices/filesystem/binary/@path", check_exists },
+    { "a program",
+      "/domain/devices/filesystem/binary/@path | /domain/devices/interface/script/@path",
+      check_exists },
+    { "a place for its UEFI variables",
+      "/domain/os/nvram[not(source)][text()] | /domain/os/nvram/source/@file", check_directory_of },
     { "a device of the host",
-      CHARACTER_DEVICES "[@type = 'dev']/source/@path"
-                        " | /domain/devices/rng/backend[@model = 'random'][text()]"
-                        " | /domain/devices/input/source/@evdev | /domain/devices/input/source/@dev"
-                        " | /domain/devices/tpm/backend/device/@path",
+      CHARACTER_DEVICES
+      "[@type = 'dev']/source/@path"
+      " | /domain/devices/rng/backend[@model = 'random'][text()]"
+      " | /domain/devices/input/source/@evdev | /domain/devices/input/source/@dev"
+      " | /domain/devices/tpm/backend/device/@path | /domain/os/nvram/source/@dev",
       check_exists },
     { "a socket",
       CHARACTER_DEVICES "[@type = 'unix']/source[@mode = 'connect'][not(reconnect)]/@path",

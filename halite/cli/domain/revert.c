@@ -14,6 +14,7 @@
 #include "halite/cli/domain/firmware.h"
 #include "halite/cli/domain/hardware.h"
 #include "halite/cli/domain/interrupt.h"
+#include "halite/cli/domain/lock.h"
 #include "halite/cli/domain/preflight.h"
 #include "halite/cli/image/progress-bar.h"
 #include "halite/read/verify.h"
@@ -234,6 +235,10 @@ static void roll_back(const struct attempt *a)
         for (guint i = 0; i < a->news->len; i++) {
             say_note("if it was restored: %s", (const char *)a->news->pdata[i]);
         }
+        if (a->old_definition && !a->was_transient) {
+            say_note("its definition has those changes either way; if it was not restored, undo "
+                     "them with 'virsh edit'");
+        }
         return;
     }
     if (a->firmware && !firmware_copy_put_back(a->firmware, &err)) {
@@ -274,6 +279,11 @@ static bool restore_checkpoint(struct attempt *a, struct halite_error *err)
 
 GPtrArray *revert(const struct revert_request *request, struct halite_error *err)
 {
+    AUTO(domain_lock) *lock = domain_lock_take(request->file->uuid, err);
+
+    if (!lock) {
+        return NULL;
+    }
     __attribute__((cleanup(attempt_clear))) struct attempt a = {
         .request = request,
         .connection = request->connection,
