@@ -22,7 +22,7 @@ no access to it. If the command is interrupted, the restore goes back to the fir
 image.
 
 The command does not use QEMU's monitor, which may be waiting for memory too. Run
-it on the domain's host, as root or as QEMU's user.
+it on the domain's host, as root; for qemu:///session, with *--pid*.
 
 # OPTIONS
 

@@ -52,7 +52,8 @@ int halite_control_answer(int listener, const struct halite_control_report *repo
         send(client, report, sizeof(*report), MSG_DONTWAIT | MSG_NOSIGNAL) != sizeof(*report)) {
         return -1;
     }
-    return request == HALITE_CONTROL_OFFER ? take_fd(&client) : -1;
+    /* Under libvirt other guests' QEMUs share our user, and must not feed this one memory. */
+    return request == HALITE_CONTROL_OFFER && peer.uid == 0 ? take_fd(&client) : -1;
 }
 
 static bool set_timeout(int socket, time_t seconds)

@@ -12,12 +12,12 @@
 
 #include "halite/base/error.h"
 
-/* Enough to tell images apart. The rest of the id is what proves that a client has the image. */
+/* Enough to tell images apart. */
 #define HALITE_CONTROL_ID_BYTES 8
 
 enum halite_control_request {
     HALITE_CONTROL_ASK = 'a',
-    HALITE_CONTROL_OFFER = 'o', /* After the report, the client serves a copy: see source-peer.h. */
+    HALITE_CONTROL_OFFER = 'o', /* For root: after the report it serves a copy (source-peer.h). */
 };
 
 struct halite_control_report {

@@ -4,58 +4,94 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
+#include <stdio.h>
 #include <sys/fanotify.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 
 #include "halite/base/util.h"
 #include "halite/host/lease.h"
 
+/* Further opens wait unseen, behind these. */
+#define MAX_HELD 16u
+#define RECHECK_MS 20
+
 int halite_guard_new(int fd, struct halite_error *err)
 {
     /* An event that does not fit in a limited queue is let through. */
-    AUTO_CLOSE int group =
-        fanotify_init(FAN_CLASS_CONTENT | FAN_CLOEXEC | FAN_NONBLOCK | FAN_UNLIMITED_QUEUE,
-                      O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    AUTO_CLOSE int group = fanotify_init(FAN_CLASS_CONTENT | FAN_CLOEXEC | FAN_NONBLOCK |
+                                             FAN_UNLIMITED_QUEUE | FAN_REPORT_TID,
+                                         O_RDONLY | O_NONBLOCK | O_CLOEXEC);
 
     if (group < 0 || fanotify_mark(group, FAN_MARK_ADD, FAN_OPEN_PERM, fd, NULL) < 0) {
-        halite_error_set_errno(err, errno, "cannot guard the image with fanotify");
+        halite_error_set_errno(err, errno, "cannot guard the image with fanotify%s",
+                               errno == EMFILE ? " (raise fs.fanotify.max_user_groups)" : "");
         return -1;
     }
     return take_fd(&group);
 }
 
-/* Returns a description of the file that stands for one waiting open, or -1. */
-static int next_open(int group)
+/* Whether the thread sleeps in a call that opens a file only to read it. Takes CAP_SYS_PTRACE. */
+static bool says_it_reads(pid_t thread)
 {
-    struct fanotify_event_metadata event;
+    char path[32], text[256] = { 0 }, *at = text;
+    unsigned long words[4]; /* The call, and its first arguments. */
 
-    return read(group, &event, sizeof(event)) == sizeof(event) ? event.fd : -1;
+    snprintf(path, sizeof(path), "/proc/%d/syscall", thread);
+    AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
+
+    if (fd < 0 || read(fd, text, sizeof(text) - 1) <= 0) {
+        return false;
+    }
+    for (size_t i = 0; i < ARRAY_COUNT(words); i++) {
+        words[i] = strtoul(at, &at, 0);
+    }
+    return (words[0] == SYS_openat && !(words[3] & (O_ACCMODE | O_TRUNC))) ||
+           (words[0] == SYS_open && !(words[2] & (O_ACCMODE | O_TRUNC)));
 }
 
-static void let_through(int group, int opened)
+static bool let_reader_through(int group, const struct fanotify_event_metadata *event)
 {
-    struct fanotify_response response = { .fd = opened, .response = FAN_ALLOW };
+    struct fanotify_response response = { .fd = event->fd, .response = FAN_ALLOW };
 
+    /* The kernel counts a writer before it asks us, and leases no file that has one. */
+    if (halite_lease_set(event->fd) < 0 && !says_it_reads(event->pid)) {
+        return false;
+    }
     /* The probe's lease goes first. The write fails only if the opener has been killed. */
-    close(opened);
+    close(event->fd);
     (void)!write(group, &response, sizeof(response));
+    return true;
 }
 
 void halite_guard_run(int group, int socket)
 {
     struct pollfd fds[] = { { socket, POLLRDHUP, 0 }, { group, POLLIN, 0 } };
-    int writer = -1;
+    struct fanotify_event_metadata held[MAX_HELD];
+    unsigned count = 0;
+    uint64_t since_us = 0; /* When it last held nobody. */
+    bool has_told = false;
 
-    while (poll(fds, writer < 0 ? 2 : 1, -1) < 0 || !fds[0].revents) {
-        int opened = writer < 0 ? next_open(group) : -1;
-
-        /* The kernel counts a writer before it asks us, and leases no file that has one. */
-        if (opened >= 0 && halite_lease_set(opened) == 0) {
-            let_through(group, opened);
-        } else if (opened >= 0) {
-            writer = opened;
-            send(socket, "w", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+    while (!fds[0].revents) {
+        /* A reader may not have been asleep yet, or a writer before it may have been killed. */
+        poll(fds, count < MAX_HELD ? 2 : 1, count ? RECHECK_MS : -1);
+        if (!count) {
+            since_us = halite_now_us();
+        }
+        if (count < MAX_HELD && read(group, &held[count], sizeof(*held)) == sizeof(*held) &&
+            held[count].fd >= 0) {
+            count++;
+        }
+        for (unsigned i = count; i-- > 0;) {
+            if (let_reader_through(group, &held[i])) {
+                held[i] = held[--count];
+            }
+        }
+        if (count && !has_told && halite_now_us() - since_us >= RECHECK_MS * UINT64_C(1000)) {
+            has_told = send(socket, "w", 1, MSG_DONTWAIT | MSG_NOSIGNAL) == 1;
         }
     }
-    close_fd(&writer);
+    while (count) {
+        close(held[--count].fd);
+    }
 }

@@ -17,9 +17,9 @@
 int halite_guard_new(int fd, struct halite_error *err);
 
 /*
- * Lets readers through until a writer comes, then sends a byte on `socket` and holds everyone.
- * It returns when the socket's other end is closed; closing the group then lets them go. It tells
- * a reader by being able to lease the file, so where it cannot, everyone is taken for a writer.
+ * Lets readers through, holds writers, and sends a byte on `socket` when the first one waits. It
+ * returns when the socket's other end is closed; closing the group then lets them go. It tells a
+ * reader by being able to lease the file, or else by looking at the opener's system call.
  */
 void halite_guard_run(int group, int socket);
 

@@ -47,7 +47,7 @@ bool halite_lease_is_withheld(int fd, int os_errno)
 {
     const struct shared_fs *fs = shared_fs_of(fd);
 
-    return fs && (os_errno != EAGAIN || fs->needs_delegation);
+    return fs && (fs->needs_delegation || (os_errno && os_errno != EAGAIN));
 }
 
 bool halite_lease_suits(int fd)

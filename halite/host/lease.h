@@ -30,7 +30,10 @@ bool halite_lease_is_broken(int leased_fd);
  */
 const char *halite_shared_fs_name(int fd);
 
-/* Whether a lease failed, with that errno, because of such a file system and not of a writer. */
+/*
+ * Whether a lease failed, with that errno, because of such a file system and not of a writer. With
+ * an errno of 0, whether one may fail so later.
+ */
 bool halite_lease_is_withheld(int fd, int os_errno);
 
 #endif

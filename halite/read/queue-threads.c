@@ -11,7 +11,7 @@ struct thread_driver {
     struct halite_queue_driver driver;
     struct halite_source *source;
     pthread_t threads[THREAD_COUNT];
-    unsigned thread_count;
+    unsigned thread_count, in_flight;
 
     pthread_mutex_t lock;
     pthread_cond_t has_work;
@@ -62,10 +62,23 @@ static void *run_reader(void *opaque)
     return NULL;
 }
 
+static bool add_thread(struct thread_driver *self, struct halite_error *err)
+{
+    bool started = halite_thread_start(&self->threads[self->thread_count], "halite-read",
+                                       run_reader, self, err);
+
+    self->thread_count += started;
+    return started;
+}
+
 static void submit(struct halite_queue_driver *driver, struct halite_read *read)
 {
     struct thread_driver *self = (struct thread_driver *)driver;
+    struct halite_error ignored; /* Then it waits for one that there is. */
 
+    if (++self->in_flight > self->thread_count && self->thread_count < THREAD_COUNT) {
+        add_thread(self, &ignored);
+    }
     pthread_mutex_lock(&self->lock);
     append(&self->waiting, read);
     pthread_cond_signal(&self->has_work);
@@ -83,6 +96,7 @@ static struct halite_read *reap(struct halite_queue_driver *driver)
         halite_event_clear(driver->ready_fd);
     }
     pthread_mutex_unlock(&self->lock);
+    self->in_flight -= read != NULL;
     return read;
 }
 
@@ -115,12 +129,7 @@ struct halite_queue_driver *halite_queue_threads_new(struct halite_source *sourc
     self->source = source;
     pthread_mutex_init(&self->lock, NULL);
     pthread_cond_init(&self->has_work, NULL);
-    while (self->driver.ready_fd >= 0 && self->thread_count < THREAD_COUNT &&
-           halite_thread_start(&self->threads[self->thread_count], "halite-read", run_reader, self,
-                               err)) {
-        self->thread_count++;
-    }
-    if (!self->thread_count) {
+    if (self->driver.ready_fd < 0 || !add_thread(self, err)) {
         destroy(&self->driver);
         return NULL;
     }

@@ -173,6 +173,8 @@ struct halite_reader *halite_reader_open(struct halite_source *source, struct ha
     info->memory_block_pages = reader->head.memory_block_pages;
     info->locality_block_bytes = reader->head.locality_block_bytes;
     info->trace_count = reader->directory.trace_count;
+    info->trace_offset = reader->directory.trace_offset;
+    info->trace_bytes = reader->directory.trace_bytes;
     info->blocks = reader->directory.blocks;
     info->block_count = reader->directory.block_count;
     info->parts = reader->directory.parts;
@@ -207,11 +209,9 @@ void halite_reader_free(struct halite_reader *reader)
     free(reader);
 }
 
-void halite_reader_set_source(struct halite_reader *reader, struct halite_source *source)
+void halite_reader_close_source(struct halite_reader *reader)
 {
-    AUTO(halite_source) *old = reader->source;
-
-    reader->source = source ? halite_source_ref(source) : NULL;
+    halite_source_free(TAKE(reader->source));
 }
 
 const struct halite_machine *halite_reader_machine(const struct halite_reader *reader)
@@ -279,15 +279,23 @@ bool halite_reader_find(struct halite_reader *reader, uint32_t page, uint32_t *b
     return true;
 }
 
+bool halite_reader_decode_trace(const struct halite_reader *reader, const uint8_t *record,
+                                struct halite_trace *trace, struct halite_error *err)
+{
+    struct halite_decoder payload;
+
+    return halite_record_open(record, reader->info.trace_bytes, HALITE_RECORD_TRACE,
+                              &reader->preamble, reader->info.trace_offset, &payload, err) &&
+           halite_trace_decode(&payload, reader->head.machine, trace, err);
+}
+
 bool halite_reader_trace(struct halite_reader *reader, struct halite_trace *trace,
                          struct halite_error *err)
 {
-    struct halite_decoder payload;
-    AUTO_FREE uint8_t *raw =
-        fetch_record(reader, &reader->tail, HALITE_RECORD_TRACE, reader->directory.trace_offset,
-                     reader->directory.trace_bytes, &payload, err);
+    AUTO_FREE uint8_t *record =
+        fetch(reader, &reader->tail, reader->info.trace_offset, reader->info.trace_bytes, err);
 
-    return raw && halite_trace_decode(&payload, reader->head.machine, trace, err);
+    return record && halite_reader_decode_trace(reader, record, trace, err);
 }
 
 uint8_t *halite_reader_read_record(struct halite_reader *reader, uint32_t number,

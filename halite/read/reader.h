@@ -16,7 +16,9 @@ struct halite_image_info {
     uint64_t block_bytes; /* Of all block records. */
     uint32_t memory_block_pages;
     uint32_t locality_block_bytes;
-    uint64_t trace_count; /* Touches in the access trace. */
+    uint64_t trace_count;  /* Touches in the access trace. */
+    uint64_t trace_offset; /* Of its record. */
+    uint32_t trace_bytes;
     const struct halite_block_info *blocks;
     uint32_t block_count;
     const struct halite_map_part *parts;
@@ -30,8 +32,8 @@ struct halite_reader *halite_reader_open(struct halite_source *source, struct ha
 struct halite_reader *halite_reader_open_file(int fd, uint64_t base, struct halite_error *err);
 void halite_reader_free(struct halite_reader *reader);
 
-/* Reads another copy from now on; with NULL, nothing more. No thread may be reading meanwhile. */
-void halite_reader_set_source(struct halite_reader *reader, struct halite_source *source);
+/* Lets go of the source. From then on it can only decode what others read. */
+void halite_reader_close_source(struct halite_reader *reader);
 
 const struct halite_machine *halite_reader_machine(const struct halite_reader *reader);
 const struct halite_image_info *halite_reader_info(const struct halite_reader *reader);
@@ -53,6 +55,10 @@ bool halite_reader_find(struct halite_reader *reader, uint32_t page, uint32_t *b
 /* Appends the image's access trace. */
 bool halite_reader_trace(struct halite_reader *reader, struct halite_trace *trace,
                          struct halite_error *err);
+
+/* The same from its record, however that was read. */
+bool halite_reader_decode_trace(const struct halite_reader *reader, const uint8_t *record,
+                                struct halite_trace *trace, struct halite_error *err);
 
 /* Reads a block's record. The caller frees it. */
 uint8_t *halite_reader_read_record(struct halite_reader *reader, uint32_t number,

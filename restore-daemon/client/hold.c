@@ -73,7 +73,7 @@ static int get_lease(int fd, struct halite_client *client)
     if (client && client->leased_fd >= 0) {
         return take_fd(&client->leased_fd);
     }
-    /* A guard that could get no lease would take our own open for a writer's. */
+    /* A halited that could guard but not lease has tried all that we could. */
     int leased = client && client->guard_fd >= 0 ? -EACCES : halite_lease_take(fd);
 
     return client && leased == -EACCES ? -client->lease_errno : leased;

@@ -1,13 +1,20 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "restore-daemon/client/learning.h"
 
+#include <poll.h>
+
 #include "halite/base/output.h"
 #include "halite/base/util.h"
 #include "halite/guest/trace-aging.h"
 #include "halite/guest/trace-file.h"
+#include "halite/read/queue.h"
 #include "restore-daemon/client/misses.h"
 
+#define PATIENCE_MS 5000
+#define SLOWEST_BYTES_PER_MS 1000
+
 DEFINE_AUTO(halite_output)
+DEFINE_AUTO(halite_queue)
 
 void halite_learning_clear(struct halite_learning *learning)
 {
@@ -37,19 +44,64 @@ bool halite_learning_write(const struct halite_learning *learning, const char *p
            halite_output_commit(output, err);
 }
 
+/* Returns a whole read, for the caller to free. */
+static struct halite_read *read_soon(struct halite_source *source, uint64_t offset, uint64_t length,
+                                     struct halite_error *err)
+{
+    AUTO(halite_queue) *queue = halite_queue_new(source, false, err);
+    AUTO_FREE struct halite_read *read = NULL;
+
+    if (!queue) {
+        return NULL;
+    }
+    if (length > UINT32_MAX || !halite_queue_submit(queue, offset, (uint32_t)length, false)) {
+        halite_error_set(err, HALITE_UNSUPPORTED, "its index is too large to read at once");
+        return NULL;
+    }
+    struct pollfd ready = { halite_queue_ready_fd(queue), POLLIN, 0 };
+
+    while (!(read = halite_queue_reap(queue))) {
+        if (poll(&ready, 1, PATIENCE_MS + (int)(length / SLOWEST_BYTES_PER_MS)) == 0) {
+            halite_error_set(err, HALITE_IO, "its storage does not answer");
+            return NULL;
+        }
+    }
+    if (read->error.code != HALITE_OK) {
+        *err = read->error;
+        return NULL;
+    }
+    return TAKE(read);
+}
+
+/* After this, the reader has all of the page map and waits for no read. */
+static bool read_page_map(struct halite_reader *reader, struct halite_source *source,
+                          struct halite_error *err)
+{
+    struct halite_lookup *lookup = halite_reader_lookup(reader);
+    uint64_t offset, length = halite_lookup_lacks(lookup, &offset);
+    AUTO_FREE struct halite_read *read = length ? read_soon(source, offset, length, err) : NULL;
+
+    return !length || (read && halite_lookup_feed(lookup, offset, read->bytes, length, err));
+}
+
 bool halite_learning_conclude(struct halite_learning *learning, struct halite_reader *reader,
-                              bool guest_ran, struct halite_error *err)
+                              struct halite_source *source, bool guest_ran,
+                              struct halite_error *err)
 {
     struct halite_trace *order = &learning->order, lacked = { 0 };
     uint32_t size = halite_reader_info(reader)->memory_block_pages;
     struct halite_news recorded = { &learning->recorded, HALITE_SAW_ALL, size };
     struct halite_news missed = { &lacked, HALITE_SAW_MISSES, size };
-    bool good = halite_reader_trace(reader, order, err);
+    const struct halite_image_info *info = halite_reader_info(reader);
+    AUTO_FREE struct halite_read *stored =
+        read_soon(source, info->trace_offset, info->trace_bytes, err);
+    bool good = stored && halite_reader_decode_trace(reader, stored->bytes, order, err);
 
     /* What devices and the monitor touch in a paused guest says nothing of its work. */
     if (guest_ran) {
         good &=
             halite_trace_age(order, learning->machine, recorded, err) &&
+            (!learning->missed.count || read_page_map(reader, source, err)) &&
             halite_misses_interpret(reader, &learning->missed, &lacked, &missed.evidence, err) &&
             halite_trace_age(order, learning->machine, missed, err);
     }

@@ -27,9 +27,11 @@ bool halite_learning_write(const struct halite_learning *learning, const char *p
 
 /*
  * Makes `order` from the image's trace and, if the guest ran, its touches. It reads the image's
- * index. On failure, `order` has what could be made.
+ * index from `source`, but order is not worth waiting out an outage for. On failure, `order` has
+ * what could be made.
  */
 bool halite_learning_conclude(struct halite_learning *learning, struct halite_reader *reader,
-                              bool guest_ran, struct halite_error *err);
+                              struct halite_source *source, bool guest_ran,
+                              struct halite_error *err);
 
 #endif

@@ -94,6 +94,7 @@ enum halite_remote_news halite_remote_poll(struct halite_remote *remote,
     }
     if (remote->silent_us > remote->timeout_ms * UINT64_C(1000)) {
         halite_error_set(err, HALITE_IO, "it was silent for %u ms", remote->timeout_ms);
+        err->os_errno = ETIMEDOUT;
         return HALITE_REMOTE_GONE;
     }
     return HALITE_REMOTE_QUIET;

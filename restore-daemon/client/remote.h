@@ -28,7 +28,7 @@ bool halite_remote_command(struct halite_remote *remote, bool hurry, bool stop_r
 enum halite_remote_news {
     HALITE_REMOTE_QUIET,
     HALITE_REMOTE_REPORT, /* Its state is RUNNING or DONE. The touches last until the next call. */
-    HALITE_REMOTE_GONE,   /* It has failed, died, or been silent for too long. */
+    HALITE_REMOTE_GONE,   /* It has failed, died, or (ETIMEDOUT) been silent for too long. */
 };
 
 /* Never waits. Call it every few milliseconds, until it is quiet. */

@@ -24,6 +24,7 @@
 #include "restore-daemon/client/remote.h"
 
 #define TICK_MS 10
+#define STUCK_US 2000000
 
 enum state {
     WORKER,   /* A worker of halited fills RAM. */
@@ -55,6 +56,7 @@ struct halite_restore {
     struct halite_client *client;
     struct halite_remote remote;
     struct halite_engine *engine;
+    uint64_t pulse, pulse_us; /* Its latest, and when that was first seen. */
     struct halite_trace touches;
     struct halite_learning learning;
     struct halite_bulletin bulletin;
@@ -198,6 +200,8 @@ static enum state take_over(struct halite_restore *restore)
 
     restore->stray_pidfd = take_fd(&restore->client->pidfd);
     halite_client_free(TAKE(restore->client));
+    /* Submitting to io_uring can itself wait for a disk that hangs, and may be what silenced it. */
+    restore->options.io_uring &= restore->cause.os_errno != ETIMEDOUT;
     restore->bulletin.earlier = draft->stats;
     draft->in_daemon = false;
     draft->daemon_error = restore->cause;
@@ -254,6 +258,11 @@ static enum state watch_engine(struct halite_restore *restore)
         restore->cause = status.error;
         return FATAL;
     }
+    if (!restore->pulse_us || status.pulse != restore->pulse) {
+        restore->pulse = status.pulse;
+        restore->pulse_us = halite_now_us();
+    }
+    status.waiting |= halite_now_us() - restore->pulse_us > STUCK_US;
     absorb(restore, &status, &restore->touches);
     return status.state == HALITE_ENGINE_DONE ? DETACH : ENGINE;
 }
@@ -272,7 +281,7 @@ static void let_go_of_ram(struct halite_restore *restore)
 static void let_go_of_image(struct halite_restore *restore)
 {
     if (restore->reader) {
-        halite_reader_set_source(restore->reader, NULL);
+        halite_reader_close_source(restore->reader);
     }
     halite_source_free(TAKE(restore->copy));
     halite_source_free(TAKE(restore->source));
@@ -284,11 +293,8 @@ static enum state detach(struct halite_restore *restore)
     struct halite_error err;
 
     let_go_of_ram(restore);
-    /* The order is not worth waiting out an outage for. */
-    restore->source->retry_ms = 0;
-    halite_reader_set_source(restore->reader, current_source(restore));
-    if (!halite_learning_conclude(&restore->learning, restore->reader, restore->window.started,
-                                  &err)) {
+    if (!halite_learning_conclude(&restore->learning, restore->reader, current_source(restore),
+                                  restore->window.started, &err)) {
         warn(restore, "the image's access order is lost", err);
     }
     if (restore->copy) {

@@ -13,7 +13,7 @@
 #include "restore-daemon/halited/log.h"
 #include "restore-daemon/halited/sandbox.h"
 
-static _Noreturn void keep(int group, int socket)
+static _Noreturn void keep(int group, int socket, bool has_leases)
 {
     struct halite_error err;
 
@@ -25,7 +25,7 @@ static _Noreturn void keep(int group, int socket)
         close_range(STDERR_FILENO + 1, ~0U, 0) < 0) {
         _exit(EXIT_FAILURE);
     }
-    if (!sandbox_seal_keeper(&err)) {
+    if (!sandbox_seal_keeper(has_leases, &err)) {
         log_line("cannot keep an image: %s", err.message);
         _exit(EXIT_FAILURE);
     }
@@ -34,7 +34,7 @@ static _Noreturn void keep(int group, int socket)
     _exit(EXIT_SUCCESS);
 }
 
-static int fork_keeper(int image_fd, struct halite_error *err)
+static int fork_keeper(int image_fd, bool has_leases, struct halite_error *err)
 {
     AUTO_CLOSE int group = halite_guard_new(image_fd, err);
     int ends[2];
@@ -50,7 +50,7 @@ static int fork_keeper(int image_fd, struct halite_error *err)
     pid_t pid = fork();
 
     if (pid == 0) {
-        keep(group, ours);
+        keep(group, ours, has_leases);
     }
     if (pid < 0) {
         halite_error_set_errno(err, errno, "cannot start a keeper");
@@ -59,7 +59,7 @@ static int fork_keeper(int image_fd, struct halite_error *err)
     return take_fd(&theirs);
 }
 
-int keeper_start(int image_fd, struct halite_error *err)
+int keeper_start(int image_fd, bool has_leases, struct halite_error *err)
 {
     struct stat status;
 
@@ -69,7 +69,7 @@ int keeper_start(int image_fd, struct halite_error *err)
     }
     /* Each event opens the file, which an NFS server may allow its owner and refuse root. */
     uid_t uid = (uid_t)setfsuid(status.st_uid);
-    int socket = fork_keeper(image_fd, err);
+    int socket = fork_keeper(image_fd, has_leases, err);
 
     setfsuid(uid);
     return socket;

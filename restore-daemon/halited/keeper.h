@@ -9,6 +9,6 @@
 #include "halite/base/error.h"
 
 /* For a privileged process with one thread. Returns the client's end of its socket, or -1. */
-int keeper_start(int image_fd, struct halite_error *err);
+int keeper_start(int image_fd, bool has_leases, struct halite_error *err);
 
 #endif

@@ -72,12 +72,21 @@ static int allow(scmp_filter_ctx filter, const int *calls, size_t count)
 static int add_keeper_rules(scmp_filter_ctx filter)
 {
     static const int calls[] = {
-        SCMP_SYS(close), SCMP_SYS(exit_group), SCMP_SYS(fcntl),           SCMP_SYS(poll),
-        SCMP_SYS(ppoll), SCMP_SYS(read),       SCMP_SYS(restart_syscall), SCMP_SYS(sendto),
-        SCMP_SYS(write),
+        SCMP_SYS(clock_gettime), SCMP_SYS(close), SCMP_SYS(exit_group), SCMP_SYS(fcntl),
+        SCMP_SYS(poll),          SCMP_SYS(ppoll), SCMP_SYS(read),       SCMP_SYS(restart_syscall),
+        SCMP_SYS(sendto),        SCMP_SYS(write),
     };
 
     return allow(filter, calls, ARRAY_COUNT(calls));
+}
+
+static int add_inquiring_keeper_rules(scmp_filter_ctx filter)
+{
+    int status = add_keeper_rules(filter);
+
+    return status ? status
+                  : seccomp_rule_add(filter, SCMP_ACT_ALLOW, SCMP_SYS(openat), 1,
+                                     SCMP_A2(SCMP_CMP_EQ, O_RDONLY | O_CLOEXEC, 0));
 }
 
 static int add_worker_rules(scmp_filter_ctx filter)
@@ -159,9 +168,13 @@ bool sandbox_seal_worker(struct halite_error *err)
     return seal(add_worker_rules, err);
 }
 
-bool sandbox_seal_keeper(struct halite_error *err)
+bool sandbox_seal_keeper(bool has_leases, struct halite_error *err)
 {
-    return ((drop_capabilities(CAP_TO_MASK(CAP_LEASE)) && prctl(PR_SET_DUMPABLE, 0) == 0) ||
-            halite_fail_errno(err, errno, "cannot drop privileges")) &&
-           seal(add_keeper_rules, err);
+    uint32_t to_inquire = CAP_TO_MASK(CAP_SYS_PTRACE) | CAP_TO_MASK(CAP_DAC_READ_SEARCH);
+
+    if (!drop_capabilities(CAP_TO_MASK(CAP_LEASE) | (has_leases ? 0 : to_inquire)) ||
+        prctl(PR_SET_DUMPABLE, 0) < 0) {
+        return halite_fail_errno(err, errno, "cannot drop privileges");
+    }
+    return seal(has_leases ? add_keeper_rules : add_inquiring_keeper_rules, err);
 }

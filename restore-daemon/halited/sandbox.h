@@ -18,7 +18,7 @@ bool sandbox_drop_privileges(struct identity identity, struct halite_error *err)
 /* Leaves every thread only the system calls that the engine makes, on the fds that it has. */
 bool sandbox_seal_worker(struct halite_error *err);
 
-/* Leaves only CAP_LEASE, and the system calls that a guard makes. */
-bool sandbox_seal_keeper(struct halite_error *err);
+/* Leaves what a guard needs: CAP_LEASE, and for a file without leases, sight of its openers. */
+bool sandbox_seal_keeper(bool has_leases, struct halite_error *err);
 
 #endif

@@ -95,10 +95,10 @@ static int vet_image(int fd)
                : EMEDIUMTYPE;
 }
 
-static int guard_image(int fd)
+static int guard_image(int fd, bool has_leases)
 {
     struct halite_error err;
-    int guard_fd = keeper_start(fd, &err);
+    int guard_fd = keeper_start(fd, has_leases, &err);
 
     if (guard_fd < 0) {
         log_line("no guard: %s", err.message);
@@ -114,7 +114,11 @@ static bool send_welcome(struct worker *worker, struct identity identity, struct
     /* No guard helps against a writer that is there already. */
     bool guardable =
         !objection && (leased >= 0 || halite_lease_is_withheld(worker->image_fd, -leased));
-    AUTO_CLOSE int guard_fd = guardable && worker->wants_guard ? guard_image(worker->image_fd) : -1;
+    AUTO_CLOSE int guard_fd =
+        guardable && worker->wants_guard
+            ? guard_image(worker->image_fd,
+                          !halite_lease_is_withheld(worker->image_fd, MAX(-leased, 0)))
+            : -1;
     AUTO_CLOSE int device_fd = open(HALITE_UFFD_DEVICE, O_RDWR | O_CLOEXEC);
     AUTO_CLOSE int pidfd = (int)syscall(SYS_pidfd_open, getpid(), 0);
     struct halite_fds fds = { { pidfd }, 1 };

@@ -88,6 +88,11 @@ bool direct_recover(pid_t pid, const char *path, struct halite_error *err)
 {
     struct halite_control_report report;
 
+    if (geteuid() != 0) {
+        return halite_fail(
+            err, HALITE_INVALID,
+            "only root may give a guest memory; run 'sudo halite recover --pid %d FILE'", pid);
+    }
     if (!ask(pid, &report, err)) {
         return err->os_errno == ECONNREFUSED &&
                halite_fail(err, HALITE_INVALID,

@@ -1,14 +1,13 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
 """When storage is out for long, the guest waits, says why, and goes on. It gets no wrong byte."""
 
-import contextlib
 import os
 import socket
 import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from specimen import WORKING_PAGES, assert_dies_of, assert_runs_on, restore_info
+from specimen import HELD_OPEN, WORKING_PAGES, assert_dies_of, assert_runs_on, restore_info
 
 from workloads import host
 from workloads.qmp import QmpError
@@ -104,7 +103,7 @@ def test_guest_says_that_it_waits_for_storage_that_hangs(
 
 @pytest.mark.parametrize("effect", ["fail", "stall"])
 def test_another_copy_ends_the_wait_though_the_monitor_is_stuck(
-    new_vm, engine, effect, halite, specimen, disk, image_on_disk, rng, background
+    root, new_vm, engine, effect, halite, specimen, disk, image_on_disk, rng, background
 ):
     disk.inject("read", effect, rng.choice(specimen.cold_blocks).offsets)
     vm = new_vm(**engine, retry_ms=50).restore(image_on_disk)
@@ -159,16 +158,33 @@ def test_copy_that_is_wrong_or_goes_away_does_no_harm(bereave, disk, background)
     vm.qmp.wait_event("HALITE_RESTORE", status="completed")
 
 
-def test_other_users_cannot_reach_a_restore(root, bereave):
-    vm, _ = bereave()
-    os.seteuid(54321)
-    try:
-        with contextlib.suppress(ConnectionError), offer_a_copy(vm) as connection:
-            assert connection.recv(1) == b""
-    finally:
-        os.seteuid(0)
-    with offer_a_copy(vm) as connection:
-        assert connection.recv(1)
+def test_only_root_can_offer_a_copy(root, new_vm, specimen):
+    """Under libvirt, another guest's QEMU has the same user."""
+    as_qemu_user = ["setpriv", "--reuid=54321", "--inh-caps=+dac_override,+sys_ptrace"]
+    as_qemu_user.append("--ambient-caps=+dac_override,+sys_ptrace")
+    vm = new_vm(as_qemu_user, restore="lazy", **HELD_OPEN).restore(specimen.path)
+
+    def answer_to(uid):
+        os.seteuid(uid)
+        try:
+            with offer_a_copy(vm) as connection, connection.makefile("rb") as stream:
+                return len(stream.read(REPORT_BYTES + 1))
+        except ConnectionError:
+            return 0
+        finally:
+            os.seteuid(0)
+
+    assert [answer_to(uid) for uid in (54322, 54321, 0)] == [0, REPORT_BYTES, REPORT_BYTES + 1]
+
+
+def test_restore_ends_though_the_images_trace_cannot_be_read(new_vm, specimen, disk, image_on_disk):
+    vm = new_vm(**HELD_OPEN).restore(image_on_disk)
+    trace = specimen.path.read_bytes().rindex(b"TRCE")
+    disk.inject("read", "stall", range(trace, trace + 1))
+    vm.qmp("halite-trace", trace_ms=0)
+    vm.wait_restore()
+    assert "access order is lost" in vm.stderr
+    assert_runs_on(vm)
 
 
 def test_error_policy_exit_ends_a_guest_that_needs_a_lost_block(bereave, accel):

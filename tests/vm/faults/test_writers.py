@@ -273,6 +273,25 @@ def test_shared_file_system_without_leases_is_lazy_with_halited(new_vm, stalled,
         assert_outlasts_a_writer(vm, stalled, disk)
 
 
+def test_readers_pass_on_a_file_system_without_leases(new_vm, specimen, image_on_disk):
+    no_leases = without.prefix("leases")
+    with Halited(prefix=no_leases) as halited:
+        vms = [new_vm([*NO_GUARD, *no_leases], daemon=halited.socket, **HELD_OPEN) for _ in "ab"]
+        for vm in vms:
+            vm.restore(image_on_disk)
+        assert image_on_disk.read_bytes() == specimen.path.read_bytes()
+        for vm in vms:
+            info = restore_info(vm)
+            assert (info["status"], info["engine"], info["guarded"]) == ("active", "daemon", True)
+
+
+def test_readers_pass_again_once_a_writer_has_given_up(new_vm, halited, stalled):
+    new_vm(NO_GUARD, daemon=halited.socket).restore(stalled)
+    with Writer(stalled) as writer:
+        writer.wait_until_guarded()
+    subprocess.run(["head", "-c1", stalled], capture_output=True, check=True, timeout=host.TIMEOUT_S)
+
+
 def test_shared_file_system_without_leases_or_halited_is_eager(new_vm, image_on_disk):
     info = restore_info(new_vm([*NO_GUARD, *without.prefix("leases")]).restore(image_on_disk))
     assert info["mode"] == "eager"
