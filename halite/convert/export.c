@@ -1,12 +1,17 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* The ways out of Halite: a stock QEMU stream, and raw guest-physical memory. */
+#include "halite/convert/export.h"
+
 #include <errno.h>
 
+#include "halite/base/io.h"
 #include "halite/base/util.h"
 #include "halite/convert/physical-map.h"
 #include "halite/convert/qemu-stream.h"
 
+DEFINE_AUTO(halite_packer)
+
 enum {
+    TOUCHES_PER_REPORT = 256,
     BUFFER_BYTES = 512 * 1024,
     /* Any but 0 will do, as RAM is over before the first device uses an id. */
     RAM_SECTION_ID = 2,
@@ -218,4 +223,38 @@ bool halite_guest_write_raw(const struct halite_guest *guest, int fd, bool is_ne
     put_gap(out, written, address, is_new_file);
     return flush(out) && (!is_new_file || ftruncate(fd, (off_t)address) == 0 ||
                           halite_fail_errno(err, errno, "cannot write"));
+}
+
+static void report_packing(struct halite_packer *packer, halite_progress_fn *progress)
+{
+    struct halite_pack_stats stats = halite_packer_stats(packer);
+
+    halite_progress_report(progress, "Packing", stats.done_pages * HALITE_PAGE_BYTES,
+                           stats.total_pages * HALITE_PAGE_BYTES);
+}
+
+bool halite_guest_write_image(const struct halite_guest *guest, int fd,
+                              const struct halite_pack_options *options,
+                              halite_progress_fn *progress, struct halite_error *err)
+{
+    const struct halite_trace *trace = &guest->trace;
+    AUTO(halite_packer) *packer =
+        halite_packer_new(fd, guest->machine, halite_page_store_memory(guest->store), options, err);
+
+    if (!packer || !halite_packer_survey(packer, err)) {
+        return false;
+    }
+    for (size_t at = 0; at < trace->count; at += TOUCHES_PER_REPORT) {
+        if (!halite_packer_touch(packer, trace->touches + at,
+                                 MIN(trace->count - at, TOUCHES_PER_REPORT), err)) {
+            return false;
+        }
+        report_packing(packer, progress);
+    }
+    for (bool done = false; !done; report_packing(packer, progress)) {
+        if (!halite_packer_step(packer, &done, err)) {
+            return false;
+        }
+    }
+    return halite_packer_finish(packer, err);
 }

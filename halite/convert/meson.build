@@ -6,6 +6,7 @@ libconvert = static_library(
     'device-state.c',
     'export.c',
     'guest.c',
+    'import.c',
     'libvirt-file.c',
     'page-store.c',
     'physical-map.c',

@@ -8,9 +8,8 @@
 #define HALITE_QEMU_STREAM_H
 
 #include <endian.h>
+#include <stdint.h>
 #include <string.h>
-
-#include "halite/convert/guest.h"
 
 enum {
     QEMU_MAGIC = 0x5145564d,
@@ -58,12 +57,5 @@ static inline void store_be(uint8_t *at, uint64_t value, size_t length)
     value = htobe64(value);
     memcpy(at, (uint8_t *)&value + sizeof(value) - length, length);
 }
-
-/*
- * Fills in an empty guest from the stream that runs from `base` to the end of the file. Its pages
- * stay where they are.
- */
-bool halite_qemu_stream_read(int fd, uint64_t base, struct halite_guest *guest,
-                             halite_progress_fn *progress, struct halite_error *err);
 
 #endif

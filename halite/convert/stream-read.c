@@ -5,9 +5,12 @@
  * Streams have no checksums and sections no lengths, so the only defence against misreading is to
  * refuse all that is not understood, and to insist that the parts add up.
  */
+#include "halite/convert/stream-read.h"
+
 #include <inttypes.h>
 
 #include "halite/base/bytes.h"
+#include "halite/base/io.h"
 #include "halite/base/util.h"
 #include "halite/convert/device-state.h"
 #include "halite/convert/physical-map.h"

@@ -1,6 +1,9 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* A stream that is accepted can be written back, and then reads as the same guest. */
-#include "halite/convert/qemu-stream.h"
+#include <string.h>
+
+#include "halite/convert/export.h"
+#include "halite/convert/import.h"
 #include "tests/fuzz/fuzz.h"
 
 DEFINE_AUTO(halite_guest)

@@ -12,7 +12,8 @@
 #include "halite/cli/image/image-file.h"
 #include "halite/cli/image/progress-bar.h"
 #include "halite/cli/image/sizes.h"
-#include "halite/convert/guest.h"
+#include "halite/convert/export.h"
+#include "halite/convert/import.h"
 #include "halite/convert/physical-map.h"
 #include "halite/convert/trace-merge.h"
 
