@@ -5,7 +5,6 @@ import hashlib
 import os
 import re
 import signal
-from pathlib import Path
 
 import pytest
 from virsh_steps import checkpoint, examine, footprint, read_disk, write_disk
@@ -183,20 +182,31 @@ def test_libvirt_labels_no_disk_in_the_pause(virt, save_format, with_disk):
     assert domain.state() == "running"
 
 
-def test_checkpoints_at_the_same_time_are_exact_or_refused(virt, with_disk):
+def test_checkpoints_at_the_same_time_take_turns(virt, with_disk):
     domain = with_disk()
     write_disk(domain, 1)
     paths = [domain.directory / name for name in "abc"]
     commands = [virt.spawn("halite", "checkpoint", "--trace-ms=0", domain.name, p) for p in paths]
-    for command, path in zip(commands, paths, strict=True):
-        print(command.communicate()[0])
-        assert path.exists() == (command.returncode == 0)
+    for command in commands:
+        said = command.communicate()[0]
+        assert command.returncode == 0, said
     assert (domain.state(), read_disk(domain)) == ("running", 1)
     write_disk(domain, 2)
-    for path in filter(Path.exists, paths):
+    for path in paths:
         virt.halite("restore", "--force", path)
         assert read_disk(domain) == 1
     domain.guest.check()
+
+
+def test_restores_at_the_same_time_leave_the_definition_on_the_guests_disk(virt, with_disk):
+    domain = with_disk()
+    path = domain.directory / "checkpoint"
+    checkpoint(domain, path)
+    for command in [virt.spawn("halite", "restore", "--force", path) for _ in range(3)]:
+        said = command.communicate()[0]
+        assert command.returncode == 0, said
+    assert domain.disk() == domain.disk(inactive=True)
+    assert not list(virt.inside("/run").glob("halite-*.lock"))
 
 
 def test_failures_leave_the_domain_as_it_was(virt, with_disk, refused):

@@ -57,6 +57,17 @@ def test_block_device_is_frozen_and_a_later_write_is_noticed(virt, on_block_devi
     assert (domain.disk(), read_disk(domain)) == (device, 4)
 
 
+def test_doubt_about_a_block_device_does_not_hide_a_changed_file(on_block_device, refused):
+    domain, _ = on_block_device
+    other, path = domain.new_disk("other"), domain.directory / "checkpoint"
+    domain.virsh("destroy")
+    domain.virsh("attach-disk", other, "vdb", "--subdriver=qcow2", "--config")
+    checkpoint(domain.start(), path)
+    path.write_bytes(re.sub(rb'stamp="device:.', b'stamp="device:x', path.read_bytes()))
+    other.touch()
+    refused("restore", "--force", path, says=f"{other} has been written")
+
+
 def with_chain(new_domain, length, bitmap=False):
     domain = new_domain()
     top = domain.new_disk("1")

@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
 """halite restore does no harm: what it checks first, what it puts back, and what it sets right."""
 
+import os
+import pwd
 import re
 import shutil
 import time
@@ -181,6 +183,16 @@ def test_paused_restore_takes_the_firmware_back_with_the_disks(virt, firmware):
     assert read_disk(domain) == 0
     assert firmware.variables.read_bytes() == firmware.first_variables
     assert firmware.tpm_state() == firmware.first_tpm != later_tpm
+
+
+def test_restore_follows_no_link_that_qemus_user_has_planted(virt, firmware, refused):
+    victim = firmware.domain.directory / "victim"
+    victim.write_text("root's")
+    firmware.variables.unlink()
+    firmware.variables.symlink_to(victim)
+    os.lchown(firmware.variables, pwd.getpwnam(virt.qemu_user).pw_uid, -1)
+    refused("restore", "--force", "--paused", firmware.path, says="another user's symbolic link")
+    assert (victim.read_text(), firmware.domain.state()) == ("root's", "paused")
 
 
 @pytest.fixture

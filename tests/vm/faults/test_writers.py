@@ -289,7 +289,9 @@ def test_readers_pass_again_once_a_writer_has_given_up(new_vm, halited, stalled)
     new_vm(NO_GUARD, daemon=halited.socket).restore(stalled)
     with Writer(stalled) as writer:
         writer.wait_until_guarded()
-    subprocess.run(["head", "-c1", stalled], capture_output=True, check=True, timeout=host.TIMEOUT_S)
+    subprocess.run(
+        ["head", "-c1", stalled], capture_output=True, check=True, timeout=host.TIMEOUT_S
+    )
 
 
 def test_shared_file_system_without_leases_or_halited_is_eager(new_vm, image_on_disk):
