@@ -17,9 +17,10 @@ rest in the background. Each guest gets a worker process, which gives up its
 privileges and runs under seccomp. If a worker dies or hangs, QEMU takes over.
 
 *halited* also does two things that an unprivileged QEMU cannot. It passes it
-_/dev/userfaultfd_, and it takes a lease on the image, so that a save to the same
-file waits until the guest no longer needs it. Without the daemon, the domains of
-_qemu:///system_ save and restore correctly but not lazily.
+_/dev/userfaultfd_, and it keeps writers off the image, so that a save to the same
+file waits until the guest no longer needs it. That is the job of a second process
+for each guest, *halite-keeper*, which ends with the restore. Without the daemon,
+the domains of _qemu:///system_ save and restore correctly but not lazily.
 
 It stays in the foreground and logs to standard error. It accepts a socket from
 systemd; *halited.socket* starts it on demand.

@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <sys/stat.h>
 
+#include "halite/base/io.h"
 #include "halite/base/util.h"
 #include "halite/convert/qemu-stream.h"
 
