@@ -102,6 +102,7 @@ static bool make_overlays(struct checkpoint *c, struct halite_error *err)
             !(disk->restore_overlay = disk_new_overlay(disk, directory, err))) {
             return false;
         }
+        disk_element_list_chain(element, disk_element(c->live, disk->target));
         disk_element_cover(element, disk, disk->restore_overlay);
     }
     c->header.xml = xml_format(saved);
@@ -274,7 +275,8 @@ static bool capture_in_pause(struct checkpoint *c, struct halite_error *err)
     return captured;
 }
 
-/* libvirt moves the definition to the overlay too, but not where it names a pool's volume. */
+/* libvirt moves the definition to the overlay too, but not where it names a pool's volume, and it
+ * leaves out what is beneath the frozen disk. */
 static bool update_definition(const struct checkpoint *c, struct halite_error *err)
 {
     if (virDomainIsPersistent(c->domain) != 1) {
@@ -288,8 +290,12 @@ static bool update_definition(const struct checkpoint *c, struct halite_error *e
         const struct disk *disk = c->disks->pdata[i];
         xmlNode *element = disk_element(doc, disk->target);
         g_autofree char *path = element ? disk_element_path(connection, element) : NULL;
+        xmlNode *live = disk_element(c->live, disk->target);
 
-        if (g_strcmp0(path, disk->path) == 0) {
+        if (g_strcmp0(path, disk->live_overlay) == 0) {
+            changed |= disk_element_list_chain(xml_find(element, "backingStore"), live);
+        } else if (g_strcmp0(path, disk->path) == 0) {
+            disk_element_list_chain(element, live);
             disk_element_cover(element, disk, disk->live_overlay);
             changed = true;
         }

@@ -77,6 +77,26 @@ xmlNode *disk_element(xmlDoc *doc, const char *target)
     return NULL;
 }
 
+bool disk_element_list_chain(xmlNode *element, xmlNode *live)
+{
+    xmlNode *chain = xml_find(live, "backingStore[source]");
+
+    if (!element || !chain) {
+        return false;
+    }
+    xml_remove(element, "backingStore");
+    chain = xmlAddChild(element, xmlDocCopyNode(chain, element->doc, 1));
+    xml_remove(chain, "descendant-or-self::*/@index");
+    return true;
+}
+
+void disk_element_forget_partial_chain(xmlNode *element)
+{
+    if (!xml_find(element, ".//backingStore[not(source)]")) {
+        xml_remove(element, "backingStore");
+    }
+}
+
 void disk_element_cover(xmlNode *element, const struct disk *disk, const char *overlay)
 {
     xmlNode *source = xml_find(element, "source"), *chain = xml_find(element, "backingStore");

@@ -47,6 +47,14 @@ void disks_thaw(virDomain *domain, GPtrArray *disks, bool were_frozen);
 
 /* The <disk> with this target, or NULL. */
 xmlNode *disk_element(xmlDoc *doc, const char *target);
+/*
+ * Once a disk lists any <backingStore>, AppArmor allows QEMU only those that are listed. So a chain
+ * must be listed whole or not at all. The first copies the one that libvirt has found for the live
+ * disk, and returns whether there is one. The second leaves libvirt to find it.
+ */
+bool disk_element_list_chain(xmlNode *element, xmlNode *live);
+void disk_element_forget_partial_chain(xmlNode *element);
+
 /* Turns the source of a <disk> into the backing store of `overlay`. */
 void disk_element_cover(xmlNode *element, const struct disk *disk, const char *overlay);
 

@@ -2,6 +2,8 @@
 """Checkpoints of block devices, and of chains as long as libvirt can handle."""
 
 import re
+from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from virsh_steps import checkpoint, examine, footprint, read_disk, write_disk
@@ -77,6 +79,32 @@ def with_chain(new_domain, length, bitmap=False):
         below, top = top, domain.directory / str(number)
         host.run("qemu-img", "create", "-u", "-f", "qcow2", "-b", below, "-F", "qcow2", top, "16M")
     return domain.define("tcg", devices=disk_xml(top)).enable()
+
+
+def test_chain_is_listed_whole_or_not_at_all(virt, new_domain):
+    """Under AppArmor, QEMU may open only what is listed, if anything is."""
+
+    def listed(xml):
+        sources = ElementTree.fromstring(xml).findall(".//disk//backingStore/source")
+        return [Path(source.get("file")).name for source in sources]
+
+    domain = with_chain(new_domain, 3).start()
+    path, old = domain.directory / "checkpoint", domain.directory / "old"
+    checkpoint(domain, path)
+    xml = virt.virsh("save-image-dumpxml", path)
+    assert listed(xml) == listed(domain.definition()) == ["3", "2", "1"]
+    virt.halite("restore", "--force", path)
+    assert listed(domain.definition()) == ["3", "2", "1"]
+
+    # Released checkpoints list only the frozen disk.
+    data = path.read_bytes()
+    start = data.index(b"<backingStore", data.index(b"<backingStore") + 1)
+    end = data.rindex(b"</backingStore>", 0, data.rindex(b"</backingStore>", 0, 1 << 16)) + 15
+    old.write_bytes(data[:start] + b" " * (end - start) + data[end:])
+    assert listed(virt.virsh("save-image-dumpxml", old)) == ["3"]
+    virt.halite("restore", "--force", old)
+    assert listed(domain.definition()) == []
+    assert listed(domain.virsh("dumpxml")) == ["3", "2", "1"]
 
 
 @pytest.fixture
