@@ -29,7 +29,7 @@ restore* itself fails, it gives the cause, and newer libvirt does not log that.
 *--json*
 	Print an object whose *domains* is a list. Each element has *name*, *uuid*, and
 	the members that the QMP command *query-halite* returns, among them *save* and
-	*restore*; while the guest waits, only the main ones. If a domain has stopped over its image, there is also *stopped*, a
+	*restore*. If a domain has stopped over its image, there is also *stopped*, a
 	list whose elements have *name* and *cause*.
 
 *-c*, *--connect* _URI_

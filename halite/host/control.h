@@ -23,10 +23,13 @@ enum halite_control_request {
 struct halite_control_report {
     uint8_t image_id[HALITE_CONTROL_ID_BYTES];
     uint64_t image_bytes;
-    uint64_t elapsed_ms;
-    uint64_t read_bytes;
-    uint64_t blocks, installed_blocks, lost_blocks;
-    uint64_t in_daemon;
+
+    /* As in query-halite. */
+    uint64_t in_daemon, worker_pid, leased, guarded, recording;
+    uint64_t start_us, elapsed_ms;
+    uint64_t total_bytes, read_bytes, reads;
+    uint64_t blocks, installed_blocks, demand_blocks, lost_blocks, installed_pages;
+    uint64_t faults, zero_faults, fault_mean_us, fault_max_us;
     char cause[512];   /* Why blocks are lost, or "". */
     char waiting[512]; /* Why the guest waits, or "". */
 };

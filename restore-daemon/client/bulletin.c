@@ -57,15 +57,29 @@ void halite_bulletin_report(const struct halite_bulletin *bulletin,
                             struct halite_control_report *report)
 {
     const struct halite_restore_status *draft = &bulletin->draft;
+    const struct halite_engine_stats *stats = &draft->stats;
 
     *report = (struct halite_control_report){
         .image_bytes = info->image_bytes,
-        .elapsed_ms = (halite_now_us() - bulletin->started_us) / 1000,
-        .read_bytes = draft->stats.read_bytes,
-        .blocks = draft->block_count,
-        .installed_blocks = draft->stats.installed_blocks,
-        .lost_blocks = draft->stats.lost_blocks,
         .in_daemon = draft->in_daemon,
+        .worker_pid = draft->worker_pid,
+        .leased = draft->leased,
+        .guarded = draft->guarded,
+        .recording = draft->recording,
+        .start_us = bulletin->start_us,
+        .elapsed_ms = (halite_now_us() - bulletin->started_us) / 1000,
+        .total_bytes = draft->block_bytes,
+        .read_bytes = stats->read_bytes,
+        .reads = stats->reads,
+        .blocks = draft->block_count,
+        .installed_blocks = stats->installed_blocks,
+        .demand_blocks = stats->demand_blocks,
+        .lost_blocks = stats->lost_blocks,
+        .installed_pages = stats->installed_pages,
+        .faults = stats->faults.count,
+        .zero_faults = stats->zero_faults,
+        .fault_mean_us = stats->faults.total_us / MAX(stats->faults.count, 1),
+        .fault_max_us = stats->faults.max_us,
     };
     memcpy(report->image_id, info->id, sizeof(report->image_id));
     snprintf(report->cause, sizeof(report->cause), "%s",

@@ -28,6 +28,8 @@ struct halite_bulletin {
     struct halite_engine_stats earlier; /* Of the engine that was taken over. */
     uint64_t started_us;
 
+    _Atomic uint64_t start_us; /* How long until the guest could run. It publishes nothing. */
+
     pthread_mutex_t lock;
     struct halite_restore_status published;
 };

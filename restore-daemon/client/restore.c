@@ -511,6 +511,11 @@ void halite_restore_free(struct halite_restore *restore)
     free(restore);
 }
 
+void halite_restore_guest_can_run(struct halite_restore *restore)
+{
+    restore->bulletin.start_us = halite_now_us() - restore->bulletin.started_us;
+}
+
 void halite_restore_guest_runs(struct halite_restore *restore)
 {
     halite_window_guest_runs(&restore->window);

@@ -65,6 +65,7 @@ int halite_restore_take_stray_worker(struct halite_restore *restore);
 void halite_restore_free(struct halite_restore *restore);
 
 /* The rest are for any thread. */
+void halite_restore_guest_can_run(struct halite_restore *restore);
 void halite_restore_guest_runs(struct halite_restore *restore);
 void halite_restore_hurry(struct halite_restore *restore);
 void halite_restore_status(struct halite_restore *restore, struct halite_restore_status *status);

@@ -38,6 +38,52 @@ static bool ask(pid_t pid, struct halite_control_report *report, struct halite_e
     return socket >= 0;
 }
 
+/* None can have begun, since a save waits for the restore. */
+static void describe_save(json_object *save)
+{
+    static const char *const counters[] = {
+        "pause-us",     "elapsed-ms", "total-bytes",   "remaining-bytes", "image-bytes",
+        "traced-bytes", "faults",     "fault-mean-us", "fault-max-us",
+    };
+
+    json_add_text(save, "status", "none");
+    json_add_flag(save, "tracing", false);
+    for (size_t i = 0; i < G_N_ELEMENTS(counters); i++) {
+        json_add_number(save, counters[i], 0);
+    }
+}
+
+static void describe_restore(json_object *restore, const struct halite_control_report *report)
+{
+    json_add_text(restore, "status", *report->cause ? "failed" : "active");
+    if (*report->cause) {
+        json_add_text(restore, "cause", report->cause);
+    }
+    json_add_text(restore, "mode", "lazy");
+    json_add_text(restore, "waiting", report->waiting);
+    json_add_text(restore, "engine", report->in_daemon ? "daemon" : "qemu");
+    if (report->worker_pid) {
+        json_add_number(restore, "worker-pid", report->worker_pid);
+    }
+    json_add_flag(restore, "leased", report->leased);
+    json_add_flag(restore, "guarded", report->guarded);
+    json_add_flag(restore, "recording", report->recording);
+    json_add_number(restore, "start-us", report->start_us);
+    json_add_number(restore, "elapsed-ms", report->elapsed_ms);
+    json_add_number(restore, "total-bytes", report->total_bytes);
+    json_add_number(restore, "read-bytes", report->read_bytes);
+    json_add_number(restore, "reads", report->reads);
+    json_add_number(restore, "blocks", report->blocks);
+    json_add_number(restore, "installed-blocks", report->installed_blocks);
+    json_add_number(restore, "demand-blocks", report->demand_blocks);
+    json_add_number(restore, "lost-blocks", report->lost_blocks);
+    json_add_number(restore, "installed-pages", report->installed_pages);
+    json_add_number(restore, "faults", report->faults);
+    json_add_number(restore, "zero-faults", report->zero_faults);
+    json_add_number(restore, "fault-mean-us", report->fault_mean_us);
+    json_add_number(restore, "fault-max-us", report->fault_max_us);
+}
+
 json_object *direct_query_if_waiting(virDomain *domain)
 {
     struct halite_control_report report;
@@ -48,21 +94,10 @@ json_object *direct_query_if_waiting(virDomain *domain)
         return NULL;
     }
     json_object *result = json_object_new_object();
-    json_object *restore = json_add_object(result, "restore");
 
-    json_add_text(json_add_object(result, "save"), "status", "none");
-    json_add_text(restore, "status", *report.cause ? "failed" : "active");
-    if (*report.cause) {
-        json_add_text(restore, "cause", report.cause);
-    }
-    json_add_text(restore, "mode", "lazy");
-    json_add_text(restore, "waiting", report.waiting);
-    json_add_text(restore, "engine", report.in_daemon ? "daemon" : "qemu");
-    json_add_number(restore, "elapsed-ms", report.elapsed_ms);
-    json_add_number(restore, "read-bytes", report.read_bytes);
-    json_add_number(restore, "blocks", report.blocks);
-    json_add_number(restore, "installed-blocks", report.installed_blocks);
-    json_add_number(restore, "lost-blocks", report.lost_blocks);
+    describe_save(json_add_object(result, "save"));
+    describe_restore(json_add_object(result, "restore"), &report);
+    json_add_flag(result, "collapsing", false);
     return result;
 }
 

@@ -8,7 +8,7 @@
 /* The domain's QEMU, or 0. It takes the domain's host and, for qemu:///system, root. */
 pid_t direct_pid(virDomain *domain, struct halite_error *err);
 
-/* If the guest waits for its memory: as much of query-halite as can be had. Else NULL. */
+/* If the guest waits for its memory: what query-halite would say. Else NULL. */
 json_object *direct_query_if_waiting(virDomain *domain);
 
 /* Serves the rest of the restore from another copy of its image. Returns once all is in. */

@@ -13,7 +13,7 @@ from workloads import host
 from workloads.qmp import QmpError
 from workloads.vm import MigrationError
 
-REPORT_BYTES = 8 * 8 + 2 * 512
+REPORT_BYTES = 21 * 8 + 2 * 512
 
 
 @pytest.fixture

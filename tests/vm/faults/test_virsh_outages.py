@@ -58,6 +58,10 @@ def test_status_gives_the_cause_and_recover_ends_the_wait(virt, waiting):
     assert "has all its memory" in domain.halite("recover", copy)
     domain.guest.check()
     assert "restore: completed" in virt.halite("status")
+    # A script finds the same members either way.
+    later = domain.status()
+    assert (entry.keys(), entry["save"]) == (later.keys(), later["save"])
+    assert entry["restore"].keys() - {"cause", "waiting"} == later["restore"].keys() - {"reason"}
 
 
 def test_waiting_domain_can_be_destroyed(virt, waiting):

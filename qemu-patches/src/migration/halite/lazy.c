@@ -339,6 +339,7 @@ bool coroutine_fn qemu_halite_lazy_load(Halite *h, int fd, bool *try_eager,
         lazy_release();
         return false;
     }
+    halite_restore_guest_can_run(lazy.restore);
     lazy.vm_state = qemu_add_vm_change_state_handler(lazy_vm_state, NULL);
     lazy_changed(NULL);
     return true;
