@@ -7,10 +7,6 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 
-#include "halite/cli/domain/interrupt.h"
-
-#define POLL_US 20000
-
 struct domain_lock {
     char *path;
     int fd;
@@ -29,26 +25,26 @@ struct domain_lock *domain_lock_take(const char *uuid, struct halite_error *err)
     }
     g_autofree char *path = g_strdup_printf("%s/halite-%s.lock", directory, digits->str);
 
-    for (bool has_said = false; interrupt_check(err); g_usleep(POLL_US)) {
+    for (;;) {
         AUTO_CLOSE int fd = open(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
-        bool locked = fd >= 0 && flock(fd, LOCK_EX | LOCK_NB) == 0;
         struct stat status;
 
-        if (!locked && errno != EWOULDBLOCK) {
-            halite_error_set_errno(err, errno, "cannot lock %s", path);
-            break;
+        if (fd < 0 || flock(fd, LOCK_EX | LOCK_NB) < 0 || fstat(fd, &status) < 0) {
+            if (errno == EWOULDBLOCK) {
+                halite_error_set(
+                    err, HALITE_INVALID,
+                    "another checkpoint or restore of this domain is under way; wait for it");
+            } else {
+                halite_error_set_errno(err, errno, "cannot lock %s", path);
+            }
+            return NULL;
         }
-        if (locked && fstat(fd, &status) == 0 && status.st_nlink) {
+        if (status.st_nlink) {
             struct domain_lock lock = { g_steal_pointer(&path), take_fd(&fd) };
 
             return g_memdup2(&lock, sizeof(lock));
         }
-        if (!has_said) {
-            say_note("waiting for another halite command on this domain");
-            has_said = true;
-        }
     }
-    return NULL;
 }
 
 void domain_lock_free(struct domain_lock *lock)

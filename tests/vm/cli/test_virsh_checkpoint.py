@@ -182,14 +182,16 @@ def test_libvirt_labels_no_disk_in_the_pause(virt, save_format, with_disk):
     assert domain.state() == "running"
 
 
-def test_checkpoints_at_the_same_time_take_turns(virt, with_disk):
+def test_checkpoints_at_the_same_time_are_exact_or_refused(virt, with_disk):
     domain = with_disk()
     write_disk(domain, 1)
     paths = [domain.directory / name for name in "abc"]
     commands = [virt.spawn("halite", "checkpoint", "--trace-ms=0", domain.name, p) for p in paths]
-    for command in commands:
+    for command, path in zip(commands, paths, strict=True):
         said = command.communicate()[0]
-        assert command.returncode == 0, said
+        assert path.exists() == (command.returncode == 0) == ("under way" not in said), said
+    paths = list(filter(Path.exists, paths))
+    assert paths
     assert (domain.state(), read_disk(domain)) == ("running", 1)
     write_disk(domain, 2)
     for path in paths:
@@ -202,9 +204,11 @@ def test_restores_at_the_same_time_leave_the_definition_on_the_guests_disk(virt,
     domain = with_disk()
     path = domain.directory / "checkpoint"
     checkpoint(domain, path)
+    before = domain.disk()
     for command in [virt.spawn("halite", "restore", "--force", path) for _ in range(3)]:
         said = command.communicate()[0]
-        assert command.returncode == 0, said
+        assert command.returncode == 0 or "under way" in said, said
+    assert domain.disk() != before
     assert domain.disk() == domain.disk(inactive=True)
     assert not list(virt.inside("/run").glob("halite-*.lock"))
 
@@ -240,12 +244,14 @@ def test_failures_leave_the_domain_as_it_was(virt, with_disk, refused):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda s: s.name)
 def test_interrupt_puts_the_disks_back(virt, with_disk, refused, number):
     domain = with_disk()
+    path, earlier = domain.directory / "checkpoint", domain.directory / "earlier"
+    checkpoint(domain, earlier)
     before, disk = footprint(domain), domain.disk()
-    path = domain.directory / "checkpoint"
     command = virt.spawn("halite", "checkpoint", "--trace-ms=600000", domain.name, path)
     host.wait_for(lambda: domain.disk() != disk and domain.state() == "running", "the instant")
     write_disk(domain, 7)
     refused("checkpoint", domain.name, f"{path}2", says="under way")
+    refused("restore", "--force", earlier, says="under way")
     os.kill(child_of(command), number)
     assert "interrupted" in command.communicate()[0]
     assert footprint(domain) == before and read_disk(domain) == 7
