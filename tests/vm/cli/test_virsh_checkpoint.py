@@ -190,7 +190,7 @@ def test_checkpoints_at_the_same_time_are_exact_or_refused(virt, with_disk):
     for command, path in zip(commands, paths, strict=True):
         said = command.communicate()[0]
         assert path.exists() == (command.returncode == 0) == ("under way" not in said), said
-    paths = list(filter(Path.exists, paths))
+    paths = [path for path in paths if path.exists()]
     assert paths
     assert (domain.state(), read_disk(domain)) == ("running", 1)
     write_disk(domain, 2)
