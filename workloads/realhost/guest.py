@@ -104,11 +104,12 @@ class Guest:
         """Wait for the guest to boot, and give it memory to check."""
 
         def answers() -> bool:
-            with contextlib.suppress(TimeoutError, GuestError):
+            # Until the guest reads its port, earlier attempts fill the socket's backlog.
+            with contextlib.suppress(TimeoutError, ConnectionError, GuestError):
                 return self.shell("echo up", timeout=15) == "up\n"
             return False
 
-        host.wait_for(answers, "the guest to boot", TIMEOUT_S)
+        host.wait_for(answers, "the guest to boot", TIMEOUT_S, interval=2)
         self.shell(f"{_FILL}; {_SCRIBBLE}")
         return self
 

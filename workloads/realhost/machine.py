@@ -35,6 +35,7 @@ _DISKS = {"root": "qcow2", "slow": "raw", "spare": "raw", "guest": "qcow2"}
 _COMMAND_LINE = (
     "root=/dev/vda rw mitigations=off no_timer_check tsc=reliable cryptomgr.notests"
     " watchdog_thresh=60 rcupdate.rcu_cpu_stall_timeout=300 systemd.show_status=no"
+    " modules_load=kvm_amd"  # udev can be so slow that libvirtd starts first
 )
 
 
