@@ -7,6 +7,8 @@ from workloads import host, synthetic
 from workloads.realhost.machine import GUEST_CPUS
 
 pytestmark = pytest.mark.soak
+# Debian's kernels set this flag at any use of fanotify's permission events, such as halited's.
+TAINT_AUX = 1 << 16
 
 
 def test_soak_harms_no_kernel(machine, pytestconfig):
@@ -28,4 +30,5 @@ def test_soak_harms_no_kernel(machine, pytestconfig):
     assert f"{cycles} cycles: no wrong byte, hang or leak" in output
     # Free objects are checked only when they are next used, or on request.
     machine.run("for cache in /sys/kernel/slab/*/validate; do echo 1 >$cache || true; done")
-    assert machine.run("cat /proc/sys/kernel/tainted") == "0\n"
+    assert "Using fanotify permission checks" in machine.run("dmesg")
+    assert int(machine.run("cat /proc/sys/kernel/tainted")) == TAINT_AUX
