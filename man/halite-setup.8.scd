@@ -12,6 +12,8 @@ halite-setup - connect an installed Halite to systemd and AppArmor
 # DESCRIPTION
 
 Enables and starts *halited.socket*, creating the group _kvm_ if there is none.
+It also enables *halited.service*, so that guests which resume at boot find it
+running.
 
 Where libvirt has AppArmor profiles, it makes them include Halite's rules, and
 reloads the daemons' profiles. Domains get the rules when they next start.
