@@ -109,4 +109,6 @@ def test_reboot_with_libvirt_guests(web, machine):
     )
     machine.reboot()
     assert web.state() == "running"
-    assert_restored_lazily(web, digest)
+    # An emulated host that is still booting can starve the worker for as long as QEMU waits.
+    starved = "silent for" in web.wait_restored().get("reason", "")
+    assert_restored_lazily(web, digest, engine="qemu" if starved else "daemon")

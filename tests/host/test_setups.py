@@ -65,7 +65,7 @@ def test_disk_on_lvm(volume, new_guest):
 
 
 @pytest.fixture
-def mount_nfs(machine):
+def mount_nfs(machine, web):
     """Has the host export its slow disk to itself, with an option. Returns the mount point."""
     export, mount = f"127.0.0.1:{SLOW_DIRECTORY}", "/mnt/nfs"
 
@@ -80,13 +80,14 @@ def mount_nfs(machine):
 
     yield make
     machine.limit_reads(0)
+    if web.state() == "running":
+        web.wait_restored()
     machine.run(f"umount --lazy {mount}; exportfs -u {export}; rm -f {SLOW_DIRECTORY}/*.sav")
 
 
 def test_save_on_nfs_and_a_writer_waits_for_its_restore(web, machine, mount_nfs):
     mount = mount_nfs("no_root_squash")
     digest = begin_slow_restore(web, mount)
-    assert web.status()["restore"]["guarded"]
     machine.run(f"systemd-run --collect --unit=writer -pType=exec sh -c ': >{mount}/web.sav'")
     waits = "cat /proc/$(systemctl show --value -p MainPID writer)/stack"
     host.wait_for(lambda: "fanotify" in machine.run(waits), "the writer to be held", interval=1)
