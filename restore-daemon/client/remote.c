@@ -2,12 +2,15 @@
 #include "restore-daemon/client/remote.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <poll.h>
 
 #include "halite/base/util.h"
 
 /* A longer gap between our own polls shows a host too busy for the worker to have run either. */
 #define LONGEST_COUNTED_GAP_US 20000
+/* Before its first report a worker must build its sandbox and open the image. */
+#define STARTING_TIMEOUTS 5u
 
 bool halite_remote_start(struct halite_remote *remote, const struct halite_reader *reader,
                          uint64_t base, struct halite_uffd_ram ram,
@@ -85,6 +88,7 @@ enum halite_remote_news halite_remote_poll(struct halite_remote *remote,
     remote->polled_us = now_us;
     if (halite_message_receive(remote->client->socket, &remote->message, NULL, 0, err)) {
         remote->silent_us = 0;
+        remote->has_reported = true;
         return read_report(&remote->message, status, touches, err) ? HALITE_REMOTE_REPORT
                                                                    : HALITE_REMOTE_GONE;
     }
@@ -92,8 +96,11 @@ enum halite_remote_news halite_remote_poll(struct halite_remote *remote,
         halite_error_set(err, HALITE_IO, "it died or hung up");
         return HALITE_REMOTE_GONE;
     }
-    if (remote->silent_us > remote->timeout_ms * UINT64_C(1000)) {
-        halite_error_set(err, HALITE_IO, "it was silent for %u ms", remote->timeout_ms);
+    uint64_t limit_ms =
+        (uint64_t)remote->timeout_ms * (remote->has_reported ? 1 : STARTING_TIMEOUTS);
+
+    if (remote->silent_us > limit_ms * 1000) {
+        halite_error_set(err, HALITE_IO, "it was silent for %" PRIu64 " ms", limit_ms);
         err->os_errno = ETIMEDOUT;
         return HALITE_REMOTE_GONE;
     }

@@ -12,7 +12,7 @@ struct halite_remote {
     uint32_t timeout_ms;
 
     uint64_t polled_us, silent_us;
-    bool told_hurry, told_stop_recording;
+    bool has_reported, told_hurry, told_stop_recording;
     struct halite_message message;
 };
 

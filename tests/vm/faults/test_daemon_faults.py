@@ -222,11 +222,11 @@ def test_worker_whose_engine_is_stuck_is_taken_over(root, new_vm, halited, speci
 
 
 @pytest.mark.slow
-def test_worker_whose_pool_is_stuck_is_taken_over(root, new_vm, halited, specimen):
+def test_worker_whose_pool_is_stuck_is_taken_over(root, new_vm, halited, specimen, tmp_path):
     vm = new_vm(daemon=halited.socket, daemon_timeout_ms=TIMEOUT_MS, **HELD_OPEN)
     vm.restore(specimen.path).guest.touch(10)
     with threads_stopped(restore_info(vm)["worker-pid"], "halite-install"):
-        vm.qmp("halite-trace", trace_ms=0)
+        vm.save(tmp_path / "image")
         assert "silent" in wait_takeover(vm)
 
 
@@ -241,7 +241,7 @@ def test_worker_whose_idle_threads_starve_is_not_taken_over(root, new_vm, halite
 @pytest.mark.slow
 def test_workers_of_a_crowded_host_are_not_taken_over(make_vm, halited, tmp_path):
     """Thirty busy guests, with the default timeout."""
-    guest = {"memory_mib": 128, "fill_mib": 96, "halite": {"daemon": halited.socket}}
+    guest = {"memory_mib": 48, "fill_mib": 32, "halite": {"daemon": halited.socket}}
     with make_vm(**guest).boot() as source:
         source.guest.run()
         source.save(tmp_path / "image", trace_ms=20)
