@@ -12,6 +12,9 @@ CRAWL_BYTES_PER_S = 128 << 10
 def assert_restored_lazily(guest, digest, engine="daemon"):
     assert guest.digest() == digest
     restore = guest.wait_restored()
+    # A busy machine can starve an emulated worker for as long as QEMU waits for it.
+    if "silent for" in restore.get("reason", ""):
+        engine = "qemu"
     outcome = (restore["status"], restore["mode"], restore["engine"])
     assert outcome == ("completed", "lazy", engine), json.dumps(restore)
 

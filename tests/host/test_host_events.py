@@ -109,6 +109,4 @@ def test_reboot_with_libvirt_guests(web, machine):
     )
     machine.reboot()
     assert web.state() == "running"
-    # An emulated host that is still booting can starve the worker for as long as QEMU waits.
-    starved = "silent for" in web.wait_restored().get("reason", "")
-    assert_restored_lazily(web, digest, engine="qemu" if starved else "daemon")
+    assert_restored_lazily(web, digest)
