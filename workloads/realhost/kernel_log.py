@@ -7,7 +7,8 @@ from pathlib import Path
 # Each message then starts with its priority, and notices, such as AppArmor's, reach the console.
 COMMAND_LINE = "console=ttyS0 console_msg_format=syslog loglevel=6"
 _COMPLAINT = re.compile(
-    r"^<[0-2]>"  # emergency, alert or critical
+    # Emergency, alert or critical, but for what every reboot says.
+    r"^<[0-2]>(?!.*(reboot: Restarting system|watchdog did not stop))"
     r'|apparmor="DENIED"'
     r"|WARNING: |\bBUG\b|Oops|Call Trace:|Kernel panic|general protection|UBSAN"
     r"|blocked for more than|detected stall|Out of memory|pagealloc: |corruption"
