@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 
 # Each message then starts with its priority, and notices, such as AppArmor's, reach the console.
-COMMAND_LINE = "console=ttyS0 console_msg_format=syslog loglevel=6"
+# Not even the burst of profiles loaded at boot is cut short.
+COMMAND_LINE = "console=ttyS0 console_msg_format=syslog loglevel=6 sysctl.kernel.printk_ratelimit=0"
 _COMPLAINT = re.compile(
     # Emergency, alert or critical, but for what every reboot says.
     r"^<[0-2]>(?!.*(reboot: Restarting system|watchdog did not stop))"
