@@ -275,13 +275,6 @@ static bool capture_in_pause(struct checkpoint *c, struct halite_error *err)
     return captured;
 }
 
-static guint listed_depth(xmlNode *element)
-{
-    g_autoptr(GPtrArray) layers = xml_find_all(element, ".//backingStore[source]");
-
-    return layers->len;
-}
-
 /* libvirt moves the definition to the overlay too, but not where it names a pool's volume, and it
  * leaves out what is beneath the frozen disk. */
 static bool update_definition(const struct checkpoint *c, struct halite_error *err)
@@ -302,7 +295,8 @@ static bool update_definition(const struct checkpoint *c, struct halite_error *e
         if (g_strcmp0(path, disk->live_overlay) == 0) {
             xmlNode *frozen = xml_find(element, "backingStore");
 
-            changed |= frozen && listed_depth(frozen) < listed_depth(live) &&
+            changed |= frozen &&
+                       disk_element_listed_depth(frozen) < disk_element_listed_depth(live) &&
                        disk_element_list_chain(frozen, live);
         } else if (g_strcmp0(path, disk->path) == 0) {
             disk_element_list_chain(element, live);

@@ -79,7 +79,7 @@ xmlNode *disk_element(xmlDoc *doc, const char *target)
 
 bool disk_element_list_chain(xmlNode *element, xmlNode *live)
 {
-    xmlNode *chain = xml_find(live, "backingStore[source]");
+    xmlNode *chain = xml_find(live, "backingStore");
 
     if (!element || !chain) {
         return false;
@@ -90,9 +90,19 @@ bool disk_element_list_chain(xmlNode *element, xmlNode *live)
     return true;
 }
 
-void disk_element_forget_partial_chain(xmlNode *element)
+guint disk_element_listed_depth(xmlNode *element)
 {
-    if (!xml_find(element, ".//backingStore[not(source)]")) {
+    g_autoptr(GPtrArray) layers = xml_find_all(element, ".//backingStore[source]");
+
+    return layers->len;
+}
+
+void disk_element_forget_partial_chain(virConnect *connection, xmlNode *element)
+{
+    g_autoptr(GPtrArray) chain = chain_of(connection, element);
+    const struct layer *last = chain->pdata[chain->len - 1];
+
+    if (chain->len > 1 + disk_element_listed_depth(element) || last->is_unread) {
         xml_remove(element, "backingStore");
     }
 }

@@ -50,10 +50,13 @@ xmlNode *disk_element(xmlDoc *doc, const char *target);
 /*
  * Once a disk lists any <backingStore>, AppArmor allows QEMU only those that are listed. So a chain
  * must be listed whole or not at all. The first copies the one that libvirt has found for the live
- * disk, and returns whether there is one. The second leaves libvirt to find it.
+ * disk, and returns whether there is one. The second leaves libvirt to find it, but only if more
+ * may lie beneath what is listed: AppArmor's helper cannot follow a chain to a logical volume.
  */
 bool disk_element_list_chain(xmlNode *element, xmlNode *live);
-void disk_element_forget_partial_chain(xmlNode *element);
+void disk_element_forget_partial_chain(virConnect *connection, xmlNode *element);
+/* How many images are listed beneath a <disk> or <backingStore>. */
+guint disk_element_listed_depth(xmlNode *element);
 
 /* Turns the source of a <disk> into the backing store of `overlay`. */
 void disk_element_cover(xmlNode *element, const struct disk *disk, const char *overlay);

@@ -91,7 +91,7 @@ static bool make_overlays(const struct attempt *a, struct halite_error *err)
             return false;
         }
         xml_set(source, "file", disk->live_overlay);
-        disk_element_forget_partial_chain(source->parent);
+        disk_element_forget_partial_chain(a->connection, source->parent);
     }
     return true;
 }

@@ -81,13 +81,29 @@ def with_chain(new_domain, length, bitmap=False):
     return domain.define("tcg", devices=disk_xml(top)).enable()
 
 
+def listed(xml):
+    sources = ElementTree.fromstring(xml).findall(".//disk//backingStore/source")
+    return [Path(source.get("file")).name for source in sources]
+
+
+def test_disk_without_a_base_image_stays_listed(virt, new_domain):
+    """AppArmor's helper may not read a logical volume, and so cannot find one that is unlisted."""
+    domain = with_chain(new_domain, 1).start()
+    path, old = domain.directory / "checkpoint", domain.directory / "old"
+    checkpoint(domain, path)
+    virt.halite("restore", "--force", path)
+    assert listed(domain.definition()) == ["1"]
+
+    # Released checkpoints do not say that the chain ends there.
+    data, end = path.read_bytes(), b"<backingStore/>"
+    assert end in data
+    old.write_bytes(data.replace(end, b" " * len(end), 1))
+    virt.halite("restore", "--force", old)
+    assert listed(domain.definition()) == ["1"]
+
+
 def test_chain_is_listed_whole_or_not_at_all(virt, new_domain):
     """Under AppArmor, QEMU may open only what is listed, if anything is."""
-
-    def listed(xml):
-        sources = ElementTree.fromstring(xml).findall(".//disk//backingStore/source")
-        return [Path(source.get("file")).name for source in sources]
-
     domain = with_chain(new_domain, 3).start()
     path, old = domain.directory / "checkpoint", domain.directory / "old"
     checkpoint(domain, path)
