@@ -5,11 +5,11 @@
 #include <stdio.h>
 #include <string.h>
 
-static void append(struct halite_error *err, const char *text)
+static void append(struct halite_error *err, const char *separator, const char *text)
 {
     size_t used = strlen(err->message);
 
-    snprintf(err->message + used, sizeof(err->message) - used, ": %s", text);
+    snprintf(err->message + used, sizeof(err->message) - used, "%s%s", separator, text);
 }
 
 void halite_error_set(struct halite_error *err, enum halite_code code, const char *format, ...)
@@ -33,7 +33,7 @@ void halite_error_set_errno(struct halite_error *err, int os_errno, const char *
     va_start(args, format);
     vsnprintf(err->message, sizeof(err->message), format, args);
     va_end(args);
-    append(err, strerror_r(os_errno, text, sizeof(text)));
+    append(err, ": ", strerror_r(os_errno, text, sizeof(text)));
 }
 
 void halite_error_prefix(struct halite_error *err, const char *format, ...)
@@ -44,5 +44,10 @@ void halite_error_prefix(struct halite_error *err, const char *format, ...)
     va_start(args, format);
     vsnprintf(err->message, sizeof(err->message), format, args);
     va_end(args);
-    append(err, inner.message);
+    append(err, ": ", inner.message);
+}
+
+void halite_error_advise(struct halite_error *err, const char *remedy)
+{
+    append(err, "; ", remedy);
 }

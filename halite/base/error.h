@@ -36,6 +36,9 @@ void halite_error_set_errno(struct halite_error *err, int os_errno, const char *
 /* Puts context, and a colon, before the message. */
 void halite_error_prefix(struct halite_error *err, const char *format, ...) HALITE_PRINTF(2);
 
+/* Puts a semicolon, and a remedy, after the message. */
+void halite_error_advise(struct halite_error *err, const char *remedy);
+
 /* The same, for `return halite_fail(...)`. Macros, so that analysers see the false. */
 static inline bool halite_false(void)
 {
@@ -44,5 +47,6 @@ static inline bool halite_false(void)
 #define halite_fail(...) (halite_error_set(__VA_ARGS__), halite_false())
 #define halite_fail_errno(...) (halite_error_set_errno(__VA_ARGS__), halite_false())
 #define halite_fail_prefix(...) (halite_error_prefix(__VA_ARGS__), halite_false())
+#define halite_fail_advise(...) (halite_error_advise(__VA_ARGS__), halite_false())
 
 #endif

@@ -121,7 +121,7 @@ static bool open_output(struct checkpoint *c, struct halite_error *err)
     c->header.data_bytes = offset - HALITE_LIBVIRT_FIXED_BYTES;
     if (!(c->output = halite_output_open(c->path, err))) {
         if (err->os_errno == EACCES) {
-            g_strlcat(err->message, "; use sudo, or another directory", sizeof(err->message));
+            halite_error_advise(err, "use sudo, or another directory");
         }
         return false;
     }

@@ -64,8 +64,7 @@ bool emulator_check_is_ours(const char *emulator, struct halite_error *err)
         return true;
     }
     if (err->code == HALITE_IO) {
-        g_strlcat(err->message, "; check --emulator", sizeof(err->message));
-        return false;
+        return halite_fail_advise(err, "check --emulator");
     }
     return halite_fail(err, HALITE_INVALID, "%s has no halite object; use " HALITE_QEMU, emulator);
 }
@@ -222,9 +221,7 @@ bool emulator_check_runs(virConnect *connection, xmlDoc *doc, struct halite_erro
 
     /* libvirt probes an emulator with CAP_DAC_OVERRIDE, so it learns this only at the start. */
     if (emulator && !qemu_user_check_reach(qemu_user_of(connection, doc), emulator, err)) {
-        g_strlcat(err->message, "; install Halite with scripts/install, or as a package",
-                  sizeof(err->message));
-        return false;
+        return halite_fail_advise(err, "install Halite with scripts/install, or as a package");
     }
     if (!check_machine(connection, doc, emulator, err)) {
         return false;

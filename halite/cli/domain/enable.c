@@ -45,7 +45,7 @@ static bool has_command_line(virConnect *connection, xmlDoc *doc, struct halite_
     g_autofree char *line = emulator_command_line(connection, doc, err);
 
     if (!line) {
-        g_strlcat(err->message, "; change it with 'virsh edit'", sizeof(err->message));
+        halite_error_advise(err, "change it with 'virsh edit'");
     }
     return line;
 }

@@ -143,7 +143,7 @@ struct firmware_copy *firmware_copy_take(virConnect *connection, const struct sa
         is_read = add_entry(copy, paths->pdata[i], err);
     }
     if (!is_read && err->os_errno == EACCES) {
-        g_strlcat(err->message, "; use sudo", sizeof(err->message));
+        halite_error_advise(err, "use sudo");
     }
     return is_read ? TAKE(copy) : NULL;
 }

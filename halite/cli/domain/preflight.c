@@ -48,8 +48,7 @@ static bool check_file(const struct host *host, const char *path, struct halite_
         return false;
     }
     if (path[0] == '/' && !qemu_user_check_reach(host->user, directory, err)) {
-        g_strlcat(err->message, "; open it with 'chmod o+x'", sizeof(err->message));
-        return false;
+        return halite_fail_advise(err, "open it with 'chmod o+x'");
     }
     return true;
 }

@@ -165,9 +165,7 @@ static bool change_definition(struct attempt *a, struct halite_error *err)
         hardware_follow(next, a->file->doc, a->disks, a->news);
     }
     if (!xml_define(a->connection, next, err)) {
-        g_strlcat(err->message, "; make the definition fit the checkpoint with 'virsh edit'",
-                  sizeof(err->message));
-        return false;
+        return halite_fail_advise(err, "make the definition fit the checkpoint with 'virsh edit'");
     }
     a->old_definition = g_steal_pointer(&old);
     return true;
