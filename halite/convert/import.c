@@ -61,12 +61,9 @@ static bool copy_machine(struct halite_guest *guest, const struct halite_machine
     bool ok =
         to &&
         halite_blob_set(&to->state_head, from->state_head.bytes, from->state_head.length, err) &&
-        halite_blob_set(&to->state_body, from->state_body.bytes, from->state_body.length, err);
+        halite_blob_set(&to->state_body, from->state_body.bytes, from->state_body.length, err) &&
+        halite_machine_add_blocks_of(to, from, err);
 
-    for (size_t i = 0; ok && i < from->block_count; i++) {
-        ok = halite_machine_add_block(to, from->blocks[i].name,
-                                      from->blocks[i].page_count * HALITE_PAGE_BYTES, err);
-    }
     for (size_t i = 0; ok && i < from->range_count; i++) {
         ok = halite_machine_add_range(to, from->ranges[i], err);
     }

@@ -83,6 +83,18 @@ bool halite_machine_add_block(struct halite_machine *machine, const char *name, 
     return true;
 }
 
+bool halite_machine_add_blocks_of(struct halite_machine *machine, const struct halite_machine *from,
+                                  struct halite_error *err)
+{
+    for (size_t i = 0; i < from->block_count; i++) {
+        if (!halite_machine_add_block(machine, from->blocks[i].name,
+                                      from->blocks[i].page_count * HALITE_PAGE_BYTES, err)) {
+            return false;
+        }
+    }
+    return true;
+}
+
 static uint64_t range_end(const struct halite_range *range)
 {
     return range->address + range->page_count * HALITE_PAGE_BYTES;

@@ -71,6 +71,8 @@ void halite_machine_free(struct halite_machine *machine);
 /* These enforce the limits above. Ranges must come in ascending order, after their blocks. */
 bool halite_machine_add_block(struct halite_machine *machine, const char *name, uint64_t bytes,
                               struct halite_error *err);
+bool halite_machine_add_blocks_of(struct halite_machine *machine, const struct halite_machine *from,
+                                  struct halite_error *err);
 bool halite_machine_add_range(struct halite_machine *machine, struct halite_range range,
                               struct halite_error *err);
 bool halite_machine_add_cpu(struct halite_machine *machine, struct halite_cpu cpu,

@@ -16,7 +16,7 @@
 #define MAX_HELD 16u
 #define RECHECK_MS 20
 
-int halite_guard_new(int fd, struct halite_error *err)
+int halite_guard_new(int fd, int ends[2], struct halite_error *err)
 {
     /* An event that does not fit in a limited queue is let through. */
     AUTO_CLOSE int group = fanotify_init(FAN_CLASS_CONTENT | FAN_CLOEXEC | FAN_NONBLOCK |
@@ -26,6 +26,10 @@ int halite_guard_new(int fd, struct halite_error *err)
     if (group < 0 || fanotify_mark(group, FAN_MARK_ADD, FAN_OPEN_PERM, fd, NULL) < 0) {
         halite_error_set_errno(err, errno, "cannot guard the image with fanotify%s",
                                errno == EMFILE ? " (raise fs.fanotify.max_user_groups)" : "");
+        return -1;
+    }
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0) {
+        halite_error_set_errno(err, errno, "cannot make a socket for the guard");
         return -1;
     }
     return take_fd(&group);

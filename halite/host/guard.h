@@ -10,11 +10,11 @@
 #include "halite/base/error.h"
 
 /*
- * Returns the group's fd, or -1. From now until it is closed, every open of the file waits for
- * halite_guard_run(), the caller's own included. Never give the fd to a less privileged process,
- * which could open any file through it.
+ * Returns the group's fd, with the two ends of its socket; or -1. From now until the group is
+ * closed, every open of the file waits for halite_guard_run(), the caller's own included. Never
+ * give the fd to a less privileged process, which could open any file through it.
  */
-int halite_guard_new(int fd, struct halite_error *err);
+int halite_guard_new(int fd, int ends[2], struct halite_error *err);
 
 /*
  * Lets readers through, holds writers, and sends a byte on `socket` when the first one waits. It

@@ -5,7 +5,6 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <string.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
 
 #include "halite/base/util.h"
@@ -50,12 +49,8 @@ static int start_own_guard(int fd, struct halite_error *err)
     if (!guard) {
         return -1;
     }
-    *guard = (struct own_guard){ halite_guard_new(fd, err), -1 };
+    *guard = (struct own_guard){ halite_guard_new(fd, ends, err), -1 };
     if (guard->group < 0) {
-        return -1;
-    }
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0) {
-        halite_error_set_errno(err, errno, "cannot make a socket for the guard");
         return -1;
     }
     guard->socket = ends[1];

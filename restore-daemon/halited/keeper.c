@@ -5,7 +5,6 @@
 #include <signal.h>
 #include <sys/fsuid.h>
 #include <sys/prctl.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
 
 #include "halite/base/util.h"
@@ -36,14 +35,10 @@ static _Noreturn void keep(int group, int socket, bool has_leases)
 
 static int fork_keeper(int image_fd, bool has_leases, struct halite_error *err)
 {
-    AUTO_CLOSE int group = halite_guard_new(image_fd, err);
     int ends[2];
+    AUTO_CLOSE int group = halite_guard_new(image_fd, ends, err);
 
     if (group < 0) {
-        return -1;
-    }
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0) {
-        halite_error_set_errno(err, errno, "cannot make a socket for the guard");
         return -1;
     }
     AUTO_CLOSE int theirs = ends[0], ours = ends[1];

@@ -11,7 +11,6 @@
 #include "halite/cli/domain/program.h"
 
 #define OVERLAY_MARK ".halite-"
-#define WRITABLE_DISKS DISKS_WITH_SOURCE "[not(readonly)]"
 
 enum {
     POLL_US = 20 * 1000,

@@ -8,6 +8,8 @@
 
 #include "halite/cli/domain/chain.h"
 
+#define WRITABLE_DISKS DISKS_WITH_SOURCE "[not(readonly)]"
+
 struct disk {
     char *target; /* Such as "vda". */
     char *path;   /* Of what is frozen. */

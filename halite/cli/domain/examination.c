@@ -115,7 +115,7 @@ static void check_next_boot(struct doctor *d)
 {
     struct halite_error ignored;
     g_autoptr(xmlDoc) next = xml_of_domain(d->domain, VIR_DOMAIN_XML_INACTIVE, &ignored);
-    g_autoptr(GPtrArray) disks = xml_find_all(d->doc, DISKS_WITH_SOURCE "[not(readonly)]");
+    g_autoptr(GPtrArray) disks = xml_find_all(d->doc, WRITABLE_DISKS);
 
     for (guint i = 0; next && i < disks->len; i++) {
         g_autofree char *target = xml_text(disks->pdata[i], "target/@dev");

@@ -22,10 +22,8 @@ void qemu_halite_order_set(struct halite_trace *trace,
     halite_trace_clear(trace);
     halite_machine_free(order.machine);
     order.machine = halite_machine_new("", &ignored);
-    for (size_t i = 0; order.machine && i < machine->block_count; i++) {
-        halite_machine_add_block(order.machine, machine->blocks[i].name,
-                                 machine->blocks[i].page_count *
-                                 HALITE_PAGE_BYTES, &ignored);
+    if (order.machine) {
+        halite_machine_add_blocks_of(order.machine, machine, &ignored);
     }
 }
 
