@@ -23,7 +23,7 @@ for each guest, *halite-keeper*, which ends with the restore. Without the daemon
 the domains of _qemu:///system_ save and restore correctly but not lazily.
 
 It stays in the foreground and logs to standard error. It accepts a socket from
-systemd; *halited.socket* starts it on demand.
+systemd; it starts at boot, and *halited.socket* starts it on demand.
 
 # OPTIONS
 
