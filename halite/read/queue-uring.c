@@ -16,6 +16,12 @@ struct uring_driver {
     struct halite_source *source;
 };
 
+/*
+ * A new ring may get the addresses of one that another thread has closed. The kernel orders the
+ * two, but liburing maps rings by raw system calls, so ThreadSanitizer learns of it only from this.
+ */
+static atomic_uint closed_rings;
+
 static void submit(struct halite_queue_driver *driver, struct halite_read *read)
 {
     struct uring_driver *self = (struct uring_driver *)driver;
@@ -52,6 +58,7 @@ static struct halite_read *reap(struct halite_queue_driver *driver)
 
 static void destroy(struct halite_queue_driver *driver)
 {
+    closed_rings++;
     io_uring_queue_exit(&((struct uring_driver *)driver)->ring);
     free(driver);
 }
@@ -85,6 +92,7 @@ struct halite_queue_driver *halite_queue_uring_new(struct halite_source *source,
     }
     int status = io_uring_queue_init(HALITE_QUEUE_DEPTH, &self->ring, IORING_SETUP_R_DISABLED);
 
+    atomic_load(&closed_rings);
     if (status == 0 && (status = restrict_ring(&self->ring)) < 0) {
         io_uring_queue_exit(&self->ring);
     }

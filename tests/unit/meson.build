@@ -21,6 +21,7 @@ core_tests = {
   'engine/test-engine': true,
   'format/test-format': true,
   'base/test-io': false,
+  'read/test-queue': true,
   'client/test-restore': true,
   'capture/test-save': true,
 }
