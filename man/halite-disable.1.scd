@@ -19,6 +19,9 @@ as long as Halite is installed.
 
 # OPTIONS
 
+*--json*
+	Print what *halite-enable*(1) does.
+
 *-c*, *--connect* _URI_
 	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.
 

@@ -37,6 +37,9 @@ Running it again changes only what the options name, and the emulator.
 	Halite's QEMU. The default is the *qemu-system-x86_64-halite* beside *halite*,
 	or else the one on the *PATH*.
 
+*--json*
+	Print an object with *domain*, *uuid*, *enabled* and *emulator*.
+
 *-c*, *--connect* _URI_
 	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.
 

@@ -29,6 +29,9 @@ it on the domain's host, as root; for qemu:///session, with *--pid*.
 *--pid*
 	_DOMAIN_ is the process id of a QEMU, and libvirt is not used.
 
+*--json*
+	Print an object with QEMU's *pid*, and *file*.
+
 *-c*, *--connect* _URI_
 	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.
 

@@ -26,6 +26,9 @@ If the save fails or is interrupted, the domain runs on.
 *--force*
 	Replace _FILE_. The old file stays until the new one is complete.
 
+*--json*
+	Print an object with *domain*, *uuid*, *file* and *size\_bytes*.
+
 *-c*, *--connect* _URI_
 	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.
 

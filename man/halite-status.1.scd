@@ -26,6 +26,10 @@ restore* itself fails, it gives the cause, and newer libvirt does not log that.
 
 # OPTIONS
 
+*--wait*
+	First wait until each domain's lazy work is over, or its restore has failed
+	or lost a block. Use it after *virsh restore*.
+
 *--json*
 	Print an object whose *domains* is a list. Each element has *name*, *uuid*, and
 	the members that the QMP command *query-halite* returns, among them *save* and

@@ -22,6 +22,12 @@ The guest runs on, but its first access to each part of memory is slower.
 *--trace-ms* _N_
 	How long to record, in milliseconds. The default is 2000.
 
+*--wait*
+	Return only when the guest has its huge pages back.
+
+*--json*
+	Print an object with *domain*, *uuid* and *traced\_bytes*.
+
 *-c*, *--connect* _URI_
 	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.
 

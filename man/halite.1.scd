@@ -7,7 +7,7 @@ halite - checkpoint QEMU/KVM guests so that they come back fast
 
 # SYNOPSIS
 
-*halite* _COMMAND_ [_OPTIONS_] ...
+*halite* [*-c* _URI_] _COMMAND_ [_OPTIONS_] ...
 
 *halite* *--help* | *--version*
 
@@ -50,6 +50,23 @@ A _DOMAIN_ is a name, an id or a UUID.
 
 *halite-recover*(1)
 	Finish a restore from another copy of its image, when storage has failed.
+
+# FOR SCRIPTS
+
+*-c*, *--connect* _URI_
+	The libvirt to use. As with *virsh*(1), it may come before the command.
+
+*--json*
+	Every command takes this, and then prints one JSON object and nothing else on
+	standard output. Warnings and errors stay text, on standard error. Members may
+	be added, and are never changed. Keys are in snake case and end in their unit,
+	as in *size\_bytes*; times are RFC 3339, in UTC. Hyphens are found only in what
+	comes from QMP, in the keys of *doctor*, and in *pause-us*.
+
+*--wait*
+	*checkpoint*, *restore*, *trace* and *status* return only when the lazy work is
+	over: the guest has all its memory, in huge pages where it can, and no longer
+	needs its image.
 
 # ENVIRONMENT
 

@@ -44,6 +44,23 @@ int report_misuse(const struct command *command, const char *format, ...)
     return EXIT_MISUSE;
 }
 
+int take_connection(int argc, char **argv)
+{
+    static const struct option options[] = { { "connect", required_argument, NULL, 'c' }, { 0 } };
+    int count = 0, option;
+
+    while ((option = getopt_long(argc, argv, "+:c:", options, NULL)) == 'c') {
+        setenv("LIBVIRT_DEFAULT_URI", optarg, 1);
+        count = optind - 1;
+    }
+    if (option == ':') {
+        report_misuse(NULL, "%s needs a value", argv[optind - 1]);
+        return -1;
+    }
+    optind = 0; /* The command scans afresh. */
+    return count;
+}
+
 /* The option that getopt_long() has just refused, if `word` gives it a value and it takes none. */
 static const struct option *given_a_value(const struct option *options, const char *word)
 {

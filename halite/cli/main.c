@@ -37,13 +37,20 @@ static const struct command *find_command(const struct command *const *commands,
 
 static int run(int argc, char **argv)
 {
+    int taken = take_connection(argc, argv);
+
+    if (taken < 0) {
+        return EXIT_MISUSE;
+    }
+    argc -= taken;
+    argv += taken;
     if (argc < 2) {
         return report_misuse(NULL, "no command given");
     }
     const char *name = argv[1];
 
     if (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0 || strcmp(name, "help") == 0) {
-        puts("Usage: halite COMMAND [OPTIONS] ...\n\n"
+        puts("Usage: halite [-c URI] COMMAND [OPTIONS] ...\n\n"
              "Checkpoint QEMU/KVM guests so that they come back fast.");
         list_commands("Images", image_commands);
         list_commands("libvirt domains", domain_commands);

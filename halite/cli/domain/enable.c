@@ -30,6 +30,16 @@ static void say_when(virDomain *domain)
     }
 }
 
+static void print_json(virDomain *domain, xmlDoc *doc)
+{
+    g_autoptr(json_object) result = virt_describe(domain);
+    g_autofree char *emulator = xml_text(doc, "/domain/devices/emulator");
+
+    json_add_flag(result, "enabled", definition_has_halite(doc));
+    json_add_text(result, "emulator", emulator);
+    json_print(result);
+}
+
 static char *choose_emulator(virConnect *connection, const char *given, struct halite_error *err)
 {
     g_autofree char *path = given ? g_canonicalize_filename(given, NULL) : emulator_find(err);
@@ -54,7 +64,6 @@ static void say_limits(virConnect *connection, xmlDoc *doc)
 {
     struct halite_error err;
 
-    say("A host that it migrates to needs Halite too.");
     if (!check_savable(connection, doc, &err)) {
         say_note("saves and checkpoints will fail: %s", err.message);
         return;
@@ -95,8 +104,13 @@ static bool enable(const struct domain_request *request, struct halite_error *er
         !xml_define(connection, doc, err)) {
         return false;
     }
-    say("Halite is enabled for '%s'.", virDomainGetName(domain));
-    say_when(domain);
+    if (request->json) {
+        print_json(domain, doc);
+    } else {
+        say("Halite is enabled for '%s'.", virDomainGetName(domain));
+        say_when(domain);
+        say("A host that it migrates to needs Halite too.");
+    }
     say_limits(connection, doc);
     return true;
 }
@@ -113,16 +127,19 @@ static bool disable(const struct domain_request *request, struct halite_error *e
 
     definition_remove_halite(doc);
     g_autofree char *after = xml_format(doc);
+    bool was_enabled = strcmp(before, after) != 0;
 
-    if (strcmp(before, after) == 0) {
-        say("Halite was not enabled for '%s'.", virDomainGetName(domain));
-        return true;
-    }
-    if (!xml_define(virDomainGetConnect(domain), doc, err)) {
+    if (was_enabled && !xml_define(virDomainGetConnect(domain), doc, err)) {
         return false;
     }
-    say("Halite is disabled for '%s'.", virDomainGetName(domain));
-    say_when(domain);
+    if (request->json) {
+        print_json(domain, doc);
+    } else if (was_enabled) {
+        say("Halite is disabled for '%s'.", virDomainGetName(domain));
+        say_when(domain);
+    } else {
+        say("Halite was not enabled for '%s'.", virDomainGetName(domain));
+    }
     return true;
 }
 
@@ -150,8 +167,8 @@ const struct command enable_command = {
             "From the domain's next boot, virsh save and managedsave write Halite images.\n\n"
             "  --codec CODEC          auto, lz4, zlib, zstd or none (default: auto)\n"
             "  --restore MODE         auto, lazy or eager (default: auto)\n"
-            "  --emulator PATH        Halite's QEMU (default: the one beside halite)\n" HELP_CONNECT
-            "\nExample:\n"
+            "  --emulator PATH        Halite's QEMU (default: the one beside halite)\n" HELP_JSON
+                HELP_CONNECT "\nExample:\n"
             "  halite enable web && virsh start web\n",
     .run = run_enable,
 };
@@ -161,7 +178,7 @@ const struct command disable_command = {
     .summary = "put a domain's definition back as it was",
     .help = "Usage: halite disable [OPTIONS] DOMAIN\n\n"
             "Undoes 'halite enable', from the domain's next boot. Files that were saved with\n"
-            "Halite still restore while it is installed.\n\n" HELP_CONNECT "\nExample:\n"
+            "Halite still restore while it is installed.\n\n" HELP_JSON HELP_CONNECT "\nExample:\n"
             "  halite disable web\n",
     .run = run_disable,
 };

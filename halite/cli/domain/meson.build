@@ -15,6 +15,7 @@ cli_sources += files(
   'findings.c',
   'firmware.c',
   'hardware.c',
+  'idle.c',
   'interrupt.c',
   'lock.c',
   'monitor.c',

@@ -10,11 +10,13 @@
 enum {
     DEFAULT_TRACE_MS = 2000,
     MAX_TRACE_MS = 3600 * 1000,
+    MAX_KEEP = 1000 * 1000,
     GO_ON = -1
 };
 
 /* Keeps the values of long options apart from the letters of short ones. */
 #define LONG(option) ((option) << 8)
+#define LONG_KEEP(rule) (LONG(OPTION_KEEP) + (rule))
 
 static const struct option all_options[] = {
     { "connect", required_argument, NULL, 'c' },
@@ -32,6 +34,21 @@ static const struct option all_options[] = {
     { "no-verify", no_argument, NULL, LONG(OPTION_NO_VERIFY) },
     { "keep-clock", no_argument, NULL, LONG(OPTION_KEEP_CLOCK) },
     { "pid", no_argument, NULL, LONG(OPTION_PID) },
+    { "wait", no_argument, NULL, LONG(OPTION_WAIT) },
+    { "name", required_argument, NULL, LONG(OPTION_NAME) },
+    { "description", required_argument, NULL, LONG(OPTION_DESCRIPTION) },
+    { "dry-run", no_argument, NULL, LONG(OPTION_DRY_RUN) },
+    { "skip-disk", required_argument, NULL, LONG(OPTION_SKIP_DISK) },
+    { "no-digest", no_argument, NULL, LONG(OPTION_NO_DIGEST) },
+    { "keep-last", required_argument, NULL, LONG_KEEP(KEEP_LAST) },
+    { "keep-hourly", required_argument, NULL, LONG_KEEP(KEEP_HOURLY) },
+    { "keep-daily", required_argument, NULL, LONG_KEEP(KEEP_DAILY) },
+    { "keep-weekly", required_argument, NULL, LONG_KEEP(KEEP_WEEKLY) },
+    { "keep-monthly", required_argument, NULL, LONG_KEEP(KEEP_MONTHLY) },
+    { "keep-yearly", required_argument, NULL, LONG_KEEP(KEEP_YEARLY) },
+    { "move", no_argument, NULL, LONG(OPTION_MOVE) },
+    { "disk-dir", required_argument, NULL, LONG(OPTION_DISK_DIR) },
+    { "trust-definition", no_argument, NULL, LONG(OPTION_TRUST_DEFINITION) },
 };
 
 static int take_choice(const struct command *command, const char *option, const char *choices,
@@ -46,16 +63,16 @@ static int take_choice(const struct command *command, const char *option, const 
     return GO_ON;
 }
 
-static int take_trace_ms(const struct command *command, uint32_t *trace_ms)
+static int take_number(const struct command *command, const char *what, unsigned most,
+                       uint32_t *number)
 {
     g_autofree char *text = g_strstrip(g_strdup(optarg));
     guint64 value;
 
-    if (!g_ascii_string_to_unsigned(text, 10, 0, MAX_TRACE_MS, &value, NULL)) {
-        return report_misuse(command, "--trace-ms takes whole milliseconds from 0 to %d, not '%s'",
-                             MAX_TRACE_MS, optarg);
+    if (!g_ascii_string_to_unsigned(text, 10, 0, most, &value, NULL)) {
+        return report_misuse(command, "%s from 0 to %u, not '%s'", what, most, optarg);
     }
-    *trace_ms = value;
+    *number = value;
     return GO_ON;
 }
 
@@ -90,6 +107,33 @@ static int take_option(const struct command *command, const struct option *optio
     case LONG(OPTION_PID):
         request->pid = true;
         break;
+    case LONG(OPTION_WAIT):
+        request->wait = true;
+        break;
+    case LONG(OPTION_DRY_RUN):
+        request->dry_run = true;
+        break;
+    case LONG(OPTION_NO_DIGEST):
+        request->no_digest = true;
+        break;
+    case LONG(OPTION_TRUST_DEFINITION):
+        request->trust_definition = true;
+        break;
+    case LONG(OPTION_MOVE):
+        request->move = true;
+        break;
+    case LONG(OPTION_NAME):
+        request->name = optarg;
+        break;
+    case LONG(OPTION_DESCRIPTION):
+        request->description = optarg;
+        break;
+    case LONG(OPTION_DISK_DIR):
+        request->disk_dir = optarg;
+        break;
+    case LONG(OPTION_SKIP_DISK):
+        request->skip_disks[g_strv_length((char **)request->skip_disks)] = optarg;
+        break;
     case LONG(OPTION_EMULATOR):
         request->emulator = optarg;
         break;
@@ -97,7 +141,11 @@ static int take_option(const struct command *command, const struct option *optio
         request->overlay_dir = optarg;
         break;
     case LONG(OPTION_TRACE_MS):
-        return take_trace_ms(command, &request->trace_ms);
+        return take_number(command, "--trace-ms takes whole milliseconds", MAX_TRACE_MS,
+                           &request->trace_ms);
+    case LONG_KEEP(KEEP_LAST)... LONG_KEEP(KEEP_YEARLY):
+        return take_number(command, "the --keep options take a whole number", MAX_KEEP,
+                           &request->keep[option - LONG_KEEP(KEEP_LAST)]);
     case LONG(OPTION_CODEC):
         return take_choice(command, "--codec", "auto, lz4, zlib, zstd, none", &request->codec);
     case LONG(OPTION_RESTORE):
@@ -127,10 +175,11 @@ static int parse(const struct command *command, const struct domain_syntax *synt
                  char **argv, struct domain_request *request)
 {
     struct option options[G_N_ELEMENTS(all_options) + 1] = { 0 };
+    unsigned taken = syntax->options | OPTION_JSON;
     int option;
 
     for (size_t i = 0, count = 0; i < G_N_ELEMENTS(all_options); i++) {
-        if (all_options[i].val < LONG(1) || all_options[i].val & LONG(syntax->options)) {
+        if (all_options[i].val < LONG(1) || all_options[i].val & LONG(taken)) {
             options[count++] = all_options[i];
         }
     }
@@ -151,7 +200,8 @@ static int parse(const struct command *command, const struct domain_syntax *synt
 int run_domain_command(const struct command *command, const struct domain_syntax *syntax, int argc,
                        char **argv)
 {
-    struct domain_request request = { .trace_ms = DEFAULT_TRACE_MS };
+    g_autofree const char **skip_disks = g_new0(const char *, argc);
+    struct domain_request request = { .trace_ms = DEFAULT_TRACE_MS, .skip_disks = skip_disks };
     struct halite_error err;
     int status = parse(command, syntax, argc, argv, &request);
 

@@ -21,17 +21,42 @@ enum domain_option {
     OPTION_NO_VERIFY = 1 << 10,
     OPTION_KEEP_CLOCK = 1 << 11,
     OPTION_PID = 1 << 12,
+    OPTION_WAIT = 1 << 13,
+    OPTION_NAME = 1 << 14,
+    OPTION_DESCRIPTION = 1 << 15,
+    OPTION_DRY_RUN = 1 << 16,
+    OPTION_SKIP_DISK = 1 << 17,
+    OPTION_NO_DIGEST = 1 << 18,
+    OPTION_KEEP = 1 << 19, /* All of enum keep_rule. */
+    OPTION_DISK_DIR = 1 << 20,
+    OPTION_TRUST_DEFINITION = 1 << 21,
+    OPTION_MOVE = 1 << 22,
+};
+
+enum keep_rule {
+    KEEP_LAST,
+    KEEP_HOURLY,
+    KEEP_DAILY,
+    KEEP_WEEKLY,
+    KEEP_MONTHLY,
+    KEEP_YEARLY,
+    KEEP_RULES
 };
 
 struct domain_request {
-    const char *uri, *emulator, *codec, *restore, *overlay_dir; /* NULL unless given. */
+    /* NULL unless given. */
+    const char *uri, *emulator, *codec, *restore, *overlay_dir, *disk_dir, *name, *description;
     bool force, json, paused, running, trust_disks, no_verify, keep_clock, pid;
+    bool wait, dry_run, no_digest, trust_definition, move;
     uint32_t trace_ms;
-    char **operands; /* Ends with NULL. */
+    uint32_t keep[KEEP_RULES]; /* 0 unless given. */
+    /* These end with NULL. */
+    const char **skip_disks;
+    char **operands;
 };
 
 struct domain_syntax {
-    unsigned options;     /* Beyond --connect and --help. */
+    unsigned options;     /* Beyond --connect, --json and --help. */
     const char *operands; /* As the usage line names them. */
     int min_operands, max_operands;
     bool guarded; /* Whether to run under interrupt_guard(). */
@@ -42,6 +67,8 @@ struct domain_syntax {
 int run_domain_command(const struct command *command, const struct domain_syntax *syntax, int argc,
                        char **argv);
 
+#define HELP_JSON "  --json                 print JSON, the stable form for scripts\n"
+#define HELP_WAIT "  --wait                 return only when all lazy work is over\n"
 #define HELP_CONNECT                                                                               \
     "  -c, --connect URI      the libvirt to use (default: LIBVIRT_DEFAULT_URI, as virsh)\n"       \
     "  -h, --help             show this help\n"

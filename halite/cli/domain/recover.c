@@ -27,6 +27,13 @@ static bool recover(const struct domain_request *request, struct halite_error *e
     if (!pid || !direct_recover(pid, request->operands[1], err)) {
         return false;
     }
+    if (request->json) {
+        g_autoptr(json_object) result = json_pair("pid", json_object_new_int(pid));
+
+        json_add_text(result, "file", request->operands[1]);
+        json_print(result);
+        return true;
+    }
     say("The guest has all its memory, and needs neither image any more.");
     return true;
 }
@@ -46,7 +53,7 @@ const struct command recover_command = {
         "For a guest whose image can no longer be read: checks FILE, a copy of that image, and\n"
         "gives the guest the rest of its memory from it. The guest goes on where it was.\n\n"
         "  --pid                  DOMAIN is the process id of a QEMU, and libvirt is not "
-        "used\n" HELP_CONNECT "\nExample:\n"
+        "used\n" HELP_JSON HELP_CONNECT "\nExample:\n"
         "  halite recover web /backup/web.sav\n",
     .run = run,
 };

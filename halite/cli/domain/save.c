@@ -72,11 +72,25 @@ static bool replace(virDomain *domain, const char *path, struct halite_error *er
     return halite_sync(directory_fd, err);
 }
 
+static void report(virDomain *domain, const char *path, bool json)
+{
+    g_autoptr(json_object) result = virt_describe(domain);
+    struct stat status;
+
+    json_add_text(result, "file", path);
+    json_add_number(result, "size_bytes", stat(path, &status) == 0 ? status.st_size : 0);
+    if (json) {
+        json_print(result);
+    } else {
+        say("Saved '%s' to %s: %.1f MiB.", virDomainGetName(domain), path,
+            json_mib(result, "size_bytes"));
+    }
+}
+
 static bool save(const struct domain_request *request, struct halite_error *err)
 {
     g_autoptr(virDomain) domain = virt_open_domain(request->uri, request->operands[0], err);
     g_autofree char *path = NULL;
-    struct stat status;
 
     if (!domain || !monitor_require_halite(domain, err) ||
         !(path = destination_check(domain, request->operands[1], request->force, err))) {
@@ -98,8 +112,7 @@ static bool save(const struct domain_request *request, struct halite_error *err)
         !(access(path, F_OK) == 0 ? replace : libvirt_save)(domain, path, err)) {
         return false;
     }
-    say("Saved '%s' to %s: %.1f MiB.", virDomainGetName(domain), path,
-        stat(path, &status) == 0 ? (double)status.st_size / MIB : 0);
+    report(domain, path, request->json);
     return true;
 }
 
@@ -120,8 +133,8 @@ const struct command save_command = {
         "Traces the guest for a moment and then saves it as virsh save does, so that the image\n"
         "is in access order. The domain stops; 'virsh restore FILE' brings it back.\n\n"
         "  --trace-ms N           how long to trace (default: 2000)\n"
-        "  --force                replace FILE, once the save has succeeded\n" HELP_CONNECT
-        "\nExample:\n"
+        "  --force                replace FILE, once the save has succeeded\n" HELP_JSON
+            HELP_CONNECT "\nExample:\n"
         "  halite save web web.sav\n",
     .run = run,
 };

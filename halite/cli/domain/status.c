@@ -9,6 +9,7 @@
 #include "halite/cli/commands.h"
 #include "halite/cli/domain/definition.h"
 #include "halite/cli/domain/direct.h"
+#include "halite/cli/domain/idle.h"
 #include "halite/cli/domain/monitor.h"
 #include "halite/cli/domain/options.h"
 #include "halite/cli/domain/postmortem.h"
@@ -88,8 +89,18 @@ static void print_domain(json_object *entry)
     }
 }
 
-static bool add_domain(json_object *list, virDomain *domain, struct halite_error *err)
+struct report {
+    virConnect *connection;
+    json_object *running, *stopped; /* Lists. */
+    bool waits;
+};
+
+static bool add_domain(const struct report *report, virDomain *domain, struct halite_error *err)
 {
+    /* What makes the wait fail is in the report. */
+    if (report->waits) {
+        monitor_await_idle(domain, err);
+    }
     json_object *entry = direct_query_if_waiting(domain);
     char uuid[VIR_UUID_STRING_BUFLEN];
 
@@ -99,7 +110,7 @@ static bool add_domain(json_object *list, virDomain *domain, struct halite_error
     virDomainGetUUIDString(domain, uuid);
     json_add_text(entry, "name", virDomainGetName(domain));
     json_add_text(entry, "uuid", uuid);
-    json_object_array_add(list, entry);
+    json_object_array_add(report->running, entry);
     return true;
 }
 
@@ -108,11 +119,6 @@ static int compare_names(const void *a, const void *b)
     return strcmp(json_text(*(json_object *const *)a, "name"),
                   json_text(*(json_object *const *)b, "name"));
 }
-
-struct report {
-    virConnect *connection;
-    json_object *running, *stopped; /* Lists. */
-};
 
 /* Returns whether Halite is why this domain, which libvirt may have forgotten, is not running. */
 static bool add_if_stopped(const struct report *report, virDomain *domain, const char *name)
@@ -147,7 +153,7 @@ static bool add_all(const struct report *report, struct halite_error *err)
         g_autoptr(xmlDoc) live =
             virDomainIsActive(domain) == 1 ? xml_of_domain(domain, 0, err) : NULL;
 
-        if (live && (!definition_has_halite(live) || add_domain(report->running, domain, err))) {
+        if (live && (!definition_has_halite(live) || add_domain(report, domain, err))) {
             continue;
         }
         /* One in trouble must not hide the rest. */
@@ -166,7 +172,7 @@ static bool add_named(const struct report *report, const char *name, struct hali
 {
     g_autoptr(virDomain) domain = virt_lookup(report->connection, name, err);
 
-    if (domain && monitor_require_halite(domain, err) && add_domain(report->running, domain, err)) {
+    if (domain && monitor_require_halite(domain, err) && add_domain(report, domain, err)) {
         return true;
     }
     return (!domain || virDomainIsActive(domain) != 1) &&
@@ -218,7 +224,7 @@ static bool status(const struct domain_request *request, struct halite_error *er
 {
     g_autoptr(virConnect) connection = virt_connect(request->uri, err);
     g_autoptr(json_object) running = json_object_new_array(), stopped = json_object_new_array();
-    struct report report = { connection, running, stopped };
+    struct report report = { connection, running, stopped, request->wait };
 
     if (!connection || (!request->operands[0] && !add_all(&report, err))) {
         return false;
@@ -238,7 +244,7 @@ static bool status(const struct domain_request *request, struct halite_error *er
 
 static int run(const struct command *command, int argc, char **argv)
 {
-    static const struct domain_syntax syntax = { OPTION_JSON, "", 0, INT_MAX, .run = status };
+    static const struct domain_syntax syntax = { OPTION_WAIT, "", 0, INT_MAX, .run = status };
 
     return run_domain_command(command, &syntax, argc, argv);
 }
@@ -249,9 +255,8 @@ const struct command status_command = {
     .help = "Usage: halite status [OPTIONS] [DOMAIN...]\n\n"
             "Shows the latest save and restore of these domains, or of all that run with Halite:\n"
             "progress, faults, and how long faults waited. Exits 1 if a restore has failed or\n"
-            "lost a block, and gives the cause for a domain that has stopped over its image.\n\n"
-            "  --json                 print JSON, the stable form for scripts\n" HELP_CONNECT
-            "\nExample:\n"
+            "lost a block, and gives the cause for a domain that has stopped over its "
+            "image.\n\n" HELP_WAIT HELP_JSON HELP_CONNECT "\nExample:\n"
             "  watch halite status\n",
     .run = run,
 };

@@ -128,6 +128,16 @@ int virt_state(virDomain *domain)
     return virDomainGetState(domain, &state, NULL, 0) == 0 ? state : VIR_DOMAIN_NOSTATE;
 }
 
+json_object *virt_describe(virDomain *domain)
+{
+    json_object *object = json_object_new_object();
+    char uuid[VIR_UUID_STRING_BUFLEN];
+
+    json_add_text(object, "domain", virDomainGetName(domain));
+    json_add_text(object, "uuid", virDomainGetUUIDString(domain, uuid) == 0 ? uuid : NULL);
+    return object;
+}
+
 G_GNUC_PRINTF(2, 0) static void print_line(FILE *stream, const char *format, va_list args)
 {
     g_autofree char *line = g_strdup_vprintf(format, args);

@@ -45,6 +45,9 @@ virDomain *virt_open_domain(const char *uri, const char *name, struct halite_err
 /* A virDomainState; VIR_DOMAIN_NOSTATE if libvirt does not answer. */
 int virt_state(virDomain *domain);
 
+/* The start of a command's JSON: an object with "domain", the name, and "uuid". */
+json_object *virt_describe(virDomain *domain);
+
 /* Print a line, to stdout or as a diagnostic, with names made safe for a terminal. */
 void say(const char *format, ...) HALITE_PRINTF(1);
 void say_note(const char *format, ...) HALITE_PRINTF(1);
