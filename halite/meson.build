@@ -33,4 +33,5 @@ libhalite_dep = declare_dependency(
 )
 
 subdir('convert')
+subdir('store')
 subdir('cli')

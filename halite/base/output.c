@@ -23,7 +23,7 @@ struct halite_output {
 };
 DEFINE_AUTO(halite_output)
 
-static bool open_temporary(struct halite_output *output)
+static bool open_temporary(struct halite_output *output, int at_fd)
 {
     char *slash = strrchr(output->path, '/');
     AUTO_FREE char *directory =
@@ -39,7 +39,7 @@ static bool open_temporary(struct halite_output *output)
         errno = *output->name ? ENAMETOOLONG : ENOENT;
         return false;
     }
-    output->directory_fd = open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    output->directory_fd = openat(at_fd, directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (output->directory_fd < 0) {
         return false;
     }
@@ -70,11 +70,27 @@ struct halite_output *halite_output_open(const char *path, struct halite_error *
     } else {
         output->path = realpath(path, NULL);
         if (output->path || (output->path = strdup(path))) {
-            open_temporary(output);
+            open_temporary(output, AT_FDCWD);
         }
     }
     if (output->fd < 0) {
         halite_error_set_errno(err, errno, "cannot create %s", path);
+        return NULL;
+    }
+    return TAKE(output);
+}
+
+struct halite_output *halite_output_open_at(int directory_fd, const char *name,
+                                            struct halite_error *err)
+{
+    AUTO(halite_output) *output = halite_alloc(1, sizeof(*output), err);
+
+    if (!output) {
+        return NULL;
+    }
+    output->fd = output->directory_fd = -1;
+    if (!(output->path = strdup(name)) || !open_temporary(output, directory_fd)) {
+        halite_error_set_errno(err, errno, "cannot create %s", name);
         return NULL;
     }
     return TAKE(output);

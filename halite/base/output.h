@@ -12,6 +12,10 @@
  */
 struct halite_output;
 struct halite_output *halite_output_open(const char *path, struct halite_error *err);
+/* The same for a name in a directory that others may write: a link there is replaced, not followed.
+ */
+struct halite_output *halite_output_open_at(int directory_fd, const char *name,
+                                            struct halite_error *err);
 int halite_output_fd(const struct halite_output *output);
 /* Syncs the file, renames it and syncs its directory. */
 bool halite_output_commit(struct halite_output *output, struct halite_error *err);

@@ -62,3 +62,14 @@ foreach name, sources : convert_tests
   )
   test(name, program, suite: 'unit', timeout: 300)
 endforeach
+
+# Those that run QEMU's tools on disk images.
+foreach name : ['store/test-digest']
+  program = executable(
+    name.split('/')[1],
+    name + '.c',
+    dependencies: [libstore_dep, criterion],
+    build_by_default: false,
+  )
+  test(name, program, suite: 'unit', timeout: 300)
+endforeach

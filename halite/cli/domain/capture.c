@@ -311,6 +311,10 @@ static bool finish_file(struct checkpoint *c, struct halite_error *err)
 {
     int fd = halite_output_fd(c->output);
 
+    if (!c->request->no_digest &&
+        !cookie_digest_disks(c->live, c->disks, c->request->known_digests, err)) {
+        return false;
+    }
     g_free(c->header.cookie);
     c->header.cookie = cookie_format(c->live, c->disks);
     if (lseek(fd, 0, SEEK_SET) < 0) {

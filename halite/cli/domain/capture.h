@@ -13,6 +13,8 @@ struct capture_request {
     const char *path;        /* Absolute. A file that is there is replaced. */
     const char *overlay_dir; /* Or NULL. */
     uint32_t trace_ms;
+    bool no_digest;
+    GHashTable *known_digests; /* By the path of a frozen layer; or NULL. */
 };
 
 struct capture {

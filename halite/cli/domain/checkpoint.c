@@ -55,7 +55,8 @@ static bool checkpoint(const struct domain_request *request, struct halite_error
         !(path = destination_check(domain, request->operands[1], request->force, err))) {
         return false;
     }
-    struct capture_request wanted = { domain, path, request->overlay_dir, request->trace_ms };
+    struct capture_request wanted = { domain, path, request->overlay_dir, request->trace_ms,
+                                      .no_digest = false };
     AUTO(capture) *capture = capture_take(&wanted, err);
 
     if (capture && request->json) {

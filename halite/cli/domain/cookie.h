@@ -6,19 +6,31 @@
  *
  *   <cookie>
  *     <cpu>...</cpu>
- *     <halite:checkpoint xmlns:halite="urn:halite:libvirt:1">
- *       <halite:disk target="vda" capacity="BYTES" stamp="STAMP">
+ *     <halite:checkpoint xmlns:halite="urn:halite:libvirt:1" created="RFC 3339">
+ *       <halite:disk target="vda" capacity="BYTES" stamp="STAMP" digest="DIGEST">
  *         <halite:backing file="PATH" stamp="STAMP"/>
+ *
+ * Older files have no `created` and no `digest`.
  */
 #ifndef HALITE_DOMAIN_COOKIE_H
 #define HALITE_DOMAIN_COOKIE_H
 
+#include "halite/cli/domain/disk-data.h"
 #include "halite/cli/domain/disks.h"
+
+/* Gives each frozen disk its digest. `known` has those of layers by their paths, and may be NULL.
+ */
+bool cookie_digest_disks(xmlDoc *live, const GPtrArray *disks, GHashTable *known,
+                         struct halite_error *err);
 
 /* Stamps the disks as they are now. */
 char *cookie_format(xmlDoc *live, const GPtrArray *disks);
 
 bool cookie_is_checkpoint(xmlDoc *cookie);
+
+/* Adds the disks that the file records, and its date if it has one. Looks at no disk. */
+bool cookie_read(xmlDoc *cookie, xmlDoc *domain, struct halite_checkpoint *checkpoint,
+                 struct halite_error *err);
 
 /* The frozen disks, at the paths that `domain` gives. Unless trusted, they must be unchanged. */
 GPtrArray *cookie_disks(xmlDoc *cookie, xmlDoc *domain, bool trusted, struct halite_error *err);

@@ -36,6 +36,7 @@ static void disk_free(void *opaque)
     g_free(disk->target);
     g_free(disk->path);
     g_free(disk->format);
+    g_free(disk->digest);
     g_free(disk);
 }
 

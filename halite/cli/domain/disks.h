@@ -16,6 +16,7 @@ struct disk {
     char *format;
     bool is_block;
     uint64_t capacity_bytes;
+    char *digest; /* Of its data, once it is frozen; or NULL. */
 
     /* Overlays that we made. They are deleted with the disk, unless kept. */
     char *restore_overlay, *live_overlay;

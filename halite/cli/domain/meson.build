@@ -7,6 +7,7 @@ cli_sources += files(
   'definition.c',
   'destination.c',
   'direct.c',
+  'disk-data.c',
   'disks.c',
   'doctor.c',
   'emulator.c',
@@ -38,6 +39,7 @@ cli_sources += files(
   'virt.c',
   'xml.c',
 )
+cli_deps += libstore_dep
 foreach name : ['glib-2.0', 'libvirt', 'libvirt-qemu', 'libxml-2.0']
   cli_deps += dependency(name, include_type: 'system')
 endforeach

@@ -61,12 +61,23 @@ char *stamp_of(const char *path)
                                  (intmax_t)status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
 }
 
+bool stamp_is_telling(const char *stamp)
+{
+    return !g_str_has_suffix(stamp, ":");
+}
+
+bool stamp_is_rounded(const char *path, const char *stamp)
+{
+    g_autofree char *now = stamp_of(path);
+
+    return stamp && now && g_str_has_suffix(now, ".000000000") &&
+           strncmp(stamp, now, strcspn(now, ".") + 1) == 0;
+}
+
 /* Whether two stamps of devices count from the same moment. */
 static bool are_comparable(const char *then, const char *now)
 {
-    const char *count = strrchr(now, ':') + 1;
-
-    return *count && strncmp(then, now, (size_t)(count - now)) == 0;
+    return stamp_is_telling(now) && strncmp(then, now, (size_t)(strrchr(now, ':') + 1 - now)) == 0;
 }
 
 bool stamp_check(const char *path, const char *stamp, bool trusted, struct halite_error *err)

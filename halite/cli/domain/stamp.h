@@ -12,6 +12,12 @@
 /* NULL, with errno set, if the path cannot be reached. */
 char *stamp_of(const char *path);
 
+/* Whether a write would change it. */
+bool stamp_is_telling(const char *stamp);
+
+/* Whether the file differs from its stamp only by the fraction of a second that tar drops. */
+bool stamp_is_rounded(const char *path, const char *stamp);
+
 /* Fails unless the disk is there and, if not trusted, is known to be as it was when stamped. */
 bool stamp_check(const char *path, const char *stamp, bool trusted, struct halite_error *err);
 

@@ -7,7 +7,7 @@ import re
 import signal
 
 import pytest
-from virsh_steps import checkpoint, examine, footprint, read_disk, write_disk
+from virsh_steps import checkpoint, examine, footprint, forget_digests, read_disk, write_disk
 
 from workloads import host
 from workloads.domains import disk_xml, with_properties
@@ -267,6 +267,7 @@ def test_restore_keeps_the_running_guest_if_the_checkpoint_is_unusable(virt, wit
     before = footprint(domain)
     refused("restore", "--force", cut, says=str(cut))
     refused("restore", "--force", frozen, says="not a libvirt save file")
+    forget_digests(path)
     frozen.touch()
     refused("restore", "--force", path, says="--trust-disks")
     frozen.rename(domain.directory / "away")

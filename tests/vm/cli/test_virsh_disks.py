@@ -6,7 +6,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from virsh_steps import checkpoint, examine, footprint, read_disk, write_disk
+from virsh_steps import checkpoint, examine, footprint, forget_digests, read_disk, write_disk
 
 from workloads import host
 from workloads.domains import disk_xml
@@ -49,10 +49,13 @@ def test_block_device_is_frozen_and_a_later_write_is_noticed(virt, on_block_devi
     # As it reads after a reboot of the host.
     stale = domain.directory / "stale"
     stale.write_bytes(re.sub(rb'stamp="device:.', b'stamp="device:x', first.read_bytes()))
+    virt.halite("restore", "--force", stale)
+    forget_digests(stale)
     refused("restore", "--force", stale, says="cannot tell whether")
     virt.halite("restore", "--force", "--trust-disks", stale)
 
     write_disk(domain, 4)
+    write_disk(domain, 4, offset="1M")  # Where no overlay hides it.
     domain.virsh("blockcommit", "vda", "--active", "--pivot", "--wait")
     for path in (first, second):
         refused("restore", "--force", path, says=f"{device} has been written")
@@ -66,6 +69,7 @@ def test_doubt_about_a_block_device_does_not_hide_a_changed_file(on_block_device
     domain.virsh("attach-disk", other, "vdb", "--subdriver=qcow2", "--config")
     checkpoint(domain.start(), path)
     path.write_bytes(re.sub(rb'stamp="device:.', b'stamp="device:x', path.read_bytes()))
+    forget_digests(path)
     other.touch()
     refused("restore", "--force", path, says=f"{other} has been written")
 

@@ -10,10 +10,15 @@ def checkpoint(domain, path, *options):
     return json.loads(domain.halite("checkpoint", path, "--json", "--trace-ms=0", *options))
 
 
-def write_disk(domain, byte):
+def forget_digests(path):
+    """Leave a checkpoint file only its stamps, as commit 8205515 wrote it."""
+    path.write_bytes(path.read_bytes().replace(b' digest="', b' former="'))
+
+
+def write_disk(domain, byte, offset=0):
     """Write as the guest would; the bare-metal one has no disk driver."""
     device = "/machine/peripheral/virtio-disk0/virtio-backend"
-    for command in (f"write -P {byte} 0 64k", "flush"):
+    for command in (f"write -P {byte} {offset} 64k", "flush"):
         domain.virsh("qemu-monitor-command", "--hmp", f'qemu-io -d {device} "{command}"')
 
 

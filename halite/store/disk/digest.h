@@ -1,0 +1,32 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * A digest of what a guest reads from a disk, so no copy, conversion or merge of its layers changes
+ * it. It is a sum with one term for each grain, which lets that of an overlay be had from that of
+ * its backing image by exchanging the terms of the grains that the overlay holds. It finds
+ * accidents, and not forgeries. docs/transfer.md specifies it.
+ */
+#ifndef HALITE_DISK_DIGEST_H
+#define HALITE_DISK_DIGEST_H
+
+#include "halite/store/disk/view.h"
+
+struct halite_digest {
+    uint64_t disk_bytes;
+    unsigned __int128 sum;
+};
+
+/* The terms of whole grains, which start at `offset`. */
+unsigned __int128 halite_digest_terms(const uint8_t *bytes, size_t length, uint64_t offset);
+
+/* The caller frees the text with g_free(). */
+char *halite_digest_format(const struct halite_digest *digest);
+bool halite_digest_parse(const char *text, struct halite_digest *digest);
+
+/*
+ * The digest of a chain of struct halite_layer, as text. If `known` is that of the chain beneath
+ * the top `depth` layers, only the grains in those are read. With NULL, all data is.
+ */
+char *halite_digest_of(const GPtrArray *layers, unsigned depth, const char *known,
+                       halite_step_fn *step, struct halite_error *err);
+
+#endif

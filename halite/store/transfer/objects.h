@@ -1,0 +1,54 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* What a remote keeps under the SHA-256 of its content: sent only if missing, checked when fetched.
+ */
+#ifndef HALITE_TRANSFER_OBJECTS_H
+#define HALITE_TRANSFER_OBJECTS_H
+
+#include <stdatomic.h>
+
+#include "halite/store/disk/view.h"
+#include "halite/store/transfer/remote.h"
+
+#define HALITE_HASH_BYTES 32
+#define HALITE_CHUNK_BYTES (4 * MIB)
+
+struct halite_object {
+    uint8_t hash[HALITE_HASH_BYTES];
+    uint64_t bytes;
+};
+
+/* One push or pull. */
+struct halite_transfer {
+    struct halite_remote *remote;
+    halite_step_fn *step;
+    bool resends;                 /* Even what the remote has. */
+    _Atomic uint64_t moved_bytes; /* A count; it publishes nothing. */
+};
+
+void halite_hash(const void *bytes, size_t length, uint8_t hash[HALITE_HASH_BYTES]);
+/* In lower-case hex, for g_free(). */
+char *halite_hash_format(const uint8_t hash[HALITE_HASH_BYTES]);
+bool halite_hash_parse(const char *text, uint8_t hash[HALITE_HASH_BYTES]);
+
+/* Objects are stored as they are, so that they can be read by range. */
+bool halite_object_is_there(struct halite_transfer *transfer, const struct halite_object *object);
+bool halite_object_send(struct halite_transfer *transfer, const void *bytes, size_t length,
+                        struct halite_object *object, struct halite_error *err);
+/* From `offset` to the end of a file that nothing is writing. */
+bool halite_object_send_file(struct halite_transfer *transfer, int fd, uint64_t offset,
+                             struct halite_object *object, struct halite_error *err);
+/* The bytes and a NUL, for g_free(). */
+char *halite_object_fetch(struct halite_transfer *transfer, const struct halite_object *object,
+                          uint64_t max_bytes, struct halite_error *err);
+/* Writes it at the position of `fd`. After a failure, what was written is not to be trusted. */
+bool halite_object_fetch_file(struct halite_transfer *transfer, const struct halite_object *object,
+                              int fd, struct halite_error *err);
+
+/* Chunks have HALITE_CHUNK_BYTES, and are stored compressed. Any thread may call these. */
+bool halite_chunk_is_there(struct halite_transfer *transfer, const uint8_t *hash);
+bool halite_chunk_send(struct halite_transfer *transfer, const uint8_t *chunk,
+                       uint8_t hash[HALITE_HASH_BYTES], struct halite_error *err);
+bool halite_chunk_fetch(struct halite_transfer *transfer, const uint8_t *hash, uint8_t *chunk,
+                        struct halite_error *err);
+
+#endif

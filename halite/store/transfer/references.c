@@ -1,0 +1,105 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/store/transfer/references.h"
+
+#define FOLDER "checkpoints"
+#define SUFFIX ".json"
+
+enum {
+    MAX_REFERENCE_BYTES = 4096
+};
+
+char *halite_manifest_label(const struct halite_manifest *manifest)
+{
+    return g_strconcat(manifest->domain, "@", manifest->checkpoint->name, NULL);
+}
+
+static char *key_of(const char *label)
+{
+    bool is_hidden = *label == '.';
+    g_autofree char *escaped = g_uri_escape_string(label + is_hidden, "@", true);
+
+    return g_strconcat(FOLDER "/", is_hidden ? "%2E" : "", escaped, SUFFIX, NULL);
+}
+
+static int compare_labels(const void *a, const void *b)
+{
+    return strcmp(*(char *const *)a, *(char *const *)b);
+}
+
+GPtrArray *halite_references_list(struct halite_transfer *transfer, const char *domain,
+                                  struct halite_error *err)
+{
+    g_autoptr(GPtrArray) names = transfer->remote->list(transfer->remote, FOLDER, err);
+
+    if (!names) {
+        return NULL;
+    }
+    GPtrArray *labels = g_ptr_array_new_with_free_func(g_free);
+
+    for (guint i = 0; i < names->len; i++) {
+        const char *name = names->pdata[i];
+        g_autofree char *label = g_str_has_suffix(name, SUFFIX)
+                                     ? g_uri_unescape_segment(name, strrchr(name, '.'), NULL)
+                                     : NULL;
+        const char *at = label ? strrchr(label, '@') : NULL;
+
+        if (at && (!domain || (g_str_has_prefix(label, domain) && label + strlen(domain) == at))) {
+            g_ptr_array_add(labels, g_steal_pointer(&label));
+        }
+    }
+    g_ptr_array_sort(labels, compare_labels);
+    return labels;
+}
+
+static struct halite_manifest *follow(struct halite_transfer *transfer, const char *reference,
+                                      const char *label, struct halite_error *err)
+{
+    struct halite_object object;
+    g_autofree char *text = halite_reference_decode(reference, &object, err)
+                                ? halite_object_fetch(transfer, &object, HALITE_MAX_TEXT_BYTES, err)
+                                : NULL;
+    AUTO(halite_manifest) *manifest = text ? halite_manifest_decode(text, err) : NULL;
+    g_autofree char *found = manifest ? halite_manifest_label(manifest) : NULL;
+
+    if (found && !g_str_equal(found, label)) {
+        halite_error_set(err, HALITE_CORRUPT, "it holds %s; give the file that name again", found);
+        return NULL;
+    }
+    return TAKE(manifest);
+}
+
+struct halite_manifest *halite_reference_read(struct halite_transfer *transfer, const char *label,
+                                              struct halite_error *err)
+{
+    struct halite_remote *remote = transfer->remote;
+    char text[MAX_REFERENCE_BYTES + 1] = "";
+    g_autofree char *key = key_of(label);
+    size_t length;
+
+    if (!remote->get(remote, key, text, MAX_REFERENCE_BYTES, 0, &length, err)) {
+        return NULL;
+    }
+    struct halite_manifest *manifest = follow(transfer, text, label, err);
+
+    if (!manifest) {
+        halite_error_prefix(err, "%s", key);
+    }
+    return manifest;
+}
+
+bool halite_reference_write(struct halite_transfer *transfer,
+                            const struct halite_manifest *manifest, struct halite_error *err)
+{
+    g_autofree char *text = halite_manifest_encode(manifest);
+    /* What could not be pulled must not seem to have been pushed. */
+    AUTO(halite_manifest) *decoded = halite_manifest_decode(text, err);
+    struct halite_object object;
+
+    if (!decoded || !halite_object_send(transfer, text, strlen(text), &object, err)) {
+        return false;
+    }
+    g_autofree char *label = halite_manifest_label(manifest);
+    g_autofree char *key = key_of(label), *reference = halite_reference_encode(&object);
+
+    return halite_remote_put_bytes(transfer->remote, key, reference, strlen(reference), err);
+}
