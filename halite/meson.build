@@ -4,6 +4,7 @@ libhalite_deps = [
   dependency('liburing'),
   dependency('libxxhash'),
   dependency('libzstd'),
+  dependency('nettle'),
   dependency('zlib'),
 ]
 

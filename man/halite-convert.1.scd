@@ -17,6 +17,9 @@ program must then be installed. The kind is recognised by content. libvirt's
 header and XML are kept, and its format becomes raw, except that an image
 made from a sparse file stays sparse.
 
+An incremental image needs its ancestors in the same directory. _OUT_ is always
+self-contained.
+
 _OUT_ appears whole or not at all, with mode 0600, and is never the same file as
 _IN_. Either may be *-*, for standard input or output.
 
@@ -35,6 +38,10 @@ virtio-mem are refused, as are unfinished files.
 
 *-f*, *--force*
 	Replace _OUT_ if it exists.
+
+*--json*
+	Print *input*, *output*, *format*, *ram_bytes* and *size_bytes* as JSON.
+	_OUT_ must then not be *-*.
 
 *-h*, *--help*
 	Show a summary of the options.

@@ -1,6 +1,7 @@
 libhalite_sources += files(
   'bytes.c',
   'error.c',
+  'fds.c',
   'io.c',
   'output.c',
   'team.c',

@@ -1,5 +1,6 @@
 libhalite_sources += files(
   'aside.c',
   'freeze.c',
+  'parent.c',
   'save.c',
 )

@@ -6,6 +6,7 @@
 
 #include "halite/base/util.h"
 #include "halite/base/window.h"
+#include "halite/capture/parent.h"
 #include "halite/guest/trace-aging.h"
 #include "halite/host/populated.h"
 
@@ -24,6 +25,7 @@ struct halite_save {
 
     /* The save's thread's, and the owner's after joining it. */
     struct halite_trace fresh, traced, order;
+    struct halite_hashes hashes;
     struct halite_error failure;
 
     /* Flags that publish nothing. */
@@ -35,6 +37,7 @@ struct halite_save {
     struct halite_pack_stats pack_stats; /* While there is no packer. */
 };
 DEFINE_AUTO(halite_save)
+DEFINE_AUTO(halite_reader)
 
 static bool check_cancelled(struct halite_save *save, struct halite_error *err)
 {
@@ -107,13 +110,39 @@ static void set_packer(struct halite_save *save, struct halite_packer *packer)
     halite_packer_free(old);
 }
 
+/* Also chooses the key of the new hashes. */
+static bool read_parent(struct halite_save *save, struct halite_parent *parent,
+                        struct halite_error *err)
+{
+    const struct halite_increment *files = save->request.increment;
+
+    if (files->parent_fd >= 0) {
+        AUTO(halite_reader) *reader =
+            halite_reader_open_file(files->parent_fd, lseek(files->parent_fd, 0, SEEK_CUR), err);
+
+        if (!reader || !halite_parent_read(parent, reader, files->hashes_fd, err)) {
+            return halite_fail_prefix(err, "the parent");
+        }
+    }
+    save->hashes.key = parent->hashes.key;
+    return parent->hashes.items || halite_hash_key_new(&save->hashes.key, err);
+}
+
 static bool write_image(struct halite_save *save, const struct halite_memory *memory,
                         struct halite_error *err)
 {
     const struct halite_save_request *request = &save->request;
+    __attribute__((cleanup(halite_parent_clear))) struct halite_parent parent = { 0 };
+    struct halite_pack_options options = request->pack;
 
-    set_packer(save,
-               halite_packer_new(request->fd, request->ram.machine, memory, &request->pack, err));
+    if (request->increment) {
+        if (!read_parent(save, &parent, err)) {
+            return false;
+        }
+        options.parent = &parent;
+        options.hashes = &save->hashes;
+    }
+    set_packer(save, halite_packer_new(request->fd, request->ram.machine, memory, &options, err));
     bool good = save->packer && halite_packer_survey(save->packer, err) &&
                 follow_window(save, err) &&
                 halite_packer_touch(save->packer, save->order.touches, save->order.count, err) &&
@@ -206,7 +235,11 @@ static void *run(void *opaque)
     if (!(save->freeze ? run_frozen(save, &err) : write_in_place(save, &err)) ||
         !commit(save, &err)) {
         save->failure = err;
+    } else if (save->hashes.items) {
+        /* The image is whole without them, and a reader can tell that they are not. */
+        halite_hashes_write(save->request.increment->hashes_fd, &save->hashes, &err);
     }
+    halite_hashes_clear(&save->hashes);
     halite_window_close(&save->window);
     save->over = true;
     if (save->request.done) {

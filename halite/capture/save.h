@@ -12,6 +12,13 @@
 #include "halite/host/collapse.h"
 #include "halite/write/pack.h"
 
+/* The files of a save that the next may be compared with. */
+struct halite_increment {
+    /* Holds the parent's hashes, or else nothing is borrowed. At the end it gets this image's. */
+    int hashes_fd;
+    int parent_fd; /* The image starts at its position, and only its index is read. Or -1. */
+};
+
 /* Everything is borrowed until the save is freed. */
 struct halite_save_request {
     struct halite_ram ram;
@@ -20,7 +27,8 @@ struct halite_save_request {
     int fd;             /* Synced at the end. -1 to trace without saving. */
     struct halite_output *output; /* Optional: what `fd` belongs to. Committed at the end. */
     struct halite_pack_options pack;
-    const struct halite_trace *known_order; /* Optional. Aged by what this save traces. */
+    const struct halite_increment *increment; /* Optional. */
+    const struct halite_trace *known_order;   /* Optional. Aged by what this save traces. */
     struct halite_cpu_threads cpu_threads;
     uint32_t trace_ms;
     bool throttle; /* The walk through untouched memory yields to faults. */

@@ -20,31 +20,21 @@ DEFINE_AUTO(halite_source)
 struct unpacking {
     struct halite_guest *guest;
     int spool;
-
-    /* The loader's reading thread only. */
-    struct halite_source *file;
-    uint64_t position;
+    struct halite_loader *loader;
+    uint64_t total_bytes;
     halite_progress_fn *progress;
+    pthread_t reporter;
 };
-
-static ssize_t read_image(void *opaque, void *buffer, size_t length, struct halite_error *err)
-{
-    struct unpacking *job = opaque;
-
-    length = MIN(length, job->file->bytes - job->position);
-    if (!halite_source_read(job->file, buffer, length, job->position, err)) {
-        return -1;
-    }
-    job->position += length;
-    halite_progress_report(job->progress, "Unpacking", job->position, job->file->bytes);
-    return (ssize_t)length;
-}
 
 static bool spool_pages(void *opaque, uint32_t first_page, uint32_t count, const uint8_t *bytes,
                         struct halite_error *err)
 {
     struct unpacking *job = opaque;
 
+    if (pthread_equal(pthread_self(), job->reporter)) {
+        halite_progress_report(job->progress, "Unpacking",
+                               halite_loader_stats(job->loader).block_bytes, job->total_bytes);
+    }
     for (uint32_t page = first_page; page < first_page + count; page++) {
         if (!halite_page_store_set(job->guest->store, page, page * HALITE_PAGE_BYTES, err)) {
             return false;
@@ -73,22 +63,38 @@ static bool copy_machine(struct halite_guest *guest, const struct halite_machine
     return ok;
 }
 
-static bool unpack_image(const struct halite_saved_file *file, struct halite_guest *guest,
-                         halite_progress_fn *progress, struct halite_error *err)
+static bool unpack(struct halite_loader *loader, uint64_t total_bytes, struct halite_guest *guest,
+                   halite_progress_fn *progress, struct halite_error *err)
 {
-    AUTO(halite_source) *image = halite_source_from_file(file->fd, file->base, 0, err);
-    AUTO_CLOSE int spool = image ? halite_spool_new(err) : -1;
-    struct unpacking job = { .guest = guest, .spool = spool, .file = image, .progress = progress };
-    AUTO(halite_source) *watched =
-        spool < 0 ? NULL : halite_source_from_input((struct halite_input){ read_image, &job }, err);
+    AUTO_CLOSE int spool = halite_spool_new(err);
+    struct unpacking job = { guest, spool, loader, total_bytes, progress, pthread_self() };
     struct halite_installer sink = { .put = spool_pages, .opaque = &job };
-    AUTO(halite_loader) *loader = watched ? halite_loader_open(watched, err) : NULL;
 
-    return loader && copy_machine(guest, halite_loader_machine(loader), err) &&
+    return spool >= 0 && copy_machine(guest, halite_loader_machine(loader), err) &&
            (guest->store = halite_page_store_new(spool, guest->machine->page_count,
                                                  HALITE_PAGES_BY_NUMBER, err)) &&
            halite_loader_run(loader, &sink, &guest->trace, err) &&
            halite_page_store_seal(guest->store, err);
+}
+
+static bool unpack_image(const struct halite_saved_file *file, struct halite_guest *guest,
+                         halite_progress_fn *progress, struct halite_error *err)
+{
+    AUTO(halite_source) *image = halite_source_from_file(file->fd, file->base, 0, err);
+    AUTO(halite_loader) *loader = image ? halite_loader_open(image, err) : NULL;
+
+    return loader && unpack(loader, image->bytes, guest, progress, err);
+}
+
+struct halite_guest *halite_guest_read_image(struct halite_reader *reader,
+                                             halite_progress_fn *progress, struct halite_error *err)
+{
+    AUTO(halite_guest) *guest = halite_alloc(1, sizeof(*guest), err);
+    AUTO(halite_loader) *loader = guest ? halite_loader_from_reader(reader, err) : NULL;
+
+    return loader && unpack(loader, halite_reader_info(reader)->block_bytes, guest, progress, err)
+               ? TAKE(guest)
+               : NULL;
 }
 
 struct halite_guest *halite_guest_read(const struct halite_saved_file *file,

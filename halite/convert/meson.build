@@ -8,6 +8,7 @@ libconvert = static_library(
     'guest.c',
     'import.c',
     'libvirt-file.c',
+    'lineage.c',
     'page-store.c',
     'physical-map.c',
     'saved-file.c',

@@ -6,6 +6,13 @@
 
 DEFINE_AUTO(halite_block)
 
+int halite_page_compare(const void *a, const void *b)
+{
+    uint32_t left = *(const uint32_t *)a, right = *(const uint32_t *)b;
+
+    return (left > right) - (left < right);
+}
+
 const char *halite_origin_name(enum halite_origin_kind kind)
 {
     static const char *const names[HALITE_ORIGIN_KINDS] = {
@@ -13,6 +20,29 @@ const char *halite_origin_name(enum halite_origin_kind kind)
     };
 
     return names[kind];
+}
+
+void halite_block_info_encode(const struct halite_block_info *info, struct halite_encoder *out)
+{
+    halite_put_varint(out, info->bytes);
+    halite_put_varint(out, info->page_count);
+    halite_put_varint(out, info->copy_count);
+    halite_put_varint(out, info->codec);
+    halite_put_varint(out, info->origin.kind);
+    halite_put_varint(out, info->origin.id);
+}
+
+struct halite_block_info halite_block_info_decode(struct halite_decoder *in, uint64_t *offset)
+{
+    struct halite_block_info info = { .offset = *offset };
+
+    info.bytes = halite_get_record_bytes(in, HALITE_RECORD_BLOCK, offset);
+    info.page_count = (uint32_t)halite_get_varint(in, HALITE_MAX_BLOCK_PAGES);
+    info.copy_count = (uint32_t)halite_get_varint(in, HALITE_MAX_BLOCK_COPIES);
+    info.codec = (enum halite_codec)halite_get_varint(in, HALITE_COMPRESS_AUTO - 1);
+    info.origin.kind = (enum halite_origin_kind)halite_get_varint(in, HALITE_ORIGIN_KINDS - 1);
+    info.origin.id = halite_get_varint(in, UINT64_MAX);
+    return info;
 }
 
 void halite_block_encode(const struct halite_block *block, struct halite_encoder *out)
@@ -55,22 +85,40 @@ static struct halite_block *block_new(const struct halite_block *shape, struct h
     return block;
 }
 
-static uint32_t get_page(struct halite_decoder *in, uint32_t *previous,
-                         const struct halite_machine *machine)
+/* Returns whether it hid as many as it was to. */
+static bool get_pages(struct halite_decoder *in, struct halite_block *block,
+                      const struct halite_machine *machine, struct halite_hidden hidden)
 {
-    uint32_t page = halite_get_delta(in, previous);
+    uint32_t previous = 0, hidden_count = 0, count = block->page_count + block->copy_count;
 
-    in->failed |= !halite_machine_block_of(machine, page);
-    return page;
+    block->copy_count = 0;
+    for (uint32_t i = 0, last_slot = 0; i < count; i++) {
+        bool is_copy = i >= block->page_count;
+        uint32_t slot = is_copy ? (uint32_t)halite_get_varint(in, block->page_count - 1) : 0;
+        uint32_t page = halite_get_delta(in, &previous);
+        bool is_hidden = hidden.count && bsearch(&page, hidden.pages, hidden.count, sizeof(page),
+                                                 halite_page_compare);
+
+        in->failed |= slot < last_slot || !(is_hidden || halite_machine_block_of(machine, page));
+        last_slot = slot;
+        hidden_count += is_hidden;
+        if (!is_copy) {
+            block->pages[i] = is_hidden ? HALITE_NO_PAGE : page;
+        } else if (!is_hidden) {
+            block->copies[block->copy_count++] = (struct halite_copy){ slot, page };
+        }
+    }
+    return hidden_count == hidden.count;
 }
 
-struct halite_block *halite_block_decode(const uint8_t *payload, size_t length,
+struct halite_block *halite_block_decode(struct halite_decoder payload,
                                          const struct halite_machine *machine,
-                                         struct halite_error *err)
+                                         const struct halite_block_info *expected,
+                                         struct halite_hidden hidden, struct halite_error *err)
 {
-    struct halite_decoder in = { .at = payload, .left = length };
+    struct halite_decoder in = payload;
     struct halite_block shape = { 0 };
-    uint32_t previous = 0, slot = 0;
+    uint32_t slot = 0;
 
     shape.codec = (enum halite_codec)halite_get_varint(&in, HALITE_COMPRESS_AUTO - 1);
     shape.origin.kind = (enum halite_origin_kind)halite_get_varint(&in, HALITE_ORIGIN_KINDS - 1);
@@ -85,14 +133,8 @@ struct halite_block *halite_block_decode(const uint8_t *payload, size_t length,
     if (!block) {
         return NULL;
     }
-    for (uint32_t i = 0; i < block->page_count; i++) {
-        block->pages[i] = get_page(&in, &previous, machine);
-    }
-    for (uint32_t i = 0; i < block->copy_count; i++) {
-        block->copies[i].slot = (uint32_t)halite_get_varint(&in, block->page_count - 1);
-        block->copies[i].page = get_page(&in, &previous, machine);
-        in.failed |= i && block->copies[i].slot < block->copies[i - 1].slot;
-    }
+    bool hid_all = get_pages(&in, block, machine, hidden);
+
     for (uint32_t i = 0; i < block->unit_count; i++) {
         struct halite_unit *unit = &block->units[i];
 
@@ -105,6 +147,11 @@ struct halite_block *halite_block_decode(const uint8_t *payload, size_t length,
     }
     if (!halite_decoder_done(&in) || slot != block->page_count) {
         halite_error_set(err, HALITE_CORRUPT, "the block is malformed; " HALITE_DAMAGE_REMEDY);
+        return NULL;
+    }
+    if (!hid_all || (expected && (shape.page_count != expected->page_count ||
+                                  shape.copy_count != expected->copy_count))) {
+        (void)halite_fail_malformed(err, "directory");
         return NULL;
     }
     return TAKE(block);

@@ -3,6 +3,7 @@
 #ifndef HALITE_BLOCK_H
 #define HALITE_BLOCK_H
 
+#include "halite/base/bytes.h"
 #include "halite/format/codec.h"
 #include "halite/guest/machine.h"
 
@@ -26,6 +27,20 @@ struct halite_origin {
 
 const char *halite_origin_name(enum halite_origin_kind kind);
 
+/* What a directory knows of a block. */
+struct halite_block_info {
+    uint64_t offset; /* Of its record, from the start of the image. */
+    uint32_t bytes;  /* Of its record. */
+    uint32_t page_count;
+    uint32_t copy_count;
+    enum halite_codec codec;
+    struct halite_origin origin;
+};
+
+void halite_block_info_encode(const struct halite_block_info *info, struct halite_encoder *out);
+/* For a record that starts at *offset; moves that past it. */
+struct halite_block_info halite_block_info_decode(struct halite_decoder *in, uint64_t *offset);
+
 struct halite_unit {
     uint32_t first_slot; /* Into the block's pages. */
     uint32_t page_count;
@@ -44,19 +59,32 @@ struct halite_block {
     enum halite_codec codec;
     struct halite_unit *units;
     uint32_t unit_count;
-    uint32_t *pages; /* By slot. */
+    uint32_t
+        *pages; /* By slot. HALITE_NO_PAGE where one is hidden, though its copies may not be. */
     uint32_t page_count;
     struct halite_copy *copies; /* In order of slot. */
     uint32_t copy_count;
 };
 
-/* Decodes the payload of a block record, which the result borrows. All its pages are in RAM. */
-struct halite_block *halite_block_decode(const uint8_t *payload, size_t length,
+/* Of page numbers, for qsort(). */
+int halite_page_compare(const void *a, const void *b);
+
+/* The pages of a borrowed block that its borrower does not take from it, ascending. */
+struct halite_hidden {
+    const uint32_t *pages;
+    uint32_t count;
+};
+
+/*
+ * Decodes the payload of a block record, which the result borrows. Hidden copies are left out, and
+ * all the pages that remain are in RAM. With `expected`, it must have those counts before hiding.
+ */
+struct halite_block *halite_block_decode(struct halite_decoder payload,
                                          const struct halite_machine *machine,
-                                         struct halite_error *err);
+                                         const struct halite_block_info *expected,
+                                         struct halite_hidden hidden, struct halite_error *err);
 void halite_block_free(struct halite_block *block);
 
-struct halite_encoder;
 /* Appends the payload of a block record. */
 void halite_block_encode(const struct halite_block *block, struct halite_encoder *out);
 

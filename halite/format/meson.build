@@ -1,6 +1,8 @@
 libhalite_sources += files(
   'block.c',
   'codec.c',
+  'holding.c',
+  'loans.c',
   'metadata.c',
   'record.c',
   'unpack.c',

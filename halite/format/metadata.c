@@ -206,14 +206,7 @@ void halite_directory_encode(const struct halite_directory *directory, struct ha
 {
     halite_put_varint(out, directory->block_count);
     for (uint32_t i = 0; i < directory->block_count; i++) {
-        const struct halite_block_info *block = &directory->blocks[i];
-
-        halite_put_varint(out, block->bytes);
-        halite_put_varint(out, block->page_count);
-        halite_put_varint(out, block->copy_count);
-        halite_put_varint(out, block->codec);
-        halite_put_varint(out, block->origin.kind);
-        halite_put_varint(out, block->origin.id);
+        halite_block_info_encode(&directory->blocks[i], out);
     }
     halite_put_varint(out, directory->trace_bytes);
     halite_put_varint(out, directory->trace_count);
@@ -222,17 +215,6 @@ void halite_directory_encode(const struct halite_directory *directory, struct ha
         halite_put_varint(out, directory->parts[i].number);
         halite_put_varint(out, directory->parts[i].bytes);
     }
-}
-
-/* Reads the size of a record that starts at *offset, and moves that past it. */
-static uint32_t get_record_bytes(struct halite_decoder *in, enum halite_record_type type,
-                                 uint64_t *offset)
-{
-    uint32_t bytes = (uint32_t)halite_get_varint(in, halite_record_max_bytes(type));
-
-    in->failed |= bytes <= HALITE_RECORD_HEADER_BYTES;
-    *offset += bytes;
-    return bytes;
 }
 
 bool halite_directory_decode(struct halite_decoder *in, const struct halite_preamble *preamble,
@@ -251,19 +233,10 @@ bool halite_directory_decode(struct halite_decoder *in, const struct halite_prea
         return false;
     }
     for (uint32_t i = 0; i < directory->block_count && !in->failed; i++) {
-        struct halite_block_info *block = &directory->blocks[i];
-
-        block->offset = offset;
-        block->bytes = get_record_bytes(in, HALITE_RECORD_BLOCK, &offset);
-        block->page_count = (uint32_t)halite_get_varint(in, HALITE_MAX_BLOCK_PAGES);
-        block->copy_count = (uint32_t)halite_get_varint(in, HALITE_MAX_BLOCK_COPIES);
-        block->codec = (enum halite_codec)halite_get_varint(in, HALITE_COMPRESS_AUTO - 1);
-        block->origin.kind =
-            (enum halite_origin_kind)halite_get_varint(in, HALITE_ORIGIN_KINDS - 1);
-        block->origin.id = halite_get_varint(in, UINT64_MAX);
+        directory->blocks[i] = halite_block_info_decode(in, &offset);
     }
     directory->trace_offset = offset;
-    directory->trace_bytes = get_record_bytes(in, HALITE_RECORD_TRACE, &offset);
+    directory->trace_bytes = halite_get_record_bytes(in, HALITE_RECORD_TRACE, &offset);
     directory->trace_count = (uint32_t)halite_get_varint(in, HALITE_MAX_TRACE_TOUCHES);
 
     directory->part_count = (uint32_t)halite_get_count(in, PART_LIMIT);
@@ -276,15 +249,43 @@ bool halite_directory_decode(struct halite_decoder *in, const struct halite_prea
 
         part->number = (uint32_t)halite_get_varint(in, PART_LIMIT - 1);
         part->offset = offset;
-        part->bytes = get_record_bytes(in, HALITE_RECORD_MAP, &offset);
+        part->bytes = halite_get_record_bytes(in, HALITE_RECORD_MAP, &offset);
         in->failed |= i && part->number <= part[-1].number;
     }
+    if (preamble->required_features == HALITE_FEATURE_ANCESTORS &&
+        !halite_loans_decode(in, &directory->loans, err)) {
+        return false;
+    }
     return (ends_well(in, preamble) && offset == end) || halite_fail_malformed(err, "directory");
+}
+
+bool halite_directory_list_loans(struct halite_directory *directory, uint64_t offset,
+                                 struct halite_error *err)
+{
+    size_t capacity = directory->block_count;
+
+    if (!halite_grow(&directory->blocks, &capacity, capacity + directory->loans.count,
+                     sizeof(*directory->blocks), err)) {
+        return false;
+    }
+    for (uint32_t i = 0; i < directory->loans.count; i++) {
+        const struct halite_loan *loan = &directory->loans.items[i];
+        struct halite_block_info block = loan->record;
+
+        /* Only the record tells which hidden pages are copies. The sum is what counts. */
+        block.copy_count -= MIN(loan->hidden_count, block.copy_count);
+        block.page_count = halite_loan_live_pages(loan) - block.copy_count;
+        block.offset = offset;
+        offset += block.bytes;
+        directory->blocks[directory->block_count++] = block;
+    }
+    return true;
 }
 
 void halite_directory_clear(struct halite_directory *directory)
 {
     free(directory->blocks);
     free(directory->parts);
+    halite_loans_clear(&directory->loans);
     *directory = (struct halite_directory){ 0 };
 }

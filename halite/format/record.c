@@ -2,6 +2,7 @@
 #include "halite/format/record.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <xxhash.h>
 
 #include "halite/base/util.h"
@@ -30,7 +31,16 @@ static const struct {
     [HALITE_RECORD_MAP] = { "PMAP", "page map", MIB },
     [HALITE_RECORD_DIRECTORY] = { "DIRY", "directory", GIB },
     [HALITE_RECORD_TRAILER] = { "TAIL", "trailer", 8 },
+    [HALITE_RECORD_KEPT] = { "KEPT", "list of kept blocks", GIB },
 };
+
+void halite_id_format(const uint8_t id[static HALITE_IMAGE_ID_BYTES],
+                      char text[static HALITE_ID_TEXT_BYTES])
+{
+    for (size_t i = 0; i < HALITE_IMAGE_ID_BYTES; i++) {
+        snprintf(text + 2 * i, 3, "%02x", id[i]);
+    }
+}
 
 void halite_preamble_encode(const struct halite_preamble *preamble,
                             uint8_t raw[static HALITE_PREAMBLE_BYTES])
@@ -38,6 +48,7 @@ void halite_preamble_encode(const struct halite_preamble *preamble,
     memset(raw, 0, HALITE_PREAMBLE_BYTES);
     store_le64(raw, load_le64((const uint8_t *)HALITE_MAGIC));
     store_le32(raw + PREAMBLE_AT_VERSION, preamble->version);
+    store_le32(raw + PREAMBLE_AT_REQUIRED, preamble->required_features);
     store_le32(raw + PREAMBLE_AT_OPTIONAL, preamble->optional_features);
     memcpy(raw + PREAMBLE_AT_ID, preamble->id, HALITE_IMAGE_ID_BYTES);
     store_le64(raw + PREAMBLE_AT_CHECKSUM, XXH3_64bits(raw, PREAMBLE_AT_CHECKSUM));
@@ -61,15 +72,25 @@ bool halite_preamble_decode(const uint8_t *raw, size_t length, struct halite_pre
     uint32_t required = load_le32(raw + PREAMBLE_AT_REQUIRED);
 
     preamble->version = load_le32(raw + PREAMBLE_AT_VERSION);
-    if (preamble->version != HALITE_FORMAT_VERSION || required) {
+    if (preamble->version != HALITE_FORMAT_VERSION ||
+        (required && required != HALITE_FEATURE_ANCESTORS && required != HALITE_FEATURE_REMNANT)) {
         return halite_fail(err, HALITE_UNSUPPORTED,
                            "the image has format version %u with required features 0x%x, and this "
-                           "release reads version %u with none; upgrade Halite",
+                           "release reads version %u with 0x1 or 0x2; upgrade Halite",
                            preamble->version, required, HALITE_FORMAT_VERSION);
     }
+    preamble->required_features = required;
     preamble->optional_features = load_le32(raw + PREAMBLE_AT_OPTIONAL);
     memcpy(preamble->id, raw + PREAMBLE_AT_ID, HALITE_IMAGE_ID_BYTES);
     return true;
+}
+
+bool halite_preamble_require_image(const struct halite_preamble *preamble, struct halite_error *err)
+{
+    return preamble->required_features != HALITE_FEATURE_REMNANT ||
+           halite_fail(err, HALITE_INVALID,
+                       "this is what remains of a deleted checkpoint: only memory that others "
+                       "share; use one of those");
 }
 
 size_t halite_record_begin(struct halite_encoder *out)
@@ -181,4 +202,14 @@ bool halite_record_open(const uint8_t *raw, size_t bytes, enum halite_record_typ
 uint32_t halite_record_max_bytes(enum halite_record_type type)
 {
     return HALITE_RECORD_HEADER_BYTES + types[type].max_length;
+}
+
+uint32_t halite_get_record_bytes(struct halite_decoder *in, enum halite_record_type type,
+                                 uint64_t *offset)
+{
+    uint32_t bytes = (uint32_t)halite_get_varint(in, halite_record_max_bytes(type));
+
+    in->failed |= bytes <= HALITE_RECORD_HEADER_BYTES;
+    *offset += bytes;
+    return bytes;
 }

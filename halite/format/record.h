@@ -12,6 +12,7 @@
 #define HALITE_MAGIC "\x89HALITE\n"
 #define HALITE_MAGIC_BYTES 8
 #define HALITE_IMAGE_ID_BYTES 16
+#define HALITE_ID_TEXT_BYTES (2 * HALITE_IMAGE_ID_BYTES + 1)
 #define HALITE_FORMAT_VERSION 1u
 #define HALITE_PREAMBLE_BYTES 48u
 #define HALITE_RECORD_HEADER_BYTES 24u
@@ -26,10 +27,26 @@ enum halite_record_type {
     HALITE_RECORD_MAP,
     HALITE_RECORD_DIRECTORY,
     HALITE_RECORD_TRAILER,
+    HALITE_RECORD_KEPT,
 };
+
+/* Required features. A file has one at most. */
+enum {
+    HALITE_FEATURE_ANCESTORS = 1 << 0, /* The image borrows blocks from others. */
+    HALITE_FEATURE_REMNANT = 1 << 1,   /* It is only the blocks that others borrow from an image. */
+};
+
+struct halite_id {
+    uint8_t bytes[HALITE_IMAGE_ID_BYTES];
+};
+
+/* In lower-case hexadecimal. */
+void halite_id_format(const uint8_t id[static HALITE_IMAGE_ID_BYTES],
+                      char text[static HALITE_ID_TEXT_BYTES]);
 
 struct halite_preamble {
     uint32_t version;
+    uint32_t required_features;
     uint32_t optional_features;
     uint8_t id[HALITE_IMAGE_ID_BYTES];
 };
@@ -46,6 +63,9 @@ void halite_preamble_encode(const struct halite_preamble *preamble,
 /* `length` may be short, so that a tiny foreign file is not called a cut image. */
 bool halite_preamble_decode(const uint8_t *raw, size_t length, struct halite_preamble *preamble,
                             struct halite_error *err);
+/* Fails for a remnant. */
+bool halite_preamble_require_image(const struct halite_preamble *preamble,
+                                   struct halite_error *err);
 
 /*
  * A record is written in three steps: begin, which returns its position in `out`; end, once the
@@ -68,6 +88,10 @@ bool halite_record_open(const uint8_t *raw, size_t bytes, enum halite_record_typ
 
 /* The most that a whole record of that type may take. */
 uint32_t halite_record_max_bytes(enum halite_record_type type);
+
+/* Decodes the size of a record that starts at *offset, and moves that past it. */
+uint32_t halite_get_record_bytes(struct halite_decoder *in, enum halite_record_type type,
+                                 uint64_t *offset);
 
 /* Fails with "the WHAT is malformed". */
 #define halite_fail_malformed(err, what)                                                           \

@@ -53,6 +53,10 @@ bool halite_unit_deliver(const struct halite_block *block, const struct halite_u
     const uint32_t *pages = block->pages + unit->first_slot;
 
     for (uint32_t start = 0, end; start < unit->page_count; start = end) {
+        if (pages[start] == HALITE_NO_PAGE) {
+            end = start + 1;
+            continue;
+        }
         end = start + (uint32_t)halite_page_run(pages + start, unit->page_count - start);
         if (!installer->put(installer->opaque, pages[start], end - start,
                             bytes + start * HALITE_PAGE_BYTES, err)) {

@@ -16,7 +16,7 @@ const uint8_t *halite_unpacker_expand(struct halite_unpacker *unpacker,
                                       const struct halite_block *block,
                                       const struct halite_unit *unit, struct halite_error *err);
 
-/* Gives the installer the unit's pages, from `bytes`, and their copies. */
+/* Gives the installer the unit's pages that are not hidden, from `bytes`, and their copies. */
 bool halite_unit_deliver(const struct halite_block *block, const struct halite_unit *unit,
                          const uint8_t *bytes, const struct halite_installer *installer,
                          struct halite_error *err);

@@ -24,6 +24,7 @@ struct record_buffer {
 struct halite_loader {
     /* Constant while the threads run. */
     struct halite_source *source;
+    struct halite_reader *reader; /* Or else the next two. */
     struct halite_preamble preamble;
     struct halite_head head;
     const struct halite_installer *installer;
@@ -34,6 +35,8 @@ struct halite_loader {
     uint64_t bytes;            /* Read so far. */
     uint64_t expected;         /* How far the source has been told to read ahead. */
     bool broken;
+
+    atomic_uint next_listed; /* Hands out work; publishes nothing. */
 
     /* Statistics; they publish nothing. */
     _Atomic uint64_t block_bytes, block_count, page_count;
@@ -48,14 +51,19 @@ static void record_buffer_clear(struct record_buffer *buffer)
 }
 #define AUTO_RECORD_BUFFER __attribute__((cleanup(record_buffer_clear))) struct record_buffer
 
+static void read_ahead(struct halite_loader *loader, uint64_t offset)
+{
+    for (; loader->expected < offset + READAHEAD_BYTES; loader->expected += READAHEAD_STEP) {
+        halite_source_expect(loader->source, loader->expected, READAHEAD_STEP);
+    }
+}
+
 static bool read_next(struct halite_loader *loader, void *buffer, size_t length,
                       struct halite_error *err)
 {
     uint64_t offset = loader->bytes;
 
-    for (; loader->expected < offset + READAHEAD_BYTES; loader->expected += READAHEAD_STEP) {
-        halite_source_expect(loader->source, loader->expected, READAHEAD_STEP);
-    }
+    read_ahead(loader, offset);
     loader->bytes += length;
     return halite_source_read(loader->source, buffer, length, offset, err);
 }
@@ -108,21 +116,43 @@ static bool read_preamble(struct halite_loader *loader, struct halite_error *err
         return false;
     }
     loader->bytes = length;
-    return halite_preamble_decode(raw, length, &loader->preamble, err);
+    return halite_preamble_decode(raw, length, &loader->preamble, err) &&
+           halite_preamble_require_image(&loader->preamble, err) &&
+           (!loader->preamble.required_features ||
+            halite_fail(err, HALITE_UNSUPPORTED,
+                        "an incremental image cannot come through a pipe; give the file itself, "
+                        "or flatten it with 'halite convert'"));
+}
+
+static struct halite_loader *loader_new(struct halite_source *source, struct halite_error *err)
+{
+    struct halite_loader *loader = halite_alloc(1, sizeof(*loader), err);
+
+    if (loader) {
+        loader->source = halite_source_ref(source);
+        pthread_mutex_init(&loader->lock, NULL);
+    }
+    return loader;
+}
+
+struct halite_loader *halite_loader_from_reader(struct halite_reader *reader,
+                                                struct halite_error *err)
+{
+    struct halite_loader *loader = loader_new(halite_reader_source(reader), err);
+
+    if (loader) {
+        loader->reader = reader;
+    }
+    return loader;
 }
 
 struct halite_loader *halite_loader_open(struct halite_source *source, struct halite_error *err)
 {
-    AUTO(halite_loader) *loader = halite_alloc(1, sizeof(*loader), err);
+    AUTO(halite_loader) *loader = loader_new(source, err);
     AUTO_RECORD_BUFFER buffer = { 0 };
     struct halite_decoder payload;
 
-    if (!loader) {
-        return NULL;
-    }
-    loader->source = halite_source_ref(source);
-    pthread_mutex_init(&loader->lock, NULL);
-    if (!read_preamble(loader, err) || !read_header(loader, err) ||
+    if (!loader || !read_preamble(loader, err) || !read_header(loader, err) ||
         !read_checked(loader, HALITE_RECORD_HEAD, &buffer, &payload, err) ||
         !halite_head_decode(&payload, &loader->preamble, &loader->head, err)) {
         return NULL;
@@ -142,7 +172,7 @@ void halite_loader_free(struct halite_loader *loader)
 
 const struct halite_machine *halite_loader_machine(const struct halite_loader *loader)
 {
-    return loader->head.machine;
+    return loader->reader ? halite_reader_machine(loader->reader) : loader->head.machine;
 }
 
 static bool unpack(struct halite_loader *loader, const struct record_buffer *buffer,
@@ -151,8 +181,9 @@ static bool unpack(struct halite_loader *loader, const struct record_buffer *buf
     if (!halite_record_check(&buffer->record, buffer->payload, err)) {
         return false;
     }
+    struct halite_decoder payload = { .at = buffer->payload, .left = buffer->record.length };
     AUTO(halite_block) *block =
-        halite_block_decode(buffer->payload, buffer->record.length, loader->head.machine, err);
+        halite_block_decode(payload, loader->head.machine, NULL, (struct halite_hidden){ 0 }, err);
 
     if (!block || !halite_unpacker_run(unpacker, block, loader->installer, err)) {
         return false;
@@ -189,6 +220,45 @@ static bool load_blocks(void *opaque, const atomic_bool *stop, struct halite_err
     return unpacker;
 }
 
+static bool load_listed_block(struct halite_loader *loader, uint32_t number,
+                              struct halite_unpacker *unpacker, struct halite_error *err)
+{
+    const struct halite_block_info *info = &halite_reader_info(loader->reader)->blocks[number];
+
+    pthread_mutex_lock(&loader->lock);
+    read_ahead(loader, info->offset);
+    pthread_mutex_unlock(&loader->lock);
+
+    AUTO_FREE uint8_t *record = halite_reader_read_record(loader->reader, number, err);
+    AUTO(halite_block) *block =
+        record ? halite_reader_decode(loader->reader, number, record, err) : NULL;
+
+    if (!block) {
+        return false;
+    }
+    if (!halite_unpacker_run(unpacker, block, loader->installer, err)) {
+        return halite_fail_prefix(err, "block %u", number);
+    }
+    loader->block_count++;
+    loader->block_bytes += info->bytes;
+    loader->page_count += info->page_count + info->copy_count;
+    return true;
+}
+
+static bool load_listed_blocks(void *opaque, const atomic_bool *stop, struct halite_error *err)
+{
+    struct halite_loader *loader = opaque;
+    uint32_t count = halite_reader_info(loader->reader)->block_count;
+    AUTO(halite_unpacker) *unpacker = halite_unpacker_new(err);
+
+    for (uint32_t number; unpacker && !*stop && (number = loader->next_listed++) < count;) {
+        if (!load_listed_block(loader, number, unpacker, err)) {
+            return false;
+        }
+    }
+    return unpacker;
+}
+
 /* The index is of no use front to back, but it is checked: its trailer commits the image. */
 static bool read_index(struct halite_loader *loader, struct halite_trace *trace,
                        struct halite_error *err)
@@ -212,6 +282,10 @@ bool halite_loader_run(struct halite_loader *loader, const struct halite_install
     size_t count;
 
     loader->installer = installer;
+    if (loader->reader) {
+        return halite_team_run("halite-load", load_listed_blocks, loader, err) &&
+               halite_reader_trace(loader->reader, trace, err);
+    }
     if (!halite_team_run("halite-load", load_blocks, loader, err) ||
         !read_index(loader, trace, err) ||
         !halite_source_read_up_to(loader->source, &extra, 1, loader->bytes, &count, err)) {

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* Reads an image front to back, as from a pipe, unpacking it on several threads. */
+/* Unpacks a whole image on several threads: front to back, as from a pipe, or through a reader. */
 #ifndef HALITE_LOAD_H
 #define HALITE_LOAD_H
 
@@ -15,14 +15,17 @@ struct halite_load_stats {
 /* Reads as far as the first block, and takes a reference to the source. */
 struct halite_loader;
 struct halite_loader *halite_loader_open(struct halite_source *source, struct halite_error *err);
+/* For an incremental image. The reader, with its ancestors attached, is borrowed. */
+struct halite_loader *halite_loader_from_reader(struct halite_reader *reader,
+                                                struct halite_error *err);
 void halite_loader_free(struct halite_loader *loader);
 
 const struct halite_machine *halite_loader_machine(const struct halite_loader *loader);
 
 /*
  * Gives the installer every page that is not zero, from several threads at once, and appends the
- * access trace to `trace`. Success means that every byte up to and including the trailer passed
- * its checksum, and that the source ended there.
+ * access trace to `trace`. Front to back, success means that every byte up to and including the
+ * trailer passed its checksum, and that the source ended there.
  */
 bool halite_loader_run(struct halite_loader *loader, const struct halite_installer *installer,
                        struct halite_trace *trace, struct halite_error *err);

@@ -1,4 +1,6 @@
 libhalite_sources += files(
+  'ancestors.c',
+  'lender.c',
   'load.c',
   'lookup.c',
   'queue-threads.c',

@@ -52,8 +52,8 @@ static void *run_reader(void *opaque)
         }
         pthread_mutex_unlock(&self->lock);
         read->result =
-            self->source->read(self->source, read->bytes + read->done, read->length - read->done,
-                               read->offset + read->done, &read->error);
+            halite_source_try(self->source, read->bytes + read->done, read->length - read->done,
+                              read->offset + read->done, &read->error);
         pthread_mutex_lock(&self->lock);
         append(&self->finished, read);
         halite_event_signal(self->driver.ready_fd);

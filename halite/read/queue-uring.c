@@ -22,13 +22,19 @@ struct uring_driver {
  */
 static atomic_uint closed_rings;
 
+static struct halite_span next_span(const struct uring_driver *self, const struct halite_read *read)
+{
+    return halite_source_locate(self->source, read->offset + read->done, read->length - read->done);
+}
+
 static void submit(struct halite_queue_driver *driver, struct halite_read *read)
 {
     struct uring_driver *self = (struct uring_driver *)driver;
     struct io_uring_sqe *entry = io_uring_get_sqe(&self->ring);
+    struct halite_span span = next_span(self, read);
 
-    io_uring_prep_read(entry, self->source->fd, read->bytes + read->done, read->length - read->done,
-                       self->source->base + read->offset + read->done);
+    io_uring_prep_read(entry, span.source->fd, read->bytes + read->done, (unsigned)span.bytes,
+                       span.source->base + span.position);
     io_uring_sqe_set_data(entry, read);
     io_uring_sqe_set_flags(entry, read->bulk ? IOSQE_ASYNC : 0);
     /* A ring that has worked refuses only while the kernel is short of memory. */
@@ -49,8 +55,10 @@ static struct halite_read *reap(struct halite_queue_driver *driver)
 
     read->result = MAX(completion->res, -1);
     if (completion->res < 0) {
+        struct halite_span span = next_span(self, read);
+
         halite_error_set_errno(&read->error, -completion->res, "cannot read at offset %" PRIu64,
-                               self->source->base + read->offset + read->done);
+                               span.source->base + span.position);
     }
     io_uring_cqe_seen(&self->ring, completion);
     return read;

@@ -94,7 +94,8 @@ static bool read_head(struct halite_reader *reader, uint64_t *head_end, struct h
     struct halite_decoder payload;
 
     if (!window_move(reader, &front, 0, MIN(image_bytes, FIRST_READ_BYTES), err) ||
-        !halite_preamble_decode(front.bytes, front.length, &reader->preamble, err)) {
+        !halite_preamble_decode(front.bytes, front.length, &reader->preamble, err) ||
+        !halite_preamble_require_image(&reader->preamble, err)) {
         return false;
     }
     if (front.length < HALITE_PREAMBLE_BYTES + HALITE_RECORD_HEADER_BYTES) {
@@ -167,9 +168,19 @@ struct halite_reader *halite_reader_open(struct halite_source *source, struct ha
     if (!read_head(reader, &head_end, err) || !read_directory(reader, head_end, err)) {
         return NULL;
     }
+    info->own_block_count = reader->directory.block_count;
+    if (!halite_directory_list_loans(&reader->directory, info->image_bytes, err)) {
+        return NULL;
+    }
+    info->loans = &reader->directory.loans;
+    info->ancestors = info->loans->ancestors;
+    info->ancestor_count = info->loans->ancestor_count;
+    for (uint32_t i = 0; i < info->loans->count; i++) {
+        info->borrowed_bytes += info->loans->items[i].record.bytes;
+    }
     info->version = reader->preamble.version;
     memcpy(info->id, reader->preamble.id, sizeof(info->id));
-    info->block_bytes = reader->directory.trace_offset - head_end;
+    info->block_bytes = reader->directory.trace_offset - head_end + info->borrowed_bytes;
     info->memory_block_pages = reader->head.memory_block_pages;
     info->locality_block_bytes = reader->head.locality_block_bytes;
     info->trace_count = reader->directory.trace_count;
@@ -207,6 +218,11 @@ void halite_reader_free(struct halite_reader *reader)
     halite_machine_free(reader->head.machine);
     halite_source_free(reader->source);
     free(reader);
+}
+
+struct halite_source *halite_reader_source(const struct halite_reader *reader)
+{
+    return reader->source;
 }
 
 void halite_reader_close_source(struct halite_reader *reader)
@@ -298,14 +314,41 @@ bool halite_reader_trace(struct halite_reader *reader, struct halite_trace *trac
     return record && halite_reader_decode_trace(reader, record, trace, err);
 }
 
+/* NULL for one of its own blocks. */
+static const struct halite_loan *loan_of(const struct halite_reader *reader, uint32_t number)
+{
+    uint32_t own_count = reader->info.own_block_count;
+
+    return number < own_count ? NULL : &reader->directory.loans.items[number - own_count];
+}
+
+static void name_block(const struct halite_reader *reader, uint32_t number,
+                       struct halite_error *err)
+{
+    const struct halite_loan *loan = loan_of(reader, number);
+    char id[HALITE_ID_TEXT_BYTES];
+
+    if (loan) {
+        halite_id_format(reader->info.ancestors[loan->ancestor].bytes, id);
+        halite_error_prefix(err, "block %u, in the ancestor %s", number, id);
+    } else {
+        halite_error_prefix(err, "block %u", number);
+    }
+}
+
 uint8_t *halite_reader_read_record(struct halite_reader *reader, uint32_t number,
                                    struct halite_error *err)
 {
     const struct halite_block_info *info = &reader->info.blocks[number];
-    uint8_t *record = fetch(reader, &(struct window){ 0 }, info->offset, info->bytes, err);
+    uint8_t *record = NULL;
 
+    if (info->offset >= reader->source->bytes) {
+        halite_error_set(err, HALITE_INVALID, "its file has not been opened");
+    } else {
+        record = fetch(reader, &(struct window){ 0 }, info->offset, info->bytes, err);
+    }
     if (!record) {
-        halite_error_prefix(err, "block %u", number);
+        name_block(reader, number, err);
     }
     return record;
 }
@@ -313,20 +356,23 @@ uint8_t *halite_reader_read_record(struct halite_reader *reader, uint32_t number
 struct halite_block *halite_reader_decode(const struct halite_reader *reader, uint32_t number,
                                           const uint8_t *record, struct halite_error *err)
 {
-    const struct halite_block_info *info = &reader->info.blocks[number];
+    const struct halite_loan *loan = loan_of(reader, number);
+    const struct halite_block_info *info = loan ? &loan->record : &reader->info.blocks[number];
+    struct halite_preamble owner = reader->preamble;
+    struct halite_hidden hidden = { 0 };
     struct halite_block *block = NULL;
     struct halite_decoder payload;
 
-    if (halite_record_open(record, info->bytes, HALITE_RECORD_BLOCK, &reader->preamble,
-                           info->offset, &payload, err)) {
-        block = halite_block_decode(payload.at, payload.left, reader->head.machine, err);
+    if (loan) {
+        memcpy(owner.id, &reader->info.ancestors[loan->ancestor], sizeof(owner.id));
+        hidden = halite_loan_hidden(reader->info.loans, loan);
     }
-    if (block && (block->page_count != info->page_count || block->copy_count != info->copy_count)) {
-        halite_block_free(TAKE(block));
-        (void)halite_fail_malformed(err, "directory");
+    if (halite_record_open(record, info->bytes, HALITE_RECORD_BLOCK, &owner, info->offset, &payload,
+                           err)) {
+        block = halite_block_decode(payload, reader->head.machine, info, hidden, err);
     }
     if (!block) {
-        halite_error_prefix(err, "block %u", number);
+        name_block(reader, number, err);
     }
     return block;
 }

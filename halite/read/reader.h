@@ -13,25 +13,31 @@ struct halite_image_info {
     uint32_t version;
     uint8_t id[HALITE_IMAGE_ID_BYTES];
     uint64_t image_bytes;
-    uint64_t block_bytes; /* Of all block records. */
+    uint64_t block_bytes;    /* Of all block records, */
+    uint64_t borrowed_bytes; /* and of those among them that are its ancestors'. */
     uint32_t memory_block_pages;
     uint32_t locality_block_bytes;
     uint64_t trace_count;  /* Touches in the access trace. */
     uint64_t trace_offset; /* Of its record. */
     uint32_t trace_bytes;
+    /* Its own, end to end; then those it borrows, end to end after the image, in its source. */
     const struct halite_block_info *blocks;
-    uint32_t block_count;
+    uint32_t block_count, own_block_count;
+    const struct halite_loans *loans;
+    const struct halite_id *ancestors;
+    uint32_t ancestor_count;
     const struct halite_map_part *parts;
     uint32_t part_count;
 };
 
-/* It takes a reference to the source. */
+/* It takes a reference to the source. To read borrowed blocks, attach their ancestors. */
 struct halite_reader;
 struct halite_reader *halite_reader_open(struct halite_source *source, struct halite_error *err);
 /* The same for a file, as for halite_source_from_file(), with no patience for failing reads. */
 struct halite_reader *halite_reader_open_file(int fd, uint64_t base, struct halite_error *err);
 void halite_reader_free(struct halite_reader *reader);
 
+struct halite_source *halite_reader_source(const struct halite_reader *reader);
 /* Lets go of the source. From then on it can only decode what others read. */
 void halite_reader_close_source(struct halite_reader *reader);
 

@@ -81,12 +81,62 @@ struct halite_source *halite_source_ref(struct halite_source *source)
     return source;
 }
 
-void halite_source_free(struct halite_source *source)
+/* An ancestor has no annex of its own. */
+static void release(struct halite_source *source)
 {
-    if (source && source->other_references-- == 0) {
+    if (source->other_references-- == 0) {
         close_fd(&source->fd);
         free(source);
     }
+}
+
+void halite_source_free(struct halite_source *source)
+{
+    if (source && source->other_references-- == 0) {
+        for (uint32_t i = 0; i < source->annex.ancestor_count; i++) {
+            release(source->annex.ancestors[i]);
+        }
+        free(source->annex.spans);
+        close_fd(&source->fd);
+        free(source);
+    }
+}
+
+static int compare_with_span(const void *key, const void *element)
+{
+    uint64_t offset = *(const uint64_t *)key;
+    const struct halite_span *span = element;
+
+    return offset < span->offset ? -1 : offset - span->offset >= span->bytes;
+}
+
+struct halite_span halite_source_locate(struct halite_source *source, uint64_t offset,
+                                        uint64_t bytes)
+{
+    const struct halite_annex *annex = &source->annex;
+
+    if (!annex->spans || offset >= source->bytes) {
+        return (struct halite_span){ offset, bytes, source, offset };
+    }
+    const struct halite_span *span =
+        bsearch(&offset, annex->spans, annex->span_count, sizeof(*span), compare_with_span);
+
+    if (!span) {
+        return (struct halite_span){ offset, MIN(bytes, annex->spans->offset - offset), source,
+                                     offset };
+    }
+    uint64_t skipped = offset - span->offset;
+
+    return (struct halite_span){ offset, MIN(bytes, span->bytes - skipped), span->source,
+                                 span->position + skipped };
+}
+
+ssize_t halite_source_try(struct halite_source *source, void *buffer, size_t length,
+                          uint64_t offset, struct halite_error *err)
+{
+    struct halite_span span = halite_source_locate(source, offset, length);
+
+    return span.source->read(span.source, buffer, span.bytes, span.position, err);
 }
 
 bool halite_source_read_up_to(struct halite_source *source, void *buffer, size_t length,
@@ -95,8 +145,8 @@ bool halite_source_read_up_to(struct halite_source *source, void *buffer, size_t
     struct halite_retry retry = { 0 };
 
     for (*done = 0; *done < length;) {
-        ssize_t count =
-            source->read(source, (uint8_t *)buffer + *done, length - *done, offset + *done, err);
+        ssize_t count = halite_source_try(source, (uint8_t *)buffer + *done, length - *done,
+                                          offset + *done, err);
 
         if (count == 0) {
             break;
@@ -122,16 +172,35 @@ bool halite_source_read(struct halite_source *source, void *buffer, size_t lengt
            (done == length || halite_fail_cut(err));
 }
 
+bool halite_source_copy(struct halite_source *source, uint64_t offset, uint64_t length, int fd,
+                        struct halite_error *err)
+{
+    AUTO_FREE uint8_t *buffer = halite_alloc(MIN(length, MIB), 1, err);
+
+    for (uint64_t done = 0, step; buffer && done < length; done += step) {
+        step = MIN(length - done, MIB);
+        if (!halite_source_read(source, buffer, step, offset + done, err) ||
+            !halite_write_all(fd, buffer, step, err)) {
+            return false;
+        }
+    }
+    return buffer;
+}
+
 void halite_source_expect_random(struct halite_source *source)
 {
-    if (source->is_file) {
-        posix_fadvise(source->fd, 0, 0, POSIX_FADV_RANDOM);
+    for (uint32_t i = 0; source->is_file && i <= source->annex.ancestor_count; i++) {
+        posix_fadvise(i ? source->annex.ancestors[i - 1]->fd : source->fd, 0, 0, POSIX_FADV_RANDOM);
     }
 }
 
 void halite_source_expect(struct halite_source *source, uint64_t offset, uint64_t length)
 {
-    if (source->is_file) {
-        posix_fadvise(source->fd, source->base + offset, length, POSIX_FADV_WILLNEED);
+    for (uint64_t end = offset + length; source->is_file && offset < end;) {
+        struct halite_span span = halite_source_locate(source, offset, end - offset);
+
+        posix_fadvise(span.source->fd, span.source->base + span.position, span.bytes,
+                      POSIX_FADV_WILLNEED);
+        offset += span.bytes;
     }
 }

@@ -44,13 +44,6 @@ static bool check_index(struct halite_reader *reader, struct halite_error *err)
     return good && (mapped == stored || halite_fail_malformed(err, "page map"));
 }
 
-static int compare_pages(const void *a, const void *b)
-{
-    uint32_t left = *(const uint32_t *)a, right = *(const uint32_t *)b;
-
-    return (left > right) - (left < right);
-}
-
 static bool check_pages(struct halite_reader *reader, uint32_t number,
                         const struct halite_block *block, struct halite_error *err)
 {
@@ -64,8 +57,8 @@ static bool check_pages(struct halite_reader *reader, uint32_t number,
     for (uint32_t i = 0; i < block->copy_count; i++) {
         pages[block->page_count + i] = block->copies[i].page;
     }
-    qsort(pages, count, sizeof(*pages), compare_pages);
-    for (uint32_t i = 0; i < count; i++) {
+    qsort(pages, count, sizeof(*pages), halite_page_compare);
+    for (uint32_t i = 0; i < count && pages[i] != HALITE_NO_PAGE; i++) {
         uint32_t mapped;
 
         if (!halite_reader_find(reader, pages[i], &mapped, err)) {

@@ -15,8 +15,8 @@ struct halite_verify_observer {
 
 /*
  * Reads and decompresses every block and holds it against the index, on all processors. With what
- * opening the reader checked, that covers every byte. The observer, which may be NULL, is called
- * from any thread, one call at a time.
+ * opening the reader checked, that covers every byte, and all that it borrows. The observer, which
+ * may be NULL, is called from any thread, one call at a time.
  */
 bool halite_verify(struct halite_reader *reader, const struct halite_verify_observer *observer,
                    struct halite_error *err);

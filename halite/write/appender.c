@@ -27,7 +27,9 @@ struct halite_appender {
     struct halite_directory directory;
     size_t block_capacity, part_capacity;
     const struct halite_page_set *pages;
-    uint32_t *map; /* By the rank of a page: its block plus 1, or 0. */
+    uint32_t *map;                    /* By the rank of a page: its block plus 1, or 0. */
+    const struct halite_loans *loans; /* Or NULL. */
+    const uint32_t *sources;
 };
 DEFINE_AUTO(halite_appender)
 
@@ -137,6 +139,16 @@ static bool write_record(struct halite_appender *appender, enum halite_record_ty
     return write_out(appender, out->bytes, out->length, err);
 }
 
+void halite_appender_borrow(struct halite_appender *appender, const struct halite_loans *loans,
+                            const uint32_t *sources)
+{
+    if (loans->count) {
+        appender->preamble.required_features = HALITE_FEATURE_ANCESTORS;
+        appender->loans = loans;
+        appender->sources = sources;
+    }
+}
+
 bool halite_appender_begin(struct halite_appender *appender, const struct halite_layout *layout,
                            struct halite_error *err)
 {
@@ -191,6 +203,19 @@ static uint32_t expand_part(const struct halite_appender *appender, uint32_t fir
     return length;
 }
 
+/* Borrowed blocks are numbered after the image's own. */
+static void map_loans(struct halite_appender *appender)
+{
+    for (uint32_t rank = 0; appender->loans && rank < halite_page_set_count(appender->pages);
+         rank++) {
+        uint32_t source = appender->sources[rank];
+
+        if (source && source <= appender->loans->count) {
+            appender->map[rank] = appender->directory.block_count + source;
+        }
+    }
+}
+
 static bool write_map(struct halite_appender *appender, struct halite_error *err)
 {
     struct halite_directory *directory = &appender->directory;
@@ -199,6 +224,7 @@ static bool write_map(struct halite_appender *appender, struct halite_error *err
     if (!part) {
         return false;
     }
+    map_loans(appender);
     for (uint32_t page = 0; page < appender->machine->page_count; page += HALITE_MAP_PART_PAGES) {
         if (!halite_map_encode(part, expand_part(appender, page, part), begin_record(appender))) {
             continue;
@@ -230,6 +256,9 @@ bool halite_appender_end(struct halite_appender *appender, const struct halite_t
     }
     store_le64(trailer, appender->bytes);
     halite_directory_encode(directory, begin_record(appender));
+    if (appender->loans) {
+        halite_loans_encode(appender->loans, &appender->pending);
+    }
     if (!write_record(appender, HALITE_RECORD_DIRECTORY, err)) {
         return false;
     }
@@ -240,6 +269,14 @@ bool halite_appender_end(struct halite_appender *appender, const struct halite_t
 void halite_appender_cancel(struct halite_appender *appender)
 {
     halite_event_signal(appender->cancel_fd);
+}
+
+struct halite_id halite_appender_id(const struct halite_appender *appender)
+{
+    struct halite_id id;
+
+    memcpy(id.bytes, appender->preamble.id, sizeof(id.bytes));
+    return id;
 }
 
 uint64_t halite_appender_bytes(struct halite_appender *appender)

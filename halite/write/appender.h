@@ -15,6 +15,13 @@ struct halite_appender *halite_appender_new(int fd, const struct halite_machine 
                                             struct halite_error *err);
 void halite_appender_free(struct halite_appender *appender);
 
+/*
+ * Makes it an incremental image, unless there are no loans; before it begins. `sources` has, by
+ * rank, each page's loan plus 1, or else what is no such number. Both are borrowed.
+ */
+void halite_appender_borrow(struct halite_appender *appender, const struct halite_loans *loans,
+                            const uint32_t *sources);
+
 /* In this order: the preamble and head; any number of batches; the index and trailer. */
 bool halite_appender_begin(struct halite_appender *appender, const struct halite_layout *layout,
                            struct halite_error *err);
@@ -25,6 +32,7 @@ bool halite_appender_end(struct halite_appender *appender, const struct halite_t
 
 /* For any thread. Cancelling makes a write that waits for a pipe fail, now or later. */
 void halite_appender_cancel(struct halite_appender *appender);
+struct halite_id halite_appender_id(const struct halite_appender *appender);
 uint64_t halite_appender_bytes(struct halite_appender *appender);
 
 #endif

@@ -1,7 +1,10 @@
 libhalite_sources += files(
   'appender.c',
   'batch.c',
+  'borrow.c',
+  'compare.c',
   'duplicates.c',
+  'hashes.c',
   'layout.c',
   'pack.c',
   'plan.c',

@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 
 #include "halite/base/util.h"
+#include "halite/write/borrow.h"
 #include "halite/write/duplicates.h"
 #include "halite/write/plan.h"
 
@@ -23,9 +24,11 @@ struct halite_packer {
     struct halite_trace trace;
     bool stepping;
     uint32_t *next_copy;
+    struct halite_loans loans;
+    uint32_t *sources; /* As from halite_borrow(), or NULL. */
 
     /* Statistics; they publish nothing. */
-    _Atomic uint64_t zero_pages, traced_pages;
+    _Atomic uint64_t zero_pages, traced_pages, borrowed_pages;
 };
 DEFINE_AUTO(halite_packer)
 
@@ -51,7 +54,8 @@ struct halite_packer *halite_packer_new(int fd, const struct halite_machine *mac
     if (!(packer->pages = halite_memory_survey(memory, machine, err)) ||
         !(packer->pending = halite_bitmap_new(halite_page_set_count(packer->pages), err)) ||
         !(packer->placed = halite_page_set_new(machine->page_count, err)) ||
-        !(packer->writer = halite_writer_new(fd, machine, memory, packer->pages, layout, err))) {
+        !(packer->writer = halite_writer_new(fd, machine, memory, packer->pages, layout, err)) ||
+        (!options->hashes && !halite_writer_begin(packer->writer, &packer->loans, NULL, err))) {
         return NULL;
     }
     return TAKE(packer);
@@ -67,6 +71,8 @@ void halite_packer_free(struct halite_packer *packer)
         halite_page_set_free(packer->placed);
         halite_page_set_free(packer->pages);
         free(packer->next_copy);
+        halite_loans_clear(&packer->loans);
+        free(packer->sources);
         free(packer);
     }
 }
@@ -94,6 +100,11 @@ static bool is_placed(const struct halite_packer *packer, uint32_t page)
     return halite_page_set_has(packer->placed, block_start(packer, page));
 }
 
+static bool mark_placed(struct halite_packer *packer, uint32_t page, struct halite_error *err)
+{
+    return halite_page_set_add(packer->placed, block_start(packer, page), err);
+}
+
 /* Gives the writer the memory block that holds `page`, and adds its pages to *count. */
 static bool place(struct halite_packer *packer, uint32_t page, struct halite_origin origin,
                   uint64_t *count, struct halite_error *err)
@@ -101,9 +112,6 @@ static bool place(struct halite_packer *packer, uint32_t page, struct halite_ori
     uint32_t pages[HALITE_HUGE_PAGES], found = 0;
     uint32_t first = block_start(packer, page), rank = halite_page_set_rank(packer->pages, first);
 
-    if (!halite_page_set_add(packer->placed, first, err)) {
-        return false;
-    }
     for (page = first; page < first + packer->memory_block_pages; page++) {
         if (!halite_page_set_has(packer->pages, page)) {
             continue;
@@ -118,12 +126,24 @@ static bool place(struct halite_packer *packer, uint32_t page, struct halite_ori
     return !found || halite_writer_add(packer->writer, origin, pages, found, err);
 }
 
+static bool place_touch(struct halite_packer *packer, struct halite_touch touch,
+                        struct halite_error *err)
+{
+    uint64_t pages = 0;
+    bool good = place(packer, touch.page, (struct halite_origin){ HALITE_ORIGIN_ACCESS, touch.cpu },
+                      &pages, err);
+
+    packer->traced_pages += pages;
+    return good;
+}
+
 bool halite_packer_touch(struct halite_packer *packer, const struct halite_touch *touches,
                          size_t count, struct halite_error *err)
 {
+    bool waits = packer->options.hashes && !packer->stepping;
+
     for (size_t i = 0; i < count && packer->options.order == HALITE_ORDER_ACCESS; i++) {
         struct halite_touch touch = touches[i];
-        uint64_t pages = 0;
 
         if (!halite_machine_block_of(packer->machine, touch.page) ||
             is_placed(packer, touch.page)) {
@@ -131,11 +151,62 @@ bool halite_packer_touch(struct halite_packer *packer, const struct halite_touch
         }
         touch.cpu = halite_plan_attribute(packer->plan, touch);
         if (!halite_trace_add(&packer->trace, touch, err) ||
-            !place(packer, touch.page, (struct halite_origin){ HALITE_ORIGIN_ACCESS, touch.cpu },
-                   &pages, err)) {
+            !mark_placed(packer, touch.page, err) || (!waits && !place_touch(packer, touch, err))) {
             return false;
         }
-        packer->traced_pages += pages;
+    }
+    return true;
+}
+
+/* Zero and borrowed pages need no place, and the guest can have them back. */
+static void pass_over_unstored(struct halite_packer *packer)
+{
+    const struct halite_memory *memory = packer->memory;
+    uint32_t run[HALITE_HUGE_PAGES], count = 0;
+
+    for (uint32_t rank = 0, page = halite_page_set_next(packer->pages, 0), next;
+         page != HALITE_NO_PAGE; rank++, page = next) {
+        uint32_t source = packer->sources[rank];
+
+        if (source == HALITE_ZERO_PAGE) {
+            packer->zero_pages++;
+        } else if (source) {
+            packer->borrowed_pages++;
+            packer->traced_pages +=
+                packer->loans.items[source - 1].record.origin.kind == HALITE_ORIGIN_ACCESS;
+        }
+        if (source) {
+            bit_clear(packer->pending, rank);
+            run[count++] = page;
+        }
+        next = halite_page_set_next(packer->pages, page + 1);
+        if (count && next / HALITE_HUGE_PAGES != page / HALITE_HUGE_PAGES) {
+            if (memory->release) {
+                memory->release(memory->opaque, run, count);
+            }
+            count = 0;
+        }
+    }
+}
+
+static bool compare_with_parent(struct halite_packer *packer, struct halite_error *err)
+{
+    const struct halite_pack_options *options = &packer->options;
+    struct halite_borrowing request = { options->parent, packer->pages, &packer->trace,
+                                        packer->memory_block_pages };
+
+    options->hashes->image = halite_writer_id(packer->writer);
+    packer->sources =
+        halite_compare(packer->memory, packer->pages, options->parent, options->hashes, err);
+    if (!packer->sources || !halite_borrow(&request, packer->sources, &packer->loans, err) ||
+        !halite_writer_begin(packer->writer, &packer->loans, packer->sources, err)) {
+        return false;
+    }
+    pass_over_unstored(packer);
+    for (size_t i = 0; i < packer->trace.count; i++) {
+        if (!place_touch(packer, packer->trace.touches[i], err)) {
+            return false;
+        }
     }
     return true;
 }
@@ -146,7 +217,8 @@ static bool begin_steps(struct halite_packer *packer, struct halite_error *err)
     uint64_t zero_pages = 0;
 
     packer->stepping = true;
-    if (!halite_writer_flush(packer->writer, err)) {
+    if ((packer->options.hashes && !compare_with_parent(packer, err)) ||
+        !halite_writer_flush(packer->writer, err)) {
         return false;
     }
     if (packer->options.keep_duplicates || packer->memory->release) {
@@ -170,7 +242,8 @@ bool halite_packer_step(struct halite_packer *packer, bool *done, struct halite_
         uint32_t page;
 
         *done = !halite_plan_next(packer->plan, &page, &origin);
-        if (!*done && !is_placed(packer, page) && !place(packer, page, origin, &count, err)) {
+        if (!*done && !is_placed(packer, page) &&
+            (!mark_placed(packer, page, err) || !place(packer, page, origin, &count, err))) {
             return false;
         }
     }
@@ -198,7 +271,8 @@ struct halite_pack_stats halite_packer_stats(struct halite_packer *packer)
 
     return (struct halite_pack_stats){
         .total_pages = halite_machine_ram_pages(packer->machine),
-        .done_pages = packer->zero_pages + written.done_pages,
+        .done_pages = packer->zero_pages + packer->borrowed_pages + written.done_pages,
+        .borrowed_pages = packer->borrowed_pages,
         .traced_pages = packer->traced_pages,
         .image_bytes = written.image_bytes,
     };

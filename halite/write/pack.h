@@ -11,6 +11,7 @@
 
 #include "halite/guest/memory.h"
 #include "halite/guest/trace.h"
+#include "halite/write/compare.h"
 #include "halite/write/writer.h"
 
 /* All zeros is the default. */
@@ -18,11 +19,20 @@ struct halite_pack_options {
     struct halite_layout layout;
     enum halite_order order;
     bool keep_duplicates; /* Store equal pages separately. */
+
+    /*
+     * Optional, but both or neither, and borrowed: what to store the differences from, and what to
+     * fill in for the next save, as for halite_compare(). What is worth borrowing depends on all
+     * the touches, so nothing is then written or released before the first step.
+     */
+    const struct halite_parent *parent;
+    struct halite_hashes *hashes;
 };
 
 struct halite_pack_stats {
     uint64_t total_pages;
-    uint64_t done_pages; /* Stored, or found to be zero or a duplicate. */
+    uint64_t done_pages; /* Stored, borrowed, or found to be zero or a duplicate. */
+    uint64_t borrowed_pages;
     uint64_t traced_pages;
     uint64_t image_bytes;
 };

@@ -184,16 +184,29 @@ struct halite_writer *halite_writer_new(int fd, const struct halite_machine *mac
         !(writer->appender = halite_appender_new(fd, machine, pages, err))) {
         return NULL;
     }
-    for (; writer->thread_count <= compressors; writer->thread_count++) {
-        bool output = writer->thread_count == compressors;
-
-        if (!halite_thread_start(&writer->threads[writer->thread_count],
-                                 output ? "halite-write" : "halite-compress",
-                                 output ? run_output : run_compressor, writer, err)) {
+    for (; writer->thread_count < compressors; writer->thread_count++) {
+        if (!halite_thread_start(&writer->threads[writer->thread_count], "halite-compress",
+                                 run_compressor, writer, err)) {
             return NULL;
         }
     }
     return TAKE(writer);
+}
+
+bool halite_writer_begin(struct halite_writer *writer, const struct halite_loans *loans,
+                         const uint32_t *sources, struct halite_error *err)
+{
+    halite_appender_borrow(writer->appender, loans, sources);
+    bool started = halite_thread_start(&writer->threads[writer->thread_count], "halite-write",
+                                       run_output, writer, err);
+
+    writer->thread_count += started;
+    return started;
+}
+
+struct halite_id halite_writer_id(const struct halite_writer *writer)
+{
+    return halite_appender_id(writer->appender);
 }
 
 void halite_writer_free(struct halite_writer *writer)

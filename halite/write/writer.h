@@ -6,7 +6,7 @@
 #ifndef HALITE_WRITER_H
 #define HALITE_WRITER_H
 
-#include "halite/format/block.h"
+#include "halite/format/loans.h"
 #include "halite/guest/memory.h"
 #include "halite/guest/trace.h"
 #include "halite/write/layout.h"
@@ -27,6 +27,11 @@ struct halite_writer *halite_writer_new(int fd, const struct halite_machine *mac
                                         const struct halite_layout *layout,
                                         struct halite_error *err);
 void halite_writer_free(struct halite_writer *writer);
+
+/* Starts the image, before anything is added. The arguments are halite_appender_borrow()'s. */
+bool halite_writer_begin(struct halite_writer *writer, const struct halite_loans *loans,
+                         const uint32_t *sources, struct halite_error *err);
+struct halite_id halite_writer_id(const struct halite_writer *writer);
 
 /*
  * Gives chains of equal pages: by a page's rank, the next page plus 1, or 0. Only the head of a

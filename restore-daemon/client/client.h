@@ -19,6 +19,7 @@ struct halite_client {
     int guard_fd;
     uint32_t pid;
     int lease_errno;
+    bool takes_ancestors;
 };
 
 /* With an `image_fd` of -1, asks only for the userfaultfd device. */

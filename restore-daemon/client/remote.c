@@ -6,6 +6,7 @@
 #include <poll.h>
 
 #include "halite/base/util.h"
+#include "halite/read/lender.h"
 
 /* A longer gap between our own polls shows a host too busy for the worker to have run either. */
 #define LONGEST_COUNTED_GAP_US 20000
@@ -18,7 +19,14 @@ bool halite_remote_start(struct halite_remote *remote, const struct halite_reade
                          struct halite_error *err)
 {
     struct halite_message *message = &remote->message;
+    struct halite_fds fds = { { ram.uffd }, 1 };
 
+    if (halite_reader_info(reader)->ancestor_count && !remote->client->takes_ancestors) {
+        return halite_fail(
+            err, HALITE_UNSUPPORTED,
+            "halited is too old for an incremental image; restart it after an upgrade");
+    }
+    halite_ancestors_to_fds(reader, &fds);
     message->type = HALITE_MESSAGE_START;
     message->flags = (options->fill ? HALITE_START_FILL : 0) |
                      (options->readahead ? HALITE_START_READAHEAD : 0) |
@@ -32,8 +40,7 @@ bool halite_remote_start(struct halite_remote *remote, const struct halite_reade
     memcpy(message->start.addresses, ram.addresses, ram.machine->block_count * sizeof(uint64_t));
     remote->told_stop_recording = !options->record;
     remote->polled_us = halite_now_us();
-    return halite_message_send(remote->client->socket, message,
-                               &(struct halite_fds){ { ram.uffd }, 1 }, 0, err);
+    return halite_message_send(remote->client->socket, message, &fds, 0, err);
 }
 
 static bool tell(struct halite_remote *remote, enum halite_message_type type, bool *told,

@@ -18,6 +18,7 @@
 
 #include "halite/base/util.h"
 #include "halite/base/window.h"
+#include "halite/read/lender.h"
 #include "halite/read/source-peer.h"
 #include "restore-daemon/client/hold.h"
 #include "restore-daemon/client/learning.h"
@@ -381,7 +382,12 @@ struct halite_restore *halite_restore_new(int fd, uint64_t base,
     halite_source_expect_random(restore->source);
     restore->reader = halite_reader_open(restore->source, err);
     halite_bulletin_publish(&restore->bulletin);
-    return restore->reader ? TAKE(restore) : NULL;
+    if (!restore->reader || !halite_lender_ask(fd, restore->reader, err)) {
+        return NULL;
+    }
+    /* Again, for the ancestors. A worker shares their descriptions. */
+    halite_source_expect_random(restore->source);
+    return TAKE(restore);
 }
 
 struct halite_reader *halite_restore_reader(const struct halite_restore *restore)

@@ -8,6 +8,7 @@
 
 #include <sys/un.h>
 
+#include "halite/base/fds.h"
 #include "halite/format/record.h"
 #include "halite/guest/trace.h"
 #include "halite/host/daemon.h"
@@ -15,12 +16,11 @@
 
 #define HALITE_PROTOCOL_VERSION 1u
 #define HALITE_MESSAGE_TOUCHES 4096u
-#define HALITE_MESSAGE_FDS 4u
 
 enum halite_message_type {
     HALITE_MESSAGE_HELLO = 1,      /* To the worker; with the image's fd, if it is to restore. */
     HALITE_MESSAGE_WELCOME,        /* With its pidfd, then the fds that the flags announce. */
-    HALITE_MESSAGE_START,          /* To the worker, with the userfaultfd. */
+    HALITE_MESSAGE_START,          /* To the worker, with the userfaultfd, then any ancestors. */
     HALITE_MESSAGE_STATUS,         /* Also its heartbeat. */
     HALITE_MESSAGE_STOP_RECORDING, /* To the worker. */
     HALITE_MESSAGE_HURRY,          /* To the worker. */
@@ -30,9 +30,10 @@ enum halite_message_type {
 enum {
     HALITE_HELLO_GUARD = 1 << 0, /* The client wants a guard on the image. */
 
-    HALITE_WELCOME_LEASE = 1 << 0,  /* A description of the image, with a read lease on it. */
-    HALITE_WELCOME_DEVICE = 1 << 1, /* An open /dev/userfaultfd. */
-    HALITE_WELCOME_GUARD = 1 << 2,  /* If asked for: the socket of a guard (guard.h). */
+    HALITE_WELCOME_LEASE = 1 << 0,     /* A description of the image, with a read lease on it. */
+    HALITE_WELCOME_DEVICE = 1 << 1,    /* An open /dev/userfaultfd. */
+    HALITE_WELCOME_GUARD = 1 << 2,     /* If asked for: the socket of a guard (guard.h). */
+    HALITE_WELCOME_ANCESTORS = 1 << 3, /* No fd: it can restore an incremental image. */
 
     HALITE_START_FILL = 1 << 0,
     HALITE_START_READAHEAD = 1 << 1,
@@ -76,17 +77,7 @@ struct halite_message {
     };
 };
 
-/* Fds that come with a message. */
-struct halite_fds {
-    int fds[HALITE_MESSAGE_FDS];
-    unsigned count;
-};
-
-/* Closes those that have not been taken, that is, set to -1. */
-void halite_fds_clear(struct halite_fds *fds);
-#define HALITE_AUTO_FDS __attribute__((cleanup(halite_fds_clear))) struct halite_fds
-
-/* These two wait for at most `timeout_ms`, then fail with ETIMEDOUT. `fds` may be NULL. */
+/* As for packets. */
 bool halite_message_send(int socket, const struct halite_message *message,
                          const struct halite_fds *fds, int timeout_ms, struct halite_error *err);
 bool halite_message_receive(int socket, struct halite_message *message, struct halite_fds *fds,

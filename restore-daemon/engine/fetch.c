@@ -163,6 +163,12 @@ static bool is_wanted(const struct halite_fetch *fetch, uint32_t block)
     return slot->state == HALITE_BLOCK_ABSENT && !(fetch->options->record && slot->was_read);
 }
 
+/* The index lies between an image's own blocks and those that it borrows. */
+static bool adjoins_previous(const struct halite_block_info *block)
+{
+    return block->offset == block[-1].offset + block[-1].bytes;
+}
+
 /* Grows [*first, *end) over wanted blocks, forwards and then backwards, to at most `bytes`. */
 static void widen(const struct halite_fetch *fetch, uint32_t *first, uint32_t *end, uint64_t bytes,
                   bool backwards)
@@ -171,11 +177,11 @@ static void widen(const struct halite_fetch *fetch, uint32_t *first, uint32_t *e
     uint64_t total = blocks[*first].bytes;
 
     while (*end < fetch->info->block_count && is_wanted(fetch, *end) &&
-           total + blocks[*end].bytes <= bytes) {
+           adjoins_previous(&blocks[*end]) && total + blocks[*end].bytes <= bytes) {
         total += blocks[(*end)++].bytes;
     }
     while (backwards && *first && is_wanted(fetch, *first - 1) &&
-           total + blocks[*first - 1].bytes <= bytes) {
+           adjoins_previous(&blocks[*first]) && total + blocks[*first - 1].bytes <= bytes) {
         total += blocks[--*first].bytes;
     }
 }

@@ -18,7 +18,7 @@
 
 /* Mostly thread stacks and index, in address space. Enough for a guest of several TiB. */
 #define DATA_LIMIT_BYTES (4 * GIB)
-#define FD_LIMIT 32
+#define FD_LIMIT 64
 
 static bool limit(int resource, rlim_t value)
 {

@@ -18,6 +18,8 @@
 #include "halite/base/util.h"
 #include "halite/host/lease.h"
 #include "halite/host/uffd.h"
+#include "halite/read/ancestors.h"
+#include "halite/read/lender.h"
 #include "restore-daemon/common/protocol.h"
 #include "restore-daemon/halited/keeper.h"
 #include "restore-daemon/halited/log.h"
@@ -33,6 +35,7 @@ struct worker {
     struct worker_commons *commons;
     struct halite_message start;
     struct halite_source *source;
+    struct halite_sources ancestors;
     struct halite_reader *reader;
     struct halite_engine *engine;
     unsigned command_count;
@@ -124,6 +127,7 @@ static bool send_welcome(struct worker *worker, struct identity identity, struct
     struct halite_fds fds = { { pidfd }, 1 };
     struct halite_message message = {
         .type = HALITE_MESSAGE_WELCOME,
+        .flags = HALITE_WELCOME_ANCESTORS,
         .welcome = { HALITE_PROTOCOL_VERSION, (uint32_t)getpid(), (uint32_t)MAX(-leased, 0) },
     };
 
@@ -165,12 +169,11 @@ static bool receive_start(struct worker *worker, struct halite_error *err)
     if (!halite_message_receive(worker->socket, &worker->start, &fds, CLIENT_TIMEOUT_MS, err)) {
         return false;
     }
-    if (worker->start.type != HALITE_MESSAGE_START || fds.count != 1 ||
-        !is_userfaultfd(fds.fds[0])) {
+    if (worker->start.type != HALITE_MESSAGE_START || !fds.count || !is_userfaultfd(fds.fds[0])) {
         return halite_fail(err, HALITE_INVALID, "the client did not start with a userfaultfd");
     }
     worker->uffd = take_fd(&fds.fds[0]);
-    return true;
+    return halite_sources_from_fds(&worker->ancestors, &fds, 1, 0, err);
 }
 
 static bool start_engine(struct worker *worker, struct halite_error *err)
@@ -198,7 +201,9 @@ static bool start_engine(struct worker *worker, struct halite_error *err)
         halite_queue_new(worker->source, start->flags & HALITE_START_IO_URING, err);
 
     if (!queue || !sandbox_seal_worker(err) ||
-        !(worker->reader = halite_reader_open(worker->source, err))) {
+        !(worker->reader = halite_reader_open(worker->source, err)) ||
+        !halite_ancestors_attach(worker->reader, worker->ancestors.items, worker->ancestors.count,
+                                 err)) {
         return false;
     }
     struct halite_uffd_ram ram = { halite_reader_machine(worker->reader), start->start.addresses,

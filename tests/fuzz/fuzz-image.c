@@ -2,18 +2,20 @@
 /*
  * Reads an image by random access, as restores, verify and inspect do, and front to back. The
  * checksums are put right first, as someone who forges an image would, so that the decoders behind
- * them are reached.
+ * them are reached. Each further preamble in the input starts a file that is offered as an
+ * ancestor.
  */
 #include <xxhash.h>
 
+#include "halite/capture/parent.h"
 #include "halite/cli/image/survey.h"
-#include "halite/format/record.h"
+#include "halite/read/ancestors.h"
+#include "halite/read/lender.h"
 #include "halite/read/load.h"
 #include "halite/read/verify.h"
 #include "tests/fuzz/fuzz.h"
 
 DEFINE_AUTO(halite_reader)
-DEFINE_AUTO(halite_loader)
 DEFINE_AUTO(halite_source)
 DEFINE_AUTO(survey)
 
@@ -42,7 +44,10 @@ static void reseal(uint8_t *image, size_t size)
         size_t length = MIN(load_le32(image + at + AT_LENGTH), size - payload);
 
         store_le64(image + at + AT_CHECKSUM, XXH3_64bits(image + payload, length));
+        bool is_remnant = memcmp(image + at, "KEPT", AT_LENGTH) == 0;
+
         at += halite_record_seal(image + at, &preamble, at);
+        at = is_remnant ? size : at;
     }
 }
 
@@ -73,43 +78,78 @@ static bool check_pages(void *opaque, uint32_t first_page, uint32_t count, const
     return true;
 }
 
-static void read_front_to_back(int fd)
+static void load(struct halite_loader *loader)
 {
     struct halite_trace trace = { 0 };
     struct halite_error err;
-    AUTO(halite_source) *source = halite_source_from_input(halite_input_from_fd(&fd), &err);
-    AUTO(halite_loader) *loader = halite_loader_open(source, &err);
 
     if (loader) {
-        struct halite_installer sink = { check_pages, (void *)halite_loader_machine(loader) };
+        struct halite_installer sink = { .put = check_pages,
+                                         .opaque = (void *)halite_loader_machine(loader) };
 
         halite_loader_run(loader, &sink, &trace, &err);
         halite_trace_clear(&trace);
+        halite_loader_free(loader);
     }
+}
+
+static void read_by_index(struct halite_reader *reader, const struct halite_sources *files)
+{
+    __attribute__((cleanup(halite_parent_clear))) struct halite_parent parent = { 0 };
+    struct halite_error err;
+
+    if (halite_ancestors_attach(reader, files->items + 1, files->count - 1, &err)) {
+        halite_verify(reader, NULL, &err);
+    }
+    if (halite_reader_info(reader)->ancestor_count) {
+        load(halite_loader_from_reader(reader, &err));
+    }
+    halite_parent_read(&parent, reader, -1, &err);
+}
+
+static void split(uint8_t *bytes, size_t size, bool reseals, struct halite_sources *files)
+{
+    struct halite_error err;
+
+    do {
+        const uint8_t *next =
+            size ? memmem(bytes + 1, size - 1, HALITE_MAGIC, HALITE_MAGIC_BYTES) : NULL;
+        size_t length = next ? (size_t)(next - bytes) : size;
+
+        if (reseals && length >= HALITE_PREAMBLE_BYTES) {
+            reseal(bytes, length);
+        }
+        AUTO_CLOSE int fd = memory_file(bytes, length);
+
+        require(files->items[files->count++] = halite_source_from_file(fd, 0, 0, &err));
+        bytes += length;
+        size -= length;
+    } while (size && files->count < ARRAY_COUNT(files->items));
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static bool is_silenced;
     struct halite_error err;
-    AUTO_FREE uint8_t *image = halite_alloc(size, 1, &err);
+    AUTO_FREE uint8_t *bytes = halite_alloc(size, 1, &err);
     uint8_t choice = size >= HALITE_PREAMBLE_BYTES ? data[PREAMBLE_AT_ID] : LEAVE_DAMAGED;
+    HALITE_AUTO_SOURCES files = { 0 };
 
-    require(image && (is_silenced || freopen("/dev/null", "w", stdout)));
+    require(bytes && (is_silenced || freopen("/dev/null", "w", stdout)));
     is_silenced = true;
-    memcpy(image, data, size);
-    if (choice != LEAVE_DAMAGED) {
-        reseal(image, size);
-    }
-    AUTO_CLOSE int fd = memory_file(image, size);
-    AUTO(halite_reader) *reader = halite_reader_open_file(fd, 0, &err);
+    memcpy(bytes, data, size);
+    split(bytes, size, choice != LEAVE_DAMAGED, &files);
+
+    AUTO(halite_reader) *reader = halite_reader_open(files.items[0], &err);
+    AUTO(halite_source) *pipe =
+        halite_source_from_input(halite_input_from_fd(&files.items[0]->fd), &err);
 
     if (reader) {
-        halite_verify(reader, NULL, &err);
+        read_by_index(reader, &files);
     }
     if (reader && choice == ALSO_INSPECT) {
         inspect(reader);
     }
-    read_front_to_back(fd);
+    load(halite_loader_open(pipe, &err));
     return 0;
 }

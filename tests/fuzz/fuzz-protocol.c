@@ -11,8 +11,8 @@
 #include "tests/fuzz/fuzz.h"
 
 enum {
-    MAX_SENT_FDS = 8,
-    WATCHED_FDS = 24
+    MAX_SENT_FDS = HALITE_MAX_FDS + 4,
+    WATCHED_FDS = 3 * MAX_SENT_FDS
 };
 
 static bool send_raw(int socket, const uint8_t *data, size_t size, unsigned fd_count)
@@ -65,7 +65,7 @@ static void exchange(const int ends[2], const uint8_t *data, size_t size, unsign
         !halite_message_receive(ends[1], &first, &fds, 0, &err)) {
         return;
     }
-    require(fds.count == MIN(fd_count, HALITE_MESSAGE_FDS));
+    require(fds.count == MIN(fd_count, HALITE_MAX_FDS));
     require_within(&first, size);
     require(halite_message_send(ends[1], &first, &fds, 0, &err));
     require(halite_message_receive(ends[0], &second, NULL, 0, &err));

@@ -11,6 +11,8 @@ from workloads import qemu_stream as qs
 
 PAGE = qs.PAGE
 USER, KERNEL, LARGE = 0x7, 0x3, 0x80
+INCREMENTAL = Path(__file__).parents[1] / "golden" / "v1-incremental"
+FAMILY = ("child.halite", "parent.halite", "remnant.halite")
 TRACE = b"halite-trace 1\n# comment\npc.ram 0x6000 0\npc.ram 4096 -\n"
 
 
@@ -39,15 +41,17 @@ def images(halite, directory):
     stream.write_bytes(qs.stream({b"pc.ram": memory(), b"pc.bios": b"b" * PAGE}))
     trace.write_bytes(TRACE)
     small = ["--memory-block-size=4k", "--locality-block-size=4k"]
+    made = []
     for options in (
         ["--codec=zstd", f"--trace={trace}"],
         ["--codec=lz4", f"--trace={trace}", *small],
         ["--codec=zlib", "--order=random"],
         ["--codec=none", "--order=physical"],
     ):
-        image = subprocess.check_output([halite, "convert", *options, stream, "-"])
-        # fuzz-image.c takes the first byte of the id as its instructions.
-        yield from (image[:24] + bytes([choice]) + image[25:] for choice in (0, 1))
+        made.append(subprocess.check_output([halite, "convert", *options, stream, "-"]))
+    made.append(b"".join((INCREMENTAL / name).read_bytes() for name in FAMILY))
+    # fuzz-image.c takes the first byte of the id as its instructions.
+    return [image[:24] + bytes([choice]) + image[25:] for image in made for choice in (0, 1)]
 
 
 def walk(cr4, efer, entries, cr3=0):

@@ -24,6 +24,7 @@ core_tests = {
   'read/test-queue': true,
   'client/test-restore': true,
   'capture/test-save': true,
+  'write/test-incremental': true,
 }
 
 foreach name, threaded : core_tests
@@ -32,7 +33,7 @@ foreach name, threaded : core_tests
     name + '.c',
     c_args: '-DGOLDEN_DIR="@0@"'.format(meson.project_source_root() / 'tests/golden'),
     link_with: test_guest,
-    dependencies: [librestore_dep, criterion],
+    dependencies: [librestore_dep, libconvert_dep, criterion],
     build_by_default: false,
   )
   if threaded or not is_tsan

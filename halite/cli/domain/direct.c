@@ -9,8 +9,6 @@
 #include "halite/read/source-peer.h"
 #include "halite/read/verify.h"
 
-DEFINE_AUTO(halite_source)
-
 pid_t direct_pid(virDomain *domain, struct halite_error *err)
 {
     virConnect *connection = virDomainGetConnect(domain);
@@ -138,11 +136,9 @@ bool direct_recover(pid_t pid, const char *path, struct halite_error *err)
     if (!copy || !check_copy(copy, path, &report, err)) {
         return false;
     }
-    AUTO(halite_source) *source = halite_source_from_file(copy->file->fd, copy->file->base, 0, err);
-    AUTO_CLOSE int socket =
-        source ? halite_control_call(pid, HALITE_CONTROL_OFFER, &report, err) : -1;
+    AUTO_CLOSE int socket = halite_control_call(pid, HALITE_CONTROL_OFFER, &report, err);
 
-    if (socket >= 0 && !halite_source_serve(source, socket, err)) {
+    if (socket >= 0 && !halite_source_serve(halite_reader_source(copy->reader), socket, err)) {
         return halite_fail_prefix(err, "%s", input_name(path));
     }
     return socket >= 0;

@@ -17,6 +17,7 @@ cli_sources += files(
   'firmware.c',
   'hardware.c',
   'idle.c',
+  'increment.c',
   'interrupt.c',
   'lock.c',
   'monitor.c',

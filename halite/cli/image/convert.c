@@ -12,14 +12,18 @@
 #include "halite/cli/image/image-file.h"
 #include "halite/cli/image/progress-bar.h"
 #include "halite/cli/image/sizes.h"
+#include "halite/cli/json.h"
 #include "halite/convert/export.h"
 #include "halite/convert/import.h"
 #include "halite/convert/physical-map.h"
 #include "halite/convert/trace-merge.h"
+#include "halite/read/ancestors.h"
 
 DEFINE_AUTO(halite_saved_file)
 DEFINE_AUTO(halite_guest)
 DEFINE_AUTO(halite_output)
+DEFINE_AUTO(halite_reader)
+DEFINE_AUTO(halite_source)
 
 enum target {
     TO_HALITE,
@@ -39,11 +43,26 @@ struct request {
     enum target target;
     struct halite_pack_options pack;
     const char *layout_option; /* The last one given, if any. */
-    bool force, update_xml;
+    bool force, update_xml, json;
     const char **inputs; /* The saved guest, then traces. */
     size_t input_count;
     const char *output;
 };
+
+static struct halite_guest *read_guest(const struct halite_saved_file *file, const char *path,
+                                       struct halite_error *err)
+{
+    AUTO(halite_source) *source = halite_source_from_file(file->fd, file->base, 0, err);
+
+    if (!source || !halite_source_is_incremental(source)) {
+        return halite_guest_read(file, progress_bar_draw, err);
+    }
+    AUTO(halite_reader) *reader = halite_reader_open(source, err);
+
+    return reader && ancestors_attach(reader, path, err)
+               ? halite_guest_read_image(reader, progress_bar_draw, err)
+               : NULL;
+}
 
 static bool replace_trace(struct halite_guest *guest, const struct request *request,
                           struct halite_error *err)
@@ -122,6 +141,25 @@ static bool check_unchanged(int fd, const struct stat *before, struct halite_err
     return true;
 }
 
+static void print_json(const struct request *request, const struct halite_guest *guest, int out)
+{
+    json_object *result = json_object_new_object();
+    struct stat status;
+
+    json_add_text(result, "input", request->inputs[0]);
+    json_add_text(result, "output", request->output);
+    json_add_text(result, "format", target_names[request->target]);
+    json_add_number(result, "ram_bytes",
+                    halite_machine_ram_pages(guest->machine) * HALITE_PAGE_BYTES);
+    if (fstat(out, &status) == 0 && S_ISREG(status.st_mode)) {
+        json_add_number(result, "size_bytes", (uint64_t)status.st_size);
+    } else {
+        json_add_null(result, "size_bytes");
+    }
+    json_print(result);
+    json_object_put(result);
+}
+
 static bool convert(const struct request *request, struct halite_error *err)
 {
     const char *input = request->inputs[0];
@@ -143,7 +181,7 @@ static bool convert(const struct request *request, struct halite_error *err)
         return halite_fail_errno(err, errno, "cannot read %s", input_name(input));
     }
     AUTO(halite_saved_file) *file = halite_saved_file_open(in, progress_bar_draw, err);
-    AUTO(halite_guest) *guest = file ? halite_guest_read(file, progress_bar_draw, err) : NULL;
+    AUTO(halite_guest) *guest = file ? read_guest(file, input, err) : NULL;
     int out = output ? halite_output_fd(output) : STDOUT_FILENO;
 
     if (!guest) {
@@ -173,7 +211,13 @@ static bool convert(const struct request *request, struct halite_error *err)
     } else if (file->libvirt) {
         saved_xml_advise(file->libvirt, request->target == TO_HALITE);
     }
-    return output ? halite_output_commit(output, err) : halite_sync(out, err);
+    if (!(output ? halite_output_commit(output, err) : halite_sync(out, err))) {
+        return false;
+    }
+    if (request->json) {
+        print_json(request, guest, out);
+    }
+    return true;
 }
 
 /* The index of `text` in the list, or -1 after setting an error that gives the list. */
@@ -258,6 +302,9 @@ static bool check_request(struct request *request, struct halite_error *err)
     if (request->input_count > 1 && request->pack.order != HALITE_ORDER_ACCESS) {
         return halite_fail(err, HALITE_INVALID, "--trace goes only with --order access");
     }
+    if (is_standard_stream(request->output) && request->json) {
+        return halite_fail(err, HALITE_INVALID, "--json needs standard output; name a file");
+    }
     if (is_standard_stream(request->output) && isatty(STDOUT_FILENO)) {
         return halite_fail(err, HALITE_INVALID,
                            "standard output is a terminal; name a file instead");
@@ -278,6 +325,7 @@ static int run(const struct command *command, int argc, char **argv)
         { "keep-duplicates", no_argument, NULL, 'k' },
         { "update-xml", no_argument, NULL, 'x' },
         { "force", no_argument, NULL, 'f' },
+        { "json", no_argument, NULL, 'j' },
         { "help", no_argument, NULL, 'h' },
         { 0 },
     };
@@ -293,6 +341,8 @@ static int run(const struct command *command, int argc, char **argv)
 
         if (option == 'f') {
             request.force = true;
+        } else if (option == 'j') {
+            request.json = true;
         } else if (option == 'x') {
             request.update_xml = true;
         } else if (option == 'T') {
@@ -332,11 +382,13 @@ const struct command convert_command = {
         "\n"
         "Convert a saved guest. IN is a Halite image, a QEMU stream or a libvirt save\n"
         "file, compressed or not. libvirt's header and XML are kept. IN and OUT may be -.\n"
+        "An incremental image, with its ancestors beside it, becomes self-contained.\n"
         "\n"
         "      --to FORMAT     halite (default), qemu (a stock stream), or raw\n"
         "                      (guest-physical memory)\n"
         "      --update-xml    make libvirt's XML name the QEMU that suits FORMAT\n"
         "  -f, --force         replace OUT if it exists\n"
+        "      --json          describe the result as JSON\n"
         "  -h, --help          show this help\n"
         "\n"
         "With --to halite:\n"

@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 
 #include "halite/cli/image/progress-bar.h"
+#include "halite/convert/lineage.h"
 #include "halite/format/unpack.h"
 #include "halite/guest/trace-file.h"
 
@@ -38,6 +39,15 @@ int input_open(const char *path, struct halite_error *err)
     return fd;
 }
 
+bool ancestors_attach(struct halite_reader *reader, const char *path, struct halite_error *err)
+{
+    if (halite_reader_info(reader)->ancestor_count && is_standard_stream(path)) {
+        return halite_fail(err, HALITE_INVALID,
+                           "it is incremental, and its ancestors lie beside its file; name that");
+    }
+    return halite_lineage_attach(reader, path, err);
+}
+
 static bool open_reader(struct image_file *image, int fd, struct halite_error *err)
 {
     image->file = halite_saved_file_open(fd, progress_bar_draw, err);
@@ -54,7 +64,7 @@ static bool open_reader(struct image_file *image, int fd, struct halite_error *e
     return image->reader;
 }
 
-struct image_file *image_file_open(const char *path, struct halite_error *err)
+struct image_file *image_file_open_index(const char *path, struct halite_error *err)
 {
     AUTO_CLOSE int fd = input_open(path, err);
     struct image_file *image = fd < 0 ? NULL : halite_alloc(1, sizeof(*image), err);
@@ -65,6 +75,17 @@ struct image_file *image_file_open(const char *path, struct halite_error *err)
         return NULL;
     }
     return image;
+}
+
+struct image_file *image_file_open(const char *path, struct halite_error *err)
+{
+    AUTO(image_file) *image = image_file_open_index(path, err);
+
+    if (image && !ancestors_attach(image->reader, path, err)) {
+        halite_error_prefix(err, "%s", input_name(path));
+        return NULL;
+    }
+    return TAKE(image);
 }
 
 void image_file_free(struct image_file *image)

@@ -15,14 +15,19 @@ const char *input_name(const char *path);
 /* Returns an fd that the caller closes, or -1. */
 int input_open(const char *path, struct halite_error *err);
 
+/* Gives the image that was read from `path` its ancestors, if it has any. */
+bool ancestors_attach(struct halite_reader *reader, const char *path, struct halite_error *err);
+
 /* A Halite image: bare, or in a libvirt save file of any format. */
 struct image_file {
     struct halite_saved_file *file; /* file->libvirt has the XML, if any. */
     struct halite_reader *reader;
 };
 
-/* Errors name the file. */
+/* With its ancestors, which lie beside it. Errors name the file. */
 struct image_file *image_file_open(const char *path, struct halite_error *err);
+/* Without them, so that borrowed blocks cannot be read. */
+struct image_file *image_file_open_index(const char *path, struct halite_error *err);
 void image_file_free(struct image_file *image);
 DEFINE_AUTO(image_file)
 

@@ -45,7 +45,9 @@ static bool inspect(const struct request *request, struct halite_error *err)
         !output_check(request->map, request->force, request->inputs, request->input_count, err)) {
         return false;
     }
-    AUTO(image_file) *image = image_file_open(request->inputs[0], err);
+    AUTO(image_file) *image = request->json && request->blocks
+                                  ? image_file_open(request->inputs[0], err)
+                                  : image_file_open_index(request->inputs[0], err);
 
     if (!image) {
         return false;

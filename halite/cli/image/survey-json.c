@@ -67,14 +67,19 @@ static void add_image(json_object *root, const struct survey *survey)
 {
     const struct halite_image_info *info = survey->info;
     const struct halite_libvirt_header *header = survey->image->file->libvirt;
-    char id[2 * HALITE_IMAGE_ID_BYTES + 1];
+    char id[HALITE_ID_TEXT_BYTES];
 
-    for (size_t i = 0; i < HALITE_IMAGE_ID_BYTES; i++) {
-        snprintf(id + 2 * i, 3, "%02x", info->id[i]);
-    }
+    halite_id_format(info->id, id);
     json_add_number(root, "format_version", info->version);
     json_add_text(root, "id", id);
     json_add_number(root, "image_bytes", info->image_bytes);
+    json_add_number(root, "borrowed_bytes", info->borrowed_bytes);
+    json_object *ancestors = json_add_array(root, "ancestors");
+
+    for (uint32_t i = 0; i < info->ancestor_count; i++) {
+        halite_id_format(info->ancestors[i].bytes, id);
+        json_object_array_add(ancestors, json_object_new_string(id));
+    }
     json_add_number(root, "memory_block_bytes", info->memory_block_pages * HALITE_PAGE_BYTES);
     json_add_number(root, "locality_block_bytes", info->locality_block_bytes);
     json_add_text(root, "compressor", survey->image->file->compressor);
@@ -199,7 +204,11 @@ static bool print_block(const struct survey *survey, uint32_t number, struct hal
     json_object *duplicates = json_add_array(object, "duplicates");
 
     for (uint32_t i = 0; i < block->page_count; i++) {
-        add_page(json_append_object(pages), survey->machine, block->pages[i]);
+        if (block->pages[i] == HALITE_NO_PAGE) {
+            json_object_array_add(pages, NULL);
+        } else {
+            add_page(json_append_object(pages), survey->machine, block->pages[i]);
+        }
     }
     for (uint32_t i = 0; i < block->copy_count; i++) {
         json_object *duplicate = json_append_object(duplicates);

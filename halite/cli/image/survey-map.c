@@ -57,11 +57,17 @@ struct map {
     struct cell cells[COLUMNS * MAX_ROWS];
 };
 
+/* What an image borrows is drawn after its end. */
+static uint64_t length_of(const struct halite_image_info *info)
+{
+    return info->image_bytes + info->borrowed_bytes;
+}
+
 static void add_extent(struct map *map, struct halite_extent extent)
 {
     const struct halite_image_info *info = map->survey->info;
     const struct halite_block_info *block = &info->blocks[extent.block];
-    double position = share_of(block->offset, info->image_bytes);
+    double position = share_of(block->offset, length_of(info));
 
     for (uint32_t page = extent.first_page, end = page + extent.page_count, count; page < end;
          page += count) {
@@ -210,7 +216,7 @@ static void draw_legends(const struct map *map, unsigned y)
     }
     draw_text(map->out, RIGHT_GRID_X, y + 30, "", "start");
     draw_text(map->out, RIGHT_GRID_X + GRID_WIDTH, y + 30, "text-anchor='end'", "end, %s",
-              format_size(survey->info->image_bytes).text);
+              format_size(length_of(survey->info)).text);
 }
 
 /* The image from its first byte to its last. */
@@ -224,7 +230,7 @@ static void draw_image_bar(const struct map *map, unsigned y)
     for (uint32_t i = 0; i < info->block_count; i++) {
         const struct halite_block_info *block = &info->blocks[i];
         unsigned end =
-            (unsigned)(share_of(block->offset + block->bytes, info->image_bytes) * BAR_WIDTH);
+            (unsigned)(share_of(block->offset + block->bytes, length_of(info)) * BAR_WIDTH);
 
         if (end > drawn &&
             (i + 1 == info->block_count || block[1].origin.kind != block->origin.kind)) {

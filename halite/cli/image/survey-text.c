@@ -42,6 +42,10 @@ static void print_overview(const struct survey *survey)
     if (file->libvirt) {
         printf(", in a libvirt save file (%s)", halite_libvirt_format_name(file->libvirt->format));
     }
+    if (info->ancestor_count) {
+        printf("\nBorrows      %s from %u ancestor%s", format_size(info->borrowed_bytes).text,
+               info->ancestor_count, info->ancestor_count == 1 ? "" : "s");
+    }
     fputs("\nMachine      ", stdout);
     print_text(stdout, survey->machine->type);
     printf(", %zu vCPU%s, %s of device state\n", survey->machine->cpu_count,

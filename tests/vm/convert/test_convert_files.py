@@ -270,3 +270,10 @@ def test_progress_shows_only_on_a_terminal(halite, stream, tmp_path):
 def test_misuse(halite, arguments, words):
     done = halite("convert", *arguments.split(), check=False)
     assert done.returncode == 2 and words in done.stderr
+
+
+def test_json_describes_the_output_and_cannot_share_its_stream(halite, stream, tmp_path):
+    result = json.loads(halite("convert", "--json", stream, tmp_path / "out").stdout)
+    assert (result["output"], result["format"]) == (str(tmp_path / "out"), "halite")
+    assert result["size_bytes"] == (tmp_path / "out").stat().st_size
+    assert halite("convert", "--json", stream, "-", check=False).returncode == 2

@@ -17,6 +17,8 @@
 #include "restore-info.h"
 
 #include <halite/host/populated.h>
+#include <halite/read/ancestors.h>
+#include <halite/read/lender.h>
 #include <halite/read/load.h>
 
 /* A thread of the pool has this while the coroutine waits for it. */
@@ -24,6 +26,7 @@ typedef struct HaliteEagerLoad {
     QEMUFile *f;
     int fd;
     uint32_t retry_ms;
+    struct halite_reader *reader;   /* Only for an incremental image */
     struct halite_loader *loader;
     struct halite_ram ram;
     struct halite_trace order;
@@ -42,6 +45,17 @@ static ssize_t read_channel(void *opaque, void *buffer, size_t length,
     return qemu_get_buffer(load->f, buffer, length);
 }
 
+static struct halite_loader *eager_new_loader(HaliteEagerLoad *load,
+                                              struct halite_source *source)
+{
+    if (load->fd < 0 || !halite_source_is_incremental(source)) {
+        return halite_loader_open(source, &load->err);
+    }
+    load->reader = halite_reader_open(source, &load->err);
+    return load->reader && halite_lender_ask(load->fd, load->reader, &load->err)
+           ? halite_loader_from_reader(load->reader, &load->err) : NULL;
+}
+
 static int eager_open(void *opaque)
 {
     HaliteEagerLoad *load = opaque;
@@ -52,7 +66,7 @@ static int eager_open(void *opaque)
         : halite_source_from_file(load->fd, lseek(load->fd, 0, SEEK_CUR),
                                   load->retry_ms, &load->err);
 
-    load->loader = source ? halite_loader_open(source, &load->err) : NULL;
+    load->loader = source ? eager_new_loader(load, source) : NULL;
     halite_source_free(source);
     return load->loader ? 0 : -1;
 }
@@ -117,5 +131,6 @@ bool coroutine_fn qemu_halite_eager_load(Halite *h, QEMUFile *f, int fd,
          ? qemu_halite_propagate(errp, &load.err) : eager_fill(&load, errp);
     halite_trace_clear(&load.order);
     halite_loader_free(load.loader);
+    halite_reader_free(load.reader);
     return ok;
 }

@@ -33,6 +33,7 @@
 
 typedef struct HaliteJob {
     HaliteSaveArgs args;
+    struct halite_increment increment;
     bool lazy;
     RunState old_state;
     Error *blocker;
@@ -55,6 +56,12 @@ static void save_job_free(HaliteJob *job)
     }
     if (job->args.uffd >= 0) {
         close(job->args.uffd);
+    }
+    if (job->increment.hashes_fd >= 0) {
+        close(job->increment.hashes_fd);
+    }
+    if (job->increment.parent_fd >= 0) {
+        close(job->increment.parent_fd);
     }
     migrate_del_blocker(&job->blocker);
     qemu_bh_delete(job->done_bh);
@@ -103,6 +110,7 @@ static HaliteJob *save_job_new(HaliteSaveKind kind, uint32_t trace_ms)
         .done = save_job_done,
         .opaque = job,
     };
+    job->increment = (struct halite_increment) { -1, -1 };
     /* Not in the block layer's context, so that no drain runs it */
     job->done_bh = aio_bh_new(iohandler_get_aio_context(), save_job_end, NULL);
     return job;
@@ -240,14 +248,42 @@ static bool save_job_open(HaliteJob *job, const char *uri, Error **errp)
     return true;
 }
 
+static bool take_file(const char *name, int *fd, Error **errp)
+{
+    struct stat st;
+
+    *fd = monitor_get_fd(monitor_cur(), name, errp);
+    if (*fd >= 0 && (fstat(*fd, &st) || !S_ISREG(st.st_mode))) {
+        error_setg(errp, "File descriptor '%s' is not of a regular file", name);
+        return false;
+    }
+    return *fd >= 0;
+}
+
+static bool save_job_open_increment(HaliteJob *job, const char *hashes,
+                                    const char *parent, Error **errp)
+{
+    if (!hashes) {
+        if (parent) {
+            error_setg(errp, "Parameter 'parent' needs 'hashes'");
+        }
+        return !parent;
+    }
+    job->args.increment = &job->increment;
+    return take_file(hashes, &job->increment.hashes_fd, errp) &&
+           (!parent || take_file(parent, &job->increment.parent_fd, errp));
+}
+
 void coroutine_fn qemu_halite_job_save(const char *uri, uint32_t trace_ms,
+                                       const char *hashes, const char *parent,
                                        Error **errp)
 {
     g_autoptr(HaliteJob) job =
         save_job_new(HALITE_SAVE_KIND_SAVE, trace_ms);
     struct stat st;
 
-    if (!save_job_open(job, uri, errp)) {
+    if (!save_job_open(job, uri, errp) ||
+        !save_job_open_increment(job, hashes, parent, errp)) {
         return;
     }
     if (!fstat(job->args.fd, &st) && S_ISBLK(st.st_mode)) {

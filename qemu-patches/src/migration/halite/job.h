@@ -9,6 +9,7 @@
 
 /* These return once the instant is captured. */
 void coroutine_fn qemu_halite_job_save(const char *uri, uint32_t trace_ms,
+                                       const char *hashes, const char *parent,
                                        Error **errp);
 void coroutine_fn qemu_halite_job_trace(uint32_t trace_ms, Error **errp);
 

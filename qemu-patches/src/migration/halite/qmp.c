@@ -18,10 +18,11 @@
 #define HALITE_DEFAULT_TRACE_MS 2000
 
 void coroutine_fn qmp_halite_save(const char *uri, bool has_trace_ms,
-                                  uint32_t trace_ms, Error **errp)
+                                  uint32_t trace_ms, const char *hashes,
+                                  const char *parent, Error **errp)
 {
     qemu_halite_job_save(uri, has_trace_ms ? trace_ms : HALITE_DEFAULT_TRACE_MS,
-                         errp);
+                         hashes, parent, errp);
 }
 
 void coroutine_fn qmp_halite_trace(bool has_trace_ms, uint32_t trace_ms,
@@ -73,6 +74,7 @@ HaliteProbeInfo *qmp_halite_probe(Error **errp)
         return NULL;
     }
     info = g_new0(HaliteProbeInfo, 1);
+    info->incremental = true;
     info->daemon = qemu_halite_daemon_answers(h);
 
     info->can_save = qemu_halite_job_can_save(&why);

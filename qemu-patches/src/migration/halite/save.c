@@ -155,6 +155,7 @@ static bool capture(const HaliteSaveArgs *args, Error **why_stopped,
         .fd = args->fd,
         .output = args->output,
         .pack.layout = qemu_halite_get_layout(h),
+        .increment = args->increment,
         .known_order = &state.known_order,
         .cpu_threads = qemu_halite_guest_cpu_threads(state.guest),
         .trace_ms = args->trace_ms,
@@ -233,6 +234,8 @@ static void save_update_info(void)
         info->kind == HALITE_SAVE_KIND_TRACE ? 0 : left * HALITE_PAGE_BYTES;
     info->image_bytes = stats.pack.image_bytes;
     info->traced_bytes = stats.pack.traced_pages * HALITE_PAGE_BYTES;
+    info->has_borrowed_bytes = stats.pack.borrowed_pages;
+    info->borrowed_bytes = stats.pack.borrowed_pages * HALITE_PAGE_BYTES;
     info->faults = stats.faults.count;
     info->fault_mean_us = stats.faults.total_us / MAX(stats.faults.count, 1);
     info->fault_max_us = stats.faults.max_us;

@@ -1,0 +1,22 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* Joins an incremental image to the files that hold the blocks it borrows. */
+#ifndef HALITE_ANCESTORS_H
+#define HALITE_ANCESTORS_H
+
+#include "halite/format/holding.h"
+#include "halite/read/reader.h"
+
+/* Whether the source begins as an incremental image does. It must allow random access. */
+bool halite_source_is_incremental(struct halite_source *source);
+
+/* Reads what an image or a remnant has to lend. */
+struct halite_holding *halite_holding_read(struct halite_source *source, struct halite_error *err);
+
+/*
+ * Extends the reader's source with the borrowed blocks, from those of these sources that serve, in
+ * any order. It takes references. Fails, naming the ancestor, unless every block is there.
+ */
+bool halite_ancestors_attach(struct halite_reader *reader, struct halite_source *const *sources,
+                             size_t count, struct halite_error *err);
+
+#endif

@@ -1,0 +1,221 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/read/lender.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <stdio.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+
+#include "halite/base/util.h"
+#include "halite/read/ancestors.h"
+
+#define BACKLOG 64
+#define REQUEST_TIMEOUT_MS 5000
+#define ANSWER_TIMEOUT_MS 30000
+
+_Static_assert(HALITE_MAX_ANCESTORS < HALITE_MAX_FDS, "they travel with a userfaultfd");
+
+/* Constant once its thread starts. */
+struct halite_lender {
+    int listener, stop_fd;
+    struct stat image;
+    struct halite_source *source; /* Keeps the fds open. */
+    struct halite_fds fds;
+    pthread_t thread;
+    bool has_thread;
+};
+DEFINE_AUTO(halite_lender)
+
+void halite_ancestors_to_fds(const struct halite_reader *reader, struct halite_fds *fds)
+{
+    const struct halite_annex *annex = &halite_reader_source(reader)->annex;
+
+    for (uint32_t i = 0; i < annex->ancestor_count; i++) {
+        lseek(annex->ancestors[i]->fd, (off_t)annex->ancestors[i]->base, SEEK_SET);
+        fds->fds[fds->count++] = annex->ancestors[i]->fd;
+    }
+}
+
+bool halite_sources_from_fds(struct halite_sources *sources, const struct halite_fds *fds,
+                             unsigned first, uint32_t retry_ms, struct halite_error *err)
+{
+    for (unsigned i = first; i < fds->count; i++) {
+        struct halite_source *source =
+            halite_source_from_file(fds->fds[i], lseek(fds->fds[i], 0, SEEK_CUR), retry_ms, err);
+
+        if (!source) {
+            return halite_fail_prefix(err, "an ancestor");
+        }
+        sources->items[sources->count++] = source;
+    }
+    return true;
+}
+
+void halite_sources_clear(struct halite_sources *sources)
+{
+    while (sources->count) {
+        halite_source_free(sources->items[--sources->count]);
+    }
+}
+
+static socklen_t address_of(const struct halite_reader *reader, struct sockaddr_un *address)
+{
+    char id[HALITE_ID_TEXT_BYTES];
+
+    halite_id_format(halite_reader_info(reader)->id, id);
+    *address = (struct sockaddr_un){ .sun_family = AF_UNIX };
+    return offsetof(struct sockaddr_un, sun_path) + 1 +
+           snprintf(address->sun_path + 1, sizeof(address->sun_path) - 1, "halite/ancestors/%s",
+                    id);
+}
+
+/* Anyone who can see a file can get an O_PATH fd of it. */
+static bool can_read_image(const struct halite_lender *lender, int fd)
+{
+    int flags = fcntl(fd, F_GETFL), access = flags & O_ACCMODE;
+    struct stat status;
+
+    return !(flags & O_PATH) && (access == O_RDONLY || access == O_RDWR) &&
+           fstat(fd, &status) == 0 && status.st_dev == lender->image.st_dev &&
+           status.st_ino == lender->image.st_ino;
+}
+
+static void answer(const struct halite_lender *lender)
+{
+    AUTO_CLOSE int client = accept4(lender->listener, NULL, NULL, SOCK_CLOEXEC);
+    HALITE_AUTO_FDS proof = { 0 };
+    struct halite_error ignored; /* The client sees us hang up. */
+    uint8_t byte;                /* The request names the ancestors, which this end knows. */
+    size_t length = sizeof(byte);
+
+    if (client >= 0 &&
+        halite_packet_receive(client, &byte, &length, &proof, REQUEST_TIMEOUT_MS, &ignored) &&
+        proof.count == 1 && can_read_image(lender, proof.fds[0])) {
+        byte = (uint8_t)lender->fds.count;
+        halite_packet_send(client, &byte, sizeof(byte), &lender->fds, 0, &ignored);
+    }
+}
+
+static void *serve(void *opaque)
+{
+    const struct halite_lender *lender = opaque;
+    struct pollfd fds[] = { { lender->listener, POLLIN, 0 }, { lender->stop_fd, POLLIN, 0 } };
+
+    while (poll(fds, ARRAY_COUNT(fds), -1) < 0 || !fds[1].revents) {
+        answer(lender);
+    }
+    return NULL;
+}
+
+static bool listen_for(struct halite_lender *lender, int image_fd,
+                       const struct halite_reader *reader, struct halite_error *err)
+{
+    struct sockaddr_un address;
+    socklen_t length = address_of(reader, &address);
+
+    lender->listener = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (lender->listener < 0 || fstat(image_fd, &lender->image) < 0 ||
+        bind(lender->listener, (struct sockaddr *)&address, length) < 0 ||
+        listen(lender->listener, BACKLOG) < 0) {
+        return errno == EADDRINUSE
+                   ? halite_fail(err, HALITE_INVALID,
+                                 "another restore of this image is starting; wait for it")
+                   : halite_fail_errno(err, errno, "cannot offer the image's ancestors to QEMU");
+    }
+    return true;
+}
+
+struct halite_lender *halite_lender_start(int image_fd, const struct halite_reader *reader,
+                                          struct halite_error *err)
+{
+    AUTO(halite_lender) *lender = halite_alloc(1, sizeof(*lender), err);
+
+    if (!lender) {
+        return NULL;
+    }
+    lender->listener = lender->stop_fd = -1;
+    if (!halite_reader_info(reader)->ancestor_count) {
+        return TAKE(lender);
+    }
+    lender->source = halite_source_ref(halite_reader_source(reader));
+    halite_ancestors_to_fds(reader, &lender->fds);
+    lender->has_thread = (lender->stop_fd = halite_event_new(err)) >= 0 &&
+                         listen_for(lender, image_fd, reader, err) &&
+                         halite_thread_start(&lender->thread, "halite-lender", serve, lender, err);
+    return lender->has_thread ? TAKE(lender) : NULL;
+}
+
+void halite_lender_free(struct halite_lender *lender)
+{
+    if (!lender) {
+        return;
+    }
+    if (lender->has_thread) {
+        halite_event_signal(lender->stop_fd);
+        pthread_join(lender->thread, NULL);
+    }
+    close_fd(&lender->listener);
+    close_fd(&lender->stop_fd);
+    halite_source_free(lender->source);
+    free(lender);
+}
+
+/* Anyone can take the name, and the request would hand them the image. */
+static bool is_trusted(int server, int image_fd)
+{
+    struct ucred peer;
+    struct stat image;
+
+    return getsockopt(server, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){ sizeof(peer) }) == 0 &&
+           fstat(image_fd, &image) == 0 &&
+           (peer.uid == 0 || peer.uid == geteuid() || peer.uid == image.st_uid);
+}
+
+static bool request(int image_fd, const struct halite_reader *reader, struct halite_fds *fds,
+                    struct halite_error *err)
+{
+    AUTO_CLOSE int server = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    struct sockaddr_un address;
+    socklen_t address_length = address_of(reader, &address);
+    const struct halite_image_info *info = halite_reader_info(reader);
+    uint8_t byte = 0;
+    size_t length = sizeof(byte);
+
+    if (server < 0 || connect(server, (struct sockaddr *)&address, address_length) < 0) {
+        return errno == ECONNREFUSED ? halite_fail(err, HALITE_INVALID, "nothing offers them")
+                                     : halite_fail_errno(err, errno, "cannot ask for them");
+    }
+    if (!is_trusted(server, image_fd)) {
+        return halite_fail(err, HALITE_INVALID, "a process of another user offers them");
+    }
+    if (!halite_packet_send(server, info->ancestors,
+                            info->ancestor_count * sizeof(*info->ancestors),
+                            &(struct halite_fds){ { image_fd }, 1 }, ANSWER_TIMEOUT_MS, err) ||
+        !halite_packet_receive(server, &byte, &length, fds, ANSWER_TIMEOUT_MS, err)) {
+        return false;
+    }
+    return fds->count == byte ||
+           halite_fail(err, HALITE_UNSUPPORTED,
+                       "QEMU was denied their files, as AppArmor does outside Halite's catalogue");
+}
+
+bool halite_lender_ask(int image_fd, struct halite_reader *reader, struct halite_error *err)
+{
+    HALITE_AUTO_FDS fds = { 0 };
+    HALITE_AUTO_SOURCES sources = { 0 };
+
+    if (!halite_reader_info(reader)->ancestor_count) {
+        return true;
+    }
+    if (!request(image_fd, reader, &fds, err)) {
+        halite_error_prefix(err, "it is incremental, and needs the files of its ancestors");
+        return halite_fail_advise(err, "use 'halite restore', or first make it self-contained "
+                                       "with 'halite convert'");
+    }
+    return halite_sources_from_fds(&sources, &fds, 0, halite_reader_source(reader)->retry_ms,
+                                   err) &&
+           halite_ancestors_attach(reader, sources.items, sources.count, err);
+}

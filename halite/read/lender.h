@@ -1,0 +1,40 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * How a QEMU that may open no file comes by the ancestors of the image that it was given. Whoever
+ * starts the restore listens on an abstract socket named after the image, and hands their fds to
+ * any process that shows an fd with which it can read that very file. docs/qemu.md has the
+ * protocol.
+ */
+#ifndef HALITE_LENDER_H
+#define HALITE_LENDER_H
+
+#include "halite/base/fds.h"
+#include "halite/read/reader.h"
+
+/*
+ * Serves from a thread until it is freed. The reader has its ancestors attached, and neither it nor
+ * the fd is kept. For an image without ancestors it does nothing.
+ */
+struct halite_lender;
+struct halite_lender *halite_lender_start(int image_fd, const struct halite_reader *reader,
+                                          struct halite_error *err);
+void halite_lender_free(struct halite_lender *lender);
+
+/* The other end: gets the reader's ancestors, if it has any, and attaches them. */
+bool halite_lender_ask(int image_fd, struct halite_reader *reader, struct halite_error *err);
+
+/* An ancestor travels as an fd whose position is where its image starts. These are borrowed. */
+void halite_ancestors_to_fds(const struct halite_reader *reader, struct halite_fds *fds);
+
+struct halite_sources {
+    struct halite_source *items[HALITE_MAX_FDS];
+    size_t count;
+};
+
+/* Appends a source for each of the fds from `first` on. Clear them even on failure. */
+bool halite_sources_from_fds(struct halite_sources *sources, const struct halite_fds *fds,
+                             unsigned first, uint32_t retry_ms, struct halite_error *err);
+void halite_sources_clear(struct halite_sources *sources);
+#define HALITE_AUTO_SOURCES __attribute__((cleanup(halite_sources_clear))) struct halite_sources
+
+#endif

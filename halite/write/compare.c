@@ -1,0 +1,96 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/write/compare.h"
+
+#include "halite/base/team.h"
+#include "halite/base/util.h"
+
+#define SLICE_PAGES 4096u
+
+struct comparison {
+    const struct halite_memory *memory;
+    const struct halite_page_set *pages;
+    const struct halite_hasher *hasher;
+    _Atomic uint64_t next_rank; /* Hands out work; publishes nothing. */
+
+    /* By rank. */
+    struct halite_hash *hashes;
+    uint32_t *sources;
+};
+
+void halite_parent_clear(struct halite_parent *parent)
+{
+    halite_loans_clear(&parent->blocks);
+    halite_hashes_clear(&parent->hashes);
+    free(parent->extents);
+    *parent = (struct halite_parent){ 0 };
+}
+
+static bool hash_pages(void *opaque, const atomic_bool *stop, struct halite_error *err)
+{
+    struct comparison *job = opaque;
+    uint32_t count = halite_page_set_count(job->pages);
+    uint8_t scratch[HALITE_PAGE_BYTES];
+
+    for (uint64_t start;
+         !*stop && (start = atomic_fetch_add(&job->next_rank, SLICE_PAGES)) < count;) {
+        uint32_t page = halite_page_set_at(job->pages, (uint32_t)start);
+
+        for (uint64_t rank = start; rank < MIN(start + SLICE_PAGES, count);
+             rank++, page = halite_page_set_next(job->pages, page + 1)) {
+            const uint8_t *bytes = job->memory->page(job->memory->opaque, page, scratch, err);
+
+            if (!bytes) {
+                return false;
+            }
+            if (halite_page_is_zero(bytes)) {
+                job->sources[rank] = HALITE_ZERO_PAGE;
+            } else {
+                job->hashes[rank] = halite_hasher_run(job->hasher, bytes);
+            }
+        }
+    }
+    return true;
+}
+
+static void match(struct comparison *job, const struct halite_parent *parent)
+{
+    const struct halite_hash *old = parent->hashes.items;
+
+    for (size_t i = 0; i < parent->extent_count; i++) {
+        struct halite_extent extent = parent->extents[i];
+
+        for (uint32_t page = extent.first_page; page < extent.first_page + extent.page_count;
+             page++, old++) {
+            uint32_t rank = halite_page_set_rank(job->pages, page);
+
+            if (halite_page_set_has(job->pages, page) && !job->sources[rank] &&
+                memcmp(&job->hashes[rank], old, sizeof(*old)) == 0) {
+                job->sources[rank] = extent.block + 1;
+            }
+        }
+    }
+}
+
+uint32_t *halite_compare(const struct halite_memory *memory, const struct halite_page_set *pages,
+                         const struct halite_parent *parent, struct halite_hashes *hashes,
+                         struct halite_error *err)
+{
+    uint32_t count = halite_page_set_count(pages);
+    AUTO_FREE struct halite_hasher *hasher = halite_hasher_new(&hashes->key, err);
+    AUTO_FREE uint32_t *sources = halite_alloc(count, sizeof(*sources), err);
+
+    hashes->items = halite_alloc(count, sizeof(*hashes->items), err);
+    struct comparison job = { memory, pages, hasher, .hashes = hashes->items, .sources = sources };
+
+    if (!hasher || !sources || !hashes->items ||
+        !halite_team_run("halite-hash", hash_pages, &job, err)) {
+        return NULL;
+    }
+    match(&job, parent);
+    for (uint32_t rank = 0; rank < count; rank++) {
+        if (sources[rank] != HALITE_ZERO_PAGE) {
+            hashes->items[hashes->count++] = hashes->items[rank];
+        }
+    }
+    return TAKE(sources);
+}
