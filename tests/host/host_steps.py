@@ -3,7 +3,8 @@
 
 import json
 
-from workloads.realhost.machine import SLOW_DIRECTORY
+from workloads import host, synthetic
+from workloads.realhost.machine import GUEST_CPUS, SLOW_DIRECTORY
 
 # The guest's image takes minutes at this rate, and what a restore reads first takes seconds.
 CRAWL_BYTES_PER_S = 128 << 10
@@ -63,3 +64,14 @@ def begin_slow_restore(guest, mount=SLOW_DIRECTORY, copy=None):
     restore = guest.status()["restore"]
     assert (restore["status"], restore["engine"]) == ("active", "daemon"), json.dumps(restore)
     return digest
+
+
+def run_workload(machine, module, *arguments, timeout):
+    """Runs a program of workloads/ in the host, with the installed Halite. Returns its output."""
+    machine.upload(host.ROOT, "/srv/work", "workloads")
+    machine.upload(host.CACHE, "/srv/work/cache", synthetic.kernel().parent.name)
+    return machine.run(
+        "cd /srv/work; export HALITE_BUILD=/usr HALITE_CACHE=/srv/work/cache\n"
+        f"taskset -c {GUEST_CPUS} python3 -m workloads.{module} {' '.join(map(str, arguments))}",
+        timeout=timeout,
+    )

@@ -2,9 +2,7 @@
 """The soak under KVM, on a kernel that checks its own memory."""
 
 import pytest
-
-from workloads import host, synthetic
-from workloads.realhost.machine import GUEST_CPUS
+from host_steps import run_workload
 
 pytestmark = pytest.mark.soak
 # Debian's kernels set this flag at any use of fanotify's permission events, such as halited's.
@@ -19,13 +17,8 @@ def test_soak_harms_no_kernel(machine, pytestconfig):
     assert "CONFIG_PAGE_POISONING is on" in boot
     assert "kfence: initialized" in boot or machine.release == "debian12"
 
-    machine.upload(host.ROOT, "/srv/soak", "workloads")
-    machine.upload(host.CACHE, "/srv/soak/cache", synthetic.kernel().parent.name)
-    output = machine.run(
-        "cd /srv/soak; export HALITE_BUILD=/usr HALITE_CACHE=/srv/soak/cache\n"
-        f"taskset -c {GUEST_CPUS} python3 -m workloads.soak --accel kvm --cycles {cycles}",
-        timeout=600 + 120 * cycles,
-    )
+    options = ("--accel", "kvm", "--cycles", cycles)
+    output = run_workload(machine, "soak", *options, timeout=600 + 120 * cycles)
     print(output)
     assert f"{cycles} cycles: no wrong byte, hang or leak" in output
     # Free objects are checked only when they are next used, or on request.
