@@ -116,6 +116,14 @@ class Shell:
             timeout=600,
         )
 
+    def cache_files(self) -> None:
+        """Fill memory with what compresses poorly: programs, prose, and noise in place of media."""
+        self.run(
+            "head -c 128M /dev/urandom >/run/media &"
+            " find /usr /var/www -type f -exec cat {} + >/dev/null && wait $!",
+            timeout=600,
+        )
+
 
 class DebianVM(VM):
     """`base` is the disk to start from: what freeze_disk() or checkpoint() kept."""

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
-"""What a process holds, from /proc."""
+"""What a process holds, and what the host has spent, from /proc."""
 
 import contextlib
 import mmap
@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 from workloads import host
+from workloads.qmp import Json
 from workloads.vm import VM
 
 _MADV_COLLAPSE = 25
@@ -62,15 +63,35 @@ def resident_pages(vm: VM) -> set[int]:
     return {4096 * page for page, entry in enumerate(memoryview(raw).cast("Q")) if entry >> 63}
 
 
+def host_cpu_s() -> float:
+    """Processor time since boot, of every process and of the kernel. Stolen time is not in it."""
+    with open("/proc/stat") as stat:
+        user, nice, system, _idle, _wait, irq, softirq = map(int, stat.readline().split()[1:8])
+    return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
+
+
+def is_ordinary(vm: VM) -> bool:
+    """Whether Halite has nothing left to do for this guest. Raises an error if it has failed."""
+    info = vm.query()
+    for job in ("save", "restore"):
+        if info[job]["status"] == "failed":
+            raise RuntimeError(f"the {job} failed: {info[job].get('cause')}")
+    return _is_idle(info)
+
+
+def wait_ordinary(vm: VM, timeout: float = host.TIMEOUT_S) -> None:
+    if vm.config.halite is not None:
+        host.wait_for(lambda: is_ordinary(vm), "Halite to finish", timeout, interval=0.05)
+
+
+def _is_idle(info: Json) -> bool:
+    busy = "active" in (info["save"]["status"], info["restore"]["status"])
+    return not busy and not info["collapsing"]
+
+
 def settle(vm: VM) -> None:
     """Wait until Halite has nothing more to do in this QEMU."""
-
-    def idle() -> bool:
-        info = vm.query()
-        busy = "active" in (info["save"]["status"], info["restore"]["status"])
-        return not busy and not info["collapsing"]
-
-    host.wait_for(idle, "Halite to be idle")
+    host.wait_for(lambda: _is_idle(vm.query()), "Halite to be idle")
 
 
 def can_collapse() -> bool:

@@ -2,10 +2,11 @@
 """The command line of scripts/bench."""
 
 import argparse
+import math
 import sys
 import time
 from collections.abc import Callable, Collection
-from dataclasses import astuple, replace
+from dataclasses import replace
 from pathlib import Path
 
 from workloads import disks, host
@@ -13,8 +14,10 @@ from workloads.bench import plan as plans
 from workloads.bench import report, runner
 from workloads.bench.contenders import CONTENDERS
 from workloads.bench.results import Results
+from workloads.bench.rig import Rig
 from workloads.bench.scenarios import SCENARIOS
 
+_INTERRUPTED = "it was interrupted"
 _CHOICES: dict[str, Collection[str]] = {
     "experiments": plans.EXPERIMENTS,
     "scenarios": SCENARIOS,
@@ -53,7 +56,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.set_defaults(plan=plans.FULL)
     which = parser.add_mutually_exclusive_group()
     for flag, plan, text in (
-        ("--quick", plans.QUICK, "one sample for each target, in under 10 minutes"),
+        ("--main", plans.MAIN, "the main targets, without the paper's comparisons"),
+        ("--quick", plans.QUICK, "one sample for most targets, in under 10 minutes"),
         ("--smoke", plans.SMOKE, "only check that the harness runs, on a tiny guest"),
         ("--any", plans.EVERYTHING, "choose from every combination, not only from a plan's"),
     ):
@@ -62,7 +66,11 @@ def _parser() -> argparse.ArgumentParser:
     for name, known in _CHOICES.items():
         text = f"only these, of: {', '.join(known)}"
         add(f"--{name}", type=_names(known), default=known, metavar="A,B", help=text)
-    add("--repeats", type=_positive, metavar="N", help="samples of each")
+    add("--repeats", type=_positive, metavar="N", help="samples of each, decided or not")
+    text = f"repeat what is undecided up to N samples (default: {plans.MOST_REPEATS})"
+    add("--max-repeats", type=_positive, metavar="N", help=text)
+    text = "take one sample of each, then repeat what is undecided until this time is up"
+    add("--budget", type=_positive, metavar="MINUTES", help=text)
     add("--window", type=_positive, metavar="S", help="the longest that a restore is watched")
     add("--trace-ms", type=_positive, metavar="MS", help="trace window of Halite's images")
     add("--read-ahead", type=_positive, metavar="KIB", help="for stock peers on the slow disks")
@@ -86,18 +94,21 @@ def _plan(options: argparse.Namespace) -> plans.Plan:
         options.scenarios,
         options.profiles,
         options.contenders,
-        options.repeats,
+        options.repeats or (1 if options.budget else None),
     )
+    most_repeats = 0 if options.repeats else plan.most_repeats
+    most_repeats = options.max_repeats or (plans.MOST_REPEATS if options.budget else most_repeats)
     window_s = options.window or plan.settings.window_s
     settings = replace(
         plan.settings,
         window_s=window_s,
-        shortest_s=min(plan.settings.shortest_s, window_s / 2),
+        mmap_window_s=options.window or plan.settings.mmap_window_s,
+        shortest_s=min(plan.settings.shortest_s, window_s / 6),
         trace_ms=options.trace_ms or plan.settings.trace_ms,
         read_ahead_kib=options.read_ahead or plan.settings.read_ahead_kib,
         properties=dict(options.object),
     )
-    return replace(plan, settings=settings)
+    return replace(plan, settings=settings, most_repeats=most_repeats)
 
 
 def _measure(plan: plans.Plan, options: argparse.Namespace, directory: Path) -> Results:
@@ -109,10 +120,16 @@ def _measure(plan: plans.Plan, options: argparse.Namespace, directory: Path) -> 
     if path.exists() and not options.force:
         sys.exit(f"bench: {path} exists; give another --output, or --force")
     directory.mkdir(parents=True, exist_ok=True)
+    results = Results(runner.describe(plan))
     try:
-        return runner.run(plan, options.store.absolute(), options.remake, path)
+        with Rig(options.store.absolute(), plan.settings) as rig:
+            if options.remake:
+                rig.store.forget_halite_images()
+            runner.run(plan, rig, results, path, 60 * (options.budget or math.inf))
     except KeyboardInterrupt:
-        sys.exit(f"bench: interrupted; --report {path} renders the samples so far")
+        results.run["stopped"] = _INTERRUPTED
+    results.write(path)
+    return results
 
 
 def _read(path: Path) -> Results:
@@ -130,7 +147,7 @@ def main() -> int:
         parser.error("the plan has no such samples; --any offers every combination")
     if options.list:
         for job in plan.jobs():
-            print(*astuple(job))
+            print(job.experiment, job.scenario, job.profile, job.contender, job.repeat)
         return 0
     host.unwind_on_signals()
     if options.prepare:
@@ -148,6 +165,8 @@ def main() -> int:
     print(f"The tables and plots are in {directory / 'report.md'}")
     if failures := sum(bool(sample.error) for sample in results.samples):
         print(f"bench: {failures} samples failed; the report lists them", file=sys.stderr)
+    if not options.report and results.run.get("stopped") == _INTERRUPTED:
+        sys.exit("bench: interrupted; the report has the samples so far")
     return 1 if failures else 0
 
 

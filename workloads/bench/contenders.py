@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from workloads import host
+from workloads import host, preload
 from workloads.disks import USUAL_READ_AHEAD_KIB
 from workloads.vm import VM, Options, option_list
 
@@ -22,6 +22,9 @@ class Contender:
     read_ahead_kib: int = LARGE_READ_AHEAD_KIB
 
     def qemu_args(self, image: Path, memory_mib: int) -> list[str]:
+        return []
+
+    def qemu_prefix(self, memory_mib: int) -> list[str]:
         return []
 
     def save(self, vm: VM, image: Path) -> None:
@@ -77,6 +80,14 @@ class Mmap(Contender):
         super().load(vm, device_state(image), timeout)
 
 
+class SmallReadMmap(Mmap):
+    """The same, but reading only as far around a fault as the disk's read-ahead says."""
+
+    def qemu_prefix(self, memory_mib: int) -> list[str]:
+        source = Path(__file__).with_name("small-reads.c")
+        return preload.prefix(source, RAM_BYTES=memory_mib * host.MIB)
+
+
 def device_state(image: Path) -> Path:
     return image.with_suffix(".devices")
 
@@ -129,20 +140,23 @@ def _on_demand(name: str, order: str, *sizes: str) -> Halite:
 
 RAW = Contender(name="raw", image="raw")
 HALITE = Halite(name="halite", image="halite")
+PLAIN = Halite(name="halite-plain", image="halite-plain")  # as `virsh save` writes, with no trace
 LAYOUTS = ("random", "physical", "virtual", "access")
 CODECS = ("none", "lz4", "zlib", "zstd")
+_MMAP_KIB = (32, 64, 128, 512, 1024)
 CONTENDERS = {
     contender.name: contender
     for contender in [
         Resident(name="resident", image="raw"),
         HALITE,
+        PLAIN,
         RAW,
         Compressed(name="zstd", image="zstd", program=["zstd", "-q", "-T0"]),
         Compressed(name="zstd-1", image="zstd-1", program=["zstd", "-q", "-T0", "-1"]),
         Compressed(name="lzop", image="lzop", program=["lzop"]),
         MappedRam(name="mapped-ram", image="mapped-ram"),
         Mmap(name="mmap", image="ram"),
-        Mmap(name="mmap-128k", image="ram", read_ahead_kib=USUAL_READ_AHEAD_KIB),
+        *(SmallReadMmap(name=f"mmap-{k}k", image="ram", read_ahead_kib=k) for k in _MMAP_KIB),
         BackgroundSnapshot(name="background-snapshot", image="raw"),
         Boot(name="boot", image="raw"),
         _on_demand(
@@ -156,5 +170,5 @@ CONTENDERS = {
     ]
 }
 EAGER_PEERS = ("raw", "zstd", "zstd-1", "lzop", "mapped-ram")
-MMAP_PEERS = ("mmap", "mmap-128k")
+MMAP_PEERS = ("mmap", *(f"mmap-{kib}k" for kib in _MMAP_KIB))
 STOCK_PEERS = (*EAGER_PEERS, *MMAP_PEERS, "boot")

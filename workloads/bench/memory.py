@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
-"""How much memory a process has, from /proc."""
+"""How much memory a process or the host has, from /proc."""
 
 import re
 from dataclasses import dataclass
@@ -15,13 +15,25 @@ class Usage:
     guest_huge_mib: float
 
 
+def _total_mib(path: str, names: str) -> float:
+    with open(path) as file:
+        return sum(map(int, re.findall(rf"\n(?:{names}):\s+(\d+)", file.read()))) / 1024
+
+
+def available_mib() -> float:
+    return _total_mib("/proc/meminfo", "MemAvailable")
+
+
+def in_use_mib() -> float:
+    return _total_mib("/proc/meminfo", "AnonPages|Cached")
+
+
 def status_mib(pid: int, name: str) -> float:
     """A size from /proc/PID/status; 0 once the process has gone."""
     try:
-        found = re.search(rf"^{name}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text(), re.M)
+        return _total_mib(f"/proc/{pid}/status", name)
     except OSError:
         return 0
-    return int(found[1]) / 1024 if found else 0
 
 
 def reset_peak(pid: int) -> None:

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
-"""Which samples a run takes, and in what order."""
+"""Which samples a run takes whatever their figures, and in what order."""
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -17,22 +17,24 @@ from workloads.disks import PROFILES
 class Experiment:
     measure: Callable[[Trial, Sample], None]
     contenders: Sequence[str]  # that it makes sense for
-    ranked_by: Sequence[str] = ()  # metrics by which a peer can be out of the running
 
 
 _HALITES = [name for name, contender in CONTENDERS.items() if isinstance(contender, Halite)]
 _ORDERS = [f"order-{order}" for order in LAYOUTS]
 _CODECS = [f"codec-{codec}" for codec in CODECS]
+_BOTH = ["halite", "halite-plain"]
 _RESTORERS = [*_HALITES, *EAGER_PEERS, *MMAP_PEERS]
 _SAVERS = ["halite", *EAGER_PEERS]
 EXPERIMENTS = {
-    "restore": Experiment(restores.restore, [*_RESTORERS, "boot"], ["reply_overhead_s", "lost_s"]),
-    "start": Experiment(restores.start, _RESTORERS, ["running_s"]),
-    "fill": Experiment(restores.fill, ["halite", "no-daemon", *_CODECS, *EAGER_PEERS]),
-    "herd": Experiment(restores.herd, _RESTORERS, ["slowest_reply_s"]),
+    "restore": Experiment(restores.restore, [*_RESTORERS, "boot"]),
+    "start": Experiment(restores.start, _RESTORERS),
+    "fill": Experiment(restores.fill, [*_BOTH, "no-daemon", *_CODECS, *EAGER_PEERS]),
+    "image": Experiment(restores.image_size, [*_BOTH, *_CODECS, *EAGER_PEERS]),
+    "herd": Experiment(restores.herd, _RESTORERS),
     "blocks": Experiment(restores.blocks, ["halite", *_ORDERS, *_CODECS]),
-    "save": Experiment(saves.save, _SAVERS, ["save_s"]),
+    "save": Experiment(saves.save, _SAVERS),
     "lazy-save": Experiment(saves.lazy_save, ["halite", "background-snapshot"]),
+    "pause": Experiment(saves.first_pause, ["halite"]),
     "afterwards": Experiment(saves.afterwards, ["halite"]),
     "memory": Experiment(saves.extra_memory, ["halite"]),
 }
@@ -47,6 +49,7 @@ class Group:
     profiles: Sequence[str]
     contenders: Sequence[str]
     repeats: int = 1
+    brief: bool = False  # restores end at their first reply
 
 
 @dataclass(frozen=True)
@@ -56,12 +59,23 @@ class Job:
     profile: str
     contender: str
     repeat: int
+    brief: bool = False
+
+
+def in_turn(jobs: Sequence[Job]) -> list[Job]:
+    """A round. Every other one runs backwards, so that no contender always follows another."""
+    first, turns = jobs[0], list(jobs if jobs[0].repeat % 2 else reversed(jobs))
+    if first.experiment == "restore":
+        brief = all(job.brief for job in jobs)
+        turns.insert(0, replace(first, profile="native", contender="resident", brief=brief))
+    return turns
 
 
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
     groups: Sequence[Group]
+    most_repeats: int = 0  # up to which what is undecided is repeated
 
     def narrowed(
         self,
@@ -88,60 +102,100 @@ class Plan:
         for key in dict.fromkeys((group.experiment, group.scenario) for group in self.groups):
             groups = [g for g in self.groups if (g.experiment, g.scenario) == key]
             for repeat in range(1, max(group.repeats for group in groups) + 1):
-                if key[0] == "restore":
-                    yield Job(*key, "native", "resident", repeat)
-                for group in groups:
-                    if repeat <= group.repeats:
-                        for pair in itertools.product(group.profiles, group.contenders):
-                            yield Job(*key, *pair, repeat)
+                jobs = [
+                    Job(*key, *pair, repeat, group.brief)
+                    for group in groups
+                    if repeat <= group.repeats
+                    for pair in itertools.product(group.profiles, group.contenders)
+                ]
+                yield from in_turn(sorted(jobs, key=lambda job: job.profile))
 
 
+MOST_REPEATS = 30
 _NATIVE, _CLOUD, _SLOW, _ALL = ["native"], ["cloud"], ["cloud", "hdd"], list(PROFILES)
 _EAGER = ["halite", "zstd", "lzop", "raw", "mapped-ram"]
-_EVERY = [*_EAGER, "mmap"]
+_MMAPS = ["mmap", "mmap-512k"]
+_EVERY = [*_EAGER, *_MMAPS]
 # On a limited disk, the uncompressed eager peers take the image's size over the rate.
 _COMPRESSED = ["halite", "zstd", "lzop"]
-_RIVALS = [*_COMPRESSED, "mmap"]
+_RIVALS = [*_COMPRESSED, "mmap-64k", *_MMAPS]
+_OTHER_MMAPS = ["mmap-32k", "mmap-128k", "mmap-1024k"]
+_ZSTD_SAVERS = ["halite", "zstd", "zstd-1"]
+_PAPER_SCENARIOS = ["apache", "pgbench", "mixed", "synthetic"]
 _LAZY_SAVERS = ["halite", "background-snapshot"]
+
+
+def _restores(scenario: str, native: Sequence[str], slow: Sequence[str]) -> list[Group]:
+    """Halite, these peers, and mmap with the read-ahead that suits each slow disk."""
+    return [
+        Group("restore", scenario, _NATIVE, ["halite", *native]),
+        Group("restore", scenario, _SLOW, ["halite", *slow]),
+        Group("restore", scenario, _CLOUD, ["mmap-64k"]),
+        Group("restore", scenario, ["hdd"], ["mmap-512k"]),
+        Group("restore", scenario, _SLOW, ["halite-plain"], brief=scenario != "apache"),
+    ]
+
+
+# Which eager peer is best depends on the guest and the disk, so each guest tries them all once.
+_MAIN = [
+    Group("fill", "apache", _NATIVE, [*_BOTH, "zstd", "mapped-ram"]),
+    Group("image", "apache", _NATIVE, [*_BOTH, "zstd"]),
+    *_restores("apache", ["zstd", "lzop", "raw", "mapped-ram", *_MMAPS], ["zstd", "lzop", "mmap"]),
+    Group("save", "apache", _NATIVE, _SAVERS),
+    Group("save", "apache", _CLOUD, _ZSTD_SAVERS),
+    Group("pause", "touched-2g", _NATIVE, ["halite"]),
+    *_restores("pgbench", ["mapped-ram"], ["zstd"]),
+    Group("fill", "apache-dense", _NATIVE, ["halite", "zstd"]),
+    Group("image", "apache-dense", _NATIVE, [*_BOTH, "zstd"]),
+    *_restores("apache-dense", ["raw", "mapped-ram"], ["zstd", "lzop"]),
+    Group("save", "apache-dense", _NATIVE, _ZSTD_SAVERS),
+    *_restores("apache-shifted", ["mapped-ram"], ["zstd"]),
+    *_restores("mixed", ["mapped-ram"], ["zstd"]),
+    Group("restore", "pgbench-cycled", _SLOW, _BOTH, brief=True),
+    Group("fill", "synthetic", _NATIVE, ["halite", "zstd"]),
+    Group("image", "synthetic", _NATIVE, [*_BOTH, "zstd"]),
+    *_restores("synthetic", ["raw", "mapped-ram"], ["zstd", "mmap"]),
+    Group("restore", "synthetic", _CLOUD, ["mmap-512k"]),
+    Group("lazy-save", "pgbench", _NATIVE, _LAZY_SAVERS),
+    Group("memory", "pgbench", _NATIVE, ["halite"]),
+    Group("afterwards", "synthetic", _NATIVE, ["halite"]),
+    Group("pause", "touched-16g", _NATIVE, ["halite"]),
+]
+MAIN = Plan(Settings(), _MAIN, MOST_REPEATS)
 
 FULL = Plan(
     Settings(),
     [
-        Group("restore", "apache", _ALL, _EVERY, 3),
-        Group("restore", "apache", _SLOW, ["mmap-128k", "4k-on-demand"]),
+        *_MAIN,
+        *(Group("restore", name, _SLOW, ["4k-on-demand"]) for name in _PAPER_SCENARIOS),
+        Group("restore", "apache", _SLOW, ["raw", "mapped-ram", *_OTHER_MMAPS]),
         Group("restore", "apache", _NATIVE, ["boot"]),
-        Group("restore", "pgbench", _NATIVE, _EVERY, 3),
-        Group("restore", "pgbench", _SLOW, _RIVALS, 3),
-        Group("restore", "pgbench", _SLOW, ["4k-on-demand"]),
-        Group("restore", "mixed", _CLOUD, [*_RIVALS, "4k-on-demand"], 2),
-        Group("start", "apache", _NATIVE, _EVERY, 3),
-        Group("fill", "apache", _ALL, ["halite", "zstd"], 3),
-        Group("save", "apache", ["native", "cloud"], _SAVERS, 3),
-        Group("lazy-save", "pgbench", _NATIVE, _LAZY_SAVERS, 3),
-        Group("memory", "pgbench", _NATIVE, ["halite"]),
+        Group("restore", "pgbench", _NATIVE, _MMAPS),
+        Group("start", "apache", _NATIVE, _EVERY),
+        Group("fill", "apache", _SLOW, ["halite", "zstd"]),
         Group("herd", "apache", _CLOUD, _RIVALS),
-        Group("restore", "synthetic", _NATIVE, _EVERY, 2),
-        Group("restore", "synthetic", _SLOW, _RIVALS, 2),
-        Group("restore", "synthetic", _SLOW, ["4k-on-demand"]),
+        Group("restore", "synthetic", _NATIVE, _MMAPS),
         Group("restore", "synthetic", _CLOUD, [*_ORDERS, *_CODECS, "no-throttle"], 2),
-        Group("restore", "synthetic-shifted", _CLOUD, _COMPRESSED, 2),
+        Group("restore", "synthetic-shifted", _CLOUD, _COMPRESSED),
         Group("blocks", "synthetic", _NATIVE, [*_ORDERS, "halite"]),
-        Group("lazy-save", "synthetic", _NATIVE, _LAZY_SAVERS, 2),
-        Group("afterwards", "synthetic", _NATIVE, ["halite"]),
+        Group("lazy-save", "synthetic", _NATIVE, _LAZY_SAVERS),
         Group("restore", "synthetic-10", _CLOUD, ["halite", "zstd"]),
         Group("restore", "synthetic-90", _CLOUD, ["halite", "zstd"]),
         Group("start", "small", _NATIVE, ["halite"], 5),
         Group("start", "small-x10", _NATIVE, ["halite"], 5),
     ],
+    MOST_REPEATS,
 )
 
 QUICK = Plan(
     Settings(window_s=15),
     [
         Group("restore", "apache", _NATIVE, _EVERY),
-        Group("restore", "apache", _SLOW, [*_RIVALS, "4k-on-demand"]),
+        Group("restore", "apache", _SLOW, [*_RIVALS, "halite-plain", "4k-on-demand"]),
         Group("fill", "apache", _ALL, ["halite", "zstd"]),
+        Group("image", "apache", _NATIVE, [*_BOTH, "zstd"]),
         Group("save", "apache", _NATIVE, _SAVERS),
+        Group("pause", "touched-2g", _NATIVE, ["halite"]),
         Group("lazy-save", "pgbench", _NATIVE, _LAZY_SAVERS),
         Group("memory", "pgbench", _NATIVE, ["halite"]),
         Group("herd", "apache", _CLOUD, _RIVALS),
@@ -156,10 +210,15 @@ QUICK = Plan(
 
 # Runs every experiment in seconds. Its figures mean nothing.
 SMOKE = Plan(
-    Settings(shortest_s=0.15, rate_s=0.1, guests=2, trace_ms=100),
+    Settings(
+        mmap_window_s=20, shortest_s=0.05, rate_s=0.1, guests=2, reserve_mib=128, trace_ms=100
+    ),
     [
         Group("restore", "tiny", _NATIVE, _EVERY),
-        Group("restore", "tiny", _CLOUD, ["halite", "zstd"]),
+        Group("restore", "tiny", _CLOUD, [*_BOTH, "zstd"]),
+        Group("restore", "tiny-cycled", _NATIVE, _BOTH, brief=True),
+        Group("image", "tiny", _NATIVE, [*_BOTH, "zstd"]),
+        Group("pause", "tiny", _NATIVE, ["halite"]),
         Group("fill", "tiny", _NATIVE, ["halite", "zstd"]),
         Group("save", "tiny", _NATIVE, ["halite", "zstd"]),
         Group("herd", "tiny", _NATIVE, ["halite", "zstd"]),
@@ -176,5 +235,6 @@ EVERYTHING = Plan(
         Group(name, scenario, _ALL, experiment.contenders)
         for scenario in SCENARIOS
         for name, experiment in EXPERIMENTS.items()
+        if (name == "pause") == scenario.startswith("touched-")
     ],
 )

@@ -10,8 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from workloads.bench.contenders import CONTENDERS
-from workloads.bench.results import Case, Results, Sample
-from workloads.bench.targets import number
+from workloads.bench.results import Case, Results, Sample, number
 
 # Text stays text, and the same results give the same bytes.
 _STYLE = {
@@ -53,13 +52,14 @@ def _draw_work(axes: Axes, results: Results, case: Case) -> None:
     groups = {"resident": results.residents(case.scenario)}
     groups |= {name: results.select(case, name) for name in results.contenders(case)}
     for name, samples in groups.items():
-        if samples:
+        if samples := [sample for sample in samples if sample.curve]:
             seconds, work = zip(*_typical(results, samples).curve, strict=True)
             style = ":" if name == "resident" else "-"
             axes.step(seconds, work, style, where="post", label=name, color=_colour(name))
     axes.set_xlabel("seconds since exec")
     axes.set_ylabel("work done (requests or pages)")
-    axes.legend(fontsize="small")
+    if axes.lines:
+        axes.legend(fontsize="small")
 
 
 def _plot(

@@ -4,14 +4,15 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
 from pathlib import Path
 
-from workloads.bench import plots
-from workloads.bench.results import Case, Figure, Results
-from workloads.bench.targets import TARGETS, number
+from workloads.bench import interval, plots
+from workloads.bench.results import Case, Figure, Results, number, write_whole
+from workloads.bench.targets import FURTHER_TARGETS, MAIN_TARGETS, TARGETS
+from workloads.bench.verdicts import Target, Verdict, judge
 
 _RUNNING = {"running_s": "Running (s)", "running_from_incoming_s": "From migrate-incoming (s)"}
+_PROCESSOR = {"cpu_s": "Processor time (s)"}
 _GUESTS = {"never_saved": "never saved", "restored": "restored", "saved": "saved"}
 _SECTIONS = {
     "restore": (
@@ -25,7 +26,11 @@ _SECTIONS = {
         },
     ),
     "start": ("Time until the guest runs", {"image_mib": "Image (MiB)", **_RUNNING}),
-    "fill": ("Restore of an idle guest", {"all_in_s": "All memory in (s)"}),
+    "fill": (
+        "Restore of an idle guest",
+        {"all_in_s": "All memory in (s)", **_PROCESSOR, "huge_mib": "Huge pages (MiB)"},
+    ),
+    "image": ("Size on disk", {"image_mib": "Image (MiB)"}),
     "herd": (
         "Restores at once",
         {"quickest_reply_s": "Quickest first reply (s)", "slowest_reply_s": "Slowest (s)"},
@@ -34,7 +39,11 @@ _SECTIONS = {
         "Blocks read",
         {"blocks_read": "Blocks", "prefetched_used_percent": "Prefetched pages used (%)"},
     ),
-    "save": ("Save of a stopped guest", {"save_s": "Synced (s)", "image_mib": "Image (MiB)"}),
+    "save": (
+        "Save of a stopped guest",
+        {"save_s": "Synced (s)", **_PROCESSOR, "image_mib": "Image (MiB)"},
+    ),
+    "pause": ("First lazy save of a large guest", {"pause_ms": "Pause (ms)"}),
     "lazy-save": (
         "Save under load",
         {"pause_ms": "Pause (ms)", "save_s": "Synced (s)", "lost_s": "Work lost (s)"},
@@ -80,18 +89,25 @@ def _label(results: Results, case: Case) -> str:
     return f"{case.scenario} ({results.run['accelerators'][case.scenario]}), {case.profile}"
 
 
-def targets_table(results: Results) -> str:
+def _verdict_cells(target: Target, verdict: Verdict) -> list[object]:
+    value = "" if verdict.value is None else number(verdict.value)
+    bounds = " to ".join(map(number, verdict.interval or ()))
+    if not bounds and verdict.pairs >= interval.LEAST_PAIRS:
+        bounds = "unbounded"
+    outcome = "MISSED" if verdict.outcome == "missed" else verdict.outcome
+    bounds = "exact" if target.exact else bounds
+    return [verdict.measured, value, bounds, verdict.pairs, target.goal, outcome]
+
+
+def targets_table(results: Results, targets: Sequence[Target] = TARGETS) -> str:
     rows = []
-    for target in TARGETS:
-        verdicts = list(target.judge(results))
-        for verdict in verdicts:
-            value = "" if verdict.value is None else number(verdict.value)
-            outcome = "met" if verdict.met else "MISSED"
-            case = _label(results, verdict.case)
-            rows.append([target.measure, case, verdict.measured, value, target.goal, outcome])
-        if not verdicts:
-            rows.append([target.measure, "", "", "", target.goal, "not measured"])
-    return _table(["Measure", "Case", "Medians", "Value", "Target", "Verdict"], rows)
+    for target in targets:
+        rows += [
+            [target.measure, _label(results, verdict.case), *_verdict_cells(target, verdict)]
+            for verdict in judge(results, target)
+        ] or [[target.measure, *[""] * 5, target.goal, "not measured"]]
+    bounds = f"{interval.CONFIDENCE:.0%} interval"
+    return _table(["Measure", "Case", "Means", "Value", bounds, "Pairs", "Target", "Verdict"], rows)
 
 
 def _experiment_table(results: Results, experiment: str, columns: dict[str, str]) -> str:
@@ -120,10 +136,13 @@ def _markdown(results: Results, pictures: Sequence[Path]) -> str:
     parts = [
         "# Benchmark results\n",
         _table(["Run", ""], [(name, value) for name, value in results.run.items() if value]),
-        "Figures are medians, with the range in brackets; `>` marks one that a timeout cut short. "
-        "The slow disks limit rates and model no seeks. docs/benchmarking.md has the method.\n",
+        "Targets are judged by the means of paired samples. Other figures are medians, with the "
+        "range in brackets. `>` marks one that a timeout cut short. The slow disks limit rates and "
+        "model no seeks. docs/benchmarking.md has the method.\n",
         "## Targets\n",
-        targets_table(results),
+        targets_table(results, MAIN_TARGETS),
+        "## Further targets\n",
+        targets_table(results, FURTHER_TARGETS),
     ]
     if failed := [sample for sample in results.samples if sample.error]:
         rows = [(*sample.case, sample.contender, sample.error) for sample in failed]
@@ -138,12 +157,15 @@ def _markdown(results: Results, pictures: Sequence[Path]) -> str:
     return "\n".join(parts)
 
 
-def render(results: Results, directory: Path) -> None:
-    """Write report.md, targets.json and the plots."""
-    verdicts = [
-        {"measure": target.measure, "target": target.goal, **asdict(v), "case": v.case._asdict()}
-        for target in TARGETS
-        for v in target.judge(results)
-    ]
-    (directory / "targets.json").write_text(json.dumps(verdicts, indent=1) + "\n")
-    (directory / "report.md").write_text(_markdown(results, plots.draw(results, directory)))
+def _verdict_json(target: Target, verdict: Verdict) -> dict[str, object]:
+    fields = {name: value for name, value in vars(verdict).items() if name != "rests_on"}
+    case = verdict.case._asdict()
+    return {"measure": target.measure, "target": target.goal, **fields, "case": case}
+
+
+def render(results: Results, directory: Path, with_plots: bool = True) -> None:
+    """Write report.md, targets.json and the plots, which take seconds."""
+    verdicts = [_verdict_json(target, v) for target in TARGETS for v in judge(results, target)]
+    write_whole(directory / "targets.json", json.dumps(verdicts, indent=1) + "\n")
+    pictures = plots.draw(results, directory) if with_plots else []
+    write_whole(directory / "report.md", _markdown(results, pictures))

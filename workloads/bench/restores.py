@@ -9,14 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from workloads import host
+from workloads.bench import memory
 from workloads.bench.contenders import HALITE, Boot, Halite, Mmap, Resident
 from workloads.bench.results import Curve, Sample
 from workloads.bench.rig import Trial
+from workloads.bench.store import size_mib
 from workloads.clients import Load
+from workloads.usage import is_ordinary, wait_ordinary
 from workloads.vm import VM
 
 _POLL_S = 0.1
 _CURVE_STEP_S = 0.02
+_RESIDENT_SPANS = 3.5  # so that it does about as much work as any other
 _RECOVERED = 0.85  # of the resident guest's rate
 _STARTS = ("running_s", "running_from_incoming_s")
 
@@ -26,24 +30,14 @@ def note_counters(sample: Sample, vm: VM) -> None:
         sample.halite.append(vm.query())
 
 
-def is_ordinary(vm: VM) -> bool:
-    """Whether Halite has nothing left to do for this guest."""
-    info = vm.query()
-    for job in ("save", "restore"):
-        if info[job]["status"] == "failed":
-            raise RuntimeError(f"the {job} failed: {info[job].get('cause')}")
-    return not info["collapsing"] and "active" not in (
-        info[j]["status"] for j in ("save", "restore")
-    )
-
-
 def _has_recovered(trial: Trial, vm: VM, load: Load) -> bool:
     """Whether watching for longer would show no more work lost."""
     now, first = time.monotonic(), load.first_reply()
-    span = trial.settings.shortest_s / 3
-    if not first or now < first + span:
+    contender, span = trial.contender, trial.settings.shortest_s
+    if not first or now < first + span * (
+        _RESIDENT_SPANS if isinstance(contender, Resident) else 1
+    ):
         return False
-    contender = trial.contender
     if isinstance(contender, Halite) and contender.fills:
         return is_ordinary(vm)
     if isinstance(contender, Halite | Mmap):
@@ -61,39 +55,44 @@ def _curve(load: Load, began: float, ended: float) -> Curve:
 
 
 def _watch(trial: Trial, sample: Sample, vm: VM, began: float) -> None:
-    settings = trial.settings
-    shortest_s = settings.shortest_s * (1.5 if isinstance(trial.contender, Resident) else 1)
     load = Load(trial.scenario.client, vm, trial.seed)
-    recovered = False
-    while not recovered and time.monotonic() < began + settings.window_s:
+    ends, over = began + trial.window_s, False
+    while not over and time.monotonic() < ends:
         time.sleep(_POLL_S)
-        recovered = time.monotonic() > began + shortest_s and _has_recovered(trial, vm, load)
-    sample.curve = _curve(load, began, began + settings.window_s)
+        over = bool(load.first_reply()) if sample.brief else _has_recovered(trial, vm, load)
+    if not sample.brief:
+        sample.curve = _curve(load, began, ends)
+        if not over:
+            sample.curve.append((trial.window_s, sample.curve[-1][1]))
     load.abandon()
-    if (first := load.first_reply()) and first < began + settings.window_s:
+    if (first := load.first_reply()) and first < ends:
         sample.metrics["first_reply_s"] = first - began
-    if not recovered:
-        sample.curve.append((settings.window_s, sample.curve[-1][1]))
+    if not over:
         sample.capped.append("lost_s")
     note_counters(sample, vm)
 
 
+def image_size(trial: Trial, sample: Sample) -> None:
+    sample.metrics["image_mib"] = size_mib(trial.store.image(trial.scenario, trial.contender))
+
+
 def _set_going(trial: Trial, sample: Sample, vm: VM, image: Path) -> None:
     if isinstance(trial.contender, Boot):
-        vm.boot(trial.settings.window_s)
+        vm.boot(trial.window_s)
     else:
-        sample.metrics["image_mib"] = image.stat().st_blocks * 512 / host.MIB
-        sample.metrics |= trial.resume(vm, image, trial.settings.window_s)
+        sample.metrics["image_mib"] = size_mib(image)
+        sample.metrics |= trial.resume(vm, image, trial.window_s)
 
 
 def restore(trial: Trial, sample: Sample) -> None:
     """The time to the first reply, and the work done from then on."""
-    window_s = trial.settings.window_s
+    window_s = trial.window_s
     if isinstance(trial.contender, Resident):
         vm = trial.resident_vm()
-        began = time.monotonic()
-        vm.cont()
-        _watch(trial, sample, vm, began)
+        with trial.limited():
+            began = time.monotonic()
+            vm.cont()
+            _watch(trial, sample, vm, began)
         if sample.capped:
             raise TimeoutError("even the resident guest did not get going within the window")
         return
@@ -119,22 +118,31 @@ def start(trial: Trial, sample: Sample) -> None:
     with trial.limited(), contextlib.suppress(TimeoutError):
         _set_going(trial, sample, vm, image)
         note_counters(sample, vm)
-    sample.cap(trial.settings.window_s, *_STARTS)
+    sample.cap(trial.window_s, *_STARTS)
 
 
 def fill(trial: Trial, sample: Sample) -> None:
-    """The time until all memory is in, with the guest idle."""
+    """With the guest idle: the time until all memory is in, and the processor time until it is
+    in huge pages too."""
     image = trial.cold_image()
     vm = trial.vm(image)
-    with trial.limited(), contextlib.suppress(TimeoutError):
-        trial.resume(vm, image, trial.settings.window_s)
-        try:
+    with trial.limited():
+        before_s = trial.cpu_s()
+        with contextlib.suppress(TimeoutError):
+            trial.resume(vm, image, trial.window_s)
+            ends = vm.started + trial.window_s
             if isinstance(trial.contender, Halite):
-                vm.wait_restore(vm.started + trial.settings.window_s - time.monotonic())
+                # Polling would add to the processor time.
+                vm.qmp.wait_event("HALITE_RESTORE", ends - time.monotonic(), status="completed")
             sample.metrics["all_in_s"] = time.monotonic() - vm.started
-        finally:
-            note_counters(sample, vm)
-    sample.cap(trial.settings.window_s, "all_in_s")
+            wait_ordinary(vm, ends - time.monotonic())
+            sample.metrics["cpu_s"] = trial.cpu_s() - before_s
+            sample.metrics["huge_mib"] = memory.usage(vm.pid, memory.guest_ram(vm)).guest_huge_mib
+        sample.cap(trial.cpu_s() - before_s, "cpu_s")
+        if vm.config.halite is not None and "all_in_s" not in sample.metrics:
+            is_ordinary(vm)  # A failure is not a timeout.
+        note_counters(sample, vm)
+    sample.cap(trial.window_s, "all_in_s")
 
 
 def herd(trial: Trial, sample: Sample) -> None:
@@ -170,7 +178,7 @@ def herd(trial: Trial, sample: Sample) -> None:
 
 def _record_trace(trial: Trial, sample: Sample, trace: Path) -> None:
     image = trial.store.image(trial.scenario, HALITE)
-    record_ms = round(trial.settings.shortest_s * 2000)
+    record_ms = round(trial.settings.rate_s * 4000)
     vm = trial.vm(properties={"trace-file": trace, "record-ms": record_ms})
     vm.restore(image)
     load = Load(trial.scenario.client, vm, trial.seed)

@@ -1,11 +1,10 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
-"""Samples, the JSON file that holds them, and their medians."""
+"""Samples, the JSON file that holds them, and the figures that they give."""
 
 import bisect
 import json
 import statistics
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +24,8 @@ class Sample:
     scenario: str
     profile: str
     contender: str
-    repeat: int
+    repeat: int  # samples of one experiment and scenario that share this are a round
+    brief: bool = field(default=False, kw_only=True)  # a restore that ended at its first reply
     metrics: dict[str, float] = field(default_factory=dict)
     capped: list[str] = field(default_factory=list)  # metrics that a timeout made lower bounds
     curve: Curve = field(default_factory=list)
@@ -44,6 +44,11 @@ class Sample:
                 self.capped.append(name)
 
 
+class Reading(NamedTuple):
+    value: float
+    capped: bool  # it is only a lower bound
+
+
 @dataclass(frozen=True)
 class Figure:
     contender: str
@@ -52,6 +57,16 @@ class Figure:
     high: float
     count: int
     capped: bool  # the median is only a lower bound
+
+
+def number(value: float) -> str:
+    return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+
+
+def write_whole(path: Path, text: str) -> None:
+    partial = path.with_suffix(".part")
+    partial.write_text(text)
+    partial.replace(path)
 
 
 def final_rate(curve: Curve) -> float:
@@ -83,9 +98,7 @@ class Results:
         return cls(data["run"], [Sample(**sample) for sample in data["samples"]])
 
     def write(self, path: Path) -> None:
-        partial = path.with_suffix(".part")
-        partial.write_text(json.dumps({"format": FORMAT, **asdict(self)}) + "\n")
-        partial.replace(path)
+        write_whole(path, json.dumps({"format": FORMAT, **vars(self)}, default=vars) + "\n")
 
     def cases(self, experiment: str) -> list[Case]:
         """Those in which something other than the yardstick was measured."""
@@ -95,37 +108,44 @@ class Results:
     def contenders(self, case: Case) -> list[str]:
         return list(dict.fromkeys(s.contender for s in self.samples if s.case == case))
 
+    def rounds(self, experiment: str, scenario: str) -> int:
+        mine = (s for s in self.samples if s.experiment == experiment and s.scenario == scenario)
+        return max((sample.repeat for sample in mine), default=0)
+
     def select(self, case: Case, contender: str) -> list[Sample]:
-        return [
-            s for s in self.samples if (s.case, s.contender, s.error) == (case, contender, None)
-        ]
+        mine = (s for s in self.samples if s.contender == contender and s.scenario == case.scenario)
+        return [sample for sample in mine if sample.case == case and not sample.error]
 
     def residents(self, scenario: str) -> list[Sample]:
         return self.select(Case("restore", scenario, "native"), "resident")
 
     def value(self, sample: Sample, metric: str) -> float | None:
-        """A metric as measured, or one of the two that are relative to the resident guest."""
-        residents = self.residents(sample.scenario)
-        if metric in sample.metrics or sample.experiment != "restore" or not residents:
+        """A metric as measured, or one of the two that are relative to its round's resident."""
+        if metric in sample.metrics or sample.experiment != "restore":
             return sample.metrics.get(metric)
-        if metric == "reply_overhead_s":
-            own = statistics.median(s.metrics["first_reply_s"] for s in residents)
-            return sample.metrics["first_reply_s"] - own
-        if metric == "lost_s":
-            seconds, work = sample.curve[-1]
-            return seconds - statistics.median(time_to_do(s.curve, work) for s in residents)
+        for resident in self.residents(sample.scenario):
+            if resident.repeat != sample.repeat:
+                continue
+            if metric == "reply_overhead_s":
+                return sample.metrics["first_reply_s"] - resident.metrics["first_reply_s"]
+            if metric == "lost_s" and sample.curve and resident.curve:
+                seconds, work = sample.curve[-1]
+                return seconds - time_to_do(resident.curve, work)
         return None
 
-    def figure(self, case: Case, contender: str, metric: str) -> Figure | None:
+    def readings(self, case: Case, contender: str, metric: str) -> dict[int, Reading]:
+        """By round."""
         cause = "first_reply_s" if metric == "reply_overhead_s" else metric
-        samples = self.select(case, contender)
-        values = [v for s in samples if (v := self.value(s, metric)) is not None]
-        if not values:
+        return {
+            sample.repeat: Reading(value, cause in sample.capped)
+            for sample in self.select(case, contender)
+            if (value := self.value(sample, metric)) is not None
+        }
+
+    def figure(self, case: Case, contender: str, metric: str) -> Figure | None:
+        if not (readings := self.readings(case, contender, metric).values()):
             return None
-        capped = 2 * sum(cause in sample.capped for sample in samples) >= len(samples)
+        values = [reading.value for reading in readings]
+        capped = 2 * sum(reading.capped for reading in readings) >= len(readings)
         median = statistics.median(values)
         return Figure(contender, median, min(values), max(values), len(values), capped)
-
-    def best(self, case: Case, contenders: Iterable[str], metric: str) -> Figure | None:
-        figures = [f for name in contenders if (f := self.figure(case, name, metric))]
-        return min(figures, key=lambda figure: figure.median) if figures else None

@@ -3,14 +3,16 @@
 
 import contextlib
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from workloads import disks, host
-from workloads.bench.contenders import LARGE_READ_AHEAD_KIB, Contender, Halite
+from workloads import disks, host, usage
+from workloads.bench.contenders import LARGE_READ_AHEAD_KIB, Contender, Halite, Mmap
+from workloads.bench.reserve import Reserve
 from workloads.bench.scenarios import Scenario
 from workloads.bench.store import Store, copy_image, files_of
 from workloads.disks import NATIVE, Profile, SlowDisk
@@ -18,14 +20,17 @@ from workloads.halited import Halited
 from workloads.vm import VM, Options
 
 _SLOW_DISK_MIB = 64 << 10  # sparse
+_KEPT_COPIES_MIB = 12 << 10
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     window_s: float = 20  # in which lost work is counted; also how long a reply may take
-    shortest_s: float = 3  # that a restore is watched
+    mmap_window_s: float = 5  # the same for mmap, which may never be back to speed
+    shortest_s: float = 1  # that a restored guest is watched after its first reply
     rate_s: float = 1.5  # over which a steady rate is taken
     guests: int = 8  # that are restored at once
+    reserve_mib: int = 2560  # for a guest's memory and its image in the page cache
     trace_ms: int | None = None  # None is Halite's default
     read_ahead_kib: int = LARGE_READ_AHEAD_KIB  # for the peers that want it large
     properties: Options = field(default_factory=dict)  # more for the halite object
@@ -37,9 +42,10 @@ class Rig(contextlib.ExitStack):
     def __init__(self, directory: Path, settings: Settings) -> None:
         super().__init__()
         self.settings = settings
-        self.store = Store(directory, settings.properties, settings.trace_ms)
+        self.store = Store(directory, settings.properties, settings.trace_ms, settings.shortest_s)
         directory.mkdir(parents=True, exist_ok=True)
         self.scratch = Path(self.enter_context(tempfile.TemporaryDirectory(dir=directory)))
+        self.reserve = Reserve(settings.reserve_mib)
         self._slow: SlowDisk | None = None
 
     def slow_disk(self) -> SlowDisk:
@@ -47,9 +53,13 @@ class Rig(contextlib.ExitStack):
             self._slow = self.enter_context(disks.slow_disk(NATIVE, _SLOW_DISK_MIB))
         return self._slow
 
-    def clear_copies(self) -> None:
-        for directory in (self.scratch, *([self._slow.directory] if self._slow else [])):
-            for path in directory.glob("copy-*"):
+    def trim_copies(self) -> None:
+        """Copies on the slow disk are kept for later rounds, unless they grow too many."""
+        if (
+            self._slow
+            and shutil.disk_usage(self._slow.directory).used > _KEPT_COPIES_MIB * host.MIB
+        ):
+            for path in self._slow.directory.glob("copy-*"):
                 path.unlink()
 
 
@@ -60,8 +70,12 @@ class Trial(contextlib.ExitStack):
         self, rig: Rig, scenario: Scenario, profile: Profile, contender: Contender, seed: int
     ) -> None:
         super().__init__()
-        self.settings, self.store = rig.settings, rig.store
+        self.settings, self.store, self.reserve = rig.settings, rig.store, rig.reserve
+        self.reserve.refill()
         self.scenario, self.contender, self.seed = scenario, contender, seed
+        self.window_s = rig.settings.window_s
+        if isinstance(contender, Mmap):
+            self.window_s = rig.settings.mmap_window_s
         self.resident_rate = 0.0  # of the same scenario, once that has been measured
         self.daemon: Halited | None = None
         self.scratch = rig.scratch  # on the native disk, and kept for the whole run
@@ -78,8 +92,11 @@ class Trial(contextlib.ExitStack):
             for source in files_of(image):
                 if not (target := self._directory / (stem + source.suffix)).exists():
                     copy_image(source, target)
+                if copy:
+                    self.callback(target.unlink)
             image = self._directory / stem
         disks.evict(*files_of(image))
+        self.callback(disks.evict, *files_of(image))  # Its pages are wanted for the reserve.
         return image
 
     def output(self) -> Path:
@@ -95,29 +112,31 @@ class Trial(contextlib.ExitStack):
             halite = {"daemon": self.daemon.socket, **self.settings.properties}
             halite |= {**self.contender.properties, **(properties or {})}
         args = self.contender.qemu_args(image, guest.memory_mib) if image else []
-        return self.enter_context(
-            self.store.vm(guest, halite=halite, args=args, prefix=self.prefix)
-        )
+        prefix = [*self.prefix, *self.contender.qemu_prefix(guest.memory_mib)]
+        return self.enter_context(self.store.vm(guest, halite=halite, args=args, prefix=prefix))
 
     def resident_vm(self) -> VM:
         """A machine for the contender that is paused in the saved state."""
-        return self.store.load_state(self.scenario.guest, self.vm())
+        vm = self.vm()
+        with self.reserve.feeding():
+            return self.store.load_state(self.scenario.guest, vm)
 
     @contextlib.contextmanager
     def limited(self) -> Iterator[None]:
         """The disk is slow only meanwhile, so that killing a machine need not wait for it."""
         os.sync()
-        if not self._disk:
+        with self.reserve.feeding(), contextlib.ExitStack() as undo:
+            if self._disk:
+                wanted = self.contender.read_ahead_kib
+                large = wanted == LARGE_READ_AHEAD_KIB
+                self._disk.set_read_ahead(self.settings.read_ahead_kib if large else wanted)
+                undo.callback(self._disk.limit, NATIVE)
+                self._disk.limit(self._profile)
             yield
-            return
-        wanted = self.contender.read_ahead_kib
-        large = wanted == LARGE_READ_AHEAD_KIB
-        self._disk.set_read_ahead(self.settings.read_ahead_kib if large else wanted)
-        self._disk.limit(self._profile)
-        try:
-            yield
-        finally:
-            self._disk.limit(NATIVE)
+
+    def cpu_s(self) -> float:
+        """A clock of the whole host's processor time, for use within limited()."""
+        return usage.host_cpu_s() - self.reserve.cpu_s
 
     def resume(self, vm: VM, image: Path, timeout: float) -> dict[str, float]:
         """Restore and run the guest. Returns how long that took, or raises TimeoutError."""

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
-"""Takes the samples of a plan one by one, saving the results after each."""
+"""Takes samples one by one, saving the results after each."""
 
+import itertools
 import os
 import platform
 import re
@@ -13,18 +14,18 @@ from pathlib import Path
 from typing import Any
 
 from workloads import host
-from workloads.bench.contenders import CONTENDERS, EAGER_PEERS, STOCK_PEERS
+from workloads.bench import report, schedule
+from workloads.bench.contenders import CONTENDERS, STOCK_PEERS
 from workloads.bench.plan import EXPERIMENTS, Job, Plan
-from workloads.bench.results import Case, Results, Sample, final_rate
+from workloads.bench.results import Results, Sample, final_rate, number
 from workloads.bench.rig import Rig, Trial
-from workloads.bench.scenarios import SCENARIOS
-from workloads.bench.targets import number
+from workloads.bench.scenarios import SCENARIOS, CycledGuest
 from workloads.disks import PROFILES
 
-_HOPELESS = 2  # times the best peer's figure
+_REPORT_EVERY_S = 30
 
 
-def _describe_run(plan: Plan) -> dict[str, Any]:
+def describe(plan: Plan) -> dict[str, Any]:
     model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)
     memory_gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / (1 << 30)
     return {
@@ -39,33 +40,17 @@ def _describe_run(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _is_hopeless(results: Results, job: Job) -> bool:
-    """Whether a stock peer's samples so far show that no target will be judged against it."""
-    metrics = EXPERIMENTS[job.experiment].ranked_by
-    if job.contender not in STOCK_PEERS or not metrics:
-        return False
-    case = Case(job.experiment, job.scenario, job.profile)
-    if case.profile == "native" and job.contender not in EAGER_PEERS:
-        return False  # mmap has a target to itself there.
-    if job.experiment == "save" and job.contender.startswith("zstd"):
-        return False  # So has zstd.
-    rivals = EAGER_PEERS if job.contender in EAGER_PEERS else STOCK_PEERS
-    for metric in metrics:
-        own, best = results.figure(case, job.contender, metric), results.best(case, rivals, metric)
-        if not own or not best or own == best or own.median < _HOPELESS * best.median:
-            return False
-    return True
-
-
 def _take_sample(rig: Rig, results: Results, job: Job) -> Sample:
     sample = Sample(**asdict(job))
     scenario, contender = SCENARIOS[job.scenario], CONTENDERS[job.contender]
-    rates = [resident.metrics["rate"] for resident in results.residents(job.scenario)]
+    rates = [
+        resident.metrics["rate"] for resident in results.residents(job.scenario) if resident.curve
+    ]
     try:
         with Trial(rig, scenario, PROFILES[job.profile], contender, job.repeat) as trial:
             trial.resident_rate = statistics.median(rates or [0])
             EXPERIMENTS[job.experiment].measure(trial, sample)
-        if job.contender == "resident":
+        if job.contender == "resident" and not job.brief:
             sample.metrics["rate"] = final_rate(sample.curve)
     except Exception as error:  # One failure should not cost the rest of a long run.
         sample.error = f"{type(error).__name__}: {error}"
@@ -88,32 +73,32 @@ def prepare(plan: Plan, store: Path) -> None:
     """Make what needs no idle machine. Halite's images do, because their traces are timed."""
     with Rig(store, plan.settings) as rig:
         for job in plan.jobs():
-            is_peer = job.contender in STOCK_PEERS and "save" not in job.experiment
-            rig.store.image(
-                SCENARIOS[job.scenario], CONTENDERS[job.contender if is_peer else "raw"]
-            )
+            scenario = SCENARIOS[job.scenario]
+            if job.experiment != "pause" and not isinstance(scenario.guest, CycledGuest):
+                is_peer = job.contender in STOCK_PEERS and "save" not in job.experiment
+                rig.store.image(scenario, CONTENDERS[job.contender if is_peer else "raw"])
 
 
-def run(plan: Plan, store: Path, remake: bool, output: Path) -> Results:
-    results = Results(_describe_run(plan))
-    jobs = list(plan.jobs())
-    began = time.monotonic()
-    with Rig(store, plan.settings) as rig:
-        if remake:
-            rig.store.forget_halite_images()
-        for index, job in enumerate(jobs):
-            if index and job.scenario != jobs[index - 1].scenario:
-                rig.clear_copies()
-            if _is_hopeless(results, job):
-                continue
-            results.samples.append(sample := _take_sample(rig, results, job))
-            results.run["images_from_an_older_build"] = sorted(rig.store.stale)
-            results.run["elapsed_s"] = elapsed = round(time.monotonic() - began)
-            results.write(output)
-            print(
-                f"[{index + 1}/{len(jobs)} {elapsed} s]",
-                *sample.case,
-                f"{job.contender}: {_summary(results, sample)}",
-                file=sys.stderr,
-            )
-    return results
+def run(plan: Plan, rig: Rig, results: Results, output: Path, budget_s: float) -> None:
+    """The plan's samples, and then more for what they leave undecided, while there is time."""
+    planned = list(plan.jobs())
+    began = reported = time.monotonic()
+    for job in itertools.chain(planned, schedule.further_jobs(results, plan.most_repeats)):
+        if time.monotonic() - began >= budget_s:
+            results.run["stopped"] = "its time was up"
+            return
+        rig.trim_copies()
+        results.samples.append(sample := _take_sample(rig, results, job))
+        results.run["images_from_an_older_build"] = sorted(rig.store.stale)
+        results.run["elapsed_s"] = elapsed = round(time.monotonic() - began)
+        results.write(output)
+        if time.monotonic() - reported > _REPORT_EVERY_S:
+            report.render(results, output.parent, with_plots=False)
+            reported = time.monotonic()
+        count = len(results.samples)
+        print(
+            f"[{count}{f'/{len(planned)}' * (count <= len(planned))} {elapsed} s]",
+            *sample.case,
+            f"{job.contender} #{job.repeat}: {_summary(results, sample)}",
+            file=sys.stderr,
+        )

@@ -4,15 +4,18 @@
 import statistics
 import time
 
-from workloads import host
+from workloads import host, pause
 from workloads.bench import memory
-from workloads.bench.contenders import Halite
-from workloads.bench.restores import is_ordinary, note_counters
+from workloads.bench.restores import note_counters
 from workloads.bench.results import Sample
 from workloads.bench.rig import Trial
+from workloads.bench.store import size_mib
 from workloads.clients import Load
+from workloads.synthetic import SyntheticVM
+from workloads.usage import is_ordinary, wait_ordinary
 from workloads.vm import VM
 
+_SPARE_MIB = 2048
 _ROUNDS = 7  # of turns that the guests take, when their speeds are compared
 
 
@@ -20,11 +23,24 @@ def save(trial: Trial, sample: Sample) -> None:
     """The time to save a stopped guest and sync the file."""
     vm, image = trial.resident_vm(), trial.output()
     with trial.limited():
-        began = time.monotonic()
+        began, before_s = time.monotonic(), trial.cpu_s()
         trial.contender.save(vm, image)
         trial.sync(image)
         sample.metrics["save_s"] = time.monotonic() - began
-    sample.metrics["image_mib"] = image.stat().st_blocks * 512 / host.MIB
+        sample.metrics["cpu_s"] = trial.cpu_s() - before_s
+    sample.metrics["image_mib"] = size_mib(image)
+    note_counters(sample, vm)
+
+
+def first_pause(trial: Trial, sample: Sample) -> None:
+    """The pause of a lazy save, for a guest that has booted and touched its memory itself."""
+    trial.reserve.free(trial.settings.reserve_mib)
+    vm = _new_vm(trial)
+    if not isinstance(vm, SyntheticVM):
+        raise ValueError("it takes a bare-metal guest; lazy-save gives the pause of others")
+    if (free_mib := memory.available_mib()) < (needed_mib := vm.workload.fill_mib + _SPARE_MIB):
+        raise MemoryError(f"it needs {needed_mib} MiB of free memory, and there are {free_mib:.0f}")
+    sample.metrics["pause_ms"] = pause.first_pause_s(vm) * 1000
     note_counters(sample, vm)
 
 
@@ -33,11 +49,6 @@ def _warm_load(trial: Trial, vm: VM) -> Load:
     load = Load(trial.scenario.client, vm, trial.seed)
     load.measure_rate(trial.settings.rate_s)
     return load
-
-
-def _wait_ordinary(trial: Trial, vm: VM) -> None:
-    if isinstance(trial.contender, Halite):
-        host.wait_for(lambda: is_ordinary(vm), "Halite to finish", interval=0.05)
 
 
 def lazy_save(trial: Trial, sample: Sample) -> None:
@@ -50,7 +61,7 @@ def lazy_save(trial: Trial, sample: Sample) -> None:
         trial.contender.save(vm, image)
         trial.sync(image)
         sample.metrics["save_s"] = time.monotonic() - began
-        _wait_ordinary(trial, vm)
+        wait_ordinary(vm)
         # Pages that were protected or moved cost the guest a fault even after the save.
         load.measure_rate(trial.settings.rate_s / 2)
     ended = load.replies[-1][0]
@@ -68,11 +79,13 @@ def _restored_vm(trial: Trial) -> VM:
     return vm
 
 
-def _booted_vm(trial: Trial) -> VM:
-    guest = trial.scenario.guest
+def _new_vm(trial: Trial) -> VM:
     halite = {"daemon": "", **trial.settings.properties}
-    vm = trial.enter_context(guest.vm(halite=halite))
-    guest.prepare(vm)
+    return trial.enter_context(trial.scenario.guest.vm(halite=halite))
+
+
+def _booted_vm(trial: Trial) -> VM:
+    trial.scenario.guest.prepare(vm := _new_vm(trial))
     return vm
 
 
@@ -97,7 +110,7 @@ def afterwards(trial: Trial, sample: Sample) -> None:
         load = _warm_load(trial, vm)
         if name == "saved":
             trial.contender.save(vm, trial.output())
-        _wait_ordinary(trial, vm)
+        wait_ordinary(vm)
         load.measure_rate(trial.settings.rate_s / 2)
         load.end()
         vm.stop()
@@ -141,7 +154,7 @@ def _save_memory_mib(trial: Trial, sample: Sample) -> float:
         memory.reset_peak(vm.pid)
         before = memory.status_mib(vm.pid, "VmRSS")
         trial.contender.save(vm, trial.output())
-        _wait_ordinary(trial, vm)
+        wait_ordinary(vm)
     load.abandon()
     note_counters(sample, vm)
     return memory.status_mib(vm.pid, "VmHWM") - before
@@ -150,5 +163,6 @@ def _save_memory_mib(trial: Trial, sample: Sample) -> float:
 def extra_memory(trial: Trial, sample: Sample) -> None:
     """The most memory that a restore, and a lazy save under load, take beyond the guest's."""
     sample.metrics["guest_mib"] = trial.scenario.guest.memory_mib
+    sample.metrics["allowed_mib"] = 128 + trial.scenario.guest.memory_mib / 200
     sample.metrics["restore_extra_mib"] = _restore_memory_mib(trial, sample)
     sample.metrics["save_extra_mib"] = _save_memory_mib(trial, sample)

@@ -2,13 +2,14 @@
 """What is measured: a guest in a prepared state, and the client that loads it."""
 
 import functools
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from workloads import clients, debian, synthetic
+from workloads import clients, debian, pause, synthetic
 from workloads.clients import Client, Load, NetworkClient, SyntheticClient
-from workloads.debian import DebianVM
+from workloads.debian import DebianVM, Shell
 from workloads.synthetic import SyntheticVM, Workload
 from workloads.vm import VM, Config
 
@@ -20,6 +21,7 @@ class Guest:
     name: str
     memory_mib: int
     workload: Workload | None = None  # None is the Debian guest
+    warm_up: Callable[[Shell], None] = field(default=Shell.warm_up, repr=False)
 
     @functools.cached_property
     def accel(self) -> str:
@@ -39,12 +41,20 @@ class Guest:
         """Boot it and bring it to the state that is saved: warm, and waiting for requests."""
         vm.boot()
         if isinstance(vm, DebianVM):
-            vm.guest.warm_up()
+            self.warm_up(vm.guest)
             for client in (_APACHE, _PGBENCH, _MIXED):
                 load = Load(client, vm, seed=-1)
                 load.measure_rate(_EXERCISE_S)
                 load.end()
             vm.guest.run("sync")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CycledGuest(Guest):
+    """What becomes of a guest that is saved plainly and restored, again and again."""
+
+    origin: Guest
+    cycles: Sequence[Client]  # the load of each
 
 
 @dataclass(frozen=True)
@@ -71,14 +81,29 @@ def _shifted(base: Scenario, client: Client) -> Scenario:
     return replace(base, name=f"{base.name}-shifted", client=client, trained_on=base)
 
 
+def _cycled(base: Scenario, earlier: Client, count: int) -> Scenario:
+    """The load changes from `earlier` to that of `base` at the middle cycle."""
+    name, origin = f"{base.name}-cycled", base.guest
+    cycles = [earlier if cycle < count // 2 else base.client for cycle in range(1, count + 1)]
+    guest = CycledGuest(name, origin.memory_mib, origin.workload, origin=origin, cycles=cycles)
+    return replace(base, name=name, guest=guest)
+
+
+def _touched(name: str, mib: int) -> Scenario:
+    return Scenario(name, Guest(name, *pause.guest_with(mib)), SyntheticClient())
+
+
 def _all_scenarios() -> list[Scenario]:
     guest = Guest("debian", 2048)
     apache = Scenario("apache", guest, _APACHE)
-    paper = _synthetic("synthetic")
+    pgbench = Scenario("pgbench", guest, _PGBENCH)
+    paper, tiny = _synthetic("synthetic"), _synthetic("tiny", 32)
     return [
         apache,
         _shifted(apache, NetworkClient(80, clients.other_pages)),
-        Scenario("pgbench", guest, _PGBENCH),
+        Scenario("apache-dense", Guest("dense", 2048, warm_up=Shell.cache_files), _APACHE),
+        pgbench,
+        _cycled(pgbench, _APACHE, 20),
         Scenario("mixed", guest, _MIXED),
         paper,
         _shifted(paper, SyntheticClient(first_page=1 << 16)),  # half way through a region
@@ -86,7 +111,10 @@ def _all_scenarios() -> list[Scenario]:
         *(_synthetic(f"synthetic-{share}", compressible=share) for share in (10, 30, 70, 90)),
         _synthetic("small", 512),
         _synthetic("small-x10", 5120),
-        _synthetic("tiny", 32),
+        _touched("touched-2g", 2 << 10),
+        _touched("touched-16g", 16 << 10),
+        tiny,
+        _cycled(tiny, SyntheticClient(rewrite=True), 4),
         _synthetic("tiny-x10", 320),
     ]
 

@@ -5,20 +5,24 @@ import contextlib
 import os
 import shutil
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from workloads import host
-from workloads.bench.contenders import HALITE, RAW, Contender, Halite, Mmap, device_state
-from workloads.bench.scenarios import Guest, Scenario
+from workloads import disks, host
+from workloads.bench.contenders import HALITE, PLAIN, RAW, Contender, Halite, Mmap, device_state
+from workloads.bench.scenarios import CycledGuest, Guest, Scenario
 from workloads.clients import Load
 from workloads.debian import DebianVM
+from workloads.halited import Halited
+from workloads.usage import wait_ordinary
 from workloads.vm import VM, Options
 
 TRAINING_SEED = 0  # measured runs count from 1
 _PROPERTIES_OF_SAVES = ("codec", "level", "memory-block-size", "locality-block-size")
 _PIECE_BYTES = 2 * host.MIB
+_DISK = "disk.qcow2"
 
 
 def copy_image(source: Path, target: Path) -> None:
@@ -33,18 +37,37 @@ def copy_image(source: Path, target: Path) -> None:
         writer.truncate()
 
 
+def size_mib(image: Path) -> float:
+    return image.stat().st_blocks * 512 / host.MIB
+
+
 class Store:
-    def __init__(self, directory: Path, properties: Options, trace_ms: int | None) -> None:
+    def __init__(
+        self, directory: Path, properties: Options, trace_ms: int | None, cycle_s: float
+    ) -> None:
         self._directory = directory
         self._properties = {k: v for k, v in properties.items() if k in _PROPERTIES_OF_SAVES}
         self._trace_ms = trace_ms
+        self._cycle_s = cycle_s  # that a guest serves at least, in each of its plain cycles
         self.stale: set[str] = set()  # Halite images in use that an older build wrote
 
     def forget_halite_images(self) -> None:
         for directory in self._directory.glob("*/halite-*"):
             shutil.rmtree(directory)
 
+    def _halite_home(self, home: Path, name: str) -> Path:
+        """The place for what depends on Halite's build and settings."""
+        key = host.fingerprint([repr(sorted(self._properties.items())), repr(self._trace_ms)])
+        return home / f"halite-{name}-{key}"
+
     def _home(self, guest: Guest) -> Path:
+        if isinstance(guest, CycledGuest):
+            home = self._halite_home(self._home(guest.origin), guest.name)
+            if not (home / RAW.image).exists():
+                with self._making(home / RAW.image) as partial:
+                    self._cycle(guest, home)
+                    host.run(host.HALITE, "convert", "--to", "qemu", home / PLAIN.image, partial)
+            return home
         home = self._directory / f"{guest.name}-{host.fingerprint([guest.identity()])}"
         if not (home / RAW.image).exists():
             with self._making(home / RAW.image) as partial, guest.vm(halite=None) as vm:
@@ -52,12 +75,12 @@ class Store:
                 vm.stop()
                 RAW.save(vm, partial)
                 if isinstance(vm, DebianVM):
-                    vm.freeze_disk(home / "disk.qcow2")
+                    vm.freeze_disk(home / _DISK)
         return home
 
     def vm(self, guest: Guest, **fields: Any) -> VM:
         """A machine with the disk of the saved state, not yet started."""
-        return guest.vm(self._home(guest) / "disk.qcow2", **fields)
+        return guest.vm(self._home(guest) / _DISK, **fields)
 
     def load_state(self, guest: Guest, vm: VM) -> VM:
         """Start `vm` paused in the saved state, with all of its memory resident."""
@@ -101,11 +124,19 @@ class Store:
         shared.unlink()
 
     def _halite_image(self, home: Path, scenario: Scenario, contender: Halite) -> Path:
-        key = host.fingerprint([repr(sorted(self._properties.items())), repr(self._trace_ms)])
-        image = home / f"halite-{scenario.name}-{key}" / contender.image
+        # A plain save is the same whatever the load afterwards.
+        if contender is not PLAIN:
+            image = self._halite_home(home, scenario.name) / contender.image
+        elif isinstance(scenario.guest, CycledGuest):
+            image = home / PLAIN.image
+        else:
+            image = self._halite_home(home, "plain") / PLAIN.image
         if image.exists():
             if image.stat().st_mtime < host.HALITE_QEMU.stat().st_mtime:
                 self.stale.add(f"{scenario.name}/{contender.image}")
+        elif contender is PLAIN:
+            with self._making(image) as partial:
+                self._save_plainly(scenario.guest, partial)
         elif contender.conversion:
             source = self._halite_image(home, scenario, HALITE)
             with self._making(image) as partial:
@@ -114,6 +145,34 @@ class Store:
             with self._making(image) as partial:
                 self._train(scenario, partial)
         return image
+
+    def _save_plainly(self, guest: Guest, image: Path) -> None:
+        with self.vm(guest, halite=self._properties) as vm:
+            PLAIN.save(self.load_state(guest, vm), image)
+
+    def _cycle(self, guest: CycledGuest, home: Path) -> None:
+        """Leave in `home` the disk and the plain save that the last of the guest's cycles gives."""
+        image, disk, changes = home / PLAIN.image, home / _DISK, home / "changes.qcow2"
+        self._save_plainly(guest.origin, image)
+        if not guest.workload:
+            shutil.copyfile(self._home(guest.origin) / _DISK, disk)
+        with Halited() as daemon:
+            halite = {"daemon": daemon.socket, **self._properties}
+            for cycle, client in enumerate(guest.cycles, 1):
+                disks.evict(image)
+                with guest.vm(disk, halite=halite) as vm:
+                    load = Load(client, vm.restore(image), TRAINING_SEED - 100 - cycle)
+                    host.wait_for(load.first_reply, "a reply")
+                    time.sleep(self._cycle_s)
+                    wait_ordinary(vm)
+                    load.end()
+                    vm.stop()
+                    PLAIN.save(vm, image)
+                    if isinstance(vm, DebianVM):
+                        vm.freeze_disk(changes)
+                if changes.exists():  # A long chain would slow QEMU's start.
+                    host.run("qemu-img", "commit", "-q", "-d", changes)
+                    changes.unlink()
 
     def _train(self, scenario: Scenario, image: Path) -> None:
         """Save lazily at the very instant of the stock stream, and then let requests in."""

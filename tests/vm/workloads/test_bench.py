@@ -2,6 +2,8 @@
 """The benchmark harness runs, and judges what it measured. Nothing here depends on speed."""
 
 import json
+import random
+import signal
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -9,13 +11,18 @@ from xml.etree import ElementTree
 import pytest
 
 from workloads import disks, host
-from workloads.bench import plan, report
+from workloads.bench import interval, plan, report, schedule
 from workloads.bench.results import Case, Results, Sample
 
 
+def command(*args):
+    return [sys.executable, "-m", "workloads.bench", *map(str, args)]
+
+
 def bench(*args):
-    command = [sys.executable, "-m", "workloads.bench", *map(str, args)]
-    return subprocess.run(command, cwd=host.ROOT, capture_output=True, text=True, timeout=600)
+    return subprocess.run(
+        command(*args), cwd=host.ROOT, capture_output=True, text=True, timeout=600
+    )
 
 
 def test_a_smoke_run_writes_results_tables_and_plots(halite_qemu, tmp_path):
@@ -29,7 +36,15 @@ def test_a_smoke_run_writes_results_tables_and_plots(halite_qemu, tmp_path):
     (ours,) = results.select(Case("restore", "tiny", "native"), "halite")
     assert ours.curve[-1][1] > 0
     assert ours.halite[0]["restore"]["status"] == "completed"
-    assert json.loads((out / "targets.json").read_text())
+    (filled,) = results.select(Case("fill", "tiny", "native"), "halite")
+    assert filled.metrics["cpu_s"] > 0
+    (cycled,) = results.select(Case("restore", "tiny-cycled", "native"), "halite-plain")
+    assert results.value(cycled, "reply_overhead_s") is not None
+    verdicts = json.loads((out / "targets.json").read_text())
+    assert {"measure", "target", "case", "measured", "value", "met"} < verdicts[0].keys()
+    assert all(
+        (v["outcome"] != "undecided") == (v["case"]["experiment"] == "image") for v in verdicts
+    )
     for plot in ("tiny-work.svg", "tiny-first-reply.svg"):
         assert "halite" in "".join(ElementTree.parse(out / plot).getroot().itertext())
 
@@ -37,30 +52,94 @@ def test_a_smoke_run_writes_results_tables_and_plots(halite_qemu, tmp_path):
     assert (tmp_path / "again/report.md").read_text() == (out / "report.md").read_text()
 
 
-def restore_sample(contender, profile, delay_s, capped=()):
+def test_an_interrupted_run_leaves_a_report(halite_qemu, tmp_path):
+    options = ["--smoke", "--experiments", "pause", "--repeats", 1000]
+    options += ["--store", tmp_path / "store", "--output", tmp_path]
+    with subprocess.Popen(command(*options), cwd=host.ROOT, stdout=subprocess.DEVNULL) as child:
+        try:
+            host.wait_for((tmp_path / "results.json").exists, "a sample")
+        finally:
+            child.send_signal(signal.SIGTERM)
+    assert child.returncode == 1
+    text = (tmp_path / "report.md").read_text()
+    assert "it was interrupted" in text
+    assert "| halite |" in text.partition("## First lazy save")[2]
+
+
+def restore_sample(contender, profile, repeat, delay_s, capped=False):
     """A guest that does 100 units of work a second once it has waited for `delay_s`."""
     curve = [(0, 0), *((delay_s + seconds, 100 * seconds) for seconds in (0.5, 1, 2, 3))]
-    metrics = {"first_reply_s": delay_s + 0.5}
-    return Sample("restore", "web", profile, contender, 1, metrics, list(capped), curve)
+    metrics = {"running_s": delay_s, "first_reply_s": delay_s + 0.5}
+    return Sample(
+        "restore", "apache", profile, contender, repeat, metrics, ["lost_s"] * capped, curve
+    )
 
 
 @pytest.mark.parametrize(
-    ("delay_s", "capped", "row"),
+    ("ours", "theirs", "capped", "row"),
     [
-        (0.2, [], "halite 0.2 / zstd 2 | 0.1 | ≤ 0.5 | met"),
-        (1.5, [], "halite 1.5 / zstd 2 | 0.75 | ≤ 0.5 | MISSED"),
-        (0.2, ["lost_s"], "halite >0.2 / zstd 2 | 0.1 | ≤ 0.5 | MISSED"),
+        ([0.1, 0.2, 0.3], [2, 2, 2], "", "0.2 / zstd 2 | 0.1 | -0.0242 to 0.224 | 3 | ≤ 0.5 | met"),
+        ([1.4, 1.5, 1.6], [2, 2, 2], "", "| 0.75 | 0.626 to 0.874 | 3 | ≤ 0.5 | MISSED"),
+        ([0.4, 0.8, 1.2], [2, 2, 2], "", "| 0.4 | -0.0968 to 0.897 | 3 | ≤ 0.5 | undecided"),
+        ([0.2, 0.2], [2, 2], "", "| 0.1 |  | 2 | ≤ 0.5 | undecided"),
+        # The host's drift, which pairing cancels.
+        ([0.8, 1, 1.2], [2, 2.5, 3], "", "| 0.4 | 0.4 to 0.4 | 3 | ≤ 0.5 | met"),
+        ([0.1, 0.1, 0.1], [-0.2, 0.1, 0.4], "", "| 1 | unbounded | 3 | ≤ 0.5 | undecided"),
+        ([0.2] * 3, [2] * 3, "halite", ">0.2 / zstd 2 | 0.1 | 0.1 to 0.1 | 3 | ≤ 0.5 | MISSED"),
+        ([0.2] * 3, [2] * 3, "zstd", "zstd >2 | 0.1 | 0.1 to 0.1 | 3 | ≤ 0.5 | met"),
+        ([1.5] * 3, [2] * 3, "zstd", "zstd >2 | 0.75 | 0.75 to 0.75 | 3 | ≤ 0.5 | undecided"),
     ],
 )
-def test_lost_work_is_judged_against_the_best_peer(delay_s, capped, row):
+def test_lost_work_is_judged_against_the_best_peer_by_its_interval(ours, theirs, capped, row):
+    samples = [restore_sample("raw", "cloud", 1, 8)]
+    for repeat, delays in enumerate(zip(ours, theirs, strict=True), 1):
+        samples.append(restore_sample("resident", "native", repeat, 0))
+        for name, delay_s in zip(("halite", "zstd"), delays, strict=True):
+            samples.append(restore_sample(name, "cloud", repeat, delay_s, name == capped))
+    table = report.targets_table(Results({"accelerators": {"apache": "tcg"}}, samples))
+    (line,) = (line for line in table.splitlines() if "slow disks, to the best eager" in line)
+    assert row in line
+
+
+def test_the_interval_covers_the_true_ratio_as_often_as_it_says():
+    rng, covered = random.Random(1), 0
+    for _ in range(2000):
+        drifts = [rng.gauss(1, 0.1) for _ in range(4)]
+        pairs = [(0.6 * d + rng.gauss(0, 0.4), 2 * d + rng.gauss(0, 0.2)) for d in drifts]
+        low, high = interval.of_ratio(pairs)
+        covered += low <= 0.3 <= high
+    assert covered / 2000 == pytest.approx(interval.CONFIDENCE, abs=0.015)
+
+
+def test_further_rounds_measure_only_what_is_undecided():
+    def take(job):
+        """The first reply after a plain save is right at its target, and all else is clear."""
+        delays = {"resident": 0, "halite": 0.01, "zstd": 2, "raw": 8}
+        delay_s = delays.get(job.contender, 0.4 + 0.1 * (-1) ** job.repeat)
+        results.samples.append(restore_sample(job.contender, job.profile, job.repeat, delay_s))
+        return job.contender, job.brief
+
+    results = Results({})
+    group = plan.Group("restore", "apache", ["cloud"], ["halite", "halite-plain", "zstd", "raw"])
+    for job in plan.Plan(plan.MAIN.settings, [group]).jobs():
+        take(job)
+    rounds = {}
+    for job in schedule.further_jobs(results, most_repeats=5):
+        rounds.setdefault(job.repeat, []).append(take(job))
+
+    whole = [("resident", False), ("halite", False), ("zstd", False), ("halite-plain", True)]
+    brief = [("resident", True), ("halite-plain", True), ("zstd", True)]
+    assert rounds == {2: whole[:1] + whole[:0:-1], 3: whole, 4: brief[:1] + brief[:0:-1], 5: brief}
+
+
+def test_a_contender_that_keeps_failing_is_given_up():
     samples = [
-        restore_sample("resident", "native", 0),
-        restore_sample("raw", "cloud", 8),
-        restore_sample("zstd", "cloud", 2),
-        restore_sample("halite", "cloud", delay_s, capped),
+        Sample("fill", "apache", "native", name, 1, {"cpu_s": 1}) for name in ("halite", "zstd")
     ]
-    table = report.targets_table(Results({"accelerators": {"web": "tcg"}}, samples))
-    assert f"Work lost (s), slow disks, to the best stock peer | web (tcg), cloud | {row}" in table
+    results = Results({}, samples)
+    for job in schedule.further_jobs(results, most_repeats=30):
+        samples.append(Sample(**vars(job), error="no"))
+    assert results.rounds("fill", "apache") == 3
 
 
 def test_a_misspelt_name_is_misuse():
