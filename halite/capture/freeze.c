@@ -1,13 +1,14 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
  * A frozen page has two customers: the guest, which needs it *returned*, and the writer, which
- * needs it *saved*. It is dropped once both have had it. A fault returns one memory block, by
- * copying. Once all of a 2 MiB chunk is saved, what is left of it goes *home* at once: if the guest
- * never touched it, by moving the huge page back.
+ * needs it *saved*. A fault returns one memory block, by copying. Once all of a 2 MiB chunk is
+ * saved, what is left of it goes *home* at once, if possible by moving the huge page back. A page
+ * that both have had is dropped sooner, which splits the huge page, only past an allowance.
  *
  * Threads: the fault thread, which takes no lock that a faulting thread can hold; the writer's
- * pool, through release(); and the owner. A chunk's state is under its lock, and trace_lock nests
- * inside none. Thawing sends every chunk home before it stops the fault thread.
+ * pool, through release(); and the owner. A chunk's state is under its lock; mover_lock nests
+ * inside that, and trace_lock inside none. Thawing sends every chunk home before it stops the fault
+ * thread.
  */
 #include "halite/capture/freeze.h"
 
@@ -18,6 +19,8 @@
 
 #include "halite/base/util.h"
 #include "halite/capture/aside.h"
+#include "halite/host/huge.h"
+#include "halite/host/mover.h"
 #include "halite/host/populated.h"
 #include "halite/host/uffd.h"
 
@@ -29,9 +32,10 @@
 struct chunk {
     uint64_t returned[CHUNK_WORDS];
     uint64_t saved[CHUNK_WORDS];
-    bool split;  /* Part of the copy has been dropped. */
-    bool sparse; /* It had holes at the instant, as a balloon leaves. */
-    bool home;   /* The guest has all its data; pages that are still missing are zero. */
+    uint32_t kept; /* Pages that nobody needs, but that keep the huge page whole. */
+    bool split;    /* Part of the copy has been dropped. */
+    bool sparse;   /* It had holes at the instant, as a balloon leaves. */
+    bool home;     /* The guest has all its data; pages that are still missing are zero. */
 };
 
 /* A chunk with its place in both mappings, while its lock is held. */
@@ -40,8 +44,7 @@ struct held {
     pthread_mutex_t *lock;
     uint32_t first_page, page_count;
     bool small, preallocated;
-    uint64_t guest;
-    uint8_t *frozen;
+    uint8_t *guest, *frozen;
 };
 
 struct halite_freeze {
@@ -59,7 +62,11 @@ struct halite_freeze {
 
     struct chunk *chunks;
     pthread_mutex_t locks[LOCK_COUNT];
-    atomic_bool trace_only; /* Publishes nothing. */
+    atomic_bool trace_only;      /* Publishes nothing. */
+    _Atomic int64_t spare_pages; /* Nor does this: how many more may be kept. */
+
+    pthread_mutex_t mover_lock;
+    struct halite_mover *mover; /* Constant; or NULL where chunks are always copied. */
 
     pthread_mutex_t trace_lock;
     struct halite_trace touches;
@@ -78,7 +85,7 @@ static struct held hold(struct halite_freeze *freeze, uint32_t page)
         .page_count = MIN(block->first_page + block->page_count - first, HALITE_HUGE_PAGES),
         .small = halite_aside_is_small(block),
         .preallocated = freeze->ram->mappings[block - freeze->ram->machine->blocks].preallocated,
-        .guest = (uintptr_t)halite_ram_address(freeze->ram, first),
+        .guest = halite_ram_address(freeze->ram, first),
         .frozen = halite_ram_address(halite_aside_copy(freeze->aside), first),
     };
 
@@ -99,23 +106,28 @@ static void give(const struct halite_freeze *freeze, const struct held *held, ui
     size_t offset = index * HALITE_PAGE_BYTES;
     struct halite_error ignored;
 
-    while (!halite_uffd_fill(freeze->uffd, held->guest + offset,
+    while (!halite_uffd_fill(freeze->uffd, (uintptr_t)held->guest + offset,
                              zeros ? NULL : held->frozen + offset, count * HALITE_PAGE_BYTES,
                              &ignored)) {
         usleep(RETRY_WAIT_US);
     }
 }
 
-static void drop(const struct held *held, uint32_t index, uint32_t count)
+static void drop(struct halite_freeze *freeze, const struct held *held, uint32_t index,
+                 uint32_t count)
 {
     uint8_t *start = held->frozen + index * HALITE_PAGE_BYTES;
 
-    if (count < held->page_count && !held->chunk->split) {
-        /* Splits the huge page. Otherwise none of it is freed until the host runs short. */
-        madvise(start, count * HALITE_PAGE_BYTES, MADV_COLD);
+    if (held->chunk->split) {
+        madvise(start, count * HALITE_PAGE_BYTES, MADV_DONTNEED);
+    } else if (freeze->mover && halite_mover_merges(freeze->mover) &&
+               freeze->spare_pages >= count) {
+        freeze->spare_pages -= count;
+        held->chunk->kept += count;
+    } else {
+        halite_frame_drop_part(start, count * HALITE_PAGE_BYTES);
         held->chunk->split = true;
     }
-    madvise(start, count * HALITE_PAGE_BYTES, MADV_DONTNEED);
 }
 
 static bool is_owed(const struct halite_freeze *freeze, const struct held *held, uint32_t index)
@@ -132,31 +144,42 @@ static bool needs_copying(const struct halite_freeze *freeze, const struct held 
            (held->preallocated || !halite_page_is_zero(held->frozen + index * HALITE_PAGE_BYTES));
 }
 
-static void send_home(const struct halite_freeze *freeze, const struct held *held)
+static bool move_home(struct halite_freeze *freeze, const struct held *held)
 {
-    uint32_t index, owed = 0, returned = 0;
+    pthread_mutex_lock(&freeze->mover_lock);
+    bool moved = freeze->mover && halite_mover_move(freeze->mover, held->guest, held->frozen);
 
-    if (held->chunk->home || held->small) {
-        return;
-    }
-    for (index = 0; index < held->page_count; index++) {
-        owed += is_owed(freeze, held, index);
-        returned += bit_test(held->chunk->returned, index);
-    }
-    bool whole = owed == HALITE_HUGE_PAGES;
+    pthread_mutex_unlock(&freeze->mover_lock);
+    return moved;
+}
 
-    held->chunk->sparse = owed && owed + returned < held->page_count;
-    index = whole ? (uint32_t)(halite_uffd_move(freeze->uffd, held->guest, held->frozen,
-                                                HALITE_HUGE_BYTES) /
-                               HALITE_PAGE_BYTES)
-                  : 0;
-    for (uint32_t end; index < held->page_count; index = end + 1) {
+static void copy_home(const struct halite_freeze *freeze, const struct held *held)
+{
+    for (uint32_t index = 0, end; index < held->page_count; index = end + 1) {
         for (end = index; end < held->page_count && needs_copying(freeze, held, end);) {
             end++;
         }
         give(freeze, held, index, end - index, false);
     }
-    drop(held, 0, held->page_count);
+}
+
+static void send_home(struct halite_freeze *freeze, const struct held *held)
+{
+    uint32_t owed = 0, returned = 0;
+
+    if (held->chunk->home || held->small) {
+        return;
+    }
+    for (uint32_t index = 0; index < held->page_count; index++) {
+        owed += is_owed(freeze, held, index);
+        returned += bit_test(held->chunk->returned, index);
+    }
+    held->chunk->sparse = owed && owed + returned < held->page_count;
+    if (owed && (owed + returned < HALITE_HUGE_PAGES || !move_home(freeze, held))) {
+        copy_home(freeze, held);
+    }
+    madvise(held->frozen, held->page_count * HALITE_PAGE_BYTES, MADV_DONTNEED);
+    freeze->spare_pages += held->chunk->kept;
     held->chunk->home = true;
 }
 
@@ -190,7 +213,7 @@ static void release_run(struct halite_freeze *freeze, uint32_t page, uint32_t co
             end++;
         }
         if (end > index) {
-            drop(&held, index, end - index);
+            drop(freeze, &held, index, end - index);
         }
     }
 }
@@ -229,7 +252,7 @@ static bool answer(struct halite_freeze *freeze, uint32_t page)
         saved &= bit_test(held.chunk->saved, index);
     }
     if (saved || freeze->trace_only) {
-        drop(&held, first, count);
+        drop(freeze, &held, first, count);
     }
     return true;
 }
@@ -269,6 +292,7 @@ struct halite_freeze *halite_freeze_new(const struct halite_ram *ram, int uffd,
 {
     AUTO(halite_freeze) *freeze = halite_alloc(1, sizeof(*freeze), err);
     uint32_t page_count = ram->machine->page_count;
+    struct halite_error ignored;
 
     if (!freeze) {
         return NULL;
@@ -276,6 +300,9 @@ struct halite_freeze *halite_freeze_new(const struct halite_ram *ram, int uffd,
     freeze->ram = ram;
     freeze->uffd = uffd;
     freeze->memory_block_pages = memory_block_pages;
+    freeze->mover = halite_mover_new(uffd, &ignored);
+    freeze->spare_pages = halite_frames_allowance(ram->machine);
+    pthread_mutex_init(&freeze->mover_lock, NULL);
     pthread_mutex_init(&freeze->trace_lock, NULL);
     for (size_t i = 0; i < LOCK_COUNT; i++) {
         pthread_mutex_init(&freeze->locks[i], NULL);
@@ -396,7 +423,9 @@ void halite_freeze_free(struct halite_freeze *freeze)
     for (size_t i = 0; i < LOCK_COUNT; i++) {
         pthread_mutex_destroy(&freeze->locks[i]);
     }
+    pthread_mutex_destroy(&freeze->mover_lock);
     pthread_mutex_destroy(&freeze->trace_lock);
+    halite_mover_free(freeze->mover);
     halite_trace_clear(&freeze->touches);
     close_fd(&freeze->stop_fd);
     free(freeze->addresses);

@@ -2,12 +2,11 @@
 #include "halite/host/collapse.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <stdatomic.h>
-#include <string.h>
 #include <sys/mman.h>
 
 #include "halite/base/util.h"
+#include "halite/host/huge.h"
 #include "halite/host/pagemap.h"
 
 #ifndef MADV_COLLAPSE
@@ -143,27 +142,14 @@ static bool preallocate(struct halite_collapse *collapse, struct halite_error *e
     return true;
 }
 
-/* MADV_COLLAPSE ignores the administrator's setting, and we should not. */
-static bool huge_pages_allowed(void)
-{
-    AUTO_CLOSE int fd = open("/sys/kernel/mm/transparent_hugepage/enabled", O_RDONLY | O_CLOEXEC);
-    char text[64] = { 0 };
-
-    return fd >= 0 && read(fd, text, sizeof(text) - 1) > 0 && !strstr(text, "[never]");
-}
-
 /* Not if that would allocate for a guest that has only zero pages there, or undo swapping. */
 static bool worth_collapsing(int pagemap, const uint8_t *host)
 {
-    uint64_t entries[HALITE_HUGE_PAGES], any = 0;
+    struct halite_frame_pages pages;
 
-    if (!halite_pagemap_read(pagemap, host, HALITE_HUGE_PAGES, entries)) {
-        return false;
-    }
-    for (size_t i = 0; i < HALITE_HUGE_PAGES; i++) {
-        any |= entries[i];
-    }
-    return (any & HALITE_PAGEMAP_EXCLUSIVE) && !(any & HALITE_PAGEMAP_SWAPPED);
+    return !halite_pagemap_is_huge(pagemap, host) &&
+           halite_pagemap_read_frame(pagemap, host, &pages) && pages.any_exclusive &&
+           !pages.any_swapped;
 }
 
 static void make_huge(uint8_t *host)
@@ -205,7 +191,8 @@ static void *collapse_when_idle(void *opaque)
 /* Copying all RAM again is dear, so it takes idle time; this thread only keeps a minimum pace. */
 static void collapse_all(struct halite_collapse *collapse)
 {
-    AUTO_CLOSE int pagemap = huge_pages_allowed() ? halite_pagemap_open() : -1;
+    /* MADV_COLLAPSE ignores the administrator's setting, and we should not. */
+    AUTO_CLOSE int pagemap = halite_huge_pages_are_allowed() ? halite_pagemap_open() : -1;
     uint64_t started_us = halite_now_us();
     struct halite_error ignored;
     pthread_t helper;

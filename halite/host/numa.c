@@ -27,11 +27,16 @@ static bool get_policy(struct policy *policy, const void *address, unsigned long
                    flags) == 0;
 }
 
+static bool bind_range(uint8_t *host, size_t bytes, const struct policy *policy)
+{
+    return syscall(SYS_mbind, host, bytes, (unsigned long)policy->mode, policy->nodes,
+                   MAX_NODES + 1, 0UL) == 0;
+}
+
 static bool set_policy(const struct halite_ram *ram, size_t block, const struct policy *policy)
 {
-    return syscall(SYS_mbind, ram->mappings[block].host,
-                   ram->machine->blocks[block].page_count * HALITE_PAGE_BYTES,
-                   (unsigned long)policy->mode, policy->nodes, MAX_NODES + 1, 0UL) == 0;
+    return bind_range(ram->mappings[block].host,
+                      ram->machine->blocks[block].page_count * HALITE_PAGE_BYTES, policy);
 }
 
 /* Fails only where the kernel has no NUMA, or a container forbids asking. */
@@ -83,4 +88,14 @@ void halite_numa_binding_free(struct halite_numa_binding *binding)
         }
     }
     free(binding);
+}
+
+bool halite_numa_copy_policy(uint8_t *to, const uint8_t *from, size_t bytes,
+                             struct halite_error *err)
+{
+    struct policy policy;
+
+    return !get_policy(&policy, from, MPOL_F_ADDR) || policy.mode == MPOL_DEFAULT ||
+           bind_range(to, bytes, &policy) ||
+           halite_fail_errno(err, errno, "cannot keep guest RAM on its NUMA nodes");
 }

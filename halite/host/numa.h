@@ -17,4 +17,8 @@ struct halite_numa_binding *halite_numa_binding_new(const struct halite_ram *ram
 /* Takes it back. Pages stay where they are. */
 void halite_numa_binding_free(struct halite_numa_binding *binding);
 
+/* Has pages at `to` come from the nodes that those at `from` would. */
+bool halite_numa_copy_policy(uint8_t *to, const uint8_t *from, size_t bytes,
+                             struct halite_error *err);
+
 #endif

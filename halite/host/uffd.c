@@ -19,6 +19,7 @@ struct uffdio_move {
     __u64 dst, src, len, mode;
     __s64 move;
 };
+#define UFFDIO_MOVE_MODE_ALLOW_SRC_HOLES ((__u64)1 << 1)
 #define UFFDIO_MOVE _IOWR(UFFDIO, 0x05, struct uffdio_move)
 #endif
 
@@ -134,9 +135,15 @@ bool halite_uffd_fill(int uffd, uint64_t address, const uint8_t *bytes, uint64_t
     return true;
 }
 
-uint64_t halite_uffd_move(int uffd, uint64_t address, const uint8_t *from, uint64_t length)
+uint64_t halite_uffd_move(int uffd, uint64_t address, const uint8_t *from, uint64_t length,
+                          bool skip_holes)
 {
-    struct uffdio_move move = { .dst = address, .src = (uintptr_t)from, .len = length };
+    struct uffdio_move move = {
+        .dst = address,
+        .src = (uintptr_t)from,
+        .len = length,
+        .mode = skip_holes ? UFFDIO_MOVE_MODE_ALLOW_SRC_HOLES : 0,
+    };
 
     return ioctl(uffd, UFFDIO_MOVE, &move) == 0 ? length : (uint64_t)MAX(move.move, 0);
 }

@@ -48,9 +48,10 @@ bool halite_uffd_fill(int uffd, uint64_t address, const uint8_t *bytes, uint64_t
 
 /*
  * Moves pages of this process into the range without copying, keeping huge pages whole (Linux 6.8).
- * Returns how many bytes it moved; the caller fills the rest.
+ * Returns how many bytes it got through; if none, errno says why.
  */
-uint64_t halite_uffd_move(int uffd, uint64_t address, const uint8_t *from, uint64_t length);
+uint64_t halite_uffd_move(int uffd, uint64_t address, const uint8_t *from, uint64_t length,
+                          bool skip_holes);
 
 /* Guest RAM that is registered with a userfaultfd. */
 struct halite_uffd_ram {

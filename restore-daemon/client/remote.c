@@ -32,6 +32,7 @@ bool halite_remote_start(struct halite_remote *remote, const struct halite_reade
                      (options->readahead ? HALITE_START_READAHEAD : 0) |
                      (options->throttle ? HALITE_START_THROTTLE : 0) |
                      (options->head_start ? HALITE_START_HEAD_START : 0) |
+                     (options->hand_over ? HALITE_START_HAND_OVER : 0) |
                      (options->record ? HALITE_START_RECORD : 0) |
                      (io_uring ? HALITE_START_IO_URING : 0);
     message->start.base = base;
@@ -75,7 +76,9 @@ static bool read_report(struct halite_message *message, struct halite_engine_sta
     }
     *touches = (struct halite_trace){ message->status.touches, message->status.touch_count, 0 };
     *status = (struct halite_engine_status){
-        .state = message->flags & HALITE_STATUS_DONE ? HALITE_ENGINE_DONE : HALITE_ENGINE_RUNNING,
+        .state = message->flags & HALITE_STATUS_DONE   ? HALITE_ENGINE_DONE
+                 : message->flags & HALITE_STATUS_LEFT ? HALITE_ENGINE_LEFT
+                                                       : HALITE_ENGINE_RUNNING,
         .recording = message->flags & HALITE_STATUS_RECORDING,
         .waiting = message->flags & HALITE_STATUS_WAITING,
         .stats = message->status.stats,
@@ -90,10 +93,14 @@ enum halite_remote_news halite_remote_poll(struct halite_remote *remote,
     /* Noted before listening, so that whatever the worker said by then is heard first. */
     bool gone = poll(&(struct pollfd){ remote->client->pidfd, POLLIN, 0 }, 1, 0) > 0;
     uint64_t now_us = halite_now_us();
+    HALITE_AUTO_FDS fds = { 0 };
 
     remote->silent_us += MIN(now_us - remote->polled_us, LONGEST_COUNTED_GAP_US);
     remote->polled_us = now_us;
-    if (halite_message_receive(remote->client->socket, &remote->message, NULL, 0, err)) {
+    if (halite_message_receive(remote->client->socket, &remote->message, &fds, 0, err)) {
+        if (fds.count && !remote->shares) {
+            remote->shares = halite_disk_shares_map(fds.fds[0]);
+        }
         remote->silent_us = 0;
         remote->has_reported = true;
         return read_report(&remote->message, status, touches, err) ? HALITE_REMOTE_REPORT

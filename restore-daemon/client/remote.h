@@ -14,6 +14,7 @@ struct halite_remote {
     uint64_t polled_us, silent_us;
     bool has_reported, told_hurry, told_stop_recording;
     struct halite_message message;
+    struct halite_disk_shares *shares; /* If the worker has left them. The owner frees them. */
 };
 
 bool halite_remote_start(struct halite_remote *remote, const struct halite_reader *reader,
@@ -27,7 +28,7 @@ bool halite_remote_command(struct halite_remote *remote, bool hurry, bool stop_r
 
 enum halite_remote_news {
     HALITE_REMOTE_QUIET,
-    HALITE_REMOTE_REPORT, /* Its state is RUNNING or DONE. The touches last until the next call. */
+    HALITE_REMOTE_REPORT, /* RUNNING, DONE or LEFT. The touches last until the next call. */
     HALITE_REMOTE_GONE,   /* It has failed, died, or (ETIMEDOUT) been silent for too long. */
 };
 

@@ -2,6 +2,8 @@
 /*
  * The life of a restore, as a state machine that one thread runs:
  *
+ *      +------------------- has left -------> HANDOVER ---+
+ *      |                                                  v
  *   WORKER --fails, or a copy is offered--> TAKEOVER --> ENGINE --> DETACH --> OVER
  *      |                                        |           |          ^
  *      |                                        +-> FATAL <-+          |
@@ -23,13 +25,15 @@
 #include "restore-daemon/client/hold.h"
 #include "restore-daemon/client/learning.h"
 #include "restore-daemon/client/remote.h"
+#include "restore-daemon/engine/stage.h"
 
 #define TICK_MS 10
 #define STUCK_US 2000000
 
 enum state {
     WORKER,   /* A worker of halited fills RAM. */
-    TAKEOVER, /* That has been given up on. */
+    HANDOVER, /* That has placed the traced blocks, and left the rest to be moved in from here. */
+    TAKEOVER, /* It has been given up on. */
     ENGINE,   /* An engine in this process fills RAM. It waits out what the worker would not. */
     DETACH,   /* All is in place. */
     FATAL,    /* The guest waits for a page that it can never have. */
@@ -169,6 +173,9 @@ static enum state watch_worker(struct halite_restore *restore)
         if (status.state == HALITE_ENGINE_DONE) {
             return DETACH;
         }
+        if (status.state == HALITE_ENGINE_LEFT) {
+            return HANDOVER;
+        }
     }
     return news == HALITE_REMOTE_QUIET &&
                    halite_remote_command(&restore->remote, restore->hurried,
@@ -189,16 +196,34 @@ static bool start_engine(struct halite_restore *restore, struct halite_error *er
         halite_queue_new(current_source(restore), restore->options.io_uring, err);
 
     options.record = restore->bulletin.draft.recording;
+    options.hand_over = false;
+    options.demote = options.stage ? halite_thread_demote : NULL;
     options.patience = restore->copy ? HALITE_WAIT_FOR_ANYTHING : options.patience;
     restore->engine =
         queue ? halite_engine_start(restore->reader, queue, restore->ram, &options, err) : NULL;
     return restore->engine;
 }
 
+static enum state relieve_worker(struct halite_restore *restore)
+{
+    struct halite_engine_options *options = &restore->options.engine;
+
+    halite_client_free(TAKE(restore->client));
+    restore->bulletin.earlier = restore->bulletin.draft.stats;
+    options->took_over = true;
+    options->head_start = false;
+    options->share = halite_disk_share_of(restore->remote.shares, restore->hold->fd);
+    /* Faults that the worker took and never answered come again. */
+    halite_uffd_for_all(&restore->ram, halite_uffd_wake);
+    return start_engine(restore, &restore->cause) ? ENGINE : FATAL;
+}
+
 static enum state take_over(struct halite_restore *restore)
 {
     struct halite_restore_status *draft = &restore->bulletin.draft;
 
+    /* The worker may yet place pages, so none may be taken away. */
+    halite_stage_free(TAKE(restore->options.engine.stage));
     restore->stray_pidfd = take_fd(&restore->client->pidfd);
     halite_client_free(TAKE(restore->client));
     /* Submitting to io_uring can itself wait for a disk that hangs, and may be what silenced it. */
@@ -272,6 +297,8 @@ static void let_go_of_ram(struct halite_restore *restore)
 {
     close_fd(&restore->control_fd);
     halite_engine_free(TAKE(restore->engine));
+    halite_stage_free(TAKE(restore->options.engine.stage));
+    halite_disk_shares_free(TAKE(restore->remote.shares));
     halite_client_free(TAKE(restore->client));
     if (restore->ram.addresses && restore->ram.uffd >= 0) {
         halite_uffd_for_all(&restore->ram, halite_uffd_unregister);
@@ -317,8 +344,8 @@ static enum state give_up(struct halite_restore *restore)
 static void *run(void *opaque)
 {
     static enum state (*const steps[])(struct halite_restore *) = {
-        [WORKER] = watch_worker, [TAKEOVER] = take_over, [ENGINE] = watch_engine,
-        [DETACH] = detach,       [FATAL] = give_up,
+        [WORKER] = watch_worker, [HANDOVER] = relieve_worker, [TAKEOVER] = take_over,
+        [ENGINE] = watch_engine, [DETACH] = detach,           [FATAL] = give_up,
     };
     struct halite_restore *restore = opaque;
 
@@ -455,12 +482,19 @@ bool halite_restore_start(struct halite_restore *restore, const struct halite_ma
                           struct halite_cpu_threads cpu_threads, struct halite_error *err)
 {
     const struct halite_machine *machine = halite_reader_machine(restore->reader);
+    struct halite_engine_options *engine = &restore->options.engine;
+    struct halite_error ignored; /* Without a stage, pages are copied in and collapsed. */
 
     restore->learning.machine = machine;
     restore->learning.cpu_threads = cpu_threads;
     plan(restore);
     if (!arm(restore, &(struct halite_ram){ machine, mappings }, err)) {
         return false;
+    }
+    if (restore->options.huge_fill && engine->fill) {
+        engine->stage =
+            halite_stage_new((struct halite_ram){ machine, mappings }, restore->ram, &ignored);
+        engine->hand_over = engine->stage;
     }
     restore->state = start_worker(restore) ? WORKER : ENGINE;
     if (restore->state == ENGINE && !start_engine(restore, err)) {

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
  * A lazy restore into RAM of this process, seen through to its end. The engine runs in a worker of
- * halited if there is one, and here if there is none or the worker fails in any way.
+ * halited if there is one, and here if there is none, the worker fails in any way, or the rest is
+ * to be moved in as huge pages.
  */
 #ifndef HALITE_RESTORE_H
 #define HALITE_RESTORE_H
@@ -13,8 +14,9 @@
 /* Pointers are borrowed until the restore is freed. */
 struct halite_restore_options {
     struct halite_daemon daemon;
-    struct halite_engine_options engine; /* Whether it records is decided here. */
+    struct halite_engine_options engine; /* Recording and staging are decided here. */
     bool io_uring;
+    bool huge_fill; /* Fill untraced memory by whole huge pages, if the host can. */
     /* Fail, or hold the guest back, if a writer could destroy the image while it is needed. */
     bool require_safety;
     uint32_t record_ms;     /* Applies if the image has no trace, or there is a trace file. */

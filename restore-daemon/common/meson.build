@@ -1,3 +1,4 @@
 librestore_sources += files(
   'protocol.c',
+  'share.c',
 )

@@ -41,10 +41,13 @@ enum {
     HALITE_START_RECORD = 1 << 3,
     HALITE_START_IO_URING = 1 << 4,
     HALITE_START_HEAD_START = 1 << 5,
+    HALITE_START_HAND_OVER = 1 << 6, /* The client would rather fill untraced memory itself. */
 
     HALITE_STATUS_RECORDING = 1 << 0, /* More recorded touches may follow. */
     HALITE_STATUS_DONE = 1 << 1,      /* All is in place, and it has closed the userfaultfd. */
     HALITE_STATUS_WAITING = 1 << 2,   /* A fault has waited for storage for a second or more. */
+    /* If asked for: as DONE, but only the traced blocks are in. With the file of share.h. */
+    HALITE_STATUS_LEFT = 1 << 3,
 };
 
 /* On the wire, a message ends with the last element in use of its last field. */

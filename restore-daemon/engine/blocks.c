@@ -19,7 +19,30 @@ struct halite_blocks *halite_blocks_new(const struct halite_image_info *info,
     for (size_t i = 0; i < HALITE_BLOCK_STATES; i++) {
         TAILQ_INIT(&blocks->by_state[i]);
     }
+    for (uint32_t i = 0; i < info->block_count; i++) {
+        blocks->hot_left += halite_blocks_is_hot(blocks, i);
+    }
     return TAKE(blocks);
+}
+
+bool halite_blocks_is_hot(const struct halite_blocks *blocks, uint32_t block)
+{
+    return blocks->info->blocks[block].origin.kind == HALITE_ORIGIN_ACCESS;
+}
+
+bool halite_blocks_are_done(const struct halite_blocks *blocks)
+{
+    return blocks->stats.installed_blocks == blocks->info->block_count;
+}
+
+void halite_blocks_skip_hot(struct halite_blocks *blocks)
+{
+    for (uint32_t i = 0; i < blocks->info->block_count; i++) {
+        if (halite_blocks_is_hot(blocks, i)) {
+            blocks->stats.read_bytes += blocks->info->blocks[i].bytes;
+            halite_blocks_move(blocks, i, HALITE_BLOCK_DONE);
+        }
+    }
 }
 
 static void release_read(struct halite_blocks *blocks, struct halite_read *read)
@@ -84,6 +107,7 @@ static void set_state(struct halite_blocks *blocks, uint32_t block, enum halite_
         forget_failure(blocks, slot);
         break;
     case HALITE_BLOCK_DONE:
+        blocks->hot_left -= halite_blocks_is_hot(blocks, block);
         blocks->stats.installed_blocks++;
         blocks->stats.installed_pages += info->page_count + info->copy_count;
         forget_failure(blocks, slot);
@@ -126,7 +150,7 @@ bool halite_blocks_arrive(struct halite_blocks *blocks, uint32_t first, uint32_t
     for (; block < end; block++) {
         const struct halite_block_info *info = &blocks->info->blocks[block];
         struct halite_slot *slot = &blocks->slots[block];
-        bool hot = info->origin.kind == HALITE_ORIGIN_ACCESS;
+        bool hot = halite_blocks_is_hot(blocks, block);
 
         if (!(slot->parcel = halite_alloc(1, sizeof(*slot->parcel), err))) {
             break;

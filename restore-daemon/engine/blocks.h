@@ -45,6 +45,7 @@ struct halite_blocks {
     TAILQ_HEAD(, halite_slot) by_state[HALITE_BLOCK_STATES]; /* The oldest first. */
     uint64_t buffered_bytes;                                 /* Read, and not yet placed. */
     uint64_t shelved_pages;
+    uint32_t hot_left; /* Traced blocks that are not DONE. */
     struct halite_engine_stats stats;
     struct halite_error latest_loss;
 };
@@ -53,6 +54,12 @@ struct halite_blocks *halite_blocks_new(const struct halite_image_info *info,
                                         struct halite_error *err);
 /* No pool may have a parcel. */
 void halite_blocks_free(struct halite_blocks *blocks);
+
+bool halite_blocks_is_hot(const struct halite_blocks *blocks, uint32_t block);
+bool halite_blocks_are_done(const struct halite_blocks *blocks);
+
+/* Takes the traced blocks as DONE, since another engine has placed them. */
+void halite_blocks_skip_hot(struct halite_blocks *blocks);
 
 /* The block that has been longest in a state, or HALITE_NO_BLOCK. */
 uint32_t halite_blocks_first(const struct halite_blocks *blocks, enum halite_block_state state);

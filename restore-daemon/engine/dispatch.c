@@ -65,6 +65,7 @@ static bool feed(struct halite_blocks *blocks, enum halite_block_state state,
                  struct halite_pool *pool)
 {
     for (uint32_t block; (block = halite_blocks_first(blocks, state)) != HALITE_NO_BLOCK;) {
+        blocks->slots[block].parcel->is_cold = state == HALITE_BLOCK_COLD;
         if (!halite_pool_add(pool, blocks->slots[block].parcel)) {
             return true;
         }

@@ -3,8 +3,9 @@
  * The engine's life, and its loop.
  *
  * One thread, the loop, owns all state. It takes faults (faults.c), starts reads and takes their
- * results (fetch.c), and hands whole blocks to pools (dispatch.c). It never waits for storage or
- * for a pool. The one lock guards only the status that it publishes.
+ * results (fetch.c), hands whole blocks to pools (dispatch.c), and moves in the frames that they
+ * have completed (frames.c). It never waits for storage or for a pool. The one lock guards only
+ * the status that it publishes.
  */
 #include "restore-daemon/engine/engine.h"
 
@@ -15,6 +16,7 @@
 #include "halite/base/util.h"
 #include "restore-daemon/engine/dispatch.h"
 #include "restore-daemon/engine/faults.h"
+#include "restore-daemon/engine/frames.h"
 
 #define TICK_MS 5
 #define WAITING_US 1000000
@@ -44,6 +46,8 @@ struct halite_engine {
     struct halite_fetch *fetch;
     struct halite_faults *faults;
     struct halite_dispatch *dispatch;
+    struct halite_frames *frames; /* If there is a stage. */
+    bool has_left;
 
     pthread_mutex_t lock;
     struct halite_engine_status status;
@@ -92,8 +96,11 @@ static bool publish(struct halite_engine *engine, const struct halite_error *fat
     if (fatal) {
         state = HALITE_ENGINE_FATAL;
         cause = fatal;
-    } else if (blocks->stats.installed_blocks == blocks->info->block_count) {
+    } else if (engine->frames ? halite_frames_are_settled(engine->frames)
+                              : halite_blocks_are_done(blocks)) {
         state = HALITE_ENGINE_DONE;
+    } else if (engine->has_left) {
+        state = HALITE_ENGINE_LEFT;
     } else if (blocks->stats.lost_blocks) {
         state = HALITE_ENGINE_DAMAGED;
         cause = waiting && cause ? cause : &blocks->latest_loss;
@@ -117,6 +124,22 @@ static bool publish(struct halite_engine *engine, const struct halite_error *fat
         halite_event_signal(engine->event_fd);
     }
     return waited_us;
+}
+
+/* Waits for the pools. What was read or asked for and not placed is the next engine's to redo. */
+static bool leave(struct halite_engine *engine, struct halite_error *err)
+{
+    while (!engine->stopping && !engine->has_left) {
+        halite_event_clear(engine->wake_fd);
+        if (!halite_dispatch_reap(engine->dispatch, err)) {
+            return false;
+        }
+        engine->has_left =
+            halite_blocks_first(engine->blocks, HALITE_BLOCK_PLACING) == HALITE_NO_BLOCK;
+        publish(engine, NULL);
+        poll(&(struct pollfd){ engine->wake_fd, POLLIN, 0 }, 1, engine->has_left ? 0 : TICK_MS);
+    }
+    return true;
 }
 
 static bool serve(struct halite_engine *engine, struct halite_error *err)
@@ -145,12 +168,18 @@ static bool serve(struct halite_engine *engine, struct halite_error *err)
             move_all(engine->blocks, HALITE_BLOCK_URGENT, HALITE_BLOCK_ABSENT);
             move_all(engine->blocks, HALITE_BLOCK_COLD, HALITE_BLOCK_ABSENT);
         }
-        bool timed = halite_dispatch_advance(engine->dispatch);
+        bool timed = halite_fetch_advance(engine->fetch), more = false;
 
-        timed |= halite_fetch_advance(engine->fetch);
+        if (halite_fetch_cold_is_due(engine->fetch) && !engine->blocks->hot_left) {
+            return leave(engine, err);
+        }
+        timed |= halite_dispatch_advance(engine->dispatch);
+        if (engine->frames && !halite_frames_advance(engine->frames, &more, err)) {
+            return false;
+        }
         timed |= publish(engine, NULL);
         fds[READS].fd = halite_fetch_ready_fd(engine->fetch);
-        poll(fds, ARRAY_COUNT(fds), timed ? TICK_MS : -1);
+        poll(fds, ARRAY_COUNT(fds), more ? 0 : timed ? TICK_MS : -1);
         if (fds[WAKE].revents) {
             halite_event_clear(engine->wake_fd);
         }
@@ -183,7 +212,10 @@ static bool build(struct halite_engine *engine, struct halite_error *err)
            (engine->faults = halite_faults_new(&engine->ram, &engine->route, engine->blocks,
                                                engine->fetch, &engine->options, err)) &&
            (engine->dispatch = halite_dispatch_new(engine->blocks, &engine->route, &engine->options,
-                                                   engine->wake_fd, err));
+                                                   engine->wake_fd, err)) &&
+           (!engine->options.stage ||
+            (engine->frames = halite_frames_new(engine->options.stage, reader, engine->blocks,
+                                                engine->fetch, err)));
 }
 
 struct halite_engine *halite_engine_start(const struct halite_reader *reader,
@@ -200,7 +232,11 @@ struct halite_engine *halite_engine_start(const struct halite_reader *reader,
     }
     engine->ram = ram;
     engine->route.reader = reader;
-    engine->route.installer = halite_uffd_installer(&engine->ram);
+    engine->route.installer = engine->route.cold_installer = halite_uffd_installer(&engine->ram);
+    if (options->stage) {
+        engine->route.installer = halite_stage_direct_installer(options->stage);
+        engine->route.cold_installer = halite_stage_cold_installer(options->stage);
+    }
     engine->options = *options;
     engine->options.record &= halite_reader_info(reader)->block_count > 0;
     engine->status.recording = engine->options.record;
@@ -208,6 +244,9 @@ struct halite_engine *halite_engine_start(const struct halite_reader *reader,
     sem_init(&engine->loop_over, 0, 0);
     if (!build(engine, err)) {
         return NULL;
+    }
+    if (options->took_over) {
+        halite_blocks_skip_hot(engine->blocks);
     }
     engine->first_queue = TAKE(own);
     engine->has_loop = halite_thread_start(&loop, "halite-engine", run_loop, engine, err);
@@ -235,6 +274,7 @@ void halite_engine_free(struct halite_engine *engine)
     }
     halite_engine_retire(engine);
     halite_dispatch_free(engine->dispatch);
+    halite_frames_free(engine->frames);
     halite_faults_free(engine->faults);
     halite_fetch_free(engine->fetch);
     halite_blocks_free(engine->blocks);

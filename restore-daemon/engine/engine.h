@@ -4,7 +4,8 @@
  * workers and QEMU run the same one.
  *
  * It never replaces a page that is present. So a second engine can take over from a first at any
- * moment, knowing nothing of it, provided that no page is discarded meanwhile.
+ * moment, knowing nothing of it, provided that no page is discarded meanwhile. An engine with a
+ * stage does take pages away for a moment, so it has to be the only one, and the last.
  */
 #ifndef HALITE_ENGINE_H
 #define HALITE_ENGINE_H
@@ -18,6 +19,7 @@ enum halite_engine_state {
     HALITE_ENGINE_RUNNING,
     HALITE_ENGINE_DAMAGED, /* A block is lost. The engine goes on, and keeps trying that one. */
     HALITE_ENGINE_DONE,    /* Every stored page is in place. Unregister, and the rest are zero. */
+    HALITE_ENGINE_LEFT,    /* It has handed over, and writes to RAM no more. */
     HALITE_ENGINE_FATAL,   /* A fault cannot be answered. The guest must not run on. */
 };
 
@@ -45,8 +47,7 @@ struct halite_engine *halite_engine_start(const struct halite_reader *reader,
 /* Stops it wherever it is. It writes to RAM no more. Never waits for storage. */
 void halite_engine_free(struct halite_engine *engine);
 
-/* As much for an engine that is done, without freeing it, which waits for threads that may starve.
- */
+/* As much for one that is DONE or has LEFT, without waiting for threads that may starve. */
 void halite_engine_retire(struct halite_engine *engine);
 
 /* The rest are for any thread. */

@@ -2,12 +2,15 @@
 #include "restore-daemon/engine/faults.h"
 
 #include "halite/base/util.h"
+#include "restore-daemon/engine/stage.h"
 
 #define FAULT_BATCH 32u
 /* More than any guest has threads. */
 #define MAX_WAITERS 65536u
 /* A guest that takes one fresh page soon takes its neighbours, and zero pages cost nothing. */
 #define ZERO_WINDOW_PAGES 64u
+/* A page that is staged brings its neighbours in the block, which costs less than their faults. */
+#define STAGED_WINDOW_PAGES 16u
 
 struct waiter {
     uint32_t page;
@@ -162,21 +165,42 @@ static enum outcome demand(struct halite_faults *faults, const struct waiter *wa
     return WAITING;
 }
 
-static enum outcome answer_with_zeros(struct halite_faults *faults, const struct waiter *waiter,
-                                      struct halite_error *err)
+/* The pages of the waiter's extent that are in the same aligned window, and the same RAM block. */
+static struct halite_extent neighbours(const struct halite_faults *faults,
+                                       const struct waiter *waiter, uint32_t window)
 {
     const struct halite_ram_block *ram =
         halite_machine_block_of(faults->ram->machine, waiter->page);
-    const struct halite_installer *installer = &faults->courier.route->installer;
-    const struct halite_extent *zeros = &waiter->place.extent;
-    uint32_t window =
-        faults->options->record ? faults->blocks->info->memory_block_pages : ZERO_WINDOW_PAGES;
-    uint32_t start = waiter->page & ~(window - 1), first = MAX(start, zeros->first_page);
-    uint32_t end = MIN(start + window, MIN(zeros->first_page + zeros->page_count,
+    const struct halite_extent *extent = &waiter->place.extent;
+    uint32_t start = waiter->page & ~(window - 1), first = MAX(start, extent->first_page);
+    uint32_t end = MIN(start + window, MIN(extent->first_page + extent->page_count,
                                            ram->first_page + ram->page_count));
 
+    return (struct halite_extent){ first, end - first, extent->block };
+}
+
+static enum outcome answer_with_zeros(struct halite_faults *faults, const struct waiter *waiter,
+                                      struct halite_error *err)
+{
+    const struct halite_installer *installer = &faults->courier.route->installer;
+    struct halite_extent zeros = neighbours(
+        faults, waiter,
+        faults->options->record ? faults->blocks->info->memory_block_pages : ZERO_WINDOW_PAGES);
+
     faults->blocks->stats.zero_faults++;
-    return installer->put(installer->opaque, first, end - first, NULL, err) ? ANSWERED : FATAL;
+    return installer->put(installer->opaque, zeros.first_page, zeros.page_count, NULL, err)
+               ? ANSWERED
+               : FATAL;
+}
+
+/* An installer has had the pages. That woke their waiters, unless it only staged them. */
+static bool unstage(const struct halite_faults *faults, const struct waiter *waiter,
+                    uint32_t window, struct halite_error *err)
+{
+    struct halite_extent pages = neighbours(faults, waiter, window);
+
+    return !faults->options->stage ||
+           halite_stage_serve(faults->options->stage, pages.first_page, pages.page_count, err);
 }
 
 /* A pool may have the parcel too. It could be far from this page, or starved, so do not wait. */
@@ -198,6 +222,9 @@ static enum outcome answer_from_parcel(struct halite_faults *faults, const struc
             return FATAL;
         }
         return !ours || halite_blocks_fail(blocks, block, &cause, 0, err) ? WAITING : FATAL;
+    }
+    if (parcel->is_cold && !ours && !unstage(faults, waiter, 1, err)) {
+        return FATAL;
     }
     halite_fault_stats_add(&blocks->stats.faults, answer.woken_us - waiter->since_us);
     if (record) {
@@ -246,7 +273,9 @@ static enum outcome advance(struct halite_faults *faults, struct waiter *waiter,
     case HALITE_BLOCK_READING:
         return WAITING;
     case HALITE_BLOCK_DONE:
-        /* Placing the page woke its waiters. */
+        if (!unstage(faults, waiter, STAGED_WINDOW_PAGES, err)) {
+            return FATAL;
+        }
         halite_fault_stats_add(&faults->blocks->stats.faults, halite_now_us() - waiter->since_us);
         return ANSWERED;
     default:

@@ -43,6 +43,7 @@ struct halite_fetch {
     struct flight flights[HALITE_QUEUE_DEPTH];
     unsigned flight_count, in_flight[KINDS];
     uint32_t next_hot, next_cold;
+    bool cold_is_due;
     uint64_t demand_latency_us; /* A moving average. */
     struct halite_pace pace;
     struct halite_retry outage; /* While no read works, only faults go faster than this. */
@@ -241,8 +242,7 @@ static bool retry_failed(struct halite_fetch *fetch)
 static bool seek(const struct halite_fetch *fetch, uint32_t *cursor, bool hot)
 {
     for (; *cursor < fetch->info->block_count; ++*cursor) {
-        if (is_wanted(fetch, *cursor) &&
-            (!hot || fetch->info->blocks[*cursor].origin.kind == HALITE_ORIGIN_ACCESS)) {
+        if (is_wanted(fetch, *cursor) && (!hot || halite_blocks_is_hot(fetch->blocks, *cursor))) {
             return true;
         }
     }
@@ -267,12 +267,21 @@ static bool stream(struct halite_fetch *fetch)
         if (!hot && throttle && !halite_pace_take_turn(&fetch->pace, fetch->in_flight[DEMAND])) {
             return true;
         }
+        if (!hot && fetch->options->hand_over && !fetch->options->record) {
+            fetch->cold_is_due = true;
+            break;
+        }
         widen(fetch, &first, &end, STREAM_BYTES, false);
         if (!read_blocks(fetch, hot ? HOT : COLD, first, end)) {
             return true;
         }
     }
     return false;
+}
+
+bool halite_fetch_cold_is_due(const struct halite_fetch *fetch)
+{
+    return fetch->cold_is_due;
 }
 
 bool halite_fetch_advance(struct halite_fetch *fetch)

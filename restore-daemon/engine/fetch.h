@@ -31,6 +31,9 @@ struct halite_failure **halite_fetch_map_failure(struct halite_fetch *fetch, uin
 bool halite_fetch_advance(struct halite_fetch *fetch);
 bool halite_fetch_reap(struct halite_fetch *fetch, struct halite_error *err);
 
+/* With `hand_over`: whether it would have begun on the untraced blocks by now. */
+bool halite_fetch_cold_is_due(const struct halite_fetch *fetch);
+
 /* Looks again from the start for blocks that are ABSENT. */
 void halite_fetch_rewind(struct halite_fetch *fetch);
 

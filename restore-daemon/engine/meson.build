@@ -5,7 +5,9 @@ librestore_sources += files(
   'failure.c',
   'faults.c',
   'fetch.c',
+  'frames.c',
   'pace.c',
   'parcel.c',
   'pool.c',
+  'stage.c',
 )

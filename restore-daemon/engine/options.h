@@ -3,19 +3,10 @@
 #ifndef HALITE_ENGINE_OPTIONS_H
 #define HALITE_ENGINE_OPTIONS_H
 
-#include <stdatomic.h>
 #include <stdint.h>
 
 #include "halite/base/error.h"
-
-/*
- * What engines that read from one disk tell each other, so that one guest's fill yields to another
- * guest's faults. Both are times by halite_now_us(). They publish nothing, and are not trusted.
- */
-struct halite_disk_share {
-    _Atomic uint64_t urgent_us; /* When an engine last waited for faulted or traced blocks. */
-    _Atomic uint64_t cold_us;   /* When one last read cold blocks while yielding to another. */
-};
+#include "restore-daemon/common/share.h"
 
 /* What a fault on lost memory waits out. Anything else is fatal. */
 enum halite_patience {
@@ -42,6 +33,10 @@ struct halite_engine_options {
     /* Optional: lowers the calling thread's priority. Cold memory is then filled at that one. */
     void (*demote)(void);
     struct halite_disk_share *share; /* Optional. */
+
+    bool hand_over;             /* Stop once the traced blocks are in and the rest is due. */
+    bool took_over;             /* From an engine that did. */
+    struct halite_stage *stage; /* Optional, and borrowed: cold memory goes in by whole frames. */
 };
 
 #endif

@@ -48,11 +48,11 @@ static const uint8_t *unit_pages(const struct halite_parcel *parcel,
     return bytes;
 }
 
-static bool place_unit(struct halite_parcel *parcel, const struct halite_courier *courier,
+static bool place_unit(struct halite_parcel *parcel, const struct halite_installer *installer,
                        const struct halite_block *block, size_t unit, const uint8_t *bytes,
                        struct halite_error *err)
 {
-    if (!halite_unit_deliver(block, &block->units[unit], bytes, &courier->route->installer, err)) {
+    if (!halite_unit_deliver(block, &block->units[unit], bytes, installer, err)) {
         return halite_fail_prefix(err, "block %u", parcel->number);
     }
     parcel->placed[unit / 64] |= UINT64_C(1) << (unit % 64);
@@ -90,6 +90,9 @@ bool halite_parcel_place(struct halite_parcel *parcel, const struct halite_couri
 {
     AUTO(halite_block) *own = NULL;
     const struct halite_block *block = open_parcel(parcel, courier, &own, err);
+    const struct halite_route *route = courier->route;
+    const struct halite_installer *installer =
+        parcel->is_cold ? &route->cold_installer : &route->installer;
 
     for (uint32_t i = 0; block && i < block->unit_count; i++) {
         if (is_placed(parcel, i)) {
@@ -97,7 +100,7 @@ bool halite_parcel_place(struct halite_parcel *parcel, const struct halite_couri
         }
         const uint8_t *bytes = unit_pages(parcel, courier, block, &block->units[i], err);
 
-        if (!bytes || !place_unit(parcel, courier, block, i, bytes, err)) {
+        if (!bytes || !place_unit(parcel, installer, block, i, bytes, err)) {
             return false;
         }
     }
@@ -152,7 +155,8 @@ bool halite_parcel_answer(struct halite_parcel *parcel, const struct halite_cour
         return false;
     }
     *answer = (struct halite_answer){ .woken_us = halite_now_us(), .is_whole = true };
-    if (bytes && whole_unit && !place_unit(parcel, courier, block, index, bytes, err)) {
+    if (bytes && whole_unit &&
+        !place_unit(parcel, &courier->route->installer, block, index, bytes, err)) {
         return false;
     }
     for (uint32_t i = 0; i < block->unit_count; i++) {

@@ -12,6 +12,7 @@
 struct halite_parcel {
     uint32_t number;
     const uint8_t *record; /* Borrowed, and unchecked. Not needed once it is expanded. */
+    bool is_cold;          /* A pool is to give it to the cold installer. */
 
     /* Once it is expanded. */
     struct halite_block *block;
@@ -26,7 +27,7 @@ void halite_parcel_free(struct halite_parcel *parcel);
 /* Where parcels come from and go. All threads share it. */
 struct halite_route {
     const struct halite_reader *reader;
-    struct halite_installer installer;
+    struct halite_installer installer, cold_installer;
     _Atomic uint64_t unpacked_units; /* A statistic. */
 };
 
@@ -51,8 +52,8 @@ struct halite_answer {
 };
 
 /*
- * Places a page and its memory block, which wakes whoever waits for it. With `whole_unit`, then
- * places the rest of its unit while that is at hand.
+ * Places a page and its memory block, which wakes whoever waits for it, unless either installer
+ * has had them. With `whole_unit`, then places the rest of its unit while that is at hand.
  */
 bool halite_parcel_answer(struct halite_parcel *parcel, const struct halite_courier *courier,
                           uint32_t page, bool whole_unit, struct halite_answer *answer,

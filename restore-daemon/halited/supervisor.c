@@ -2,9 +2,9 @@
 #include "restore-daemon/halited/supervisor.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
-#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/time.h>
@@ -19,6 +19,7 @@
 #define WORKERS_PER_PROCESS 4u
 #define HANG_UP_US 1000
 #define WORKER_SOCKET 3
+#define WORKER_SHARES (WORKER_SOCKET + 1)
 #define OUT_OF_FDS_WAIT_US 10000
 
 enum {
@@ -38,7 +39,7 @@ struct supervisor {
     struct pollfd *fds;
     struct child *children;
     unsigned child_count;
-    struct worker_commons *commons;
+    int shares_fd;
 };
 
 static void ignore_signal(int number)
@@ -79,15 +80,17 @@ static bool has_room(const struct supervisor *self, const struct ucred *peer,
 
 static _Noreturn void become_worker(const struct supervisor *self, int socket)
 {
+    int shares_fd = fcntl(self->shares_fd, F_DUPFD, WORKER_SHARES + 1);
     sigset_t none;
 
     /* Above all, it must not hold the connections of other guests. */
-    if (dup2(socket, WORKER_SOCKET) < 0 || close_range(WORKER_SOCKET + 1, ~0U, 0) < 0) {
+    if (dup2(socket, WORKER_SOCKET) < 0 || dup2(shares_fd, WORKER_SHARES) < 0 ||
+        close_range(WORKER_SHARES + 1, ~0U, 0) < 0) {
         _exit(EXIT_FAILURE);
     }
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
-    worker_run(WORKER_SOCKET, self->options->worker_identity, self->commons);
+    worker_run(WORKER_SOCKET, self->options->worker_identity, WORKER_SHARES);
 }
 
 static void accept_client(struct supervisor *self)
@@ -180,12 +183,11 @@ bool supervisor_run(int listener, const struct supervisor_options *options,
         halite_alloc(POLL_CHILDREN + options->max_workers, sizeof(*fds), err);
     AUTO_FREE struct child *children = halite_alloc(options->max_workers, sizeof(*children), err);
     AUTO_CLOSE int signals = open_signals();
-    struct worker_commons *commons =
-        mmap(NULL, sizeof(*commons), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    struct supervisor self = { options, fds, children, 0, commons };
+    AUTO_CLOSE int shares_fd = halite_disk_shares_create(err);
+    struct supervisor self = { options, fds, children, 0, shares_fd };
     struct signalfd_siginfo signal = { .ssi_signo = SIGCHLD };
 
-    if (!fds || !children || signals < 0 || commons == MAP_FAILED) {
+    if (!fds || !children || signals < 0 || shares_fd < 0) {
         return halite_fail_errno(err, errno, "cannot start");
     }
     raise_fd_limit();

@@ -12,7 +12,6 @@
 #include <poll.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
 
 #include "halite/base/util.h"
@@ -30,9 +29,8 @@
 #define HEARTBEAT_MS 20
 
 struct worker {
-    int socket, image_fd, uffd;
+    int socket, image_fd, uffd, shares_fd;
     bool wants_guard;
-    struct worker_commons *commons;
     struct halite_message start;
     struct halite_source *source;
     struct halite_sources ancestors;
@@ -185,14 +183,12 @@ static bool start_engine(struct worker *worker, struct halite_error *err)
         .throttle = start->flags & HALITE_START_THROTTLE,
         .head_start = start->flags & HALITE_START_HEAD_START,
         .record = start->flags & HALITE_START_RECORD,
-        .demote = halite_thread_demote,
+        .hand_over = start->flags & HALITE_START_HAND_OVER,
+        /* Handing over would wait for a thread that starves. */
+        .demote = start->flags & HALITE_START_HAND_OVER ? NULL : halite_thread_demote,
+        .share = halite_disk_share_of(halite_disk_shares_map(worker->shares_fd), worker->image_fd),
     };
-    struct stat status;
 
-    if (fstat(worker->image_fd, &status) == 0) {
-        options.share =
-            &worker->commons->disks[status.st_dev % ARRAY_COUNT(worker->commons->disks)];
-    }
     if (!(worker->source = halite_source_from_file(worker->image_fd, start->start.base, 0, err))) {
         return false;
     }
@@ -221,6 +217,8 @@ static bool start_engine(struct worker *worker, struct halite_error *err)
 /* Fails with ETIMEDOUT if the client is not reading. */
 static bool send_status(struct worker *worker, bool done, struct halite_error *err)
 {
+    bool has_left = worker->status.state == HALITE_ENGINE_LEFT;
+    uint32_t farewell = has_left ? HALITE_STATUS_LEFT : HALITE_STATUS_DONE;
     struct halite_message message;
 
     do {
@@ -229,8 +227,7 @@ static bool send_status(struct worker *worker, bool done, struct halite_error *e
 
         message.type = HALITE_MESSAGE_STATUS;
         message.flags =
-            (last && done ? HALITE_STATUS_DONE : 0) |
-            (worker->status.waiting ? HALITE_STATUS_WAITING : 0) |
+            (last && done ? farewell : 0) | (worker->status.waiting ? HALITE_STATUS_WAITING : 0) |
             (worker->status.recording || (!last && worker->was_recording) ? HALITE_STATUS_RECORDING
                                                                           : 0);
         message.status.stats = worker->status.stats;
@@ -238,8 +235,9 @@ static bool send_status(struct worker *worker, bool done, struct halite_error *e
         for (size_t i = 0; i < count; i++) {
             message.status.touches[i] = worker->touches.touches[worker->sent_count + i];
         }
-        if (!halite_message_send(worker->socket, &message, NULL, done ? CLIENT_TIMEOUT_MS : 0,
-                                 err)) {
+        if (!halite_message_send(worker->socket, &message,
+                                 &(struct halite_fds){ { worker->shares_fd }, last && has_left },
+                                 done ? CLIENT_TIMEOUT_MS : 0, err)) {
             return false;
         }
         worker->sent_count += count;
@@ -296,7 +294,8 @@ static bool serve(struct worker *worker, struct halite_error *err)
         refresh(worker);
         if (worker->status.state != HALITE_ENGINE_RUNNING) {
             *err = worker->status.error;
-            return worker->status.state == HALITE_ENGINE_DONE;
+            return worker->status.state == HALITE_ENGINE_DONE ||
+                   worker->status.state == HALITE_ENGINE_LEFT;
         }
         /* A report is the heartbeat, so there is none unless the engine itself has moved. */
         if (worker->status.pulse != pulse && !send_status(worker, false, err) &&
@@ -315,21 +314,22 @@ static bool restore(struct worker *worker, struct halite_error *err)
     }
     const struct halite_engine_stats *stats = &worker->status.stats;
 
-    /* "Done" promises that this process will never write to the guest again. */
+    /* Its last status promises that this process will never write to the guest again. */
     halite_engine_retire(worker->engine);
     close_fd(&worker->uffd);
     close_fd(&worker->source->fd);
     worker->status.recording = false;
-    log_line("restore finished: blocks=%" PRIu64 " pages=%" PRIu64 " reads=%" PRIu64
-             " faults=%" PRIu64 " elapsed_ms=%" PRIu64,
+    log_line("restore %s: blocks=%" PRIu64 " pages=%" PRIu64 " reads=%" PRIu64 " faults=%" PRIu64
+             " elapsed_ms=%" PRIu64,
+             worker->status.state == HALITE_ENGINE_LEFT ? "handed over" : "finished",
              stats->installed_blocks, stats->installed_pages, stats->reads, stats->faults.count,
              (halite_now_us() - started_us) / 1000);
     return send_status(worker, true, err);
 }
 
-void worker_run(int socket, struct identity identity, struct worker_commons *commons)
+void worker_run(int socket, struct identity identity, int shares_fd)
 {
-    struct worker worker = { .socket = socket, .image_fd = -1, .uffd = -1, .commons = commons };
+    struct worker worker = { .socket = socket, .image_fd = -1, .uffd = -1, .shares_fd = shares_fd };
     struct halite_error err;
     bool good = receive_hello(&worker, &err) && send_welcome(&worker, identity, &err) &&
                 (worker.image_fd < 0 || restore(&worker, &err));

@@ -6,13 +6,8 @@
 #include "restore-daemon/engine/engine.h"
 #include "restore-daemon/halited/sandbox.h"
 
-/* The only memory that workers have in common. A disk's entry is chosen by its device number. */
-struct worker_commons {
-    struct halite_disk_share disks[251];
-};
-
-/* Runs in a fresh child, which it ends. */
-_Noreturn void worker_run(int socket, struct identity identity, struct worker_commons *commons);
+/* Runs in a fresh child, which it ends. `shares_fd` is from halite_disk_shares_create(). */
+_Noreturn void worker_run(int socket, struct identity identity, int shares_fd);
 
 /* Tells a client why it is not served, if it will listen, and logs that. */
 void worker_refuse(int socket, const struct halite_error *cause);

@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 
 #include "halite/guest/installer.h"
+#include "halite/host/pagemap.h"
 #include "halite/host/populated.h"
 #include "halite/host/uffd.h"
 #include "halite/read/load.h"
@@ -208,4 +209,29 @@ int need_uffd(void)
         cr_skip_test("needs userfaultfd: root, or access to " HALITE_UFFD_DEVICE);
     }
     return uffd;
+}
+
+struct halite_mover *need_mover(int uffd, bool merging)
+{
+    struct halite_mover *mover = halite_mover_new(uffd, &err);
+
+    if (!mover || (merging && !halite_mover_merges(mover))) {
+        halite_mover_free(mover);
+        cr_skip_test("needs transparent huge pages, and Linux 6.8, or 6.16 to merge frames");
+    }
+    return mover;
+}
+
+bool frame_is_huge(const uint8_t *frame)
+{
+    AUTO_CLOSE int pagemap = halite_pagemap_open();
+
+    return halite_pagemap_is_huge(pagemap, frame);
+}
+
+void need_huge_page(const uint8_t *frame)
+{
+    if (!frame_is_huge(frame)) {
+        cr_skip_test("needs free huge pages");
+    }
 }

@@ -6,7 +6,7 @@
 #include <criterion/criterion.h>
 
 #include "halite/base/util.h"
-#include "halite/host/ram.h"
+#include "halite/host/mover.h"
 #include "halite/read/reader.h"
 #include "halite/write/pack.h"
 
@@ -51,5 +51,10 @@ bool guest_load(struct guest *guest, int fd, uint64_t base);
 int new_file(void);
 /* A userfaultfd, or else the test is skipped. */
 int need_uffd(void);
+/* Likewise, a mover; and that a frame which was just written has got a huge page. */
+struct halite_mover *need_mover(int uffd, bool merging);
+void need_huge_page(const uint8_t *frame);
+
+bool frame_is_huge(const uint8_t *frame);
 
 #endif

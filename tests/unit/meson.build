@@ -19,8 +19,10 @@ test_guest = static_library(
 core_tests = {
   'format/test-damage': false,
   'engine/test-engine': true,
+  'engine/test-stage': false,
   'format/test-format': true,
   'base/test-io': false,
+  'host/test-mover': false,
   'read/test-queue': true,
   'client/test-restore': true,
   'capture/test-save': true,

@@ -7,6 +7,7 @@
 
 #include "halite/host/uffd.h"
 #include "restore-daemon/engine/engine.h"
+#include "restore-daemon/engine/stage.h"
 #include "tests/unit/fixture.h"
 
 /* Reads from a real source, but spoils the results. */
@@ -27,6 +28,7 @@ static struct {
     uint64_t *addresses;
     struct flaky *flaky;
     bool io_uring; /* Goes past the flaky source. */
+    struct halite_stage *stage;
     struct halite_engine *engine;
 } t;
 
@@ -87,13 +89,24 @@ static void prepare(unsigned seed, bool io_uring)
     arm();
 }
 
+static struct halite_uffd_ram registered_ram(void)
+{
+    return (struct halite_uffd_ram){ halite_reader_machine(t.reader), t.addresses, t.uffd };
+}
+
+/* NULL on a host that cannot move pages. */
+static struct halite_stage *new_stage(void)
+{
+    return t.stage = halite_stage_new(t.guest->ram, registered_ram(), &err);
+}
+
 static void start(struct halite_engine_options options)
 {
     struct halite_queue *queue =
         halite_queue_new(t.io_uring ? t.flaky->real : &t.flaky->source, true, &err);
-    struct halite_uffd_ram ram = { halite_reader_machine(t.reader), t.addresses, t.uffd };
 
-    cr_assert_ok(queue && (t.engine = halite_engine_start(t.reader, queue, ram, &options, &err)));
+    cr_assert_ok(queue && (t.engine = halite_engine_start(t.reader, queue, registered_ram(),
+                                                          &options, &err)));
 }
 
 static struct halite_engine_status status(void)
@@ -125,6 +138,7 @@ static void wait_for(enum halite_engine_state state)
 static void detach(void)
 {
     halite_engine_free(TAKE(t.engine));
+    halite_stage_free(TAKE(t.stage));
     t.flaky->hangs = false;
     wait_until(!t.flaky->source.other_references && !t.flaky->real->other_references);
     halite_source_free(t.flaky->real);
@@ -228,6 +242,7 @@ Test(engine, restores_every_byte_under_faults_with_any_options)
             .record = seed & 8,
             .retry_ms = 60000,
             .demote = seed % 7 < 4 ? stay_as_is : NULL,
+            .stage = seed & 1 ? new_stage() : NULL,
         });
         start_readers(threads);
         usleep(guest_random(t.guest, 20000));
@@ -327,6 +342,74 @@ Test(engine, another_takes_over_at_any_moment_and_keeps_what_the_guest_wrote)
         halite_uffd_wake(t.uffd, t.addresses[0], t.guest->machine->page_count * HALITE_PAGE_BYTES);
     }
     join_readers(threads);
+    finish_and_check();
+}
+
+static void need_merging(void)
+{
+    halite_mover_free(need_mover(t.uffd, true));
+}
+
+Test(engine, hands_over_to_one_that_stages_and_keeps_what_the_guest_wrote)
+{
+    pthread_t threads[4];
+
+    prepare(5, false);
+    need_merging();
+    start((struct halite_engine_options){ .fill = true, .hand_over = true });
+    wait_for(HALITE_ENGINE_LEFT);
+    halite_engine_free(t.engine);
+    uint32_t page = page_in(0);
+
+    cr_assert(is_resident(page));
+    ++*halite_ram_address(&t.guest->ram, page);
+    t.guest->expected[page * HALITE_PAGE_BYTES]++;
+    start((struct halite_engine_options){ .fill = true, .took_over = true, .stage = new_stage() });
+    start_readers(threads);
+    join_readers(threads);
+    wait_for(HALITE_ENGINE_DONE);
+    finish_and_check();
+}
+
+Test(engine, an_idle_guest_ends_with_huge_pages_and_nothing_is_unpacked_twice)
+{
+    prepare(6, false);
+    need_merging();
+    start((struct halite_engine_options){ .fill = true, .stage = new_stage() });
+    wait_for(HALITE_ENGINE_DONE);
+    cr_assert_eq(status().unpacked_units, count_units());
+    for (uint32_t page = 0; page + HALITE_HUGE_PAGES <= 6000; page += HALITE_HUGE_PAGES) {
+        cr_assert(frame_is_huge(halite_ram_address(&t.guest->ram, page)), "page %u", page);
+    }
+    finish_and_check();
+}
+
+Test(engine, a_lost_block_holds_up_only_its_own_frames_whose_other_pages_are_served)
+{
+    prepare(7, false);
+    need_merging();
+    const struct halite_image_info *info = halite_reader_info(t.reader);
+    uint32_t lost = info->block_count / 2, first = page_in(lost) & ~(HALITE_HUGE_PAGES - 1);
+
+    t.flaky->dead_offset = info->blocks[lost].offset;
+    start((struct halite_engine_options){ .fill = true, .stage = new_stage() });
+    wait_until(status().stats.installed_blocks == info->block_count - 1);
+    uint64_t faults = status().stats.faults.count;
+
+    cr_assert(halite_stage_holds(t.stage, first / HALITE_HUGE_PAGES));
+    for (uint32_t page = first; page < first + HALITE_HUGE_PAGES; page++) {
+        cr_assert(block_of(page) == lost || guest_page_is_right(t.guest, page));
+    }
+    wait_until(status().stats.faults.count > faults);
+    for (uint32_t frame = 0; frame < 6000 / HALITE_HUGE_PAGES; frame++) {
+        bool waits = false;
+
+        for (uint32_t i = 0; i < HALITE_HUGE_PAGES; i++) {
+            waits |= block_of(frame * HALITE_HUGE_PAGES + i) == lost;
+        }
+        wait_until(waits || !halite_stage_holds(t.stage, frame));
+    }
+    t.flaky->dead_offset = 0;
     finish_and_check();
 }
 

@@ -94,6 +94,7 @@ static const HaliteProperty halite_properties[] = {
     PROPERTY("trace-file", "string", trace_file, NULL,
              "where a restore writes what it recorded"),
     PROPERTY("x-fill", "bool", fill, NULL, NULL),
+    PROPERTY("x-huge-fill", "bool", huge_fill, NULL, NULL),
     PROPERTY("x-readahead", "bool", readahead, NULL, NULL),
     PROPERTY("x-throttle", "bool", throttle, NULL, NULL),
     PROPERTY("x-io-uring", "bool", io_uring, NULL, NULL),
@@ -173,7 +174,7 @@ static void object_instance_init(Object *obj)
     h->retry_ms = 30000;
     h->record_ms = 2000;
     h->trace_file = g_strdup("");
-    h->fill = h->readahead = h->throttle = h->io_uring = true;
+    h->fill = h->huge_fill = h->readahead = h->throttle = h->io_uring = true;
 }
 
 static void object_instance_finalize(Object *obj)

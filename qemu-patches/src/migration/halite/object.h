@@ -32,6 +32,7 @@ struct Halite {
     uint32_t record_ms;
     char *trace_file;
     bool fill;
+    bool huge_fill;
     bool readahead;
     bool throttle;
     bool io_uring;

@@ -21,6 +21,7 @@
 
 bool qemu_halite_ram_can_be_lazy(Error **errp)
 {
+    bool several = false;
     RAMBlock *rb;
 
     RCU_READ_LOCK_GUARD();
@@ -45,6 +46,10 @@ bool qemu_halite_ram_can_be_lazy(Error **errp)
     } else if (ram_block_discard_is_required() ||
                object_resolve_path_type("", "hv-balloon", NULL)) {
         error_setg(errp, "virtio-mem or hv-balloon discards guest RAM; "
+                   "lazy saves and restores need it removed");
+    } else if (object_resolve_path_type("", "vhost-scsi", &several) ||
+               several) {
+        error_setg(errp, "vhost-scsi writes to guest RAM without pinning it; "
                    "lazy saves and restores need it removed");
     } else {
         return true;
