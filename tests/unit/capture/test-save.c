@@ -208,6 +208,27 @@ Test(save, traces_first_touches_in_order_without_saving)
     guest_assert_right(guest);
 }
 
+Test(save, gives_back_a_huge_page_with_what_the_guest_wrote_meanwhile)
+{
+    AUTO_CLOSE int uffd = need_uffd();
+    AUTO_CLOSE int fd = new_file();
+    AUTO(guest) *guest = filled_guest(4);
+    uint8_t *frame = guest->mappings[0].host;
+
+    halite_mover_free(need_mover(uffd, true));
+    need_huge_page(frame);
+    AUTO(halite_save) *save = start(guest, uffd, fd, 60000);
+
+    for (uint32_t page = 0; page < HALITE_HUGE_PAGES; page += 3) {
+        frame[page * HALITE_PAGE_BYTES]++;
+        guest->expected[page * HALITE_PAGE_BYTES]++;
+    }
+    halite_save_hurry(save);
+    cr_assert_ok(finish(save));
+    cr_assert(frame_is_huge(frame));
+    guest_assert_right(guest);
+}
+
 Test(save, populates_nothing)
 {
     AUTO_CLOSE int uffd = need_uffd();
