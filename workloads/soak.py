@@ -260,7 +260,8 @@ class Soak:
             "codec": self.random.choice(CODECS),
             "record-ms": self.random.choice((0, 20)),
             # So small an image would mostly be in before a fault could strike.
-            "x-fill": self.random.random() < 0.3,
+            "x-fill": self.random.random() < 0.5,
+            "x-huge-fill": self.random.random() < 0.7,
             "x-io-uring": self.random.random() < 0.8,
         }
 

@@ -2,7 +2,10 @@
 """Steps that the end-to-end tests have in common."""
 
 import json
+import os
+import re
 import socket
+from pathlib import Path
 
 import pytest
 
@@ -104,3 +107,10 @@ def migrate_through_exec(vm, stream):
     vm.qmp("migrate", uri=f"exec:cat >{stream}.part && mv {stream}.part {stream}")
     vm.wait_migration()
     host.wait_for(stream.exists, "the end of the stream, which may still be in the pipe")
+
+
+def can_move_pages():
+    """Whether restores end by moving huge pages in, which QEMU does by itself."""
+    release = tuple(int(number) for number in re.findall(r"\d+", os.uname().release)[:2])
+    setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    return release >= (6, 8) and setting.exists() and "[never]" not in setting.read_text()

@@ -298,7 +298,8 @@ def test_worker_is_confined(root, user, new_vm, specimen, image):
         # Its own image and connection, and nothing of the other guest's or the supervisor's.
         kinds = [re.sub(r":\[\d+\]|anon_inode:", "", fd) for fd in open_fds(worker)]
         kinds = [kind for kind in kinds if kind not in ("[eventfd]", "[io_uring]")]
-        assert sorted(kinds) == sorted([str(image), "[userfaultfd]", "socket"])
+        shared_page = "/memfd:halite-disks (deleted)"
+        assert sorted(kinds) == sorted([str(image), "[userfaultfd]", "socket", shared_page])
         # Root owns these files of a process that its own user may not inspect.
         assert Path(f"/proc/{worker}/mem").stat().st_uid == 0
         limits = Path(f"/proc/{worker}/limits").read_text()

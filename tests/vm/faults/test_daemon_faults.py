@@ -16,6 +16,7 @@ from specimen import (
     threads_stopped,
     wait_takeover,
 )
+from steps import can_move_pages
 
 from workloads import host
 from workloads.halited import Halited
@@ -135,7 +136,7 @@ def test_mishap_during_background_fill(
     scene, mishap, specimen, disk, image_on_disk, rng, tmp_path, assert_holds
 ):
     disk.inject("read", "stall", rng.choice(specimen.cold_blocks).offsets)
-    vm = scene.begin(image_on_disk, mishap)
+    vm = scene.begin(image_on_disk, mishap, x_huge_fill=False)
     disk.wait_hits()
     # A process cannot exit while the disk holds one of its reads.
     scene.strike(before_waiting=disk.heal)
@@ -143,6 +144,27 @@ def test_mishap_during_background_fill(
     vm.wait_restore()
     assert_runs_on(vm)
     scene.assert_later_save_is_correct(tmp_path / "later", assert_holds)
+
+
+@pytest.mark.skipif(not can_move_pages(), reason="needs transparent huge pages and Linux 6.8")
+def test_daemon_killed_while_qemu_moves_huge_pages_in(
+    halited, new_vm, target, accel, specimen, disk, image_on_disk, rng, tmp_path, assert_holds
+):
+    disk.inject("read", "fail", rng.choice(specimen.cold_blocks).offsets)
+    vm = new_vm(daemon=halited.socket).restore(image_on_disk)
+    host.wait_for(lambda: "restore handed over" in halited.stderr, "the worker to hand over")
+    target(halited.pid).kill()
+    disk.wait_hits()
+    vm.guest.touch(WORKING_PAGES)
+    assert restore_info(vm)["status"] == "active"
+    vm.guest.run()
+    disk.heal()
+    assert "reason" not in vm.wait_restore()
+    vm.guest.idle()
+    assert_runs_on(vm)
+    vm.stop()
+    vm.save(tmp_path / "later")
+    assert_holds(tmp_path / "later", vm)
 
 
 @pytest.mark.parametrize("signal", ["kill", "terminate", "freeze"])
@@ -182,7 +204,7 @@ def test_worker_that_thaws_in_mid_save_changes_nothing(
 ):
     # The worker wakes to a read that has arrived, of pages that the guest has since rewritten.
     disk.inject("read", "stall", rng.choice(specimen.cold_blocks).offsets)
-    vm = scene.begin(image_on_disk, "both-frozen")
+    vm = scene.begin(image_on_disk, "both-frozen", x_huge_fill=False)
     disk.wait_hits()
     scene.strike()
     disk.heal()

@@ -5,7 +5,7 @@ import contextlib
 
 import preload
 import pytest
-from steps import FOREVER_MS
+from steps import FOREVER_MS, can_move_pages
 
 from workloads import host, usage, without
 from workloads.vm import VM, Config
@@ -56,7 +56,9 @@ def test_a_save_neither_waits_for_huge_pages_nor_ends_their_return(new_vm, how, 
         pytest.skip("needs transparent huge pages and MADV_COLLAPSE")
     source.save(image)
     gate.touch()
-    vm = new_vm(prefix=preload.prefix("hold-collapse", GATE=gate)).restore(image, run=False)
+    small_pages = {"record-ms": 0, "x-huge-fill": False}
+    vm = new_vm(prefix=preload.prefix("hold-collapse", GATE=gate), halite=small_pages)
+    vm.restore(image, run=False)
     host.wait_for(lambda: gate.stat().st_size, "the first request for a huge page")
 
     if how == "plug":
@@ -68,6 +70,22 @@ def test_a_save_neither_waits_for_huge_pages_nor_ends_their_return(new_vm, how, 
     gate.unlink()
     usage.settle(vm)
     assert ram_bytes(vm, "AnonHugePages") >= STRIPED_MIB * host.MIB
+
+
+@pytest.mark.parametrize("through", ["daemon", "qemu"])
+def test_a_restore_brings_huge_pages_without_collapsing(new_vm, halited, through, tmp_path):
+    image, gate = tmp_path / "image", tmp_path / "gate"
+    source = new_vm().start("-S")
+    if ram_bytes(source, "AnonHugePages") < STRIPED_MIB * host.MIB or not can_move_pages():
+        pytest.skip("needs transparent huge pages and Linux 6.8")
+    source.save(image)
+    gate.touch()
+    options = {"record-ms": 0, "daemon": halited.socket if through == "daemon" else ""}
+    vm = new_vm(prefix=preload.prefix("hold-collapse", GATE=gate), halite=options)
+    assert vm.restore(image, run=False).wait_restore()["engine"] == through
+    assert ram_bytes(vm, "AnonHugePages") >= STRIPED_MIB * host.MIB
+    gate.unlink()
+    assert vm.digest() == source.digest()
 
 
 PREALLOC = ["-object", f"memory-backend-ram,id=ram,size={MEMORY_MIB}M,prealloc=on"]

@@ -6,6 +6,8 @@ The guest boots once. Each test starts from an image of it.
 
 import contextlib
 import dataclasses
+import os
+import subprocess
 import time
 from pathlib import Path
 
@@ -190,6 +192,28 @@ def test_balloon_free_page_reporting_and_dma(during):
     with during() as vm:
         disk_and_network_dma(vm)
         balloon_and_report(vm)
+
+
+def test_direct_io_and_a_balloon_while_huge_pages_move_in(idle, halited, tmp_path):
+    """The host's kernel reads straight into guest pages, throughout a restore and a save."""
+    data = tmp_path / "data"
+    data.write_bytes(os.urandom(8 * host.MIB))
+    expected = subprocess.check_output(["cksum"], input=data.read_bytes()).decode()
+    read = "dd if=/dev/vdb bs=1M iflag=direct status=none | cksum"
+    # Recording holds the fill back until the reads are under way.
+    with idle.restored(daemon=halited.socket, **{"record-ms": FOREVER_MS}) as vm:
+        options = {"filename": str(data), "cache": {"direct": True}, "aio": "native"}
+        vm.qmp("blockdev-add", driver="file", node_name="direct", **options)
+        vm.qmp("device_add", driver="virtio-blk-pci", drive="direct")
+        vm.guest.run("until [ -e /dev/vdb ]; do sleep 0.1; done")
+        loop = f"until [ -e /run/stop ]; do {read}; done >/run/sums; touch /run/stopped"
+        vm.guest.run(f"({loop}) >/dev/null 2>&1 & until [ -s /run/sums ]; do sleep 0.1; done")
+        vm.qmp("balloon", value=MEMORY_MIB * host.MIB)
+        assert vm.save(tmp_path / "image", trace_ms=200)["mode"] == "lazy"
+        assert vm.wait_restore()["engine"] == "daemon"
+        vm.guest.run("touch /run/stop; until [ -e /run/stopped ]; do sleep 0.1; done")
+        assert vm.guest.run("sort -u /run/sums") == expected
+        is_well(vm)
 
 
 def test_hot_unplug_and_plug(during):
