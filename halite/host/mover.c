@@ -105,6 +105,31 @@ bool halite_mover_merges(const struct halite_mover *mover)
     return mover->merges;
 }
 
+/* The siding has the only copy of its pages, so what follows waits for any trouble to pass. */
+static void fill(const struct halite_mover *mover, uint8_t *to, const uint8_t *from, size_t bytes)
+{
+    struct halite_error ignored;
+
+    while (!halite_uffd_fill(mover->uffd, (uintptr_t)to, from, bytes, &ignored)) {
+        usleep(RETRY_WAIT_US);
+    }
+}
+
+static void put_back(const struct halite_mover *mover, uint8_t *to, const uint8_t *page)
+{
+    while (!halite_uffd_move(mover->uffd, (uintptr_t)to, page, HALITE_PAGE_BYTES, false)) {
+        /* Some kernels report EEXIST of a page that they have moved. A busy one is KSM's. */
+        if (errno == EEXIST) {
+            return;
+        }
+        if (errno == EBUSY) {
+            fill(mover, to, page, HALITE_PAGE_BYTES);
+            return;
+        }
+        usleep(RETRY_WAIT_US);
+    }
+}
+
 /* Empties the frame at `to` into the huge page, or does nothing. */
 static bool merge(struct halite_mover *mover, uint8_t *to, uint8_t *from)
 {
@@ -117,7 +142,6 @@ static bool merge(struct halite_mover *mover, uint8_t *to, uint8_t *from)
         mover->merges = false;
         good = false;
     }
-    /* The siding has the only copy, so each step waits for whatever is wrong to pass. */
     while (!halite_pagemap_read_frame(mover->pagemap, mover->siding, &taken)) {
         usleep(RETRY_WAIT_US);
     }
@@ -127,36 +151,41 @@ static bool merge(struct halite_mover *mover, uint8_t *to, uint8_t *from)
         }
         if (good) {
             memcpy(from + at, mover->siding + at, HALITE_PAGE_BYTES);
-        }
-        while (!good && !halite_uffd_move(mover->uffd, (uintptr_t)to + at, mover->siding + at,
-                                          HALITE_PAGE_BYTES, false)) {
-            usleep(RETRY_WAIT_US);
+        } else {
+            put_back(mover, to + at, mover->siding + at);
         }
     }
     return good;
 }
 
-bool halite_mover_move(struct halite_mover *mover, uint8_t *to, uint8_t *from)
+static void move_in(const struct halite_mover *mover, uint8_t *to, const uint8_t *from)
 {
-    struct halite_frame_pages present;
-    struct halite_error ignored;
-
-    if ((uintptr_t)to % HALITE_HUGE_BYTES || !halite_pagemap_is_huge(mover->pagemap, from) ||
-        !halite_pagemap_read_frame(mover->pagemap, to, &present) ||
-        present.count == HALITE_HUGE_PAGES ||
-        (present.count && (!mover->merges || present.any_swapped || !merge(mover, to, from)))) {
-        return false;
-    }
     /* It is empty, so this frees only its page table. */
     madvise(to, HALITE_HUGE_BYTES, MADV_DONTNEED);
     uint64_t moved = halite_uffd_move(mover->uffd, (uintptr_t)to, from, HALITE_HUGE_BYTES, false);
 
-    while (!halite_uffd_fill(mover->uffd, (uintptr_t)to + moved, from + moved,
-                             HALITE_HUGE_BYTES - moved, &ignored)) {
-        usleep(RETRY_WAIT_US);
+    fill(mover, to + moved, from + moved, HALITE_HUGE_BYTES - moved);
+}
+
+bool halite_mover_move(struct halite_mover *mover, uint8_t *to, uint8_t *from)
+{
+    struct halite_frame_pages present;
+
+    if ((uintptr_t)to % HALITE_HUGE_BYTES || !halite_pagemap_is_huge(mover->pagemap, from) ||
+        !halite_pagemap_read_frame(mover->pagemap, to, &present) ||
+        present.count == HALITE_HUGE_PAGES ||
+        (present.count && (!mover->merges || present.any_swapped))) {
+        return false;
     }
+    bool is_empty = !present.count || merge(mover, to, from);
+
+    if (is_empty) {
+        move_in(mover, to, from);
+    }
+    /* A kernel that misreports a move wakes nobody. */
+    halite_uffd_wake(mover->uffd, (uintptr_t)to, HALITE_HUGE_BYTES);
     if (present.count) {
         madvise(mover->siding, HALITE_HUGE_BYTES, MADV_DONTNEED);
     }
-    return true;
+    return is_empty;
 }

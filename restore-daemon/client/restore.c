@@ -64,6 +64,7 @@ struct halite_restore {
     uint64_t pulse, pulse_us; /* Its latest, and when that was first seen. */
     struct halite_trace touches;
     struct halite_learning learning;
+    bool trace_is_due; /* For the trace file. */
     struct halite_bulletin bulletin;
 
     /* Requests to the thread; they publish nothing. */
@@ -94,12 +95,18 @@ static void absorb(struct halite_restore *restore, const struct halite_engine_st
 {
     const char *trace_path = restore->options.trace_path;
     bool was_recording = restore->bulletin.draft.recording;
+    /* Then nobody would answer faults while the file is written. */
+    bool may_hand_over = restore->options.engine.hand_over && !restore->engine &&
+                         status->state != HALITE_ENGINE_DONE;
     struct halite_error err;
 
     halite_learning_add(&restore->learning, touches, was_recording);
-    if (was_recording && !status->recording && trace_path &&
-        !halite_learning_write(&restore->learning, trace_path, &err)) {
-        warn(restore, "no trace file was written", err);
+    restore->trace_is_due |= was_recording && !status->recording && trace_path;
+    if (restore->trace_is_due && !may_hand_over) {
+        restore->trace_is_due = false;
+        if (!halite_learning_write(&restore->learning, trace_path, &err)) {
+            warn(restore, "no trace file was written", err);
+        }
     }
     halite_bulletin_update(&restore->bulletin, status);
     publish(restore);

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
  * A frame goes through its extents in the page map, and waits in the list of the first block that
- * is not DONE; so the whole restore looks at each extent about twice. A frame whose map cannot be
- * read is in no list, and is found by the sweep that follows the last block.
+ * is not DONE; so the whole restore looks at each extent about twice. A frame whose map is lost
+ * is in no list, and is found by the sweep that follows the last block.
  */
 #include "restore-daemon/engine/frames.h"
 
@@ -63,6 +63,17 @@ void halite_frames_free(struct halite_frames *frames)
     }
 }
 
+/* Returns whether there is hope of it. */
+static bool ask_for_map(const struct halite_frames *self, uint32_t part)
+{
+    const struct halite_failure *failure = *halite_fetch_map_failure(self->fetch, part);
+
+    if (!failure || (!failure->is_lost && !halite_retry_wait_us(&failure->retry))) {
+        halite_fetch_demand_map(self->fetch, part);
+    }
+    return !failure || !failure->is_lost;
+}
+
 /* Puts a frame in its next list. Returns false if it is worth asking again once a read has ended.
  */
 static bool enlist(struct halite_frames *self, struct frame *frame)
@@ -79,11 +90,7 @@ static bool enlist(struct halite_frames *self, struct frame *frame)
             return true;
         }
         if (place.kind == HALITE_PLACE_UNKNOWN) {
-            if (*halite_fetch_map_failure(self->fetch, place.part)) {
-                return true;
-            }
-            halite_fetch_demand_map(self->fetch, place.part);
-            return false;
+            return !ask_for_map(self, place.part);
         }
         if (place.kind == HALITE_PLACE_BLOCK &&
             self->blocks->slots[place.extent.block].state != HALITE_BLOCK_DONE) {

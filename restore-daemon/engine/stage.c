@@ -142,7 +142,7 @@ static bool put_cold(struct halite_stage *stage, uint32_t page, uint32_t count,
     if (stage->frames[frame].way == UNDECIDED) {
         decide(stage, frame);
     }
-    if (!halite_stage_holds(stage, frame)) {
+    if (!bytes || !halite_stage_holds(stage, frame)) {
         return put_direct(stage, page, count, bytes, err);
     }
     memcpy(staged(stage, page), bytes, count * HALITE_PAGE_BYTES);
