@@ -32,6 +32,7 @@ enum {
     BUDGET_BASE = 1 << 20,
     HEAP_SAMPLE_BYTES = 1024, /* Reading all of each page finds little more. */
     HEAP_POINTERS = 2,
+    LOOK_AHEAD_PAGES = 8,
 };
 
 struct paging {
@@ -442,6 +443,16 @@ static bool maps_model_kernel(const struct walk *walk, const uint8_t *table)
     return same && same >= 3 * different;
 }
 
+/*
+ * A scan reads too little of each page for the processor to see what comes next. Where pages do not
+ * lie side by side this is of no use, but a prefetch cannot fault.
+ */
+static void look_ahead(const uint8_t *page, size_t offset)
+{
+    __builtin_prefetch(
+        (const void *)((uintptr_t)page + LOOK_AHEAD_PAGES * HALITE_PAGE_BYTES + offset));
+}
+
 static bool scan_page(struct walk *walk, uint64_t address, size_t probe, struct halite_error *err)
 {
     const struct paging *paging = &walk->model.paging;
@@ -453,6 +464,7 @@ static bool scan_page(struct walk *walk, uint64_t address, size_t probe, struct 
     if (!read_table(walk, address, 0, &bytes, err)) {
         return false;
     }
+    look_ahead(bytes, probe * paging->entry_bytes);
     for (size_t at = 0; bytes && at < HALITE_PAGE_BYTES; at += root_bytes) {
         struct root root = { .paging = *paging, .space.root = address + at };
 
@@ -535,6 +547,7 @@ static bool walk_heap(struct walk *walk, struct halite_error *err)
         unsigned pointers = 0;
 
         for (size_t at = 0; data && at < HEAP_SAMPLE_BYTES; at += 8) {
+            look_ahead(data, at);
             pointers += load_le64(data + at) - base < bytes;
         }
         if (!data || (pointers >= HEAP_POINTERS && !report_pages(walk, page, page + 1, err))) {
