@@ -74,7 +74,7 @@ A _SIZE_ is written as 65536, 64k, 64KiB or 1M. Every unit is a power of 1024.
 	what most of the traces touch comes first.
 
 *--keep-duplicates*
-	Store equal pages separately.
+	Store equal pages separately, and do not bring similar ones together.
 
 # ENVIRONMENT
 

@@ -12,10 +12,7 @@ struct halite_memory {
      */
     const uint8_t *(*page)(void *opaque, uint32_t page, uint8_t *scratch, struct halite_error *err);
 
-    /*
-     * Optional: says that these pages will not be read again. Memory that does not set this must
-     * stay readable, and the same, until the save is over; only then are duplicates looked for.
-     */
+    /* Optional: says that these pages will not be read again. Until then they stay the same. */
     void (*release)(void *opaque, const uint32_t *pages, size_t count);
 
     /* Optional: a bit for each page. A page whose bit is clear is zero and is never read. */

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
- * Two passes. The first, on all processors, reads a sample of each page and leaves its hash in the
- * array that will hold the chains. The second looks the hashes up, and reads only likely copies.
+ * Two passes. The first, on all processors, leaves the hash of a sample of each page in the array
+ * that will hold the chains. The second looks the hashes up, and reads only likely copies.
  */
 #include "halite/write/duplicates.h"
 
@@ -11,6 +11,7 @@
 #include "halite/base/team.h"
 #include "halite/base/util.h"
 #include "halite/write/layout.h"
+#include "halite/write/similar.h"
 
 #define SAMPLE_LINES 4u
 #define LINE_BYTES 64u
@@ -29,6 +30,7 @@ struct finder {
     const struct halite_page_set *pages;
     uint64_t *pending;
     uint32_t *slots; /* By rank: first its hash, then the next in its chain. */
+    uint32_t *signatures;
 
     /* Counters of the first pass; they publish nothing. */
     _Atomic uint64_t next_rank, zero_count, hashed_count;
@@ -45,6 +47,17 @@ static uint32_t sample_hash(const uint8_t *bytes)
         memcpy(sample[i], bytes + i * 19 * LINE_BYTES, LINE_BYTES);
     }
     return (uint32_t)XXH3_64bits(sample, sizeof(sample));
+}
+
+static void pass_over(struct finder *finder, uint32_t page, uint64_t rank)
+{
+    bit_clear(finder->pending, rank);
+    if (finder->signatures) {
+        finder->signatures[rank] = 0;
+    }
+    if (finder->memory->release) {
+        finder->memory->release(finder->memory->opaque, &page, 1);
+    }
 }
 
 static bool hash_pages(void *opaque, const atomic_bool *stop, struct halite_error *err)
@@ -73,12 +86,15 @@ static bool hash_pages(void *opaque, const atomic_bool *stop, struct halite_erro
                 return false;
             }
             if (halite_page_is_zero(bytes)) {
-                bit_clear(finder->pending, rank);
+                pass_over(finder, page, rank);
                 zeros++;
-            } else {
-                finder->slots[rank] = sample_hash(bytes);
-                hashed++;
+                continue;
             }
+            if (finder->signatures) {
+                finder->signatures[rank] = halite_page_signature(bytes);
+            }
+            finder->slots[rank] = sample_hash(bytes);
+            hashed++;
         }
         finder->zero_count += zeros;
         finder->hashed_count += hashed;
@@ -121,7 +137,7 @@ static bool match(struct finder *finder, uint32_t page, uint32_t rank, struct ha
             finder->slots[rank] = *head;
             *head = page + 1;
             entry->copy_count++;
-            bit_clear(finder->pending, rank);
+            pass_over(finder, page, rank);
             return true;
         }
     }
@@ -131,7 +147,8 @@ static bool match(struct finder *finder, uint32_t page, uint32_t rank, struct ha
 
 uint32_t *halite_duplicates_find(const struct halite_memory *memory,
                                  const struct halite_page_set *pages, uint64_t *pending,
-                                 uint64_t *zero_count, struct halite_error *err)
+                                 uint32_t *signatures, uint64_t *zero_count,
+                                 struct halite_error *err)
 {
     AUTO_FREE uint32_t *slots = halite_alloc(halite_page_set_count(pages), sizeof(*slots), err);
     struct finder finder = {
@@ -139,6 +156,7 @@ uint32_t *halite_duplicates_find(const struct halite_memory *memory,
         .pages = pages,
         .pending = pending,
         .slots = slots,
+        .signatures = signatures,
     };
 
     if (!slots || !halite_team_run("halite-hash", hash_pages, &finder, err)) {

@@ -7,11 +7,14 @@
 
 /*
  * Looks at those of `pages` whose bit in `pending`, by rank, is set. Clears the bit of each zero
- * page and each copy, and counts the former. Returns the chains for halite_writer_set_copies(),
- * which the caller frees. Equality is by comparing every byte, never by hash alone.
+ * page and each copy, releases them, and counts the former. Gives each page that is left its
+ * halite_page_signature() in `signatures`, by rank, unless that is NULL. Returns the chains for
+ * halite_writer_set_copies(), which the caller frees. Equality is by comparing every byte, never by
+ * hash alone.
  */
 uint32_t *halite_duplicates_find(const struct halite_memory *memory,
                                  const struct halite_page_set *pages, uint64_t *pending,
-                                 uint64_t *zero_count, struct halite_error *err);
+                                 uint32_t *signatures, uint64_t *zero_count,
+                                 struct halite_error *err);
 
 #endif

@@ -8,5 +8,6 @@ libhalite_sources += files(
   'layout.c',
   'pack.c',
   'plan.c',
+  'similar.c',
   'writer.c',
 )

@@ -211,24 +211,39 @@ static bool compare_with_parent(struct halite_packer *packer, struct halite_erro
     return true;
 }
 
-/* The traced blocks go out first. They keep their duplicates, so that they need no other block. */
-static bool begin_steps(struct halite_packer *packer, struct halite_error *err)
+static bool drop_duplicates(struct halite_packer *packer, uint32_t *signatures,
+                            struct halite_error *err)
 {
     uint64_t zero_pages = 0;
 
+    packer->next_copy = halite_duplicates_find(packer->memory, packer->pages, packer->pending,
+                                               signatures, &zero_pages, err);
+    packer->zero_pages += zero_pages;
+    halite_writer_set_copies(packer->writer, packer->next_copy);
+    return packer->next_copy;
+}
+
+/* The traced blocks go out first. They keep their duplicates, so that they need no other block. */
+static bool begin_steps(struct halite_packer *packer, struct halite_error *err)
+{
     packer->stepping = true;
     if ((packer->options.hashes && !compare_with_parent(packer, err)) ||
         !halite_writer_flush(packer->writer, err)) {
         return false;
     }
-    if (packer->options.keep_duplicates || packer->memory->release) {
+    if (packer->options.keep_duplicates) {
         return true;
     }
-    packer->next_copy =
-        halite_duplicates_find(packer->memory, packer->pages, packer->pending, &zero_pages, err);
-    packer->zero_pages += zero_pages;
-    halite_writer_set_copies(packer->writer, packer->next_copy);
-    return packer->next_copy;
+    if (packer->options.order == HALITE_ORDER_PHYSICAL ||
+        packer->options.order == HALITE_ORDER_RANDOM ||
+        packer->options.layout.codec == HALITE_COMPRESS_NONE) {
+        return drop_duplicates(packer, NULL, err);
+    }
+    AUTO_FREE uint32_t *signatures =
+        halite_alloc(halite_page_set_count(packer->pages), sizeof(*signatures), err);
+
+    return signatures && drop_duplicates(packer, signatures, err) &&
+           halite_plan_group(packer->plan, signatures, err);
 }
 
 bool halite_packer_step(struct halite_packer *packer, bool *done, struct halite_error *err)

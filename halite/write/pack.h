@@ -18,7 +18,7 @@
 struct halite_pack_options {
     struct halite_layout layout;
     enum halite_order order;
-    bool keep_duplicates; /* Store equal pages separately. */
+    bool keep_duplicates; /* Look for neither equal nor similar pages. */
 
     /*
      * Optional, but both or neither, and borrowed: what to store the differences from, and what to

@@ -3,6 +3,13 @@
 
 #include "halite/base/util.h"
 #include "halite/guest/pagewalk.h"
+#include "halite/write/similar.h"
+
+/*
+ * A memory block that follows a similar one waits for the end of a stretch this long. Quick codecs
+ * find one long match far more surely than many short ones, but both sides must fall in one unit.
+ */
+#define STRETCH_PAGES 4u
 
 /* A stretch of `sequence` with one origin and, in an address space, no large gap. */
 struct span {
@@ -11,6 +18,17 @@ struct span {
     size_t start, end;
     uint32_t cpu; /* Whose touches it is taken to get, once it has had one. */
     bool is_touched;
+};
+
+struct cursor {
+    uint32_t place;              /* How many memory blocks it has passed. */
+    uint32_t block;              /* The next in physical order. */
+    struct halite_origin origin; /* Of the last. */
+};
+
+struct follower {
+    uint32_t place; /* It comes once the cursor has reached this. */
+    uint32_t block;
 };
 
 struct halite_plan {
@@ -28,10 +46,14 @@ struct halite_plan {
 
     size_t kernel_length; /* Of the end of `sequence` that is the kernel's. */
 
-    size_t next;
-    uint32_t next_block; /* In physical order. */
+    struct follower *followers; /* By place. */
+    size_t follower_count, follower_capacity;
+
+    struct cursor cursor;
+    size_t next_follower;
 };
 DEFINE_AUTO(halite_plan)
+DEFINE_AUTO(halite_sightings)
 
 /* A memory block's position in `sequence` plus 1, or 0; NULL for one that has no pages. */
 static uint32_t *position_of(const struct halite_plan *plan, uint32_t block)
@@ -159,6 +181,7 @@ void halite_plan_free(struct halite_plan *plan)
         free(plan->spans);
         free(plan->positions);
         free(plan->cpu_loads);
+        free(plan->followers);
         free(plan);
     }
 }
@@ -179,21 +202,89 @@ static struct span *span_of(const struct halite_plan *plan, uint32_t position)
     return &plan->spans[low];
 }
 
-bool halite_plan_next(struct halite_plan *plan, uint32_t *page, struct halite_origin *origin)
+/* Goes through the order as it is without followers. */
+static bool advance(const struct halite_plan *plan, struct cursor *cursor, uint32_t *block)
 {
-    if (plan->next < plan->length) {
+    if (cursor->place < plan->length) {
         /* Whatever the guest does needs the kernel, which the walk comes to last. */
-        size_t at = (plan->next + plan->length - plan->kernel_length) % plan->length;
+        size_t at = (cursor->place + plan->length - plan->kernel_length) % plan->length;
 
-        *page = plan->sequence[at] * plan->memory_block_pages;
-        *origin = span_of(plan, (uint32_t)at + 1)->origin;
-    } else if (find_block(plan, &plan->next_block)) {
-        *page = plan->next_block++ * plan->memory_block_pages;
-        *origin = (struct halite_origin){ .kind = HALITE_ORIGIN_PHYSICAL };
+        *block = plan->sequence[at];
+        cursor->origin = span_of(plan, (uint32_t)at + 1)->origin;
+    } else if (find_block(plan, &cursor->block)) {
+        *block = cursor->block++;
+        cursor->origin = (struct halite_origin){ .kind = HALITE_ORIGIN_PHYSICAL };
     } else {
         return false;
     }
-    plan->next++;
+    cursor->place++;
+    return true;
+}
+
+static int by_place(const void *a, const void *b)
+{
+    const struct follower *left = a, *right = b;
+    uint64_t x = (uint64_t)left->place << 32 | left->block;
+    uint64_t y = (uint64_t)right->place << 32 | right->block;
+
+    return (x > y) - (x < y);
+}
+
+/* The kernel's pages take no part, so that nothing lengthens what a restore needs first. */
+bool halite_plan_group(struct halite_plan *plan, const uint32_t *signatures,
+                       struct halite_error *err)
+{
+    AUTO(halite_sightings) *sightings =
+        halite_sightings_new(halite_page_set_count(plan->pages), err);
+    uint32_t size = plan->memory_block_pages, stretch = DIV_UP(STRETCH_PAGES, size);
+    struct cursor cursor = { .place = (uint32_t)plan->kernel_length };
+
+    if (!sightings) {
+        return false;
+    }
+    for (uint32_t block; advance(plan, &cursor, &block);) {
+        bool may_follow = cursor.origin.kind == HALITE_ORIGIN_PHYSICAL;
+        uint32_t rank = halite_page_set_rank(plan->pages, block * size);
+        uint32_t end = halite_page_set_rank(plan->pages, (block + 1) * size);
+        uint32_t place = DIV_UP(cursor.place, stretch) * stretch;
+
+        if (may_follow && plan->positions[rank]) {
+            continue;
+        }
+        for (; rank < end; rank++) {
+            uint32_t first = signatures[rank]
+                                 ? halite_sightings_meet(sightings, signatures[rank], place)
+                                 : place;
+
+            place = may_follow ? MIN(place, first) : place;
+        }
+        if (place >= cursor.place) {
+            continue;
+        }
+        if (!halite_grow(&plan->followers, &plan->follower_capacity, plan->follower_count + 1,
+                         sizeof(*plan->followers), err)) {
+            return false;
+        }
+        plan->followers[plan->follower_count++] = (struct follower){ place, block };
+    }
+    if (plan->followers) {
+        qsort(plan->followers, plan->follower_count, sizeof(*plan->followers), by_place);
+    }
+    return true;
+}
+
+bool halite_plan_next(struct halite_plan *plan, uint32_t *page, struct halite_origin *origin)
+{
+    uint32_t block;
+
+    if (plan->next_follower < plan->follower_count &&
+        plan->followers[plan->next_follower].place <= plan->cursor.place) {
+        block = plan->followers[plan->next_follower++].block;
+    } else if (!advance(plan, &plan->cursor, &block)) {
+        return false;
+    }
+    *page = block * plan->memory_block_pages;
+    *origin = plan->cursor.origin;
     return true;
 }
 

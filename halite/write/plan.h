@@ -16,6 +16,13 @@ struct halite_plan *halite_plan_new(const struct halite_machine *machine,
                                     uint32_t memory_block_pages, struct halite_error *err);
 void halite_plan_free(struct halite_plan *plan);
 
+/*
+ * Moves memory blocks out of physical order, to follow earlier ones that they resemble. Takes
+ * signatures by rank, with 0 for a page that needs no place. Call it before halite_plan_next().
+ */
+bool halite_plan_group(struct halite_plan *plan, const uint32_t *signatures,
+                       struct halite_error *err);
+
 /* Gives a page of each memory block that has any, in order, some twice. False at the end. */
 bool halite_plan_next(struct halite_plan *plan, uint32_t *page, struct halite_origin *origin);
 

@@ -26,6 +26,7 @@ core_tests = {
   'read/test-queue': true,
   'client/test-restore': true,
   'capture/test-save': true,
+  'write/test-similar': true,
   'write/test-incremental': true,
 }
 
