@@ -305,7 +305,7 @@ def test_worker_is_confined(root, user, new_vm, specimen, image):
         limits = Path(f"/proc/{worker}/limits").read_text()
         assert re.search(r"Max core file size +0 +0 ", limits)
         assert re.search(r"Max data size +\d+ +\d+ ", limits)
-        assert re.search(r"Max open files +32 +32 ", limits)
+        assert re.search(r"Max open files +64 +64 ", limits)
 
 
 def test_image_is_parsed_only_in_the_sandbox(root, halited, disk, image_on_disk, start):
