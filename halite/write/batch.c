@@ -2,7 +2,7 @@
 /*
  * Traced memory goes in small units, so that a fault waits for little decompression. Other memory
  * goes in one large unit a block, which compresses 10-15% better; as its compressed size is known
- * only afterwards, its page count comes from how well the previous unit did.
+ * only afterwards, its page count comes from how well the last few units did.
  */
 #include "halite/write/batch.h"
 
@@ -23,6 +23,7 @@ struct halite_cutter {
     uint32_t target_bytes;
     struct halite_coder *coder;
     uint32_t cold_unit_pages;
+    uint64_t recent_pages, recent_bytes; /* Of cold units; each counts half as much as the next. */
 
     uint8_t *plain; /* The open unit. */
 
@@ -201,7 +202,19 @@ static uint32_t unit_pages(const struct halite_cutter *cutter, bool hot, uint32_
     return DIV_UP(pages_left, MAX(units, 1));
 }
 
-/* Whether the block is nearer its target now than it would be after another unit like `last`. */
+static void learn_from(struct halite_cutter *cutter, const struct halite_unit *unit)
+{
+    uint64_t target = cutter->target_bytes;
+
+    cutter->recent_pages = cutter->recent_pages / 2 + unit->page_count;
+    cutter->recent_bytes = cutter->recent_bytes / 2 + unit->stored_bytes;
+    uint64_t pages = target * cutter->recent_pages / cutter->recent_bytes;
+
+    cutter->cold_unit_pages =
+        (uint32_t)MIN(MAX(pages, 1), target * COLD_UNIT_MAX_RATIO / HALITE_PAGE_BYTES);
+}
+
+/* Whether the block is nearer its target now than it would be after the unit after `last`. */
 static bool is_full(const struct halite_cutter *cutter, const struct halite_unit *last, bool hot,
                     uint32_t pages_left)
 {
@@ -209,14 +222,17 @@ static bool is_full(const struct halite_cutter *cutter, const struct halite_unit
     if (hot && pages_left < cutter->block.page_count / 2) {
         return false;
     }
-    return cutter->stored_bytes + last->stored_bytes / 2 >= cutter->target_bytes;
+    uint64_t next_bytes =
+        hot ? last->stored_bytes
+            : cutter->cold_unit_pages * cutter->recent_bytes / cutter->recent_pages;
+
+    return cutter->stored_bytes + next_bytes / 2 >= cutter->target_bytes;
 }
 
 bool halite_cutter_run(struct halite_cutter *cutter, struct halite_batch *batch,
                        struct halite_error *err)
 {
     bool hot = batch->origin.kind == HALITE_ORIGIN_ACCESS;
-    uint64_t target = cutter->target_bytes;
 
     open_block(cutter, batch->origin);
     for (uint32_t next = 0; next < batch->page_count;) {
@@ -231,9 +247,7 @@ bool halite_cutter_run(struct halite_cutter *cutter, struct halite_batch *batch,
         }
         store(cutter, &unit);
         if (!hot) {
-            cutter->cold_unit_pages =
-                (uint32_t)MIN(target * unit.page_count / unit.stored_bytes,
-                              target * COLD_UNIT_MAX_RATIO / HALITE_PAGE_BYTES);
+            learn_from(cutter, &unit);
         }
         if (is_full(cutter, &unit, hot, batch->page_count - next) &&
             !close_block(cutter, batch, err)) {
