@@ -115,7 +115,7 @@ def test_bad_starts(halited, bystander, image, start):
     for data, fds, complaint in [
         (start(), [], "userfaultfd"),
         (start(), ["pipe"], "userfaultfd"),
-        (start(), ["userfaultfd", "userfaultfd"], "userfaultfd"),
+        (start(), ["userfaultfd", "userfaultfd"], "an ancestor"),
         (hello(), ["userfaultfd"], "userfaultfd"),
         (message(HURRY), [], "userfaultfd"),
         (start(count=0), ["userfaultfd"], "malformed"),
