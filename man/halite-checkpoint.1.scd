@@ -7,42 +7,66 @@ halite-checkpoint - save a domain's memory and disks while it runs on
 
 # SYNOPSIS
 
-*halite checkpoint* [_OPTIONS_] _DOMAIN_ _FILE_
+*halite checkpoint* [_OPTIONS_] _DOMAIN_ [_FILE_]
 
 # DESCRIPTION
 
 Captures the guest's memory and disks in one short pause, whose length it prints,
-and writes _FILE_ while the guest runs on. _FILE_ is a libvirt save file.
+and stores them while the guest runs on. *halite-restore*(1) returns to the instant
+any number of times.
 
 Each writable disk, qcow2 or raw, is frozen, and the domain and its definition
-move to a new qcow2 overlay. The checkpoint consists of _FILE_ and the frozen
-disks with their backing files. Writing to those, as *virsh blockcommit* does,
-ends it.
+move to a new qcow2 overlay. Writing to a frozen disk or its backing files, as
+*virsh blockcommit* does, ends the checkpoint.
 
-*halite-restore*(1) returns to the instant any number of times. *virsh restore*
-does so once, on a second overlay that is made for it.
+Without _FILE_, the checkpoint goes into the domain's catalogue, and stores only the
+memory that has changed since the one that the domain came from. The domain may
+also be shut off. One that has an internal snapshot is refused.
 
-If a step fails, or the command is interrupted or killed, the domain runs on with
-the disks that it had, and no file is left.
+_FILE_ is a self-contained libvirt save file, and needs the frozen disks. *virsh
+restore* takes it once, on a second overlay that is made for it.
+
+If a step fails, or the command is interrupted, the domain runs on with the disks
+that it had, and no file is left.
 
 It needs to write in the directories of the disks, which usually takes root.
 
 # OPTIONS
+
+*--name* _NAME_
+	Its name in the catalogue: up to 128 bytes, without spaces, "@" or "/". The
+	default is the time in UTC, such as 2026-03-01T09-30-00Z.
+
+*--description* _TEXT_
+	A note for *halite-list*(1).
+
+*--skip-disk* _TARGET_
+	Leave this disk out of a checkpoint in the catalogue. A restore keeps it as it
+	then is, so the guest must not have had it mounted. May be repeated.
+
+*--no-digest*
+	Do not read the frozen disks, which the first checkpoint does in full. They can
+	then be checked only by their files' sizes and times.
+
+*--wait*
+	Return only when the guest has its huge pages back.
 
 *--trace-ms* _N_
 	How long the guest's accesses decide the order of the image, in milliseconds.
 	The default is 2000.
 
 *--overlay-dir* _DIR_
-	Where overlays go. By default they go beside each disk, or beside _FILE_ for a
-	disk that is a block device.
+	Where overlays go. By default they go beside each disk, or for a block device,
+	beside _FILE_ or in the catalogue.
 
 *--force*
-	Replace _FILE_.
+	Replace _FILE_. Without one, take a domain that *virsh save* has shut off;
+	restoring that save would then end the checkpoint.
 
 *--json*
-	Print an object with *file*, *pause-us*, *disks* (each with *target*, *frozen*
-	and *overlay*) and *save* (as in *halite-status*(1)).
+	Print an object with *domain*, *uuid*, *file*, *pause-us*, *disks* (each with *target*, *frozen*
+	and *overlay*) and *save* (as in *halite-status*(1)). For the catalogue, it also
+	has *name*, *description*, *created*, *parent* and *state*.
 
 *-c*, *--connect* _URI_
 	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.
@@ -52,7 +76,8 @@ It needs to write in the directories of the disks, which usually takes root.
 
 # LONG CHAINS
 
-Each checkpoint adds an image to each disk's chain, and is refused if libvirt
+Each checkpoint adds an image to each disk's chain. The catalogue keeps a chain
+within 22 images by itself. A checkpoint to a file is refused if libvirt
 could not handle the result. That is beyond 200 images, or with libvirt 10.8 to
 11.10, beyond 22 to 25. *virsh blockpull* _DOMAIN_ _DISK_ *--wait* shortens a
 chain, and keeps every checkpoint.
@@ -70,4 +95,4 @@ No frozen image is written, so checkpoints from within the limit still restore.
 
 # SEE ALSO
 
-*halite*(1), *halite-restore*(1), *halite-save*(1)
+*halite*(1), *halite-list*(1), *halite-prune*(1), *halite-restore*(1), *halite-save*(1)

@@ -7,17 +7,21 @@ halite-restore - bring a domain back from a save or a checkpoint
 
 # SYNOPSIS
 
-*halite restore* [_OPTIONS_] _FILE_
+*halite restore* [_OPTIONS_] _DOMAIN_@_NAME_ | _FILE_
 
 # DESCRIPTION
 
 A file from *virsh save* or *halite-save*(1) is restored as *virsh restore* does.
 
-For a file from *halite-checkpoint*(1), it checks that the frozen disks have not
-been written since, makes a new overlay on each, and restores the guest on those. The UEFI
+For a checkpoint, it checks that the frozen disks still hold the data that they
+did, makes a new overlay on each, and restores the guest on those. The UEFI
 variables and TPM state go back too, and the domain's definition gets the
-checkpoint's disks and attachable devices. It never deletes the disks that the
-domain had before, and prints their names.
+checkpoint's disks and attachable devices.
+
+With _DOMAIN_@_NAME_, what the guest has written since its last checkpoint is
+deleted, and a domain that libvirt has forgotten is defined again. A checkpoint of
+a shut-off domain leaves it shut off, unless *--running* or *--paused* boots it.
+With _FILE_, the disks that the domain had before stay, and their names are printed.
 
 If the restore fails, the domain keeps its disks, UEFI variables, TPM state and
 definition.
@@ -48,6 +52,13 @@ If the guest is restored running and has a guest agent, its clock is set.
 	Accept frozen disks whose size or modification time has changed, as after a
 	copy, and block devices that were frozen before the host last booted. If their
 	contents have changed, the guest will corrupt its file systems.
+
+*--wait*
+	Return only when the guest has all its memory.
+
+*--json*
+	Print an object with *domain*, *uuid*, *name* or *file*, *disks* (each with
+	*target* and *overlay*), *notes* and *clock\_set*.
 
 *-c*, *--connect* _URI_
 	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.

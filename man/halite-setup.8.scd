@@ -24,7 +24,7 @@ or AppArmor. It needs root.
 # OPTIONS
 
 *--remove*
-	Stop and disable the daemon, and take the rules out again.
+	Stop and disable the daemon, stop periodic checkpoints, and take the rules out again.
 
 *-h*, *--help*
 	Show a summary of the options.

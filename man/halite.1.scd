@@ -33,7 +33,8 @@ These take a bare image or a libvirt save file.
 
 # COMMANDS ON LIBVIRT DOMAINS
 
-A _DOMAIN_ is a name, an id or a UUID.
+A _DOMAIN_ is a name, an id or a UUID. _DOMAIN_@_NAME_ is a checkpoint in its
+catalogue, unless there is a file of that name.
 
 *halite-enable*(1), *halite-disable*(1)
 	Make a domain use Halite, or put it back. After that, *virsh save*, *restore*
@@ -44,6 +45,12 @@ A _DOMAIN_ is a name, an id or a UUID.
 
 *halite-checkpoint*(1), *halite-restore*(1)
 	Capture memory and disks while the guest runs on; return to that instant.
+
+*halite-list*(1), *halite-delete*(1), *halite-prune*(1)
+	Show the catalogue of checkpoints; delete from it by name, or by age.
+
+*halite-adopt*(1)
+	Bring a checkpoint file into the catalogue.
 
 *halite-status*(1), *halite-doctor*(1)
 	Show saves and restores under way; check that they will be lazy.
@@ -72,6 +79,10 @@ A _DOMAIN_ is a name, an id or a UUID.
 
 *LIBVIRT\_DEFAULT\_URI*
 	The libvirt to use when *--connect* is not given.
+
+*HALITE\_CATALOGUE*
+	Where checkpoints are kept. The default is _/var/lib/halite_, or for
+	qemu:///session, _~/.local/share/halite_.
 
 # EXIT STATUS
 

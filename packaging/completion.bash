@@ -25,6 +25,7 @@ _halite_value() {
     convert:--to) _halite_offer "$word" < <(printf '%s\n' halite qemu raw) ;;
     convert:--order) _halite_offer "$word" < <(printf '%s\n' access virtual physical random) ;;
     *:--overlay-dir) compopt -o dirnames 2>/dev/null ;;
+    *:--name | *:--description | *:--skip-disk | *:--keep-*) ;;
     *:--*-ms | *:--*-size | *:--level | *:--address) ;;
     *) _halite_files ;;
     esac
@@ -65,13 +66,13 @@ _halite() {
         _halite_offer "$word" < <(grep -E '^ +-' <<<"$help" | grep -oE -- '--[a-z][a-z-]*' | sort -u)
     else
         case $command:$operands in
-        enable:0 | disable:0 | doctor:0)
+        enable:0 | disable:0 | doctor:0 | checkpoint:0 | list:0 | prune:0)
             _halite_offer "$word" < <(virsh "${connect[@]}" list --name --all 2>/dev/null)
             ;;
-        trace:0 | save:0 | checkpoint:0 | recover:0 | status:*)
+        trace:0 | save:0 | recover:0 | status:*)
             _halite_offer "$word" < <(virsh "${connect[@]}" list --name 2>/dev/null)
             ;;
-        enable:* | disable:* | doctor:* | trace:*) ;;
+        enable:* | disable:* | doctor:* | trace:* | list:* | prune:* | delete:*) ;;
         *) _halite_files ;;
         esac
     fi

@@ -11,6 +11,7 @@ foreach template, place : {
   'apparmor/halite-libvirtd.in': [datadir / 'halite/apparmor', 'rw-r--r--'],
   'apparmor/halite-qemu.in': [datadir / 'halite/apparmor', 'rw-r--r--'],
   'halite-setup.in': [get_option('sbindir'), 'rwxr-xr-x'],
+  'systemd/halite-checkpoint@.service.in': [unitdir, 'rw-r--r--'],
   'systemd/halited.service.in': [unitdir, 'rw-r--r--'],
 }
   configure_file(
@@ -23,7 +24,12 @@ foreach template, place : {
   )
 endforeach
 
-install_data('systemd/halited.socket', install_dir: unitdir, install_tag: 'runtime')
+install_data(
+  'systemd/halite-checkpoint@.timer',
+  'systemd/halited.socket',
+  install_dir: unitdir,
+  install_tag: 'runtime',
+)
 install_data(
   'completion.bash',
   rename: 'halite',

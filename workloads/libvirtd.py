@@ -137,6 +137,7 @@ class Libvirtd:
             "PATH": f"{self.bin}:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
             "HOME": str(self.directory),
             "LC_ALL": "C.UTF-8",
+            "HALITE_CATALOGUE": str(self.directory / "catalogue"),
             "LIBVIRT_DEFAULT_URI": "qemu:///system",
         }
 

@@ -14,6 +14,7 @@
 
 #include "halite/base/output.h"
 #include "halite/cli/domain/cookie.h"
+#include "halite/cli/domain/increment.h"
 #include "halite/cli/domain/interrupt.h"
 #include "halite/cli/domain/monitor.h"
 #include "halite/cli/domain/relay.h"
@@ -36,6 +37,7 @@ struct checkpoint {
     struct halite_libvirt_header header;
     struct halite_output *output;
     struct relay *relay;
+    struct increment *increment; /* Or NULL. */
     char fd_name[32];
     bool qemu_pauses; /* Rather than we. */
     int64_t paused_at_us, pause_us;
@@ -46,6 +48,7 @@ struct checkpoint {
 
 static void checkpoint_clear(struct checkpoint *c)
 {
+    increment_free(c->increment);
     relay_free(c->relay);
     halite_output_free(c->output);
     g_free(c->header.xml);
@@ -74,12 +77,16 @@ static bool settle(virDomain *domain, struct halite_error *err)
     return figures;
 }
 
-static char *overlay_directory(const struct checkpoint *c, const struct disk *disk)
+static bool name_overlays(struct checkpoint *c, struct halite_error *err)
 {
-    if (c->request->overlay_dir) {
-        return g_canonicalize_filename(c->request->overlay_dir, NULL);
+    const struct capture_request *request = c->request;
+    g_autofree char *beside_file = g_path_get_dirname(c->path);
+
+    if (!(c->disks = disks_of_domain(c->domain, c->live, request->skipped_disks, err))) {
+        return false;
     }
-    return g_path_get_dirname(disk->is_block ? c->path : disk->path);
+    disks_name_overlays(c->disks, request->overlay_dir, request->device_overlay_dir ?: beside_file);
+    return !request->journal || request->journal->announce(request->journal->opaque, c->disks, err);
 }
 
 /* Also writes the XML of the file, which names the restore overlays. */
@@ -87,19 +94,19 @@ static bool make_overlays(struct checkpoint *c, struct halite_error *err)
 {
     g_autoptr(xmlDoc) saved = xml_of_domain(c->domain, VIR_DOMAIN_XML_MIGRATABLE, err);
 
-    if (!saved || !(c->disks = disks_of_domain(c->domain, c->live, err))) {
+    if (!saved || !name_overlays(c, err) || !disks_make_overlays(c->disks, err)) {
         return false;
     }
     for (guint i = 0; i < c->disks->len; i++) {
         struct disk *disk = c->disks->pdata[i];
-        g_autofree char *directory = overlay_directory(c, disk);
+        g_autofree char *directory = g_path_get_dirname(disk->live_overlay);
         xmlNode *element = disk_element(saved, disk->target);
 
         if (!element) {
             return halite_fail(err, HALITE_IO, "the domain's disks are changing; try again");
         }
-        if (!(disk->live_overlay = disk_new_overlay(disk, directory, err)) ||
-            !(disk->restore_overlay = disk_new_overlay(disk, directory, err))) {
+        disk->restore_overlay = disk_overlay_name(disk->path, directory);
+        if (!c->request->journal && !disk_make_overlay(disk, disk->restore_overlay, err)) {
             return false;
         }
         disk_element_list_chain(element, disk_element(c->live, disk->target));
@@ -152,11 +159,19 @@ static bool check_can_save(const struct checkpoint *c, struct halite_error *err)
                         json_text(probe, "reason")));
 }
 
+static bool offer_parent(struct checkpoint *c, struct halite_error *err)
+{
+    const struct capture_request *request = c->request;
+
+    return !request->hashes_path || (c->increment = increment_offer(c->domain, request->parent_path,
+                                                                    request->hashes_path, err));
+}
+
 static bool prepare(struct checkpoint *c, struct halite_error *err)
 {
-    if (!settle(c->domain, err) || !(c->live = xml_of_domain(c->domain, 0, err)) ||
-        !check_can_save(c, err) || !make_overlays(c, err) || !open_output(c, err) ||
-        !pass_pipe(c, err)) {
+    if (!settle(c->domain, err) || !offer_parent(c, err) ||
+        !(c->live = xml_of_domain(c->domain, 0, err)) || !check_can_save(c, err) ||
+        !make_overlays(c, err) || !open_output(c, err) || !pass_pipe(c, err)) {
         return false;
     }
     disks_flush(c->disks);
@@ -185,6 +200,9 @@ static bool capture_memory(struct checkpoint *c, struct halite_error *err)
     uint32_t trace_ms = c->header.was_running ? c->request->trace_ms : 0;
 
     json_object_object_add(arguments, "trace-ms", json_object_new_int64(trace_ms));
+    if (c->increment) {
+        increment_add_arguments(c->increment, arguments);
+    }
     if (!(c->saving = monitor_run(c->domain, "halite-save", arguments, -1, err))) {
         return false;
     }
@@ -311,8 +329,7 @@ static bool finish_file(struct checkpoint *c, struct halite_error *err)
 {
     int fd = halite_output_fd(c->output);
 
-    if (!c->request->no_digest &&
-        !cookie_digest_disks(c->live, c->disks, c->request->known_digests, err)) {
+    if (!c->request->no_digest && !cookie_digest_disks(c->live, c->disks, err)) {
         return false;
     }
     g_free(c->header.cookie);
@@ -369,6 +386,9 @@ struct capture *capture_take(const struct capture_request *request, struct halit
     }
     struct capture *capture = g_new(struct capture, 1);
 
+    if (c.increment) {
+        increment_keep(c.increment);
+    }
     disks_keep_overlays(c.disks);
     *capture =
         (struct capture){ g_steal_pointer(&c.disks), figures, c.header.was_running, c.pause_us };

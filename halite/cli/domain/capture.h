@@ -14,7 +14,12 @@ struct capture_request {
     const char *overlay_dir; /* Or NULL. */
     uint32_t trace_ms;
     bool no_digest;
-    GHashTable *known_digests; /* By the path of a frozen layer; or NULL. */
+
+    /* For the catalogue, whose files have no overlay for virsh restore. All NULL otherwise. */
+    const struct overlay_journal *journal;
+    const char *const *skipped_disks;
+    const char *device_overlay_dir;
+    const char *hashes_path, *parent_path; /* As increment_offer() takes them. */
 };
 
 struct capture {

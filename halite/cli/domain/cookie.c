@@ -7,8 +7,7 @@
 
 #define CHECKPOINT "/cookie/halite:checkpoint"
 
-bool cookie_digest_disks(xmlDoc *live, const GPtrArray *disks, GHashTable *known,
-                         struct halite_error *err)
+bool cookie_digest_disks(xmlDoc *live, const GPtrArray *disks, struct halite_error *err)
 {
     AUTO(halite_checkpoint) *chains = halite_checkpoint_new(NULL);
 
@@ -18,12 +17,7 @@ bool cookie_digest_disks(xmlDoc *live, const GPtrArray *disks, GHashTable *known
 
         halite_disk_add_layer(chain, disk->path, disk->format, NULL);
         disk_data_add_backing(chain, disk_element(live, disk->target));
-        const struct halite_layer *backing =
-            chain->layers->len > 1 ? chain->layers->pdata[1] : NULL;
-        const char *backing_digest =
-            known && backing && backing->path ? g_hash_table_lookup(known, backing->path) : NULL;
-
-        if (!disk_data_digest(chain->layers, backing_digest, &disk->digest, err)) {
+        if (!disk_data_digest(chain->layers, NULL, &disk->digest, err)) {
             return false;
         }
     }

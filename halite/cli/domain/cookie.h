@@ -18,10 +18,8 @@
 #include "halite/cli/domain/disk-data.h"
 #include "halite/cli/domain/disks.h"
 
-/* Gives each frozen disk its digest. `known` has those of layers by their paths, and may be NULL.
- */
-bool cookie_digest_disks(xmlDoc *live, const GPtrArray *disks, GHashTable *known,
-                         struct halite_error *err);
+/* Gives each frozen disk its digest. */
+bool cookie_digest_disks(xmlDoc *live, const GPtrArray *disks, struct halite_error *err);
 
 /* Stamps the disks as they are now. */
 char *cookie_format(xmlDoc *live, const GPtrArray *disks);

@@ -8,13 +8,14 @@
 #include <sys/stat.h>
 
 #include "halite/base/io.h"
+#include "halite/cli/domain/block-job.h"
 #include "halite/cli/domain/program.h"
+#include "halite/store/layer-file.h"
 
 #define OVERLAY_MARK ".halite-"
 
 enum {
-    POLL_US = 20 * 1000,
-    PIVOT_TRIES = 500
+    RANDOM_LETTERS = 6
 };
 
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(virDomainSnapshot, virDomainSnapshotFree)
@@ -107,6 +108,58 @@ void disk_element_forget_partial_chain(virConnect *connection, xmlNode *element)
     }
 }
 
+/* A layer that was listed keeps what its <source> had in it, such as a security label. */
+static void add_source(xmlNode *parent, const char *path, const GPtrArray *old_sources)
+{
+    struct stat status;
+    bool is_block = stat(path, &status) == 0 && S_ISBLK(status.st_mode);
+    xmlNode *source = xml_add(parent, "source", is_block ? "dev" : "file", path, NULL);
+
+    xml_set(parent, "type", is_block ? "block" : "file");
+    for (guint i = 0; i < old_sources->len; i++) {
+        xmlNode *old = old_sources->pdata[i];
+        g_autofree char *named = xml_text(old, "@file | @dev");
+
+        if (xml_find(parent, "self::disk") ? i == 0 : g_strcmp0(named, path) == 0) {
+            xmlAddChildList(source, xmlDocCopyNodeList(parent->doc, old->children));
+            break;
+        }
+    }
+}
+
+void disk_element_set_chain(xmlNode *element, const GPtrArray *layers)
+{
+    g_autoptr(xmlDoc) old = xmlNewDoc(NULL);
+    const struct halite_layer *layer = layers->pdata[0];
+    xmlNode *parent = element;
+    struct halite_error ignored;
+
+    xmlDocSetRootElement(old, xmlDocCopyNode(element, old, 1));
+    g_autoptr(GPtrArray) sources = xml_find_all(old, "/disk/source | //backingStore/source");
+    xmlNode *remote = xml_find(old, "//backingStore[source/@protocol]");
+
+    xml_remove(element, "source | backingStore");
+    xml_set(xml_find(element, "driver") ?: xml_add(element, "driver", "name", "qemu", NULL), "type",
+            layer->format);
+    add_source(element, layer->path, sources);
+    for (guint i = 1; i < layers->len; i++) {
+        layer = layers->pdata[i];
+        parent = xml_add(parent, "backingStore", NULL);
+        xml_add(parent, "format", "type", layer->format, NULL);
+        add_source(parent, layer->path, sources);
+    }
+    AUTO(halite_layer_file) *bottom =
+        g_str_equal(layer->format, "raw") ? NULL : halite_layer_file_read(layer->path, &ignored);
+
+    if (remote) {
+        xml_remove(xmlAddChild(parent, xmlDocCopyNode(remote, element->doc, 1)), ".//@index");
+    } else if (bottom && bottom->backing && *bottom->backing != '/') {
+        xml_remove(element, "backingStore");
+    } else if (parent != element) {
+        xml_add(parent, "backingStore", NULL);
+    }
+}
+
 void disk_element_cover(xmlNode *element, const struct disk *disk, const char *overlay)
 {
     xmlNode *source = xml_find(element, "source"), *chain = xml_find(element, "backingStore");
@@ -153,19 +206,22 @@ static const char *why_not_freezable(virConnect *connection, xmlNode *element)
                : "is not a local file or block device; use 'halite save'";
 }
 
+static bool check_freezable(virConnect *connection, xmlNode *element, struct halite_error *err)
+{
+    g_autofree char *target = xml_text(element, "target/@dev");
+    const char *reason = why_not_freezable(connection, element);
+
+    return reason ? halite_fail(err, HALITE_UNSUPPORTED, "cannot snapshot disk %s, which %s",
+                                target, reason)
+                  : chain_check_depth(connection, element, 1, err);
+}
+
 bool disks_check_freezable(virConnect *connection, xmlDoc *doc, struct halite_error *err)
 {
     g_autoptr(GPtrArray) elements = xml_find_all(doc, WRITABLE_DISKS);
 
     for (guint i = 0; i < elements->len; i++) {
-        g_autofree char *target = xml_text(elements->pdata[i], "target/@dev");
-        const char *reason = why_not_freezable(connection, elements->pdata[i]);
-
-        if (reason) {
-            return halite_fail(err, HALITE_UNSUPPORTED, "cannot snapshot disk %s, which %s", target,
-                               reason);
-        }
-        if (!chain_check_depth(connection, elements->pdata[i], 1, err)) {
+        if (!check_freezable(connection, elements->pdata[i], err)) {
             return false;
         }
     }
@@ -197,16 +253,20 @@ static bool add_disk(GPtrArray *disks, virDomain *domain, xmlNode *element,
     return true;
 }
 
-GPtrArray *disks_of_domain(virDomain *domain, xmlDoc *live, struct halite_error *err)
+GPtrArray *disks_of_domain(virDomain *domain, xmlDoc *doc, const char *const *skipped,
+                           struct halite_error *err)
 {
     g_autoptr(GPtrArray) disks = disks_new();
-    g_autoptr(GPtrArray) elements = xml_find_all(live, WRITABLE_DISKS);
+    g_autoptr(GPtrArray) elements = xml_find_all(doc, WRITABLE_DISKS);
 
-    if (!disks_check_freezable(virDomainGetConnect(domain), live, err)) {
-        return NULL;
-    }
     for (guint i = 0; i < elements->len; i++) {
-        if (!add_disk(disks, domain, elements->pdata[i], err)) {
+        g_autofree char *target = xml_text(elements->pdata[i], "target/@dev");
+
+        if (skipped && g_strv_contains(skipped, target)) {
+            continue;
+        }
+        if (!check_freezable(virDomainGetConnect(domain), elements->pdata[i], err) ||
+            !add_disk(disks, domain, elements->pdata[i], err)) {
             return NULL;
         }
     }
@@ -214,15 +274,46 @@ GPtrArray *disks_of_domain(virDomain *domain, xmlDoc *live, struct halite_error 
 }
 
 /* web.qcow2, and any overlay on it, give web.halite-XXXXXX.qcow2. */
-static char *overlay_template(const struct disk *disk, const char *directory)
+char *disk_overlay_name(const char *path, const char *directory)
 {
-    g_autofree char *stem = g_path_get_basename(disk->path);
-    char *end = strstr(stem, OVERLAY_MARK);
+    static const char letters[] = G_CSET_A_2_Z G_CSET_a_2_z G_CSET_DIGITS;
+    g_autofree char *stem = g_path_get_basename(path);
+    char *end = strstr(stem, OVERLAY_MARK), random[RANDOM_LETTERS + 1] = "";
+    struct stat status;
 
     if (end || (end = strrchr(stem, '.'))) {
         *end = '\0';
     }
-    return g_strdup_printf("%s/%s" OVERLAY_MARK "XXXXXX.qcow2", directory, stem);
+    for (;;) {
+        for (int i = 0; i < RANDOM_LETTERS; i++) {
+            random[i] = letters[g_random_int_range(0, sizeof(letters) - 1)];
+        }
+        g_autofree char *name = g_strdup_printf("%s" OVERLAY_MARK "%s.qcow2", stem, random);
+        g_autofree char *overlay = g_build_filename(directory, name, NULL);
+
+        if (lstat(overlay, &status) < 0) {
+            return g_steal_pointer(&overlay);
+        }
+    }
+}
+
+bool disk_has_overlay_name(const char *path)
+{
+    g_autofree char *name = g_path_get_basename(path);
+
+    return g_pattern_match_simple("*" OVERLAY_MARK "??????.qcow2", name);
+}
+
+void disks_name_overlays(GPtrArray *disks, const char *chosen, const char *for_devices)
+{
+    for (guint i = 0; i < disks->len; i++) {
+        struct disk *disk = disks->pdata[i];
+        g_autofree char *directory = chosen           ? g_canonicalize_filename(chosen, NULL)
+                                     : disk->is_block ? g_strdup(for_devices)
+                                                      : g_path_get_dirname(disk->path);
+
+        disk->live_overlay = disk_overlay_name(disk->path, directory);
+    }
 }
 
 static bool format_overlay(const struct disk *disk, const char *path, struct halite_error *err)
@@ -245,25 +336,36 @@ static void copy_ownership(const struct disk *disk, int fd)
     }
 }
 
-char *disk_new_overlay(const struct disk *disk, const char *directory, struct halite_error *err)
+bool disk_make_overlay(const struct disk *disk, const char *path, struct halite_error *err)
 {
-    g_autofree char *path = overlay_template(disk, directory);
-    AUTO_CLOSE int fd = g_mkstemp_full(path, O_RDWR | O_CLOEXEC, 0600);
+    g_autofree char *directory = g_path_get_dirname(path);
+    AUTO_CLOSE int fd = open(path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     AUTO_CLOSE int directory_fd = fd < 0 ? -1 : open(directory, O_RDONLY | O_CLOEXEC);
 
     if (fd < 0) {
-        halite_error_set(
+        return halite_fail(
             err, HALITE_IO, "cannot make an overlay for disk %s in %s: %s; use %s--overlay-dir",
             disk->target, directory, g_strerror(errno), errno == EACCES ? "sudo, or " : "");
-        return NULL;
     }
     if (!format_overlay(disk, path, err) || !halite_sync(fd, err) ||
         (directory_fd >= 0 && !halite_sync(directory_fd, err))) {
         unlink(path);
-        return NULL;
+        return false;
     }
     copy_ownership(disk, fd);
-    return g_steal_pointer(&path);
+    return true;
+}
+
+bool disks_make_overlays(const GPtrArray *disks, struct halite_error *err)
+{
+    for (guint i = 0; i < disks->len; i++) {
+        const struct disk *disk = disks->pdata[i];
+
+        if (!disk_make_overlay(disk, disk->live_overlay, err)) {
+            return false;
+        }
+    }
+    return true;
 }
 
 void disks_flush(const GPtrArray *disks)
@@ -342,7 +444,6 @@ static bool merge_overlay(virDomain *domain, const struct disk *disk, struct hal
 {
     g_autoptr(xmlDoc) live = xml_of_domain(domain, 0, err);
     const char *target = disk->target;
-    virDomainBlockJobInfo job;
 
     if (!live) {
         return false;
@@ -356,19 +457,7 @@ static bool merge_overlay(virDomain *domain, const struct disk *disk, struct hal
         0) {
         return virt_fail(err, "cannot merge it");
     }
-    for (int tries = 0; virDomainGetBlockJobInfo(domain, target, &job, 0) == 1; g_usleep(POLL_US)) {
-        if (job.cur != job.end) {
-            continue;
-        }
-        /* The figures can agree a moment before the job is ready. */
-        if (virDomainBlockJobAbort(domain, target, VIR_DOMAIN_BLOCK_JOB_ABORT_PIVOT) == 0) {
-            return true;
-        }
-        if (++tries == PIVOT_TRIES) {
-            return virt_fail(err, "cannot leave it");
-        }
-    }
-    return halite_fail(err, HALITE_IO, "merging it failed");
+    return block_job_pivot(domain, target, false, err);
 }
 
 static bool is_unused(virDomain *domain, const char *overlay, unsigned flags)

@@ -23,6 +23,12 @@ struct disk {
     bool keeps_overlays;
 };
 
+/* Hears of overlays when they have names and before they have files. A failure stops the work. */
+struct overlay_journal {
+    bool (*announce)(void *opaque, const GPtrArray *disks, struct halite_error *err);
+    void *opaque;
+};
+
 /* An empty array of struct disk, which owns its elements. */
 GPtrArray *disks_new(void);
 struct disk *disks_add(GPtrArray *disks, const char *target);
@@ -30,11 +36,22 @@ struct disk *disks_add(GPtrArray *disks, const char *target);
 /* Fails if a writable disk of the domain, running or not, could not be frozen. */
 bool disks_check_freezable(virConnect *connection, xmlDoc *doc, struct halite_error *err);
 
-/* The writable disks of a running domain. Fails if one of them cannot be frozen. */
-GPtrArray *disks_of_domain(virDomain *domain, xmlDoc *live, struct halite_error *err);
+/*
+ * The writable disks of a domain, but for the targets in `skipped`, which ends with NULL or is.
+ * Fails if one of them cannot be frozen.
+ */
+GPtrArray *disks_of_domain(virDomain *domain, xmlDoc *doc, const char *const *skipped,
+                           struct halite_error *err);
 
-/* Makes an empty overlay in `directory`, and returns its path. */
-char *disk_new_overlay(const struct disk *disk, const char *directory, struct halite_error *err);
+/* A path in `directory` that nothing has, for an overlay on `path`. */
+char *disk_overlay_name(const char *path, const char *directory);
+bool disk_has_overlay_name(const char *path);
+/* Names the live overlays: in `chosen` if that is set, else beside the disks that are files. */
+void disks_name_overlays(GPtrArray *disks, const char *chosen, const char *for_devices);
+/* Makes an empty overlay. */
+bool disk_make_overlay(const struct disk *disk, const char *path, struct halite_error *err);
+/* Makes the live overlays. */
+bool disks_make_overlays(const GPtrArray *disks, struct halite_error *err);
 void disks_keep_overlays(GPtrArray *disks);
 
 /* Writes back what the host has cached, so that little is left to flush in the pause. */
@@ -60,6 +77,9 @@ bool disk_element_list_chain(xmlNode *element, xmlNode *live);
 void disk_element_forget_partial_chain(virConnect *connection, xmlNode *element);
 /* How many images are listed beneath a <disk> or <backingStore>. */
 guint disk_element_listed_depth(xmlNode *element);
+
+/* Makes a <disk> list these struct halite_layer, from the top. Its network base, if any, stays. */
+void disk_element_set_chain(xmlNode *element, const GPtrArray *layers);
 
 /* Turns the source of a <disk> into the backing store of `overlay`. */
 void disk_element_cover(xmlNode *element, const struct disk *disk, const char *overlay);

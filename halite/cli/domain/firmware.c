@@ -30,11 +30,12 @@ static char *variables_path(xmlDoc *doc)
                          " | /domain/os/nvram/source/@dev");
 }
 
-static char *tpm_path(virConnect *connection, const struct save_file *file)
+static char *tpm_path(virConnect *connection, xmlDoc *doc)
 {
-    xmlNode *backend = xml_find(file->doc, "/domain/devices/tpm/backend[@type = 'emulator']");
+    xmlNode *backend = xml_find(doc, "/domain/devices/tpm/backend[@type = 'emulator']");
+    g_autofree char *uuid = xml_text(doc, "/domain/uuid");
 
-    return backend ? xml_text(backend, "source/@path") ?: place_of_tpm_state(connection, file->uuid)
+    return backend ? xml_text(backend, "source/@path") ?: place_of_tpm_state(connection, uuid)
                    : NULL;
 }
 
@@ -123,14 +124,21 @@ static bool add_entry(struct firmware_copy *copy, const char *path, struct halit
            halite_fail_errno(err, errno, "cannot read %s", path);
 }
 
-struct firmware_copy *firmware_copy_take(virConnect *connection, const struct save_file *file,
-                                         struct halite_error *err)
+static struct firmware_copy *firmware_copy_new(void)
 {
-    AUTO(firmware_copy) *copy = g_new(struct firmware_copy, 1);
-    char *roots[] = { variables_path(file->doc), tpm_path(connection, file) };
+    struct firmware_copy *copy = g_new(struct firmware_copy, 1);
 
     copy->roots = g_ptr_array_new_with_free_func(g_free);
     copy->entries = g_ptr_array_new_with_free_func(entry_free);
+    return copy;
+}
+
+struct firmware_copy *firmware_copy_take(virConnect *connection, xmlDoc *doc,
+                                         struct halite_error *err)
+{
+    AUTO(firmware_copy) *copy = firmware_copy_new();
+    char *roots[] = { variables_path(doc), tpm_path(connection, doc) };
+
     for (size_t i = 0; i < G_N_ELEMENTS(roots); i++) {
         if (roots[i]) {
             g_ptr_array_add(copy->roots, roots[i]);
@@ -221,6 +229,102 @@ void firmware_copy_free(struct firmware_copy *copy)
         g_ptr_array_unref(copy->entries);
         g_free(copy);
     }
+}
+
+static json_object *encode_entry(const struct entry *entry)
+{
+    g_autofree char *text =
+        entry->bytes ? g_base64_encode((const guchar *)entry->bytes, entry->length) : NULL;
+
+    return text ? json_object_new_string(text) : NULL;
+}
+
+char *firmware_export(virConnect *connection, xmlDoc *doc, struct halite_error *err)
+{
+    AUTO(firmware_copy) *copy = firmware_copy_take(connection, doc, err);
+    g_autofree char *variables = variables_path(doc), *tpm = tpm_path(connection, doc);
+    g_autoptr(json_object) object = json_object_new_object();
+    json_object *state = tpm ? json_add_object(object, "tpm") : NULL;
+
+    if (variables) {
+        json_add_null(object, "variables");
+    }
+    for (guint i = 0; copy && i < copy->entries->len; i++) {
+        const struct entry *entry = copy->entries->pdata[i];
+
+        if (g_strcmp0(entry->path, variables) == 0) {
+            json_object_object_add(object, "variables", encode_entry(entry));
+        } else if (tpm && g_str_has_prefix(entry->path, tpm)) {
+            const char *name = entry->path + strlen(tpm);
+
+            json_object_object_add(state, name + strspn(name, "/"), encode_entry(entry));
+        }
+    }
+    return copy ? g_strdup(json_format(object, true)) : NULL;
+}
+
+/* A file that is there keeps its owner. libvirt gives a new one to the right user. */
+static void decode_entry(struct firmware_copy *copy, const char *path, json_object *value)
+{
+    struct entry *entry = g_new0(struct entry, 1);
+
+    entry->path = g_strdup(path);
+    if (value) {
+        entry->bytes = (char *)g_base64_decode(json_object_get_string(value), &entry->length);
+    }
+    if (stat(path, &entry->status) < 0) {
+        entry->status = (struct stat){ .st_uid = geteuid(),
+                                       .st_gid = getegid(),
+                                       .st_mode = value ? S_IFREG | 0600 : S_IFDIR | 0711 };
+    }
+    g_ptr_array_add(copy->entries, entry);
+}
+
+static bool decode_tpm(struct firmware_copy *copy, const char *root, json_object *state)
+{
+    if (!json_object_is_type(state, json_type_object)) {
+        return false;
+    }
+    g_ptr_array_add(copy->roots, g_strdup(root));
+    json_object_object_foreach(state, name, value)
+    {
+        g_autofree char *path = g_build_filename(root, name, NULL);
+
+        if (*name == '/' || strstr(name, "..")) {
+            return false;
+        }
+        decode_entry(copy, path, value);
+    }
+    return true;
+}
+
+bool firmware_import(virConnect *connection, xmlDoc *doc, const char *text,
+                     struct halite_error *err)
+{
+    AUTO(firmware_copy) *copy = firmware_copy_new();
+    g_autofree char *variables = variables_path(doc), *tpm = tpm_path(connection, doc);
+    g_autoptr(json_object) object = json_tokener_parse(text);
+    json_object *value;
+
+    if (variables && json_object_object_get_ex(object, "variables", &value)) {
+        g_ptr_array_add(copy->roots, g_strdup(variables));
+        if (value) {
+            decode_entry(copy, variables, value);
+        }
+    }
+    if (!json_object_is_type(object, json_type_object) ||
+        (tpm && json_object_object_get_ex(object, "tpm", &value) &&
+         !decode_tpm(copy, tpm, value))) {
+        return halite_fail(err, HALITE_CORRUPT, "the checkpoint's firmware state is damaged");
+    }
+    return firmware_copy_put_back(copy, err);
+}
+
+bool firmware_lacks_variables(xmlDoc *doc)
+{
+    g_autofree char *path = variables_path(doc);
+
+    return path && access(path, F_OK) < 0 && errno == ENOENT;
 }
 
 bool firmware_write_variables(const struct save_file *file, const struct image_file *image,

@@ -9,14 +9,25 @@
 #include "halite/cli/domain/save-file.h"
 #include "halite/cli/image/image-file.h"
 
-/* A copy, in memory, of the files that restoring `file` overwrites. */
+/* A copy, in memory, of the files that restoring the machine `doc` overwrites. */
 struct firmware_copy;
-struct firmware_copy *firmware_copy_take(virConnect *connection, const struct save_file *file,
+struct firmware_copy *firmware_copy_take(virConnect *connection, xmlDoc *doc,
                                          struct halite_error *err);
 /* Makes the files what they were. The domain must be shut off. */
 bool firmware_copy_put_back(const struct firmware_copy *copy, struct halite_error *err);
 void firmware_copy_free(struct firmware_copy *copy);
 DEFINE_AUTO(firmware_copy)
+
+/*
+ * The same for a domain that is shut off, as JSON that names no place on this host: "variables" in
+ * base64, and "tpm", which maps relative paths to base64, or to null for a directory.
+ */
+char *firmware_export(virConnect *connection, xmlDoc *doc, struct halite_error *err);
+bool firmware_import(virConnect *connection, xmlDoc *doc, const char *text,
+                     struct halite_error *err);
+
+/* Whether the machine has UEFI variables, and their file is not there. */
+bool firmware_lacks_variables(xmlDoc *doc);
 
 /*
  * Writes the image's UEFI variables, if it has any, to their file. QEMU does that only once the

@@ -1,7 +1,7 @@
 cli_sources += files(
+  'block-job.c',
   'capture.c',
   'chain.c',
-  'checkpoint.c',
   'clock.c',
   'cookie.c',
   'definition.c',
@@ -29,7 +29,6 @@ cli_sources += files(
   'qemu-user.c',
   'recover.c',
   'relay.c',
-  'restore.c',
   'revert.c',
   'save-file.c',
   'save.c',

@@ -14,9 +14,9 @@
 #include "halite/cli/domain/firmware.h"
 #include "halite/cli/domain/hardware.h"
 #include "halite/cli/domain/interrupt.h"
-#include "halite/cli/domain/lock.h"
 #include "halite/cli/domain/preflight.h"
 #include "halite/cli/image/progress-bar.h"
+#include "halite/read/lender.h"
 #include "halite/read/verify.h"
 
 struct attempt {
@@ -27,11 +27,13 @@ struct attempt {
     bool replaces;     /* Whether it was running. */
     GPtrArray *disks;
     struct image_file *image; /* NULL if the memory is in QEMU's own format. */
+    struct halite_lender *lender;
+    xmlDoc *definition; /* The new one. */
     GPtrArray *news;
 
     /* What a failure has to undo. */
     xmlDoc *old_definition;
-    bool was_transient, is_powered_off;
+    bool was_transient, was_unknown, is_powered_off;
     struct firmware_copy *firmware;
 };
 
@@ -39,7 +41,9 @@ static void attempt_clear(struct attempt *a)
 {
     firmware_copy_free(a->firmware);
     xmlFreeDoc(a->old_definition);
+    xmlFreeDoc(a->definition);
     g_clear_pointer(&a->news, g_ptr_array_unref);
+    halite_lender_free(a->lender);
     image_file_free(a->image);
     g_clear_pointer(&a->disks, g_ptr_array_unref);
     g_clear_pointer(&a->domain, virDomainFree);
@@ -76,22 +80,33 @@ static bool check_may_replace(const struct attempt *a, struct halite_error *err)
                        virDomainGetName(a->domain));
 }
 
+static xmlNode *source_of(const struct attempt *a, const struct disk *disk)
+{
+    return xml_find(disk_element(a->file->doc, disk->target), "source[@file]");
+}
+
 static bool make_overlays(const struct attempt *a, struct halite_error *err)
 {
+    const struct overlay_journal *journal = a->request->journal;
     const char *chosen = a->request->overlay_dir;
 
     for (guint i = 0; i < a->disks->len; i++) {
         struct disk *disk = a->disks->pdata[i];
-        xmlNode *source = xml_find(disk_element(a->file->doc, disk->target), "source[@file]");
-        g_autofree char *named = xml_text(source, "@file");
+        g_autofree char *named = xml_text(source_of(a, disk), "@file");
         g_autofree char *directory =
             chosen ? g_canonicalize_filename(chosen, NULL) : g_path_get_dirname(named);
 
-        if (!(disk->live_overlay = disk_new_overlay(disk, directory, err))) {
-            return false;
-        }
-        xml_set(source, "file", disk->live_overlay);
-        disk_element_forget_partial_chain(a->connection, source->parent);
+        disk->live_overlay = disk_overlay_name(disk->path, directory);
+    }
+    if ((journal && !journal->announce(journal->opaque, a->disks, err)) ||
+        !disks_make_overlays(a->disks, err)) {
+        return false;
+    }
+    for (guint i = 0; i < a->disks->len; i++) {
+        const struct disk *disk = a->disks->pdata[i];
+
+        xml_set(source_of(a, disk), "file", disk->live_overlay);
+        disk_element_forget_partial_chain(a->connection, source_of(a, disk)->parent);
     }
     return true;
 }
@@ -115,26 +130,31 @@ static bool check_image(struct attempt *a, struct halite_error *err)
     bool is_intact = !verifies || halite_verify(a->image->reader, &observer, err);
 
     progress_bar_clear();
-    return interrupt_check(err) && (is_intact || halite_fail_prefix(err, "%s", a->file->path));
+    return interrupt_check(err) && (is_intact || halite_fail_prefix(err, "%s", a->file->path)) &&
+           (a->lender = halite_lender_start(a->image->file->fd, a->image->reader, err));
 }
 
 static bool prepare(struct attempt *a, struct halite_error *err)
 {
     struct save_file *file = a->file;
 
+    a->disks = a->request->disks
+                   ? g_ptr_array_ref(a->request->disks)
+                   : cookie_disks(file->cookie, file->doc, a->request->trusts_disks, err);
     /* This first copy of the firmware shows that the one that counts can be taken. */
-    return (a->disks = cookie_disks(file->cookie, file->doc, a->request->trusts_disks, err)) &&
-           check_may_replace(a, err) && make_overlays(a, err) &&
+    return a->disks && check_may_replace(a, err) && make_overlays(a, err) &&
            preflight_check_file(a->connection, file, err) &&
-           (!a->replaces || preflight_check_replacement(a->domain, file, err)) &&
-           (a->firmware = firmware_copy_take(a->connection, file, err)) && check_image(a, err) &&
-           interrupt_check(err);
+           (!a->replaces || !file->header || preflight_check_replacement(a->domain, file, err)) &&
+           (a->firmware = firmware_copy_take(a->connection, file->doc, err)) &&
+           (!file->header || check_image(a, err)) && interrupt_check(err);
 }
 
 static void describe_disks(const struct attempt *a)
 {
     struct halite_error ignored;
-    g_autoptr(xmlDoc) before = a->domain ? xml_of_domain(a->domain, 0, &ignored) : NULL;
+    /* The catalogue says itself what becomes of the old layers. */
+    g_autoptr(xmlDoc) before =
+        a->domain && !a->request->journal ? xml_of_domain(a->domain, 0, &ignored) : NULL;
 
     for (guint i = 0; i < a->disks->len; i++) {
         const struct disk *disk = a->disks->pdata[i];
@@ -148,11 +168,24 @@ static void describe_disks(const struct attempt *a)
     }
 }
 
+static bool define_anew(struct attempt *a, struct halite_error *err)
+{
+    a->definition = xmlCopyDoc(a->request->definition, 1);
+    hardware_follow(a->definition, a->file->doc, a->disks, a->news);
+    if (!xml_define(a->connection, a->definition, err)) {
+        return false;
+    }
+    a->was_unknown = true;
+    a->domain = save_file_domain(a->file, a->connection);
+    g_ptr_array_add(a->news, g_strdup("The domain has been defined, as it was at the checkpoint."));
+    return true;
+}
+
 /* A transient domain is defined as it is for a moment, or libvirt would forget it when it stops. */
 static bool change_definition(struct attempt *a, struct halite_error *err)
 {
     if (!a->domain) {
-        return true;
+        return !a->request->definition || define_anew(a, err);
     }
     g_autoptr(xmlDoc) old = xml_of_domain(a->domain, VIR_DOMAIN_XML_INACTIVE, err);
     g_autoptr(xmlDoc) next = old ? xmlCopyDoc(old, 1) : NULL;
@@ -161,6 +194,12 @@ static bool change_definition(struct attempt *a, struct halite_error *err)
         return false;
     }
     a->was_transient = virDomainIsPersistent(a->domain) == 0;
+    if (a->was_transient && !a->file->header) {
+        return halite_fail(err, HALITE_INVALID,
+                           "'%s' is transient, and the checkpoint is of a shut-off domain; use "
+                           "'virsh destroy' first",
+                           a->file->name);
+    }
     if (!a->was_transient) {
         hardware_follow(next, a->file->doc, a->disks, a->news);
     }
@@ -168,6 +207,7 @@ static bool change_definition(struct attempt *a, struct halite_error *err)
         return halite_fail_advise(err, "make the definition fit the checkpoint with 'virsh edit'");
     }
     a->old_definition = g_steal_pointer(&old);
+    a->definition = g_steal_pointer(&next);
     return true;
 }
 
@@ -185,21 +225,36 @@ static bool will_be_paused(const struct attempt *a)
                              : !a->file->header->was_running;
 }
 
-static bool commit(struct attempt *a, struct halite_error *err)
+static bool power_off(struct attempt *a, struct halite_error *err)
 {
-    g_autofree char *xml = xml_format(a->file->doc);
-
     if (a->replaces) {
         g_clear_pointer(&a->firmware, firmware_copy_free);
         if (virDomainDestroy(a->domain) < 0 && virDomainIsActive(a->domain) != 0) {
             return virt_fail(err, "cannot power the domain off");
         }
         a->is_powered_off = true;
-        if (!(a->firmware = firmware_copy_take(a->connection, a->file, err))) {
-            return false;
-        }
     }
-    return (!a->image || !will_be_paused(a) || firmware_write_variables(a->file, a->image, err)) &&
+    if (a->request->powered_off) {
+        a->request->powered_off(a->request->journal->opaque);
+    }
+    return a->firmware || (a->firmware = firmware_copy_take(a->connection, a->file->doc, err));
+}
+
+static bool commit(struct attempt *a, struct halite_error *err)
+{
+    g_autofree char *xml = xml_format(a->file->doc);
+    const char *firmware = a->request->firmware;
+
+    if (!power_off(a, err)) {
+        return false;
+    }
+    if (!a->file->header) {
+        return !firmware || firmware_import(a->connection, a->definition, firmware, err);
+    }
+    bool writes_variables =
+        a->image && (will_be_paused(a) || firmware_lacks_variables(a->file->doc));
+
+    return (!writes_variables || firmware_write_variables(a->file, a->image, err)) &&
            start(a, xml, err);
 }
 
@@ -216,7 +271,7 @@ static bool may_have_started(const struct attempt *a)
 
 static bool put_back_definition(const struct attempt *a, struct halite_error *err)
 {
-    if (a->was_transient) {
+    if (a->was_transient || a->was_unknown) {
         return a->is_powered_off || make_transient(a, err);
     }
     return !a->old_definition || xml_define(a->connection, a->old_definition, err);
@@ -278,11 +333,6 @@ static bool restore_checkpoint(struct attempt *a, struct halite_error *err)
 
 GPtrArray *revert(const struct revert_request *request, struct halite_error *err)
 {
-    AUTO(domain_lock) *lock = domain_lock_take(request->file->uuid, err);
-
-    if (!lock) {
-        return NULL;
-    }
     __attribute__((cleanup(attempt_clear))) struct attempt a = {
         .request = request,
         .connection = request->connection,
@@ -292,8 +342,9 @@ GPtrArray *revert(const struct revert_request *request, struct halite_error *err
     };
 
     a.replaces = a.domain && virDomainIsActive(a.domain) == 1;
-    if (!(cookie_is_checkpoint(a.file->cookie) ? restore_checkpoint(&a, err)
-                                               : restore_save(&a, err))) {
+    bool is_checkpoint = request->disks || cookie_is_checkpoint(a.file->cookie);
+
+    if (!(is_checkpoint ? restore_checkpoint(&a, err) : restore_save(&a, err))) {
         return NULL;
     }
     return g_steal_pointer(&a.news);

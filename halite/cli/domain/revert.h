@@ -12,11 +12,19 @@ struct revert_request {
     unsigned state;          /* VIR_DOMAIN_SAVE_PAUSED, VIR_DOMAIN_SAVE_RUNNING or 0. */
     bool may_replace;        /* Whether a running guest may be powered off. */
     bool skips_verify, trusts_disks;
+
+    /* For the catalogue. All NULL otherwise. */
+    GPtrArray *disks; /* Frozen and checked, in place of the cookie's. */
+    const struct overlay_journal *journal;
+    void (*powered_off)(void *opaque); /* With the journal's argument. */
+    xmlDoc *definition;                /* In case libvirt does not know the domain. */
+    const char *firmware;              /* From firmware_export(), if the file has no memory. */
 };
 
 /*
- * Returns lines that say what has changed. A failure leaves the domain with the disks, UEFI
- * variables, TPM state and definition that it had, and says if the guest was powered off.
+ * The caller has the domain's lock. Returns lines that say what has changed. A failure leaves the
+ * domain with the disks, UEFI variables, TPM state and definition that it had, and says if the
+ * guest was powered off.
  */
 GPtrArray *revert(const struct revert_request *request, struct halite_error *err);
 

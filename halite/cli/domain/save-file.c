@@ -3,7 +3,10 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <sys/sendfile.h>
 #include <sys/stat.h>
+
+#include "halite/base/output.h"
 
 static struct halite_libvirt_header *read_header(const char *path, struct halite_error *err)
 {
@@ -75,6 +78,30 @@ void save_file_free(struct save_file *file)
         g_free(file->uuid);
         g_free(file);
     }
+}
+
+bool save_file_copy(const struct save_file *file, const char *path, struct halite_error *err)
+{
+    AUTO_CLOSE int from = open(file->path, O_RDONLY | O_CLOEXEC);
+    off_t offset = (off_t)halite_libvirt_payload_offset(file->header);
+    struct halite_libvirt_header header = *file->header;
+    g_autofree char *xml = xml_format(file->doc);
+
+    if (from < 0) {
+        return halite_fail_errno(err, errno, "cannot open %s", file->path);
+    }
+    struct halite_output *output = halite_output_open(path, err);
+
+    header.xml = xml;
+    bool is_copied = output && halite_libvirt_header_write(halite_output_fd(output), &header, err);
+
+    for (ssize_t count = 1; is_copied && count > 0;) {
+        count = sendfile(halite_output_fd(output), from, &offset, GIB);
+        is_copied = count >= 0 || halite_fail_errno(err, errno, "cannot copy %s", file->path);
+    }
+    is_copied = is_copied && halite_output_commit(output, err);
+    halite_output_free(output);
+    return is_copied;
 }
 
 virDomain *save_file_domain(const struct save_file *file, virConnect *connection)

@@ -7,8 +7,8 @@
 #include "halite/convert/libvirt-file.h"
 
 struct save_file {
-    char *path; /* Absolute, for libvirt. */
-    struct halite_libvirt_header *header;
+    char *path;                           /* Absolute, for libvirt. */
+    struct halite_libvirt_header *header; /* NULL where only a definition stands in for one. */
     xmlDoc *doc, *cookie;
     char *name, *uuid; /* Of its domain. */
 };
@@ -16,6 +16,9 @@ struct save_file {
 struct save_file *save_file_open(const char *path, struct halite_error *err);
 void save_file_free(struct save_file *file);
 DEFINE_AUTO(save_file)
+
+/* Writes a copy with the XML that `doc` has now. `path` may be the file's own. */
+bool save_file_copy(const struct save_file *file, const char *path, struct halite_error *err);
 
 /* The file's domain, or NULL if libvirt knows none of that UUID. */
 virDomain *save_file_domain(const struct save_file *file, virConnect *connection);

@@ -1,0 +1,28 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * The memory images of a catalogue. Each may borrow blocks from others in memory/. The file of a
+ * deleted checkpoint stays for as long as it lends any, and shrinks to those.
+ */
+#ifndef HALITE_HISTORY_MEMORY_H
+#define HALITE_HISTORY_MEMORY_H
+
+#include "halite/cli/history/subject.h"
+
+/* The path of the image that the domain's memory is most likely to resemble; or NULL. */
+char *memory_parent(const struct halite_catalogue *catalogue);
+
+/*
+ * Makes a new file in memory/ the checkpoint's own: renames it after its image, and notes the files
+ * that it borrows from, which must be there.
+ */
+bool memory_enter(const struct halite_catalogue *catalogue, struct halite_checkpoint *checkpoint,
+                  const char *path, struct halite_error *err);
+
+/* Frees what only deleted checkpoints needed. Commit first. */
+bool memory_tidy(struct halite_catalogue *catalogue, struct halite_error *err);
+
+/* About what deleting the checkpoint would free. */
+uint64_t memory_freed_bytes(const struct halite_catalogue *catalogue,
+                            const struct halite_checkpoint *checkpoint);
+
+#endif

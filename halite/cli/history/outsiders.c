@@ -1,0 +1,332 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * Nothing records where checkpoint files are, but each has an overlay on its frozen disks, for
+ * virsh restore. So every overlay in the directories of our layers counts, whoever made it.
+ */
+#include "halite/cli/history/outsiders.h"
+
+#include <errno.h>
+#include <libvirt/virterror.h>
+
+#define IMAGES "//disk | //backingStore | //mirror | //nvram[source]"
+
+struct outsiders {
+    const struct history *history;
+    GHashTable *reasons; /* By the identity of the layer. */
+};
+
+/* Also keeps all that lies beneath it. */
+G_GNUC_PRINTF(3, 4) static void keep(struct outsiders *o, const char *path, const char *format, ...)
+{
+    if (!path || outsiders_reason(o, path)) {
+        return;
+    }
+    g_autoptr(GPtrArray) chain = halite_layer_chain(path);
+    va_list args;
+
+    va_start(args, format);
+    g_autofree char *reason = g_strdup_vprintf(format, args);
+    va_end(args);
+
+    for (guint i = 0; i < chain->len; i++) {
+        char *identity = halite_layer_identity(chain->pdata[i]);
+
+        if (identity && !g_hash_table_contains(o->reasons, identity)) {
+            g_hash_table_insert(o->reasons, g_steal_pointer(&identity), g_strdup(reason));
+        }
+        g_free(identity);
+    }
+}
+
+static void keep_element(struct outsiders *o, xmlNode *element, const char *reason)
+{
+    virConnect *connection = o->history->connection;
+    g_autofree char *path = disk_element_path(connection, element);
+
+    keep(o, path, "%s", reason);
+    /* We cannot read the headers of other formats ourselves. */
+    if (xml_find(element, "(driver | format)/@type[. != 'qcow2' and . != 'raw']")) {
+        g_autoptr(GPtrArray) chain = chain_of(connection, element);
+
+        for (guint i = 0; i < chain->len; i++) {
+            keep(o, ((struct layer *)chain->pdata[i])->path, "%s", reason);
+        }
+    }
+}
+
+static void keep_all(struct outsiders *o, void *from, const char *xpath, const char *reason)
+{
+    g_autoptr(GPtrArray) elements = xml_find_all(from, xpath);
+
+    for (guint i = 0; i < elements->len; i++) {
+        keep_element(o, elements->pdata[i], reason);
+    }
+}
+
+static bool has_vanished(void)
+{
+    return virGetLastErrorCode() == VIR_ERR_NO_DOMAIN ||
+           virGetLastErrorCode() == VIR_ERR_NO_DOMAIN_SNAPSHOT;
+}
+
+/* Consumes `text`, which libvirt has just returned. */
+static bool keep_described(struct outsiders *o, char *text, const char *reason,
+                           struct halite_error *err)
+{
+    g_autofree char *owned = text;
+    g_autoptr(xmlDoc) doc = owned ? xml_parse(owned, err) : NULL;
+
+    if (!owned) {
+        return has_vanished() || virt_fail(err, "cannot tell whether %s", reason);
+    }
+    if (doc) {
+        keep_all(o, doc, IMAGES, reason);
+    }
+    return doc;
+}
+
+static bool keep_snapshots(struct outsiders *o, virDomain *domain, struct halite_error *err)
+{
+    g_autofree virDomainSnapshot **snapshots = NULL;
+    int count = virDomainListAllSnapshots(domain, &snapshots, 0);
+    bool is_sure = count >= 0 || has_vanished() || virt_fail(err, "cannot list snapshots");
+
+    for (int i = 0; i < count; i++) {
+        g_autofree char *reason =
+            g_strdup_printf("the snapshot '%s' of '%s' needs it",
+                            virDomainSnapshotGetName(snapshots[i]), virDomainGetName(domain));
+
+        is_sure =
+            is_sure && keep_described(o, virDomainSnapshotGetXMLDesc(snapshots[i], 0), reason, err);
+        virDomainSnapshotFree(snapshots[i]);
+    }
+    return is_sure;
+}
+
+static bool keep_domain(struct outsiders *o, virDomain *domain, struct halite_error *err)
+{
+    g_autofree char *reason = g_strdup_printf("the domain '%s' uses it", virDomainGetName(domain));
+    char uuid[VIR_UUID_STRING_BUFLEN] = "";
+
+    virDomainGetUUIDString(domain, uuid);
+    if (!keep_snapshots(o, domain, err)) {
+        return false;
+    }
+    if (g_str_equal(uuid, o->history->catalogue->uuid)) {
+        return true;
+    }
+    return keep_described(o, virDomainGetXMLDesc(domain, 0), reason, err) &&
+           keep_described(o, virDomainGetXMLDesc(domain, VIR_DOMAIN_XML_INACTIVE), reason, err) &&
+           (virDomainHasManagedSaveImage(domain, 0) != 1 ||
+            keep_described(o, virDomainManagedSaveGetXMLDesc(domain, 0), reason, err));
+}
+
+static bool keep_domains(struct outsiders *o, struct halite_error *err)
+{
+    g_autofree virDomain **domains = NULL;
+    int count = virConnectListAllDomains(o->history->connection, &domains, 0);
+    bool is_sure = count >= 0 || virt_fail(err, "cannot list the domains");
+
+    for (int i = 0; i < count; i++) {
+        is_sure = is_sure && keep_domain(o, domains[i], err);
+        virDomainFree(domains[i]);
+    }
+    return is_sure;
+}
+
+static bool is_on(const struct history *h, xmlDoc *doc, const struct halite_claim *claim)
+{
+    g_autofree char *top = history_top(h, doc, claim->target);
+
+    return !doc || halite_layer_is_same(top, claim->path);
+}
+
+/* Whether the domain has this layer on top, now and at its next boot. */
+static bool is_in_place(const struct history *h, const struct halite_claim *claim)
+{
+    return claim && claim->target && h->domain && is_on(h, h->live, claim) &&
+           is_on(h, h->defined, claim);
+}
+
+/* Those of the domain's disks that we cannot move to another chain. */
+static void keep_own_disks(struct outsiders *o, xmlDoc *doc)
+{
+    const struct history *h = o->history;
+    g_autoptr(GPtrArray) disks = doc ? xml_find_all(doc, DISKS_WITH_SOURCE) : NULL;
+    bool is_saved = history_is_saved(h);
+
+    for (guint i = 0; disks && i < disks->len; i++) {
+        xmlNode *element = disks->pdata[i];
+        g_autofree char *target = xml_text(element, "target/@dev");
+        g_autofree char *top = disk_element_path(h->connection, element);
+        const struct halite_claim *claim = halite_catalogue_claim_of(h->catalogue, top);
+        g_autofree char *reason = NULL;
+
+        if (is_saved) {
+            reason = g_strdup("the domain has been saved with it, and has not run since");
+        } else if (xml_find(element, "mirror")) {
+            reason = g_strdup_printf("disk %s has a block job", target);
+        } else if (!is_in_place(h, claim) || !g_str_equal(claim->target, target)) {
+            reason = g_strdup_printf("disk %s is on %s", target, top ?: "it");
+        } else {
+            continue;
+        }
+        keep_all(o, element, ". | .//backingStore | mirror", reason);
+    }
+}
+
+static void keep_special_claims(struct outsiders *o)
+{
+    const struct halite_catalogue *catalogue = o->history->catalogue;
+    struct halite_error ignored;
+
+    for (guint i = 0; i < catalogue->claims->len; i++) {
+        const struct halite_claim *claim = catalogue->claims->pdata[i];
+        AUTO(halite_layer_file) *file = halite_layer_file_read(claim->path, &ignored);
+
+        if (claim->target && !is_in_place(o->history, claim)) {
+            keep(o, claim->path, "%s has the last writes to a disk %s that the domain had",
+                 claim->path, claim->target);
+        } else if (file && (file->snapshot_count || file->has_bitmaps)) {
+            keep(o, claim->path, "%s has %s", claim->path,
+                 file->snapshot_count ? "internal snapshots" : "the bitmaps of a backup");
+        }
+    }
+    for (guint i = 0; i < catalogue->holds->len; i++) {
+        const struct halite_hold *hold = catalogue->holds->pdata[i];
+
+        if (access(hold->file, F_OK) == 0 || errno != ENOENT) {
+            keep(o, hold->layer, "%s needs it", hold->file);
+        }
+    }
+}
+
+static void keep_catalogue(struct outsiders *o, const struct halite_catalogue *other)
+{
+    for (guint i = 0; i < other->checkpoints->len; i++) {
+        const struct halite_checkpoint *checkpoint = other->checkpoints->pdata[i];
+
+        for (guint j = 0; j < checkpoint->disks->len; j++) {
+            const GPtrArray *layers = ((struct halite_disk *)checkpoint->disks->pdata[j])->layers;
+
+            for (guint k = 0; k < layers->len; k++) {
+                keep(o, ((struct halite_layer *)layers->pdata[k])->path, "%s@%s needs it",
+                     other->domain, checkpoint->name);
+            }
+        }
+    }
+    for (guint i = 0; i < other->claims->len; i++) {
+        keep(o, ((struct halite_claim *)other->claims->pdata[i])->path,
+             "the catalogue of '%s' needs it", other->domain);
+    }
+}
+
+static bool keep_other_catalogues(struct outsiders *o, struct halite_error *err)
+{
+    const struct history *h = o->history;
+    g_autoptr(GPtrArray) uuids = halite_catalogue_list(h->root, err);
+
+    for (guint i = 0; uuids && i < uuids->len; i++) {
+        if (g_str_equal(uuids->pdata[i], h->catalogue->uuid)) {
+            continue;
+        }
+        AUTO(halite_catalogue) *other =
+            halite_catalogue_open(h->root, uuids->pdata[i], HALITE_PEEK, err);
+
+        if (!other) {
+            return false;
+        }
+        keep_catalogue(o, other);
+    }
+    return uuids;
+}
+
+static void keep_overlaid(struct outsiders *o, const char *directory, GHashTable *ours)
+{
+    g_autoptr(GDir) listing = g_dir_open(directory, 0, NULL);
+    struct halite_error ignored;
+
+    for (const char *name; listing && (name = g_dir_read_name(listing));) {
+        g_autofree char *path = g_build_filename(directory, name, NULL);
+        g_autofree char *identity = halite_layer_identity(path);
+        AUTO(halite_layer_file) *file = identity && !g_hash_table_contains(ours, identity) &&
+                                                g_file_test(path, G_FILE_TEST_IS_REGULAR)
+                                            ? halite_layer_file_read(path, &ignored)
+                                            : NULL;
+
+        if (file && file->backing && *file->backing == '/') {
+            keep(o, file->backing, "%s lies on it, and may belong to a checkpoint file", path);
+        }
+    }
+}
+
+static void keep_neighbours(struct outsiders *o)
+{
+    const GPtrArray *claims = o->history->catalogue->claims;
+    g_autoptr(GHashTable) ours = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+    g_autoptr(GHashTable) seen = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+
+    for (guint i = 0; i < claims->len; i++) {
+        const struct halite_claim *claim = claims->pdata[i];
+
+        g_hash_table_add(ours, halite_layer_identity(claim->path) ?: g_strdup(""));
+    }
+    for (guint i = 0; i < claims->len; i++) {
+        const struct halite_claim *claim = claims->pdata[i];
+        char *directory = g_path_get_dirname(claim->path);
+
+        if (g_hash_table_add(seen, directory)) {
+            keep_overlaid(o, directory, ours);
+        }
+    }
+}
+
+struct outsiders *outsiders_find(const struct history *h, struct halite_error *err)
+{
+    AUTO(outsiders) *o = g_new(struct outsiders, 1);
+
+    o->history = h;
+    o->reasons = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free);
+    /* The first reason is the one that is told, so the more telling come first. */
+    if ((h->connection && !keep_domains(o, err)) || !keep_other_catalogues(o, err)) {
+        return NULL;
+    }
+    keep_special_claims(o);
+    keep_own_disks(o, h->live);
+    keep_own_disks(o, h->defined);
+    keep_neighbours(o);
+    return TAKE(o);
+}
+
+void outsiders_free(struct outsiders *outsiders)
+{
+    if (outsiders) {
+        g_hash_table_unref(outsiders->reasons);
+        g_free(outsiders);
+    }
+}
+
+const char *outsiders_reason(const struct outsiders *outsiders, const char *path)
+{
+    g_autofree char *identity = halite_layer_identity(path);
+
+    return identity ? g_hash_table_lookup(outsiders->reasons, identity) : NULL;
+}
+
+bool check_no_internal_snapshot(virDomain *domain, struct halite_error *err)
+{
+    g_autofree virDomainSnapshot **snapshots = NULL;
+    int count = virDomainListAllSnapshots(domain, &snapshots, VIR_DOMAIN_SNAPSHOT_LIST_INTERNAL);
+
+    if (count > 0) {
+        halite_error_set(err, HALITE_INVALID,
+                         "'%s' has the internal snapshot '%s', which cannot be reached once the "
+                         "domain is on a new overlay, and a revert to which would write to a "
+                         "frozen disk; use 'virsh snapshot-delete' first",
+                         virDomainGetName(domain), virDomainSnapshotGetName(snapshots[0]));
+    }
+    for (int i = 0; i < count; i++) {
+        virDomainSnapshotFree(snapshots[i]);
+    }
+    return count <= 0;
+}

@@ -1,0 +1,201 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* halite restore */
+#include "halite/cli/commands.h"
+#include "halite/cli/domain/clock.h"
+#include "halite/cli/domain/cookie.h"
+#include "halite/cli/domain/idle.h"
+#include "halite/cli/domain/options.h"
+#include "halite/cli/history/history.h"
+#include "halite/cli/history/outsiders.h"
+#include "halite/cli/history/report.h"
+#include "halite/cli/history/return.h"
+
+struct outcome {
+    virDomain *domain; /* NULL if it has gone again. */
+    GPtrArray *news;
+    json_object *result;
+    char *source;
+};
+
+static void outcome_clear(struct outcome *o)
+{
+    g_clear_pointer(&o->domain, virDomainFree);
+    g_clear_pointer(&o->news, g_ptr_array_unref);
+    json_object_put(o->result);
+    g_free(o->source);
+}
+
+static struct revert_request wishes_of(const struct domain_request *request, virConnect *connection)
+{
+    return (struct revert_request){
+        .connection = connection,
+        .overlay_dir = request->overlay_dir,
+        .state = (request->paused ? VIR_DOMAIN_SAVE_PAUSED : 0) |
+                 (request->running ? VIR_DOMAIN_SAVE_RUNNING : 0),
+        .may_replace = request->force,
+        .skips_verify = request->no_verify,
+        .trusts_disks = request->trust_disks,
+    };
+}
+
+static void warn_of_snapshots(const struct save_file *file, virConnect *connection)
+{
+    g_autoptr(virDomain) domain = save_file_domain(file, connection);
+    struct halite_error err;
+
+    if (domain && !check_no_internal_snapshot(domain, &err)) {
+        say_note("the domain's internal snapshots stay in the disks that it had before");
+    }
+}
+
+static bool from_file(const struct domain_request *request, struct outcome *o,
+                      struct halite_error *err)
+{
+    AUTO(save_file) *file = save_file_open(request->operands[0], err);
+    g_autoptr(virConnect) connection = file ? virt_connect(request->uri, err) : NULL;
+    AUTO(history) *h = connection && virt_require_local(connection, err)
+                           ? history_exclude(connection, file->uuid, err)
+                           : NULL;
+    struct revert_request wanted = wishes_of(request, connection);
+    struct halite_error ignored;
+
+    wanted.file = file;
+    if (!h || !(o->news = revert(&wanted, err))) {
+        return false;
+    }
+    if (cookie_is_checkpoint(file->cookie)) {
+        warn_of_snapshots(file, connection);
+        if (h->catalogue && h->catalogue->current) {
+            g_clear_pointer(&h->catalogue->current, g_free);
+            halite_catalogue_commit(h->catalogue, &ignored);
+        }
+    }
+    o->domain = save_file_domain(file, connection);
+    o->source = g_strdup(file->path);
+    o->result = json_object_new_object();
+    json_add_text(o->result, "domain", file->name);
+    json_add_text(o->result, "uuid", file->uuid);
+    json_add_text(o->result, "file", file->path);
+    return true;
+}
+
+static bool from_catalogue(const struct domain_request *request, struct outcome *o,
+                           struct halite_error *err)
+{
+    AUTO(history) *h = history_open(request->uri, request->operands[0], HALITE_CHANGE, err);
+
+    if (!h) {
+        return false;
+    }
+    o->news = history_return(h, wishes_of(request, h->connection), err);
+    o->source = g_strdup_printf("%s@%s", h->catalogue->domain, h->checkpoint->name);
+    o->result = report_start(h);
+    json_add_text(o->result, "name", h->checkpoint->name);
+    report_tidying(h, o->news);
+    o->domain = virDomainLookupByUUIDString(h->connection, h->catalogue->uuid);
+    return o->news;
+}
+
+static void add_disks(json_object *result, virDomain *domain, xmlDoc *doc)
+{
+    g_autoptr(GPtrArray) disks = doc ? xml_find_all(doc, WRITABLE_DISKS) : NULL;
+    json_object *list = json_add_array(result, "disks");
+
+    for (guint i = 0; disks && i < disks->len; i++) {
+        g_autofree char *target = xml_text(disks->pdata[i], "target/@dev");
+        g_autofree char *path = disk_element_path(virDomainGetConnect(domain), disks->pdata[i]);
+        json_object *entry = json_append_object(list);
+
+        json_add_text(entry, "target", target);
+        json_add_text(entry, "overlay", path);
+    }
+}
+
+/* A guest that has only now been booted, or has not, reads the host's clock by itself. */
+static bool is_behind(virDomain *domain, xmlDoc *doc)
+{
+    int state, reason;
+
+    return doc && clock_has_agent(doc) && virDomainGetState(domain, &state, &reason, 0) == 0 &&
+           state != VIR_DOMAIN_SHUTOFF &&
+           !(state == VIR_DOMAIN_RUNNING && reason == VIR_DOMAIN_RUNNING_BOOTED);
+}
+
+static bool set_clock(virDomain *domain)
+{
+    struct halite_error err;
+
+    fflush(stdout);
+    if (!clock_set(domain, &err)) {
+        say_note("the guest's clock is behind: %s; 'virsh domtime --now' sets it", err.message);
+        return false;
+    }
+    return true;
+}
+
+static bool restore(const struct domain_request *request, struct halite_error *err)
+{
+    __attribute__((cleanup(outcome_clear))) struct outcome o = { 0 };
+    struct halite_error ignored;
+
+    if (!(history_is_reference(request->operands[0]) ? from_catalogue : from_file)(request, &o,
+                                                                                   err)) {
+        return false;
+    }
+    g_autoptr(xmlDoc) doc = o.domain ? xml_of_domain(o.domain, 0, &ignored) : NULL;
+
+    if (!request->json) {
+        say("Restored '%s' from %s.", json_text(o.result, "domain"), o.source);
+        for (guint i = 0; i < o.news->len; i++) {
+            say("%s", (const char *)o.news->pdata[i]);
+        }
+    }
+    bool is_set = !request->keep_clock && is_behind(o.domain, doc) && set_clock(o.domain);
+
+    if (request->json) {
+        add_disks(o.result, o.domain, doc);
+        report_texts(o.result, "notes", o.news);
+        json_add_flag(o.result, "clock_set", is_set);
+        json_print(o.result);
+    } else if (is_set) {
+        say("Its clock has been set.");
+    }
+    return !request->wait || !doc || !xml_find(doc, "/domain/@id") ||
+           monitor_await_idle(o.domain, err);
+}
+
+static int run(const struct command *command, int argc, char **argv)
+{
+    static const struct domain_syntax syntax = { OPTION_FORCE | OPTION_PAUSED | OPTION_RUNNING |
+                                                     OPTION_OVERLAY_DIR | OPTION_TRUST_DISKS |
+                                                     OPTION_NO_VERIFY | OPTION_KEEP_CLOCK |
+                                                     OPTION_WAIT,
+                                                 "DOMAIN@NAME or FILE",
+                                                 1,
+                                                 1,
+                                                 .guarded = true,
+                                                 .run = restore };
+
+    return run_domain_command(command, &syntax, argc, argv);
+}
+
+const struct command restore_command = {
+    .name = "restore",
+    .summary = "bring a domain back from a save or a checkpoint",
+    .help =
+        "Usage: halite restore [OPTIONS] DOMAIN@NAME|FILE\n\n"
+        "Returns to a checkpoint, on new overlays, so that memory and disks are both those of\n"
+        "the instant. With DOMAIN@NAME, what the guest has written since its last checkpoint\n"
+        "is deleted. A FILE that is a plain save is restored as virsh restore does.\n"
+        "A guest that has an agent has its clock set.\n\n"
+        "  --force                power the domain off if it is running, once the checkpoint\n"
+        "                         has been checked (checkpoints only)\n"
+        "  --no-verify            with --force, do not read the whole image first\n"
+        "  --keep-clock           leave the guest's clock as it was saved\n"
+        "  --paused, --running    the state to leave it in (default: the one it had)\n"
+        "  --overlay-dir DIR      where overlays go (default: where the checkpoint's went)\n"
+        "  --trust-disks          accept frozen disks whose size or time has changed\n" HELP_WAIT
+            HELP_JSON HELP_CONNECT "\nExample:\n"
+        "  halite restore --force db@before-upgrade\n",
+    .run = run,
+};

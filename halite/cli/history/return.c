@@ -1,0 +1,258 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* The record says where the disks are. What the save file's XML says of them is long out of date.
+ */
+#include "halite/cli/history/return.h"
+
+#include <errno.h>
+
+#include "halite/cli/domain/disk-data.h"
+#include "halite/cli/history/outsiders.h"
+#include "halite/cli/history/recovery.h"
+
+static void set_name(xmlDoc *doc, const char *name)
+{
+    xmlNode *node = xml_find(doc, "/domain/name");
+
+    if (node) {
+        xmlNodeSetContent(node, NULL);
+        xmlNodeAddContent(node, BAD_CAST name);
+    }
+}
+
+/* Leaves *doc NULL if the domain was transient. */
+static bool read_definition(const struct history *h, xmlDoc **doc, struct halite_error *err)
+{
+    g_autofree char *text =
+        halite_checkpoint_read(h->catalogue, h->checkpoint, HALITE_DEFINITION_FILE, err);
+
+    if (!text) {
+        return err->os_errno == ENOENT && h->checkpoint->memory;
+    }
+    if (!(*doc = xml_parse(text, err))) {
+        return halite_fail_prefix(err, "the checkpoint's definition");
+    }
+    set_name(*doc, h->catalogue->domain);
+    return true;
+}
+
+/* libvirt restores a file only under the name that is in it. */
+static struct save_file *open_memory(const struct history *h, struct halite_error *err)
+{
+    g_autofree char *path = halite_memory_path(h->catalogue, h->checkpoint->memory);
+    AUTO(save_file) *file = save_file_open(path, err);
+
+    if (!file || g_str_equal(file->name, h->catalogue->domain)) {
+        return TAKE(file);
+    }
+    set_name(file->doc, h->catalogue->domain);
+    if (!save_file_copy(file, path, err)) {
+        halite_error_prefix(err, "cannot give the checkpoint the domain's new name");
+        return NULL;
+    }
+    return save_file_open(path, err);
+}
+
+static struct save_file *stand_in(const struct history *h, xmlDoc *definition)
+{
+    struct save_file *file = g_new0(struct save_file, 1);
+
+    file->doc = xmlCopyDoc(definition, 1);
+    file->name = g_strdup(h->catalogue->domain);
+    file->uuid = g_strdup(h->catalogue->uuid);
+    return file;
+}
+
+/* Trusting the disks does not make up for a layer that is missing. */
+static bool check_disks(const struct halite_checkpoint *checkpoint, bool are_trusted,
+                        struct halite_error *err)
+{
+    for (guint i = 0; i < checkpoint->disks->len; i++) {
+        const GPtrArray *layers = ((struct halite_disk *)checkpoint->disks->pdata[i])->layers;
+
+        for (guint j = 0; j < layers->len; j++) {
+            const char *path = ((struct halite_layer *)layers->pdata[j])->path;
+
+            if (access(path, F_OK) < 0) {
+                halite_error_set_errno(err, errno, "cannot reach the checkpoint's disk %s", path);
+                return halite_fail_advise(err, "put it back");
+            }
+        }
+    }
+    return are_trusted || disk_data_check_all(checkpoint, CHECK_QUICK, err);
+}
+
+/* Beside the guest's present overlay, which is where it was asked to be. */
+static char *overlay_directory(const struct history *h, const struct disk *disk)
+{
+    g_autofree char *top = history_top(h, history_machine(h), disk->target);
+    const struct halite_claim *claim = halite_catalogue_claim_of(h->catalogue, top);
+
+    if (claim && !claim->is_original) {
+        return g_path_get_dirname(top);
+    }
+    return disk->is_block ? halite_disk_path(h->catalogue, NULL) : g_path_get_dirname(disk->path);
+}
+
+static bool add_disk(const struct history *h, const struct halite_disk *recorded,
+                     struct revert_request *request, struct halite_error *err)
+{
+    const struct halite_layer *top = recorded->layers->pdata[0];
+    xmlNode *element = disk_element(request->file->doc, recorded->target);
+    struct disk *disk = disks_add(request->disks, recorded->target);
+
+    if (!element) {
+        return halite_fail(err, HALITE_CORRUPT, "the checkpoint's machine has no disk %s",
+                           recorded->target);
+    }
+    disk_element_set_chain(element, recorded->layers);
+    disk->path = g_strdup(top->path);
+    disk->format = g_strdup(top->format);
+    disk->capacity_bytes = recorded->capacity_bytes;
+    disk->is_block = xml_find(element, "source/@dev");
+    g_autofree char *directory = overlay_directory(h, disk);
+    g_autofree char *placeholder = disk_overlay_name(disk->path, directory);
+
+    disk_element_cover(element, disk, placeholder);
+    return true;
+}
+
+/* Later checkpoints may have frozen the layer that a disk was on when it was left out. */
+static bool follow_left_out(const struct history *h, const char *target, xmlDoc *doc,
+                            struct halite_error *err)
+{
+    xmlNode *element = doc ? disk_element(doc, target) : NULL;
+    g_autofree char *then = history_top(h, doc, target);
+    g_autofree char *now = history_top(h, history_machine(h), target);
+    AUTO(halite_checkpoint) *scratch = halite_checkpoint_new(NULL);
+    struct halite_disk *disk = halite_checkpoint_add_disk(scratch, target, 0);
+
+    if (!then) {
+        return true;
+    }
+    if (now) {
+        history_read_chain(h, disk_element(history_machine(h), target), disk);
+    }
+    if (disk->layers->len) {
+        disk_element_set_chain(element, disk->layers);
+        return true;
+    }
+    const struct halite_claim *claim = halite_catalogue_claim_of(h->catalogue, then);
+
+    return !claim || claim->target ||
+           halite_fail(err, HALITE_INVALID,
+                       "disk %s was left out of the checkpoint, and %s has been frozen since; "
+                       "attach a disk %s to the domain, or restore a later checkpoint first",
+                       target, then, target);
+}
+
+static bool prepare_disks(const struct history *h, struct revert_request *request,
+                          struct halite_error *err)
+{
+    const struct halite_checkpoint *checkpoint = h->checkpoint;
+
+    if (!check_disks(checkpoint, request->trusts_disks, err)) {
+        return false;
+    }
+    for (guint i = 0; i < checkpoint->disks->len; i++) {
+        if (!add_disk(h, checkpoint->disks->pdata[i], request, err)) {
+            return false;
+        }
+    }
+    for (guint i = 0; i < checkpoint->left_out->len; i++) {
+        if (!follow_left_out(h, checkpoint->left_out->pdata[i], request->file->doc, err)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* A domain that libvirt has forgotten, such as a transient one that stopped, had this on top. */
+static char *last_top(const struct history *h, const char *target)
+{
+    if (h->domain) {
+        return history_top(h, history_machine(h), target);
+    }
+    for (guint i = 0; i < h->catalogue->claims->len; i++) {
+        const struct halite_claim *claim = h->catalogue->claims->pdata[i];
+
+        if (!claim->is_detached && g_strcmp0(claim->target, target) == 0) {
+            return g_strdup(claim->path);
+        }
+    }
+    return NULL;
+}
+
+static bool announce(void *opaque, const GPtrArray *disks, struct halite_error *err)
+{
+    struct history *h = opaque;
+    struct halite_intent *intent = &h->catalogue->intent;
+
+    halite_intent_reset(intent, "restore");
+    intent->checkpoint = g_strdup(h->checkpoint->id);
+    intent->definition = h->defined ? xml_format(h->defined) : NULL;
+    for (guint i = 0; i < disks->len; i++) {
+        const struct disk *disk = disks->pdata[i];
+        g_autofree char *top = last_top(h, disk->target);
+
+        halite_catalogue_claim(h->catalogue, disk->live_overlay);
+        halite_intent_add_switch(intent, disk->target, top && *top == '/' ? top : NULL,
+                                 disk->live_overlay);
+    }
+    return halite_catalogue_commit(h->catalogue, err);
+}
+
+/* If this is not recorded, a kill only leaves the old layers to be removed by hand. */
+static void note_powered_off(void *opaque)
+{
+    struct history *h = opaque;
+    struct halite_error ignored;
+
+    h->catalogue->intent.is_powered_off = true;
+    halite_catalogue_commit(h->catalogue, &ignored);
+}
+
+static bool boot(const struct history *h, unsigned state, struct halite_error *err)
+{
+    unsigned flags = state == VIR_DOMAIN_SAVE_PAUSED ? VIR_DOMAIN_START_PAUSED : 0;
+
+    return virDomainCreateWithFlags(h->domain, flags) == 0 ||
+           virt_fail(err, "'%s' is back at the checkpoint, but does not start",
+                     h->catalogue->domain);
+}
+
+GPtrArray *history_return(struct history *h, struct revert_request request,
+                          struct halite_error *err)
+{
+    const struct halite_checkpoint *checkpoint = h->checkpoint;
+    struct overlay_journal journal = { announce, h };
+    g_autoptr(GPtrArray) disks = disks_new();
+    g_autoptr(xmlDoc) definition = NULL;
+    g_autofree char *firmware = NULL;
+    struct halite_error later;
+
+    if ((h->domain && !check_no_internal_snapshot(h->domain, err)) ||
+        !read_definition(h, &definition, err) ||
+        (!checkpoint->memory && !(firmware = halite_checkpoint_read(h->catalogue, checkpoint,
+                                                                    HALITE_FIRMWARE_FILE, err)))) {
+        return NULL;
+    }
+    AUTO(save_file) *file = checkpoint->memory ? open_memory(h, err) : stand_in(h, definition);
+
+    request.file = file;
+    request.disks = disks;
+    request.journal = &journal;
+    request.powered_off = note_powered_off;
+    request.definition = definition;
+    request.firmware = firmware;
+    g_autoptr(GPtrArray) news =
+        file && prepare_disks(h, &request, err) ? revert(&request, err) : NULL;
+
+    if (h->catalogue->intent.kind && !history_settle(h, news != NULL, &later)) {
+        say_note("%s; the next command clears up", later.message);
+        return g_steal_pointer(&news);
+    }
+    if (news && !checkpoint->memory && request.state && h->domain && !boot(h, request.state, err)) {
+        return NULL;
+    }
+    return g_steal_pointer(&news);
+}

@@ -1,0 +1,78 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/cli/history/space.h"
+
+#include "halite/cli/history/memory.h"
+
+static const char *top_of(const struct halite_checkpoint *checkpoint, guint index)
+{
+    const struct halite_disk *disk = checkpoint->disks->pdata[index];
+
+    return ((struct halite_layer *)disk->layers->pdata[0])->path;
+}
+
+uint64_t space_of_checkpoint(const struct history *h, const struct halite_checkpoint *checkpoint)
+{
+    g_autofree char *memory = halite_memory_path(h->catalogue, checkpoint->memory);
+    uint64_t bytes = checkpoint->memory ? halite_layer_size_bytes(memory) : 0;
+
+    for (guint i = 0; i < checkpoint->disks->len; i++) {
+        const struct halite_claim *claim =
+            halite_catalogue_claim_of(h->catalogue, top_of(checkpoint, i));
+
+        bytes += claim && !claim->is_original ? halite_layer_size_bytes(claim->path) : 0;
+    }
+    return bytes;
+}
+
+static bool can_change(const struct node *node, const struct outsiders *outsiders)
+{
+    return node->is_claimed && !node->target &&
+           !(outsiders && outsiders_reason(outsiders, node->path));
+}
+
+static uint64_t freed_by_layer(const struct node *node, const struct outsiders *outsiders)
+{
+    if (!can_change(node, outsiders) || node->top_count > 1 || node->overlays->len > 1) {
+        return 0;
+    }
+    const struct node *overlay = node->overlays->len ? node->overlays->pdata[0] : NULL;
+
+    if (!overlay) {
+        return node->is_original ? 0 : halite_layer_size_bytes(node->path);
+    }
+    /* The lowest layer takes in the one above only when that is the guest's. */
+    return (node->is_original || !node->backing) && !overlay->target
+               ? 0
+               : halite_layer_hidden_bytes(node->path, overlay->path);
+}
+
+uint64_t space_freed_by(const struct history *h, const struct graph *graph,
+                        const struct outsiders *outsiders,
+                        const struct halite_checkpoint *checkpoint)
+{
+    uint64_t bytes = memory_freed_bytes(h->catalogue, checkpoint);
+
+    for (guint i = 0; i < checkpoint->disks->len; i++) {
+        bytes += freed_by_layer(graph_find(graph, top_of(checkpoint, i)), outsiders);
+    }
+    return bytes;
+}
+
+uint64_t space_of_catalogue(const struct halite_catalogue *catalogue)
+{
+    g_autofree char *memory = halite_memory_path(catalogue, NULL);
+    g_autoptr(GDir) directory = g_dir_open(memory, 0, NULL);
+    uint64_t bytes = 0;
+
+    for (const char *name; directory && (name = g_dir_read_name(directory));) {
+        g_autofree char *path = halite_memory_path(catalogue, name);
+
+        bytes += halite_layer_size_bytes(path);
+    }
+    for (guint i = 0; i < catalogue->claims->len; i++) {
+        const struct halite_claim *claim = catalogue->claims->pdata[i];
+
+        bytes += claim->is_original ? 0 : halite_layer_size_bytes(claim->path);
+    }
+    return bytes;
+}

@@ -1,0 +1,42 @@
+halite-delete(1)
+; SPDX-License-Identifier: LGPL-2.1-or-later
+
+# NAME
+
+halite-delete - delete checkpoints, and keep all others exact
+
+# SYNOPSIS
+
+*halite delete* [_OPTIONS_] _DOMAIN_@_NAME_...
+
+# DESCRIPTION
+
+Deletes any checkpoints of one domain, which may be running or shut off. If one of
+the names is wrong, or has a clone, none is deleted.
+
+What other checkpoints and the guest need of their memory and disks is merged into
+theirs. After the last checkpoint, the domain is back on the disks that it began
+with. A layer that another domain, a snapshot or a checkpoint file needs stays as
+it is, and the reason is printed.
+
+Merging needs room beside the disks. If it fails, the checkpoints are gone, nothing
+else is lost, the exit status is 1, and *halite-prune*(1) tries again.
+
+# OPTIONS
+
+*--dry-run*
+	Only say which checkpoints would go.
+
+*--json*
+	Print an object with *domain*, *uuid*, *dry\_run* and *deleted*; unless it is a
+	dry run, also *freed\_bytes* and *notes*.
+
+*-c*, *--connect* _URI_
+	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.
+
+*-h*, *--help*
+	Show a summary of the options.
+
+# SEE ALSO
+
+*halite*(1), *halite-list*(1), *halite-prune*(1)

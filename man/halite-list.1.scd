@@ -1,0 +1,41 @@
+halite-list(1)
+; SPDX-License-Identifier: LGPL-2.1-or-later
+
+# NAME
+
+halite-list - show the checkpoints of a domain, or of all
+
+# SYNOPSIS
+
+*halite list* [_OPTIONS_] [_DOMAIN_]
+
+# DESCRIPTION
+
+Shows the catalogue as a tree, each checkpoint beneath the one that it came from.
+An asterisk marks the one that the domain went on from.
+
+SIZE is what a checkpoint added: its memory, and the overlays that it froze. FREES
+is about what deleting it alone would give back, which is less where others need
+its data.
+
+A domain that libvirt no longer knows is listed under its last name. This command
+changes nothing, and waits for no other.
+
+# OPTIONS
+
+*--json*
+	Print an object with *domains*. Each has *domain*, *uuid*, *state*, *current*,
+	*size\_bytes* and *checkpoints*, oldest first. Each of those has *name*,
+	*description*, *created*, *parent*, *state*, *size\_bytes*, *frees\_bytes*,
+	*file* (its memory, or null), *disks* (each with *target*, and *layers* from the
+	top) and *left\_out*.
+
+*-c*, *--connect* _URI_
+	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.
+
+*-h*, *--help*
+	Show a summary of the options.
+
+# SEE ALSO
+
+*halite*(1), *halite-checkpoint*(1), *halite-delete*(1)

@@ -1,0 +1,61 @@
+halite-prune(1)
+; SPDX-License-Identifier: LGPL-2.1-or-later
+
+# NAME
+
+halite-prune - delete the checkpoints that no rule keeps
+
+# SYNOPSIS
+
+*halite prune* [_OPTIONS_] _DOMAIN_[@_PATTERN_]
+
+# DESCRIPTION
+
+Deletes, as *halite-delete*(1) does, each checkpoint that no rule keeps and that has
+no clone. With _PATTERN_, a *glob*(7), the rules apply only to the names that match,
+and all others stay.
+
+Without a rule it deletes no checkpoint. It then finishes or undoes what a killed
+command has left, and frees what could not be freed before.
+
+# OPTIONS
+
+*--keep-last* _N_
+	Keep the newest _N_.
+
+*--keep-hourly*, *--keep-daily*, *--keep-weekly*, *--keep-monthly*, *--keep-yearly* _N_
+	Keep the newest checkpoint of each of the last _N_ such periods that have one.
+	Periods are in local time, and weeks start on Monday. One checkpoint can count
+	for several rules.
+
+*--dry-run*
+	Only say which checkpoints would go.
+
+*--json*
+	As for *halite-delete*(1).
+
+*-c*, *--connect* _URI_
+	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.
+
+*-h*, *--help*
+	Show a summary of the options.
+
+# PERIODIC CHECKPOINTS
+
+```
+systemctl enable --now halite-checkpoint@db.timer
+```
+
+Each hour, unless the domain is shut off, this takes a checkpoint whose name starts
+with "auto-", and prunes those alone, to 24 hourly, 7 daily and 4 weekly ones. Give
+the UUID of a domain whose name systemd does not take. *systemctl edit* changes the
+timer's *OnCalendar*, or the rules in *halite-checkpoint@db.service*:
+
+```
+[Service]
+Environment="KEEP=--keep-last 3 --keep-daily 30"
+```
+
+# SEE ALSO
+
+*halite*(1), *halite-delete*(1), *halite-list*(1)

@@ -1,0 +1,177 @@
+# SPDX-License-Identifier: LGPL-2.1-or-later
+"""A domain with two disks, and what each of its checkpoints must hold."""
+
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree import ElementTree
+
+from workloads import host, synthetic
+from workloads.domains import disk_xml
+
+DISK_BYTES = 4 << 20
+DISKS = {"vda": ("system.qcow2", "qcow2"), "vdb": ("data.img", "raw")}
+
+
+@dataclass
+class Instant:
+    disks: dict  # the bytes of each that was not left out
+    accesses: list | None  # None for a domain that is shut off
+
+
+class Model:
+    """Each method does something to the domain, and notes what must follow."""
+
+    def __init__(self, domain, accel, seed=0):
+        self.domain, self.virt, self.random = domain, domain.libvirtd, random.Random(seed)
+        devices = ""
+        for target, (name, form) in DISKS.items():
+            host.run("qemu-img", "create", "-f", form, domain.directory / name, str(DISK_BYTES))
+            devices += disk_xml(domain.directory / name, target, form)
+        workload = synthetic.Workload(idle=True, fill_mib=4, stride=2)
+        domain.define(accel, workload, memory_mib=32, devices=devices).enable()
+        self.catalogue = self.virt.directory / "catalogue" / domain.virsh("domuuid")
+        self.disks = {target: bytearray(DISK_BYTES) for target in DISKS}
+        self.accesses = None
+        self.checkpoints = {}
+
+    @property
+    def is_running(self):
+        return self.accesses is not None
+
+    def at(self, name):
+        return f"{self.domain.name}@{name}"
+
+    def start(self):
+        self.accesses = self.domain.start().guest.ping()
+        return self
+
+    def stop(self):
+        self.domain.virsh("destroy")
+        self.accesses = None
+
+    def rename(self, name):
+        self.domain.virsh("domrename", name)
+        self.domain.name = name
+
+    def work(self):
+        """Writes data and zeros, over earlier ones and across clusters, and changes memory."""
+        for number, (target, data) in enumerate(self.disks.items()):
+            commands = []
+            for byte in (self.random.choice((0, 0x55)), self.random.randrange(1, 256)):
+                length = self.random.choice((512, 64 << 10, 200 << 10))
+                start = self.random.randrange((DISK_BYTES // 2) >> 15) << 15
+                data[start : start + length] = bytes([byte]) * length
+                commands += [f"write {f'-P {byte}' if byte else '-z'} {start} {length}"]
+            self._write(number, target, [*commands, "flush"])
+        if self.is_running:
+            self.accesses = self.domain.guest.touch(self.random.randrange(1, 200))
+
+    def _write(self, number, target, commands):
+        if not self.is_running:
+            path, form = self.chains()[target][0]
+            host.run("qemu-io", "-f", form, *(f"-c{command}" for command in commands), path)
+            return
+        # As the guest would; the bare-metal one has no disk driver.
+        device = f"/machine/peripheral/virtio-disk{number}/virtio-backend"
+        prefix = f"qemu-monitor-command '{self.domain.name}' --hmp"
+        self.virt.virsh(";".join(f"""{prefix} 'qemu-io -d {device} "{c}"'""" for c in commands))
+
+    def instant(self, skipped=()):
+        disks = {t: bytes(data) for t, data in self.disks.items() if t not in skipped}
+        return Instant(disks, self.accesses)
+
+    def checkpoint(self, name, *options, skipped=()):
+        options += tuple(f"--skip-disk={target}" for target in skipped)
+        said = self.halite("checkpoint", self.domain.name, "--trace-ms=0", "--name", name, *options)
+        self.checkpoints[name] = self.instant(skipped)
+        return said
+
+    def go_to(self, name):
+        instant = self.checkpoints[name]
+        self.disks |= {target: bytearray(data) for target, data in instant.disks.items()}
+        self.accesses = instant.accesses
+
+    def restore(self, name, *options):
+        said = self.halite("restore", "--force", self.at(name), *options)
+        self.go_to(name)
+        self.check_domain()
+        return said
+
+    def delete(self, *names):
+        said = self.halite("delete", *map(self.at, names))
+        for name in names:
+            del self.checkpoints[name]
+        return said
+
+    def prune(self, count):
+        self.halite("prune", self.domain.name, f"--keep-last={count}")
+        self.checkpoints = dict(list(self.checkpoints.items())[-count:])
+
+    def halite(self, *arguments):
+        """A command that has nothing to warn of."""
+        done = self.virt.run("halite", *arguments)
+        assert not done.stderr
+        return done.stdout
+
+    def listing(self):
+        return json.loads(self.domain.halite("list", "--json"))["domains"][0]
+
+    def chains(self, *options):
+        """The path and format of each layer that the domain's XML lists, from the top."""
+        chains = {}
+        for disk in ElementTree.fromstring(self.domain.virsh("dumpxml", *options)).iter("disk"):
+            layers = [disk, *disk.findall(".//backingStore[source]")]
+            chains[disk.find("target").get("dev")] = [
+                (
+                    Path(layer.find("source").get("file")),
+                    layer.find("driver" if layer is disk else "format").get("type"),
+                )
+                for layer in layers
+            ]
+        return chains
+
+    def reads(self, path):
+        flat = self.virt.directory / "flat"
+        host.run("qemu-img", "convert", "-U", "-O", "raw", path, flat)
+        return flat.read_bytes()
+
+    def check_domain(self):
+        assert self.domain.state() == ("running" if self.is_running else "shut off")
+        assert not self.is_running or self.domain.guest.check() == self.accesses
+        now, next_boot = self.chains(), self.chains("--inactive")
+        for target, data in self.disks.items():
+            is_exact = self.reads(now[target][0][0]) == data
+            assert is_exact, target
+            assert next_boot[target] in (now[target], now[target][:1])
+            assert len(now[target]) <= 22 and all(path.exists() for path, _ in now[target])
+
+    def check_checkpoints(self):
+        """Their disks, without restoring them; and that there is no file but theirs."""
+        entries = self.listing()["checkpoints"]
+        assert [entry["name"] for entry in entries] == list(self.checkpoints)
+        needed = {path for chain in self.chains().values() for path, _ in chain}
+        for entry in entries:
+            disks = self.checkpoints[entry["name"]].disks
+            assert [disk["target"] for disk in entry["disks"]] == list(disks)
+            for disk in entry["disks"]:
+                is_exact = self.reads(disk["layers"][0]) == disks[disk["target"]]
+                assert is_exact, (entry["name"], disk["target"])
+                needed |= set(map(Path, disk["layers"]))
+        assert self.files() == {path.name for path in needed}
+
+    def files(self):
+        return {path.name for path in self.domain.directory.iterdir()} - {"serial"}
+
+    def check_all_by_restoring(self):
+        for name in self.checkpoints:
+            self.restore(name)
+
+    def delete_all(self):
+        """Leaves the domain as if it had never had a checkpoint."""
+        if self.checkpoints:
+            self.delete(*self.checkpoints)
+        self.check_domain()
+        assert self.files() == {name for name, _ in DISKS.values()}
+        assert not self.catalogue.exists()

@@ -1,0 +1,54 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* Preloaded into halite, kills it just after its STEP'th call that changes a file or a domain. */
+#include <dlfcn.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* As many as the longest of these calls has. All are integers or pointers. */
+#define PARAMETERS long a, long b, long c, long d, long e, long f, long g, long h, long i, long j
+
+static long steps_left;
+
+__attribute__((constructor)) static void start(void)
+{
+    const char *step = getenv("STEP");
+
+    steps_left = step ? strtol(step, NULL, 10) : 0;
+    unsetenv("LD_PRELOAD");
+}
+
+static long step(const char *name, PARAMETERS)
+{
+    long (*real)(PARAMETERS) = dlsym(RTLD_NEXT, name);
+    long result = real(a, b, c, d, e, f, g, h, i, j);
+
+    if (--steps_left == 0) {
+        fprintf(stderr, "killed after %s\n", name);
+        raise(SIGKILL);
+    }
+    return result;
+}
+
+/* The label gives the symbol its name, whatever the C library declares for that. */
+#define STEP(name)                                                                                 \
+    long step_##name(PARAMETERS) __asm__(#name);                                                   \
+    long step_##name(PARAMETERS)                                                                   \
+    {                                                                                              \
+        return step(#name, a, b, c, d, e, f, g, h, i, j);                                          \
+    }
+
+STEP(linkat)
+STEP(rename)
+STEP(renameat)
+STEP(unlink)
+STEP(g_spawn_sync)
+STEP(virDomainBlockCommit)
+STEP(virDomainBlockCopy)
+STEP(virDomainBlockJobAbort)
+STEP(virDomainBlockRebase)
+STEP(virDomainDefineXML)
+STEP(virDomainDestroy)
+STEP(virDomainRestoreFlags)
+STEP(virDomainResume)
+STEP(virDomainSnapshotCreateXML)
