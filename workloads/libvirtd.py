@@ -177,7 +177,9 @@ class Libvirtd:
             # The node as udev would make it; a host without udev leaves it to root.
             self.run("cp", "-a", "/dev/kvm", "/run/kvm")
             self.run("chgrp", "kvm", "/run/kvm")
-            self.run("chmod", "660", "/run/kvm")
+            # If QEMU can open a mere stand-in, libvirt probes it again for every request.
+            is_masked = os.stat("/dev/kvm").st_rdev == os.stat(os.devnull).st_rdev
+            self.run("chmod", "600" if is_masked else "660", "/run/kvm")
             self.run("mount", "--bind", "/run/kvm", "/dev/kvm")
 
     @property
