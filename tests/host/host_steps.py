@@ -2,6 +2,7 @@
 """Steps that several of the test host's scenarios take."""
 
 import json
+import re
 
 from workloads import host, synthetic
 from workloads.realhost.machine import GUEST_CPUS, SLOW_DIRECTORY
@@ -26,6 +27,11 @@ def save_and_restore(guest, path):
     assert guest.state() == "shut off"
     guest.run(f"virsh restore {path}")
     assert_restored_lazily(guest, digest)
+
+
+def chain(guest):
+    """The images of the guest's only disk, from the top down."""
+    return re.findall(r"<source file='([^']*)'", guest.virsh("dumpxml"))
 
 
 def checkpoint(guest, path, *options):

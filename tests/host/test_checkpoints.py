@@ -4,14 +4,9 @@
 import re
 from pathlib import Path
 
-from host_steps import checkpoint, checkpoint_and_return
+from host_steps import chain, checkpoint, checkpoint_and_return
 
 FIRMWARE = Path("/usr/share/OVMF")
-
-
-def chain(guest):
-    """The images of the guest's only disk, from the top down."""
-    return re.findall(r"<source file='([^']*)'", guest.virsh("dumpxml"))
 
 
 def checkpoint_with_no_profile_load_in_its_pause(guest, path):
