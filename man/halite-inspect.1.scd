@@ -7,13 +7,15 @@ halite-inspect - show what an image holds and how it is laid out
 
 # SYNOPSIS
 
-*halite inspect* [_OPTIONS_] _IMAGE_
+*halite inspect* [_OPTIONS_] _IMAGE_|_DOMAIN_@_NAME_
 
 # DESCRIPTION
 
 Prints the machine, its RAM blocks, how much memory is zero or duplicated, and
 the rest by codec, by source of order and by address space. It reads the index,
 not the guest's memory, so it is quick and does not notice damaged blocks.
+
+For a checkpoint, it starts with the domain, date, parent and disks.
 
 _IMAGE_ is a Halite image, a libvirt save file that holds one, or *-* for
 standard input.
@@ -40,6 +42,9 @@ standard input.
 
 *-f*, *--force*
 	Replace the map if it exists.
+
+*-c*, *--connect* _URI_
+	The libvirt that knows _DOMAIN_. Without one, the catalogue's names are used.
 
 *-h*, *--help*
 	Show a summary of the options.

@@ -3,24 +3,41 @@ halite-verify(1)
 
 # NAME
 
-halite-verify - check every byte of an image
+halite-verify - check every byte of an image or a checkpoint
 
 # SYNOPSIS
 
-*halite verify* [_OPTIONS_] _IMAGE_...
+*halite verify* [_OPTIONS_] _IMAGE_|_DOMAIN_@_NAME_...
 
 # DESCRIPTION
 
 Checks every checksum, decompresses every block and holds it against the index,
 on all processors. The first 20 damaged blocks are named on standard error.
 
+For a checkpoint, it also reads each frozen disk as the guest would, and holds
+that against the disk's digest. So a disk that was copied or merged passes, and one
+that was written or damaged, in any of its layers, does not.
+
+A disk without a digest is checked by the sizes and times of its files. Where that
+cannot be done, as for a block device after a reboot or a file whose disks' directory
+is not on this host, there is a warning and no failure.
+
 _IMAGE_ is a Halite image, a libvirt save file that holds one, or *-* for
 standard input. libvirt's own header and XML have no checksum.
 
 # OPTIONS
 
+*--no-disks*
+	Check only memory.
+
+*--json*
+	Print JSON, the stable form for scripts. Its schema is in _docs/inspect.md_.
+
 *-q*, *--quiet*
 	Say nothing of intact images.
+
+*-c*, *--connect* _URI_
+	The libvirt that knows _DOMAIN_. Without one, the catalogue's names are used.
 
 *-h*, *--help*
 	Show a summary of the options.
@@ -32,7 +49,7 @@ standard input. libvirt's own header and XML have no checksum.
 
 # EXIT STATUS
 
-0 if every image is intact, 1 if one is not or cannot be read, 2 for misuse.
+0 if everything is intact, 1 if something is not or cannot be read, 2 for misuse.
 
 # SEE ALSO
 

@@ -20,13 +20,13 @@ the images, and on libvirt domains.
 
 # COMMANDS ON IMAGES
 
-These take a bare image or a libvirt save file.
+These take a bare image or a libvirt save file; the first two also _DOMAIN_@_NAME_.
 
 *halite-inspect*(1)
 	Describe an image.
 
 *halite-verify*(1)
-	Check every byte of an image.
+	Check every byte of an image, and a checkpoint's disks.
 
 *halite-convert*(1)
 	Convert between Halite's format and others.
@@ -51,6 +51,9 @@ catalogue, unless there is a file of that name.
 
 *halite-adopt*(1)
 	Bring a checkpoint file into the catalogue.
+
+*halite-push*(1), *halite-pull*(1)
+	Copy a checkpoint, with its disks, to a directory; bring it to any host.
 
 *halite-status*(1), *halite-doctor*(1)
 	Show saves and restores under way; check that they will be lazy.

@@ -14,6 +14,8 @@ pages = [
   'halite-inspect.1',
   'halite-list.1',
   'halite-prune.1',
+  'halite-pull.1',
+  'halite-push.1',
   'halite-recover.1',
   'halite-restore.1',
   'halite-save.1',

@@ -21,6 +21,8 @@ extern const struct command list_command;
 extern const struct command delete_command;
 extern const struct command prune_command;
 extern const struct command adopt_command;
+extern const struct command push_command;
+extern const struct command pull_command;
 extern const struct command recover_command;
 extern const struct command status_command;
 extern const struct command doctor_command;

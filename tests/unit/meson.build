@@ -68,7 +68,7 @@ foreach name, sources : convert_tests
 endforeach
 
 # Those that run QEMU's tools on disk images.
-foreach name : ['store/test-digest']
+foreach name : ['store/test-digest', 'store/test-transfer']
   program = executable(
     name.split('/')[1],
     name + '.c',

@@ -125,6 +125,13 @@ void xml_set(xmlNode *node, const char *attribute, const char *value)
     xmlSetProp(node, BAD_CAST attribute, BAD_CAST value);
 }
 
+void xml_set_text(xmlNode *node, const char *text)
+{
+    /* This one would take an ampersand for the start of an entity. */
+    xmlNodeSetContent(node, NULL);
+    xmlAddChild(node, xmlNewDocText(node->doc, BAD_CAST text));
+}
+
 void xml_remove(void *from, const char *xpath)
 {
     g_autoptr(GPtrArray) found = xml_find_all(from, xpath);

@@ -4,8 +4,8 @@
 #include <getopt.h>
 
 #include "halite/base/output.h"
-#include "halite/base/util.h"
 #include "halite/cli/commands.h"
+#include "halite/cli/image/about.h"
 #include "halite/cli/image/sizes.h"
 #include "halite/cli/image/survey.h"
 
@@ -15,7 +15,7 @@ DEFINE_AUTO(halite_output)
 struct request {
     bool json, blocks, force, has_address;
     uint64_t address;
-    const char *map;
+    const char *map, *uri;
     const char **inputs; /* The image, then traces. */
     size_t input_count;
 };
@@ -39,20 +39,38 @@ static bool write_map(const struct survey *survey, const char *path, struct hali
            halite_output_commit(output, err);
 }
 
+/* Whether anything was asked for that takes the place of the summary. */
+static bool has_questions(const struct request *request)
+{
+    return request->blocks || request->has_address || request->input_count > 1;
+}
+
+static bool inspect_without_memory(const struct request *request, json_object *about,
+                                   struct halite_error *err)
+{
+    if (has_questions(request) || request->map) {
+        return halite_fail(err, HALITE_INVALID,
+                           "%s is of a shut-off domain, so it has no memory to look into",
+                           request->inputs[0]);
+    }
+    (request->json ? json_print : about_print_text)(about);
+    return true;
+}
+
 static bool inspect(const struct request *request, struct halite_error *err)
 {
     if (request->map &&
         !output_check(request->map, request->force, request->inputs, request->input_count, err)) {
         return false;
     }
-    AUTO(image_file) *image = request->json && request->blocks
-                                  ? image_file_open(request->inputs[0], err)
-                                  : image_file_open_index(request->inputs[0], err);
+    AUTO(operand) *operand =
+        operand_open(request->uri, request->inputs[0], request->json && request->blocks, err);
+    g_autoptr(json_object) about = operand ? about_operand(operand) : NULL;
 
-    if (!image) {
-        return false;
+    if (!operand || !operand->image) {
+        return operand && inspect_without_memory(request, about, err);
     }
-    AUTO(survey) *survey = survey_new(image, err);
+    AUTO(survey) *survey = survey_new(operand->image, err);
 
     if (!survey || (request->has_address && !survey_ask_address(survey, request->address, err))) {
         return halite_fail_prefix(err, "%s", input_name(request->inputs[0]));
@@ -66,9 +84,13 @@ static bool inspect(const struct request *request, struct halite_error *err)
         return false;
     }
     if (request->json) {
+        survey->about = about;
         return survey_print_json(survey, request->blocks, err);
     }
     if (!request->map || !is_standard_stream(request->map)) {
+        if (!has_questions(request)) {
+            about_print_text(about);
+        }
         survey_print_text(survey, request->blocks);
     }
     return true;
@@ -77,10 +99,15 @@ static bool inspect(const struct request *request, struct halite_error *err)
 static int run(const struct command *command, int argc, char **argv)
 {
     static const struct option options[] = {
-        { "json", no_argument, NULL, 'j' },          { "blocks", no_argument, NULL, 'b' },
-        { "address", required_argument, NULL, 'a' }, { "trace", required_argument, NULL, 't' },
-        { "map", required_argument, NULL, 'm' },     { "force", no_argument, NULL, 'f' },
-        { "help", no_argument, NULL, 'h' },          { 0 },
+        { "json", no_argument, NULL, 'j' },
+        { "blocks", no_argument, NULL, 'b' },
+        { "address", required_argument, NULL, 'a' },
+        { "trace", required_argument, NULL, 't' },
+        { "map", required_argument, NULL, 'm' },
+        { "force", no_argument, NULL, 'f' },
+        { "connect", required_argument, NULL, 'c' },
+        { "help", no_argument, NULL, 'h' },
+        { 0 },
     };
     struct halite_error err;
     AUTO_FREE const char **inputs = halite_alloc((size_t)argc, sizeof(*inputs), &err);
@@ -89,7 +116,7 @@ static int run(const struct command *command, int argc, char **argv)
     if (!inputs) {
         return report_failure(&err);
     }
-    for (int option; (option = getopt_long(argc, argv, ":fh", options, NULL)) != -1;) {
+    for (int option; (option = getopt_long(argc, argv, ":fc:h", options, NULL)) != -1;) {
         switch (option) {
         case 'j':
             request.json = true;
@@ -110,6 +137,9 @@ static int run(const struct command *command, int argc, char **argv)
         case 'm':
             request.map = optarg;
             break;
+        case 'c':
+            request.uri = optarg;
+            break;
         case 'f':
             request.force = true;
             break;
@@ -121,7 +151,7 @@ static int run(const struct command *command, int argc, char **argv)
         return report_misuse(command, "inspect takes one image");
     }
     if (request.map && is_standard_stream(request.map) &&
-        (request.json || request.blocks || request.has_address || request.input_count > 1)) {
+        (request.json || has_questions(&request))) {
         return report_misuse(command, "--map - leaves standard output no room for anything else");
     }
     inputs[0] = argv[optind];
@@ -131,10 +161,11 @@ static int run(const struct command *command, int argc, char **argv)
 const struct command inspect_command = {
     .name = "inspect",
     .summary = "show what an image holds and how it is laid out",
-    .help = "Usage: halite inspect [OPTIONS] IMAGE\n"
+    .help = "Usage: halite inspect [OPTIONS] IMAGE|DOMAIN@NAME\n"
             "\n"
-            "Show what a Halite image holds and how it is laid out. IMAGE may be a libvirt\n"
-            "save file, or - for standard input.\n"
+            "Show what a Halite image holds and how it is laid out; for a checkpoint, also its\n"
+            "domain, date, parent and disks. IMAGE may be a libvirt save file, or - for\n"
+            "standard input.\n"
             "\n"
             "      --json             print JSON, the stable form for scripts\n"
             "      --blocks           list the locality blocks; with --json, their pages too\n"
@@ -142,10 +173,11 @@ const struct command inspect_command = {
             "      --trace FILE       show the reads that a trace would cost (repeatable)\n"
             "      --map FILE.svg     draw guest memory, coloured by why and where it is stored\n"
             "  -f, --force            replace the map if it exists\n"
+            "  -c, --connect URI      the libvirt that knows DOMAIN\n"
             "  -h, --help             show this help\n"
             "\n"
             "Examples:\n"
-            "  halite inspect web.save\n"
+            "  halite inspect db@before-upgrade\n"
             "  halite inspect --address 0x1a2000 web.save\n"
             "  halite inspect --trace monday.trace web.save\n"
             "  halite inspect --map web.svg web.save\n"

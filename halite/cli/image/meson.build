@@ -8,5 +8,12 @@ survey_sources = cli_common_sources + files(
   'survey-map.c',
   'survey-text.c',
 )
-cli_sources += survey_sources + files('convert.c', 'convert-xml.c', 'inspect.c', 'verify.c')
+cli_sources += survey_sources + files(
+  'about.c',
+  'convert.c',
+  'convert-xml.c',
+  'inspect.c',
+  'operand.c',
+  'verify.c',
+)
 cli_deps += libconvert_dep

@@ -223,7 +223,7 @@ static bool print_block(const struct survey *survey, uint32_t number, struct hal
 
 bool survey_print_json(const struct survey *survey, bool with_blocks, struct halite_error *err)
 {
-    json_object *root = json_object_new_object();
+    json_object *root = json_object_get(survey->about) ?: json_object_new_object();
 
     add_image(root, survey);
     add_machine(root, survey);

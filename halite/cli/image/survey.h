@@ -51,6 +51,8 @@ struct survey {
     struct origin_tally *origins; /* By kind, then id. */
     size_t origin_count;
 
+    struct json_object *about; /* An object for the JSON to be added to, or NULL. Borrowed. */
+
     /* Answers to what the user asked. */
     bool has_address;
     struct address_answer address;

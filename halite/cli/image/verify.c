@@ -4,14 +4,19 @@
 
 #include <getopt.h>
 
-#include "halite/base/util.h"
 #include "halite/cli/commands.h"
-#include "halite/cli/image/image-file.h"
+#include "halite/cli/domain/disk-data.h"
+#include "halite/cli/image/operand.h"
 #include "halite/cli/image/progress-bar.h"
 #include "halite/cli/image/sizes.h"
 
 enum {
     LISTED_DAMAGE = 20
+};
+
+struct request {
+    const char *uri;
+    bool quiet, json, skips_disks;
 };
 
 struct check {
@@ -38,76 +43,184 @@ static bool report_progress(void *opaque, uint64_t done_bytes, uint64_t total_by
     return true;
 }
 
-static bool verify(const char *path, bool quiet, struct halite_error *err)
+static bool verify_memory(const struct image_file *image, const char *name, json_object *result,
+                          struct halite_error *err)
 {
-    struct check check = { .name = input_name(path) };
+    struct check check = { .name = name };
     struct halite_verify_observer observer = { report_damage, report_progress, &check };
-    AUTO(image_file) *image = image_file_open(path, err);
-
-    if (!image) {
-        return false;
-    }
     const struct halite_image_info *info = halite_reader_info(image->reader);
     bool is_intact = halite_verify(image->reader, &observer, err);
 
     progress_bar_clear();
-    if (!is_intact) {
-        /* The library's message would name the first block again. */
-        if (check.damage_count) {
-            halite_error_set(err, err->code, "%u of %u blocks cannot be used", check.damage_count,
-                             info->block_count);
+    json_add_number(result, "image_bytes", info->image_bytes);
+    json_add_number(result, "block_count", info->block_count);
+    json_add_number(result, "damaged_block_count", check.damage_count);
+    /* The library's message would name the first block again. */
+    if (!is_intact && check.damage_count) {
+        halite_error_set(err, err->code, "%u of %u blocks cannot be used", check.damage_count,
+                         info->block_count);
+    }
+    return is_intact;
+}
+
+/* Files from before there were digests have always passed on a host that lacks their disks. */
+static bool is_from_elsewhere(const struct operand *operand, const struct halite_disk *disk)
+{
+    const struct halite_layer *top = disk->layers->pdata[0];
+    g_autofree char *directory = g_path_get_dirname(top->path);
+
+    return !operand->history && !disk->digest && access(directory, F_OK) < 0;
+}
+
+static bool verify_disk(const struct operand *operand, const struct halite_disk *disk,
+                        const char *name, json_object *entry, struct halite_error *err)
+{
+    bool is_intact = disk_data_check(disk->layers, disk->digest, CHECK_ALL, err);
+    bool is_unchecked = !is_intact && ((!disk->digest && err->code == HALITE_UNSUPPORTED) ||
+                                       is_from_elsewhere(operand, disk));
+
+    json_add_text(entry, "target", disk->target);
+    json_add_text(entry, "checked_by", is_unchecked ? NULL : disk->digest ? "digest" : "time");
+    json_add_text(entry, "error", is_intact ? NULL : err->message);
+    if (is_unchecked) {
+        say_note("%s: disk %s is not checked: %s", name, disk->target, err->message);
+    }
+    return is_intact || is_unchecked || halite_fail_prefix(err, "disk %s", disk->target);
+}
+
+/* The first failure is the result's; each is reported as it is found. */
+static void add_failure(json_object *result, const char *name, struct halite_error *err)
+{
+    if (name) {
+        halite_error_prefix(err, "%s", name);
+    }
+    if (json_flag(result, "intact")) {
+        json_add_flag(result, "intact", false);
+        json_add_text(result, "error", err->message);
+    }
+    report_failure(err);
+}
+
+static void verify(const struct request *request, const char *text, json_object *result)
+{
+    const char *name = input_name(text);
+    struct halite_error err;
+    AUTO(operand) *operand = operand_open(request->uri, text, true, &err);
+
+    json_add_text(result, "name", text);
+    json_add_flag(result, "intact", true);
+    json_add_null(result, "error");
+    json_object *disks = json_add_array(result, "disks");
+
+    if (!operand) {
+        add_failure(result, NULL, &err);
+        return;
+    }
+    if (operand->image && !verify_memory(operand->image, name, result, &err)) {
+        add_failure(result, name, &err);
+    }
+    const struct halite_checkpoint *checkpoint = request->skips_disks ? NULL : operand->checkpoint;
+
+    for (guint i = 0; checkpoint && i < checkpoint->disks->len; i++) {
+        if (!verify_disk(operand, checkpoint->disks->pdata[i], name, json_append_object(disks),
+                         &err)) {
+            add_failure(result, name, &err);
         }
-        return halite_fail_prefix(err, "%s", check.name);
     }
-    if (!quiet) {
-        print_text(stdout, check.name);
-        printf(": OK, %u blocks, %s\n", info->block_count, format_size(info->image_bytes).text);
+}
+
+static void print_intact(json_object *result)
+{
+    json_object *disks = json_object_object_get(result, "disks");
+    g_autoptr(GString) line = g_string_new(NULL);
+
+    if (json_count(result, "image_bytes")) {
+        g_string_printf(line, ", %u blocks, %s", (unsigned)json_count(result, "block_count"),
+                        format_size(json_count(result, "image_bytes")).text);
     }
-    return true;
+    for (size_t i = 0; i < json_object_array_length(disks); i++) {
+        json_object *disk = json_object_array_get_idx(disks, i);
+
+        g_string_append_printf(line, ", disk %s%s", json_text(disk, "target"),
+                               json_is(disk, "checked_by", "digest") ? ""
+                               : json_is(disk, "checked_by", "time") ? " (by size and time only)"
+                                                                     : " (not checked)");
+    }
+    say("%s: OK%s", input_name(json_text(result, "name")), line->str);
+}
+
+static int verify_all(const struct request *request, char **operands)
+{
+    g_autoptr(json_object) root = json_object_new_object();
+    json_object *results = json_add_array(root, "results");
+    int status = EXIT_SUCCESS;
+
+    for (; *operands; operands++) {
+        json_object *result = json_append_object(results);
+
+        verify(request, *operands, result);
+        if (!json_flag(result, "intact")) {
+            status = EXIT_FAILURE;
+        } else if (!request->quiet && !request->json) {
+            print_intact(result);
+        }
+    }
+    if (request->json) {
+        json_print(root);
+    }
+    return status;
 }
 
 static int run(const struct command *command, int argc, char **argv)
 {
     static const struct option options[] = {
-        { "quiet", no_argument, NULL, 'q' },
-        { "help", no_argument, NULL, 'h' },
-        { 0 },
+        { "quiet", no_argument, NULL, 'q' },    { "json", no_argument, NULL, 'j' },
+        { "no-disks", no_argument, NULL, 'n' }, { "connect", required_argument, NULL, 'c' },
+        { "help", no_argument, NULL, 'h' },     { 0 },
     };
-    int status = EXIT_SUCCESS;
-    bool quiet = false;
+    struct request request = { 0 };
 
-    for (int option; (option = getopt_long(argc, argv, ":qh", options, NULL)) != -1;) {
-        if (option != 'q') {
+    for (int option; (option = getopt_long(argc, argv, ":qc:h", options, NULL)) != -1;) {
+        switch (option) {
+        case 'q':
+            request.quiet = true;
+            break;
+        case 'j':
+            request.json = true;
+            break;
+        case 'n':
+            request.skips_disks = true;
+            break;
+        case 'c':
+            request.uri = optarg;
+            break;
+        default:
             return finish_options(command, options, option, argv);
         }
-        quiet = true;
     }
     if (optind == argc) {
-        return report_misuse(command, "verify needs an image");
+        return report_misuse(command, "verify needs an image or a checkpoint");
     }
-    for (int i = optind; i < argc; i++) {
-        struct halite_error err;
-
-        if (!verify(argv[i], quiet, &err)) {
-            status = report_failure(&err);
-        }
-    }
-    return status;
+    return verify_all(&request, argv + optind);
 }
 
 const struct command verify_command = {
     .name = "verify",
-    .summary = "check every byte of an image",
-    .help = "Usage: halite verify [OPTIONS] IMAGE...\n"
+    .summary = "check every byte of an image or a checkpoint",
+    .help = "Usage: halite verify [OPTIONS] IMAGE|DOMAIN@NAME...\n"
             "\n"
-            "Check every byte of a Halite image, and name up to 20 damaged blocks. IMAGE may\n"
-            "be a libvirt save file, or - for standard input. Exits with 0 if all are intact.\n"
+            "Check every byte of a Halite image, and name up to 20 damaged blocks. For a\n"
+            "checkpoint, also read its disks as the guest would. IMAGE may be a libvirt save\n"
+            "file, or - for standard input. Exits with 0 if all are intact.\n"
             "\n"
-            "  -q, --quiet  say nothing of intact images\n"
-            "  -h, --help   show this help\n"
+            "      --no-disks     check only memory\n"
+            "      --json         print JSON, the stable form for scripts\n"
+            "  -q, --quiet        say nothing of intact images\n"
+            "  -c, --connect URI  the libvirt that knows DOMAIN\n"
+            "  -h, --help         show this help\n"
             "\n"
             "Examples:\n"
-            "  halite verify web.save\n"
+            "  halite verify db@before-upgrade\n"
             "  halite verify --quiet /var/lib/libvirt/qemu/save/*.save\n",
     .run = run,
 };

@@ -273,7 +273,7 @@ struct halite_manifest *halite_manifest_decode(const char *text, struct halite_e
     const char *bad_key = NULL;
     json_object *list;
 
-    manifest->domain = get_text(root, "domain", "[^/\\n]+", &bad_key);
+    manifest->domain = get_text(root, "domain", "[^/[:cntrl:]]+", &bad_key);
     manifest->uuid = get_text(root, "uuid", UUID, &bad_key);
     checkpoint->name = get_text(root, "name", "[^/@]+", &bad_key);
     checkpoint->id = get_text(root, "id", UUID, &bad_key);

@@ -91,7 +91,7 @@ static bool put_bytes(struct halite_transfer *transfer, const char *folder, cons
 {
     g_autofree char *key = key_of(folder, hash);
 
-    transfer->moved_bytes += length;
+    transfer->sent_bytes += length;
     return halite_remote_put_bytes(transfer->remote, key, bytes, length, err);
 }
 
@@ -159,7 +159,7 @@ bool halite_object_send_file(struct halite_transfer *transfer, int fd, uint64_t 
     g_autofree char *key = key_of(OBJECTS, object->hash);
 
     file.stage = "Sending";
-    transfer->moved_bytes += object->bytes;
+    transfer->sent_bytes += object->bytes;
     return transfer->remote->put(transfer->remote, key, &body, err);
 }
 
@@ -195,7 +195,7 @@ static bool fetch(struct halite_transfer *transfer, const struct halite_object *
             return false;
         }
         sha256_update(&context, length, (const uint8_t *)piece);
-        transfer->moved_bytes += length;
+        transfer->fetched_bytes += length;
     }
     sha256_digest(&context, sizeof(hash), hash);
     if (memcmp(hash, object->hash, sizeof(hash)) != 0) {
@@ -261,7 +261,7 @@ bool halite_chunk_fetch(struct halite_transfer *transfer, const uint8_t *hash, u
     if (!transfer->remote->get(transfer->remote, key, packed, MAX_PACKED_BYTES, 0, &length, err)) {
         return fail_to_get(transfer, key, err);
     }
-    transfer->moved_bytes += length;
+    transfer->fetched_bytes += length;
     if (ZSTD_decompress(chunk, HALITE_CHUNK_BYTES, packed, length) != HALITE_CHUNK_BYTES) {
         return fail_damaged(transfer, key, "damaged", err);
     }

@@ -21,8 +21,8 @@ struct halite_object {
 struct halite_transfer {
     struct halite_remote *remote;
     halite_step_fn *step;
-    bool resends;                 /* Even what the remote has. */
-    _Atomic uint64_t moved_bytes; /* A count; it publishes nothing. */
+    bool resends;                               /* Even what the remote has. */
+    _Atomic uint64_t sent_bytes, fetched_bytes; /* Counts; they publish nothing. */
 };
 
 void halite_hash(const void *bytes, size_t length, uint8_t hash[HALITE_HASH_BYTES]);

@@ -1,0 +1,102 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/cli/image/operand.h"
+
+#include "halite/cli/domain/cookie.h"
+
+static bool read_checkpoint(struct operand *operand, struct halite_error *err)
+{
+    AUTO(halite_checkpoint) *checkpoint = halite_checkpoint_new(NULL);
+
+    checkpoint->created_us = 0;
+    checkpoint->memory = g_path_get_basename(operand->path);
+    checkpoint->was_running = operand->image->file->libvirt->was_running;
+    if (!operand->domain || !operand->uuid) {
+        return halite_fail(err, HALITE_CORRUPT, "its XML names no domain");
+    }
+    if (!cookie_read(operand->cookie, operand->machine, checkpoint, err)) {
+        return false;
+    }
+    operand->checkpoint = TAKE(checkpoint);
+    return true;
+}
+
+static bool read_header(struct operand *operand, struct halite_error *err)
+{
+    const struct halite_libvirt_header *header = operand->image->file->libvirt;
+
+    if (!header) {
+        return !operand->history || halite_fail(err, HALITE_CORRUPT, "it lacks libvirt's header");
+    }
+    operand->cookie = xml_parse(header->cookie ?: "<cookie/>", err);
+    operand->machine = xml_parse(header->xml, err);
+    if (operand->history) {
+        return operand->cookie && operand->machine;
+    }
+    if (operand->machine) {
+        operand->domain = xml_text(operand->machine, "/domain/name");
+        operand->uuid = xml_text(operand->machine, "/domain/uuid");
+    }
+    /* The XML of a plain save is libvirt's business. */
+    return !operand->cookie || !cookie_is_checkpoint(operand->cookie) ||
+           (operand->machine && read_checkpoint(operand, err));
+}
+
+static bool find_in_catalogue(struct operand *operand, const char *uri, const char *reference,
+                              bool is_whole, struct halite_error *err)
+{
+    struct history *h = history_open(uri, reference, is_whole ? HALITE_READ : HALITE_PEEK, err);
+
+    if (!h) {
+        return false;
+    }
+    operand->history = h;
+    operand->checkpoint = h->checkpoint;
+    operand->domain = g_strdup(h->catalogue->domain);
+    operand->uuid = g_strdup(h->catalogue->uuid);
+    if (h->checkpoint->memory) {
+        operand->path = halite_memory_path(h->catalogue, h->checkpoint->memory);
+    }
+    return true;
+}
+
+struct operand *operand_open(const char *uri, const char *text, bool is_whole,
+                             struct halite_error *err)
+{
+    AUTO(operand) *operand = g_new0(struct operand, 1);
+
+    if (!history_is_reference(text)) {
+        operand->path = g_strdup(text);
+    } else if (!find_in_catalogue(operand, uri, text, is_whole, err)) {
+        return NULL;
+    }
+    if (!operand->path) {
+        return TAKE(operand);
+    }
+    operand->image = (is_whole ? image_file_open : image_file_open_index)(operand->path, err);
+    if (!operand->image) {
+        return NULL;
+    }
+    if (!read_header(operand, err) && is_whole) {
+        halite_error_prefix(err, "%s", input_name(operand->path));
+        return NULL;
+    }
+    return TAKE(operand);
+}
+
+void operand_free(struct operand *operand)
+{
+    if (!operand) {
+        return;
+    }
+    if (!operand->history) {
+        halite_checkpoint_free(operand->checkpoint);
+    }
+    history_free(operand->history);
+    image_file_free(operand->image);
+    xmlFreeDoc(operand->machine);
+    xmlFreeDoc(operand->cookie);
+    g_free(operand->path);
+    g_free(operand->domain);
+    g_free(operand->uuid);
+    g_free(operand);
+}

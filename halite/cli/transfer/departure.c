@@ -1,0 +1,338 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * Objects are sent only if missing, but finding their names takes reading them. The manifests of
+ * the domain's earlier pushes save that, for whole images and for the lower layers of disks.
+ */
+#include "halite/cli/transfer/departure.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include "halite/cli/domain/disk-data.h"
+#include "halite/cli/transfer/relocation.h"
+#include "halite/convert/lineage.h"
+#include "halite/read/verify.h"
+
+struct departure {
+    struct halite_transfer *transfer;
+    virConnect *connection;
+    const struct operand *operand;
+    struct halite_manifest *manifest;
+    GHashTable *earlier; /* Parts at the remote, without names: by image id, or by digest. */
+};
+
+static void remember_parts(const struct departure *d, const struct halite_manifest *earlier)
+{
+    for (guint i = 0; i < earlier->parts->len; i++) {
+        const struct halite_part *part = earlier->parts->pdata[i];
+        struct halite_part nameless = { part->kind, NULL, part->object, part->digest };
+
+        if (part->kind == HALITE_PART_DISK) {
+            g_hash_table_insert(d->earlier, halite_digest_format(&part->digest),
+                                g_memdup2(&nameless, sizeof(nameless)));
+        } else if (part->kind == HALITE_PART_MEMORY || part->kind == HALITE_PART_ANCESTOR) {
+            g_hash_table_insert(d->earlier, g_strdup(part->name),
+                                g_memdup2(&nameless, sizeof(nameless)));
+        }
+    }
+}
+
+static bool check_name_is_free(const struct departure *d, struct halite_error *err)
+{
+    g_autofree char *label = halite_manifest_label(d->manifest);
+    AUTO(halite_manifest) *there = halite_reference_read(d->transfer, label, err);
+
+    if (!there) {
+        return err->os_errno == ENOENT;
+    }
+    return g_str_equal(there->checkpoint->id, d->manifest->checkpoint->id) ||
+           halite_fail(err, HALITE_INVALID, "%s has another checkpoint %s; --force replaces it",
+                       d->transfer->remote->url, label);
+}
+
+static bool survey_remote(const struct departure *d, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) labels =
+        check_name_is_free(d, err) ? halite_references_list(d->transfer, d->manifest->domain, err)
+                                   : NULL;
+
+    for (guint i = 0; labels && i < labels->len; i++) {
+        struct halite_error ignored;
+        AUTO(halite_manifest) *earlier =
+            halite_reference_read(d->transfer, labels->pdata[i], &ignored);
+
+        if (earlier && g_str_equal(earlier->uuid, d->manifest->uuid)) {
+            remember_parts(d, earlier);
+        }
+    }
+    return labels;
+}
+
+static bool show_verifying(G_GNUC_UNUSED void *opaque, uint64_t done_bytes, uint64_t total_bytes)
+{
+    struct halite_error ignored;
+
+    return show_step("Verifying", done_bytes, total_bytes, &ignored);
+}
+
+/* Without libvirt's header, which is the host's own and changes when the domain is renamed. */
+static bool send_image(const struct departure *d, enum halite_part_kind kind, const uint8_t *id,
+                       int fd, uint64_t offset, struct halite_error *err)
+{
+    char name[HALITE_ID_TEXT_BYTES];
+
+    halite_id_format(id, name);
+    const struct halite_part *whole = g_hash_table_lookup(d->earlier, name);
+    struct halite_part *part = halite_manifest_add(d->manifest, kind, name);
+
+    if (whole && halite_object_is_there(d->transfer, &whole->object)) {
+        part->kind = kind == HALITE_PART_REMNANT ? HALITE_PART_ANCESTOR : kind;
+        part->object = whole->object;
+        return true;
+    }
+    return halite_object_send_file(d->transfer, fd, offset, &part->object, err);
+}
+
+static uint64_t payload_offset(int fd)
+{
+    struct halite_input input = halite_input_from_fd(&fd);
+    struct halite_error ignored;
+    struct halite_libvirt_header *header = halite_libvirt_header_read(&input, &ignored);
+    uint64_t offset = header ? halite_libvirt_payload_offset(header) : 0;
+
+    halite_libvirt_header_free(header);
+    return offset;
+}
+
+static bool send_ancestor(const struct departure *d, uint32_t index, struct halite_error *err)
+{
+    AUTO_FREE char *real = realpath(d->operand->path, NULL);
+    g_autofree char *directory = g_path_get_dirname(real ?: d->operand->path);
+    AUTO_FREE char *path = halite_lineage_find(directory, d->operand->image->reader, index, err);
+    struct halite_kinship kinship;
+    AUTO_CLOSE int fd =
+        path && halite_lineage_read(path, &kinship, err) ? input_open(path, err) : -1;
+
+    return fd >= 0 && send_image(d, kinship.is_remnant ? HALITE_PART_REMNANT : HALITE_PART_ANCESTOR,
+                                 kinship.id.bytes, fd, payload_offset(fd), err);
+}
+
+static bool send_memory(const struct departure *d, struct halite_error *err)
+{
+    const struct image_file *image = d->operand->image;
+    const struct halite_image_info *info = halite_reader_info(image->reader);
+    struct halite_verify_observer observer = { .progress = show_verifying };
+
+    if (!halite_verify(image->reader, &observer, err)) {
+        return halite_fail_prefix(err, "%s", input_name(d->operand->path));
+    }
+    for (uint32_t i = 0; i < info->ancestor_count; i++) {
+        if (!send_ancestor(d, i, err)) {
+            return false;
+        }
+    }
+    return send_image(d, HALITE_PART_MEMORY, info->id, image->file->fd, image->file->base, err);
+}
+
+/* The digest of a chain from one of its layers down, if that is known. */
+static char *digest_beneath(const struct departure *d, const struct halite_disk *disk, guint depth)
+{
+    const struct halite_layer *layer = disk->layers->pdata[depth];
+    const GPtrArray *all = d->operand->history ? d->operand->history->catalogue->checkpoints : NULL;
+
+    if (depth == 0 && disk->digest) {
+        return g_strdup(disk->digest);
+    }
+    for (guint i = 0; all && i < all->len; i++) {
+        const GPtrArray *disks = ((const struct halite_checkpoint *)all->pdata[i])->disks;
+
+        for (guint j = 0; j < disks->len; j++) {
+            const struct halite_disk *other = disks->pdata[j];
+            const struct halite_layer *top = other->layers->pdata[0];
+
+            if (other->digest && g_strcmp0(top->path, layer->path) == 0) {
+                return g_strdup(other->digest);
+            }
+        }
+    }
+    return disk_data_recall(disk->layers, depth);
+}
+
+static bool send_chain(const struct departure *d, const struct halite_disk *disk,
+                       struct halite_part *part, struct halite_error *err)
+{
+    const struct halite_part *there = NULL;
+    struct halite_sent_disk below, sent;
+    guint depth = 0;
+
+    /* Only a digest to hold the result against makes it safe to leave anything unread. */
+    for (; disk->digest && !d->transfer->resends && depth < disk->layers->len; depth++) {
+        g_autofree char *digest = digest_beneath(d, disk, depth);
+
+        if (digest && (there = g_hash_table_lookup(d->earlier, digest))) {
+            below = (struct halite_sent_disk){ there->object, there->digest };
+            break;
+        }
+    }
+    if (!halite_disk_send(d->transfer, disk->layers, depth, there ? &below : NULL, &sent, err)) {
+        return false;
+    }
+    part->object = sent.map;
+    part->digest = sent.digest;
+    return true;
+}
+
+static bool send_disk(const struct departure *d, const struct halite_disk *disk,
+                      struct halite_error *err)
+{
+    struct halite_part *part = halite_manifest_add(d->manifest, HALITE_PART_DISK, disk->target);
+
+    if (!disk_data_check(disk->layers, disk->digest, disk->digest ? CHECK_PRESENT : CHECK_QUICK,
+                         err) ||
+        !send_chain(d, disk, part, err)) {
+        return halite_fail_prefix(err, "disk %s", disk->target);
+    }
+    g_autofree char *digest = halite_digest_format(&part->digest);
+
+    return !disk->digest || g_str_equal(digest, disk->digest) ||
+           halite_fail(err, HALITE_CORRUPT,
+                       "disk %s has been written or damaged since the checkpoint; see 'halite "
+                       "verify'",
+                       disk->target);
+}
+
+/* A drive of the host, or a place on the network, stays a tie for the other host to accept. */
+static bool send_medium(const struct departure *d, xmlNode *element, struct halite_error *err)
+{
+    g_autofree char *name = medium_name(element);
+
+    if (!name || xml_find(element, ".//encryption | .//slices") ||
+        halite_manifest_find(d->manifest, HALITE_PART_MEDIUM, name)) {
+        return true;
+    }
+    g_autoptr(GPtrArray) chain = chain_of(d->connection, element);
+    AUTO(halite_checkpoint) *owner = halite_checkpoint_new(NULL);
+    struct halite_disk *disk = halite_checkpoint_add_disk(owner, NULL, 0);
+
+    for (guint i = 0; i < chain->len; i++) {
+        const struct layer *layer = chain->pdata[i];
+
+        if (!layer->path || (access(layer->path, F_OK) < 0 && errno == ENOENT)) {
+            say_note("%s is not sent: it is not all on this host", name);
+            return true;
+        }
+        halite_disk_add_layer(disk, layer->path, layer->format, NULL);
+    }
+    return send_chain(d, disk, halite_manifest_add(d->manifest, HALITE_PART_MEDIUM, name), err);
+}
+
+static bool send_boot_file(const struct departure *d, xmlNode *node, struct halite_error *err)
+{
+    g_autofree char *path = xml_text(node, ".");
+
+    if (halite_manifest_find(d->manifest, HALITE_PART_FILE, path)) {
+        return true;
+    }
+    AUTO_CLOSE int fd = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+
+    if (fd < 0 && errno == ENOENT) {
+        say_note("%s is not sent: it is not on this host", path);
+        return true;
+    }
+    if (fd < 0) {
+        return halite_fail_errno(err, errno, "cannot read %s", path);
+    }
+    struct halite_part *part = halite_manifest_add(d->manifest, HALITE_PART_FILE, path);
+
+    return halite_object_send_file(d->transfer, fd, 0, &part->object, err) ||
+           halite_fail_prefix(err, "%s", path);
+}
+
+static bool send_text(const struct departure *d, const char *name, const char *text,
+                      struct halite_error *err)
+{
+    struct halite_part *part = halite_manifest_add(d->manifest, HALITE_PART_TEXT, name);
+
+    if (strlen(text) > HALITE_MAX_TEXT_BYTES) {
+        return halite_fail(err, HALITE_UNSUPPORTED, "its %s is larger than 16 MiB", name);
+    }
+    return halite_object_send(d->transfer, text, strlen(text), &part->object, err);
+}
+
+/* With the files that it names. */
+static bool send_xml(const struct departure *d, const char *name, const char *text,
+                     struct halite_error *err)
+{
+    g_autoptr(xmlDoc) doc = xml_parse(text, err);
+
+    if (!doc) {
+        return halite_fail_prefix(err, "%s", name);
+    }
+    g_autoptr(GPtrArray) media = xml_find_all(doc, MEDIA), files = find_boot_files(doc);
+
+    for (guint i = 0; i < media->len + files->len; i++) {
+        if (i < media->len ? !send_medium(d, media->pdata[i], err)
+                           : !send_boot_file(d, files->pdata[i - media->len], err)) {
+            return false;
+        }
+    }
+    return send_text(d, name, text, err);
+}
+
+static bool send_machine(const struct departure *d, struct halite_error *err)
+{
+    const struct operand *operand = d->operand;
+    const char *xml = operand->image->file->libvirt->xml;
+    xmlNode *cpu = xml_find(operand->cookie, "/cookie/cpu");
+    g_autoptr(xmlDoc) doc = xmlNewDoc(NULL);
+
+    if (cpu) {
+        xmlDocSetRootElement(doc, xmlDocCopyNode(cpu, doc, 1));
+        g_autofree char *text = xml_format(doc);
+
+        if (!send_text(d, CPU_TEXT, text, err)) {
+            return false;
+        }
+    }
+    /* A file has no definition but its machine. */
+    return send_xml(d, MACHINE_TEXT, xml, err) &&
+           (operand->history || send_text(d, HALITE_DEFINITION_FILE, xml, err));
+}
+
+static bool send_record(const struct departure *d, const char *name,
+                        bool (*send)(const struct departure *d, const char *name, const char *text,
+                                     struct halite_error *err),
+                        struct halite_error *err)
+{
+    const struct history *h = d->operand->history;
+    g_autofree char *text = halite_checkpoint_read(h->catalogue, h->checkpoint, name, err);
+
+    /* With memory, the firmware's state is in that, and the domain may have been transient. */
+    return text ? send(d, name, text, err) : err->os_errno == ENOENT && h->checkpoint->memory;
+}
+
+bool depart(struct halite_transfer *transfer, virConnect *connection, const struct operand *operand,
+            struct halite_error *err)
+{
+    const struct halite_checkpoint *checkpoint = operand->checkpoint;
+    AUTO(halite_manifest) *manifest =
+        halite_manifest_new(operand->domain, operand->uuid, checkpoint);
+    g_autoptr(GHashTable) earlier = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free);
+    struct departure d = { transfer, connection, operand, manifest, earlier };
+
+    if ((!transfer->resends && !survey_remote(&d, err)) ||
+        (operand->image && (!send_memory(&d, err) || !send_machine(&d, err))) ||
+        (operand->history && (!send_record(&d, HALITE_DEFINITION_FILE, send_xml, err) ||
+                              !send_record(&d, HALITE_FIRMWARE_FILE, send_text, err)))) {
+        return false;
+    }
+    for (guint i = 0; i < checkpoint->disks->len; i++) {
+        if (!send_disk(&d, checkpoint->disks->pdata[i], err)) {
+            return false;
+        }
+    }
+    /* Another host may have taken the name meanwhile. */
+    return (transfer->resends || check_name_is_free(&d, err)) &&
+           halite_reference_write(transfer, manifest, err);
+}

@@ -1,0 +1,16 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* Sends one checkpoint to a remote. */
+#ifndef HALITE_TRANSFER_DEPARTURE_H
+#define HALITE_TRANSFER_DEPARTURE_H
+
+#include "halite/cli/image/operand.h"
+#include "halite/store/transfer/references.h"
+
+/*
+ * The operand is a checkpoint with a name and a date. One of that name that is not this one is
+ * replaced only if the transfer resends. Nothing appears unless it is whole and as it was taken.
+ */
+bool depart(struct halite_transfer *transfer, virConnect *connection, const struct operand *operand,
+            struct halite_error *err);
+
+#endif

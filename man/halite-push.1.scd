@@ -1,0 +1,46 @@
+halite-push(1)
+; SPDX-License-Identifier: LGPL-2.1-or-later
+
+# NAME
+
+halite-push - copy a checkpoint, with its disks, to a directory
+
+# SYNOPSIS
+
+*halite push* [_OPTIONS_] _DOMAIN_@_NAME_|_FILE_ _DIRECTORY_
+
+# DESCRIPTION
+
+Copies a checkpoint's memory, disks, UEFI variables, TPM state and definition, and
+the read-only media and kernel that its domain uses. *halite-pull*(1) brings it
+to any host. The guest may run meanwhile; other changes to its catalogue wait.
+
+One directory holds any number of checkpoints, of any domains, and stores what they
+share once. Only what it lacks is sent, so a push that was interrupted goes on
+where it was. The checkpoint appears whole or not at all, and not if its memory
+or a disk is found to be damaged.
+
+_DIRECTORY_ is a path or a file:// URL. It is made if its parent exists. What is
+in it is for its owner alone, and is not encrypted.
+
+# OPTIONS
+
+*--name* _NAME_
+	What to call a _FILE_. The default is its own name, without the extension.
+
+*--force*
+	Replace another checkpoint of that name, and send everything again. That also
+	repairs what has been damaged in _DIRECTORY_.
+
+*--json*
+	Print an object with *domain*, *uuid*, *name*, *url* and *sent\_bytes*.
+
+*-c*, *--connect* _URI_
+	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.
+
+*-h*, *--help*
+	Show a summary of the options.
+
+# SEE ALSO
+
+*halite*(1), *halite-pull*(1), *halite-restore*(1), _docs/transfer.md_
