@@ -9,6 +9,7 @@ fault. A seed fixes every choice and delay, though not how the threads interleav
 import argparse
 import contextlib
 import ctypes
+import dataclasses
 import multiprocessing
 import os
 import random
@@ -22,11 +23,11 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from workloads import host, synthetic, usage
+from workloads import host, hugetlb, synthetic, usage
 from workloads.halited import Halited
 from workloads.held_save import HeldSave
 from workloads.synthetic import SyntheticVM, Workload
-from workloads.vm import Config, Options, Via
+from workloads.vm import BACKINGS, Config, Options, Via
 
 MEMORY_MIB = 10
 WORKLOAD = Workload(fill_mib=4, idle=True)
@@ -135,8 +136,9 @@ def exit_if_signalled() -> None:
 class Soak:
     """The cycles of one accelerator. Between cycles, the guest is paused."""
 
-    def __init__(self, accel: str, daemon: Halited, directory: Path) -> None:
+    def __init__(self, accel: str, backing: str, daemon: Halited, directory: Path) -> None:
         self.accel = accel
+        self.backing = backing
         self.daemon = daemon
         self.directory = directory
         self.image = directory / "image"
@@ -146,10 +148,11 @@ class Soak:
 
     def new_vm(self, options: Options, prefix: tuple[str, ...] = ()) -> SyntheticVM:
         config = Config(accel=self.accel, memory_mib=MEMORY_MIB, halite=options, prefix=prefix)
-        return SyntheticVM(config, WORKLOAD)
+        return SyntheticVM(dataclasses.replace(config, backing=self.backing), WORKLOAD)
 
     def holdings(self) -> Holdings:
-        return Holdings.of(self.source.pid, 4096 * len(usage.resident_pages(self.source)))
+        pages = len(usage.resident_pages(self.source)) if self.backing == "anonymous" else 0
+        return Holdings.of(self.source.pid, 4096 * pages)
 
     def choose(self, kind: str, choices: tuple[str, ...]) -> str:
         choice = self.random.choice(choices)
@@ -327,6 +330,7 @@ class Soak:
                 except Exception as error:
                     exit_if_signalled()  # A terminal signals QEMU too.
                     where = f"cycle {number} of --seed {seed} --accel {self.accel}"
+                    where += f" --backing {self.backing}"
                     print(f"{where} failed: {error!r}", file=sys.stderr, flush=True)
                     raise
                 qemu.append(self.holdings())
@@ -337,9 +341,9 @@ class Soak:
         require_no_growth("Its halited", daemon)
 
 
-def run(accel: str, seed: int, cycles: int) -> Counter[str]:
+def run(accel: str, backing: str, seed: int, cycles: int) -> Counter[str]:
     with Halited() as daemon, tempfile.TemporaryDirectory(prefix="halite-soak-") as directory:
-        soak = Soak(accel, daemon, Path(directory))
+        soak = Soak(accel, backing, daemon, Path(directory))
         soak.run(seed, cycles)
     return soak.tally
 
@@ -349,6 +353,10 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--cycles", type=int, default=500, help="in all (default: 500)")
     parser.add_argument("--seed", type=int, default=1, help="default: 1")
     parser.add_argument("--accel", choices=("kvm", "tcg"), help="default: half under each")
+    text = "the kind of RAM (default: anonymous)"
+    parser.add_argument("--backing", choices=BACKINGS, default="anonymous", help=text)
+    text = "enlarge the host's hugetlb pool meanwhile, if need be"
+    parser.add_argument("--change-host", action="store_true", help=text)
     options = parser.parse_args(argv)
     accels = [options.accel] if options.accel else ["kvm", "tcg"]
     if options.cycles < len(accels):
@@ -359,8 +367,14 @@ def main(argv: list[str]) -> None:
     cycles = -(-options.cycles // len(accels))
     # Forked, so that they share the handlers and _signalled.
     fork = multiprocessing.get_context("fork")
-    with noting_signals(), ProcessPoolExecutor(len(accels), fork) as pool:
-        runs = [pool.submit(run, accel, options.seed, cycles) for accel in accels]
+    # A guest, its copy, and the copy's copy.
+    huge_mib = 3 * MEMORY_MIB * len(accels) * ("hugetlb" in options.backing)
+    with (
+        noting_signals(),
+        hugetlb.at_least(huge_mib, options.change_host),
+        ProcessPoolExecutor(len(accels), fork) as pool,
+    ):
+        runs = [pool.submit(run, accel, options.backing, options.seed, cycles) for accel in accels]
         tally = sum((done.result() for done in runs), Counter[str]())
     print(*(f"{count:5} {name}" for name, count in sorted(tally.items())), sep="\n")
     print(f"{cycles * len(accels)} cycles: no wrong byte, hang or leak")

@@ -41,6 +41,10 @@ def mappings(pid: int) -> list[range]:
     return [range(int(start, 16), int(end, 16)) for start, end in spans]
 
 
+def mapped_files(pid: int) -> set[str]:
+    return set(re.findall(r" (/.*)", Path(f"/proc/{pid}/maps").read_text()))
+
+
 def mappings_in(pid: int, start: int, size: int) -> list[dict[str, str]]:
     """The fields of smaps for each mapping that starts in this range."""
     _, *parts = re.split(r"(?m)^([0-9a-f]+)-.*\n", Path(f"/proc/{pid}/smaps").read_text())

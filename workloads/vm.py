@@ -21,6 +21,15 @@ from workloads.qmp import Json, Qmp
 Via = Literal["file", "fd", "pipe"]
 Options = Mapping[str, object]
 
+# What RAM can be. Private hugetlb memory is preallocated, as libvirt has it.
+BACKINGS = {
+    "anonymous": "",
+    "memfd": "memory-backend-memfd",
+    "tmpfs": "memory-backend-file,share=on,mem-path=/dev/shm",
+    "hugetlb": "memory-backend-memfd,hugetlb=on,hugetlbsize=2M,share=off,prealloc=on",
+    "hugetlb-shared": "memory-backend-memfd,hugetlb=on,hugetlbsize=2M",
+}
+
 
 class MigrationError(Exception):
     """A save, migration or restore ended as failed."""
@@ -39,6 +48,7 @@ class Config:
     # through which KVM changes the memory of a paused guest.
     firmware: str | None = "qboot.rom"
     memory_mib: int = 128
+    backing: str = "anonymous"  # of BACKINGS
     cpus: int = 2
     args: Sequence[str] = ()
     prefix: Sequence[str] = ()  # a command to run QEMU under
@@ -47,6 +57,9 @@ class Config:
         command = [*self.prefix, str(self.qemu), "-nodefaults", "-no-user-config"]
         command += ["-display", "none", "-accel", self.accel, "-machine", self.machine]
         command += ["-m", str(self.memory_mib), "-smp", str(self.cpus)]
+        if backend := BACKINGS[self.backing]:
+            command += ["-object", f"{backend},id=pc.ram,size={self.memory_mib}M"]
+            command += ["-machine", "memory-backend=pc.ram"]
         if self.firmware:
             command += ["-bios", self.firmware]
         if self.halite is not None and self.qemu != host.STOCK_QEMU:

@@ -16,6 +16,7 @@ struct halite_aside {
     struct halite_mapping *mappings;
     uint8_t *reserved; /* Holds the whole copy, laid out by page number. */
     size_t reserved_bytes;
+    size_t tables_offset; /* From the copy of shared RAM to where its page tables go; or 0. */
     size_t registered_count;
 
     /* Where one of this process's VMAs ends. mremap() moves one at a time. */
@@ -66,6 +67,10 @@ struct halite_aside *halite_aside_new(const struct halite_ram *ram, int uffd,
     aside->uffd = uffd;
     aside->copy = (struct halite_ram){ machine, aside->mappings };
     aside->reserved_bytes = machine->page_count * HALITE_PAGE_BYTES + HALITE_HUGE_BYTES;
+    if (halite_ram_is_shared(ram)) {
+        aside->tables_offset = DIV_UP(machine->page_count, HALITE_HUGE_PAGES) * HALITE_HUGE_BYTES;
+        aside->reserved_bytes += aside->tables_offset;
+    }
 
     /* Read-only, so that it is not charged as memory; and what is never moved reads as zero. */
     void *reserved = mmap(NULL, aside->reserved_bytes, PROT_READ,
@@ -82,11 +87,11 @@ struct halite_aside *halite_aside_new(const struct halite_ram *ram, int uffd,
     uint8_t *base = aside->reserved + -(uintptr_t)reserved % HALITE_HUGE_BYTES;
 
     for (size_t i = 0; i < machine->block_count; i++) {
-        aside->mappings[i] = (struct halite_mapping){
-            .host = base + machine->blocks[i].first_page * HALITE_PAGE_BYTES,
-            .anonymous = true,
-            .shared_fd = -1,
-        };
+        aside->mappings[i] = (struct halite_mapping){ .anonymous = true, .shared_fd = -1 };
+        if (ram->mappings[i].shared_fd >= 0 && !halite_aside_is_small(&machine->blocks[i])) {
+            aside->mappings[i] = ram->mappings[i];
+        }
+        aside->mappings[i].host = base + machine->blocks[i].first_page * HALITE_PAGE_BYTES;
     }
     return read_boundaries(aside, err) ? TAKE(aside) : NULL;
 }
@@ -101,13 +106,9 @@ static size_t bytes_in_vma(const struct halite_aside *aside, const uint8_t *from
     return bytes;
 }
 
-static bool move_block(struct halite_aside *aside, uint8_t *from, uint8_t *to, size_t bytes,
-                       struct halite_error *err)
+static bool move_tables(const struct halite_aside *aside, uint8_t *from, uint8_t *to, size_t bytes,
+                        struct halite_error *err)
 {
-    /* Registering comes first: otherwise one stray read would map zeros where data belongs. */
-    if (!halite_uffd_register(aside->uffd, (uintptr_t)from, bytes, err)) {
-        return false;
-    }
     for (size_t done = 0, step; done < bytes; done += step) {
         step = bytes_in_vma(aside, from + done, bytes - done);
         if (mremap(from + done, step, step, MREMAP_MAYMOVE | MREMAP_FIXED | MREMAP_DONTUNMAP,
@@ -125,13 +126,39 @@ static bool move_block(struct halite_aside *aside, uint8_t *from, uint8_t *to, s
     return true;
 }
 
+static bool move_block(struct halite_aside *aside, uint8_t *from, uint8_t *to, size_t bytes,
+                       struct halite_error *err)
+{
+    /* Registering comes first: otherwise one stray read would map zeros where data belongs. */
+    return halite_uffd_register(aside->uffd, (uintptr_t)from, bytes, err) &&
+           move_tables(aside, from, to, bytes, err);
+}
+
+static bool make_room(uint8_t *copy, size_t bytes, struct halite_error *err)
+{
+    return mprotect(copy, bytes, PROT_READ | PROT_WRITE) == 0 ||
+           halite_fail_errno(err, errno, "cannot copy a RAM block");
+}
+
 static bool copy_block(const uint8_t *from, uint8_t *to, size_t bytes, struct halite_error *err)
 {
-    if (mprotect(to, bytes, PROT_READ | PROT_WRITE) < 0) {
-        return halite_fail_errno(err, errno, "cannot copy a RAM block");
+    return make_room(to, bytes, err) && memcpy(to, from, bytes);
+}
+
+/* Moving small page tables away is many times quicker than emptying them. Huge ones are few. */
+static bool unmap_block(struct halite_aside *aside, const struct halite_mapping *from, uint8_t *to,
+                        size_t bytes, struct halite_error *err)
+{
+    if (!make_room(to, bytes, err) ||
+        !halite_uffd_register_minor(aside->uffd, (uintptr_t)from->host, bytes, err)) {
+        return false;
     }
-    memcpy(to, from, bytes);
-    return true;
+    madvise(to, bytes, from->hugetlb ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+    if (!from->hugetlb) {
+        return move_tables(aside, from->host, to + aside->tables_offset, bytes, err);
+    }
+    return madvise(from->host, bytes, MADV_DONTNEED) == 0 ||
+           halite_fail_errno(err, errno, "cannot set guest RAM aside");
 }
 
 bool halite_aside_move(struct halite_aside *aside, struct halite_error *err)
@@ -142,8 +169,12 @@ bool halite_aside_move(struct halite_aside *aside, struct halite_error *err)
         size_t bytes = block->page_count * HALITE_PAGE_BYTES;
 
         aside->registered_count = i + 1;
-        if (halite_aside_is_small(block) ? !copy_block(from, to, bytes, err)
-                                         : !move_block(aside, from, to, bytes, err)) {
+        if (aside->mappings[i].shared_fd >= 0) {
+            if (!unmap_block(aside, &aside->ram->mappings[i], to, bytes, err)) {
+                return false;
+            }
+        } else if (halite_aside_is_small(block) ? !copy_block(from, to, bytes, err)
+                                                : !move_block(aside, from, to, bytes, err)) {
             return false;
         }
     }
@@ -153,6 +184,11 @@ bool halite_aside_move(struct halite_aside *aside, struct halite_error *err)
 const struct halite_ram *halite_aside_copy(const struct halite_aside *aside)
 {
     return &aside->copy;
+}
+
+uint8_t *halite_aside_original(const struct halite_aside *aside, uint32_t page)
+{
+    return halite_ram_address(&aside->copy, page) + aside->tables_offset;
 }
 
 void halite_aside_free(struct halite_aside *aside)

@@ -5,9 +5,13 @@
  * saved, what is left of it goes *home* at once, if possible by moving the huge page back. A page
  * that both have had is dropped sooner, which splits the huge page, only past an allowance.
  *
+ * Shared RAM is the other way round. Its pages never leave their file, where the writer reads them;
+ * a fault copies a memory block out before it lets the guest at the original. So the guest's memory
+ * is never at stake, and going home only maps it again.
+ *
  * Threads: the fault thread, which takes no lock that a faulting thread can hold; the writer's
- * pool, through release(); and the owner. A chunk's state is under its lock; mover_lock nests
- * inside that, and trace_lock inside none. Thawing sends every chunk home before it stops the fault
+ * pool, through release(); and the owner. A chunk's state is under its lock; the other locks
+ * nest inside that. Thawing sends every chunk home before it stops the fault
  * thread.
  */
 #include "halite/capture/freeze.h"
@@ -20,6 +24,7 @@
 #include "halite/base/util.h"
 #include "halite/capture/aside.h"
 #include "halite/host/huge.h"
+#include "halite/host/memfile.h"
 #include "halite/host/mover.h"
 #include "halite/host/populated.h"
 #include "halite/host/uffd.h"
@@ -45,6 +50,8 @@ struct held {
     uint32_t first_page, page_count;
     bool small, preallocated;
     uint8_t *guest, *frozen;
+    const struct halite_mapping *shared; /* If it is of shared RAM, and not small. */
+    uint64_t offset;                     /* In its RAM block. */
 };
 
 struct halite_freeze {
@@ -71,6 +78,7 @@ struct halite_freeze {
     pthread_mutex_t trace_lock;
     struct halite_trace touches;
     struct halite_fault_stats stats;
+    struct halite_error loss; /* Why part of the instant could not be copied. */
 };
 DEFINE_AUTO(halite_freeze)
 
@@ -78,6 +86,8 @@ static struct held hold(struct halite_freeze *freeze, uint32_t page)
 {
     const struct halite_ram_block *block = halite_machine_block_of(freeze->ram->machine, page);
     uint32_t number = page / HALITE_HUGE_PAGES, first = number * HALITE_HUGE_PAGES;
+    const struct halite_mapping *copy =
+        &halite_aside_copy(freeze->aside)->mappings[block - freeze->ram->machine->blocks];
     struct held held = {
         .chunk = &freeze->chunks[number],
         .lock = &freeze->locks[number % LOCK_COUNT],
@@ -87,6 +97,8 @@ static struct held hold(struct halite_freeze *freeze, uint32_t page)
         .preallocated = freeze->ram->mappings[block - freeze->ram->machine->blocks].preallocated,
         .guest = halite_ram_address(freeze->ram, first),
         .frozen = halite_ram_address(halite_aside_copy(freeze->aside), first),
+        .shared = copy->shared_fd >= 0 ? copy : NULL,
+        .offset = (first - block->first_page) * HALITE_PAGE_BYTES,
     };
 
     pthread_mutex_lock(held.lock);
@@ -118,7 +130,7 @@ static void drop(struct halite_freeze *freeze, const struct held *held, uint32_t
 {
     uint8_t *start = held->frozen + index * HALITE_PAGE_BYTES;
 
-    if (held->chunk->split) {
+    if (held->chunk->split || held->shared) {
         madvise(start, count * HALITE_PAGE_BYTES, MADV_DONTNEED);
     } else if (freeze->mover && halite_mover_merges(freeze->mover) &&
                freeze->spare_pages >= count) {
@@ -163,6 +175,20 @@ static void copy_home(const struct halite_freeze *freeze, const struct held *hel
     }
 }
 
+/* This only spares the guest faults, now and after the thaw. */
+static void map_home(const struct halite_freeze *freeze, const struct held *held)
+{
+    for (uint32_t index = 0, end; index < held->page_count; index = end + 1) {
+        for (end = index; end < held->page_count && is_owed(freeze, held, end);) {
+            end++;
+        }
+        halite_memfile_map(freeze->uffd, (uintptr_t)held->guest + index * HALITE_PAGE_BYTES,
+                           (end - index) * HALITE_PAGE_BYTES, held->shared->hugetlb);
+    }
+    madvise(halite_aside_original(freeze->aside, held->first_page),
+            held->page_count * HALITE_PAGE_BYTES, MADV_DONTNEED);
+}
+
 static void send_home(struct halite_freeze *freeze, const struct held *held)
 {
     uint32_t owed = 0, returned = 0;
@@ -175,7 +201,9 @@ static void send_home(struct halite_freeze *freeze, const struct held *held)
         returned += bit_test(held->chunk->returned, index);
     }
     held->chunk->sparse = owed && owed + returned < held->page_count;
-    if (owed && (owed + returned < HALITE_HUGE_PAGES || !move_home(freeze, held))) {
+    if (held->shared) {
+        map_home(freeze, held);
+    } else if (owed && (owed + returned < HALITE_HUGE_PAGES || !move_home(freeze, held))) {
         copy_home(freeze, held);
     }
     madvise(held->frozen, held->page_count * HALITE_PAGE_BYTES, MADV_DONTNEED);
@@ -226,6 +254,46 @@ static void release(void *opaque, const uint32_t *pages, size_t count)
     }
 }
 
+/* Returns whether this is the guest's first touch of these pages, which it may then have. */
+static bool copy_out(struct halite_freeze *freeze, const struct held *held, uint32_t first,
+                     uint32_t count)
+{
+    size_t offset = first * HALITE_PAGE_BYTES;
+    struct halite_error err;
+    bool saved = true;
+
+    if (held->chunk->home || bit_test(held->chunk->returned, first)) {
+        return false;
+    }
+    for (uint32_t index = first; index < first + count; index++) {
+        bit_set(held->chunk->returned, index);
+        saved &= bit_test(held->chunk->saved, index);
+    }
+    if (!saved && !freeze->trace_only &&
+        !halite_memfile_read(held->shared, held->offset + offset, held->frozen + offset,
+                             count * HALITE_PAGE_BYTES, &err)) {
+        pthread_mutex_lock(&freeze->trace_lock);
+        freeze->loss = err;
+        pthread_mutex_unlock(&freeze->trace_lock);
+    }
+    return true;
+}
+
+/* A page can fault again, since the kernel may unmap it at any time, as to swap it. */
+static bool answer_shared(struct halite_freeze *freeze, const struct held *held, uint32_t index,
+                          uint32_t first, uint32_t count)
+{
+    bool first_touch = copy_out(freeze, held, first, count);
+    uintptr_t guest = (uintptr_t)held->guest;
+
+    if (!first_touch || !halite_memfile_map(freeze->uffd, guest + first * HALITE_PAGE_BYTES,
+                                            count * HALITE_PAGE_BYTES, held->shared->hugetlb)) {
+        halite_memfile_answer(freeze->uffd, guest + index * HALITE_PAGE_BYTES,
+                              held->shared->hugetlb);
+    }
+    return first_touch;
+}
+
 /* Returns whether this is the guest's first touch of the memory block. */
 static bool answer(struct halite_freeze *freeze, uint32_t page)
 {
@@ -235,6 +303,9 @@ static bool answer(struct halite_freeze *freeze, uint32_t page)
     uint32_t count = MIN(freeze->memory_block_pages, held.page_count - first);
     bool saved = true;
 
+    if (held.shared) {
+        return answer_shared(freeze, &held, index, first, count);
+    }
     if (held.chunk->home) {
         /* A guest that takes one fresh page soon takes its neighbours. */
         first = index & ~63U;
@@ -320,6 +391,9 @@ struct halite_freeze *halite_freeze_new(const struct halite_ram *ram, int uffd,
 
 bool halite_freeze_capture(struct halite_freeze *freeze, struct halite_error *err)
 {
+    if (!halite_memfile_claim(freeze->ram, err)) {
+        return false;
+    }
     freeze->captured = true;
     freeze->has_thread =
         halite_aside_move(freeze->aside, err) &&
@@ -362,14 +436,49 @@ static const uint8_t *get_page(void *opaque, uint32_t page, uint8_t *scratch,
     return halite_ram_address(halite_aside_copy(freeze->aside), page);
 }
 
+/* Under the lock, the guest cannot come by a page that it does not have. */
+static const uint8_t *get_shared_page(void *opaque, uint32_t page, uint8_t *scratch,
+                                      struct halite_error *err)
+{
+    struct halite_freeze *freeze = opaque;
+    HELD held = hold(freeze, page);
+    size_t offset = (page - held.first_page) * HALITE_PAGE_BYTES;
+
+    if (!held.shared || bit_test(held.chunk->returned, page - held.first_page)) {
+        return held.frozen + offset;
+    }
+    if (!held.shared->hugetlb) {
+        return memcpy(scratch, halite_aside_original(freeze->aside, page), HALITE_PAGE_BYTES);
+    }
+    /* hugetlbfs does not tell its holes, and a mapping would fill them from the pool. */
+    return halite_memfile_read(held.shared, held.offset + offset, scratch, HALITE_PAGE_BYTES, err)
+               ? scratch
+               : NULL;
+}
+
+static bool confirm(void *opaque, struct halite_error *err)
+{
+    struct halite_freeze *freeze = opaque;
+
+    pthread_mutex_lock(&freeze->trace_lock);
+    bool good = freeze->loss.code == HALITE_OK;
+
+    if (!good) {
+        *err = freeze->loss;
+    }
+    pthread_mutex_unlock(&freeze->trace_lock);
+    return good && halite_memfile_is_still_ours(freeze->ram, err);
+}
+
 struct halite_memory halite_freeze_memory(struct halite_freeze *freeze)
 {
     sweep(freeze, false);
     return (struct halite_memory){
-        .page = get_page,
+        .page = halite_ram_is_shared(freeze->ram) ? get_shared_page : get_page,
         .release = release,
         .populated = freeze->populated,
         .opaque = freeze,
+        .confirm = confirm,
     };
 }
 
@@ -399,6 +508,7 @@ void halite_freeze_thaw(struct halite_freeze *freeze)
 {
     if (freeze->captured) {
         sweep(freeze, true);
+        halite_memfile_release(freeze->ram);
         freeze->captured = false;
     }
     if (freeze->has_thread) {

@@ -10,7 +10,10 @@
 #include "halite/host/ram.h"
 #include "halite/host/uffd.h"
 
-/* RAM, all anonymous, and the fd are borrowed. */
+/*
+ * RAM and the fd are borrowed. Each RAM block is anonymous, or a file in memory (memfile.h) that
+ * nothing else writes to. With hugetlb pages, a memory block is one of them.
+ */
 struct halite_freeze;
 struct halite_freeze *halite_freeze_new(const struct halite_ram *ram, int uffd,
                                         uint32_t memory_block_pages, struct halite_error *err);

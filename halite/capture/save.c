@@ -261,6 +261,11 @@ struct halite_save *halite_save_start(const struct halite_save_request *request,
     pthread_mutex_init(&save->lock, NULL);
     save->request = *request;
     save->pack_stats.total_pages = halite_machine_ram_pages(request->ram.machine);
+    if (halite_ram_is_hugetlb(&request->ram)) {
+        /* A fault wants a whole huge page, and should find all of it in one block. */
+        layout->memory_block_bytes = HALITE_HUGE_BYTES;
+        save->request.pack.keep_duplicates = true;
+    }
     if (!halite_layout_settle(layout, err)) {
         return NULL;
     }

@@ -83,8 +83,7 @@ void halite_collapse_free(struct halite_collapse *collapse)
 
 static const struct halite_mapping *mapping_of(const struct halite_ram *ram, uint32_t chunk)
 {
-    return &ram->mappings[halite_machine_block_of(ram->machine, chunk * HALITE_HUGE_PAGES) -
-                          ram->machine->blocks];
+    return halite_ram_mapping(ram, chunk * HALITE_HUGE_PAGES);
 }
 
 /* The last chunk of a RAM block may be short. */
@@ -112,7 +111,8 @@ void halite_collapse_add_preallocation(struct halite_collapse *collapse)
     for (uint32_t chunk = 0; chunk < collapse->chunk_count; chunk++) {
         const struct halite_mapping *mapping = mapping_of(&collapse->ram, chunk);
 
-        if (mapping->anonymous && mapping->preallocated) {
+        if (mapping->preallocated &&
+            (mapping->anonymous || (mapping->shared_fd >= 0 && !mapping->hugetlb))) {
             collapse->debts[chunk] |= OWES_PAGES;
         }
     }

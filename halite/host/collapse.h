@@ -20,7 +20,7 @@ void halite_collapse_free(struct halite_collapse *collapse);
 
 /* Owes huge pages to all anonymous RAM. `spared` is optional, with a bit for each 2 MiB to omit. */
 void halite_collapse_add(struct halite_collapse *collapse, const uint64_t *spared);
-/* Owes every page to the anonymous RAM blocks that are preallocated. */
+/* Owes every page to the preallocated RAM blocks that a restore empties. */
 void halite_collapse_add_preallocation(struct halite_collapse *collapse);
 
 /*

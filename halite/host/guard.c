@@ -59,7 +59,7 @@ static bool let_reader_through(int group, const struct fanotify_event_metadata *
     struct fanotify_response response = { .fd = event->fd, .response = FAN_ALLOW };
 
     /* The kernel counts a writer before it asks us, and leases no file that has one. */
-    if (halite_lease_set(event->fd) < 0 && !says_it_reads(event->pid)) {
+    if (halite_lease_set(event->fd, F_RDLCK) < 0 && !says_it_reads(event->pid)) {
         return false;
     }
     /* The probe's lease goes first. The write fails only if the opener has been killed. */

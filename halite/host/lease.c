@@ -62,10 +62,10 @@ bool halite_lease_suits(int fd)
            (status.st_blocks || shared_fs_of(fd));
 }
 
-int halite_lease_set(int fd)
+int halite_lease_set(int fd, int type)
 {
     /* The lease is polled, so its signal is made one that is ignored, and then sent to nobody. */
-    return fcntl(fd, F_SETSIG, SIGURG) < 0 || fcntl(fd, F_SETLEASE, F_RDLCK) < 0 ||
+    return fcntl(fd, F_SETSIG, SIGURG) < 0 || fcntl(fd, F_SETLEASE, type) < 0 ||
                    fcntl(fd, F_SETOWN, 0) < 0
                ? -errno
                : 0;
@@ -84,7 +84,7 @@ int halite_lease_take(int fd)
     if (leased < 0 || fcntl(leased, F_SETFL, 0) < 0) {
         return -errno;
     }
-    int status = halite_lease_set(leased);
+    int status = halite_lease_set(leased, F_RDLCK);
 
     return status < 0 ? status : take_fd(&leased);
 }

@@ -18,8 +18,8 @@ bool halite_lease_suits(int fd);
  */
 int halite_lease_take(int fd);
 
-/* Leases this description itself. Returns 0, or a negative errno. */
-int halite_lease_set(int fd);
+/* Leases this description itself, as F_RDLCK or F_WRLCK. Returns 0, or a negative errno. */
+int halite_lease_set(int fd, int type);
 
 /* Whether a writer is waiting, or has waited long enough. Any holder of the fd may ask. */
 bool halite_lease_is_broken(int leased_fd);

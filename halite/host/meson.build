@@ -4,6 +4,7 @@ libhalite_sources += files(
   'guard.c',
   'huge.c',
   'lease.c',
+  'memfile.c',
   'mover.c',
   'numa.c',
   'pagemap.c',

@@ -14,6 +14,31 @@ uint8_t *halite_ram_address(const struct halite_ram *ram, uint32_t page)
            (page - block->first_page) * HALITE_PAGE_BYTES;
 }
 
+const struct halite_mapping *halite_ram_mapping(const struct halite_ram *ram, uint32_t page)
+{
+    return &ram->mappings[halite_machine_block_of(ram->machine, page) - ram->machine->blocks];
+}
+
+bool halite_ram_is_shared(const struct halite_ram *ram)
+{
+    bool any = false;
+
+    for (size_t i = 0; i < ram->machine->block_count; i++) {
+        any |= ram->mappings[i].shared_fd >= 0;
+    }
+    return any;
+}
+
+bool halite_ram_is_hugetlb(const struct halite_ram *ram)
+{
+    bool any = false;
+
+    for (size_t i = 0; i < ram->machine->block_count; i++) {
+        any |= ram->mappings[i].hugetlb;
+    }
+    return any;
+}
+
 uint64_t *halite_ram_addresses(const struct halite_ram *ram, struct halite_error *err)
 {
     uint64_t *addresses = halite_alloc(ram->machine->block_count, sizeof(*addresses), err);

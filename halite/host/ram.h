@@ -10,10 +10,12 @@
 
 struct halite_mapping {
     uint8_t *host;
-    bool anonymous;    /* Private anonymous memory, the only kind that lazy paths can use. */
+    bool anonymous;    /* Private anonymous memory. */
     bool preallocated; /* Every page is to have memory behind it, even if it is zero. */
     int shared_fd;     /* The file behind a shared mapping, or -1. */
     uint64_t shared_offset;
+    bool hugetlb; /* That file has hugetlb pages of 2 MiB. */
+    bool named;   /* It had a name, by which others could come to share it. */
 };
 
 struct halite_ram {
@@ -23,6 +25,11 @@ struct halite_ram {
 
 /* The page must be in a RAM block. */
 uint8_t *halite_ram_address(const struct halite_ram *ram, uint32_t page);
+const struct halite_mapping *halite_ram_mapping(const struct halite_ram *ram, uint32_t page);
+
+/* Whether any RAM block is a shared mapping; and whether any is of hugetlb pages. */
+bool halite_ram_is_shared(const struct halite_ram *ram);
+bool halite_ram_is_hugetlb(const struct halite_ram *ram);
 
 /* Where each RAM block starts, as userfaultfd speaks of it. The caller frees the result. */
 uint64_t *halite_ram_addresses(const struct halite_ram *ram, struct halite_error *err);

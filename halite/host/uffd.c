@@ -49,15 +49,25 @@ int halite_uffd_new(int device_fd, struct halite_error *err)
     return take_fd(&uffd);
 }
 
-bool halite_uffd_register(int uffd, uint64_t address, uint64_t bytes, struct halite_error *err)
+static bool register_for(uint64_t mode, int uffd, uint64_t address, uint64_t bytes,
+                         struct halite_error *err)
 {
-    struct uffdio_register request = {
-        .range = { address, bytes },
-        .mode = UFFDIO_REGISTER_MODE_MISSING,
-    };
+    struct uffdio_register request = { .range = { address, bytes }, .mode = mode };
 
     return ioctl(uffd, UFFDIO_REGISTER, &request) == 0 ||
            halite_fail_errno(err, errno, "cannot register guest RAM with userfaultfd");
+}
+
+bool halite_uffd_register(int uffd, uint64_t address, uint64_t bytes, struct halite_error *err)
+{
+    return register_for(UFFDIO_REGISTER_MODE_MISSING, uffd, address, bytes, err);
+}
+
+bool halite_uffd_register_minor(int uffd, uint64_t address, uint64_t bytes,
+                                struct halite_error *err)
+{
+    return register_for(UFFDIO_REGISTER_MODE_MISSING | UFFDIO_REGISTER_MODE_MINOR, uffd, address,
+                        bytes, err);
 }
 
 void halite_uffd_unregister(int uffd, uint64_t address, uint64_t bytes)

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* userfaultfd, in missing mode. Addresses are in the process that created the fd. */
+/* userfaultfd. Addresses are in the process that created the fd. */
 #ifndef HALITE_UFFD_H
 #define HALITE_UFFD_H
 
@@ -30,6 +30,9 @@ void halite_fault_stats_add(struct halite_fault_stats *stats, uint64_t elapsed_u
 int halite_uffd_new(int device_fd, struct halite_error *err);
 
 bool halite_uffd_register(int uffd, uint64_t address, uint64_t bytes, struct halite_error *err);
+/* For a mapping of a file in memory: pages that the file has fault too, until they are mapped. */
+bool halite_uffd_register_minor(int uffd, uint64_t address, uint64_t bytes,
+                                struct halite_error *err);
 /* Also wakes every thread that waits in the range. */
 void halite_uffd_unregister(int uffd, uint64_t address, uint64_t bytes);
 void halite_uffd_wake(int uffd, uint64_t address, uint64_t bytes);

@@ -6,4 +6,5 @@ librestore_sources += files(
   'misses.c',
   'remote.c',
   'restore.c',
+  'sharer.c',
 )

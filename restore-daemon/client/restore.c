@@ -20,6 +20,7 @@
 
 #include "halite/base/util.h"
 #include "halite/base/window.h"
+#include "halite/host/memfile.h"
 #include "halite/read/lender.h"
 #include "halite/read/source-peer.h"
 #include "restore-daemon/client/hold.h"
@@ -45,6 +46,7 @@ struct halite_restore {
     struct halite_restore_options options;
     struct halite_reader *reader;
     struct halite_uffd_ram ram;
+    struct halite_ram claimed; /* The same, until its files are let go. */
     int wake_fd;
 
     /* The owner's. */
@@ -147,7 +149,8 @@ static bool tick(struct halite_restore *restore, int fd, int other_fd)
     }
     struct halite_source *offer = fds[CALL].revents ? answer_call(restore) : NULL;
 
-    if (halite_hold_check(restore->hold, &restore->options.daemon) || offer) {
+    if (halite_hold_check(restore->hold, &restore->options.daemon) || offer ||
+        !halite_memfile_is_still_ours(&restore->claimed, &(struct halite_error){ 0 })) {
         restore->hurried = true;
     }
     if (restore->bulletin.draft.guarded && !restore->hold->guarded) {
@@ -204,7 +207,9 @@ static bool start_engine(struct halite_restore *restore, struct halite_error *er
 
     options.record = restore->bulletin.draft.recording;
     options.hand_over = false;
-    options.demote = options.stage ? halite_thread_demote : NULL;
+    /* A fault on hugetlb RAM may have to wait for a pool. */
+    options.demote =
+        options.stage && !halite_ram_is_hugetlb(&restore->claimed) ? halite_thread_demote : NULL;
     options.patience = restore->copy ? HALITE_WAIT_FOR_ANYTHING : options.patience;
     restore->engine =
         queue ? halite_engine_start(restore->reader, queue, restore->ram, &options, err) : NULL;
@@ -311,6 +316,11 @@ static void let_go_of_ram(struct halite_restore *restore)
         halite_uffd_for_all(&restore->ram, halite_uffd_unregister);
     }
     close_fd(&restore->ram.uffd);
+    if (restore->claimed.machine) {
+        halite_memfile_end_restore(&restore->claimed);
+        halite_memfile_release(&restore->claimed);
+        restore->claimed.machine = NULL;
+    }
 }
 
 static void let_go_of_image(struct halite_restore *restore)
@@ -433,11 +443,21 @@ struct halite_reader *halite_restore_reader(const struct halite_restore *restore
 static bool arm(struct halite_restore *restore, const struct halite_ram *ram,
                 struct halite_error *err)
 {
+    if (!halite_memfile_claim(ram, err)) {
+        return false;
+    }
+    restore->claimed = *ram;
     restore->ram.machine = ram->machine;
     restore->ram.addresses = halite_ram_addresses(ram, err);
     for (size_t i = 0; restore->ram.addresses && i < ram->machine->block_count; i++) {
         size_t bytes = ram->machine->blocks[i].page_count * HALITE_PAGE_BYTES;
 
+        if (ram->mappings[i].shared_fd >= 0) {
+            if (!halite_memfile_empty(&ram->mappings[i], bytes, restore->ram.uffd, err)) {
+                return false;
+            }
+            continue;
+        }
         if (!halite_uffd_register(restore->ram.uffd, restore->ram.addresses[i], bytes, err)) {
             return false;
         }
@@ -471,6 +491,10 @@ static bool start_worker(struct halite_restore *restore)
 {
     struct halite_restore_status *draft = &restore->bulletin.draft;
 
+    /* A worker can only copy small pages. Its guard on the image stays. */
+    if (restore->client && halite_ram_is_hugetlb(&restore->claimed)) {
+        halite_client_free(TAKE(restore->client));
+    }
     restore->remote.client = restore->client;
     restore->remote.timeout_ms = restore->options.daemon.timeout_ms;
     draft->in_daemon = restore->client &&
@@ -498,7 +522,11 @@ bool halite_restore_start(struct halite_restore *restore, const struct halite_ma
     if (!arm(restore, &(struct halite_ram){ machine, mappings }, err)) {
         return false;
     }
-    if (restore->options.huge_fill && engine->fill) {
+    if (halite_ram_is_hugetlb(&restore->claimed)) {
+        if (!(engine->stage = halite_stage_new(restore->claimed, restore->ram, err))) {
+            return false;
+        }
+    } else if (restore->options.huge_fill && engine->fill) {
         engine->stage =
             halite_stage_new((struct halite_ram){ machine, mappings }, restore->ram, &ignored);
         engine->hand_over = engine->stage;

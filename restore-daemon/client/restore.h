@@ -45,9 +45,9 @@ struct halite_restore *halite_restore_new(int fd, uint64_t base,
 struct halite_reader *halite_restore_reader(const struct halite_restore *restore);
 
 /*
- * Empties RAM and starts to fill it. The mappings, one for each RAM block of the image and all
- * anonymous, and the thread ids are borrowed. From here until it is done, no page of them may be
- * discarded.
+ * Empties RAM and starts to fill it. The mappings, one for each RAM block of the image and each
+ * anonymous or a file in memory, and the thread ids are borrowed. From here until it is done, no
+ * page of them may be discarded, and no other mapping used but a sharer's (sharer.h).
  */
 bool halite_restore_start(struct halite_restore *restore, const struct halite_mapping *mappings,
                           struct halite_cpu_threads cpu_threads, struct halite_error *err);

@@ -2,6 +2,7 @@
 #include "restore-daemon/engine/faults.h"
 
 #include "halite/base/util.h"
+#include "halite/host/memfile.h"
 #include "restore-daemon/engine/stage.h"
 
 #define FAULT_BATCH 32u
@@ -17,6 +18,7 @@ struct waiter {
     uint32_t thread_id;
     uint64_t since_us;
     struct halite_place place;
+    bool is_noted; /* Its touch, if it waits for a whole frame. */
 };
 
 struct halite_faults {
@@ -237,26 +239,122 @@ static enum outcome answer_from_parcel(struct halite_faults *faults, const struc
     return ANSWERED;
 }
 
-static bool look_up(struct halite_faults *faults, struct waiter *waiter, struct halite_error *err)
+static bool find(struct halite_faults *faults, struct waiter *waiter, struct halite_error *err)
 {
     struct halite_lookup *lookup = halite_reader_lookup(faults->courier.route->reader);
     struct halite_place *place = &waiter->place;
     struct halite_error cause;
 
-    if (!halite_lookup_find(lookup, waiter->page, place, &cause)) {
-        return halite_failure_note(halite_fetch_map_failure(faults->fetch, place->part), &cause, 0,
-                                   err);
+    return halite_lookup_find(lookup, waiter->page, place, &cause) ||
+           halite_failure_note(halite_fetch_map_failure(faults->fetch, place->part), &cause, 0,
+                               err);
+}
+
+static bool look_up(struct halite_faults *faults, struct waiter *waiter, struct halite_error *err)
+{
+    if (!find(faults, waiter, err)) {
+        return false;
     }
-    if (place->kind == HALITE_PLACE_BLOCK ||
-        (place->kind == HALITE_PLACE_ZERO && faults->options->record)) {
+    if (waiter->place.kind == HALITE_PLACE_BLOCK ||
+        (waiter->place.kind == HALITE_PLACE_ZERO && faults->options->record)) {
         note_touch(faults, waiter);
     }
     return true;
 }
 
+/* The loop does it, since a pool would not while the engine records. */
+static enum outcome place_block(struct halite_faults *faults, uint32_t block,
+                                struct halite_error *err)
+{
+    struct halite_error cause;
+
+    if (!halite_parcel_place(faults->blocks->slots[block].parcel, &faults->courier, &cause)) {
+        return halite_blocks_fail(faults->blocks, block, &cause, 0, err) ? WAITING : FATAL;
+    }
+    halite_blocks_move(faults->blocks, block, HALITE_BLOCK_DONE);
+    return ANSWERED;
+}
+
+/* Sees to the extent at part->page, and leaves it in part->place. */
+static enum outcome advance_part(struct halite_faults *faults, struct waiter *part,
+                                 struct halite_error *err)
+{
+    part->place.kind = HALITE_PLACE_UNKNOWN;
+    if (!find(faults, part, err)) {
+        return FATAL;
+    }
+    if (part->place.kind != HALITE_PLACE_BLOCK) {
+        return part->place.kind == HALITE_PLACE_ZERO ? ANSWERED : demand(faults, part, err);
+    }
+    if (!part->is_noted) {
+        note_touch(faults, part);
+        part->is_noted = true;
+    }
+    switch (faults->blocks->slots[part->place.extent.block].state) {
+    case HALITE_BLOCK_ABSENT:
+    case HALITE_BLOCK_FAILED:
+        return demand(faults, part, err);
+    case HALITE_BLOCK_READING:
+    case HALITE_BLOCK_PLACING:
+        return WAITING;
+    case HALITE_BLOCK_DONE:
+        return ANSWERED;
+    default:
+        return place_block(faults, part->place.extent.block, err);
+    }
+}
+
+/*
+ * A fault on hugetlb RAM needs every block that has pages in its frame, and asks for them all at
+ * once. Unlike others it waits for a pool, whose late write would land in the guest's own page.
+ */
+static enum outcome advance_frame(struct halite_faults *faults, struct waiter *waiter,
+                                  struct halite_error *err)
+{
+    uint32_t frame = waiter->page / HALITE_HUGE_PAGES;
+    struct waiter part = *waiter;
+    bool complete = true;
+
+    for (part.page = frame * HALITE_HUGE_PAGES; part.page / HALITE_HUGE_PAGES == frame;
+         part.page = part.place.extent.first_page + part.place.extent.page_count) {
+        enum outcome outcome = advance_part(faults, &part, err);
+
+        waiter->is_noted = part.is_noted;
+        if (outcome == WAITING && (complete || failure_of(faults, &part))) {
+            waiter->place = part.place;
+        }
+        if (outcome == FATAL || part.place.kind == HALITE_PLACE_UNKNOWN) {
+            return outcome;
+        }
+        complete &= outcome == ANSWERED;
+    }
+    if (!complete) {
+        return WAITING;
+    }
+    if (!halite_stage_settle(faults->options->stage, frame, err)) {
+        return FATAL;
+    }
+    const struct halite_ram_block *block =
+        halite_machine_block_of(faults->ram->machine, waiter->page);
+
+    halite_memfile_answer(faults->ram->uffd,
+                          faults->ram->addresses[block - faults->ram->machine->blocks] +
+                              (waiter->page - block->first_page) * HALITE_PAGE_BYTES,
+                          true);
+    if (waiter->is_noted) {
+        halite_fault_stats_add(&faults->blocks->stats.faults, halite_now_us() - waiter->since_us);
+    } else {
+        faults->blocks->stats.zero_faults++;
+    }
+    return ANSWERED;
+}
+
 static enum outcome advance(struct halite_faults *faults, struct waiter *waiter,
                             struct halite_error *err)
 {
+    if (faults->options->stage && halite_stage_is_whole(faults->options->stage, waiter->page)) {
+        return advance_frame(faults, waiter, err);
+    }
     if (waiter->place.kind == HALITE_PLACE_UNKNOWN && !look_up(faults, waiter, err)) {
         return FATAL;
     }

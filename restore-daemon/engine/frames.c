@@ -142,7 +142,7 @@ bool halite_frames_advance(struct halite_frames *frames, bool *more, struct hali
 {
     if (halite_blocks_are_done(frames->blocks)) {
         while (frames->swept_count < frames->frame_count &&
-               !halite_stage_holds(frames->stage, frames->swept_count)) {
+               !halite_stage_owes(frames->stage, frames->swept_count)) {
             frames->swept_count++;
         }
         *more = frames->swept_count < frames->frame_count;

@@ -6,6 +6,7 @@ librestore_sources += files(
   'faults.c',
   'fetch.c',
   'frames.c',
+  'hugetlb.c',
   'pace.c',
   'parcel.c',
   'pool.c',

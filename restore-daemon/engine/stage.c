@@ -10,6 +10,7 @@
 #include "halite/host/mover.h"
 #include "halite/host/numa.h"
 #include "halite/host/pagemap.h"
+#include "restore-daemon/engine/hugetlb.h"
 
 /* The first cold page for a frame decides between the last two. Settling leads to DIRECT. */
 enum way {
@@ -28,6 +29,7 @@ struct halite_stage {
     struct halite_ram ram;
     struct halite_uffd_ram registered;
     struct halite_installer guest;
+    struct halite_hugetlb *hugetlb; /* Either this, or a mover and an area. */
     struct halite_mover *mover;
     int pagemap;
     uint8_t *area;
@@ -58,8 +60,18 @@ struct halite_stage *halite_stage_new(struct halite_ram ram, struct halite_uffd_
     stage->pagemap = halite_pagemap_open();
     stage->area_bytes = frame_count * HALITE_HUGE_BYTES;
     stage->spare_pages = halite_frames_allowance(ram.machine);
+    if (!(stage->frames = halite_alloc(frame_count, sizeof(*stage->frames), err))) {
+        return NULL;
+    }
+    if (halite_ram_is_hugetlb(&ram)) {
+        stage->hugetlb = halite_hugetlb_new(ram, registered.uffd, err);
+        return stage->hugetlb ? TAKE(stage) : NULL;
+    }
+    if (halite_ram_is_shared(&ram)) {
+        halite_error_set(err, HALITE_UNSUPPORTED, "nothing can move into shared RAM");
+        return NULL;
+    }
     if (!(stage->mover = halite_mover_new(registered.uffd, err)) ||
-        !(stage->frames = halite_alloc(frame_count, sizeof(*stage->frames), err)) ||
         !(stage->area = halite_frames_map(stage->area_bytes, err))) {
         return NULL;
     }
@@ -80,15 +92,29 @@ void halite_stage_free(struct halite_stage *stage)
     if (stage) {
         halite_frames_unmap(stage->area, stage->area_bytes);
         halite_mover_free(stage->mover);
+        halite_hugetlb_free(stage->hugetlb);
         close_fd(&stage->pagemap);
         free(stage->frames);
         free(stage);
     }
 }
 
+bool halite_stage_is_whole(const struct halite_stage *stage, uint32_t page)
+{
+    return stage->hugetlb && halite_hugetlb_has(stage->hugetlb, page / HALITE_HUGE_PAGES);
+}
+
 bool halite_stage_holds(const struct halite_stage *stage, uint32_t frame)
 {
-    return stage->frames[frame].way == STAGED;
+    return stage->hugetlb ? halite_hugetlb_state(stage->hugetlb, frame) == HALITE_HUGETLB_BEGUN
+                          : stage->frames[frame].way == STAGED;
+}
+
+bool halite_stage_owes(const struct halite_stage *stage, uint32_t frame)
+{
+    return halite_stage_is_whole(stage, frame * HALITE_HUGE_PAGES)
+               ? halite_hugetlb_state(stage->hugetlb, frame) != HALITE_HUGETLB_SETTLED
+               : halite_stage_holds(stage, frame);
 }
 
 /* Returns whether that is within the allowance. */
@@ -118,7 +144,7 @@ static void decide(struct halite_stage *stage, uint32_t frame)
     }
 }
 
-/* These two take pages of one frame. */
+/* These three take pages of one frame. */
 static bool put_direct(struct halite_stage *stage, uint32_t page, uint32_t count,
                        const uint8_t *bytes, struct halite_error *err)
 {
@@ -149,9 +175,18 @@ static bool put_cold(struct halite_stage *stage, uint32_t page, uint32_t count,
     return true;
 }
 
+static bool put_in_place(struct halite_stage *stage, uint32_t page, uint32_t count,
+                         const uint8_t *bytes, struct halite_error *err)
+{
+    return halite_stage_is_whole(stage, page)
+               ? halite_hugetlb_put(stage->hugetlb, page, count, bytes, err)
+               : stage->guest.put(stage->guest.opaque, page, count, bytes, err);
+}
+
 static bool put_by_frame(__typeof__(put_cold) *put, struct halite_stage *stage, uint32_t page,
                          uint32_t count, const uint8_t *bytes, struct halite_error *err)
 {
+    put = stage->hugetlb ? put_in_place : put;
     for (uint32_t done = 0, step; done < count; done += step) {
         step = MIN(count - done, HALITE_HUGE_PAGES - (page + done) % HALITE_HUGE_PAGES);
         if (!put(stage, page + done, step, bytes ? bytes + done * HALITE_PAGE_BYTES : NULL, err)) {
@@ -218,6 +253,9 @@ bool halite_stage_settle(struct halite_stage *stage, uint32_t frame, struct hali
 {
     uint32_t first = frame * HALITE_HUGE_PAGES;
 
+    if (stage->hugetlb) {
+        return halite_hugetlb_settle(stage->hugetlb, frame, err);
+    }
     if (!halite_mover_move(stage->mover, halite_ram_address(&stage->ram, first),
                            staged(stage, first)) &&
         !copy_frame(stage, first, err)) {

@@ -4,6 +4,8 @@
  * complete and can move into the guest whole. It is the guest's future memory, so it costs only
  * the pages that the guest has meanwhile. Frames move within one process, and while one does,
  * nothing else may fill it: so there must be no other engine.
+ *
+ * Where there is hugetlb RAM nothing moves. Instead, all that is for such RAM gathers in place.
  */
 #ifndef HALITE_STAGE_H
 #define HALITE_STAGE_H
@@ -11,7 +13,7 @@
 #include "halite/host/ram.h"
 #include "halite/host/uffd.h"
 
-/* Borrows what the arguments point to, which are the same RAM. Fails where nothing can move. */
+/* Borrows what the arguments point to, which are the same RAM. Fails where it is of no use. */
 struct halite_stage;
 struct halite_stage *halite_stage_new(struct halite_ram ram, struct halite_uffd_ram registered,
                                       struct halite_error *err);
@@ -25,7 +27,12 @@ struct halite_installer halite_stage_cold_installer(struct halite_stage *stage);
 bool halite_stage_serve(struct halite_stage *stage, uint32_t first_page, uint32_t count,
                         struct halite_error *err);
 
+/* Whether the frame has staged pages; and whether it has to be settled, even with none. */
 bool halite_stage_holds(const struct halite_stage *stage, uint32_t frame);
+bool halite_stage_owes(const struct halite_stage *stage, uint32_t frame);
+
+/* Whether the guest can have the page only with all of its frame. */
+bool halite_stage_is_whole(const struct halite_stage *stage, uint32_t page);
 
 /*
  * Gives the guest a frame that it holds, once the installers have had all its stored pages. No

@@ -63,6 +63,7 @@ struct guest *guest_new(unsigned seed, const uint32_t *sizes)
 void guest_free(struct guest *guest)
 {
     munmap(guest->reserved, reserved_bytes(guest));
+    close_fd(&guest->mappings[0].shared_fd);
     halite_machine_free(guest->machine);
     free(guest->expected);
     free(guest);
@@ -125,8 +126,25 @@ void guest_fill(struct guest *guest)
     }
 }
 
+void guest_share(struct guest *guest)
+{
+    struct halite_mapping *mapping = &guest->mappings[0];
+    size_t bytes = guest->machine->blocks[0].page_count * HALITE_PAGE_BYTES;
+
+    mapping->anonymous = false;
+    mapping->shared_fd = memfd_create("ram", MFD_CLOEXEC);
+    mapping->shared_offset = 3 * HALITE_PAGE_BYTES;
+    cr_assert_eq(ftruncate(mapping->shared_fd, (off_t)(mapping->shared_offset + bytes)), 0);
+    cr_assert(mmap(mapping->host, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
+                   mapping->shared_fd, (off_t)mapping->shared_offset) != MAP_FAILED);
+}
+
 void guest_empty(struct guest *guest)
 {
+    if (guest->mappings[0].shared_fd >= 0) {
+        madvise(guest->mappings[0].host, guest->machine->blocks[0].page_count * HALITE_PAGE_BYTES,
+                MADV_REMOVE);
+    }
     cr_assert_eq(madvise(guest->reserved, reserved_bytes(guest), MADV_DONTNEED), 0);
 }
 

@@ -36,6 +36,8 @@ uint32_t guest_random_page(struct guest *guest);
 
 /* Writes a mixture of zero, repeated, compressible and random pages, and leaves holes. */
 void guest_fill(struct guest *guest);
+/* Before that: puts the first RAM block in a memfd. */
+void guest_share(struct guest *guest);
 /* Makes all RAM untouched again. */
 void guest_empty(struct guest *guest);
 bool guest_page_is_right(const struct guest *guest, uint32_t page);

@@ -10,7 +10,7 @@ import subprocess
 import pytest
 from virsh_fixtures import *  # noqa: F403
 
-from workloads import host, synthetic
+from workloads import host, hugetlb, synthetic
 from workloads.halited import Halited
 from workloads.vm import Config
 
@@ -105,6 +105,45 @@ def resource_caps():
 def root():
     if os.geteuid():
         pytest.skip("needs root")
+
+
+@pytest.fixture
+def change_host(request):
+    """change_host(what) skips, or returns an ExitStack on which to leave the undoing."""
+    with contextlib.ExitStack() as undo:
+
+        def ask(what):
+            if not request.config.getoption("--change-host"):
+                pytest.skip(f"needs {what}, or --change-host")
+            return undo
+
+        yield ask
+
+
+@pytest.fixture
+def exact_pool(change_host):
+    """exact_pool(mib) sees to it that just so much hugetlb memory is spare."""
+
+    def ensure(mib):
+        if hugetlb.spare_mib() != mib:
+            undo = change_host(f"{mib} MiB of free hugetlb pages of 2 MiB")
+            undo.enter_context(hugetlb.pool_with(mib))
+
+    return ensure
+
+
+@pytest.fixture
+def pool(exact_pool):
+    """The same, but more may be."""
+    return lambda mib: exact_pool(max(mib, hugetlb.spare_mib()))
+
+
+@pytest.fixture
+def backing(request, pool):
+    """Takes a name of BACKINGS as an indirect parameter, and makes room for a few small guests."""
+    if "hugetlb" in request.param:
+        pool(128)
+    return request.param
 
 
 @pytest.fixture

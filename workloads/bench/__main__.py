@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 
-from workloads import disks, host
+from workloads import disks, host, hugetlb
 from workloads.bench import plan as plans
 from workloads.bench import report, runner
 from workloads.bench.contenders import CONTENDERS
@@ -57,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     which = parser.add_mutually_exclusive_group()
     for flag, plan, text in (
         ("--main", plans.MAIN, "the main targets, without the paper's comparisons"),
+        ("--shared", plans.SHARED, "the targets for shared and hugetlb memory"),
         ("--quick", plans.QUICK, "one sample for most targets, in under 10 minutes"),
         ("--smoke", plans.SMOKE, "only check that the harness runs, on a tiny guest"),
         ("--any", plans.EVERYTHING, "choose from every combination, not only from a plan's"),
@@ -81,6 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--store", type=Path, default=host.CACHE / "bench", metavar="DIR", help=text)
     add("--output", type=Path, metavar="DIR", help="for the results (default: build/bench/TIME)")
     add("--force", action="store_true", help="replace results that are there")
+    add("--change-host", action="store_true", help="enlarge the hugetlb pool meanwhile, if need be")
     add("--prepare", action="store_true", help="only make the saved guests and stock images")
     add("--list", action="store_true", help="print the samples that would be taken")
     add("--report", type=Path, metavar="JSON", help="only render these saved results")
@@ -151,7 +153,8 @@ def main() -> int:
         return 0
     host.unwind_on_signals()
     if options.prepare:
-        runner.prepare(plan, options.store.absolute())
+        with hugetlb.at_least(plan.hugetlb_mib(), options.change_host):
+            runner.prepare(plan, options.store.absolute())
         return 0
     if options.report:
         results = _read(options.report)
@@ -159,7 +162,8 @@ def main() -> int:
         directory.mkdir(parents=True, exist_ok=True)
     else:
         directory = options.output or host.BUILD / "bench" / time.strftime("%Y%m%d-%H%M%S")
-        results = _measure(plan, options, directory)
+        with hugetlb.at_least(plan.hugetlb_mib(), options.change_host):
+            results = _measure(plan, options, directory)
     report.render(results, directory)
     print(report.targets_table(results))
     print(f"The tables and plots are in {directory / 'report.md'}")

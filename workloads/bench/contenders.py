@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from workloads import host, preload
+from workloads import host, preload, without
 from workloads.disks import USUAL_READ_AHEAD_KIB
 from workloads.vm import VM, Options, option_list
 
@@ -128,6 +128,13 @@ class Halite(Contender):
         host.run(host.HALITE, "convert", "--force", *self.conversion, source, image)
 
 
+class StoppedHalite(Halite):
+    """Without a userfaultfd, so that a save keeps the guest stopped and reads its RAM in place."""
+
+    def qemu_prefix(self, memory_mib: int) -> list[str]:
+        return without.prefix("userfaultfd")
+
+
 def _on_demand(name: str, order: str, *sizes: str) -> Halite:
     """Uncompressed, and read only where the guest faults: nothing but the layout helps."""
     return Halite(
@@ -167,6 +174,7 @@ CONTENDERS = {
         Halite(name="no-throttle", image="halite", properties={"x-throttle": False}),
         Halite(name="no-readahead", image="halite", properties={"x-readahead": False}),
         Halite(name="no-daemon", image="halite", properties={"daemon": ""}),
+        StoppedHalite(name="halite-stopped", image="halite", properties={"daemon": ""}),
     ]
 }
 EAGER_PEERS = ("raw", "zstd", "zstd-1", "lzop", "mapped-ram")

@@ -33,7 +33,7 @@ EXPERIMENTS = {
     "herd": Experiment(restores.herd, _RESTORERS),
     "blocks": Experiment(restores.blocks, ["halite", *_ORDERS, *_CODECS]),
     "save": Experiment(saves.save, _SAVERS),
-    "lazy-save": Experiment(saves.lazy_save, ["halite", "background-snapshot"]),
+    "lazy-save": Experiment(saves.lazy_save, ["halite", "background-snapshot", "halite-stopped"]),
     "pause": Experiment(saves.first_pause, ["halite"]),
     "afterwards": Experiment(saves.afterwards, ["halite"]),
     "memory": Experiment(saves.extra_memory, ["halite"]),
@@ -96,6 +96,11 @@ class Plan:
             if group.experiment in experiments and group.scenario in scenarios
         )
         return replace(self, groups=[g for g in groups if g.profiles and g.contenders])
+
+    def hugetlb_mib(self) -> int:
+        """For one guest at a time."""
+        guests = [SCENARIOS[group.scenario].guest for group in self.groups]
+        return max(guest.memory_mib * ("hugetlb" in guest.backing) for guest in guests)
 
     def jobs(self) -> Iterator[Job]:
         """Groups of one experiment and scenario are interleaved, as their contenders are."""
@@ -187,6 +192,17 @@ FULL = Plan(
     MOST_REPEATS,
 )
 
+def _shared(scenario: str, profiles: Sequence[str]) -> list[Group]:
+    return [
+        Group("restore", scenario, profiles, [*_BOTH, "zstd"], brief=True),
+        Group("lazy-save", scenario, _NATIVE, ["halite", "halite-stopped"]),
+    ]
+
+
+SHARED = Plan(
+    Settings(), [*_shared("apache-memfd", _CLOUD), *_shared("apache-hugetlb", _CLOUD)], MOST_REPEATS
+)
+
 QUICK = Plan(
     Settings(window_s=15),
     [
@@ -226,13 +242,20 @@ SMOKE = Plan(
         Group("lazy-save", "tiny", _NATIVE, ["halite"]),
         Group("start", "tiny", _NATIVE, ["halite"]),
         Group("start", "tiny-x10", _NATIVE, ["halite"]),
+        Group("lazy-save", "tiny-memfd", _NATIVE, ["halite", "halite-stopped"]),
     ],
 )
+
+def _contenders_for(scenario: str, experiment: Experiment) -> list[str]:
+    """mmap brings RAM of its own."""
+    anonymous = SCENARIOS[scenario].guest.backing == "anonymous"
+    return [name for name in experiment.contenders if anonymous or name not in MMAP_PEERS]
+
 
 EVERYTHING = Plan(
     Settings(),
     [
-        Group(name, scenario, _ALL, experiment.contenders)
+        Group(name, scenario, _ALL, _contenders_for(scenario, experiment))
         for scenario in SCENARIOS
         for name, experiment in EXPERIMENTS.items()
         if (name == "pause") == scenario.startswith("touched-")

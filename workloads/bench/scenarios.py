@@ -22,6 +22,7 @@ class Guest:
     memory_mib: int
     workload: Workload | None = None  # None is the Debian guest
     warm_up: Callable[[Shell], None] = field(default=Shell.warm_up, repr=False)
+    backing: str = field(default="anonymous", repr=False)  # which its name tells
 
     @functools.cached_property
     def accel(self) -> str:
@@ -34,7 +35,7 @@ class Guest:
         return f"{self} {self.accel} {kernel} {debian.COMMAND_LINE}"
 
     def vm(self, disk: Path | None = None, **fields: Any) -> VM:
-        config = Config(accel=self.accel, memory_mib=self.memory_mib, **fields)
+        config = Config(accel=self.accel, memory_mib=self.memory_mib, backing=self.backing, **fields)
         return SyntheticVM(config, self.workload) if self.workload else DebianVM(config, disk)
 
     def prepare(self, vm: VM) -> None:
@@ -89,6 +90,12 @@ def _cycled(base: Scenario, earlier: Client, count: int) -> Scenario:
     return replace(base, name=name, guest=guest)
 
 
+def _backed(base: Scenario, backing: str, memory_mib: int) -> Scenario:
+    name = f"{base.name}-{backing}"
+    guest = replace(base.guest, name=name, backing=backing, memory_mib=memory_mib)
+    return replace(base, name=name, guest=guest)
+
+
 def _touched(name: str, mib: int) -> Scenario:
     return Scenario(name, Guest(name, *pause.guest_with(mib)), SyntheticClient())
 
@@ -102,6 +109,7 @@ def _all_scenarios() -> list[Scenario]:
         apache,
         _shifted(apache, NetworkClient(80, clients.other_pages)),
         Scenario("apache-dense", Guest("dense", 2048, warm_up=Shell.cache_files), _APACHE),
+        *(_backed(apache, backing, 1536) for backing in ("memfd", "hugetlb")),
         pgbench,
         _cycled(pgbench, _APACHE, 20),
         Scenario("mixed", guest, _MIXED),
@@ -114,6 +122,7 @@ def _all_scenarios() -> list[Scenario]:
         _touched("touched-2g", 2 << 10),
         _touched("touched-16g", 16 << 10),
         tiny,
+        *(_backed(tiny, backing, 32) for backing in ("memfd", "hugetlb")),
         _cycled(tiny, SyntheticClient(rewrite=True), 4),
         _synthetic("tiny-x10", 320),
     ]

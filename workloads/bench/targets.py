@@ -21,8 +21,12 @@ def _cycled(case: Case) -> bool:
     return case.scenario.endswith("-cycled")
 
 
+def _shared(case: Case) -> bool:
+    return case.scenario.endswith(("-memfd", "-hugetlb"))
+
+
 def _slow(case: Case) -> bool:
-    return case.profile != "native" and not _cycled(case)
+    return case.profile != "native" and not _cycled(case) and not _shared(case)
 
 
 def _native(case: Case) -> bool:
@@ -128,7 +132,19 @@ FURTHER_TARGETS = [
         at_least=True,
     ),
     Target("Saving a stopped guest (s), to the best peer", "save", "save_s", 1, EAGER_PEERS),
-    Target("Pause of a lazy save (ms), under load", "lazy-save", "pause_ms", 10),
+    Target(
+        "Pause of a lazy save (ms), under load",
+        *("lazy-save", "pause_ms", 10),
+        where=lambda case: not _shared(case),
+    ),
+    Target(
+        "Pause of a lazy save (ms), shared or hugetlb RAM, to a stopped save",
+        *("lazy-save", "pause_ms", 0.1, ["halite-stopped"], _shared),
+    ),
+    _first_reply(
+        "shared or hugetlb RAM, cloud disk, to zstd",
+        *(0.25, _ZSTD, lambda case: _shared(case) and case.profile == "cloud"),
+    ),
     Target(
         "Work lost in a lazy save (s), to background-snapshot",
         *("lazy-save", "lost_s", 1, ["background-snapshot"]),

@@ -14,7 +14,7 @@ _APT = "DEBIAN_FRONTEND=noninteractive apt --yes"
 _STAMP = "/root/installed"
 
 
-def _offer_dependencies(machine: Machine, packages: Sequence[Path]) -> None:
+def _offer_dependencies(machine: Machine, packages: Sequence[Path | str]) -> None:
     """Make a repository in the host of whatever these need that it was not built with."""
     with tempfile.TemporaryDirectory(prefix="halite-") as directory:
         fetch = Path(__file__).with_name("fetch-dependencies")
@@ -45,6 +45,12 @@ def install_offered(machine: Machine) -> None:
 def install(machine: Machine, packages: Sequence[Path]) -> None:
     offer(machine, packages)
     install_offered(machine)
+
+
+def install_from_debian(machine: Machine, name: str) -> None:
+    if not machine.succeeds(f"dpkg --status {name}"):
+        _offer_dependencies(machine, [name])
+        machine.run(f"{_APT} install --no-install-recommends {name}")
 
 
 def is_installed(machine: Machine, packages: Sequence[Path]) -> bool:

@@ -105,7 +105,7 @@ static void check_userfaultfd(struct doctor *d, bool daemon)
     static const char sysctl[] = "/proc/sys/vm/unprivileged_userfaultfd";
     bool device = access("/dev/userfaultfd", F_OK) == 0;
 
-    if (d->probe && json_flag(d->probe, "lazy")) {
+    if (d->probe && (json_flag(d->probe, "lazy") || json_flag(d->probe, "lazy-restore"))) {
         find(d, "userfaultfd", FINE, "QEMU can make one");
     } else if (access(sysctl, F_OK) < 0) {
         find(d, "userfaultfd", BOTH, "the kernel lacks it; use one with CONFIG_USERFAULTFD");

@@ -73,6 +73,8 @@ static void say_limits(virConnect *connection, xmlDoc *doc)
     }
     if (!check_lazy(doc, &err)) {
         say_note("saves and restores will not be lazy: %s", err.message);
+    } else if (!check_lazy_saves(doc, &err)) {
+        say_note("checkpoints will not be lazy, though restores will: %s", err.message);
     }
 }
 

@@ -100,12 +100,16 @@ static bool check_memory(struct doctor *d)
         find(d, "memory", FINE, "QEMU can save and restore it lazily");
     } else if (d->probe && !json_flag(d->probe, "can-save")) {
         find(d, "saving", NO_CHECKPOINTS | RESTORES, "%s", json_text(d->probe, "reason"));
+    } else if (d->probe && json_flag(d->probe, "lazy-restore")) {
+        find(d, "memory", SAVES, "%s", json_text(d->probe, "reason"));
     } else if (!check_lazy(d->doc, &err)) {
         find(d, "memory", BOTH, "%s", err.message);
     } else if (d->probe) {
         find(d, "memory", BOTH, "%s", json_text(d->probe, "reason"));
+    } else if (!check_lazy_saves(d->doc, &err)) {
+        find(d, "memory", SAVES, "%s", err.message);
     } else {
-        find(d, "memory", FINE, "private and anonymous");
+        find(d, "memory", FINE, "of a kind that can be saved and restored lazily");
     }
     return true;
 }

@@ -11,4 +11,7 @@ bool check_savable(virConnect *connection, xmlDoc *doc, struct halite_error *err
 /* Fails if the domain has something that keeps saves and restores from being lazy. */
 bool check_lazy(xmlDoc *doc, struct halite_error *err);
 
+/* Fails if it has something that keeps only live saves from that. */
+bool check_lazy_saves(xmlDoc *doc, struct halite_error *err);
+
 #endif

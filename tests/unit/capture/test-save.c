@@ -105,6 +105,16 @@ static struct guest *filled_guest(unsigned seed)
     return guest;
 }
 
+/* It starts part of the way into its file. */
+static struct guest *shared_guest(unsigned seed)
+{
+    struct guest *guest = guest_new(seed, (uint32_t[]){ 6000, 16, 1027, 0 });
+
+    guest_share(guest);
+    guest_fill(guest);
+    return guest;
+}
+
 static struct halite_save *start(struct guest *guest, int uffd, int fd, uint32_t trace_ms)
 {
     struct halite_save_request request = {
@@ -133,10 +143,10 @@ static bool finish(struct halite_save *save)
 
 Test(save, holds_the_instant_while_the_guest_writes)
 {
-    for (unsigned seed = 0; seed < 6; seed++) {
+    for (unsigned seed = 0; seed < 10; seed++) {
         AUTO_CLOSE int uffd = need_uffd();
         AUTO_CLOSE int fd = new_file();
-        AUTO(guest) *guest = filled_guest(seed);
+        AUTO(guest) *guest = seed < 6 ? filled_guest(seed) : shared_guest(seed);
         AUTO(halite_save) *save = start(guest, uffd, fd, seed % 2 ? 60000 : 0);
         struct running running;
 

@@ -123,8 +123,8 @@ def test_disk_that_is_a_volume_of_a_pool(virt, new_domain, best_accel):
     virt.virsh("pool-destroy", "pool")
 
 
-def test_shared_memory_is_checkpointed_with_the_guest_paused(virt, with_disk):
-    backing = "<memoryBacking><source type='memfd'/><access mode='shared'/></memoryBacking>"
+def test_file_backed_memory_is_checkpointed_with_the_guest_paused(virt, with_disk):
+    backing = "<memoryBacking><source type='file'/></memoryBacking>"
     domain = with_disk()
     domain.virsh("destroy")
     virt.define(domain.definition().replace("<vcpu", backing + "<vcpu"))

@@ -3,7 +3,6 @@
 
 import os
 import shutil
-import subprocess
 
 import pytest
 from steps import (
@@ -38,15 +37,14 @@ def image(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "reason"),
     [
-        ("memfd,share=on", "is shared"),
-        ("ram,share=on", "is shared"),
-        ("file,share=on,mem-path={}", "is shared"),
-        ("file,share=off,mem-path={}", "backed by a file"),
+        ("memfd,share=off", "backed by a file and not shared"),
+        ("file,share=on,mem-path=/var/tmp", "backed by a file that is not in memory"),
+        ("file,share=off,mem-path=/var/tmp", "backed by a file and not shared"),
     ],
-    ids=["memfd", "anonymous-shared", "file-shared", "file-private"],
+    ids=["memfd-private", "file-shared", "file-private"],
 )
-def test_shared_and_file_backed_memory(make_vm, kind, reason, image):
-    falls_back(make_vm, image, reason, args=backend(kind.format(image.parent)))
+def test_file_backed_memory(make_vm, kind, reason, image):
+    falls_back(make_vm, image, reason, args=backend(kind))
 
 
 @pytest.mark.parametrize("share", ["on", "off"])
@@ -66,22 +64,6 @@ def test_locked_memory(make_vm, root, lock, image):
     # TCG's buffer would be locked too, and by default it is 1 GiB.
     accel = "tcg,tb-size=16"
     falls_back(make_vm, image, "locked", accel=accel, args=["-overcommit", f"mem-lock={lock}"])
-
-
-def test_vhost_user(make_vm, image, tmp_path):
-    if not shutil.which("qemu-storage-daemon"):
-        pytest.skip("needs qemu-storage-daemon")
-    socket = tmp_path / "vhost"
-    export = f"vhost-user-blk,id=e,node-name=d,writable=on,addr.type=unix,addr.path={socket}"
-    command = ["qemu-storage-daemon", "--blockdev", "null-co,node-name=d", "--export", export]
-    device = ["-chardev", f"socket,id=v,path={socket}"]
-    device += ["-device", "vhost-user-blk-pci,chardev=v,num-queues=1"]
-    with subprocess.Popen([*command, "--pidfile", tmp_path / "pid"]) as server:
-        try:
-            host.wait_for((tmp_path / "pid").exists, "qemu-storage-daemon")
-            falls_back(make_vm, image, "is shared", args=backend("memfd,share=on") + device)
-        finally:
-            server.kill()
 
 
 def test_virtio_mem_on_a_machine_type_before_8(make_vm, image):
@@ -107,7 +89,7 @@ def test_virtio_mem_on_a_later_machine_type_keeps_to_stock_streams(make_vm, imag
 
 
 def test_a_stopped_save_keeps_the_guest_still_until_it_is_cancelled(make_vm, image):
-    vm = make_vm(args=backend("memfd,share=on"), **SMALL).boot()
+    vm = make_vm(args=backend("memfd,share=off"), **SMALL).boot()
     with HeldSave(vm, image):
         with pytest.raises(QmpError, match="not finalized"):
             vm.cont()
@@ -117,7 +99,7 @@ def test_a_stopped_save_keeps_the_guest_still_until_it_is_cancelled(make_vm, ima
 
 
 def test_a_reset_fails_a_stopped_save(make_vm, image):
-    vm = make_vm(args=backend("memfd,share=on"), **SMALL).boot()
+    vm = make_vm(args=backend("memfd,share=off"), **SMALL).boot()
     with HeldSave(vm, image):
         vm.qmp("system_reset")
         assert "reset during the save" in vm.wait_save(check=False)["cause"]

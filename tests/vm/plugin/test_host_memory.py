@@ -1,38 +1,24 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
-"""hugetlb, KSM and swap, which are settings of the whole host.
+"""KSM and swap, which are settings of the whole host.
 
 Each test skips if its setting is off, unless --change-host lets it turn that on for a while.
 """
 
-import contextlib
 import ctypes
+import functools
 import mmap
 import os
 from pathlib import Path
 
 import pytest
-from steps import HELD_RESTORE, SMALL, falls_back, restores_to, runs_on
+from steps import HELD_RESTORE, SMALL, restores_to, runs_on
 
 from workloads import host, usage
 from workloads.held_save import HeldSave
 
-POOL = Path("/sys/kernel/mm/hugepages/hugepages-2048kB")
 KSM = Path("/sys/kernel/mm/ksm")
 SYS_PROCESS_MADVISE, MADV_PAGEOUT = 440, 21
 IDLE = {"idle": True, **SMALL}
-
-
-@pytest.fixture
-def change_host(request):
-    """change_host(what) skips, or returns an ExitStack on which to leave the undoing."""
-    with contextlib.ExitStack() as undo:
-
-        def ask(what):
-            if not request.config.getoption("--change-host"):
-                pytest.skip(f"needs {what}, or --change-host")
-            return undo
-
-        yield ask
 
 
 def read(path):
@@ -42,13 +28,6 @@ def read(path):
 def set_for_now(undo, path, value):
     undo.callback(path.write_text, path.read_text())
     path.write_text(str(value))
-
-
-@pytest.fixture
-def hugetlb(change_host):
-    if read(POOL / "free_hugepages") < 16:
-        undo = change_host("16 free hugetlb pages of 2 MiB")
-        set_for_now(undo, POOL / "nr_hugepages", read(POOL / "nr_hugepages") + 16)
 
 
 @pytest.fixture
@@ -86,12 +65,6 @@ def page_out(vm):
     return usage.memory_bytes(vm.pid, "Swap")
 
 
-def test_hugetlb_memory(hugetlb, make_vm, tmp_path):
-    backend = "memory-backend-memfd,id=ram,size=32M,hugetlb=on,hugetlbsize=2M"
-    args = ["-object", backend, "-machine", "memory-backend=ram"]
-    falls_back(make_vm, tmp_path / "image", "hugetlb", args=args)
-
-
 def survives(squeeze, make_vm, accel, image):
     """squeeze(vm) does its worst before a save of each kind, during one, and during a restore."""
     source = make_vm(accel=accel, **IDLE).boot()
@@ -122,11 +95,12 @@ def survives(squeeze, make_vm, accel, image):
     restores_to(make_vm(accel=accel, **IDLE), image.with_name("again"), digest)
 
 
-def test_swap_does_no_harm(swap, make_vm, accel, tmp_path):
+@pytest.mark.parametrize("backing", ["anonymous", "memfd"])
+def test_swap_does_no_harm(swap, make_vm, accel, backing, tmp_path):
     def squeeze(vm):
         host.wait_for(lambda: page_out(vm) >= 6 * host.MIB, "QEMU to be swapped out", interval=0.1)
 
-    survives(squeeze, make_vm, accel, tmp_path / "image")
+    survives(squeeze, functools.partial(make_vm, backing=backing), accel, tmp_path / "image")
 
 
 def test_ksm_does_no_harm(ksm, make_vm, accel, tmp_path):

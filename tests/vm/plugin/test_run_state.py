@@ -13,7 +13,8 @@ from workloads.held_save import HeldSave
 from workloads.qmp import QmpError
 from workloads.vm import MigrationError
 
-SHARED = ["-object", "memory-backend-memfd,id=ram,size=32M", "-machine", "memory-backend=ram"]
+FILE_BACKED = ["-object", "memory-backend-memfd,id=ram,size=32M,share=off"]
+FILE_BACKED += ["-machine", "memory-backend=ram"]
 
 
 def stays_paused(vm):
@@ -26,7 +27,7 @@ def stays_paused(vm):
 
 @pytest.mark.parametrize("end", ["completed", "cancelled", "broken"])
 def test_stop_during_a_stopped_save_is_remembered(make_vm, end, tmp_path):
-    vm = make_vm(args=SHARED, **SMALL).boot()
+    vm = make_vm(args=FILE_BACKED, **SMALL).boot()
     with HeldSave(vm, tmp_path / "image") as save:
         assert vm.status() == "finish-migrate"
         vm.qmp.events.clear()
@@ -98,7 +99,7 @@ def test_stop_during_an_eager_restore_is_remembered(make_vm, commands, status, t
 def test_a_debugger_that_resumes_the_guest_fails_a_stopped_save(make_vm, tmp_path):
     """Unlike `cont`, its request is not refused, and the image would mix two instants."""
     gdb = ["-gdb", f"unix:{tmp_path / 'gdb'},server=on,wait=off"]
-    vm = make_vm(args=[*SHARED, *gdb], idle=True, **SMALL).boot()
+    vm = make_vm(args=[*FILE_BACKED, *gdb], idle=True, **SMALL).boot()
     with HeldSave(vm, tmp_path / "image") as save, socket.socket(socket.AF_UNIX) as debugger:
         debugger.connect(str(tmp_path / "gdb"))
         debugger.sendall(b"$c#63")

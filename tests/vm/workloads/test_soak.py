@@ -20,6 +20,13 @@ def test_a_short_soak(best_accel, capsys):
     assert "8 cycles: no wrong byte" in capsys.readouterr().out
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("backing", ["memfd", "tmpfs", "hugetlb", "hugetlb-shared"], indirect=True)
+def test_a_soak_on_each_kind_of_memory(accel, backing, capsys):
+    soak.main(["--cycles", "30", "--accel", accel, "--backing", backing])
+    assert "30 cycles: no wrong byte" in capsys.readouterr().out
+
+
 def processes_in(session):
     found = []
     for stat in Path("/proc").glob("[0-9]*/stat"):

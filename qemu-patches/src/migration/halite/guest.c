@@ -17,8 +17,8 @@
 #include "qapi/error.h"
 #include "qemu/rcu_queue.h"
 #include "qemu/units.h"
-#include "system/hostmem.h"
 #include "../ram.h"
+#include "backing.h"
 #include "error.h"
 #include "guest.h"
 #include "vcpu.h"
@@ -28,24 +28,6 @@
 static const char *machine_type(void)
 {
     return MACHINE_GET_CLASS(current_machine)->name;
-}
-
-bool qemu_halite_block_is_anonymous(RAMBlock *rb)
-{
-    /* RAM_PREALLOC could be anything, but this one is whole heap pages */
-    bool foreign = (rb->flags & RAM_PREALLOC) &&
-                   !g_str_equal(memory_region_name(rb->mr), "tpm-ppi");
-
-    return rb->fd < 0 && !foreign &&
-           !(rb->flags & (RAM_SHARED | RAM_GUEST_MEMFD));
-}
-
-static bool block_is_preallocated(RAMBlock *rb)
-{
-    Object *backend =
-        object_dynamic_cast(memory_region_owner(rb->mr), TYPE_MEMORY_BACKEND);
-
-    return backend && MEMORY_BACKEND(backend)->prealloc;
 }
 
 static HaliteGuest *guest_alloc(Error **errp)
@@ -73,13 +55,7 @@ static HaliteGuest *guest_alloc(Error **errp)
 
 static bool guest_add(HaliteGuest *guest, RAMBlock *rb, Error **errp)
 {
-    struct halite_mapping mapping = {
-        .host = rb->host,
-        .anonymous = qemu_halite_block_is_anonymous(rb),
-        .preallocated = block_is_preallocated(rb),
-        .shared_fd = qemu_ram_is_shared(rb) ? rb->fd : -1,
-        .shared_offset = rb->fd_offset,
-    };
+    struct halite_mapping mapping = qemu_halite_backing_describe(rb);
     struct halite_error err;
 
     if (!halite_machine_add_block(guest->machine, rb->idstr, rb->used_length,

@@ -36,7 +36,4 @@ bool qemu_halite_guest_describe(HaliteGuest *guest, Error **errp);
 /* With dirty logging on: whether QEMU wrote to RAM since the last call. */
 bool qemu_halite_guest_take_dirty(const HaliteGuest *guest);
 
-/* Whether @rb is private anonymous memory. */
-bool qemu_halite_block_is_anonymous(RAMBlock *rb);
-
 #endif

@@ -11,6 +11,10 @@
 #include "qapi/qapi-types-run-state.h"
 #include "qemu/coroutine-core.h"
 
+struct VirtIODevice;
+struct vhost_dev;
+typedef void HaliteVirtioRun(void *vdev, bool running, RunState state);
+
 #ifdef CONFIG_HALITE
 
 /* Decide whether the migration that is about to start is a Halite save. */
@@ -39,6 +43,23 @@ int coroutine_fn qemu_halite_incoming_load(QEMUFile *f, Error **errp);
 
 /* Note a request to stop the guest, which is not running. */
 void qemu_halite_vm_stop(RunState state);
+
+/* Whether a memory backend that is to be private should be mapped shared. */
+bool qemu_halite_backend_is_better_shared(Object *backend);
+
+/*
+ * The guest starts or stops: return what to tell @vdev.  If that is to wait,
+ * @run is called later.
+ */
+bool qemu_halite_virtio_may_run(struct VirtIODevice *vdev, bool running,
+                                HaliteVirtioRun *run);
+
+/*
+ * A vhost-user back end is about to get its memory table.  Returns 0 to let
+ * it, 1 if that has been seen to, or a negative errno.
+ */
+int qemu_halite_vhost_user_share(struct vhost_dev *dev);
+void qemu_halite_vhost_user_gone(struct vhost_dev *dev);
 
 /* Finish any save, because QEMU is about to exit. */
 void qemu_halite_shutdown(void);
@@ -74,6 +95,27 @@ static inline int qemu_halite_incoming_load(QEMUFile *f, Error **errp)
 }
 
 static inline void qemu_halite_vm_stop(RunState state)
+{
+}
+
+static inline bool qemu_halite_backend_is_better_shared(Object *backend)
+{
+    return false;
+}
+
+static inline bool qemu_halite_virtio_may_run(struct VirtIODevice *vdev,
+                                              bool running,
+                                              HaliteVirtioRun *run)
+{
+    return running;
+}
+
+static inline int qemu_halite_vhost_user_share(struct vhost_dev *dev)
+{
+    return 0;
+}
+
+static inline void qemu_halite_vhost_user_gone(struct vhost_dev *dev)
 {
 }
 

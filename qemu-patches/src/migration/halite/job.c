@@ -156,7 +156,8 @@ static bool save_job_capture(HaliteJob *job, Error **errp)
     if (!h || !is_idle(errp) || (saves && !can_save(errp))) {
         return false;
     }
-    job->args.uffd = qemu_halite_save_open_uffd(h, saves ? &why_stopped : errp);
+    job->args.uffd = qemu_halite_save_open_uffd(h, job->args.kind,
+                                                saves ? &why_stopped : errp);
     if (job->args.uffd < 0 && !saves) {
         return false;
     }

@@ -186,6 +186,44 @@ bool qemu_halite_lazy_is_active(void)
     return lazy.restore;
 }
 
+bool qemu_halite_lazy_has_begun(void)
+{
+    return lazy.vm_state;
+}
+
+bool qemu_halite_lazy_fills_shared_ram(void)
+{
+    struct halite_ram ram;
+
+    if (!lazy.guest) {
+        return false;
+    }
+    ram = qemu_halite_guest_ram(lazy.guest);
+    return halite_ram_is_shared(&ram);
+}
+
+bool qemu_halite_lazy_wait(Error **errp)
+{
+    struct halite_restore_status status;
+
+    while (lazy.restore) {
+        halite_restore_hurry(lazy.restore);
+        halite_restore_status(lazy.restore, &status);
+        if (status.is_done) {
+            break;
+        }
+        if (status.loss.code) {
+            return qemu_halite_propagate(errp, &status.loss);
+        }
+        if (qemu_shutdown_requested_get()) {
+            error_setg(errp, "QEMU is exiting");
+            return false;
+        }
+        g_usleep(HALITE_POLL_NS / SCALE_US);
+    }
+    return true;
+}
+
 int qemu_halite_lazy_finish(Error **errp)
 {
     if (!lazy.restore) {

@@ -13,12 +13,18 @@
 bool coroutine_fn qemu_halite_lazy_load(Halite *h, int fd, bool *try_eager,
                                         Error **errp);
 bool qemu_halite_lazy_is_active(void);
+/* Whether it is past the point where it could fail and leave RAM with holes. */
+bool qemu_halite_lazy_has_begun(void);
+bool qemu_halite_lazy_fills_shared_ram(void);
 
 /*
  * Hurry any lazy restore.  Returns 1 once RAM is whole, 0 until then, and
  * -1 if part of it is lost.
  */
 int qemu_halite_lazy_finish(Error **errp);
+
+/* The same, but wait for it, with the BQL held.  For the last resort only. */
+bool qemu_halite_lazy_wait(Error **errp);
 
 /* From now on, a guest that waits for its memory cannot keep QEMU alive. */
 void qemu_halite_lazy_exiting(void);

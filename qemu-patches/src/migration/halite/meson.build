@@ -2,7 +2,10 @@
 # engine do the rest, on threads that never take the BQL.  Its own functions
 # need the BQL unless they say otherwise.
 
+assert(have_vhost_user or not halite.found(), 'Halite needs vhost-user')
+
 system_ss.add(when: halite, if_true: files(
+  'back-ends.c',
   'collapse.c',
   'daemon.c',
   'devices.c',
@@ -18,6 +21,7 @@ system_ss.add(when: halite, if_true: files(
   'save.c',
   'snapshot.c',
   'stop.c',
+  'vhost-user.c',
 ))
 specific_ss.add(when: ['CONFIG_SYSTEM_ONLY', halite],
-                if_true: files('guest.c', 'obstacles.c', 'vcpu.c'))
+                if_true: files('backing.c', 'guest.c', 'obstacles.c', 'vcpu.c'))

@@ -125,7 +125,7 @@ static struct halite_save *outgoing_begin(MigrationState *s, int *uffd,
     }
     /* The guest will not run, but its devices can still write to RAM */
     h = qemu_halite_get(NULL);
-    args.uffd = *uffd = h ? qemu_halite_save_open_uffd(h, NULL) : -1;
+    args.uffd = *uffd = h ? qemu_halite_save_open_uffd(h, args.kind, NULL) : -1;
     if (!qemu_halite_save_begin(&args, &lazy, errp)) {
         return NULL;
     }

@@ -11,6 +11,7 @@
 #include "daemon.h"
 #include "job.h"
 #include "lazy.h"
+#include "obstacles.h"
 #include "restore-info.h"
 #include "save.h"
 #include "snapshot.h"
@@ -81,15 +82,16 @@ HaliteProbeInfo *qmp_halite_probe(Error **errp)
     /* Our own lazy work would look like an obstacle, and shows there is none */
     if (info->can_save &&
         (qemu_halite_job_is_lazy() || qemu_halite_lazy_is_active())) {
-        info->lazy = true;
+        info->lazy_restore = true;
     } else if (info->can_save) {
-        int uffd = qemu_halite_save_open_uffd(h, &why);
+        int uffd = qemu_halite_save_open_uffd(h, HALITE_SAVE_KIND_TRACE, &why);
 
-        info->lazy = uffd >= 0;
+        info->lazy_restore = uffd >= 0;
         if (uffd >= 0) {
             close(uffd);
         }
     }
+    info->lazy = info->lazy_restore && qemu_halite_writes_can_be_held(&why);
     info->reason = why ? g_strdup(error_get_pretty(why)) : NULL;
     return info;
 }

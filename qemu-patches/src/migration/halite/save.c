@@ -22,6 +22,7 @@
 #include "order.h"
 #include "save.h"
 #include "vcpu.h"
+#include "vhost-user.h"
 
 static struct {
     HaliteSaveInfo info;
@@ -34,7 +35,7 @@ static struct {
     int64_t started_us;
     bool traces;
     bool frozen;                /* RAM is set aside, not read in place */
-    const char *torn;           /* What was done to a guest that is read so */
+    const char *torn;           /* What was done to the guest that spoilt it */
 } state;
 
 static void save_tear(const char *how)
@@ -59,6 +60,19 @@ static void save_reset(void *opaque)
     save_tear("reset");
 }
 
+void qemu_halite_save_lose_shared_ram(void)
+{
+    struct halite_ram ram;
+
+    if (state.save && state.info.kind != HALITE_SAVE_KIND_TRACE &&
+        !halite_save_is_over(state.save)) {
+        ram = qemu_halite_guest_ram(state.guest);
+        if (halite_ram_is_shared(&ram)) {
+            save_tear("joined by a vhost-user back end");
+        }
+    }
+}
+
 /*
  * Devices such as virtio-serial write to the RAM of a stopped guest when their
  * host side stirs, and the device state that was saved knows nothing of it.
@@ -77,9 +91,12 @@ static bool save_confirm(void *opaque, struct halite_error *err)
                        "memory during the save; save it again");
 }
 
-int qemu_halite_save_open_uffd(Halite *h, Error **errp)
+int qemu_halite_save_open_uffd(Halite *h, HaliteSaveKind kind, Error **errp)
 {
-    if (!qemu_halite_ram_can_be_lazy(errp)) {
+    /* A trace keeps no instant, so others may write as they like */
+    if (!qemu_halite_ram_can_be_lazy(errp) ||
+        (kind != HALITE_SAVE_KIND_TRACE &&
+         !qemu_halite_writes_can_be_held(errp))) {
         return -1;
     }
     return qemu_halite_daemon_new_uffd(h, errp);
@@ -142,7 +159,8 @@ static bool capture(const HaliteSaveArgs *args, Error **why_stopped,
         return false;
     }
     /* Devices come first: saving one may write to RAM */
-    if (!only_trace && !(qemu_halite_devices_save(state.guest->machine, errp) &&
+    if (!only_trace && !(qemu_halite_vhost_user_is_quiet(errp) &&
+                         qemu_halite_devices_save(state.guest->machine, errp) &&
                          qemu_halite_guest_describe(state.guest, errp))) {
         return false;
     }

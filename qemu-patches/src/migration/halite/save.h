@@ -26,8 +26,8 @@ typedef struct HaliteSaveArgs {
     void *opaque;
 } HaliteSaveArgs;
 
-/* Returns a userfaultfd if RAM can be set aside, or -1. */
-int qemu_halite_save_open_uffd(Halite *h, Error **errp);
+/* Returns a userfaultfd if RAM can be set aside for that purpose, or -1. */
+int qemu_halite_save_open_uffd(Halite *h, HaliteSaveKind kind, Error **errp);
 
 /*
  * Capture the stopped guest.  Returns whether the save is under way, and
@@ -38,6 +38,8 @@ bool qemu_halite_save_begin(const HaliteSaveArgs *args, bool *lazy,
 /* Note that the guest's pause, as far as Halite is to blame, is over. */
 void qemu_halite_save_end_pause(void);
 bool qemu_halite_save_end(Error **errp);
+/* Another process is about to get at shared RAM: fail a save that needs it. */
+void qemu_halite_save_lose_shared_ram(void);
 /* The save under way, or NULL. */
 struct halite_save *qemu_halite_save_current(void);
 void qemu_halite_save_get_info(HaliteSaveInfo *info);

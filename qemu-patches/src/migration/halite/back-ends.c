@@ -1,0 +1,247 @@
+/*
+ * Keeping vhost-user back ends from memory that is not ready for them
+ *
+ * A back end maps RAM for itself, past our userfaultfd.  During a lazy
+ * restore it would read zeros, and make them the guest's.  So one that speaks
+ * the postcopy messages gives us its own userfaultfd, and we answer that.
+ * Any other starts only once all memory is in, while the guest runs without it.
+ *
+ * No back end gets RAM but through qemu_halite_vhost_user_share(), which is
+ * what makes this safe.  Holding a device back only spares it a wait there,
+ * under the BQL.
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#include "qemu/osdep.h"
+#include "exec/cpu-common.h"
+#include "hw/virtio/vhost-user-faults.h"
+#include "qapi/error.h"
+#include "qemu/error-report.h"
+#include "qemu/timer.h"
+#include "standard-headers/linux/vhost_types.h"
+#include "error.h"
+#include "hooks.h"
+#include "lazy.h"
+#include "save.h"
+#include "vhost-user.h"
+
+#include <restore-daemon/client/sharer.h>
+
+#define HALITE_POLL_MS 5
+
+/* A device that has not been told that the guest runs */
+typedef struct HaliteHeld {
+    VirtIODevice *vdev;
+    HaliteVirtioRun *run;
+} HaliteHeld;
+
+/* A back end whose faults we answer */
+typedef struct HaliteServed {
+    struct vhost_dev *dev;          /* NULL once it has disconnected */
+    struct vhost_memory *table;
+    struct halite_sharer *sharer;
+} HaliteServed;
+
+static GSList *held, *served;
+static QEMUTimer *timer;
+
+static size_t table_size(const struct vhost_memory *table)
+{
+    return sizeof(*table) + table->nregions * sizeof(table->regions[0]);
+}
+
+static HaliteServed *served_find(const struct vhost_dev *dev)
+{
+    for (GSList *l = served; l; l = l->next) {
+        if (((HaliteServed *)l->data)->dev == dev) {
+            return l->data;
+        }
+    }
+    return NULL;
+}
+
+/* All memory must be in.  Until it replies, the back end may still fault. */
+static void served_end(HaliteServed *entry)
+{
+    Error *err = NULL;
+
+    served = g_slist_remove(served, entry);
+    if (entry->dev && vhost_user_faults_end(entry->dev, &err) < 0) {
+        warn_reportf_err(err, "halite: ");
+    }
+    halite_sharer_free(entry->sharer);
+    g_free(entry->table);
+    g_free(entry);
+}
+
+static void held_drop(HaliteHeld *entry)
+{
+    held = g_slist_remove(held, entry);
+    object_unref(entry->vdev);
+    g_free(entry);
+}
+
+static bool held_is_wanted(const HaliteHeld *entry)
+{
+    VirtIODevice *vdev = entry->vdev;
+
+    for (int i = 0; DEVICE(vdev)->realized && i < virtio_get_num_queues(vdev);
+         i++) {
+        if (!virtio_queue_empty(virtio_get_queue(vdev, i))) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void back_ends_poll(void *opaque)
+{
+    if (qemu_halite_lazy_fills_shared_ram()) {
+        for (GSList *l = held; l; l = l->next) {
+            if (held_is_wanted(l->data)) {
+                qemu_halite_lazy_finish(NULL);
+            }
+        }
+        timer_mod(timer, qemu_clock_get_ms(QEMU_CLOCK_REALTIME) +
+                         HALITE_POLL_MS);
+        return;
+    }
+    while (served) {
+        served_end(served->data);
+    }
+    while (held) {
+        HaliteHeld entry = *(HaliteHeld *)held->data;
+
+        object_ref(entry.vdev);
+        held_drop(held->data);
+        if (DEVICE(entry.vdev)->realized) {
+            entry.run(entry.vdev, true, RUN_STATE_RUNNING);
+        }
+        object_unref(entry.vdev);
+    }
+}
+
+static void back_ends_watch(void)
+{
+    if (!timer) {
+        timer = timer_new_ms(QEMU_CLOCK_REALTIME, back_ends_poll, NULL);
+    }
+    timer_mod(timer, qemu_clock_get_ms(QEMU_CLOCK_REALTIME));
+}
+
+bool qemu_halite_virtio_may_run(VirtIODevice *vdev, bool running,
+                                HaliteVirtioRun *run)
+{
+    struct vhost_dev *dev;
+    HaliteHeld *entry;
+
+    for (GSList *l = held; l; l = l->next) {
+        if (((HaliteHeld *)l->data)->vdev == vdev) {
+            held_drop(l->data);
+            break;
+        }
+    }
+    if (!qemu_halite_get(NULL) || !qemu_halite_vhost_user_is(vdev, &dev)) {
+        return running;
+    }
+    if (!running) {
+        qemu_halite_vhost_user_drain(vdev);
+        return false;
+    }
+    if (!qemu_halite_lazy_fills_shared_ram() ||
+        (dev && vhost_user_faults_supported(dev))) {
+        return true;
+    }
+    info_report("halite: the back end of %s cannot wait for single pages, so "
+                "it starts once all memory is in", vdev->name);
+    entry = g_new(HaliteHeld, 1);
+    *entry = (HaliteHeld) { VIRTIO_DEVICE(object_ref(vdev)), run };
+    held = g_slist_prepend(held, entry);
+    back_ends_watch();
+    return false;
+}
+
+/* Whatever comes of it, leaves an entry if the back end has been told. */
+static bool serve(struct vhost_dev *dev, Error **errp)
+{
+    const struct vhost_memory *table = dev->mem;
+    g_autofree uint64_t *bases = g_new(uint64_t, table->nregions);
+    g_autofree struct halite_shared_range *ranges =
+        g_new(struct halite_shared_range, table->nregions);
+    int uffd = vhost_user_faults_begin(dev, errp);
+    struct halite_error err;
+    HaliteServed *entry;
+
+    if (uffd < 0) {
+        return false;
+    }
+    entry = g_new0(HaliteServed, 1);
+    entry->dev = dev;
+    entry->table = g_memdup2(table, table_size(table));
+    served = g_slist_prepend(served, entry);
+    if (vhost_user_faults_set_mem_table(dev, bases, errp) < 0) {
+        return false;
+    }
+    for (unsigned i = 0; i < table->nregions; i++) {
+        uint8_t *host = (uint8_t *)(uintptr_t)table->regions[i].userspace_addr;
+        ram_addr_t offset;
+        RAMBlock *rb = qemu_ram_block_from_host(host, false, &offset);
+
+        ranges[i] = (struct halite_shared_range) {
+            .theirs = bases[i],
+            .ours = host,
+            .bytes = table->regions[i].memory_size,
+            .hugetlb = qemu_ram_pagesize(rb) == HALITE_HUGE_BYTES,
+        };
+    }
+    entry->sharer = halite_sharer_new(uffd, ranges, table->nregions, &err);
+    back_ends_watch();
+    return entry->sharer || qemu_halite_propagate(errp, &err);
+}
+
+int qemu_halite_vhost_user_share(struct vhost_dev *dev)
+{
+    HaliteServed *entry = served_find(dev);
+    Error *err = NULL;
+
+    qemu_halite_save_lose_shared_ram();
+    /* A device with several vhost_devs sends its table by the first */
+    if (dev->vq_index || (!entry && !qemu_halite_lazy_fills_shared_ram())) {
+        return 0;
+    }
+    if (entry && entry->sharer &&
+        entry->table->nregions == dev->mem->nregions &&
+        !memcmp(entry->table, dev->mem, table_size(dev->mem))) {
+        return 1;
+    }
+    /* Not all back ends survive a change of table while they report faults */
+    if (!entry && qemu_halite_lazy_has_begun() &&
+        vhost_user_faults_supported(dev)) {
+        if (serve(dev, &err)) {
+            return 1;
+        }
+        warn_reportf_err(g_steal_pointer(&err), "halite: a vhost-user back "
+                         "end has to wait for all memory: ");
+    }
+    if (!qemu_halite_lazy_wait(&err)) {
+        error_reportf_err(err, "halite: a vhost-user back end cannot start: ");
+        return -EIO;
+    }
+    entry = served_find(dev);
+    if (entry) {
+        served_end(entry);
+    }
+    return 0;
+}
+
+/* What it had begun may still fault, so its faults are answered to the end. */
+void qemu_halite_vhost_user_gone(struct vhost_dev *dev)
+{
+    HaliteServed *entry = served_find(dev);
+
+    if (entry) {
+        entry->dev = NULL;
+        back_ends_watch();
+    }
+}

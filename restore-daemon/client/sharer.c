@@ -1,0 +1,106 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "restore-daemon/client/sharer.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "halite/base/util.h"
+#include "halite/host/memfile.h"
+#include "halite/host/uffd.h"
+
+#define FAULT_BATCH 16u
+#define RETRY_WAIT_US 10000
+
+/* Constant while the thread runs. */
+struct halite_sharer {
+    int uffd, stop_fd;
+    pthread_t thread;
+    bool has_thread;
+    size_t count;
+    struct halite_shared_range ranges[];
+};
+DEFINE_AUTO(halite_sharer)
+
+static void answer(const struct halite_sharer *sharer, const struct halite_shared_range *range,
+                   uint64_t address)
+{
+    size_t bytes = range->hugetlb ? HALITE_HUGE_BYTES : HALITE_PAGE_BYTES;
+
+    address -= address % bytes;
+    /* This waits for the engine as a plain read would, but cannot end in a signal. */
+    if (madvise(range->ours + (address - range->theirs), bytes, MADV_POPULATE_READ) < 0) {
+        usleep(RETRY_WAIT_US);
+    } else if (range->hugetlb) {
+        halite_memfile_map(sharer->uffd, address, bytes, true);
+    }
+    halite_uffd_wake(sharer->uffd, address, bytes);
+}
+
+static void *serve(void *opaque)
+{
+    const struct halite_sharer *sharer = opaque;
+    struct pollfd fds[] = { { sharer->uffd, POLLIN, 0 }, { sharer->stop_fd, POLLIN, 0 } };
+    struct halite_fault faults[FAULT_BATCH];
+    struct halite_error ignored; /* That process is left waiting, which harms no byte. */
+    int count = 0;
+
+    while (count >= 0 && (poll(fds, ARRAY_COUNT(fds), -1) < 0 || !fds[1].revents)) {
+        count = halite_uffd_read(sharer->uffd, faults, FAULT_BATCH, &ignored);
+        for (int i = 0; i < count; i++) {
+            for (size_t at = 0; at < sharer->count; at++) {
+                if (faults[i].address - sharer->ranges[at].theirs < sharer->ranges[at].bytes) {
+                    answer(sharer, &sharer->ranges[at], faults[i].address);
+                }
+            }
+        }
+    }
+    return NULL;
+}
+
+struct halite_sharer *halite_sharer_new(int uffd, const struct halite_shared_range *ranges,
+                                        size_t count, struct halite_error *err)
+{
+    AUTO(halite_sharer) *sharer = halite_alloc(1, sizeof(*sharer) + count * sizeof(*ranges), err);
+
+    if (!sharer) {
+        return NULL;
+    }
+    sharer->stop_fd = -1;
+    sharer->count = count;
+    memcpy(sharer->ranges, ranges, count * sizeof(*ranges));
+    if ((sharer->uffd = fcntl(uffd, F_DUPFD_CLOEXEC, 0)) < 0) {
+        halite_error_set_errno(err, errno, "cannot keep its userfaultfd");
+        return NULL;
+    }
+    /* A hugetlb page is in its file long before it is complete, so it is never missing. */
+    for (size_t i = 0; i < count; i++) {
+        if (ranges[i].hugetlb &&
+            !halite_uffd_register_minor(uffd, ranges[i].theirs, ranges[i].bytes, err)) {
+            return NULL;
+        }
+    }
+    sharer->has_thread = (sharer->stop_fd = halite_event_new(err)) >= 0 &&
+                         halite_thread_start(&sharer->thread, "halite-sharer", serve, sharer, err);
+    return sharer->has_thread ? TAKE(sharer) : NULL;
+}
+
+void halite_sharer_free(struct halite_sharer *sharer)
+{
+    if (!sharer) {
+        return;
+    }
+    /* Not left to the last close, which is that process's to make. */
+    for (size_t i = 0; sharer->has_thread && i < sharer->count; i++) {
+        halite_uffd_unregister(sharer->uffd, sharer->ranges[i].theirs, sharer->ranges[i].bytes);
+    }
+    if (sharer->has_thread) {
+        halite_event_signal(sharer->stop_fd);
+        pthread_join(sharer->thread, NULL);
+    }
+    close_fd(&sharer->uffd);
+    close_fd(&sharer->stop_fd);
+    free(sharer);
+}

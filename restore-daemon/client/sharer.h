@@ -1,0 +1,27 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * Another process that maps the guest's shared RAM during a lazy restore, and has given us its
+ * userfaultfd. A thread answers each of its faults by touching the same page here. So it needs to
+ * know nothing of the engine, or of where that runs.
+ */
+#ifndef HALITE_SHARER_H
+#define HALITE_SHARER_H
+
+#include "halite/host/ram.h"
+
+struct halite_shared_range {
+    uint64_t theirs; /* Its address in that process, which has registered it for missing pages. */
+    uint8_t *ours;
+    uint64_t bytes;
+    bool hugetlb;
+};
+
+/* Keeps neither the fd nor the array. That process must not have touched the ranges yet. */
+struct halite_sharer;
+struct halite_sharer *halite_sharer_new(int uffd, const struct halite_shared_range *ranges,
+                                        size_t count, struct halite_error *err);
+
+/* Only once the restore is done. */
+void halite_sharer_free(struct halite_sharer *sharer);
+
+#endif
