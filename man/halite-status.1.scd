@@ -13,7 +13,8 @@ halite-status - show the progress of saves and restores
 
 For each _DOMAIN_, or for all that run with Halite, shows the restore that
 started it and its latest save or trace: the state, whether it is lazy and if not
-why, the progress, the number of faults and how long they waited.
+why, the progress, the number of faults and how long they waited. For a clone, it
+shows how much memory that shares, and how much is private, QEMU's own included.
 
 While a guest waits for its memory, QEMU's monitor may be waiting too. Run as root
 on the domain's host, the command then asks the restore itself, and shows its
@@ -33,8 +34,9 @@ restore* itself fails, it gives the cause, and newer libvirt does not log that.
 *--json*
 	Print an object whose *domains* is a list. Each element has *name*, *uuid*, and
 	the members that the QMP command *query-halite* returns, among them *save* and
-	*restore*. If a domain has stopped over its image, there is also *stopped*, a
-	list whose elements have *name* and *cause*.
+	*restore*. A clone also has *template* and, for root on its host, *memory* with
+	*shared*, *shared-bytes* and *private-bytes*. If a domain has stopped over its
+	image, there is also *stopped*, a list whose elements have *name* and *cause*.
 
 *-c*, *--connect* _URI_
 	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.

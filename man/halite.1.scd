@@ -46,6 +46,9 @@ catalogue, unless there is a file of that name.
 *halite-checkpoint*(1), *halite-restore*(1)
 	Capture memory and disks while the guest runs on; return to that instant.
 
+*halite-clone*(1)
+	Start new domains from a checkpoint, sharing its memory.
+
 *halite-list*(1), *halite-delete*(1), *halite-prune*(1)
 	Show the catalogue of checkpoints; delete from it by name, or by age.
 

@@ -22,6 +22,9 @@ file waits until the guest no longer needs it. That is the job of a second proce
 for each guest, *halite-keeper*, which ends with the restore. Without the daemon,
 the domains of _qemu:///system_ save and restore correctly but not lazily.
 
+For the clones of *halite-clone*(1), a process for each image, *halite-template*,
+holds the memory that they share. It ends with the last of them.
+
 It stays in the foreground and logs to standard error. It accepts a socket from
 systemd; it starts at boot, and *halited.socket* starts it on demand.
 

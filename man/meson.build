@@ -6,6 +6,7 @@ pages = [
   'halite-setup.8',
   'halite-adopt.1',
   'halite-checkpoint.1',
+  'halite-clone.1',
   'halite-convert.1',
   'halite-delete.1',
   'halite-disable.1',

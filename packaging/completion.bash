@@ -25,7 +25,7 @@ _halite_value() {
     convert:--to) _halite_offer "$word" < <(printf '%s\n' halite qemu raw) ;;
     convert:--order) _halite_offer "$word" < <(printf '%s\n' access virtual physical random) ;;
     *:--overlay-dir) compopt -o dirnames 2>/dev/null ;;
-    *:--name | *:--description | *:--skip-disk | *:--keep-*) ;;
+    *:--name | *:--count | *:--description | *:--skip-disk | *:--keep-*) ;;
     *:--*-ms | *:--*-size | *:--level | *:--address) ;;
     *) _halite_files ;;
     esac

@@ -18,6 +18,7 @@ struct halite_aside {
     size_t reserved_bytes;
     size_t tables_offset; /* From the copy of shared RAM to where its page tables go; or 0. */
     size_t registered_count;
+    size_t moved_bytes; /* Of the last of those. The others have moved whole. */
 
     /* Where one of this process's VMAs ends. mremap() moves one at a time. */
     uintptr_t *boundaries;
@@ -106,7 +107,7 @@ static size_t bytes_in_vma(const struct halite_aside *aside, const uint8_t *from
     return bytes;
 }
 
-static bool move_tables(const struct halite_aside *aside, uint8_t *from, uint8_t *to, size_t bytes,
+static bool move_tables(struct halite_aside *aside, uint8_t *from, uint8_t *to, size_t bytes,
                         struct halite_error *err)
 {
     for (size_t done = 0, step; done < bytes; done += step) {
@@ -122,16 +123,17 @@ static bool move_tables(const struct halite_aside *aside, uint8_t *from, uint8_t
                 err, cause,
                 "cannot set guest RAM aside (check vm.overcommit_memory and ulimit -v)");
         }
+        aside->moved_bytes = done + step;
     }
     return true;
 }
 
-static bool move_block(struct halite_aside *aside, uint8_t *from, uint8_t *to, size_t bytes,
+static bool move_block(struct halite_aside *aside, const struct halite_mapping *from, uint8_t *to, size_t bytes,
                        struct halite_error *err)
 {
     /* Registering comes first: otherwise one stray read would map zeros where data belongs. */
-    return halite_uffd_register(aside->uffd, (uintptr_t)from, bytes, err) &&
-           move_tables(aside, from, to, bytes, err);
+    return (from->tmpl ? halite_uffd_register_minor : halite_uffd_register)(aside->uffd, (uintptr_t)from->host, bytes, err) &&
+           move_tables(aside, from->host, to, bytes, err);
 }
 
 static bool make_room(uint8_t *copy, size_t bytes, struct halite_error *err)
@@ -169,16 +171,25 @@ bool halite_aside_move(struct halite_aside *aside, struct halite_error *err)
         size_t bytes = block->page_count * HALITE_PAGE_BYTES;
 
         aside->registered_count = i + 1;
+        aside->moved_bytes = 0;
         if (aside->mappings[i].shared_fd >= 0) {
             if (!unmap_block(aside, &aside->ram->mappings[i], to, bytes, err)) {
                 return false;
             }
         } else if (halite_aside_is_small(block) ? !copy_block(from, to, bytes, err)
-                                                : !move_block(aside, from, to, bytes, err)) {
+                                                : !move_block(aside, &aside->ram->mappings[i], to, bytes, err)) {
             return false;
         }
     }
     return true;
+}
+
+uint32_t halite_aside_moved_pages(const struct halite_aside *aside, size_t block)
+{
+    if (block + 1 < aside->registered_count) {
+        return aside->ram->machine->blocks[block].page_count;
+    }
+    return block < aside->registered_count ? (uint32_t)(aside->moved_bytes / HALITE_PAGE_BYTES) : 0;
 }
 
 const struct halite_ram *halite_aside_copy(const struct halite_aside *aside)

@@ -20,6 +20,9 @@ struct halite_aside *halite_aside_new(const struct halite_ram *ram, int uffd,
  */
 bool halite_aside_move(struct halite_aside *aside, struct halite_error *err);
 
+/* How far that got in a RAM block that is not small. */
+uint32_t halite_aside_moved_pages(const struct halite_aside *aside, size_t block);
+
 /* The frozen copy. */
 const struct halite_ram *halite_aside_copy(const struct halite_aside *aside);
 

@@ -9,6 +9,9 @@
  * a fault copies a memory block out before it lets the guest at the original. So the guest's memory
  * is never at stake, and going home only maps it again.
  *
+ * In a clone, a page that is missing is the template's rather than zero. So every page goes back,
+ * and is shared again if it equals the template's.
+ *
  * Threads: the fault thread, which takes no lock that a faulting thread can hold; the writer's
  * pool, through release(); and the owner. A chunk's state is under its lock; the other locks
  * nest inside that. Thawing sends every chunk home before it stops the fault
@@ -27,6 +30,7 @@
 #include "halite/host/memfile.h"
 #include "halite/host/mover.h"
 #include "halite/host/populated.h"
+#include "halite/host/template.h"
 #include "halite/host/uffd.h"
 
 #define CHUNK_WORDS (HALITE_HUGE_PAGES / 64)
@@ -52,6 +56,8 @@ struct held {
     uint8_t *guest, *frozen;
     const struct halite_mapping *shared; /* If it is of shared RAM, and not small. */
     uint64_t offset;                     /* In its RAM block. */
+    const struct halite_template *tmpl;
+    uint32_t tmpl_page;
 };
 
 struct halite_freeze {
@@ -88,13 +94,17 @@ static struct held hold(struct halite_freeze *freeze, uint32_t page)
     uint32_t number = page / HALITE_HUGE_PAGES, first = number * HALITE_HUGE_PAGES;
     const struct halite_mapping *copy =
         &halite_aside_copy(freeze->aside)->mappings[block - freeze->ram->machine->blocks];
+    const struct halite_mapping *mapping =
+        &freeze->ram->mappings[block - freeze->ram->machine->blocks];
     struct held held = {
         .chunk = &freeze->chunks[number],
         .lock = &freeze->locks[number % LOCK_COUNT],
         .first_page = first,
         .page_count = MIN(block->first_page + block->page_count - first, HALITE_HUGE_PAGES),
         .small = halite_aside_is_small(block),
-        .preallocated = freeze->ram->mappings[block - freeze->ram->machine->blocks].preallocated,
+        .preallocated = mapping->preallocated,
+        .tmpl = mapping->tmpl,
+        .tmpl_page = mapping->tmpl_page + first - block->first_page,
         .guest = halite_ram_address(freeze->ram, first),
         .frozen = halite_ram_address(halite_aside_copy(freeze->aside), first),
         .shared = copy->shared_fd >= 0 ? copy : NULL,
@@ -116,11 +126,14 @@ static void give(const struct halite_freeze *freeze, const struct held *held, ui
                  uint32_t count, bool zeros)
 {
     size_t offset = index * HALITE_PAGE_BYTES;
+    const uint8_t *bytes = zeros ? NULL : held->frozen + offset;
+    uint64_t address = (uintptr_t)held->guest + offset;
     struct halite_error ignored;
 
-    while (!halite_uffd_fill(freeze->uffd, (uintptr_t)held->guest + offset,
-                             zeros ? NULL : held->frozen + offset, count * HALITE_PAGE_BYTES,
-                             &ignored)) {
+    while (held->tmpl ? !halite_template_give(held->tmpl, held->tmpl_page + index, count, bytes,
+                                              freeze->uffd, address, &ignored)
+                      : !halite_uffd_fill(freeze->uffd, address, bytes, count * HALITE_PAGE_BYTES,
+                                          &ignored)) {
         usleep(RETRY_WAIT_US);
     }
 }
@@ -130,7 +143,7 @@ static void drop(struct halite_freeze *freeze, const struct held *held, uint32_t
 {
     uint8_t *start = held->frozen + index * HALITE_PAGE_BYTES;
 
-    if (held->chunk->split || held->shared) {
+    if (held->chunk->split || held->shared || held->tmpl) {
         madvise(start, count * HALITE_PAGE_BYTES, MADV_DONTNEED);
     } else if (freeze->mover && halite_mover_merges(freeze->mover) &&
                freeze->spare_pages >= count) {
@@ -153,7 +166,8 @@ static bool needs_copying(const struct halite_freeze *freeze, const struct held 
                           uint32_t index)
 {
     return is_owed(freeze, held, index) &&
-           (held->preallocated || !halite_page_is_zero(held->frozen + index * HALITE_PAGE_BYTES));
+           (held->preallocated || held->tmpl ||
+            !halite_page_is_zero(held->frozen + index * HALITE_PAGE_BYTES));
 }
 
 static bool move_home(struct halite_freeze *freeze, const struct held *held)
@@ -203,7 +217,7 @@ static void send_home(struct halite_freeze *freeze, const struct held *held)
     held->chunk->sparse = owed && owed + returned < held->page_count;
     if (held->shared) {
         map_home(freeze, held);
-    } else if (owed && (owed + returned < HALITE_HUGE_PAGES || !move_home(freeze, held))) {
+    } else if (owed && (owed + returned < HALITE_HUGE_PAGES || held->tmpl || !move_home(freeze, held))) {
         copy_home(freeze, held);
     }
     madvise(held->frozen, held->page_count * HALITE_PAGE_BYTES, MADV_DONTNEED);
@@ -314,7 +328,10 @@ static bool answer(struct halite_freeze *freeze, uint32_t page)
         return false;
     }
     if (bit_test(held.chunk->returned, index)) {
-        /* Another vCPU asked at the same time, and both have been woken. */
+        /* Another vCPU asked at the same time, or the kernel has unmapped a shared page. */
+        if (held.tmpl) {
+            give(freeze, &held, index, 1, true);
+        }
         return false;
     }
     give(freeze, &held, first, count, false);
@@ -404,11 +421,25 @@ bool halite_freeze_capture(struct halite_freeze *freeze, struct halite_error *er
     return freeze->has_thread;
 }
 
+/* A clone's page can hold data without being mapped. */
+static void survey_clone(struct halite_freeze *freeze)
+{
+    for (size_t i = 0; i < freeze->ram->machine->block_count; i++) {
+        uint32_t count =
+            freeze->ram->mappings[i].tmpl ? halite_aside_moved_pages(freeze->aside, i) : 0;
+
+        while (count) {
+            bit_set(freeze->populated, freeze->ram->machine->blocks[i].first_page + --count);
+        }
+    }
+}
+
 /* Pages that the fault thread maps or drops meanwhile are zero or returned: either answer does. */
 static void survey(struct halite_freeze *freeze)
 {
     if (!freeze->surveyed) {
         halite_ram_find_populated(halite_aside_copy(freeze->aside), freeze->populated);
+        survey_clone(freeze);
         freeze->surveyed = true;
     }
 }

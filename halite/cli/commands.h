@@ -17,6 +17,7 @@ extern const struct command trace_command;
 extern const struct command save_command;
 extern const struct command checkpoint_command;
 extern const struct command restore_command;
+extern const struct command clone_command;
 extern const struct command list_command;
 extern const struct command delete_command;
 extern const struct command prune_command;

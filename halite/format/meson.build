@@ -5,5 +5,6 @@ libhalite_sources += files(
   'loans.c',
   'metadata.c',
   'record.c',
+  'ticket.c',
   'unpack.c',
 )

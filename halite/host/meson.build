@@ -10,5 +10,6 @@ libhalite_sources += files(
   'pagemap.c',
   'populated.c',
   'ram.c',
+  'template.c',
   'uffd.c',
 )

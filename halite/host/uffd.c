@@ -106,7 +106,39 @@ int halite_uffd_read(int uffd, struct halite_fault *faults, unsigned room, struc
     return count;
 }
 
-/* Returns how many bytes it filled, or a negative errno if none. */
+bool halite_uffd_relay_new(int *out_fd, int *in_fd, struct halite_error *err)
+{
+    int ends[2];
+
+    if (pipe2(ends, O_CLOEXEC | O_NONBLOCK) < 0) {
+        return halite_fail_errno(err, errno, "cannot make a pipe");
+    }
+    *out_fd = ends[0];
+    *in_fd = ends[1];
+    return true;
+}
+
+bool halite_uffd_relay(int in_fd, uint64_t address)
+{
+    struct uffd_msg message = { .event = UFFD_EVENT_PAGEFAULT, .arg.pagefault.address = address };
+
+    return write(in_fd, &message, sizeof(message)) == sizeof(message);
+}
+
+/* These return how many bytes they placed, or a negative errno if none. */
+typedef int64_t place_fn(int uffd, uint64_t address, const uint8_t *bytes, uint64_t length);
+
+static int64_t continue_some(int uffd, uint64_t address, const uint8_t *bytes, uint64_t length)
+{
+    struct uffdio_continue request = { .range = { address, length } };
+
+    (void)bytes;
+    if (ioctl(uffd, UFFDIO_CONTINUE, &request) == 0) {
+        return (int64_t)length;
+    }
+    return request.mapped > 0 ? request.mapped : -errno;
+}
+
 static int64_t fill_some(int uffd, uint64_t address, const uint8_t *bytes, uint64_t length)
 {
     struct uffdio_copy copy = { .dst = address, .src = (uintptr_t)bytes, .len = length };
@@ -120,14 +152,14 @@ static int64_t fill_some(int uffd, uint64_t address, const uint8_t *bytes, uint6
     return filled > 0 ? filled : -errno;
 }
 
-bool halite_uffd_fill(int uffd, uint64_t address, const uint8_t *bytes, uint64_t length,
-                      struct halite_error *err)
+static bool place_all(place_fn *place, int uffd, uint64_t address, const uint8_t *bytes,
+                      uint64_t length, struct halite_error *err)
 {
     uint64_t limit = length;
 
     for (uint64_t done = 0; done < length;) {
         int64_t result =
-            fill_some(uffd, address + done, bytes ? bytes + done : NULL, MIN(length - done, limit));
+            place(uffd, address + done, bytes ? bytes + done : NULL, MIN(length - done, limit));
 
         if (result > 0) {
             done += (uint64_t)result;
@@ -143,6 +175,17 @@ bool halite_uffd_fill(int uffd, uint64_t address, const uint8_t *bytes, uint64_t
         }
     }
     return true;
+}
+
+bool halite_uffd_fill(int uffd, uint64_t address, const uint8_t *bytes, uint64_t length,
+                      struct halite_error *err)
+{
+    return place_all(fill_some, uffd, address, bytes, length, err);
+}
+
+bool halite_uffd_continue(int uffd, uint64_t address, uint64_t length, struct halite_error *err)
+{
+    return place_all(continue_some, uffd, address, NULL, length, err);
 }
 
 uint64_t halite_uffd_move(int uffd, uint64_t address, const uint8_t *from, uint64_t length,

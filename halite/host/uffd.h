@@ -42,12 +42,22 @@ int halite_uffd_read(int uffd, struct halite_fault *faults, unsigned room,
                      struct halite_error *err);
 
 /*
+ * A relay is a pipe whose `out_fd` can be read as a userfaultfd is, for faults that were taken
+ * elsewhere. Passing one on fails if the relay is full.
+ */
+bool halite_uffd_relay_new(int *out_fd, int *in_fd, struct halite_error *err);
+bool halite_uffd_relay(int in_fd, uint64_t address);
+
+/*
  * Fills the missing pages of a range from `bytes`, or with zeros if that is NULL, and wakes their
  * waiters. Pages that are present are left alone, so filling twice does no harm. Waits for memory
  * if there is none.
  */
 bool halite_uffd_fill(int uffd, uint64_t address, const uint8_t *bytes, uint64_t length,
                       struct halite_error *err);
+
+/* The same with the pages that the mapped file has. A private mapping gets them read-only. */
+bool halite_uffd_continue(int uffd, uint64_t address, uint64_t length, struct halite_error *err);
 
 /*
  * Moves pages of this process into the range without copying, keeping huge pages whole (Linux 6.8).

@@ -61,11 +61,12 @@ void halite_sources_clear(struct halite_sources *sources)
     }
 }
 
-static socklen_t address_of(const struct halite_reader *reader, struct sockaddr_un *address)
+static socklen_t address_of(const uint8_t name[static HALITE_IMAGE_ID_BYTES],
+                            struct sockaddr_un *address)
 {
     char id[HALITE_ID_TEXT_BYTES];
 
-    halite_id_format(halite_reader_info(reader)->id, id);
+    halite_id_format(name, id);
     *address = (struct sockaddr_un){ .sun_family = AF_UNIX };
     return offsetof(struct sockaddr_un, sun_path) + 1 +
            snprintf(address->sun_path + 1, sizeof(address->sun_path) - 1, "halite/ancestors/%s",
@@ -110,11 +111,11 @@ static void *serve(void *opaque)
     return NULL;
 }
 
-static bool listen_for(struct halite_lender *lender, int image_fd,
-                       const struct halite_reader *reader, struct halite_error *err)
+static bool listen_for(struct halite_lender *lender, int image_fd, const uint8_t *id,
+                       struct halite_error *err)
 {
     struct sockaddr_un address;
-    socklen_t length = address_of(reader, &address);
+    socklen_t length = address_of(id, &address);
 
     lender->listener = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (lender->listener < 0 || fstat(image_fd, &lender->image) < 0 ||
@@ -128,24 +129,49 @@ static bool listen_for(struct halite_lender *lender, int image_fd,
     return true;
 }
 
+static struct halite_lender *lender_new(struct halite_error *err)
+{
+    struct halite_lender *lender = halite_alloc(1, sizeof(*lender), err);
+
+    if (lender) {
+        lender->listener = lender->stop_fd = -1;
+    }
+    return lender;
+}
+
+static bool begin(struct halite_lender *lender, int proof_fd, const uint8_t *id,
+                  struct halite_error *err)
+{
+    lender->has_thread = (lender->stop_fd = halite_event_new(err)) >= 0 &&
+                         listen_for(lender, proof_fd, id, err) &&
+                         halite_thread_start(&lender->thread, "halite-lender", serve, lender, err);
+    return lender->has_thread;
+}
+
 struct halite_lender *halite_lender_start(int image_fd, const struct halite_reader *reader,
                                           struct halite_error *err)
 {
-    AUTO(halite_lender) *lender = halite_alloc(1, sizeof(*lender), err);
+    AUTO(halite_lender) *lender = lender_new(err);
 
-    if (!lender) {
-        return NULL;
-    }
-    lender->listener = lender->stop_fd = -1;
-    if (!halite_reader_info(reader)->ancestor_count) {
+    if (!lender || !halite_reader_info(reader)->ancestor_count) {
         return TAKE(lender);
     }
     lender->source = halite_source_ref(halite_reader_source(reader));
     halite_ancestors_to_fds(reader, &lender->fds);
-    lender->has_thread = (lender->stop_fd = halite_event_new(err)) >= 0 &&
-                         listen_for(lender, image_fd, reader, err) &&
-                         halite_thread_start(&lender->thread, "halite-lender", serve, lender, err);
-    return lender->has_thread ? TAKE(lender) : NULL;
+    return begin(lender, image_fd, halite_reader_info(reader)->id, err) ? TAKE(lender) : NULL;
+}
+
+struct halite_lender *halite_lender_start_for_ticket(int ticket_fd,
+                                                     const struct halite_ticket *ticket,
+                                                     int image_fd, struct halite_error *err)
+{
+    AUTO(halite_lender) *lender = lender_new(err);
+
+    if (!lender || !(lender->source = halite_source_from_file(image_fd, 0, 0, err))) {
+        return NULL;
+    }
+    lender->fds = (struct halite_fds){ { lender->source->fd }, 1 };
+    return begin(lender, ticket_fd, ticket->id, err) ? TAKE(lender) : NULL;
 }
 
 void halite_lender_free(struct halite_lender *lender)
@@ -174,13 +200,12 @@ static bool is_trusted(int server, int image_fd)
            (peer.uid == 0 || peer.uid == geteuid() || peer.uid == image.st_uid);
 }
 
-static bool request(int image_fd, const struct halite_reader *reader, struct halite_fds *fds,
-                    struct halite_error *err)
+static bool request(int image_fd, const uint8_t *id, const void *wanted, size_t wanted_bytes,
+                    struct halite_fds *fds, struct halite_error *err)
 {
     AUTO_CLOSE int server = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     struct sockaddr_un address;
-    socklen_t address_length = address_of(reader, &address);
-    const struct halite_image_info *info = halite_reader_info(reader);
+    socklen_t address_length = address_of(id, &address);
     uint8_t byte = 0;
     size_t length = sizeof(byte);
 
@@ -191,9 +216,8 @@ static bool request(int image_fd, const struct halite_reader *reader, struct hal
     if (!is_trusted(server, image_fd)) {
         return halite_fail(err, HALITE_INVALID, "a process of another user offers them");
     }
-    if (!halite_packet_send(server, info->ancestors,
-                            info->ancestor_count * sizeof(*info->ancestors),
-                            &(struct halite_fds){ { image_fd }, 1 }, ANSWER_TIMEOUT_MS, err) ||
+    if (!halite_packet_send(server, wanted, wanted_bytes, &(struct halite_fds){ { image_fd }, 1 },
+                            ANSWER_TIMEOUT_MS, err) ||
         !halite_packet_receive(server, &byte, &length, fds, ANSWER_TIMEOUT_MS, err)) {
         return false;
     }
@@ -206,11 +230,13 @@ bool halite_lender_ask(int image_fd, struct halite_reader *reader, struct halite
 {
     HALITE_AUTO_FDS fds = { 0 };
     HALITE_AUTO_SOURCES sources = { 0 };
+    const struct halite_image_info *info = halite_reader_info(reader);
 
-    if (!halite_reader_info(reader)->ancestor_count) {
+    if (!info->ancestor_count) {
         return true;
     }
-    if (!request(image_fd, reader, &fds, err)) {
+    if (!request(image_fd, info->id, info->ancestors,
+                 info->ancestor_count * sizeof(*info->ancestors), &fds, err)) {
         halite_error_prefix(err, "it is incremental, and needs the files of its ancestors");
         return halite_fail_advise(err, "use 'halite restore', or first make it self-contained "
                                        "with 'halite convert'");
@@ -218,4 +244,18 @@ bool halite_lender_ask(int image_fd, struct halite_reader *reader, struct halite
     return halite_sources_from_fds(&sources, &fds, 0, halite_reader_source(reader)->retry_ms,
                                    err) &&
            halite_ancestors_attach(reader, sources.items, sources.count, err);
+}
+
+int halite_lender_redeem(int ticket_fd, const struct halite_ticket *ticket,
+                         struct halite_error *err)
+{
+    HALITE_AUTO_FDS fds = { 0 };
+
+    if (!request(ticket_fd, ticket->id, ticket->id, sizeof(ticket->id), &fds, err) ||
+        (fds.count != 1 && !halite_fail(err, HALITE_CORRUPT, "the answer is malformed"))) {
+        halite_error_prefix(err, "a clone needs the files of its template");
+        halite_error_advise(err, "use 'halite clone DOMAIN@NAME'");
+        return -1;
+    }
+    return take_fd(&fds.fds[0]);
 }

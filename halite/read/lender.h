@@ -9,6 +9,7 @@
 #define HALITE_LENDER_H
 
 #include "halite/base/fds.h"
+#include "halite/format/ticket.h"
 #include "halite/read/reader.h"
 
 /*
@@ -22,6 +23,16 @@ void halite_lender_free(struct halite_lender *lender);
 
 /* The other end: gets the reader's ancestors, if it has any, and attaches them. */
 bool halite_lender_ask(int image_fd, struct halite_reader *reader, struct halite_error *err);
+
+/*
+ * The same for an image itself, which goes to whoever can read the file of a ticket. The fd's
+ * position is where the image starts. Redeeming returns it, or -1.
+ */
+struct halite_lender *halite_lender_start_for_ticket(int ticket_fd,
+                                                     const struct halite_ticket *ticket,
+                                                     int image_fd, struct halite_error *err);
+int halite_lender_redeem(int ticket_fd, const struct halite_ticket *ticket,
+                         struct halite_error *err);
 
 /* An ancestor travels as an fd whose position is where its image starts. These are borrowed. */
 void halite_ancestors_to_fds(const struct halite_reader *reader, struct halite_fds *fds);

@@ -12,11 +12,13 @@
 struct halite_restore_status {
     bool is_done; /* RAM is unregistered and the image closed. */
     bool in_daemon, recording, leased, guarded;
+    bool is_warming;     /* A clone had better not start yet. */
     uint32_t worker_pid; /* 0 if there never was one. */
     uint64_t block_count, block_bytes;
     struct halite_engine_stats stats; /* Of all its engines together. */
 
     struct halite_error daemon_error; /* Why the daemon does not serve it. */
+    struct halite_error unshared;     /* Why a clone that was to share its memory does not. */
     struct halite_error held;         /* Why the guest may not start until it is done. */
     struct halite_error loss;         /* Why blocks are lost, while they are. */
     struct halite_error waiting;      /* Why the guest waits, while it does. */

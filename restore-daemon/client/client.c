@@ -10,21 +10,21 @@
 
 DEFINE_AUTO(halite_client)
 
-static bool dial(struct halite_client *client, const struct halite_daemon *daemon,
-                 struct halite_error *err)
+int halite_client_dial(const struct halite_daemon *daemon, struct halite_error *err)
 {
     struct sockaddr_un address;
 
     if (!halite_socket_address(daemon->socket_path, &address, err)) {
-        return false;
+        return -1;
     }
     /* Non-blocking, so that a daemon with a full backlog is passed over at once. */
-    client->socket = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (client->socket < 0 ||
-        connect(client->socket, (struct sockaddr *)&address, sizeof(address)) < 0) {
-        return halite_fail_errno(err, errno, "cannot connect");
+    AUTO_CLOSE int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+
+    if (fd < 0 || connect(fd, (struct sockaddr *)&address, sizeof(address)) < 0) {
+        halite_error_set_errno(err, errno, "cannot connect");
+        return -1;
     }
-    return true;
+    return take_fd(&fd);
 }
 
 static bool greet(struct halite_client *client, int image_fd, int timeout_ms,
@@ -80,7 +80,7 @@ struct halite_client *halite_client_connect(const struct halite_daemon *daemon, 
     }
     client->socket = client->pidfd = client->leased_fd = client->device_fd = -1;
     client->guard_fd = -1;
-    if (!dial(client, daemon, err) ||
+    if ((client->socket = halite_client_dial(daemon, err)) < 0 ||
         !greet(client, image_fd, (int)MIN(daemon->timeout_ms, INT32_MAX), err)) {
         halite_error_prefix(err, "halited at %s", daemon->socket_path);
         return NULL;

@@ -22,6 +22,9 @@ struct halite_client {
     bool takes_ancestors;
 };
 
+/* Only connects, to a daemon that has a path. Returns the socket, or -1. */
+int halite_client_dial(const struct halite_daemon *daemon, struct halite_error *err);
+
 /* With an `image_fd` of -1, asks only for the userfaultfd device. */
 struct halite_client *halite_client_connect(const struct halite_daemon *daemon, int image_fd,
                                             struct halite_error *err);

@@ -7,4 +7,5 @@ librestore_sources += files(
   'remote.c',
   'restore.c',
   'sharer.c',
+  'tenant.c',
 )

@@ -10,8 +10,33 @@
 
 /* A longer gap between our own polls shows a host too busy for the worker to have run either. */
 #define LONGEST_COUNTED_GAP_US 20000
-/* Before its first report a worker must build its sandbox and open the image. */
-#define STARTING_TIMEOUTS 5u
+
+bool halite_silence_check(struct halite_silence *silence, bool has_spoken, struct halite_error *err)
+{
+    uint64_t now_us = halite_now_us();
+
+    silence->silent_us =
+        has_spoken ? 0
+                   : silence->silent_us + MIN(now_us - silence->polled_us, LONGEST_COUNTED_GAP_US);
+    silence->polled_us = now_us;
+    silence->has_spoken |= has_spoken;
+    uint64_t limit_ms =
+        (uint64_t)silence->timeout_ms * (silence->has_spoken ? 1 : HALITE_STARTING_TIMEOUTS);
+
+    if (silence->silent_us > limit_ms * 1000) {
+        halite_error_set(err, HALITE_IO, "it was silent for %" PRIu64 " ms", limit_ms);
+        err->os_errno = ETIMEDOUT;
+        return false;
+    }
+    return true;
+}
+
+uint32_t halite_remote_pace_flags(const struct halite_engine_options *options, bool io_uring)
+{
+    return (options->fill ? HALITE_START_FILL : 0) |
+           (options->readahead ? HALITE_START_READAHEAD : 0) |
+           (options->throttle ? HALITE_START_THROTTLE : 0) | (io_uring ? HALITE_START_IO_URING : 0);
+}
 
 bool halite_remote_start(struct halite_remote *remote, const struct halite_reader *reader,
                          uint64_t base, struct halite_uffd_ram ram,
@@ -28,19 +53,16 @@ bool halite_remote_start(struct halite_remote *remote, const struct halite_reade
     }
     halite_ancestors_to_fds(reader, &fds);
     message->type = HALITE_MESSAGE_START;
-    message->flags = (options->fill ? HALITE_START_FILL : 0) |
-                     (options->readahead ? HALITE_START_READAHEAD : 0) |
-                     (options->throttle ? HALITE_START_THROTTLE : 0) |
+    message->flags = halite_remote_pace_flags(options, io_uring) |
                      (options->head_start ? HALITE_START_HEAD_START : 0) |
                      (options->hand_over ? HALITE_START_HAND_OVER : 0) |
-                     (options->record ? HALITE_START_RECORD : 0) |
-                     (io_uring ? HALITE_START_IO_URING : 0);
+                     (options->record ? HALITE_START_RECORD : 0);
     message->start.base = base;
     message->start.block_count = ram.machine->block_count;
     memcpy(message->start.image_id, halite_reader_info(reader)->id, HALITE_IMAGE_ID_BYTES);
     memcpy(message->start.addresses, ram.addresses, ram.machine->block_count * sizeof(uint64_t));
     remote->told_stop_recording = !options->record;
-    remote->polled_us = halite_now_us();
+    remote->silence.polled_us = halite_now_us();
     return halite_message_send(remote->client->socket, message, &fds, 0, err);
 }
 
@@ -92,17 +114,13 @@ enum halite_remote_news halite_remote_poll(struct halite_remote *remote,
 {
     /* Noted before listening, so that whatever the worker said by then is heard first. */
     bool gone = poll(&(struct pollfd){ remote->client->pidfd, POLLIN, 0 }, 1, 0) > 0;
-    uint64_t now_us = halite_now_us();
     HALITE_AUTO_FDS fds = { 0 };
 
-    remote->silent_us += MIN(now_us - remote->polled_us, LONGEST_COUNTED_GAP_US);
-    remote->polled_us = now_us;
     if (halite_message_receive(remote->client->socket, &remote->message, &fds, 0, err)) {
         if (fds.count && !remote->shares) {
             remote->shares = halite_disk_shares_map(fds.fds[0]);
         }
-        remote->silent_us = 0;
-        remote->has_reported = true;
+        halite_silence_check(&remote->silence, true, err);
         return read_report(&remote->message, status, touches, err) ? HALITE_REMOTE_REPORT
                                                                    : HALITE_REMOTE_GONE;
     }
@@ -110,13 +128,6 @@ enum halite_remote_news halite_remote_poll(struct halite_remote *remote,
         halite_error_set(err, HALITE_IO, "it died or hung up");
         return HALITE_REMOTE_GONE;
     }
-    uint64_t limit_ms =
-        (uint64_t)remote->timeout_ms * (remote->has_reported ? 1 : STARTING_TIMEOUTS);
-
-    if (remote->silent_us > limit_ms * 1000) {
-        halite_error_set(err, HALITE_IO, "it was silent for %" PRIu64 " ms", limit_ms);
-        err->os_errno = ETIMEDOUT;
-        return HALITE_REMOTE_GONE;
-    }
-    return HALITE_REMOTE_QUIET;
+    return halite_silence_check(&remote->silence, false, err) ? HALITE_REMOTE_QUIET
+                                                              : HALITE_REMOTE_GONE;
 }

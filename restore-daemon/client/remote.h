@@ -6,13 +6,29 @@
 #include "restore-daemon/client/client.h"
 #include "restore-daemon/engine/engine.h"
 
-/* Fill in the first two fields, and leave the rest zero. The client is borrowed. */
+/* Before its first report a process of halited must build its sandbox and open the image. */
+#define HALITE_STARTING_TIMEOUTS 5u
+
+/* How long such a process has said nothing. Set the first two fields when it starts. */
+struct halite_silence {
+    uint32_t timeout_ms;
+    uint64_t polled_us, silent_us;
+    bool has_spoken;
+};
+
+/* Call it every few milliseconds. Fails, with ETIMEDOUT, once that has been too long. */
+bool halite_silence_check(struct halite_silence *silence, bool has_spoken,
+                          struct halite_error *err);
+
+/* The flags of START that say how fast to go. */
+uint32_t halite_remote_pace_flags(const struct halite_engine_options *options, bool io_uring);
+
+/* Fill in the client, which is borrowed, and the timeout. Leave the rest zero. */
 struct halite_remote {
     const struct halite_client *client;
-    uint32_t timeout_ms;
+    struct halite_silence silence;
 
-    uint64_t polled_us, silent_us;
-    bool has_reported, told_hurry, told_stop_recording;
+    bool told_hurry, told_stop_recording;
     struct halite_message message;
     struct halite_disk_shares *shares; /* If the worker has left them. The owner frees them. */
 };

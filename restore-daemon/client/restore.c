@@ -9,8 +9,9 @@
  *      |                                        +-> FATAL <-+          |
  *      +------------------------- is done -----------------------------+
  *
- * Without a worker it starts at ENGINE. Freeing it ends any state. The thread alone touches the
- * fields that are not constant; others see its bulletin, and ask for things through flags.
+ * Without a worker it starts at ENGINE. A clone starts at SHARE, which leads to DETACH, or through
+ * ORPHAN to ENGINE. Freeing it ends any state. The thread alone touches the fields that are not
+ * constant; others see its bulletin, and ask for things through flags.
  */
 #include "restore-daemon/client/restore.h"
 
@@ -35,6 +36,8 @@ enum state {
     WORKER,   /* A worker of halited fills RAM. */
     HANDOVER, /* That has placed the traced blocks, and left the rest to be moved in from here. */
     TAKEOVER, /* It has been given up on. */
+    SHARE,    /* halited fills a template, which RAM is a mapping of. */
+    ORPHAN,   /* That has been given up on. */
     ENGINE,   /* An engine in this process fills RAM. It waits out what the worker would not. */
     DETACH,   /* All is in place. */
     FATAL,    /* The guest waits for a page that it can never have. */
@@ -47,11 +50,12 @@ struct halite_restore {
     struct halite_reader *reader;
     struct halite_uffd_ram ram;
     struct halite_ram claimed; /* The same, until its files are let go. */
+    struct halite_tenant *tenant; /* Or NULL. */
     int wake_fd;
 
     /* The owner's. */
     pthread_t thread;
-    bool has_thread;
+    bool has_thread, owns_tenant;
 
     /* The thread's while it runs. */
     enum state state;
@@ -194,6 +198,29 @@ static enum state watch_worker(struct halite_restore *restore)
                : TAKEOVER;
 }
 
+static enum state watch_template(struct halite_restore *restore)
+{
+    struct halite_engine_status status;
+
+    if (!halite_tenant_check(restore->tenant, &restore->cause)) {
+        return FATAL;
+    }
+    if (!halite_tenant_poll(restore->tenant, restore->hurried, &status, &restore->cause)) {
+        return ORPHAN;
+    }
+    restore->bulletin.draft.is_warming = halite_tenant_is_warming(restore->tenant);
+    absorb(restore, &status, &restore->touches);
+    if (status.state == HALITE_ENGINE_DONE) {
+        return DETACH;
+    }
+    if (tick(restore, -1, -1)) {
+        halite_error_set(&restore->cause, HALITE_CANCELLED,
+                         "another copy of the image was offered");
+        return ORPHAN;
+    }
+    return SHARE;
+}
+
 static struct halite_source *current_source(const struct halite_restore *restore)
 {
     return restore->copy ? restore->copy : restore->source;
@@ -202,6 +229,7 @@ static struct halite_source *current_source(const struct halite_restore *restore
 static bool start_engine(struct halite_restore *restore, struct halite_error *err)
 {
     struct halite_engine_options options = restore->options.engine;
+    struct halite_uffd_ram ram = restore->ram;
     struct halite_queue *queue =
         halite_queue_new(current_source(restore), restore->options.io_uring, err);
 
@@ -211,8 +239,11 @@ static bool start_engine(struct halite_restore *restore, struct halite_error *er
     options.demote =
         options.stage && !halite_ram_is_hugetlb(&restore->claimed) ? halite_thread_demote : NULL;
     options.patience = restore->copy ? HALITE_WAIT_FOR_ANYTHING : options.patience;
+    if (restore->tenant) {
+        halite_tenant_take_over(restore->tenant, &ram, &options);
+    }
     restore->engine =
-        queue ? halite_engine_start(restore->reader, queue, restore->ram, &options, err) : NULL;
+        queue ? halite_engine_start(restore->reader, queue, ram, &options, err) : NULL;
     return restore->engine;
 }
 
@@ -230,23 +261,33 @@ static enum state relieve_worker(struct halite_restore *restore)
     return start_engine(restore, &restore->cause) ? ENGINE : FATAL;
 }
 
-static enum state take_over(struct halite_restore *restore)
+static enum state take_over_from(struct halite_restore *restore, const char *whom)
 {
     struct halite_restore_status *draft = &restore->bulletin.draft;
 
+    /* Submitting to io_uring can itself wait for a disk that hangs, and may be what silenced it. */
+    restore->options.io_uring &= restore->cause.os_errno != ETIMEDOUT;
+    restore->bulletin.earlier = draft->stats;
+    draft->in_daemon = draft->is_warming = false;
+    draft->daemon_error = restore->cause;
+    halite_error_prefix(&draft->daemon_error, "QEMU took over from halited's %s", whom);
+    restore->options.warn(draft->daemon_error.message);
+    publish(restore);
+    return start_engine(restore, &restore->cause) ? ENGINE : FATAL;
+}
+
+static enum state take_over(struct halite_restore *restore)
+{
     /* The worker may yet place pages, so none may be taken away. */
     halite_stage_free(TAKE(restore->options.engine.stage));
     restore->stray_pidfd = take_fd(&restore->client->pidfd);
     halite_client_free(TAKE(restore->client));
-    /* Submitting to io_uring can itself wait for a disk that hangs, and may be what silenced it. */
-    restore->options.io_uring &= restore->cause.os_errno != ETIMEDOUT;
-    restore->bulletin.earlier = draft->stats;
-    draft->in_daemon = false;
-    draft->daemon_error = restore->cause;
-    halite_error_prefix(&draft->daemon_error, "QEMU took over from halited's worker");
-    restore->options.warn(draft->daemon_error.message);
-    publish(restore);
-    return start_engine(restore, &restore->cause) ? ENGINE : FATAL;
+    return take_over_from(restore, "worker");
+}
+
+static enum state leave_template(struct halite_restore *restore)
+{
+    return take_over_from(restore, "template");
 }
 
 /* Faults that a worker took and never answered come again. Until it has gone, it may take more. */
@@ -296,6 +337,9 @@ static enum state watch_engine(struct halite_restore *restore)
         restore->cause = status.error;
         return FATAL;
     }
+    if (restore->tenant && !halite_tenant_check(restore->tenant, &restore->cause)) {
+        return FATAL;
+    }
     if (!restore->pulse_us || status.pulse != restore->pulse) {
         restore->pulse = status.pulse;
         restore->pulse_us = halite_now_us();
@@ -309,6 +353,9 @@ static void let_go_of_ram(struct halite_restore *restore)
 {
     close_fd(&restore->control_fd);
     halite_engine_free(TAKE(restore->engine));
+    if (restore->tenant) {
+        halite_tenant_stop(restore->tenant);
+    }
     halite_stage_free(TAKE(restore->options.engine.stage));
     halite_disk_shares_free(TAKE(restore->remote.shares));
     halite_client_free(TAKE(restore->client));
@@ -337,6 +384,9 @@ static enum state detach(struct halite_restore *restore)
 {
     struct halite_error err;
 
+    if (restore->tenant && !halite_tenant_settle(restore->tenant, &restore->cause)) {
+        return FATAL;
+    }
     let_go_of_ram(restore);
     if (!halite_learning_conclude(&restore->learning, restore->reader, current_source(restore),
                                   restore->window.started, &err)) {
@@ -361,8 +411,9 @@ static enum state give_up(struct halite_restore *restore)
 static void *run(void *opaque)
 {
     static enum state (*const steps[])(struct halite_restore *) = {
-        [WORKER] = watch_worker, [HANDOVER] = relieve_worker, [TAKEOVER] = take_over,
-        [ENGINE] = watch_engine, [DETACH] = detach,           [FATAL] = give_up,
+        [WORKER] = watch_worker,  [HANDOVER] = relieve_worker, [TAKEOVER] = take_over,
+        [ENGINE] = watch_engine,  [DETACH] = detach,           [FATAL] = give_up,
+        [SHARE] = watch_template, [ORPHAN] = leave_template,
     };
     struct halite_restore *restore = opaque;
 
@@ -400,6 +451,24 @@ static bool equip(struct halite_restore *restore, int fd, struct halite_error *e
     return true;
 }
 
+static void join_template(struct halite_restore *restore, int fd)
+{
+    const struct halite_restore_options *options = &restore->options;
+    struct halite_restore_status *draft = &restore->bulletin.draft;
+    struct halite_error why = draft->daemon_error;
+
+    restore->tenant = restore->client
+                          ? halite_tenant_join(&options->daemon, fd, restore->reader,
+                                               &options->engine, options->io_uring, &why)
+                          : NULL;
+    restore->owns_tenant = true;
+    if (!restore->tenant) {
+        draft->unshared = why;
+        halite_error_prefix(&draft->unshared, "the clone's memory is private");
+        options->warn(draft->unshared.message);
+    }
+}
+
 struct halite_restore *halite_restore_new(int fd, uint64_t base,
                                           const struct halite_restore_options *options,
                                           bool *try_eager, struct halite_error *err)
@@ -431,6 +500,9 @@ struct halite_restore *halite_restore_new(int fd, uint64_t base,
     }
     /* Again, for the ancestors. A worker shares their descriptions. */
     halite_source_expect_random(restore->source);
+    if (options->shares) {
+        join_template(restore, fd);
+    }
     return TAKE(restore);
 }
 
@@ -449,6 +521,9 @@ static bool arm(struct halite_restore *restore, const struct halite_ram *ram,
     restore->claimed = *ram;
     restore->ram.machine = ram->machine;
     restore->ram.addresses = halite_ram_addresses(ram, err);
+    if (restore->ram.addresses && restore->tenant) {
+        return halite_tenant_start(restore->tenant, ram->mappings, restore->ram, err);
+    }
     for (size_t i = 0; restore->ram.addresses && i < ram->machine->block_count; i++) {
         size_t bytes = ram->machine->blocks[i].page_count * HALITE_PAGE_BYTES;
 
@@ -479,8 +554,9 @@ static void plan(struct halite_restore *restore)
         restore->hurried = true;
         options->warn(draft->held.message);
     }
-    options->engine.record = draft->recording =
-        options->record_ms && !restore->hurried && (!info->trace_count || options->trace_path);
+    options->engine.record = draft->recording = options->record_ms && !restore->hurried &&
+                                                !restore->tenant &&
+                                                (!info->trace_count || options->trace_path);
     options->engine.head_start = info->trace_count;
     halite_window_init(&restore->window, draft->recording ? options->record_ms : 0);
     draft->block_count = info->block_count;
@@ -496,7 +572,7 @@ static bool start_worker(struct halite_restore *restore)
         halite_client_free(TAKE(restore->client));
     }
     restore->remote.client = restore->client;
-    restore->remote.timeout_ms = restore->options.daemon.timeout_ms;
+    restore->remote.silence.timeout_ms = restore->options.daemon.timeout_ms;
     draft->in_daemon = restore->client &&
                        halite_remote_start(&restore->remote, restore->reader, restore->source->base,
                                            restore->ram, &restore->options.engine,
@@ -507,6 +583,17 @@ static bool start_worker(struct halite_restore *restore)
         halite_client_free(TAKE(restore->client));
     }
     return draft->in_daemon;
+}
+
+static enum state start_sharing(struct halite_restore *restore)
+{
+    struct halite_restore_status *draft = &restore->bulletin.draft;
+
+    halite_client_free(TAKE(restore->client));
+    draft->in_daemon = true;
+    draft->is_warming = halite_tenant_is_warming(restore->tenant);
+    draft->worker_pid = halite_tenant_server_pid(restore->tenant);
+    return SHARE;
 }
 
 bool halite_restore_start(struct halite_restore *restore, const struct halite_mapping *mappings,
@@ -526,12 +613,14 @@ bool halite_restore_start(struct halite_restore *restore, const struct halite_ma
         if (!(engine->stage = halite_stage_new(restore->claimed, restore->ram, err))) {
             return false;
         }
-    } else if (restore->options.huge_fill && engine->fill) {
+    } else if (restore->options.huge_fill && engine->fill && !restore->tenant) {
         engine->stage =
             halite_stage_new((struct halite_ram){ machine, mappings }, restore->ram, &ignored);
         engine->hand_over = engine->stage;
     }
-    restore->state = start_worker(restore) ? WORKER : ENGINE;
+    restore->state = restore->tenant         ? start_sharing(restore)
+                     : start_worker(restore) ? WORKER
+                                             : ENGINE;
     if (restore->state == ENGINE && !start_engine(restore, err)) {
         return false;
     }
@@ -542,6 +631,12 @@ bool halite_restore_start(struct halite_restore *restore, const struct halite_ma
     restore->has_thread =
         halite_thread_start(&restore->thread, "halite-restore", run, restore, err);
     return restore->has_thread;
+}
+
+struct halite_tenant *halite_restore_take_tenant(struct halite_restore *restore)
+{
+    restore->owns_tenant = false;
+    return restore->tenant;
 }
 
 static void join(struct halite_restore *restore)
@@ -576,6 +671,7 @@ void halite_restore_free(struct halite_restore *restore)
     join(restore);
     let_go_of_ram(restore);
     let_go_of_image(restore);
+    halite_tenant_free(restore->owns_tenant ? restore->tenant : NULL);
     halite_reader_free(restore->reader);
     halite_trace_clear(&restore->touches);
     halite_learning_clear(&restore->learning);

@@ -9,7 +9,7 @@
 
 #include "halite/host/ram.h"
 #include "restore-daemon/client/bulletin.h"
-#include "restore-daemon/client/client.h"
+#include "restore-daemon/client/tenant.h"
 
 /* Pointers are borrowed until the restore is freed. */
 struct halite_restore_options {
@@ -17,6 +17,7 @@ struct halite_restore_options {
     struct halite_engine_options engine; /* Recording and staging are decided here. */
     bool io_uring;
     bool huge_fill; /* Fill untraced memory by whole huge pages, if the host can. */
+    bool shares;    /* Map a template of the image, if halited gives one. */
     /* Fail, or hold the guest back, if a writer could destroy the image while it is needed. */
     bool require_safety;
     uint32_t record_ms;     /* Applies if the image has no trace, or there is a trace file. */
@@ -51,6 +52,12 @@ struct halite_reader *halite_restore_reader(const struct halite_restore *restore
  */
 bool halite_restore_start(struct halite_restore *restore, const struct halite_mapping *mappings,
                           struct halite_cpu_threads cpu_threads, struct halite_error *err);
+
+/*
+ * Once it has started: what has mapped a template over RAM, or NULL. The caller takes it, and frees
+ * it no sooner than the restore.
+ */
+struct halite_tenant *halite_restore_take_tenant(struct halite_restore *restore);
 
 /* Once it is done: the order for the next save. Call it once. */
 bool halite_restore_order(struct halite_restore *restore, struct halite_trace *order,

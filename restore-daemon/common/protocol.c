@@ -16,6 +16,7 @@ static size_t message_length(const struct halite_message *message)
     case HALITE_MESSAGE_HELLO:
         return END_OF(hello);
     case HALITE_MESSAGE_WELCOME:
+    case HALITE_MESSAGE_TEMPLATE:
         return END_OF(welcome);
     case HALITE_MESSAGE_START:
         return message->start.block_count > HALITE_MAX_RAM_BLOCKS
@@ -28,9 +29,15 @@ static size_t message_length(const struct halite_message *message)
                          message->status.touch_count * sizeof(struct halite_touch);
     case HALITE_MESSAGE_STOP_RECORDING:
     case HALITE_MESSAGE_HURRY:
+    case HALITE_MESSAGE_JOINED:
+    case HALITE_MESSAGE_FILLED:
         return END_OF(flags);
     case HALITE_MESSAGE_FAILURE:
         return END_OF(failure);
+    case HALITE_MESSAGE_JOIN:
+        return END_OF(join);
+    case HALITE_MESSAGE_WANT:
+        return END_OF(want);
     default:
         return 0;
     }

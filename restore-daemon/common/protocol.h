@@ -6,6 +6,7 @@
 #ifndef HALITE_PROTOCOL_H
 #define HALITE_PROTOCOL_H
 
+#include <stdatomic.h>
 #include <sys/un.h>
 
 #include "halite/base/fds.h"
@@ -25,6 +26,12 @@ enum halite_message_type {
     HALITE_MESSAGE_STOP_RECORDING, /* To the worker. */
     HALITE_MESSAGE_HURRY,          /* To the worker. */
     HALITE_MESSAGE_FAILURE,        /* Its last. */
+
+    HALITE_MESSAGE_JOIN,     /* In place of HELLO; with the fds of an image and its ancestors. */
+    HALITE_MESSAGE_JOINED,   /* With a connection to their template, which carries the rest. */
+    HALITE_MESSAGE_TEMPLATE, /* With its memfd. */
+    HALITE_MESSAGE_WANT,     /* To the template, as HURRY may be. */
+    HALITE_MESSAGE_FILLED,   /* A page that was wanted has come. */
 };
 
 enum {
@@ -77,7 +84,24 @@ struct halite_message {
         struct {
             char text[sizeof(((struct halite_error *)0)->message)];
         } failure;
+        struct {
+            uint32_t version;
+            uint32_t page_count;
+            uint8_t image_id[HALITE_IMAGE_ID_BYTES];
+            uint64_t bases[HALITE_MAX_FDS]; /* Where the image starts in each file. */
+        } join;                             /* Its flags are START's, as far as they set a pace. */
+        struct {
+            uint32_t page;
+        } want;
     };
+};
+
+/* What a template's process reports to its clones, in the template itself. */
+struct halite_template_board {
+    _Atomic uint64_t pulse; /* Its heartbeat, until it is whole. */
+    _Atomic uint64_t read_bytes, reads, installed_blocks, installed_pages;
+    /* These publish the bits of the traced pages, and of all. */
+    atomic_bool has_hot, is_whole;
 };
 
 /* As for packets. */

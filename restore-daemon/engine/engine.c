@@ -111,6 +111,7 @@ static bool publish(struct halite_engine *engine, const struct halite_error *fat
     status->state = state;
     status->recording = engine->options.record;
     status->waiting = waiting;
+    status->has_hot = !blocks->hot_left;
     status->pulse += !halite_dispatch_is_stuck(engine->dispatch);
     status->unpacked_units = engine->route.unpacked_units;
     status->stats = blocks->stats;
@@ -232,7 +233,8 @@ struct halite_engine *halite_engine_start(const struct halite_reader *reader,
     }
     engine->ram = ram;
     engine->route.reader = reader;
-    engine->route.installer = engine->route.cold_installer = halite_uffd_installer(&engine->ram);
+    engine->route.installer = engine->route.cold_installer =
+        options->installer.put ? options->installer : halite_uffd_installer(&engine->ram);
     if (options->stage) {
         engine->route.installer = halite_stage_direct_installer(options->stage);
         engine->route.cold_installer = halite_stage_cold_installer(options->stage);

@@ -27,6 +27,7 @@ struct halite_engine_status {
     enum halite_engine_state state;
     bool recording;
     bool waiting;   /* A fault has gone unanswered for a second or more. */
+    bool has_hot;   /* The traced blocks are in. */
     uint64_t pulse; /* Moves on soon after each look at the status, unless the engine is stuck. */
     uint64_t unpacked_units;
     struct halite_engine_stats stats;

@@ -5,7 +5,7 @@
 
 #include <stdint.h>
 
-#include "halite/base/error.h"
+#include "halite/guest/installer.h"
 #include "restore-daemon/common/share.h"
 
 /* What a fault on lost memory waits out. Anything else is fatal. */
@@ -37,6 +37,9 @@ struct halite_engine_options {
     bool hand_over;             /* Stop once the traced blocks are in and the rest is due. */
     bool took_over;             /* From an engine that did. */
     struct halite_stage *stage; /* Optional, and borrowed: cold memory goes in by whole frames. */
+
+    /* Optional: takes the pages, and NULL for zeros. RAM's fd can then be a relay (uffd.h). */
+    struct halite_installer installer;
 };
 
 #endif

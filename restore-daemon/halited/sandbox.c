@@ -151,10 +151,19 @@ static int add_worker_rules(scmp_filter_ctx filter)
                                      SCMP_A1(SCMP_CMP_EQ, 0, 0));
 }
 
-static bool seal(int (*add_rules)(scmp_filter_ctx filter), struct halite_error *err)
+static int add_template_rules(scmp_filter_ctx filter)
+{
+    static const int calls[] = { SCMP_SYS(accept4), SCMP_SYS(getsockopt) };
+    int status = add_worker_rules(filter);
+
+    return status ? status : allow(filter, calls, ARRAY_COUNT(calls));
+}
+
+static bool seal(int (*add_rules)(scmp_filter_ctx filter), rlim_t fd_limit,
+                 struct halite_error *err)
 {
     scmp_filter_ctx filter = seccomp_init(SCMP_ACT_ERRNO(EPERM));
-    int status = filter && limit(RLIMIT_NOFILE, FD_LIMIT) ? add_rules(filter) : -ENOMEM;
+    int status = filter && limit(RLIMIT_NOFILE, fd_limit) ? add_rules(filter) : -ENOMEM;
 
     if (!status && !(status = seccomp_attr_set(filter, SCMP_FLTATR_CTL_TSYNC, 1))) {
         status = seccomp_load(filter);
@@ -165,7 +174,12 @@ static bool seal(int (*add_rules)(scmp_filter_ctx filter), struct halite_error *
 
 bool sandbox_seal_worker(struct halite_error *err)
 {
-    return seal(add_worker_rules, err);
+    return seal(add_worker_rules, FD_LIMIT, err);
+}
+
+bool sandbox_seal_template(struct halite_error *err)
+{
+    return seal(add_template_rules, FD_LIMIT + SANDBOX_MAX_CLONES, err);
 }
 
 bool sandbox_seal_keeper(bool has_leases, struct halite_error *err)
@@ -176,5 +190,5 @@ bool sandbox_seal_keeper(bool has_leases, struct halite_error *err)
         prctl(PR_SET_DUMPABLE, 0) < 0) {
         return halite_fail_errno(err, errno, "cannot drop privileges");
     }
-    return seal(has_leases ? add_keeper_rules : add_inquiring_keeper_rules, err);
+    return seal(has_leases ? add_keeper_rules : add_inquiring_keeper_rules, FD_LIMIT, err);
 }

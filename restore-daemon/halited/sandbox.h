@@ -18,6 +18,10 @@ bool sandbox_drop_privileges(struct identity identity, struct halite_error *err)
 /* Leaves every thread only the system calls that the engine makes, on the fds that it has. */
 bool sandbox_seal_worker(struct halite_error *err);
 
+/* The same, and the means to accept this many clones. */
+#define SANDBOX_MAX_CLONES 4096u
+bool sandbox_seal_template(struct halite_error *err);
+
 /* Leaves what a guard needs: CAP_LEASE, and for a file without leases, sight of its openers. */
 bool sandbox_seal_keeper(bool has_leases, struct halite_error *err);
 

@@ -1,8 +1,9 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
  * With privileges, a worker only reads a greeting, leases the fd that came with it, starts its
- * keeper and opens the userfaultfd device. It waits out nothing: at the first trouble it says why
- * and exits, and QEMU's own engine, which can wait and can report, takes over.
+ * keeper and opens the userfaultfd device; or it leads a clone to its template, and ends. It waits
+ * out nothing: at the first trouble it says why and exits, and QEMU's own engine, which can wait
+ * and can report, takes over.
  */
 #include "restore-daemon/halited/worker.h"
 
@@ -22,6 +23,7 @@
 #include "restore-daemon/common/protocol.h"
 #include "restore-daemon/halited/keeper.h"
 #include "restore-daemon/halited/log.h"
+#include "restore-daemon/halited/usher.h"
 
 /* How long a client may take over its greeting; and over anything after, such as a slow disk. */
 #define HELLO_TIMEOUT_MS 2000
@@ -56,25 +58,23 @@ void worker_refuse(int socket, const struct halite_error *cause)
     halite_message_send(socket, &message, NULL, 0, &ignored);
 }
 
-static bool receive_hello(struct worker *worker, struct halite_error *err)
+static bool receive_greeting(int socket, struct halite_message *message, struct halite_fds *fds,
+                             struct halite_error *err)
 {
-    struct halite_message message;
-    HALITE_AUTO_FDS fds = { 0 };
-
-    if (!halite_message_receive(worker->socket, &message, &fds, HELLO_TIMEOUT_MS, err)) {
+    if (!halite_message_receive(socket, message, fds, HELLO_TIMEOUT_MS, err)) {
         return false;
     }
-    if (message.type != HALITE_MESSAGE_HELLO || fds.count > 1) {
+    if (!(message->type == HALITE_MESSAGE_HELLO && fds->count <= 1) &&
+        !(message->type == HALITE_MESSAGE_JOIN && fds->count)) {
         return halite_fail(err, HALITE_INVALID, "the client did not begin with a greeting");
     }
-    if (message.hello.version != HALITE_PROTOCOL_VERSION) {
+    /* Both begin with it. */
+    if (message->hello.version != HALITE_PROTOCOL_VERSION) {
         return halite_fail(err, HALITE_UNSUPPORTED,
                            "the client speaks protocol %u and halited %u; restart halited after "
                            "an upgrade",
-                           message.hello.version, HALITE_PROTOCOL_VERSION);
+                           message->hello.version, HALITE_PROTOCOL_VERSION);
     }
-    worker->wants_guard = message.flags & HALITE_HELLO_GUARD;
-    worker->image_fd = fds.count ? take_fd(&fds.fds[0]) : -1;
     return true;
 }
 
@@ -327,12 +327,45 @@ static bool restore(struct worker *worker, struct halite_error *err)
     return send_status(worker, true, err);
 }
 
+/* A template is shared among those who can read its files, and an fd alone does not show that. */
+static bool serve_clone(const struct worker *worker, const struct halite_message *join,
+                        const struct halite_fds *files, struct identity identity,
+                        struct halite_error *err)
+{
+    for (unsigned i = 0; i < files->count; i++) {
+        if (!halite_lease_suits(files->fds[i])) {
+            return halite_fail(err, HALITE_INVALID, "the client cannot read the template's files");
+        }
+    }
+    if (!join->join.page_count || join->join.page_count > HALITE_MAX_PAGES) {
+        return halite_fail(err, HALITE_INVALID, "no template can have that size");
+    }
+    return usher_introduce(worker->socket,
+                           (struct template_order){ join, files, -1, worker->shares_fd, identity },
+                           err);
+}
+
+static bool serve_client(struct worker *worker, struct identity identity, struct halite_error *err)
+{
+    struct halite_message message;
+    HALITE_AUTO_FDS fds = { 0 };
+
+    if (!receive_greeting(worker->socket, &message, &fds, err)) {
+        return false;
+    }
+    if (message.type == HALITE_MESSAGE_JOIN) {
+        return serve_clone(worker, &message, &fds, identity, err);
+    }
+    worker->wants_guard = message.flags & HALITE_HELLO_GUARD;
+    worker->image_fd = fds.count ? take_fd(&fds.fds[0]) : -1;
+    return send_welcome(worker, identity, err) && (worker->image_fd < 0 || restore(worker, err));
+}
+
 void worker_run(int socket, struct identity identity, int shares_fd)
 {
     struct worker worker = { .socket = socket, .image_fd = -1, .uffd = -1, .shares_fd = shares_fd };
     struct halite_error err;
-    bool good = receive_hello(&worker, &err) && send_welcome(&worker, identity, &err) &&
-                (worker.image_fd < 0 || restore(&worker, &err));
+    bool good = serve_client(&worker, identity, &err);
 
     if (!good && err.code != HALITE_CANCELLED) {
         worker_refuse(socket, &err);

@@ -23,6 +23,7 @@ core_tests = {
   'format/test-format': true,
   'base/test-io': false,
   'host/test-mover': false,
+  'host/test-template': false,
   'read/test-queue': true,
   'client/test-restore': true,
   'capture/test-save': true,

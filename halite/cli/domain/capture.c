@@ -13,6 +13,7 @@
 #include <string.h>
 
 #include "halite/base/output.h"
+#include "halite/cli/clone/ledger.h"
 #include "halite/cli/domain/cookie.h"
 #include "halite/cli/domain/increment.h"
 #include "halite/cli/domain/interrupt.h"
@@ -390,6 +391,11 @@ struct capture *capture_take(const struct capture_request *request, struct halit
         increment_keep(c.increment);
     }
     disks_keep_overlays(c.disks);
+    /* The checkpoint needs the files of an ephemeral clone. */
+    char uuid[VIR_UUID_STRING_BUFLEN];
+
+    virDomainGetUUIDString(c.domain, uuid);
+    ledger_forget(virDomainGetConnect(c.domain), uuid);
     *capture =
         (struct capture){ g_steal_pointer(&c.disks), figures, c.header.was_running, c.pause_us };
     return capture;

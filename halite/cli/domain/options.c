@@ -15,8 +15,17 @@ enum {
 };
 
 /* Keeps the values of long options apart from the letters of short ones. */
-#define LONG(option) ((option) << 8)
+#define LONG(option) ((__builtin_ctz(option) + 1) << 8)
+#define OPTION_OF(value) (1U << (((value) >> 8) - 1))
 #define LONG_KEEP(rule) (LONG(OPTION_KEEP) + (rule))
+
+enum {
+    LONG_COUNT = LONG(OPTION_CLONE),
+    LONG_EPHEMERAL,
+    LONG_PRIVATE,
+    LONG_FINISH,
+    LONG_WATCH,
+};
 
 static const struct option all_options[] = {
     { "connect", required_argument, NULL, 'c' },
@@ -49,6 +58,11 @@ static const struct option all_options[] = {
     { "move", no_argument, NULL, LONG(OPTION_MOVE) },
     { "disk-dir", required_argument, NULL, LONG(OPTION_DISK_DIR) },
     { "trust-definition", no_argument, NULL, LONG(OPTION_TRUST_DEFINITION) },
+    { "count", required_argument, NULL, LONG_COUNT },
+    { "ephemeral", no_argument, NULL, LONG_EPHEMERAL },
+    { "private", no_argument, NULL, LONG_PRIVATE },
+    { "finish", no_argument, NULL, LONG_FINISH },
+    { "watch", no_argument, NULL, LONG_WATCH },
 };
 
 static int take_choice(const struct command *command, const char *option, const char *choices,
@@ -63,14 +77,14 @@ static int take_choice(const struct command *command, const char *option, const 
     return GO_ON;
 }
 
-static int take_number(const struct command *command, const char *what, unsigned most,
+static int take_number(const struct command *command, const char *what, unsigned least, unsigned most,
                        uint32_t *number)
 {
     g_autofree char *text = g_strstrip(g_strdup(optarg));
     guint64 value;
 
-    if (!g_ascii_string_to_unsigned(text, 10, 0, most, &value, NULL)) {
-        return report_misuse(command, "%s from 0 to %u, not '%s'", what, most, optarg);
+    if (!g_ascii_string_to_unsigned(text, 10, least, most, &value, NULL)) {
+        return report_misuse(command, "%s from %u to %u, not '%s'", what, least, most, optarg);
     }
     *number = value;
     return GO_ON;
@@ -122,6 +136,20 @@ static int take_option(const struct command *command, const struct option *optio
     case LONG(OPTION_MOVE):
         request->move = true;
         break;
+    case LONG_EPHEMERAL:
+        request->ephemeral = true;
+        break;
+    case LONG_PRIVATE:
+        request->is_private = true;
+        break;
+    case LONG_FINISH:
+        request->finish = true;
+        break;
+    case LONG_WATCH:
+        request->watch = true;
+        break;
+    case LONG_COUNT:
+        return take_number(command, "--count takes a whole number", 1, MAX_CLONES, &request->count);
     case LONG(OPTION_NAME):
         request->name = optarg;
         break;
@@ -141,10 +169,10 @@ static int take_option(const struct command *command, const struct option *optio
         request->overlay_dir = optarg;
         break;
     case LONG(OPTION_TRACE_MS):
-        return take_number(command, "--trace-ms takes whole milliseconds", MAX_TRACE_MS,
+        return take_number(command, "--trace-ms takes whole milliseconds", 0, MAX_TRACE_MS,
                            &request->trace_ms);
     case LONG_KEEP(KEEP_LAST)... LONG_KEEP(KEEP_YEARLY):
-        return take_number(command, "the --keep options take a whole number", MAX_KEEP,
+        return take_number(command, "the --keep options take a whole number", 0, MAX_KEEP,
                            &request->keep[option - LONG_KEEP(KEEP_LAST)]);
     case LONG(OPTION_CODEC):
         return take_choice(command, "--codec", "auto, lz4, zlib, zstd, none", &request->codec);
@@ -179,7 +207,7 @@ static int parse(const struct command *command, const struct domain_syntax *synt
     int option;
 
     for (size_t i = 0, count = 0; i < G_N_ELEMENTS(all_options); i++) {
-        if (all_options[i].val < LONG(1) || all_options[i].val & LONG(taken)) {
+        if (all_options[i].val < LONG(1) || OPTION_OF(all_options[i].val) & taken) {
             options[count++] = all_options[i];
         }
     }
@@ -194,7 +222,10 @@ static int parse(const struct command *command, const struct domain_syntax *synt
         return report_misuse(command, "--paused and --running exclude each other");
     }
     request->operands = argv + optind;
-    return take_operands(command, syntax, argc - optind, request->operands);
+    int status = take_operands(command, syntax, argc - optind, request->operands);
+    const char *misuse = status == GO_ON && syntax->find_misuse ? syntax->find_misuse(request) : NULL;
+
+    return misuse ? report_misuse(command, "%s", misuse) : status;
 }
 
 int run_domain_command(const struct command *command, const struct domain_syntax *syntax, int argc,

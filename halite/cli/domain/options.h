@@ -31,6 +31,11 @@ enum domain_option {
     OPTION_DISK_DIR = 1 << 20,
     OPTION_TRUST_DEFINITION = 1 << 21,
     OPTION_MOVE = 1 << 22,
+    OPTION_CLONE = 1 << 23, /* --count, --ephemeral, --private, --finish and --watch. */
+};
+
+enum {
+    MAX_CLONES = 1000 /* Of one command. */
 };
 
 enum keep_rule {
@@ -48,7 +53,8 @@ struct domain_request {
     const char *uri, *emulator, *codec, *restore, *overlay_dir, *disk_dir, *name, *description;
     bool force, json, paused, running, trust_disks, no_verify, keep_clock, pid;
     bool wait, dry_run, no_digest, trust_definition, move;
-    uint32_t trace_ms;
+    bool ephemeral, is_private, finish, watch;
+    uint32_t trace_ms, count;
     uint32_t keep[KEEP_RULES]; /* 0 unless given. */
     /* These end with NULL. */
     const char **skip_disks;
@@ -61,6 +67,8 @@ struct domain_syntax {
     int min_operands, max_operands;
     bool guarded; /* Whether to run under interrupt_guard(). */
     bool (*run)(const struct domain_request *request, struct halite_error *err);
+    /* Optional: what is wrong with the options and operands together, or NULL. */
+    const char *(*find_misuse)(const struct domain_request *request);
 };
 
 /* Parses the command line, runs the command and reports its failure. Returns the exit status. */

@@ -42,3 +42,11 @@ char *postmortem_cause(virConnect *connection, const char *name)
     errno = 0;
     return found ? g_match_info_fetch(match, 1) : NULL;
 }
+
+bool postmortem_lives_on(virConnect *connection, const char *name)
+{
+    g_autofree char *path = place_of_log(connection, name), *text = read_tail(path);
+
+    return text && g_regex_match_simple(": shutting down, reason=(saved|migrated)",
+                                        g_strrstr(text, NEW_RUN) ?: text, G_REGEX_RAW, 0);
+}

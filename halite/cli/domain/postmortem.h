@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* Why a domain that is no longer running stopped, if Halite was the cause. */
+/* Why a domain that is no longer running stopped. */
 #ifndef HALITE_DOMAIN_POSTMORTEM_H
 #define HALITE_DOMAIN_POSTMORTEM_H
 
@@ -10,5 +10,8 @@
  * else NULL, with errno set if the log could not be read.
  */
 char *postmortem_cause(virConnect *connection, const char *name);
+
+/* Whether that log says that the latest run ended in a save or a migration. */
+bool postmortem_lives_on(virConnect *connection, const char *name);
 
 #endif

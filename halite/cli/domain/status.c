@@ -6,6 +6,8 @@
 #include <limits.h>
 #include <string.h>
 
+#include "halite/cli/clone/footprint.h"
+#include "halite/cli/clone/mark.h"
 #include "halite/cli/commands.h"
 #include "halite/cli/domain/definition.h"
 #include "halite/cli/domain/direct.h"
@@ -74,6 +76,18 @@ static void print_save(json_object *save)
     print_details(save);
 }
 
+static void print_clone(json_object *entry)
+{
+    json_object *memory = json_object_object_get(entry, "memory");
+
+    if (memory) {
+        say("  clone of %s: %.1f MiB shared, %.1f MiB private", json_text(entry, "template"),
+            json_mib(memory, "shared-bytes"), json_mib(memory, "private-bytes"));
+    } else {
+        say("  clone of %s", json_text(entry, "template"));
+    }
+}
+
 static void print_domain(json_object *entry)
 {
     json_object *save = json_object_object_get(entry, "save");
@@ -81,6 +95,9 @@ static void print_domain(json_object *entry)
     bool saved = !json_is(save, "status", "none"), restored = !json_is(restore, "status", "none");
 
     say("%s%s", json_text(entry, "name"), saved || restored ? "" : ": no save or restore yet");
+    if (json_object_object_get(entry, "template")) {
+        print_clone(entry);
+    }
     if (restored) {
         print_restore(restore);
     }
@@ -94,6 +111,18 @@ struct report {
     json_object *running, *stopped; /* Lists. */
     bool waits;
 };
+
+static void add_clone(json_object *entry, virDomain *domain)
+{
+    struct halite_error ignored; /* It has just stopped. */
+    g_autoptr(xmlDoc) live = xml_of_domain(domain, 0, &ignored);
+    g_autofree char *label = live ? xml_text(live, CLONE_MARK "/@template") : NULL;
+
+    if (label) {
+        json_add_text(entry, "template", label);
+        footprint_report(entry, domain);
+    }
+}
 
 static bool add_domain(const struct report *report, virDomain *domain, struct halite_error *err)
 {
@@ -110,6 +139,7 @@ static bool add_domain(const struct report *report, virDomain *domain, struct ha
     virDomainGetUUIDString(domain, uuid);
     json_add_text(entry, "name", virDomainGetName(domain));
     json_add_text(entry, "uuid", uuid);
+    add_clone(entry, domain);
     json_object_array_add(report->running, entry);
     return true;
 }

@@ -7,8 +7,9 @@
 
 #include "halite/cli/domain/virt.h"
 
-/* XPaths may use these as the prefixes halite: and qemu:. */
+/* XPaths may use these as the prefixes halite:, clone: and qemu:. */
 #define XML_NS_HALITE "urn:halite:libvirt:1"
+#define XML_NS_CLONE "urn:halite:clone:1"
 #define XML_NS_QEMU "http://libvirt.org/schemas/domain/qemu/1.0"
 
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(xmlDoc, xmlFreeDoc)

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/cli/history/memory.h"
 
+#include "halite/cli/clone/mark.h"
 #include "halite/cli/domain/interrupt.h"
 #include "halite/cli/image/image-file.h"
 #include "halite/convert/lineage.h"
@@ -20,6 +21,31 @@ char *memory_parent(const struct halite_catalogue *catalogue)
         nearest = newest->memory ? newest : NULL;
     }
     return nearest ? halite_memory_path(catalogue, nearest->memory) : NULL;
+}
+
+static bool link_memory(const struct halite_catalogue *from, const struct halite_catalogue *to,
+                        const char *name)
+{
+    g_autofree char *old = halite_memory_path(from, name), *new = halite_memory_path(to, name);
+
+    return link(old, new) == 0;
+}
+
+char *memory_inherit(const struct history *h)
+{
+    g_autofree char *uuid = xml_text(h->live, CLONE_MARK "/@domain");
+    g_autofree char *id = xml_text(h->live, CLONE_MARK "/@checkpoint");
+    struct halite_error ignored; /* The image is self-contained then. */
+    AUTO(halite_catalogue) *other = uuid && id && g_uuid_string_is_valid(uuid)
+                                        ? halite_catalogue_open(h->root, uuid, HALITE_PEEK, &ignored)
+                                        : NULL;
+    const struct halite_checkpoint *origin = other ? halite_catalogue_find(other, id) : NULL;
+    bool is_linked = origin && origin->memory && link_memory(other, h->catalogue, origin->memory);
+
+    for (guint i = 0; is_linked && i < origin->ancestors->len; i++) {
+        is_linked = link_memory(other, h->catalogue, origin->ancestors->pdata[i]);
+    }
+    return is_linked ? halite_memory_path(h->catalogue, origin->memory) : NULL;
 }
 
 bool memory_enter(const struct halite_catalogue *catalogue, struct halite_checkpoint *checkpoint,

@@ -25,4 +25,10 @@ bool memory_tidy(struct halite_catalogue *catalogue, struct halite_error *err);
 uint64_t memory_freed_bytes(const struct halite_catalogue *catalogue,
                             const struct halite_checkpoint *checkpoint);
 
+/*
+ * For a clone that has no such image yet: links its template's, with that one's ancestors, into
+ * memory/ and returns its path. Else NULL. Links that no checkpoint comes to need are swept.
+ */
+char *memory_inherit(const struct history *h);
+
 #endif

@@ -93,12 +93,11 @@ static char *overlay_directory(const struct history *h, const struct disk *disk)
     return disk->is_block ? halite_disk_path(h->catalogue, NULL) : g_path_get_dirname(disk->path);
 }
 
-static bool add_disk(const struct history *h, const struct halite_disk *recorded,
-                     struct revert_request *request, struct halite_error *err)
+static bool add_disk(const struct history *h, const struct halite_disk *recorded, xmlDoc *doc, GPtrArray *disks, struct halite_error *err)
 {
     const struct halite_layer *top = recorded->layers->pdata[0];
-    xmlNode *element = disk_element(request->file->doc, recorded->target);
-    struct disk *disk = disks_add(request->disks, recorded->target);
+    xmlNode *element = disk_element(doc, recorded->target);
+    struct disk *disk = disks_add(disks, recorded->target);
 
     if (!element) {
         return halite_fail(err, HALITE_CORRUPT, "the checkpoint's machine has no disk %s",
@@ -145,18 +144,27 @@ static bool follow_left_out(const struct history *h, const char *target, xmlDoc 
                        target, then, target);
 }
 
+bool history_cover_disks(const struct history *h, struct save_file *file, GPtrArray *disks,
+                         bool are_trusted, struct halite_error *err)
+{
+    if (!check_disks(h->checkpoint, are_trusted, err)) {
+        return false;
+    }
+    for (guint i = 0; i < h->checkpoint->disks->len; i++) {
+        if (!add_disk(h, h->checkpoint->disks->pdata[i], file->doc, disks, err)) {
+            return false;
+        }
+    }
+    return true;
+}
+
 static bool prepare_disks(const struct history *h, struct revert_request *request,
                           struct halite_error *err)
 {
     const struct halite_checkpoint *checkpoint = h->checkpoint;
 
-    if (!check_disks(checkpoint, request->trusts_disks, err)) {
+    if (!history_cover_disks(h, request->file, request->disks, request->trusts_disks, err)) {
         return false;
-    }
-    for (guint i = 0; i < checkpoint->disks->len; i++) {
-        if (!add_disk(h, checkpoint->disks->pdata[i], request, err)) {
-            return false;
-        }
     }
     for (guint i = 0; i < checkpoint->left_out->len; i++) {
         if (!follow_left_out(h, checkpoint->left_out->pdata[i], request->file->doc, err)) {

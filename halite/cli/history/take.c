@@ -167,7 +167,7 @@ static struct capture *take_running(struct taking *t, struct halite_error *err)
     g_autofree char *path = halite_memory_path(h->catalogue, t->entry->id);
     g_autofree char *for_devices = halite_disk_path(h->catalogue, NULL);
     g_autofree char *hashes = halite_hashes_path(h->catalogue);
-    g_autofree char *parent = memory_parent(h->catalogue);
+    g_autofree char *parent = memory_parent(h->catalogue) ?: memory_inherit(h);
     struct overlay_journal journal = { announce, t };
     struct capture_request wanted = {
         .domain = h->domain,

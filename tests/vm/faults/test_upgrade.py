@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from specimen import GUEST, HELD_OPEN, WORKING_PAGES, assert_runs_on, restore_info
 
-from workloads import host
+from workloads import clones, host
 from workloads.halited import Halited
 
 RELEASE = "8205515"
@@ -50,6 +50,12 @@ def assert_serves(halited, make_vm, accel, image, **qemu):
 def test_released_halited_serves_this_qemu(make_vm, best_accel, tmp_path):
     with Halited(program=released("halited", "--no-qemu")) as halited:
         assert_serves(halited, make_vm, best_accel, tmp_path / "image")
+        # It has no templates, so a clone is restored as any guest is.
+        options = {"halite": {"daemon": halited.socket, "daemon_timeout_ms": 60_000}, **GUEST}
+        make_vm(**options).boot().save(tmp_path / "template")
+        clone = clones.start(make_vm(**options), tmp_path / "template")
+        assert "restart it" in clone.wait_restore()["reason"]
+        assert_runs_on(clone)
 
 
 @pytest.mark.slow

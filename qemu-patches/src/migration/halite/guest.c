@@ -19,6 +19,7 @@
 #include "qemu/units.h"
 #include "../ram.h"
 #include "backing.h"
+#include "clone.h"
 #include "error.h"
 #include "guest.h"
 #include "vcpu.h"
@@ -62,6 +63,7 @@ static bool guest_add(HaliteGuest *guest, RAMBlock *rb, Error **errp)
                                   &err)) {
         return qemu_halite_propagate(errp, &err);
     }
+    qemu_halite_clone_describe(&mapping);
     memory_region_ref(rb->mr);
     g_ptr_array_add(guest->regions, rb->mr);
     g_array_append_val(guest->mappings, mapping);

@@ -61,6 +61,12 @@ bool qemu_halite_virtio_may_run(struct VirtIODevice *vdev, bool running,
 int qemu_halite_vhost_user_share(struct vhost_dev *dev);
 void qemu_halite_vhost_user_gone(struct vhost_dev *dev);
 
+/*
+ * Discard guest RAM, if it is a mapping of a clone's template.  Returns
+ * whether it was.  For any thread.
+ */
+bool qemu_halite_discard(uint8_t *host, size_t length);
+
 /* Finish any save, because QEMU is about to exit. */
 void qemu_halite_shutdown(void);
 
@@ -117,6 +123,11 @@ static inline int qemu_halite_vhost_user_share(struct vhost_dev *dev)
 
 static inline void qemu_halite_vhost_user_gone(struct vhost_dev *dev)
 {
+}
+
+static inline bool qemu_halite_discard(uint8_t *host, size_t length)
+{
+    return false;
 }
 
 static inline void qemu_halite_shutdown(void)

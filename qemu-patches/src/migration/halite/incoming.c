@@ -11,22 +11,34 @@
 #include "monitor/monitor.h"
 #include "qapi/error.h"
 #include "../qemu-file.h"
+#include "clone.h"
 #include "eager.h"
+#include "error.h"
 #include "hooks.h"
 #include "lazy.h"
 #include "obstacles.h"
 #include "restore-info.h"
 
 #include <halite/format/record.h>
-#include <halite/read/source.h>
+#include <halite/read/lender.h>
 
 /* A thread of the pool has this while the coroutine waits for it. */
 typedef struct HalitePeek {
     int fd;
     uint32_t retry_ms;
-    uint8_t bytes[HALITE_MAGIC_BYTES];
+    uint8_t bytes[HALITE_TICKET_BYTES];
     size_t length;
 } HalitePeek;
+
+/* Likewise. */
+typedef struct HaliteRedeem {
+    int ticket_fd, image_fd;
+    struct halite_ticket ticket;
+    struct halite_error err;
+} HaliteRedeem;
+
+/* What was seen of a file that is a clone's ticket; else empty */
+static HalitePeek incoming_ticket;
 
 /* The regular file behind @f, positioned where @f begins; or -1. */
 static int incoming_file(QEMUFile *f)
@@ -65,22 +77,25 @@ bool coroutine_fn qemu_halite_incoming_is_image(QEMUFile *f)
     if (peek.fd >= 0) {
         thread_pool_submit_co(peek_file, &peek);
     } else {
-        peek.length = qemu_peek_buffer(f, &magic, sizeof(peek.bytes), 0);
+        peek.length = qemu_peek_buffer(f, &magic, HALITE_MAGIC_BYTES, 0);
+    }
+    if (peek.length == HALITE_TICKET_BYTES &&
+        !memcmp(magic, HALITE_TICKET_MAGIC, HALITE_MAGIC_BYTES)) {
+        incoming_ticket = peek;
+        return true;
     }
     /* An image that is cut this short deserves our error message too */
-    return peek.length && !memcmp(magic, HALITE_MAGIC, peek.length);
+    return peek.length &&
+           !memcmp(magic, HALITE_MAGIC, MIN(peek.length, HALITE_MAGIC_BYTES));
 }
 
-static bool coroutine_fn incoming_load(Halite *h, QEMUFile *f, Error **errp)
+static bool coroutine_fn load_image(Halite *h, QEMUFile *f, int fd,
+                                    bool shares, Error **errp)
 {
     HaliteRestoreInfo *info = qemu_halite_restore_info();
-    int fd = incoming_file(f);
     bool try_eager = true;
     Error *why = NULL;
 
-    if (fd >= 0) {
-        monitor_fdset_drop_source(fd);
-    }
     info->has_mode = true;
     info->mode = HALITE_RESTORE_MODE_LAZY;
     if (h->restore == HALITE_RESTORE_MODE_EAGER) {
@@ -89,7 +104,7 @@ static bool coroutine_fn incoming_load(Halite *h, QEMUFile *f, Error **errp)
         error_setg(&why, "the image comes through a pipe or socket; a lazy "
                    "restore needs the file itself");
     } else if (qemu_halite_ram_can_be_lazy(&why) &&
-               qemu_halite_lazy_load(h, fd, &try_eager, &why)) {
+               qemu_halite_lazy_load(h, fd, shares, &try_eager, &why)) {
         return true;
     }
 
@@ -105,6 +120,42 @@ static bool coroutine_fn incoming_load(Halite *h, QEMUFile *f, Error **errp)
     info->reason = g_strdup(error_get_pretty(why));
     error_free(why);
     return qemu_halite_eager_load(h, f, fd, errp);
+}
+
+static int redeem_ticket(void *opaque)
+{
+    HaliteRedeem *job = opaque;
+
+    if (halite_ticket_decode(incoming_ticket.bytes, &job->ticket, &job->err)) {
+        job->image_fd =
+            halite_lender_redeem(job->ticket_fd, &job->ticket, &job->err);
+    }
+    return 0;
+}
+
+static bool coroutine_fn incoming_load(Halite *h, QEMUFile *f, Error **errp)
+{
+    int fd = incoming_file(f);
+    HaliteRedeem job = { .ticket_fd = fd, .image_fd = -1 };
+    g_autoptr(GPtrArray) cut_links = NULL;
+    bool ok;
+
+    if (fd >= 0) {
+        monitor_fdset_drop_source(fd);
+    }
+    if (!incoming_ticket.length) {
+        return load_image(h, f, fd, false, errp);
+    }
+    thread_pool_submit_co(redeem_ticket, &job);
+    incoming_ticket.length = 0;
+    if (job.image_fd < 0) {
+        return qemu_halite_propagate(errp, &job.err);
+    }
+    cut_links = qemu_halite_clone_get_cut_links();
+    ok = load_image(h, f, job.image_fd, job.ticket.shares, errp);
+    qemu_halite_clone_cut_links(cut_links);
+    close(job.image_fd);
+    return ok;
 }
 
 int coroutine_fn qemu_halite_incoming_load(QEMUFile *f, Error **errp)

@@ -17,6 +17,7 @@
 #include "qemu/main-loop.h"
 #include "qemu/timer.h"
 #include "system/runstate.h"
+#include "clone.h"
 #include "collapse.h"
 #include "daemon.h"
 #include "devices.h"
@@ -41,6 +42,8 @@ static struct {
     struct halite_numa_binding *numa;
     VMChangeStateEntry *vm_state;   /* Set once the devices are loaded */
     Error *blocker;
+    bool is_clone;                  /* RAM is a mapping of a template */
+    struct halite_error unshared;   /* Why this machine cannot be one */
     bool exiting;                   /* Atomic */
     int64_t exit_deadline_us;       /* For the restore's thread */
 } lazy;
@@ -130,7 +133,9 @@ static void lazy_complete(void)
     qemu_halite_daemon_watch_stray_worker(
         halite_restore_take_stray_worker(lazy.restore));
     g_clear_pointer(&lazy.numa, halite_numa_binding_free);
-    qemu_halite_collapse_start(g_steal_pointer(&lazy.guest), NULL);
+    if (!lazy.is_clone) {
+        qemu_halite_collapse_start(g_steal_pointer(&lazy.guest), NULL);
+    }
     qemu_halite_restore_set_status(HALITE_STATUS_COMPLETED, NULL);
     lazy_release();
 }
@@ -254,7 +259,9 @@ static void lazy_update_info(HaliteRestoreInfo *info)
     }
     halite_restore_status(lazy.restore, &status);
     lazy_set_text(&info->reason,
-                  status.held.code ? &status.held : &status.daemon_error);
+                  status.held.code ? &status.held :
+                  status.unshared.code ? &status.unshared :
+                  lazy.unshared.code ? &lazy.unshared : &status.daemon_error);
     lazy_set_text(&info->waiting, &status.waiting);
     info->has_engine = true;
     info->engine = status.in_daemon ? HALITE_ENGINE_DAEMON : HALITE_ENGINE_QEMU;
@@ -291,7 +298,7 @@ static bool coroutine_fn lazy_wait_while_held(Error **errp)
 
     for (;;) {
         halite_restore_status(lazy.restore, &status);
-        if (!status.held.code || status.is_done) {
+        if (!(status.held.code || status.is_warming) || status.is_done) {
             return true;
         }
         if (status.loss.code) {
@@ -306,6 +313,7 @@ static bool coroutine_fn lazy_start(Halite *h, Error **errp)
     const struct halite_machine *image =
         halite_reader_machine(halite_restore_reader(lazy.restore));
     struct halite_error err;
+    struct halite_tenant *tenant;
     struct halite_ram ram;
 
     lazy.guest = qemu_halite_guest_new_for_image(image, errp);
@@ -321,7 +329,22 @@ static bool coroutine_fn lazy_start(Halite *h, Error **errp)
                               &err)) {
         return qemu_halite_propagate(errp, &err);
     }
+    tenant = halite_restore_take_tenant(lazy.restore);
+    if (tenant) {
+        lazy.is_clone = true;
+        qemu_halite_clone_begin(tenant, ram);
+    }
     return qemu_halite_devices_load(image, errp) && lazy_wait_while_held(errp);
+}
+
+static bool lazy_can_share(void)
+{
+    g_autoptr(Error) why = NULL;
+
+    return qemu_halite_clone_can_share(&why) ||
+           halite_fail(&lazy.unshared, HALITE_UNSUPPORTED,
+                       "the clone's memory is private: %s",
+                       error_get_pretty(why));
 }
 
 static int lazy_open(void *opaque)
@@ -334,8 +357,8 @@ static int lazy_open(void *opaque)
     return 0;
 }
 
-bool coroutine_fn qemu_halite_lazy_load(Halite *h, int fd, bool *try_eager,
-                                        Error **errp)
+bool coroutine_fn qemu_halite_lazy_load(Halite *h, int fd, bool shares,
+                                        bool *try_eager, Error **errp)
 {
     HaliteLazyOpen job = {
         .fd = fd,
@@ -350,6 +373,7 @@ bool coroutine_fn qemu_halite_lazy_load(Halite *h, int fd, bool *try_eager,
             },
             .io_uring = h->io_uring,
             .huge_fill = h->huge_fill,
+            .shares = shares && lazy_can_share(),
             .require_safety = h->restore == HALITE_RESTORE_MODE_AUTO,
             .record_ms = h->record_ms,
             .trace_path = *h->trace_file ? h->trace_file : NULL,

@@ -9,9 +9,12 @@
 
 #include "object.h"
 
-/* On failure, *try_eager says whether an eager load could still work. */
-bool coroutine_fn qemu_halite_lazy_load(Halite *h, int fd, bool *try_eager,
-                                        Error **errp);
+/*
+ * With @shares, the guest is a clone that maps a template if it can.  On
+ * failure, *try_eager says whether an eager load could still work.
+ */
+bool coroutine_fn qemu_halite_lazy_load(Halite *h, int fd, bool shares,
+                                        bool *try_eager, Error **errp);
 bool qemu_halite_lazy_is_active(void);
 /* Whether it is past the point where it could fail and leave RAM with holes. */
 bool qemu_halite_lazy_has_begun(void);

@@ -1,0 +1,140 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/cli/clone/ledger.h"
+
+#include <errno.h>
+#include <libvirt/virterror.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "halite/base/io.h"
+#include "halite/base/output.h"
+#include "halite/cli/domain/lock.h"
+#include "halite/cli/domain/postmortem.h"
+#include "halite/store/catalogue.h"
+
+#define SUFFIX ".json"
+
+enum {
+    LEDGER_VERSION = 1
+};
+
+DEFINE_AUTO(halite_output)
+
+char *ledger_path(virConnect *connection, const char *uuid, const char *suffix)
+{
+    g_autofree char *root = halite_catalogue_root(virt_is_session(connection));
+
+    return g_strconcat(root, "/clones/", uuid, suffix, NULL);
+}
+
+bool ledger_write(virConnect *connection, const char *uuid, const char *name,
+                  const GPtrArray *files, struct halite_error *err)
+{
+    g_autofree char *path = ledger_path(connection, uuid, SUFFIX);
+    g_autofree char *directory = g_path_get_dirname(path);
+    g_autoptr(json_object) entry = json_object_new_object();
+
+    json_add_number(entry, "version", LEDGER_VERSION);
+    json_add_text(entry, "name", name);
+    json_object *list = json_add_array(entry, "files");
+
+    for (guint i = 0; i < files->len; i++) {
+        json_object_array_add(list, json_object_new_string(files->pdata[i]));
+    }
+    /* QEMU's user passes through the root to the catalogue's disks. */
+    if (g_mkdir_with_parents(directory, 0711) < 0) {
+        return halite_fail(err, HALITE_IO, "cannot make %s: %s%s", directory, g_strerror(errno),
+                           errno == EACCES ? "; use sudo" : "");
+    }
+    AUTO(halite_output) *output = halite_output_open(path, err);
+    const char *text = json_format(entry, true);
+
+    return output && halite_write_all(halite_output_fd(output), text, strlen(text), err) &&
+           halite_output_commit(output, err);
+}
+
+void ledger_forget(virConnect *connection, const char *uuid)
+{
+    g_autofree char *path = ledger_path(connection, uuid, SUFFIX);
+
+    unlink(path);
+}
+
+/* NULL if there is none, or it is not one that this version wrote. */
+static json_object *read_entry(virConnect *connection, const char *uuid)
+{
+    g_autofree char *path = ledger_path(connection, uuid, SUFFIX);
+    g_autoptr(json_object) entry = json_object_from_file(path);
+
+    return json_object_is_type(entry, json_type_object) &&
+                   json_count(entry, "version") == LEDGER_VERSION &&
+                   json_object_is_type(json_object_object_get(entry, "files"), json_type_array)
+               ? g_steal_pointer(&entry)
+               : NULL;
+}
+
+void ledger_remove_files(virConnect *connection, const char *uuid)
+{
+    g_autoptr(json_object) entry = read_entry(connection, uuid);
+    json_object *files = entry ? json_object_object_get(entry, "files") : NULL;
+    bool are_gone = files;
+
+    for (size_t i = 0; files && i < json_object_array_length(files); i++) {
+        const char *path = json_object_get_string(json_object_array_get_idx(files, i));
+
+        are_gone &= !path || unlink(path) == 0 || errno == ENOENT;
+    }
+    if (are_gone) {
+        ledger_forget(connection, uuid);
+    }
+}
+
+enum fate {
+    UNDECIDED, /* It runs as a transient domain, or libvirt does not answer. */
+    DEFINED,
+    GONE,
+};
+
+static enum fate fate_of(virConnect *connection, const char *uuid)
+{
+    g_autoptr(virDomain) domain = virDomainLookupByUUIDString(connection, uuid);
+
+    if (domain) {
+        return virDomainIsPersistent(domain) == 1 ? DEFINED : UNDECIDED;
+    }
+    return virGetLastErrorCode() == VIR_ERR_NO_DOMAIN ? GONE : UNDECIDED;
+}
+
+bool ledger_settle(virConnect *connection, const char *uuid)
+{
+    struct halite_error ignored; /* Another command is at work on it. */
+    /* The lock of a running clone is left alone, since its checkpoint would fail for want of it. */
+    AUTO(domain_lock) *lock =
+        fate_of(connection, uuid) == UNDECIDED ? NULL : domain_lock_take(uuid, &ignored);
+    g_autoptr(json_object) entry = read_entry(connection, uuid);
+    enum fate fate = entry && lock ? fate_of(connection, uuid) : UNDECIDED;
+
+    if (fate == UNDECIDED) {
+        return entry;
+    }
+    if (fate == DEFINED || postmortem_lives_on(connection, json_text(entry, "name"))) {
+        ledger_forget(connection, uuid);
+    } else {
+        ledger_remove_files(connection, uuid);
+    }
+    return false;
+}
+
+void ledger_settle_all(virConnect *connection)
+{
+    g_autofree char *directory = ledger_path(connection, "", "");
+    g_autoptr(GDir) entries = g_dir_open(directory, 0, NULL);
+
+    for (const char *name; entries && (name = g_dir_read_name(entries));) {
+        g_autofree char *uuid = g_strndup(name, strcspn(name, "."));
+
+        if (g_str_has_suffix(name, SUFFIX) && g_uuid_string_is_valid(uuid)) {
+            ledger_settle(connection, uuid);
+        }
+    }
+}

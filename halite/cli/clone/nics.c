@@ -1,0 +1,52 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/cli/clone/nics.h"
+
+#include "halite/cli/domain/interrupt.h"
+
+enum {
+    POLL_US = 100 * 1000
+};
+
+/* The element by itself, without the parts that `unwanted` finds. */
+static char *format_nic(xmlNode *nic, const char *unwanted)
+{
+    g_autoptr(xmlDoc) doc = xmlNewDoc(NULL);
+    xmlNode *copy = xmlDocCopyNode(nic, doc, 1);
+
+    xmlDocSetRootElement(doc, copy);
+    xml_remove(copy, unwanted);
+    return xml_format(doc);
+}
+
+bool nic_unplug(virDomain *domain, xmlNode *nic, unsigned timeout_s, struct halite_error *err)
+{
+    int64_t deadline_us = g_get_monotonic_time() + (int64_t)timeout_s * G_USEC_PER_SEC;
+    g_autofree char *xml = format_nic(nic, "link"), *mac = xml_text(nic, "mac/@address");
+    /* libvirt has formatted the address, so it has no quotes. */
+    g_autofree char *xpath = g_strdup_printf("/domain/devices/interface[mac/@address = '%s']", mac);
+
+    /* This only asks the guest, and succeeds after a while whatever that does. */
+    if (virDomainDetachDeviceFlags(domain, xml, VIR_DOMAIN_AFFECT_LIVE) < 0) {
+        return virt_fail(err, "libvirt cannot unplug it");
+    }
+    for (; interrupt_check(err); g_usleep(POLL_US)) {
+        g_autoptr(xmlDoc) live = xml_of_domain(domain, 0, err);
+
+        if (!live || !xml_find(live, xpath)) {
+            return live;
+        }
+        if (g_get_monotonic_time() > deadline_us) {
+            return halite_fail(err, HALITE_IO, "the guest did not let it be unplugged");
+        }
+    }
+    return false;
+}
+
+bool nic_plug(virDomain *domain, xmlNode *nic, struct halite_error *err)
+{
+    g_autofree char *xml =
+        format_nic(nic, "link | target/@dev | source/@portid | alias[not(starts-with(@name, 'ua-'))]");
+
+    return virDomainAttachDeviceFlags(domain, xml, VIR_DOMAIN_AFFECT_LIVE) == 0 ||
+           virt_fail(err, "cannot plug its NIC again");
+}

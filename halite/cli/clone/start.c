@@ -1,0 +1,126 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/cli/clone/start.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <libvirt/virterror.h>
+#include <sys/random.h>
+
+#include "halite/base/io.h"
+#include "halite/cli/clone/ledger.h"
+#include "halite/cli/domain/firmware.h"
+#include "halite/cli/domain/interrupt.h"
+#include "halite/read/lender.h"
+
+DEFINE_AUTO(halite_lender)
+
+static bool check_name(virConnect *connection, const char *name, struct halite_error *err)
+{
+    g_autoptr(virDomain) other = virDomainLookupByName(connection, name);
+
+    return !other ||
+           halite_fail(err, HALITE_INVALID, "a domain of that name exists; choose another name");
+}
+
+/* libvirt's header, with the clone's XML, and a ticket in place of the memory. */
+static bool write_ticket(int fd, const struct clone_template *t, const struct identity *identity,
+                         struct halite_ticket *ticket, struct halite_error *err)
+{
+    g_autoptr(xmlDoc) cookie = xml_parse(t->file->header->cookie ?: "<cookie/>", err);
+    g_autofree char *xml = xml_format(identity->machine);
+    uint8_t raw[HALITE_TICKET_BYTES];
+
+    if (!cookie) {
+        return false;
+    }
+    xml_remove(cookie, "/cookie/halite:*");
+    g_autofree char *cookie_text = xml_format(cookie);
+    struct halite_libvirt_header header = { true, HALITE_LIBVIRT_RAW, xml, cookie_text };
+
+    if (getrandom(ticket->id, sizeof(ticket->id), 0) != sizeof(ticket->id)) {
+        return halite_fail_errno(err, errno, "cannot get random bytes");
+    }
+    halite_ticket_encode(ticket, raw);
+    return halite_libvirt_header_write(fd, &header, err) &&
+           halite_write_all(fd, raw, sizeof(raw), err);
+}
+
+/* Each clone gets a description of its own, since it finds the image by the fd's position. */
+static int open_image(const struct clone_template *t, struct halite_error *err)
+{
+    g_autofree char *path = g_strdup_printf("/proc/self/fd/%d", t->image->file->fd);
+    AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
+
+    if (fd < 0 || lseek(fd, (off_t)t->image->file->base, SEEK_SET) < 0) {
+        halite_error_set_errno(err, errno, "cannot open %s", t->file->path);
+        return -1;
+    }
+    return take_fd(&fd);
+}
+
+static bool restore(virConnect *connection, const struct clone_template *t,
+                    const struct identity *identity, const struct domain_request *request,
+                    const char *path, struct halite_error *err)
+{
+    struct halite_ticket ticket = { .shares = !request->is_private };
+    AUTO_CLOSE int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+
+    if (fd < 0) {
+        return halite_fail_errno(err, errno, "cannot make %s", path);
+    }
+    AUTO_CLOSE int image_fd = write_ticket(fd, t, identity, &ticket, err) ? open_image(t, err) : -1;
+    AUTO(halite_lender) *lender =
+        image_fd >= 0 ? halite_lender_start_for_ticket(fd, &ticket, image_fd, err) : NULL;
+    unsigned state = request->paused ? VIR_DOMAIN_SAVE_PAUSED : VIR_DOMAIN_SAVE_RUNNING;
+    bool is_restored = lender && (virDomainRestoreFlags(connection, path, NULL, state) == 0 ||
+                                  virt_fail(err, "libvirt cannot start it"));
+
+    unlink(path);
+    return is_restored;
+}
+
+virDomain *start_clone(virConnect *connection, const struct clone_template *t,
+                       const struct identity *identity, const struct domain_request *request,
+                       struct halite_error *err)
+{
+    g_autofree char *ticket = ledger_path(connection, identity->uuid, ".ticket");
+    g_autoptr(GPtrArray) files = g_ptr_array_copy(identity->files, (GCopyFunc)(void *)g_strdup, NULL);
+    struct save_file machine = { .doc = identity->machine };
+
+    g_ptr_array_add(files, g_strdup(ticket));
+    if (!interrupt_check(err) || !check_name(connection, identity->name, err) ||
+        !ledger_write(connection, identity->uuid, identity->name, files, err) ||
+        !disks_make_overlays(identity->disks, err) ||
+        !firmware_write_variables(&machine, t->image, err) ||
+        !restore(connection, t, identity, request, ticket, err) ||
+        (!request->ephemeral && !xml_define(connection, identity->definition, err))) {
+        return NULL;
+    }
+    virDomain *domain = virDomainLookupByUUIDString(connection, identity->uuid);
+
+    if (!domain) {
+        virt_error_set(err, "it has stopped");
+    }
+    return domain;
+}
+
+bool start_undo(virConnect *connection, const struct identity *identity, struct halite_error *err)
+{
+    g_autoptr(virDomain) domain = virDomainLookupByUUIDString(connection, identity->uuid);
+
+    /* Either may have nothing to do. What counts is whether it has gone. */
+    if (domain) {
+        virDomainUndefineFlags(domain, VIR_DOMAIN_UNDEFINE_KEEP_NVRAM | VIR_DOMAIN_UNDEFINE_TPM);
+        virDomainDestroy(domain);
+    }
+    g_autoptr(virDomain) left = virDomainLookupByUUIDString(connection, identity->uuid);
+
+    if (left || virGetLastErrorCode() != VIR_ERR_NO_DOMAIN) {
+        return halite_fail(err, HALITE_IO,
+                           "libvirt has not removed '%s'; use 'virsh destroy' and 'virsh "
+                           "undefine', and the next 'halite clone' removes its files",
+                           identity->name);
+    }
+    ledger_remove_files(connection, identity->uuid);
+    return true;
+}

@@ -1,0 +1,29 @@
+/*
+ * A guest whose RAM is a private mapping of a template
+ *
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ */
+
+#ifndef QEMU_MIGRATION_HALITE_CLONE_H
+#define QEMU_MIGRATION_HALITE_CLONE_H
+
+#include <restore-daemon/client/tenant.h>
+
+/* Whether such a mapping would keep all that was asked of guest RAM. */
+bool qemu_halite_clone_can_share(Error **errp);
+
+/* @tenant has just mapped its template over @ram.  Takes it, for good. */
+void qemu_halite_clone_begin(struct halite_tenant *tenant,
+                             struct halite_ram ram);
+
+/*
+ * Loading a NIC gives it the link that the template had, and the template's
+ * MAC.  These note the links that are down before, and take them down after.
+ */
+GPtrArray *qemu_halite_clone_get_cut_links(void);
+void qemu_halite_clone_cut_links(GPtrArray *names);
+
+/* Say so in @mapping, if it is of the template. */
+void qemu_halite_clone_describe(struct halite_mapping *mapping);
+
+#endif

@@ -1,0 +1,14 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* Finds the template of a client's files, or starts it. For a worker that is still privileged. */
+#ifndef HALITED_USHER_H
+#define HALITED_USHER_H
+
+#include "restore-daemon/halited/template.h"
+
+/*
+ * Gives the client on `socket` a connection to the template. The order's listener is ignored. The
+ * caller has seen that each of the fds can read its file.
+ */
+bool usher_introduce(int socket, struct template_order order, struct halite_error *err);
+
+#endif
