@@ -4,7 +4,7 @@
 #include "halite/base/util.h"
 
 struct team {
-    bool (*work)(void *opaque, const atomic_bool *stop, struct halite_error *err);
+    halite_work_fn *work;
     void *opaque;
     atomic_bool stop; /* Whoever sets it first owns *err until joined. */
     struct halite_error *err;
@@ -28,13 +28,17 @@ static void *run_member(void *opaque)
     return NULL;
 }
 
-bool halite_team_run(const char *name,
-                     bool (*work)(void *opaque, const atomic_bool *stop, struct halite_error *err),
-                     void *opaque, struct halite_error *err)
+bool halite_team_run(const char *name, halite_work_fn *work, void *opaque, struct halite_error *err)
+{
+    return halite_team_run_sized(name, halite_team_size(), work, opaque, err);
+}
+
+bool halite_team_run_sized(const char *name, unsigned size, halite_work_fn *work, void *opaque,
+                           struct halite_error *err)
 {
     struct team team = { .work = work, .opaque = opaque, .err = err };
     pthread_t threads[HALITE_MAX_THREADS];
-    unsigned started = 0, wanted = halite_team_size() - 1;
+    unsigned started = 0, wanted = MIN(size, HALITE_MAX_THREADS) - 1;
     struct halite_error ignored;
 
     /* A smaller team is only slower. */

@@ -12,12 +12,16 @@
 
 unsigned halite_team_size(void);
 
+typedef bool halite_work_fn(void *opaque, const atomic_bool *stop, struct halite_error *err);
+
 /*
  * The caller is one of the team. *stop is set once any member has failed, and the others should
  * then return true soon. The error is that of the first to fail.
  */
-bool halite_team_run(const char *name,
-                     bool (*work)(void *opaque, const atomic_bool *stop, struct halite_error *err),
-                     void *opaque, struct halite_error *err);
+bool halite_team_run(const char *name, halite_work_fn *work, void *opaque,
+                     struct halite_error *err);
+/* The same with that many members, at least one, for work that mostly waits. */
+bool halite_team_run_sized(const char *name, unsigned size, halite_work_fn *work, void *opaque,
+                           struct halite_error *err);
 
 #endif

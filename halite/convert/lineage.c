@@ -313,7 +313,9 @@ bool halite_lineage_retire(const char *path, const char *const *users, size_t us
     AUTO(halite_holding) *kept = member_open(&lender, path, err)
                                      ? choose_runs(&lender, users, user_count, &is_user, err)
                                      : NULL;
-    uint64_t size = (uint64_t)lender.status.st_size, left = 0;
+    bool is_hollow = lender.holding && lender.holding->preamble.is_hollow;
+    uint64_t size = is_hollow ? lender.status.st_blocks * S_BLKSIZE : lender.status.st_size,
+             left = 0;
 
     if (!kept || (kept->run_count && !write_remnant(-1, &lender, kept, &left, err))) {
         return false;

@@ -30,10 +30,11 @@ enum halite_record_type {
     HALITE_RECORD_KEPT,
 };
 
-/* Required features. A file has one at most. */
+/* Required features. A file has one of the first two at most, and a remnant is never hollow. */
 enum {
     HALITE_FEATURE_ANCESTORS = 1 << 0, /* The image borrows blocks from others. */
     HALITE_FEATURE_REMNANT = 1 << 1,   /* It is only the blocks that others borrow from an image. */
+    HALITE_FEATURE_HOLLOW = 1 << 2,    /* It has everything but its blocks. */
 };
 
 struct halite_id {
@@ -46,7 +47,8 @@ void halite_id_format(const uint8_t id[static HALITE_IMAGE_ID_BYTES],
 
 struct halite_preamble {
     uint32_t version;
-    uint32_t required_features;
+    uint32_t required_features; /* Without the next. */
+    bool is_hollow;
     uint32_t optional_features;
     uint8_t id[HALITE_IMAGE_ID_BYTES];
 };
@@ -92,6 +94,11 @@ uint32_t halite_record_max_bytes(enum halite_record_type type);
 /* Decodes the size of a record that starts at *offset, and moves that past it. */
 uint32_t halite_get_record_bytes(struct halite_decoder *in, enum halite_record_type type,
                                  uint64_t *offset);
+
+#define halite_fail_hollow(err)                                                                    \
+    halite_fail(err, HALITE_INVALID,                                                               \
+                "its memory has stayed in the bucket that it was restored from; name its URL, or " \
+                "bring it here with 'halite pull'")
 
 /* Fails with "the WHAT is malformed". */
 #define halite_fail_malformed(err, what)                                                           \

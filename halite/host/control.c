@@ -40,7 +40,8 @@ int halite_control_listen(struct halite_error *err)
     return take_fd(&listener);
 }
 
-int halite_control_answer(int listener, const struct halite_control_report *report)
+int halite_control_answer(int listener, const struct halite_control_report *report, bool is_hungry,
+                          bool *is_feed)
 {
     AUTO_CLOSE int client = accept4(listener, NULL, NULL, SOCK_CLOEXEC);
     struct ucred peer;
@@ -49,11 +50,13 @@ int halite_control_answer(int listener, const struct halite_control_report *repo
     if (client < 0 || !peer_of(client, &peer) || (peer.uid != 0 && peer.uid != geteuid()) ||
         poll(&(struct pollfd){ client, POLLIN, 0 }, 1, REQUEST_TIMEOUT_MS) < 1 ||
         recv(client, &request, 1, MSG_DONTWAIT) != 1 ||
+        (request == HALITE_CONTROL_FEED && !is_hungry) ||
         send(client, report, sizeof(*report), MSG_DONTWAIT | MSG_NOSIGNAL) != sizeof(*report)) {
         return -1;
     }
+    *is_feed = request == HALITE_CONTROL_FEED;
     /* Under libvirt other guests' QEMUs share our user, and must not feed this one memory. */
-    return request == HALITE_CONTROL_OFFER && peer.uid == 0 ? take_fd(&client) : -1;
+    return (*is_feed || request == HALITE_CONTROL_OFFER) && peer.uid == 0 ? take_fd(&client) : -1;
 }
 
 static bool set_timeout(int socket, time_t seconds)

@@ -61,7 +61,8 @@ struct halite_holding *halite_holding_read(struct halite_source *source, struct 
     if (!(holding->runs = halite_alloc(1, sizeof(*holding->runs), err))) {
         return NULL;
     }
-    holding->runs[holding->run_count++].bytes = source->bytes;
+    holding->runs[0].bytes = source->bytes;
+    holding->run_count = !holding->preamble.is_hollow;
     return TAKE(holding);
 }
 

@@ -118,6 +118,7 @@ static bool read_preamble(struct halite_loader *loader, struct halite_error *err
     loader->bytes = length;
     return halite_preamble_decode(raw, length, &loader->preamble, err) &&
            halite_preamble_require_image(&loader->preamble, err) &&
+           (!loader->preamble.is_hollow || halite_fail_hollow(err)) &&
            (!loader->preamble.required_features ||
             halite_fail(err, HALITE_UNSUPPORTED,
                         "an incremental image cannot come through a pipe; give the file itself, "

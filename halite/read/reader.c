@@ -178,6 +178,7 @@ struct halite_reader *halite_reader_open(struct halite_source *source, struct ha
     for (uint32_t i = 0; i < info->loans->count; i++) {
         info->borrowed_bytes += info->loans->items[i].record.bytes;
     }
+    info->is_hollow = reader->preamble.is_hollow;
     info->version = reader->preamble.version;
     memcpy(info->id, reader->preamble.id, sizeof(info->id));
     info->block_bytes = reader->directory.trace_offset - head_end + info->borrowed_bytes;
@@ -342,7 +343,9 @@ uint8_t *halite_reader_read_record(struct halite_reader *reader, uint32_t number
     const struct halite_block_info *info = &reader->info.blocks[number];
     uint8_t *record = NULL;
 
-    if (info->offset >= reader->source->bytes) {
+    if (reader->info.is_hollow) {
+        (void)halite_fail_hollow(err);
+    } else if (info->offset >= reader->source->bytes) {
         halite_error_set(err, HALITE_INVALID, "its file has not been opened");
     } else {
         record = fetch(reader, &(struct window){ 0 }, info->offset, info->bytes, err);

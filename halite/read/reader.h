@@ -12,6 +12,7 @@
 struct halite_image_info {
     uint32_t version;
     uint8_t id[HALITE_IMAGE_ID_BYTES];
+    bool is_hollow; /* Its blocks must come from another source. */
     uint64_t image_bytes;
     uint64_t block_bytes;    /* Of all block records, */
     uint64_t borrowed_bytes; /* and of those among them that are its ancestors'. */

@@ -12,6 +12,9 @@
 struct halite_source *halite_source_from_peer(int socket, uint64_t bytes, uint32_t retry_ms,
                                               struct halite_error *err);
 
+/* Stands in while there is none: every read fails, as on storage that may come back. */
+struct halite_source *halite_source_from_no_peer(struct halite_error *err);
+
 /* Tells the peer that nothing more is needed. */
 void halite_source_release_peer(struct halite_source *source);
 

@@ -31,6 +31,7 @@
 
 #define TICK_MS 10
 #define STUCK_US 2000000
+#define FIRST_FEED_US 20000000
 
 enum state {
     WORKER,   /* A worker of halited fills RAM. */
@@ -126,8 +127,12 @@ static struct halite_source *answer_call(struct halite_restore *restore)
     struct halite_error ignored; /* The caller sees us hang up. */
 
     halite_bulletin_report(&restore->bulletin, info, &report);
-    int socket = halite_control_answer(restore->control_fd, &report);
+    bool is_feed, is_hungry = info->is_hollow && !restore->copy;
+    int socket = halite_control_answer(restore->control_fd, &report, is_hungry, &is_feed);
 
+    if (socket >= 0 && !is_feed) {
+        restore->hurried = true;
+    }
     return socket < 0 ? NULL : halite_source_from_peer(socket, info->image_bytes, 0, &ignored);
 }
 
@@ -153,7 +158,7 @@ static bool tick(struct halite_restore *restore, int fd, int other_fd)
     }
     struct halite_source *offer = fds[CALL].revents ? answer_call(restore) : NULL;
 
-    if (halite_hold_check(restore->hold, &restore->options.daemon) || offer ||
+    if (halite_hold_check(restore->hold, &restore->options.daemon) ||
         !halite_memfile_is_still_ours(&restore->claimed, &(struct halite_error){ 0 })) {
         restore->hurried = true;
     }
@@ -238,7 +243,9 @@ static bool start_engine(struct halite_restore *restore, struct halite_error *er
     /* A fault on hugetlb RAM may have to wait for a pool. */
     options.demote =
         options.stage && !halite_ram_is_hugetlb(&restore->claimed) ? halite_thread_demote : NULL;
-    options.patience = restore->copy ? HALITE_WAIT_FOR_ANYTHING : options.patience;
+    if (restore->copy && !halite_reader_info(restore->reader)->is_hollow) {
+        options.patience = HALITE_WAIT_FOR_ANYTHING;
+    }
     if (restore->tenant) {
         halite_tenant_take_over(restore->tenant, &ram, &options);
     }
@@ -495,6 +502,11 @@ struct halite_restore *halite_restore_new(int fd, uint64_t base,
     halite_source_expect_random(restore->source);
     restore->reader = halite_reader_open(restore->source, err);
     halite_bulletin_publish(&restore->bulletin);
+    if (restore->reader && halite_reader_info(restore->reader)->is_hollow) {
+        halite_source_free(restore->source);
+        restore->source = halite_source_from_no_peer(err);
+        return restore->source ? TAKE(restore) : NULL;
+    }
     if (!restore->reader || !halite_lender_ask(fd, restore->reader, err)) {
         return NULL;
     }
@@ -596,6 +608,23 @@ static enum state start_sharing(struct halite_restore *restore)
     return SHARE;
 }
 
+/* A hollow image's blocks come from a fetcher, which only an engine in this process can read. */
+static bool await_feed(struct halite_restore *restore, struct halite_error *err)
+{
+    uint64_t start_us = halite_now_us();
+
+    halite_client_free(TAKE(restore->client));
+    halite_error_set(&restore->bulletin.draft.daemon_error, HALITE_UNSUPPORTED,
+                     "the memory comes from a bucket");
+    if ((restore->control_fd = halite_control_listen(err)) < 0) {
+        return false;
+    }
+    while (!restore->copy && halite_now_us() - start_us < FIRST_FEED_US) {
+        tick(restore, -1, -1);
+    }
+    return restore->copy || halite_fail_hollow(err);
+}
+
 bool halite_restore_start(struct halite_restore *restore, const struct halite_mapping *mappings,
                           struct halite_cpu_threads cpu_threads, struct halite_error *err)
 {
@@ -606,6 +635,9 @@ bool halite_restore_start(struct halite_restore *restore, const struct halite_ma
     restore->learning.machine = machine;
     restore->learning.cpu_threads = cpu_threads;
     plan(restore);
+    if (halite_reader_info(restore->reader)->is_hollow && !await_feed(restore, err)) {
+        return false;
+    }
     if (!arm(restore, &(struct halite_ram){ machine, mappings }, err)) {
         return false;
     }
@@ -624,7 +656,7 @@ bool halite_restore_start(struct halite_restore *restore, const struct halite_ma
     if (restore->state == ENGINE && !start_engine(restore, err)) {
         return false;
     }
-    if ((restore->control_fd = halite_control_listen(err)) < 0) {
+    if (restore->control_fd < 0 && (restore->control_fd = halite_control_listen(err)) < 0) {
         restore->options.warn(err->message);
     }
     halite_bulletin_publish(&restore->bulletin);
