@@ -7,7 +7,7 @@ halite-delete - delete checkpoints, and keep all others exact
 
 # SYNOPSIS
 
-*halite delete* [_OPTIONS_] _DOMAIN_@_NAME_...
+*halite delete* [_OPTIONS_] [_URL_/]_DOMAIN_@_NAME_...
 
 # DESCRIPTION
 
@@ -22,6 +22,9 @@ it is, and the reason is printed.
 Merging needs room beside the disks. If it fails, the checkpoints are gone, nothing
 else is lost, the exit status is 1, and *halite-prune*(1) tries again.
 
+With _URL_, it deletes what *halite-push*(1) has put there. It then waits for
+pushes that are under way, on any host, and frees what no other checkpoint needs.
+
 # OPTIONS
 
 *--dry-run*
@@ -29,7 +32,11 @@ else is lost, the exit status is 1, and *halite-prune*(1) tries again.
 
 *--json*
 	Print an object with *domain*, *uuid*, *dry\_run* and *deleted*; unless it is a
-	dry run, also *freed\_bytes* and *notes*.
+	dry run, also *freed\_bytes* and *notes*. For _URL_, *url* takes the place of
+	*domain*, *uuid* and *notes*.
+
+*--key-file* _FILE_
+	The key that the checkpoints at _URL_ are encrypted with. See *halite-push*(1).
 
 *-c*, *--connect* _URI_
 	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.

@@ -7,7 +7,7 @@ halite-inspect - show what an image holds and how it is laid out
 
 # SYNOPSIS
 
-*halite inspect* [_OPTIONS_] _IMAGE_|_DOMAIN_@_NAME_
+*halite inspect* [_OPTIONS_] _IMAGE_|[_URL_/]_DOMAIN_@_NAME_
 
 # DESCRIPTION
 
@@ -42,6 +42,9 @@ standard input.
 
 *-f*, *--force*
 	Replace the map if it exists.
+
+*--key-file* _FILE_
+	The key that the checkpoints at _URL_ are encrypted with. See *halite-push*(1).
 
 *-c*, *--connect* _URI_
 	The libvirt that knows _DOMAIN_. Without one, the catalogue's names are used.

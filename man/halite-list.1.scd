@@ -7,7 +7,7 @@ halite-list - show the checkpoints of a domain, or of all
 
 # SYNOPSIS
 
-*halite list* [_OPTIONS_] [_DOMAIN_]
+*halite list* [_OPTIONS_] [_DOMAIN_|_URL_]
 
 # DESCRIPTION
 
@@ -21,6 +21,8 @@ its data.
 A domain that libvirt no longer knows is listed under its last name. This command
 changes nothing, and waits for no other.
 
+With _URL_, it shows what *halite-push*(1) has put there.
+
 # OPTIONS
 
 *--json*
@@ -28,7 +30,11 @@ changes nothing, and waits for no other.
 	*size\_bytes* and *checkpoints*, oldest first. Each of those has *name*,
 	*description*, *created*, *parent*, *state*, *size\_bytes*, *frees\_bytes*,
 	*file* (its memory, or null), *disks* (each with *target*, and *layers* from the
-	top) and *left\_out*.
+	top) and *left\_out*. For _URL_, the object also has *url*, and a checkpoint has
+	*memory\_bytes* and its disks *capacity\_bytes*, in place of what describes this host.
+
+*--key-file* _FILE_
+	The key that the checkpoints at _URL_ are encrypted with. See *halite-push*(1).
 
 *-c*, *--connect* _URI_
 	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.

@@ -7,7 +7,7 @@ halite-prune - delete the checkpoints that no rule keeps
 
 # SYNOPSIS
 
-*halite prune* [_OPTIONS_] _DOMAIN_[@_PATTERN_]
+*halite prune* [_OPTIONS_] _DOMAIN_[@_PATTERN_] | _URL_[/_DOMAIN_@_PATTERN_]
 
 # DESCRIPTION
 
@@ -17,6 +17,8 @@ and all others stay.
 
 Without a rule it deletes no checkpoint. It then finishes or undoes what a killed
 command has left, and frees what could not be freed before.
+
+With _URL_, the rules apply to each domain that has been pushed there.
 
 # OPTIONS
 
@@ -33,6 +35,9 @@ command has left, and frees what could not be freed before.
 
 *--json*
 	As for *halite-delete*(1).
+
+*--key-file* _FILE_
+	The key that the checkpoints at _URL_ are encrypted with. See *halite-push*(1).
 
 *-c*, *--connect* _URI_
 	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.

@@ -7,11 +7,11 @@ halite-pull - bring pushed checkpoints into this host's catalogue
 
 # SYNOPSIS
 
-*halite pull* [_OPTIONS_] _DIRECTORY_ [_DOMAIN_[@_NAME_]]
+*halite pull* [_OPTIONS_] _URL_ [_DOMAIN_[@_NAME_]]
 
 # DESCRIPTION
 
-Fetches the checkpoints that *halite-push*(1) has put in _DIRECTORY_: all of them,
+Fetches the checkpoints that *halite-push*(1) has put in _URL_: all of them,
 those of one domain, or one. Only what this host lacks is fetched, and every byte
 is checked. Each checkpoint appears whole or not at all, and one that fails does
 not stop the others.
@@ -38,6 +38,9 @@ the catalogue's directory.
 	Print an object whose *checkpoints* lists those that are now here. Each has
 	*domain*, *uuid*, *name*, *description*, *created*, *parent*, *state*, *is\_new*,
 	*fetched\_bytes* and *notes*.
+
+*--key-file* _FILE_
+	The key that the checkpoints at _URL_ are encrypted with. See *halite-push*(1).
 
 *-c*, *--connect* _URI_
 	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.

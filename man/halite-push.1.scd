@@ -3,11 +3,11 @@ halite-push(1)
 
 # NAME
 
-halite-push - copy a checkpoint, with its disks, to a directory
+halite-push - copy a checkpoint, with its disks, to a directory or to S3
 
 # SYNOPSIS
 
-*halite push* [_OPTIONS_] _DOMAIN_@_NAME_|_FILE_ _DIRECTORY_
+*halite push* [_OPTIONS_] _DOMAIN_@_NAME_|_FILE_ _URL_
 
 # DESCRIPTION
 
@@ -15,13 +15,15 @@ Copies a checkpoint's memory, disks, UEFI variables, TPM state and definition, a
 the read-only media and kernel that its domain uses. *halite-pull*(1) brings it
 to any host. The guest may run meanwhile; other changes to its catalogue wait.
 
-One directory holds any number of checkpoints, of any domains, and stores what they
+One _URL_ holds any number of checkpoints, of any domains, and stores what they
 share once. Only what it lacks is sent, so a push that was interrupted goes on
 where it was. The checkpoint appears whole or not at all, and not if its memory
 or a disk is found to be damaged.
 
-_DIRECTORY_ is a path or a file:// URL. It is made if its parent exists. What is
-in it is for its owner alone, and is not encrypted.
+_URL_ is a directory, a file:// URL, or s3://_BUCKET_/_PATH_. A directory is made
+if its parent exists, and what is in it is for its owner alone. A bucket must exist.
+Its credentials, region and endpoint come from the *AWS\_\** variables and profile
+files, as for the AWS CLI; _docs/s3.md_ lists them.
 
 # OPTIONS
 
@@ -30,7 +32,12 @@ in it is for its owner alone, and is not encrypted.
 
 *--force*
 	Replace another checkpoint of that name, and send everything again. That also
-	repairs what has been damaged in _DIRECTORY_.
+	repairs what has been damaged in _URL_.
+
+*--key-file* _FILE_
+	Encrypt and authenticate everything but the checkpoint's name. _FILE_ has 64
+	hexadecimal digits, as from *openssl rand -hex 32*, or 32 random bytes. All
+	checkpoints at one _URL_ have the same key, or none.
 
 *--json*
 	Print an object with *domain*, *uuid*, *name*, *url* and *sent\_bytes*.

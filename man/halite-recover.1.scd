@@ -7,7 +7,7 @@ halite-recover - finish a restore from another copy of its image
 
 # SYNOPSIS
 
-*halite recover* [_OPTIONS_] _DOMAIN_ _FILE_
+*halite recover* [_OPTIONS_] _DOMAIN_ _FILE_|_URL_/_DOMAIN_@_NAME_
 
 # DESCRIPTION
 
@@ -24,6 +24,8 @@ image.
 The command does not use QEMU's monitor, which may be waiting for memory too. Run
 it on the domain's host, as root; for qemu:///session, with *--pid*.
 
+The copy may also be a checkpoint that has been pushed. That is checked as it is read.
+
 # OPTIONS
 
 *--pid*
@@ -31,6 +33,9 @@ it on the domain's host, as root; for qemu:///session, with *--pid*.
 
 *--json*
 	Print an object with QEMU's *pid*, and *file*.
+
+*--key-file* _FILE_
+	The key that the checkpoints at _URL_ are encrypted with. See *halite-push*(1).
 
 *-c*, *--connect* _URI_
 	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.

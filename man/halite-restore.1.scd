@@ -7,7 +7,7 @@ halite-restore - bring a domain back from a save or a checkpoint
 
 # SYNOPSIS
 
-*halite restore* [_OPTIONS_] _DOMAIN_@_NAME_ | _FILE_
+*halite restore* [_OPTIONS_] [_URL_/]_DOMAIN_@_NAME_ | _FILE_
 
 # DESCRIPTION
 
@@ -27,6 +27,10 @@ If the restore fails, the domain keeps its disks, UEFI variables, TPM state and
 definition.
 
 If the guest is restored running and has a guest agent, its clock is set.
+
+With _URL_, the checkpoint is first pulled, as by *halite-pull*(1). From
+s3://_BUCKET_/_PATH_, its memory stays in the bucket, and the guest runs while
+that arrives; see _docs/s3.md_.
 
 # OPTIONS
 
@@ -59,6 +63,12 @@ If the guest is restored running and has a guest agent, its clock is set.
 *--json*
 	Print an object with *domain*, *uuid*, *name* or *file*, *disks* (each with
 	*target* and *overlay*), *notes* and *clock\_set*.
+
+*--disk-dir* _DIR_, *--trust-definition*
+	For _URL_, as for *halite-pull*(1).
+
+*--key-file* _FILE_
+	The key that the checkpoints at _URL_ are encrypted with. See *halite-push*(1).
 
 *-c*, *--connect* _URI_
 	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.

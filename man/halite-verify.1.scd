@@ -7,7 +7,7 @@ halite-verify - check every byte of an image or a checkpoint
 
 # SYNOPSIS
 
-*halite verify* [_OPTIONS_] _IMAGE_|_DOMAIN_@_NAME_...
+*halite verify* [_OPTIONS_] _IMAGE_|_DOMAIN_@_NAME_|_URL_[/_DOMAIN_@_NAME_]...
 
 # DESCRIPTION
 
@@ -25,6 +25,8 @@ is not on this host, there is a warning and no failure.
 _IMAGE_ is a Halite image, a libvirt save file that holds one, or *-* for
 standard input. libvirt's own header and XML have no checksum.
 
+What *halite-push*(1) has put at _URL_ is fetched, and held against its hashes.
+
 # OPTIONS
 
 *--no-disks*
@@ -35,6 +37,9 @@ standard input. libvirt's own header and XML have no checksum.
 
 *-q*, *--quiet*
 	Say nothing of intact images.
+
+*--key-file* _FILE_
+	The key that the checkpoints at _URL_ are encrypted with. See *halite-push*(1).
 
 *-c*, *--connect* _URI_
 	The libvirt that knows _DOMAIN_. Without one, the catalogue's names are used.

@@ -56,7 +56,7 @@ catalogue, unless there is a file of that name.
 	Bring a checkpoint file into the catalogue.
 
 *halite-push*(1), *halite-pull*(1)
-	Copy a checkpoint, with its disks, to a directory; bring it to any host.
+	Copy a checkpoint, with its disks, to a directory or to S3; bring it to any host.
 
 *halite-status*(1), *halite-doctor*(1)
 	Show saves and restores under way; check that they will be lazy.
@@ -89,6 +89,13 @@ catalogue, unless there is a file of that name.
 *HALITE\_CATALOGUE*
 	Where checkpoints are kept. The default is _/var/lib/halite_, or for
 	qemu:///session, _~/.local/share/halite_.
+
+*HALITE\_CACHE\_DIR*, *HALITE\_CACHE\_SIZE*
+	Where memory from a bucket is cached, and how much. The defaults are
+	_/var/cache/halite_ and 10G.
+
+*AWS\_ACCESS\_KEY\_ID*, *AWS\_PROFILE*, *AWS\_ENDPOINT\_URL* and others
+	For s3:// URLs, as for the AWS CLI.
 
 # EXIT STATUS
 

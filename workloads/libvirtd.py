@@ -138,6 +138,7 @@ class Libvirtd:
             "HOME": str(self.directory),
             "LC_ALL": "C.UTF-8",
             "HALITE_CATALOGUE": str(self.directory / "catalogue"),
+            "HALITE_CACHE_DIR": str(self.directory / "cache"),
             "LIBVIRT_DEFAULT_URI": "qemu:///system",
         }
 

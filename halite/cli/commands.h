@@ -28,4 +28,7 @@ extern const struct command recover_command;
 extern const struct command status_command;
 extern const struct command doctor_command;
 
+/* Not for users. */
+extern const struct command fetch_command;
+
 #endif

@@ -63,7 +63,8 @@ static int run(int argc, char **argv)
         puts("halite " HALITE_VERSION);
         return EXIT_SUCCESS;
     }
-    const struct command *command = find_command(image_commands, name);
+    const struct command *command =
+        strcmp(name, fetch_command.name) == 0 ? &fetch_command : find_command(image_commands, name);
 
     if (!command && !(command = find_command(domain_commands, name))) {
         return report_misuse(NULL, "unknown command '%s'", name);

@@ -6,6 +6,7 @@ libstore_deps = [
   dependency('json-c'),
 ]
 subdir('disk')
+subdir('s3')
 subdir('transfer')
 
 libstore = static_library('halite-store', libstore_sources, dependencies: libstore_deps)

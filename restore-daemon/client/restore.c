@@ -635,10 +635,10 @@ bool halite_restore_start(struct halite_restore *restore, const struct halite_ma
     restore->learning.machine = machine;
     restore->learning.cpu_threads = cpu_threads;
     plan(restore);
-    if (halite_reader_info(restore->reader)->is_hollow && !await_feed(restore, err)) {
+    if (!arm(restore, &(struct halite_ram){ machine, mappings }, err)) {
         return false;
     }
-    if (!arm(restore, &(struct halite_ram){ machine, mappings }, err)) {
+    if (halite_reader_info(restore->reader)->is_hollow && !await_feed(restore, err)) {
         return false;
     }
     if (halite_ram_is_hugetlb(&restore->claimed)) {

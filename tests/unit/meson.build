@@ -25,6 +25,7 @@ core_tests = {
   'host/test-mover': false,
   'host/test-template': false,
   'read/test-queue': true,
+  'read/test-source-peer': true,
   'client/test-restore': true,
   'capture/test-save': true,
   'write/test-similar': true,
@@ -68,8 +69,8 @@ foreach name, sources : convert_tests
   test(name, program, suite: 'unit', timeout: 300)
 endforeach
 
-# Those that run QEMU's tools on disk images.
-foreach name : ['store/test-digest', 'store/test-transfer']
+# Those of libstore. Some run QEMU's tools on disk images.
+foreach name : ['store/test-digest', 'store/test-s3-settings', 'store/test-transfer']
   program = executable(
     name.split('/')[1],
     name + '.c',

@@ -8,6 +8,7 @@ import resource
 import subprocess
 
 import pytest
+from s3_fixtures import *  # noqa: F403
 from virsh_fixtures import *  # noqa: F403
 
 from workloads import host, hugetlb, synthetic

@@ -80,3 +80,18 @@ def refused(virt):
         assert says in done.stderr
 
     return run
+
+
+@pytest.fixture
+def far(make_libvirtd, save_format):
+    """A second host."""
+    with make_libvirtd(qemu_conf={"save_image_format": save_format}) as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def shut_off(new_domain):
+    """A domain that has never run, with 8 MiB of noise on its disk."""
+    domain = new_domain()
+    (domain.directory / "disk").write_bytes(os.urandom(8 * host.MIB))
+    return domain.define("tcg", devices=disk_xml(domain.directory / "disk", form="raw"))

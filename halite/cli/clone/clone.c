@@ -81,7 +81,8 @@ static void describe(json_object *entry, const struct clone *clone, bool is_paus
 
 static void print_json(json_object *result, const GPtrArray *clones, bool is_paused)
 {
-    json_object *made = json_add_array(result, "clones"), *failed = json_add_array(result, "failed");
+    json_object *made = json_add_array(result, "clones"),
+                *failed = json_add_array(result, "failed");
 
     for (guint i = 0; i < clones->len; i++) {
         const struct clone *clone = clones->pdata[i];
@@ -247,8 +248,8 @@ static int run(const struct command *command, int argc, char **argv)
 {
     static const struct domain_syntax syntax = {
         OPTION_CLONE | OPTION_PAUSED | OPTION_OVERLAY_DIR | OPTION_TRUST_DISKS | OPTION_KEEP_CLOCK |
-            OPTION_WAIT,
-        "DOMAIN@NAME or FILE",
+            OPTION_WAIT | OPTIONS_OF_PULL,
+        "DOMAIN@NAME, FILE or URL",
         1,
         1 + MAX_CLONES,
         .run = clone_domains,
@@ -262,8 +263,8 @@ const struct command clone_command = {
     .name = "clone",
     .summary = "start new domains from a checkpoint, sharing its memory",
     .help =
-        "Usage: halite clone [OPTIONS] DOMAIN@NAME|FILE NAME...\n"
-        "       halite clone [OPTIONS] --count N DOMAIN@NAME|FILE [STEM]\n"
+        "Usage: halite clone [OPTIONS] [URL/]DOMAIN@NAME|FILE NAME...\n"
+        "       halite clone [OPTIONS] --count N [URL/]DOMAIN@NAME|FILE [STEM]\n"
         "       halite clone [OPTIONS] --finish NAME...\n\n"
         "Each clone goes on from the checkpoint as a domain of its own, with new MACs, overlays,\n"
         "sockets and ports. Memory that clones have not written is held once. A guest that has\n"
@@ -278,8 +279,8 @@ const struct command clone_command = {
         "                         --ephemeral starts this by itself\n"
         "  --keep-clock           leave the guests' clocks as they were saved\n"
         "  --overlay-dir DIR      where overlays go (default: where the template's do)\n"
-        "  --trust-disks          accept frozen disks without checking them\n" HELP_WAIT HELP_JSON
-            HELP_CONNECT "\nExample:\n"
+        "  --trust-disks          accept frozen disks without checking them\n" HELP_PULL HELP_WAIT
+            HELP_JSON HELP_CONNECT "\nExample:\n"
         "  halite clone --ephemeral --count 10 web@warm ci\n",
     .run = run,
 };

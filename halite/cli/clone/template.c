@@ -5,6 +5,8 @@
 #include "halite/cli/domain/definition.h"
 #include "halite/cli/history/history.h"
 #include "halite/cli/history/return.h"
+#include "halite/cli/transfer/site.h"
+#include "halite/cli/transfer/summons.h"
 #include "halite/read/lender.h"
 
 /* What two guests cannot have at once, and a clone cannot be given another of. */
@@ -41,7 +43,9 @@ static bool open_file(struct clone_template *t, const char *path,
 static bool open_checkpoint(struct clone_template *t, const char *reference,
                             const struct domain_request *request, struct halite_error *err)
 {
-    struct history *h = t->history = history_open(request->uri, reference, HALITE_CHANGE, err);
+    struct history *h = t->history =
+        site_is_named(reference) ? summon(request, reference, err)
+                                 : history_open(request->uri, reference, HALITE_CHANGE, err);
 
     if (!h) {
         return false;
@@ -89,8 +93,8 @@ static bool check_machine(const struct clone_template *t, struct halite_error *e
     for (size_t i = 0; i < G_N_ELEMENTS(exclusive); i++) {
         if (xml_find(t->file->doc, exclusive[i].xpath)) {
             return halite_fail(err, HALITE_UNSUPPORTED,
-                               "%s has %s, which clones cannot share; take it without",
-                               t->label, exclusive[i].what);
+                               "%s has %s, which clones cannot share; take it without", t->label,
+                               exclusive[i].what);
         }
     }
     return chain_check_all_depths(t->connection, t->file->doc, err);
@@ -112,8 +116,8 @@ struct clone_template *template_open(const char *operand, const struct domain_re
 {
     AUTO(clone_template) *t = g_new0(struct clone_template, 1);
 
-    return (history_is_reference(operand) ? open_checkpoint : open_file)(t, operand, request,
-                                                                         err) &&
+    return (history_is_reference(operand) || site_is_named(operand) ? open_checkpoint : open_file)(
+               t, operand, request, err) &&
                    check_machine(t, err) && open_image(t, err)
                ? TAKE(t)
                : NULL;

@@ -99,10 +99,10 @@ json_object *direct_query_if_waiting(virDomain *domain)
     return result;
 }
 
-static bool check_copy(const struct image_file *copy, const char *path,
+static bool check_copy(struct halite_reader *copy, const char *path, bool verifies,
                        const struct halite_control_report *report, struct halite_error *err)
 {
-    const struct halite_image_info *info = halite_reader_info(copy->reader);
+    const struct halite_image_info *info = halite_reader_info(copy);
 
     if (memcmp(info->id, report->image_id, sizeof(report->image_id)) != 0 ||
         info->image_bytes != report->image_bytes) {
@@ -113,33 +113,47 @@ static bool check_copy(const struct image_file *copy, const char *path,
             input_name(path));
     }
     /* The restore would otherwise ask for a damaged block for ever. */
-    return halite_verify(copy->reader, NULL, err) ||
+    return !verifies || halite_verify(copy, NULL, err) ||
            halite_fail_prefix(err, "%s", input_name(path));
 }
 
-bool direct_recover(pid_t pid, const char *path, struct halite_error *err)
+static bool check_may_offer(pid_t pid, struct halite_control_report *report,
+                            struct halite_error *err)
 {
-    struct halite_control_report report;
-
     if (geteuid() != 0) {
         return halite_fail(
             err, HALITE_INVALID,
             "only root may give a guest memory; run 'sudo halite recover --pid %d FILE'", pid);
     }
-    if (!ask(pid, &report, err)) {
+    if (!ask(pid, report, err)) {
         return err->os_errno == ECONNREFUSED &&
                halite_fail(err, HALITE_INVALID,
                            "no lazy restore is under way there; see 'halite status'");
     }
-    AUTO(image_file) *copy = image_file_open(path, err);
+    return true;
+}
 
-    if (!copy || !check_copy(copy, path, &report, err)) {
+bool direct_offer(pid_t pid, struct halite_reader *copy, const char *path, bool verifies,
+                  struct halite_error *err)
+{
+    struct halite_control_report report;
+
+    if (!check_may_offer(pid, &report, err) || !check_copy(copy, path, verifies, &report, err)) {
         return false;
     }
     AUTO_CLOSE int socket = halite_control_call(pid, HALITE_CONTROL_OFFER, &report, err);
 
-    if (socket >= 0 && !halite_source_serve(halite_reader_source(copy->reader), socket, err)) {
+    if (socket >= 0 && !halite_source_serve(halite_reader_source(copy), socket, err)) {
         return halite_fail_prefix(err, "%s", input_name(path));
     }
     return socket >= 0;
+}
+
+bool direct_recover(pid_t pid, const char *path, struct halite_error *err)
+{
+    AUTO(image_file) *copy = check_may_offer(pid, &(struct halite_control_report){ 0 }, err)
+                                 ? image_file_open(path, err)
+                                 : NULL;
+
+    return copy && direct_offer(pid, copy->reader, path, true, err);
 }

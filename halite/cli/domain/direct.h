@@ -13,5 +13,10 @@ json_object *direct_query_if_waiting(virDomain *domain);
 
 /* Serves the rest of the restore from another copy of its image. Returns once all is in. */
 bool direct_recover(pid_t pid, const char *path, struct halite_error *err);
+/* The same for an image that is open. One whose every read is checked need not be verified first.
+ */
+struct halite_reader;
+bool direct_offer(pid_t pid, struct halite_reader *copy, const char *path, bool verifies,
+                  struct halite_error *err);
 
 #endif

@@ -18,7 +18,9 @@
 bool show_step(const char *stage, uint64_t done_bytes, uint64_t total_bytes,
                struct halite_error *err)
 {
-    progress_bar_draw(stage, done_bytes, total_bytes);
+    if (stage) {
+        progress_bar_draw(stage, done_bytes, total_bytes);
+    }
     return interrupt_check(err);
 }
 

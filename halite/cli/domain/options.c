@@ -63,6 +63,7 @@ static const struct option all_options[] = {
     { "private", no_argument, NULL, LONG_PRIVATE },
     { "finish", no_argument, NULL, LONG_FINISH },
     { "watch", no_argument, NULL, LONG_WATCH },
+    { "key-file", required_argument, NULL, LONG(OPTION_KEY_FILE) },
 };
 
 static int take_choice(const struct command *command, const char *option, const char *choices,
@@ -156,6 +157,9 @@ static int take_option(const struct command *command, const struct option *optio
     case LONG(OPTION_DESCRIPTION):
         request->description = optarg;
         break;
+    case LONG(OPTION_KEY_FILE):
+        request->key_file = optarg;
+        break;
     case LONG(OPTION_DISK_DIR):
         request->disk_dir = optarg;
         break;
@@ -226,6 +230,16 @@ static int parse(const struct command *command, const struct domain_syntax *synt
     const char *misuse = status == GO_ON && syntax->find_misuse ? syntax->find_misuse(request) : NULL;
 
     return misuse ? report_misuse(command, "%s", misuse) : status;
+}
+
+bool has_keep_rule(const struct domain_request *request)
+{
+    for (size_t i = 0; i < KEEP_RULES; i++) {
+        if (request->keep[i]) {
+            return true;
+        }
+    }
+    return false;
 }
 
 int run_domain_command(const struct command *command, const struct domain_syntax *syntax, int argc,

@@ -32,11 +32,15 @@ enum domain_option {
     OPTION_TRUST_DEFINITION = 1 << 21,
     OPTION_MOVE = 1 << 22,
     OPTION_CLONE = 1 << 23, /* --count, --ephemeral, --private, --finish and --watch. */
+    OPTION_KEY_FILE = 1 << 24,
 };
 
 enum {
     MAX_CLONES = 1000 /* Of one command. */
 };
+
+/* For a command that pulls. */
+#define OPTIONS_OF_PULL (OPTION_DISK_DIR | OPTION_TRUST_DEFINITION | OPTION_KEY_FILE)
 
 enum keep_rule {
     KEEP_LAST,
@@ -51,6 +55,7 @@ enum keep_rule {
 struct domain_request {
     /* NULL unless given. */
     const char *uri, *emulator, *codec, *restore, *overlay_dir, *disk_dir, *name, *description;
+    const char *key_file;
     bool force, json, paused, running, trust_disks, no_verify, keep_clock, pid;
     bool wait, dry_run, no_digest, trust_definition, move;
     bool ephemeral, is_private, finish, watch;
@@ -60,6 +65,8 @@ struct domain_request {
     const char **skip_disks;
     char **operands;
 };
+
+bool has_keep_rule(const struct domain_request *request);
 
 struct domain_syntax {
     unsigned options;     /* Beyond --connect, --json and --help. */
@@ -77,6 +84,12 @@ int run_domain_command(const struct command *command, const struct domain_syntax
 
 #define HELP_JSON "  --json                 print JSON, the stable form for scripts\n"
 #define HELP_WAIT "  --wait                 return only when all lazy work is over\n"
+#define HELP_KEY_FILE                                                                              \
+    "  --key-file FILE        the key that the checkpoints at URL are encrypted with\n"
+#define HELP_PULL                                                                                  \
+    "  --disk-dir DIR         where disks from URL go (default: in the catalogue)\n"               \
+    "  --trust-definition     accept a domain from URL that uses files, devices or QEMU\n"         \
+    "                         arguments of this host\n" HELP_KEY_FILE
 #define HELP_CONNECT                                                                               \
     "  -c, --connect URI      the libvirt to use (default: LIBVIRT_DEFAULT_URI, as virsh)\n"       \
     "  -h, --help             show this help\n"

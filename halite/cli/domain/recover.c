@@ -3,6 +3,8 @@
 #include "halite/cli/commands.h"
 #include "halite/cli/domain/direct.h"
 #include "halite/cli/domain/options.h"
+#include "halite/cli/transfer/site.h"
+#include "halite/cli/transfer/summons.h"
 
 static pid_t find_qemu(const struct domain_request *request, struct halite_error *err)
 {
@@ -23,14 +25,16 @@ static pid_t find_qemu(const struct domain_request *request, struct halite_error
 static bool recover(const struct domain_request *request, struct halite_error *err)
 {
     pid_t pid = find_qemu(request, err);
+    const char *copy = request->operands[1];
 
-    if (!pid || !direct_recover(pid, request->operands[1], err)) {
+    if (!pid || !(site_is_named(copy) ? summon_memory(request, copy, pid, err)
+                                      : direct_recover(pid, copy, err))) {
         return false;
     }
     if (request->json) {
         g_autoptr(json_object) result = json_pair("pid", json_object_new_int(pid));
 
-        json_add_text(result, "file", request->operands[1]);
+        json_add_text(result, "file", copy);
         json_print(result);
         return true;
     }
@@ -40,7 +44,8 @@ static bool recover(const struct domain_request *request, struct halite_error *e
 
 static int run(const struct command *command, int argc, char **argv)
 {
-    static const struct domain_syntax syntax = { OPTION_PID, "DOMAIN FILE", 2, 2, .run = recover };
+    static const struct domain_syntax syntax = { OPTION_PID | OPTION_KEY_FILE, "DOMAIN FILE", 2, 2,
+                                                 .run = recover };
 
     return run_domain_command(command, &syntax, argc, argv);
 }
@@ -49,11 +54,11 @@ const struct command recover_command = {
     .name = "recover",
     .summary = "finish a restore from another copy of its image",
     .help =
-        "Usage: halite recover [OPTIONS] DOMAIN FILE\n\n"
+        "Usage: halite recover [OPTIONS] DOMAIN FILE|URL\n\n"
         "For a guest whose image can no longer be read: checks FILE, a copy of that image, and\n"
         "gives the guest the rest of its memory from it. The guest goes on where it was.\n\n"
         "  --pid                  DOMAIN is the process id of a QEMU, and libvirt is not "
-        "used\n" HELP_JSON HELP_CONNECT "\nExample:\n"
+        "used\n" HELP_KEY_FILE HELP_JSON HELP_CONNECT "\nExample:\n"
         "  halite recover web /backup/web.sav\n",
     .run = run,
 };

@@ -51,6 +51,9 @@ static void attempt_clear(struct attempt *a)
 
 static bool start(const struct attempt *a, const char *xml, struct halite_error *err)
 {
+    if (a->request->has_reached_qemu) {
+        *a->request->has_reached_qemu = true;
+    }
     return virDomainRestoreFlags(a->connection, a->file->path, xml, a->request->state) == 0 ||
            virt_fail(err, "cannot restore '%s'", a->file->name);
 }
@@ -66,6 +69,13 @@ static bool restore_save(const struct attempt *a, struct halite_error *err)
     return start(a, NULL, err);
 }
 
+bool revert_fail_running(virDomain *domain, struct halite_error *err)
+{
+    return halite_fail(err, HALITE_INVALID,
+                       "'%s' is running; --force powers it off and returns to the checkpoint",
+                       virDomainGetName(domain));
+}
+
 static bool check_may_replace(const struct attempt *a, struct halite_error *err)
 {
     if (a->domain && virDomainHasManagedSaveImage(a->domain, 0) == 1) {
@@ -74,10 +84,7 @@ static bool check_may_replace(const struct attempt *a, struct halite_error *err)
                            "start it, or use 'virsh managedsave-remove'",
                            virDomainGetName(a->domain));
     }
-    return !a->replaces || a->request->may_replace ||
-           halite_fail(err, HALITE_INVALID,
-                       "'%s' is running; --force powers it off and returns to the checkpoint",
-                       virDomainGetName(a->domain));
+    return !a->replaces || a->request->may_replace || revert_fail_running(a->domain, err);
 }
 
 static xmlNode *source_of(const struct attempt *a, const struct disk *disk)
@@ -146,7 +153,7 @@ static bool prepare(struct attempt *a, struct halite_error *err)
            preflight_check_file(a->connection, file, err) &&
            (!a->replaces || !file->header || preflight_check_replacement(a->domain, file, err)) &&
            (a->firmware = firmware_copy_take(a->connection, file->doc, err)) &&
-           (!file->header || check_image(a, err)) && interrupt_check(err);
+           (!file->header || a->request->image || check_image(a, err)) && interrupt_check(err);
 }
 
 static void describe_disks(const struct attempt *a)
@@ -251,10 +258,10 @@ static bool commit(struct attempt *a, struct halite_error *err)
     if (!a->file->header) {
         return !firmware || firmware_import(a->connection, a->definition, firmware, err);
     }
-    bool writes_variables =
-        a->image && (will_be_paused(a) || firmware_lacks_variables(a->file->doc));
+    const struct image_file *image = a->request->image ?: a->image;
+    bool writes_variables = image && (will_be_paused(a) || firmware_lacks_variables(a->file->doc));
 
-    return (!writes_variables || firmware_write_variables(a->file, a->image, err)) &&
+    return (!writes_variables || firmware_write_variables(a->file, image, err)) &&
            start(a, xml, err);
 }
 

@@ -4,6 +4,7 @@
 #define HALITE_DOMAIN_REVERT_H
 
 #include "halite/cli/domain/save-file.h"
+#include "halite/cli/image/image-file.h"
 
 struct revert_request {
     virConnect *connection;  /* Local. */
@@ -19,7 +20,14 @@ struct revert_request {
     void (*powered_off)(void *opaque); /* With the journal's argument. */
     xmlDoc *definition;                /* In case libvirt does not know the domain. */
     const char *firmware;              /* From firmware_export(), if the file has no memory. */
+
+    /* For a hollow file. Both NULL otherwise. */
+    const struct image_file *image; /* The whole one. */
+    bool *has_reached_qemu;         /* Set when libvirt is asked to restore it. */
 };
+
+/* The refusal to replace a running guest unasked. */
+bool revert_fail_running(virDomain *domain, struct halite_error *err);
 
 /*
  * The caller has the domain's lock. Returns lines that say what has changed. A failure leaves the

@@ -14,6 +14,7 @@
 #include "halite/cli/history/space.h"
 #include "halite/cli/history/tidy.h"
 #include "halite/cli/image/sizes.h"
+#include "halite/cli/transfer/removal.h"
 #include "halite/store/retention.h"
 
 G_STATIC_ASSERT(KEEP_RULES == HALITE_RETENTION_RULES);
@@ -115,6 +116,9 @@ static bool delete_named(const struct domain_request *request, struct halite_err
 {
     const char *first = request->operands[0], *at = strrchr(first, '@');
 
+    if (strchr(first, '/')) {
+        return removal_delete(request, err);
+    }
     if (!at) {
         return halite_fail(err, HALITE_INVALID, "name the checkpoint as %s@NAME; see 'halite list'",
                            first);
@@ -146,13 +150,9 @@ static GPtrArray *find_expired(const struct history *h, const struct domain_requ
 {
     g_autoptr(GPtrArray) matching = g_ptr_array_new();
     g_autoptr(GTimeZone) zone = g_time_zone_new_local();
-    bool has_rule = false;
     struct halite_error why;
 
-    for (size_t i = 0; i < KEEP_RULES; i++) {
-        has_rule |= request->keep[i] > 0;
-    }
-    for (guint i = 0; has_rule && i < h->catalogue->checkpoints->len; i++) {
+    for (guint i = 0; has_keep_rule(request) && i < h->catalogue->checkpoints->len; i++) {
         struct halite_checkpoint *checkpoint = h->catalogue->checkpoints->pdata[i];
 
         if (fnmatch(pattern, checkpoint->name, 0) == 0) {
@@ -173,6 +173,10 @@ static GPtrArray *find_expired(const struct history *h, const struct domain_requ
 static bool prune(const struct domain_request *request, struct halite_error *err)
 {
     const char *operand = request->operands[0], *at = strrchr(operand, '@');
+
+    if (strchr(operand, '/')) {
+        return removal_prune(request, err);
+    }
     g_autofree char *domain = g_strndup(operand, at ? (size_t)(at - operand) : strlen(operand));
     AUTO(history) *h = history_open_domain(request->uri, domain, access_for(request), err);
     g_autoptr(GPtrArray) expired = h ? find_expired(h, request, at ? at + 1 : "*") : NULL;
@@ -182,27 +186,34 @@ static bool prune(const struct domain_request *request, struct halite_error *err
 
 static int run_delete(const struct command *command, int argc, char **argv)
 {
-    static const struct domain_syntax syntax = { OPTION_DRY_RUN,  "DOMAIN@NAME",      1, INT_MAX,
-                                                 .guarded = true, .run = delete_named };
+    static const struct domain_syntax syntax = { OPTION_DRY_RUN | OPTION_KEY_FILE,
+                                                 "DOMAIN@NAME",
+                                                 1,
+                                                 INT_MAX,
+                                                 .guarded = true,
+                                                 .run = delete_named };
 
     return run_domain_command(command, &syntax, argc, argv);
 }
 
 static int run_prune(const struct command *command, int argc, char **argv)
 {
-    static const struct domain_syntax syntax = {
-        OPTION_DRY_RUN | OPTION_KEEP, "DOMAIN", 1, 1, .guarded = true, .run = prune
-    };
+    static const struct domain_syntax syntax = { OPTION_DRY_RUN | OPTION_KEEP | OPTION_KEY_FILE,
+                                                 "DOMAIN",
+                                                 1,
+                                                 1,
+                                                 .guarded = true,
+                                                 .run = prune };
 
     return run_domain_command(command, &syntax, argc, argv);
 }
 
-#define HELP_DRY_RUN "  --dry-run              only say which checkpoints would go\n"
+#define HELP_DRY_RUN "  --dry-run              only say which checkpoints would go\n" HELP_KEY_FILE
 
 const struct command delete_command = {
     .name = "delete",
     .summary = "delete checkpoints, and keep all others exact",
-    .help = "Usage: halite delete [OPTIONS] DOMAIN@NAME...\n\n"
+    .help = "Usage: halite delete [OPTIONS] [URL/]DOMAIN@NAME...\n\n"
             "Deletes any checkpoint, with the domain running or shut off. What other checkpoints\n"
             "and the guest need of its memory and disks is merged into theirs.\n\n" HELP_DRY_RUN
                 HELP_JSON HELP_CONNECT "\nExample:\n"
@@ -213,7 +224,7 @@ const struct command delete_command = {
 const struct command prune_command = {
     .name = "prune",
     .summary = "delete the checkpoints that no rule keeps",
-    .help = "Usage: halite prune [OPTIONS] DOMAIN[@PATTERN]\n\n"
+    .help = "Usage: halite prune [OPTIONS] DOMAIN[@PATTERN]|URL[/DOMAIN@PATTERN]\n\n"
             "Deletes the checkpoints that none of the rules keeps; with PATTERN, only among those\n"
             "whose names match it. Without a rule it deletes none, and frees what is left over.\n\n"
             "  --keep-last N          keep the newest N\n"

@@ -6,6 +6,7 @@
 #include "halite/cli/history/report.h"
 #include "halite/cli/history/space.h"
 #include "halite/cli/image/sizes.h"
+#include "halite/cli/transfer/inventory.h"
 
 struct row {
     const struct halite_checkpoint *checkpoint;
@@ -82,9 +83,7 @@ static const char *domain_state(const struct history *h)
 static void print_row(const struct listing *l, const struct row *row, int width)
 {
     const struct halite_checkpoint *checkpoint = row->checkpoint;
-    g_autoptr(GDateTime) time =
-        g_date_time_new_from_unix_local((gint64)(checkpoint->created_us / G_USEC_PER_SEC));
-    g_autofree char *date = time ? g_date_time_format(time, "%F %T") : g_strdup("?");
+    g_autofree char *date = report_date(checkpoint);
     bool is_current = g_strcmp0(checkpoint->id, l->history->catalogue->current) == 0;
     g_autofree char *line = g_strdup_printf(
         "%c %s%*s  %-19s  %-8s  %10s  %10s  %s", is_current ? '*' : ' ', row->label,
@@ -211,6 +210,11 @@ static bool show_all(const char *uri, json_object *domains, struct halite_error 
 static bool list(const struct domain_request *request, struct halite_error *err)
 {
     const char *name = request->operands[0];
+
+    /* No domain has a slash in its name. */
+    if (name && strchr(name, '/')) {
+        return inventory_list(request, err);
+    }
     g_autoptr(json_object) result = json_object_new_object();
     json_object *domains = request->json ? json_add_array(result, "domains") : NULL;
     AUTO(history) *h = name ? history_open_domain(request->uri, name, HALITE_PEEK, err) : NULL;
@@ -229,7 +233,7 @@ static bool list(const struct domain_request *request, struct halite_error *err)
 
 static int run(const struct command *command, int argc, char **argv)
 {
-    static const struct domain_syntax syntax = { 0, "", 0, 1, .run = list };
+    static const struct domain_syntax syntax = { OPTION_KEY_FILE, "", 0, 1, .run = list };
 
     return run_domain_command(command, &syntax, argc, argv);
 }
@@ -237,11 +241,11 @@ static int run(const struct command *command, int argc, char **argv)
 const struct command list_command = {
     .name = "list",
     .summary = "show the checkpoints of a domain, or of all",
-    .help = "Usage: halite list [OPTIONS] [DOMAIN]\n\n"
+    .help = "Usage: halite list [OPTIONS] [DOMAIN|URL]\n\n"
             "Shows the catalogue as a tree, each checkpoint beneath the one that it came from.\n"
             "* marks the one that the domain went on from. SIZE is what a checkpoint added, and\n"
-            "FREES is about what deleting it alone would give back.\n\n" HELP_JSON HELP_CONNECT
-            "\nExample:\n"
+            "FREES is about what deleting it alone would give back. With URL, it shows\n"
+            "what has been pushed there.\n\n" HELP_KEY_FILE HELP_JSON HELP_CONNECT "\nExample:\n"
             "  halite list db\n",
     .run = run,
 };

@@ -9,6 +9,8 @@
 #include "halite/cli/history/outsiders.h"
 #include "halite/cli/history/report.h"
 #include "halite/cli/history/return.h"
+#include "halite/cli/transfer/site.h"
+#include "halite/cli/transfer/summons.h"
 
 struct outcome {
     virDomain *domain; /* NULL if it has gone again. */
@@ -82,12 +84,16 @@ static bool from_file(const struct domain_request *request, struct outcome *o,
 static bool from_catalogue(const struct domain_request *request, struct outcome *o,
                            struct halite_error *err)
 {
-    AUTO(history) *h = history_open(request->uri, request->operands[0], HALITE_CHANGE, err);
+    AUTO(history) *h = NULL;
 
+    if (site_is_named(request->operands[0])) {
+        o->news = summon_and_return(request, wishes_of(request, NULL), &h, err);
+    } else if ((h = history_open(request->uri, request->operands[0], HALITE_CHANGE, err))) {
+        o->news = history_return(h, wishes_of(request, h->connection), err);
+    }
     if (!h) {
         return false;
     }
-    o->news = history_return(h, wishes_of(request, h->connection), err);
     o->source = g_strdup_printf("%s@%s", h->catalogue->domain, h->checkpoint->name);
     o->result = report_start(h);
     json_add_text(o->result, "name", h->checkpoint->name);
@@ -136,10 +142,11 @@ static bool set_clock(virDomain *domain)
 static bool restore(const struct domain_request *request, struct halite_error *err)
 {
     __attribute__((cleanup(outcome_clear))) struct outcome o = { 0 };
+    const char *operand = request->operands[0];
     struct halite_error ignored;
 
-    if (!(history_is_reference(request->operands[0]) ? from_catalogue : from_file)(request, &o,
-                                                                                   err)) {
+    if (!(history_is_reference(operand) || site_is_named(operand) ? from_catalogue
+                                                                  : from_file)(request, &o, err)) {
         return false;
     }
     g_autoptr(xmlDoc) doc = o.domain ? xml_of_domain(o.domain, 0, &ignored) : NULL;
@@ -169,8 +176,8 @@ static int run(const struct command *command, int argc, char **argv)
     static const struct domain_syntax syntax = { OPTION_FORCE | OPTION_PAUSED | OPTION_RUNNING |
                                                      OPTION_OVERLAY_DIR | OPTION_TRUST_DISKS |
                                                      OPTION_NO_VERIFY | OPTION_KEEP_CLOCK |
-                                                     OPTION_WAIT,
-                                                 "DOMAIN@NAME or FILE",
+                                                     OPTION_WAIT | OPTIONS_OF_PULL,
+                                                 "DOMAIN@NAME, FILE or URL",
                                                  1,
                                                  1,
                                                  .guarded = true,
@@ -183,19 +190,20 @@ const struct command restore_command = {
     .name = "restore",
     .summary = "bring a domain back from a save or a checkpoint",
     .help =
-        "Usage: halite restore [OPTIONS] DOMAIN@NAME|FILE\n\n"
+        "Usage: halite restore [OPTIONS] [URL/]DOMAIN@NAME|FILE\n\n"
         "Returns to a checkpoint, on new overlays, so that memory and disks are both those of\n"
         "the instant. With DOMAIN@NAME, what the guest has written since its last checkpoint\n"
         "is deleted. A FILE that is a plain save is restored as virsh restore does.\n"
-        "A guest that has an agent has its clock set.\n\n"
+        "A guest that has an agent has its clock set. From s3://BUCKET/PATH, the disks\n"
+        "are fetched first, and the guest runs while its memory arrives.\n\n"
         "  --force                power the domain off if it is running, once the checkpoint\n"
         "                         has been checked (checkpoints only)\n"
         "  --no-verify            with --force, do not read the whole image first\n"
         "  --keep-clock           leave the guest's clock as it was saved\n"
         "  --paused, --running    the state to leave it in (default: the one it had)\n"
         "  --overlay-dir DIR      where overlays go (default: where the checkpoint's went)\n"
-        "  --trust-disks          accept frozen disks whose size or time has changed\n" HELP_WAIT
-            HELP_JSON HELP_CONNECT "\nExample:\n"
+        "  --trust-disks          accept frozen disks whose size or time has changed\n" HELP_PULL
+            HELP_WAIT HELP_JSON HELP_CONNECT "\nExample:\n"
         "  halite restore --force db@before-upgrade\n",
     .run = run,
 };

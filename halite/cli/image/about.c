@@ -3,6 +3,7 @@
 
 #include "halite/cli/history/report.h"
 #include "halite/cli/image/sizes.h"
+#include "halite/cli/transfer/inventory.h"
 
 static void add_disk(json_object *object, const struct halite_disk *disk)
 {
@@ -37,6 +38,11 @@ json_object *about_operand(const struct operand *operand)
     struct halite_catalogue empty = { .checkpoints = none };
 
     report_checkpoint(object, operand->history ? operand->history->catalogue : &empty, checkpoint);
+    if (operand->site) {
+        g_autofree char *parent = inventory_find_parent(operand->site, operand->manifest);
+
+        json_add_text(object, "parent", parent);
+    }
     if (!checkpoint->created_us) {
         json_add_null(object, "created");
     }

@@ -15,7 +15,7 @@ DEFINE_AUTO(halite_output)
 struct request {
     bool json, blocks, force, has_address;
     uint64_t address;
-    const char *map, *uri;
+    const char *map, *uri, *key_file;
     const char **inputs; /* The image, then traces. */
     size_t input_count;
 };
@@ -63,8 +63,8 @@ static bool inspect(const struct request *request, struct halite_error *err)
         !output_check(request->map, request->force, request->inputs, request->input_count, err)) {
         return false;
     }
-    AUTO(operand) *operand =
-        operand_open(request->uri, request->inputs[0], request->json && request->blocks, err);
+    AUTO(operand) *operand = operand_open(request->uri, request->key_file, request->inputs[0],
+                                          request->json && request->blocks, err);
     g_autoptr(json_object) about = operand ? about_operand(operand) : NULL;
 
     if (!operand || !operand->image) {
@@ -99,15 +99,11 @@ static bool inspect(const struct request *request, struct halite_error *err)
 static int run(const struct command *command, int argc, char **argv)
 {
     static const struct option options[] = {
-        { "json", no_argument, NULL, 'j' },
-        { "blocks", no_argument, NULL, 'b' },
-        { "address", required_argument, NULL, 'a' },
-        { "trace", required_argument, NULL, 't' },
-        { "map", required_argument, NULL, 'm' },
-        { "force", no_argument, NULL, 'f' },
-        { "connect", required_argument, NULL, 'c' },
-        { "help", no_argument, NULL, 'h' },
-        { 0 },
+        { "json", no_argument, NULL, 'j' },          { "blocks", no_argument, NULL, 'b' },
+        { "address", required_argument, NULL, 'a' }, { "trace", required_argument, NULL, 't' },
+        { "map", required_argument, NULL, 'm' },     { "force", no_argument, NULL, 'f' },
+        { "connect", required_argument, NULL, 'c' }, { "key-file", required_argument, NULL, 'k' },
+        { "help", no_argument, NULL, 'h' },          { 0 },
     };
     struct halite_error err;
     AUTO_FREE const char **inputs = halite_alloc((size_t)argc, sizeof(*inputs), &err);
@@ -137,6 +133,9 @@ static int run(const struct command *command, int argc, char **argv)
         case 'm':
             request.map = optarg;
             break;
+        case 'k':
+            request.key_file = optarg;
+            break;
         case 'c':
             request.uri = optarg;
             break;
@@ -161,7 +160,7 @@ static int run(const struct command *command, int argc, char **argv)
 const struct command inspect_command = {
     .name = "inspect",
     .summary = "show what an image holds and how it is laid out",
-    .help = "Usage: halite inspect [OPTIONS] IMAGE|DOMAIN@NAME\n"
+    .help = "Usage: halite inspect [OPTIONS] IMAGE|[URL/]DOMAIN@NAME\n"
             "\n"
             "Show what a Halite image holds and how it is laid out; for a checkpoint, also its\n"
             "domain, date, parent and disks. IMAGE may be a libvirt save file, or - for\n"
@@ -173,6 +172,7 @@ const struct command inspect_command = {
             "      --trace FILE       show the reads that a trace would cost (repeatable)\n"
             "      --map FILE.svg     draw guest memory, coloured by why and where it is stored\n"
             "  -f, --force            replace the map if it exists\n"
+            "      --key-file FILE    the key that the checkpoints at URL are encrypted with\n"
             "  -c, --connect URI      the libvirt that knows DOMAIN\n"
             "  -h, --help             show this help\n"
             "\n"

@@ -2,6 +2,8 @@
 #include "halite/cli/image/operand.h"
 
 #include "halite/cli/domain/cookie.h"
+#include "halite/cli/transfer/inventory.h"
+#include "halite/store/transfer/remote-image.h"
 
 static bool read_checkpoint(struct operand *operand, struct halite_error *err)
 {
@@ -59,11 +61,36 @@ static bool find_in_catalogue(struct operand *operand, const char *uri, const ch
     return true;
 }
 
-struct operand *operand_open(const char *uri, const char *text, bool is_whole,
+static bool find_pushed(struct operand *operand, const char *url, const char *key_file,
+                        struct halite_error *err)
+{
+    if (!(operand->site = site_open(url, key_file, false, err)) ||
+        !(operand->manifest = site_read_manifest(operand->site, err))) {
+        return false;
+    }
+    inventory_describe(operand->manifest);
+    operand->checkpoint = operand->manifest->checkpoint;
+    operand->domain = g_strdup(operand->manifest->domain);
+    operand->uuid = g_strdup(operand->manifest->uuid);
+    if (!operand->checkpoint->memory) {
+        return true;
+    }
+    operand->image = g_new0(struct image_file, 1);
+    operand->image->file = g_new0(struct halite_saved_file, 1);
+    operand->image->file->fd = -1;
+    operand->image->reader =
+        halite_remote_image_open(&operand->site->transfer, operand->manifest, NULL, err);
+    return operand->image->reader;
+}
+
+struct operand *operand_open(const char *uri, const char *key_file, const char *text, bool is_whole,
                              struct halite_error *err)
 {
     AUTO(operand) *operand = g_new0(struct operand, 1);
 
+    if (site_is_named(text)) {
+        return find_pushed(operand, text, key_file, err) ? TAKE(operand) : NULL;
+    }
     if (!history_is_reference(text)) {
         operand->path = g_strdup(text);
     } else if (!find_in_catalogue(operand, uri, text, is_whole, err)) {
@@ -88,11 +115,13 @@ void operand_free(struct operand *operand)
     if (!operand) {
         return;
     }
-    if (!operand->history) {
+    if (!operand->history && !operand->site) {
         halite_checkpoint_free(operand->checkpoint);
     }
     history_free(operand->history);
     image_file_free(operand->image);
+    halite_manifest_free(operand->manifest);
+    site_free(operand->site);
     xmlFreeDoc(operand->machine);
     xmlFreeDoc(operand->cookie);
     g_free(operand->path);

@@ -1,10 +1,11 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* What a command that only reads is given: a file, or DOMAIN@NAME, in one shape. */
+/* What a command that only reads is given: a file, DOMAIN@NAME or a URL, in one shape. */
 #ifndef HALITE_IMAGE_OPERAND_H
 #define HALITE_IMAGE_OPERAND_H
 
 #include "halite/cli/history/history.h"
 #include "halite/cli/image/image-file.h"
+#include "halite/cli/transfer/site.h"
 
 struct operand {
     struct history *history; /* NULL for a file. */
@@ -14,13 +15,17 @@ struct operand {
     char *domain, *uuid;      /* NULL for a bare image. */
     /* NULL unless it is one. That of a file has no name, and a date only if the file tells it. */
     struct halite_checkpoint *checkpoint;
+
+    /* NULL unless it has been pushed. Then there is no path, and the image is bare. */
+    struct site *site;
+    struct halite_manifest *manifest;
 };
 
 /*
  * With `is_whole`, the image has its ancestors, the catalogue cannot change meanwhile, and a
  * damaged header is an error. Without, it waits for nothing and takes what it can get.
  */
-struct operand *operand_open(const char *uri, const char *text, bool is_whole,
+struct operand *operand_open(const char *uri, const char *key_file, const char *text, bool is_whole,
                              struct halite_error *err);
 void operand_free(struct operand *operand);
 DEFINE_AUTO(operand)

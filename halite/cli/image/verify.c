@@ -9,13 +9,14 @@
 #include "halite/cli/image/operand.h"
 #include "halite/cli/image/progress-bar.h"
 #include "halite/cli/image/sizes.h"
+#include "halite/cli/transfer/inventory.h"
 
 enum {
     LISTED_DAMAGE = 20
 };
 
 struct request {
-    const char *uri;
+    const char *uri, *key_file;
     bool quiet, json, skips_disks;
 };
 
@@ -72,6 +73,14 @@ static bool is_from_elsewhere(const struct operand *operand, const struct halite
     return !operand->history && !disk->digest && access(directory, F_OK) < 0;
 }
 
+static void add_disk(json_object *entry, const char *target, const char *checked_by,
+                     const struct halite_error *failure)
+{
+    json_add_text(entry, "target", target);
+    json_add_text(entry, "checked_by", checked_by);
+    json_add_text(entry, "error", failure ? failure->message : NULL);
+}
+
 static bool verify_disk(const struct operand *operand, const struct halite_disk *disk,
                         const char *name, json_object *entry, struct halite_error *err)
 {
@@ -79,9 +88,11 @@ static bool verify_disk(const struct operand *operand, const struct halite_disk 
     bool is_unchecked = !is_intact && ((!disk->digest && err->code == HALITE_UNSUPPORTED) ||
                                        is_from_elsewhere(operand, disk));
 
-    json_add_text(entry, "target", disk->target);
-    json_add_text(entry, "checked_by", is_unchecked ? NULL : disk->digest ? "digest" : "time");
-    json_add_text(entry, "error", is_intact ? NULL : err->message);
+    add_disk(entry, disk->target,
+             is_unchecked   ? NULL
+             : disk->digest ? "digest"
+                            : "time",
+             is_intact ? NULL : err);
     if (is_unchecked) {
         say_note("%s: disk %s is not checked: %s", name, disk->target, err->message);
     }
@@ -101,16 +112,23 @@ static void add_failure(json_object *result, const char *name, struct halite_err
     report_failure(err);
 }
 
+static json_object *add_result(json_object *results, const char *name)
+{
+    json_object *result = json_append_object(results);
+
+    json_add_text(result, "name", name);
+    json_add_flag(result, "intact", true);
+    json_add_null(result, "error");
+    json_add_array(result, "disks");
+    return result;
+}
+
 static void verify(const struct request *request, const char *text, json_object *result)
 {
     const char *name = input_name(text);
     struct halite_error err;
-    AUTO(operand) *operand = operand_open(request->uri, text, true, &err);
-
-    json_add_text(result, "name", text);
-    json_add_flag(result, "intact", true);
-    json_add_null(result, "error");
-    json_object *disks = json_add_array(result, "disks");
+    AUTO(operand) *operand = operand_open(request->uri, NULL, text, true, &err);
+    json_object *disks = json_object_object_get(result, "disks");
 
     if (!operand) {
         add_failure(result, NULL, &err);
@@ -126,6 +144,49 @@ static void verify(const struct request *request, const char *text, json_object 
                          &err)) {
             add_failure(result, name, &err);
         }
+    }
+}
+
+static void verify_pushed(const struct request *request, struct site *site, const char *label,
+                          json_object *results)
+{
+    g_autofree char *name = g_strconcat(site->plain->url, "/", label, NULL);
+    json_object *result = add_result(results, name);
+    struct halite_error err;
+    AUTO(halite_manifest) *manifest = halite_reference_read(&site->transfer, label, &err);
+
+    if (!manifest) {
+        add_failure(result, NULL, &err);
+    }
+    for (guint i = 0; manifest && i < manifest->parts->len; i++) {
+        const struct halite_part *part = manifest->parts->pdata[i];
+
+        if (request->skips_disks && halite_part_is_disk(part)) {
+            continue;
+        }
+        bool is_intact = inventory_verify_part(site, part, &err);
+
+        if (part->kind == HALITE_PART_DISK) {
+            add_disk(json_append_object(json_object_object_get(result, "disks")), part->name,
+                     "digest", is_intact ? NULL : &err);
+        }
+        if (!is_intact) {
+            add_failure(result, name, &err);
+        }
+    }
+}
+
+static void verify_site(const struct request *request, const char *text, json_object *results)
+{
+    struct halite_error err;
+    AUTO(site) *site = site_open(text, request->key_file, false, &err);
+    g_autoptr(GPtrArray) labels = site ? site_choose(site, site->label, &err) : NULL;
+
+    if (!labels) {
+        add_failure(add_result(results, text), NULL, &err);
+    }
+    for (guint i = 0; labels && i < labels->len; i++) {
+        verify_pushed(request, site, labels->pdata[i], results);
     }
 }
 
@@ -155,14 +216,20 @@ static int verify_all(const struct request *request, char **operands)
     json_object *results = json_add_array(root, "results");
     int status = EXIT_SUCCESS;
 
-    for (; *operands; operands++) {
-        json_object *result = json_append_object(results);
+    for (size_t shown = 0; *operands; operands++) {
+        if (site_is_named(*operands)) {
+            verify_site(request, *operands, results);
+        } else {
+            verify(request, *operands, add_result(results, *operands));
+        }
+        for (; shown < json_object_array_length(results); shown++) {
+            json_object *result = json_object_array_get_idx(results, shown);
 
-        verify(request, *operands, result);
-        if (!json_flag(result, "intact")) {
-            status = EXIT_FAILURE;
-        } else if (!request->quiet && !request->json) {
-            print_intact(result);
+            if (!json_flag(result, "intact")) {
+                status = EXIT_FAILURE;
+            } else if (!request->quiet && !request->json) {
+                print_intact(result);
+            }
         }
     }
     if (request->json) {
@@ -174,9 +241,13 @@ static int verify_all(const struct request *request, char **operands)
 static int run(const struct command *command, int argc, char **argv)
 {
     static const struct option options[] = {
-        { "quiet", no_argument, NULL, 'q' },    { "json", no_argument, NULL, 'j' },
-        { "no-disks", no_argument, NULL, 'n' }, { "connect", required_argument, NULL, 'c' },
-        { "help", no_argument, NULL, 'h' },     { 0 },
+        { "quiet", no_argument, NULL, 'q' },
+        { "json", no_argument, NULL, 'j' },
+        { "no-disks", no_argument, NULL, 'n' },
+        { "connect", required_argument, NULL, 'c' },
+        { "key-file", required_argument, NULL, 'k' },
+        { "help", no_argument, NULL, 'h' },
+        { 0 },
     };
     struct request request = { 0 };
 
@@ -190,6 +261,9 @@ static int run(const struct command *command, int argc, char **argv)
             break;
         case 'n':
             request.skips_disks = true;
+            break;
+        case 'k':
+            request.key_file = optarg;
             break;
         case 'c':
             request.uri = optarg;
@@ -207,15 +281,18 @@ static int run(const struct command *command, int argc, char **argv)
 const struct command verify_command = {
     .name = "verify",
     .summary = "check every byte of an image or a checkpoint",
-    .help = "Usage: halite verify [OPTIONS] IMAGE|DOMAIN@NAME...\n"
+    .help = "Usage: halite verify [OPTIONS] IMAGE|DOMAIN@NAME|URL[/DOMAIN@NAME]...\n"
             "\n"
             "Check every byte of a Halite image, and name up to 20 damaged blocks. For a\n"
             "checkpoint, also read its disks as the guest would. IMAGE may be a libvirt save\n"
-            "file, or - for standard input. Exits with 0 if all are intact.\n"
+            "file, or - for standard input. Exits with 0 if all are intact. What is at a URL is\n"
+            "fetched, and held against its hashes.\n"
             "\n"
             "      --no-disks     check only memory\n"
             "      --json         print JSON, the stable form for scripts\n"
             "  -q, --quiet        say nothing of intact images\n"
+            "      --key-file FILE\n"
+            "                     the key that the checkpoints at URL are encrypted with\n"
             "  -c, --connect URI  the libvirt that knows DOMAIN\n"
             "  -h, --help         show this help\n"
             "\n"

@@ -13,12 +13,11 @@
 #include "halite/cli/domain/cookie.h"
 #include "halite/cli/domain/program.h"
 #include "halite/cli/domain/stamp.h"
-#include "halite/cli/history/memory.h"
-#include "halite/cli/image/image-file.h"
+#include "halite/cli/history/report.h"
 #include "halite/cli/image/progress-bar.h"
+#include "halite/cli/transfer/images.h"
 #include "halite/cli/transfer/relocation.h"
 #include "halite/cli/transfer/ties.h"
-#include "halite/convert/lineage.h"
 
 /* The first libvirt with the sparse format, which later ones need for a lazy restore. */
 #define LIBVIRT_WITH_SPARSE VERSION(11, 2)
@@ -46,11 +45,6 @@ static void arrival_clear(struct arrival *a)
     xmlFreeDoc(a->machine);
     xmlFreeDoc(a->cpu);
     xmlFreeDoc(a->definition);
-}
-
-static bool fail_lacking(const char *what, struct halite_error *err)
-{
-    return halite_fail(err, HALITE_CORRUPT, "its manifest lacks %s; push it again", what);
 }
 
 static bool fetch_xml(const struct arrival *a, const char *name, bool is_required, xmlDoc **doc,
@@ -239,15 +233,13 @@ static bool fetch_disks(const struct arrival *a, struct halite_error *err)
     return true;
 }
 
-/* With `header` before it, unless that is NULL. */
 static bool fetch_file(const struct arrival *a, const struct halite_part *part, const char *path,
-                       const struct halite_libvirt_header *header, struct halite_error *err)
+                       struct halite_error *err)
 {
     AUTO(halite_output) *output = halite_output_open(path, err);
 
     return output &&
-           (((!header || halite_libvirt_header_write(halite_output_fd(output), header, err)) &&
-             halite_object_fetch_file(a->transfer, &part->object, halite_output_fd(output), err) &&
+           ((halite_object_fetch_file(a->transfer, &part->object, halite_output_fd(output), err) &&
              halite_output_commit(output, err)) ||
             halite_fail_prefix(err, "%s", path));
 }
@@ -283,7 +275,7 @@ static bool fetch_media(const struct arrival *a, struct halite_error *err)
 
         g_ptr_array_add(layers, &layer);
         if (access(path, F_OK) < 0 && is_named(a, path) &&
-            !(part->kind == HALITE_PART_FILE ? fetch_file(a, part, path, NULL, err)
+            !(part->kind == HALITE_PART_FILE ? fetch_file(a, part, path, err)
                                              : fetch_layer(a, part, layers, err))) {
             return false;
         }
@@ -330,64 +322,17 @@ static void write_header(const struct arrival *a, struct halite_libvirt_header *
     header->cookie = cookie_format(live, disks);
 }
 
-/* It has the id in it, for readers to find it by, and is never that of a file that is in use. */
-static char *fetch_image(const struct arrival *a, const struct halite_part *part,
-                         const struct halite_libvirt_header *header, struct halite_error *err)
-{
-    g_autofree char *name = g_strdup_printf("%s-%08x.sav", part->name, g_random_int());
-    g_autofree char *path = halite_memory_path(a->history->catalogue, name);
-    struct halite_kinship kinship;
-    char id[HALITE_ID_TEXT_BYTES];
-
-    if (!fetch_file(a, part, path, header, err) || !halite_lineage_read(path, &kinship, err)) {
-        return NULL;
-    }
-    halite_id_format(kinship.id.bytes, id);
-    if (!g_str_equal(id, part->name)) {
-        fail_lacking("the image that it names", err);
-        return NULL;
-    }
-    return g_steal_pointer(&path);
-}
-
-static bool provide_ancestor(const struct arrival *a, const struct halite_reader *reader,
-                             uint32_t index, struct halite_error *err)
-{
-    g_autofree char *directory = halite_memory_path(a->history->catalogue, NULL);
-    AUTO_FREE char *path = halite_lineage_find(directory, reader, index, err);
-    char id[HALITE_ID_TEXT_BYTES];
-
-    if (path) {
-        return true;
-    }
-    halite_id_format(halite_reader_info(reader)->ancestors[index].bytes, id);
-    const struct halite_part *part =
-        halite_manifest_find(a->manifest, HALITE_PART_ANCESTOR, id)
-            ?: halite_manifest_find(a->manifest, HALITE_PART_REMNANT, id);
-    g_autofree char *fetched = part ? fetch_image(a, part, NULL, err) : NULL;
-
-    return part ? fetched != NULL : fail_lacking("an image that it borrows from", err);
-}
-
 static bool fetch_memory(const struct arrival *a, struct halite_error *err)
 {
+    struct images images = { a->transfer, a->manifest, a->history->catalogue, a->checkpoint };
+    const struct halite_reader *remote = a->request->remote_image;
     struct halite_libvirt_header header = { 0 };
 
     write_header(a, &header);
     g_autofree char *xml = header.xml, *cookie = header.cookie;
-    g_autofree char *path =
-        fetch_image(a, halite_manifest_find(a->manifest, HALITE_PART_MEMORY, NULL), &header, err);
-    AUTO(image_file) *image = path ? image_file_open_index(path, err) : NULL;
 
-    if (!image) {
-        return false;
-    }
-    for (uint32_t i = 0; i < halite_reader_info(image->reader)->ancestor_count; i++) {
-        if (!provide_ancestor(a, image->reader, i, err)) {
-            return false;
-        }
-    }
-    return memory_enter(a->history->catalogue, a->checkpoint, path, err);
+    return remote ? images_make_hollow(&images, &header, remote, err)
+                  : images_fetch(&images, &header, err);
 }
 
 static bool fetch_firmware(const struct arrival *a, struct halite_error *err)
@@ -418,22 +363,75 @@ static bool record(const struct arrival *a, struct halite_error *err)
         g_clear_pointer(&a->checkpoint->parent, g_free);
     }
     halite_catalogue_add(catalogue, g_steal_pointer(&a->manifest->checkpoint));
-    if (!halite_catalogue_commit(catalogue, err)) {
-        halite_catalogue_remove(catalogue, a->checkpoint);
-        return false;
-    }
-    return true;
+    return halite_catalogue_commit(catalogue, err);
 }
 
-bool arrive(const struct arrival_request *request, struct history *h,
-            struct halite_manifest *manifest, struct halite_error *err)
+/* DOMAIN@NAME would mean the other domain, and libvirt would refuse to define this one. */
+static bool check_name_is_free(const struct history *h, struct halite_error *err)
+{
+    g_autoptr(virDomain) namesake =
+        h->domain ? NULL : virDomainLookupByName(h->connection, h->catalogue->domain);
+
+    return !namesake || halite_fail(err, HALITE_INVALID,
+                                    "this host has another domain called '%s'; use 'virsh "
+                                    "domrename' on that first",
+                                    h->catalogue->domain);
+}
+
+static bool arrive_anew(const struct arrival_request *request, struct history *h,
+                        struct halite_manifest *manifest, struct halite_error *err)
 {
     __attribute__((cleanup(arrival_clear))) struct arrival a = {
         request, request->transfer, h, manifest, .checkpoint = manifest->checkpoint,
     };
 
-    return halite_catalogue_check_name(h->catalogue, a.checkpoint->name, err) &&
+    return check_name_is_free(h, err) &&
+           halite_catalogue_check_name(h->catalogue, a.checkpoint->name, err) &&
            fetch_documents(&a, err) && plan_disks(&a, err) && fit_documents(&a, err) &&
            fetch_disks(&a, err) && fetch_media(&a, err) &&
            (a.machine ? fetch_memory : fetch_firmware)(&a, err) && record(&a, err);
+}
+
+static bool complete(const struct arrival_request *request, struct history *h,
+                     const struct halite_manifest *manifest, struct halite_checkpoint *known,
+                     struct halite_error *err)
+{
+    struct images images = { request->transfer, manifest, h->catalogue, known };
+
+    return !images_are_hollow(known) || request->remote_image ||
+           (images_fill(&images, err) && halite_catalogue_commit(h->catalogue, err));
+}
+
+bool arrive(const struct arrival_request *request, struct history *h,
+            struct halite_manifest *manifest, const char *id, struct halite_error *err)
+{
+    struct halite_checkpoint *known = halite_catalogue_find(h->catalogue, id);
+    struct halite_error ignored;
+
+    h->checkpoint = NULL;
+    if (known ? complete(request, h, manifest, known, err)
+              : arrive_anew(request, h, manifest, err)) {
+        h->checkpoint = halite_catalogue_find(h->catalogue, id);
+        return true;
+    }
+    progress_bar_clear();
+    if (halite_catalogue_reload(h->catalogue, &ignored)) {
+        report_tidying(h, NULL);
+    }
+    return false;
+}
+
+bool arrival_request_init(struct arrival_request *arrival, const struct domain_request *request,
+                          struct halite_transfer *transfer, struct halite_error *err)
+{
+    *arrival = (struct arrival_request){ transfer, NULL, request->trust_definition,
+                                         .notes = g_ptr_array_new_with_free_func(g_free) };
+    return !request->disk_dir || (arrival->disk_dir = realpath(request->disk_dir, NULL)) ||
+           halite_fail_errno(err, errno, "cannot use --disk-dir %s", request->disk_dir);
+}
+
+void arrival_request_clear(struct arrival_request *arrival)
+{
+    free(arrival->disk_dir);
+    g_clear_pointer(&arrival->notes, g_ptr_array_unref);
 }

@@ -13,6 +13,8 @@
 #include "halite/cli/transfer/relocation.h"
 #include "halite/convert/lineage.h"
 #include "halite/read/verify.h"
+#include "halite/store/transfer/crew.h"
+#include "halite/store/transfer/mirror.h"
 
 struct departure {
     struct halite_transfer *transfer;
@@ -26,7 +28,8 @@ static void remember_parts(const struct departure *d, const struct halite_manife
 {
     for (guint i = 0; i < earlier->parts->len; i++) {
         const struct halite_part *part = earlier->parts->pdata[i];
-        struct halite_part nameless = { part->kind, NULL, part->object, part->digest };
+        struct halite_part nameless = { part->kind, NULL, part->object, part->digest,
+                                        part->pieces };
 
         if (part->kind == HALITE_PART_DISK) {
             g_hash_table_insert(d->earlier, halite_digest_format(&part->digest),
@@ -53,27 +56,47 @@ static bool check_name_is_free(const struct departure *d, struct halite_error *e
 
 static bool survey_remote(const struct departure *d, struct halite_error *err)
 {
-    g_autoptr(GPtrArray) labels =
-        check_name_is_free(d, err) ? halite_references_list(d->transfer, d->manifest->domain, err)
-                                   : NULL;
+    g_autofree char *label = halite_manifest_label(d->manifest);
+    g_autoptr(GPtrArray) labels = halite_references_list(d->transfer, d->manifest->domain, err);
 
-    for (guint i = 0; labels && i < labels->len; i++) {
-        struct halite_error ignored;
-        AUTO(halite_manifest) *earlier =
-            halite_reference_read(d->transfer, labels->pdata[i], &ignored);
+    if (!labels || (g_ptr_array_find_with_equal_func(labels, label, g_str_equal, NULL) &&
+                    !check_name_is_free(d, err))) {
+        return false;
+    }
+    g_autoptr(GPtrArray) all = halite_references_read(d->transfer, labels, NULL);
 
-        if (earlier && g_str_equal(earlier->uuid, d->manifest->uuid)) {
+    for (guint i = 0; i < all->len; i++) {
+        const struct halite_manifest *earlier = all->pdata[i];
+
+        if (g_str_equal(earlier->uuid, d->manifest->uuid)) {
             remember_parts(d, earlier);
         }
     }
-    return labels;
+    return true;
 }
 
-static bool show_verifying(G_GNUC_UNUSED void *opaque, uint64_t done_bytes, uint64_t total_bytes)
+static bool keep_verifying(void *opaque, G_GNUC_UNUSED uint64_t done_bytes,
+                           G_GNUC_UNUSED uint64_t total_bytes)
 {
     struct halite_error ignored;
 
-    return show_step("Verifying", done_bytes, total_bytes, &ignored);
+    return halite_transfer_step(opaque, NULL, 0, 0, &ignored);
+}
+
+struct image_job {
+    struct halite_transfer *transfer;
+    struct halite_part *part;
+    int fd;
+    uint64_t offset;
+};
+
+static bool send_image_or_pieces(void *opaque, uint64_t index, struct halite_error *err)
+{
+    const struct image_job *job = opaque;
+
+    return index ? halite_pieces_send(job->transfer, job->fd, job->offset, &job->part->pieces, err)
+                 : halite_object_send_file(job->transfer, job->fd, job->offset, &job->part->object,
+                                           err);
 }
 
 /* Without libvirt's header, which is the host's own and changes when the domain is renamed. */
@@ -84,14 +107,17 @@ static bool send_image(const struct departure *d, enum halite_part_kind kind, co
 
     halite_id_format(id, name);
     const struct halite_part *whole = g_hash_table_lookup(d->earlier, name);
-    struct halite_part *part = halite_manifest_add(d->manifest, kind, name);
+    struct image_job job = { d->transfer, halite_manifest_add(d->manifest, kind, name), fd,
+                             offset };
 
-    if (whole && halite_object_is_there(d->transfer, &whole->object)) {
-        part->kind = kind == HALITE_PART_REMNANT ? HALITE_PART_ANCESTOR : kind;
-        part->object = whole->object;
+    if (whole && halite_object_is_there(d->transfer, &whole->pieces) &&
+        halite_object_is_there(d->transfer, &whole->object)) {
+        job.part->kind = kind == HALITE_PART_REMNANT ? HALITE_PART_ANCESTOR : kind;
+        job.part->object = whole->object;
+        job.part->pieces = whole->pieces;
         return true;
     }
-    return halite_object_send_file(d->transfer, fd, offset, &part->object, err);
+    return halite_crew_run(2, 2, send_image_or_pieces, &job, err);
 }
 
 static uint64_t payload_offset(int fd)
@@ -122,11 +148,7 @@ static bool send_memory(const struct departure *d, struct halite_error *err)
 {
     const struct image_file *image = d->operand->image;
     const struct halite_image_info *info = halite_reader_info(image->reader);
-    struct halite_verify_observer observer = { .progress = show_verifying };
 
-    if (!halite_verify(image->reader, &observer, err)) {
-        return halite_fail_prefix(err, "%s", input_name(d->operand->path));
-    }
     for (uint32_t i = 0; i < info->ancestor_count; i++) {
         if (!send_ancestor(d, i, err)) {
             return false;
@@ -312,8 +334,40 @@ static bool send_record(const struct departure *d, const char *name,
     return text ? send(d, name, text, err) : err->os_errno == ENOENT && h->checkpoint->memory;
 }
 
-bool depart(struct halite_transfer *transfer, virConnect *connection, const struct operand *operand,
-            struct halite_error *err)
+static bool verify_memory(const struct departure *d, struct halite_error *err)
+{
+    struct halite_verify_observer observer = { .progress = keep_verifying, .opaque = d->transfer };
+
+    return halite_verify(d->operand->image->reader, &observer, err) ||
+           halite_fail_prefix(err, "%s", input_name(d->operand->path));
+}
+
+static bool send_parts(const struct departure *d, struct halite_error *err)
+{
+    const struct operand *operand = d->operand;
+
+    if ((!d->transfer->resends && !survey_remote(d, err)) ||
+        (operand->image && (!send_memory(d, err) || !send_machine(d, err))) ||
+        (operand->history && (!send_record(d, HALITE_DEFINITION_FILE, send_xml, err) ||
+                              !send_record(d, HALITE_FIRMWARE_FILE, send_text, err)))) {
+        return false;
+    }
+    for (guint i = 0; i < operand->checkpoint->disks->len; i++) {
+        if (!send_disk(d, operand->checkpoint->disks->pdata[i], err)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* One is work for the processors, and the other mostly waits. */
+static bool send_or_verify(void *opaque, uint64_t index, struct halite_error *err)
+{
+    return index ? verify_memory(opaque, err) : send_parts(opaque, err);
+}
+
+bool depart(struct halite_transfer *transfer, struct halite_lock *lock, virConnect *connection,
+            const struct operand *operand, struct halite_error *err)
 {
     const struct halite_checkpoint *checkpoint = operand->checkpoint;
     AUTO(halite_manifest) *manifest =
@@ -321,18 +375,10 @@ bool depart(struct halite_transfer *transfer, virConnect *connection, const stru
     g_autoptr(GHashTable) earlier = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free);
     struct departure d = { transfer, connection, operand, manifest, earlier };
 
-    if ((!transfer->resends && !survey_remote(&d, err)) ||
-        (operand->image && (!send_memory(&d, err) || !send_machine(&d, err))) ||
-        (operand->history && (!send_record(&d, HALITE_DEFINITION_FILE, send_xml, err) ||
-                              !send_record(&d, HALITE_FIRMWARE_FILE, send_text, err)))) {
+    if (!halite_crew_run(2, operand->image ? 2 : 1, send_or_verify, &d, err)) {
         return false;
-    }
-    for (guint i = 0; i < checkpoint->disks->len; i++) {
-        if (!send_disk(&d, checkpoint->disks->pdata[i], err)) {
-            return false;
-        }
     }
     /* Another host may have taken the name meanwhile. */
     return (transfer->resends || check_name_is_free(&d, err)) &&
-           halite_reference_write(transfer, manifest, err);
+           halite_reference_write(transfer, lock, manifest, err);
 }

@@ -10,7 +10,7 @@
  * The operand is a checkpoint with a name and a date. One of that name that is not this one is
  * replaced only if the transfer resends. Nothing appears unless it is whole and as it was taken.
  */
-bool depart(struct halite_transfer *transfer, virConnect *connection, const struct operand *operand,
-            struct halite_error *err);
+bool depart(struct halite_transfer *transfer, struct halite_lock *lock, virConnect *connection,
+            const struct operand *operand, struct halite_error *err);
 
 #endif

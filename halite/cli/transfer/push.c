@@ -3,7 +3,6 @@
 #include <sys/stat.h>
 
 #include "halite/cli/commands.h"
-#include "halite/cli/domain/disk-data.h"
 #include "halite/cli/domain/options.h"
 #include "halite/cli/image/progress-bar.h"
 #include "halite/cli/image/sizes.h"
@@ -71,30 +70,56 @@ static void report(const struct operand *operand, const struct halite_transfer *
     json_print(result);
 }
 
-static bool push(const struct domain_request *request, struct halite_error *err)
+static void tell_of_waiting(void)
 {
-    g_autoptr(virConnect) connection = virt_connect(request->uri, err);
-    AUTO(operand) *operand = connection && virt_require_local(connection, err)
-                                 ? operand_open(request->uri, request->operands[0], true, err)
-                                 : NULL;
-    AUTO(halite_remote) *remote = operand && check_operand(operand, request->name, err)
-                                      ? halite_remote_open(request->operands[1], true, err)
-                                      : NULL;
-    struct halite_transfer transfer = { remote, show_step, .resends = request->force };
-    bool is_pushed = remote && depart(&transfer, connection, operand, err);
+    say_note("waiting for a delete to finish freeing space");
+}
+
+static bool push_to(struct site *site, virConnect *connection, const struct operand *operand,
+                    struct halite_error *err)
+{
+    AUTO(halite_lock) *lock =
+        halite_key_check(site->plain, site->key, err)
+            ? halite_lock_take(&site->transfer, HALITE_LOCK_PUSH, tell_of_waiting, err)
+            : NULL;
+    bool is_pushed = lock && halite_key_note(site->plain, site->key, true, err) &&
+                     depart(&site->transfer, lock, connection, operand, err);
 
     progress_bar_clear();
-    if (is_pushed) {
-        report(operand, &transfer, request->json);
-    }
     return is_pushed;
+}
+
+static bool push(const struct domain_request *request, struct halite_error *err)
+{
+    if (site_is_named(request->operands[0])) {
+        return halite_fail(err, HALITE_INVALID,
+                           "name the checkpoint first, and then where it goes; one that has been "
+                           "pushed must be pulled before it can go elsewhere");
+    }
+    g_autoptr(virConnect) connection = virt_connect(request->uri, err);
+    AUTO(operand) *operand = connection && virt_require_local(connection, err)
+                                 ? operand_open(request->uri, NULL, request->operands[0], true, err)
+                                 : NULL;
+    AUTO(site) *site = operand && check_operand(operand, request->name, err)
+                           ? site_open(request->operands[1], request->key_file, true, err)
+                           : NULL;
+
+    if (!site) {
+        return false;
+    }
+    site->transfer.resends = request->force;
+    if (!push_to(site, connection, operand, err)) {
+        return false;
+    }
+    report(operand, &site->transfer, request->json);
+    return true;
 }
 
 static int run(const struct command *command, int argc, char **argv)
 {
     static const struct domain_syntax syntax = {
-        OPTION_FORCE | OPTION_NAME,
-        "a checkpoint and a directory",
+        OPTION_FORCE | OPTION_NAME | OPTION_KEY_FILE,
+        "a checkpoint, and a directory or a URL",
         2,
         2,
         .guarded = true,
@@ -106,16 +131,19 @@ static int run(const struct command *command, int argc, char **argv)
 
 const struct command push_command = {
     .name = "push",
-    .summary = "copy a checkpoint, with its disks, to a directory",
+    .summary = "copy a checkpoint, with its disks, to a directory or to S3",
     .help =
-        "Usage: halite push [OPTIONS] DOMAIN@NAME|FILE DIRECTORY\n\n"
-        "Copies a checkpoint with its disks, UEFI variables, TPM state and definition. It\n"
-        "sends only what the directory lacks, and the checkpoint appears whole or not at all.\n"
-        "'halite pull' fetches it on any host.\n\n"
+        "Usage: halite push [OPTIONS] DOMAIN@NAME|FILE URL\n\n"
+        "Copies a checkpoint with its disks, UEFI variables, TPM state and definition to URL,\n"
+        "which is a directory or s3://BUCKET/PATH. It sends only what is missing there, and\n"
+        "the checkpoint appears whole or not at all. 'halite pull' fetches it on any host.\n"
+        "For S3, the AWS_* variables and profiles apply, as for the AWS CLI.\n\n"
         "  --name NAME            what to call a FILE (default: its own name)\n"
         "  --force                replace another checkpoint of that name, and send\n"
-        "                         everything again, which repairs damage\n" HELP_JSON HELP_CONNECT
-        "\nExample:\n"
-        "  halite push db@before-upgrade /mnt/backup\n",
+        "                         everything again, which repairs damage\n"
+        "  --key-file FILE        encrypt with this key, from 'openssl rand -hex 32'\n" HELP_JSON
+            HELP_CONNECT "\nExamples:\n"
+        "  halite push db@before-upgrade /mnt/backup\n"
+        "  halite push --key-file fleet.key db@before-upgrade s3://fleet/parked\n",
     .run = run,
 };

@@ -11,7 +11,7 @@
 #define HALITE_MAX_VIEW_IO_BYTES (4 * MIB)
 #define HALITE_MAX_DISK_BYTES (256 * KIB * GIB)
 
-/* Told often how far a long job is. Failing ends the job. */
+/* Told often how far a long job is, unless `stage` is NULL. Failing ends the job. */
 typedef bool halite_step_fn(const char *stage, uint64_t done_bytes, uint64_t total_bytes,
                             struct halite_error *err);
 

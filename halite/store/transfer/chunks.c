@@ -1,9 +1,10 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* A team takes chunks from a list in turn. Each member writes only the tasks that it took. */
+/* A crew takes chunks from a list in turn. Each member writes only the tasks that it took. */
 #include "halite/store/transfer/chunks.h"
 
 #include "halite/base/bytes.h"
 #include "halite/base/team.h"
+#include "halite/store/transfer/crew.h"
 
 /* An entry of the map. */
 enum {
@@ -31,40 +32,29 @@ struct job {
     GArray *tasks;
     /* It has room for two chunks. */
     bool (*run)(struct job *job, struct task *task, uint8_t *room, struct halite_error *err);
-
-    GMutex lock; /* For `next`, and calls of transfer->step. */
-    guint next;
+    GAsyncQueue *rooms; /* Those that are not in use. */
 };
 
-static bool work(void *opaque, const atomic_bool *stop, struct halite_error *err)
+static bool run_task(void *opaque, uint64_t index, struct halite_error *err)
 {
     struct job *job = opaque;
-    g_autofree uint8_t *room = g_malloc(2 * HALITE_CHUNK_BYTES);
+    uint8_t *room = g_async_queue_try_pop(job->rooms) ?: g_malloc(2 * HALITE_CHUNK_BYTES);
+    bool is_done = halite_transfer_step(job->transfer, job->stage, index * HALITE_CHUNK_BYTES,
+                                        job->tasks->len * HALITE_CHUNK_BYTES, err) &&
+                   job->run(job, &g_array_index(job->tasks, struct task, index), room, err);
 
-    while (!atomic_load(stop)) {
-        g_mutex_lock(&job->lock);
-        guint taken = job->next++;
-        bool goes_on = job->transfer->step(job->stage, taken * HALITE_CHUNK_BYTES,
-                                           job->tasks->len * HALITE_CHUNK_BYTES, err);
-        g_mutex_unlock(&job->lock);
-
-        if (!goes_on || taken >= job->tasks->len) {
-            return goes_on;
-        }
-        if (!job->run(job, &g_array_index(job->tasks, struct task, taken), room, err)) {
-            return false;
-        }
-    }
-    return true;
+    g_async_queue_push(job->rooms, room);
+    return is_done;
 }
 
 static bool run_job(struct job *job, struct halite_error *err)
 {
-    g_mutex_init(&job->lock);
-    bool is_done = halite_team_run("transfer", work, job, err);
+    g_autoptr(GAsyncQueue) rooms = job->rooms = g_async_queue_new_full(g_free);
+    const struct halite_remote *remote = job->transfer->remote;
 
-    g_mutex_clear(&job->lock);
-    return is_done;
+    /* Some are busy with the disk or the processor, and keep no request in flight. */
+    return halite_crew_run(remote->width + (remote->is_distant ? halite_team_size() : 0),
+                           job->tasks->len, run_task, job, err);
 }
 
 static uint64_t chunk_count(uint64_t disk_bytes)
@@ -95,41 +85,74 @@ static bool fail_map(const struct halite_transfer *transfer, struct halite_error
                        transfer->remote->url);
 }
 
-/* A task for each chunk that the view may have data in, or that `sent` lists, which may be NULL. */
-static GArray *list_tasks(struct halite_transfer *transfer, struct halite_view *view,
-                          const struct halite_sent_disk *sent, struct halite_error *err)
+/* A task for each chunk that the map lists. */
+static GArray *read_map(struct halite_transfer *transfer, const struct halite_sent_disk *sent,
+                        struct halite_error *err)
 {
-    uint64_t listed_count = sent ? chunk_count(sent->digest.disk_bytes) : 0, at = 0;
-    uint64_t map_bytes = sent ? sent->map.bytes : 0;
-    g_autofree void *text =
-        sent ? halite_object_fetch(transfer, &sent->map, listed_count * ENTRY_BYTES, err) : NULL;
-    AUTO_FREE uint64_t *data = sent && !text ? NULL : halite_view_map_data(view, err);
+    uint64_t count = chunk_count(sent->digest.disk_bytes), least = 0, at = 0;
+    g_autofree void *text = halite_object_fetch(transfer, &sent->map, count * ENTRY_BYTES, err);
     g_autoptr(GArray) tasks = g_array_new(false, false, sizeof(struct task));
     const uint8_t *map = text;
     unsigned __int128 sum = 0;
 
-    if (!data) {
+    if (!map) {
         return NULL;
     }
-    for (uint64_t number = 0; number < chunk_count(halite_view_bytes(view)); number++) {
-        struct task task = { .number = number, .has_data = data[number] };
+    for (; sent->map.bytes - at >= ENTRY_BYTES; at += ENTRY_BYTES) {
+        struct task task = { .number = load_le64(map + at + AT_NUMBER) };
 
-        if (number < listed_count && map_bytes - at >= ENTRY_BYTES &&
-            load_le64(map + at + AT_NUMBER) == number) {
-            decode_entry(map + at, &task);
-            at += ENTRY_BYTES;
-            sum += task.terms;
+        if (task.number < least || task.number >= count) {
+            break;
         }
-        if (task.has_data || task.is_listed) {
-            g_array_append_val(tasks, task);
-        }
+        decode_entry(map + at, &task);
+        g_array_append_val(tasks, task);
+        least = task.number + 1;
+        sum += task.terms;
     }
-    /* An entry that is out of order or range was never reached. */
-    if (sent && (at != map_bytes || sum != sent->digest.sum)) {
+    if (at != sent->map.bytes || sum != sent->digest.sum) {
         fail_map(transfer, err);
         return NULL;
     }
     return g_steal_pointer(&tasks);
+}
+
+/* A task for each chunk that the view may have data in, or that `sent` lists, which may be NULL. */
+static GArray *list_tasks(struct halite_transfer *transfer, struct halite_view *view,
+                          const struct halite_sent_disk *sent, struct halite_error *err)
+{
+    g_autoptr(GArray) listed = sent ? read_map(transfer, sent, err) : NULL;
+    AUTO_FREE uint64_t *data = sent && !listed ? NULL : halite_view_map_data(view, err);
+
+    if (!data) {
+        return NULL;
+    }
+    GArray *tasks = g_array_new(false, false, sizeof(struct task));
+
+    for (uint64_t number = 0, next = 0; number < chunk_count(halite_view_bytes(view)); number++) {
+        struct task task = { .number = number };
+
+        if (listed && next < listed->len &&
+            g_array_index(listed, struct task, next).number == number) {
+            task = g_array_index(listed, struct task, next++);
+        }
+        task.has_data = data[number];
+        if (task.has_data || task.is_listed) {
+            g_array_append_val(tasks, task);
+        }
+    }
+    return tasks;
+}
+
+GArray *halite_disk_list_chunks(struct halite_transfer *transfer,
+                                const struct halite_sent_disk *sent, struct halite_error *err)
+{
+    g_autoptr(GArray) tasks = read_map(transfer, sent, err);
+    GArray *hashes = tasks ? g_array_new(false, false, HALITE_HASH_BYTES) : NULL;
+
+    for (guint i = 0; tasks && i < tasks->len; i++) {
+        g_array_append_vals(hashes, g_array_index(tasks, struct task, i).hash, 1);
+    }
+    return hashes;
 }
 
 static unsigned __int128 terms_of(const struct task *task, const uint8_t *chunk)
@@ -271,4 +294,20 @@ bool halite_disk_fetch(struct halite_transfer *transfer, const struct halite_sen
     struct job job = { transfer, "Fetching disk", view, tasks, .run = fetch_chunk };
 
     return tasks && run_job(&job, err) && halite_view_flush(view, err);
+}
+
+static bool verify_chunk(struct job *job, struct task *task, uint8_t *chunk,
+                         struct halite_error *err)
+{
+    return halite_chunk_fetch(job->transfer, task->hash, chunk, err) &&
+           (terms_of(task, chunk) == task->terms || fail_map(job->transfer, err));
+}
+
+bool halite_disk_verify(struct halite_transfer *transfer, const struct halite_sent_disk *sent,
+                        struct halite_error *err)
+{
+    g_autoptr(GArray) tasks = read_map(transfer, sent, err);
+    struct job job = { transfer, "Verifying", NULL, tasks, .run = verify_chunk };
+
+    return tasks && run_job(&job, err);
 }

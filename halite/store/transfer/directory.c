@@ -8,6 +8,7 @@
 
 #include "halite/base/io.h"
 #include "halite/base/output.h"
+#include "halite/base/team.h"
 
 #define PIECE_BYTES (4 * MIB)
 
@@ -116,29 +117,55 @@ static bool directory_get(struct halite_remote *remote, const char *key, void *b
            halite_fail_prefix(err, "%s/%s", remote->url, key);
 }
 
-static GPtrArray *directory_list(struct halite_remote *remote, const char *folder,
-                                 struct halite_error *err)
+/* Of `folder`/`within`. No key's name starts with a dot, but that of a file being written may. */
+static bool list_folder(struct halite_remote *remote, const char *folder, const char *within,
+                        bool is_hidden, GPtrArray *files, GPtrArray *folders,
+                        struct halite_error *err)
 {
-    g_autoptr(GPtrArray) names = g_ptr_array_new_with_free_func(g_free);
-    g_autofree char *key = g_strconcat(folder, "/", NULL);
+    g_autofree char *key = g_strconcat(folder, "/", within, NULL);
     const char *name;
     int fd = open_folder(remote, key, false, &name);
     g_autoptr(DIR) stream = fd < 0 ? NULL : fdopendir(fd);
 
     if (!stream && errno == ENOENT) {
-        return g_steal_pointer(&names);
+        return true;
     }
     for (struct dirent *entry; stream && (errno = 0, entry = readdir(stream));) {
-        /* No key starts so, but a file that is being written may. */
-        if (entry->d_name[0] != '.') {
-            g_ptr_array_add(names, g_strdup(entry->d_name));
+        g_autofree char *path = g_strconcat(within, entry->d_name, NULL);
+        struct stat status;
+
+        if (fstatat(fd, entry->d_name, &status, AT_SYMLINK_NOFOLLOW) < 0) {
+            if (errno != ENOENT) {
+                break;
+            }
+        } else if (!S_ISDIR(status.st_mode)) {
+            if (is_hidden ? g_str_has_prefix(entry->d_name, ".halite-") : *entry->d_name != '.') {
+                halite_listing_add(files, path, status.st_size, status.st_mtime);
+            }
+        } else if (folders && *entry->d_name != '.') {
+            g_ptr_array_add(folders, g_strconcat(path, "/", NULL));
         }
     }
-    if (errno) {
-        fail(remote, "list", folder, err);
-        return NULL;
+    return !errno || fail(remote, "list", key, err);
+}
+
+static GPtrArray *list_files(struct halite_remote *remote, const char *folder, bool is_hidden,
+                             struct halite_error *err)
+{
+    g_autoptr(GPtrArray) files = g_ptr_array_new_with_free_func(g_free);
+    g_autoptr(GPtrArray) folders = g_ptr_array_new_with_free_func(g_free);
+    bool is_listed = list_folder(remote, folder, "", is_hidden, files, folders, err);
+
+    for (guint i = 0; is_listed && i < folders->len; i++) {
+        is_listed = list_folder(remote, folder, folders->pdata[i], is_hidden, files, NULL, err);
     }
-    return g_steal_pointer(&names);
+    return is_listed ? g_steal_pointer(&files) : NULL;
+}
+
+static GPtrArray *directory_list(struct halite_remote *remote, const char *folder,
+                                 struct halite_error *err)
+{
+    return list_files(remote, folder, false, err);
 }
 
 static bool directory_remove(struct halite_remote *remote, const char *key,
@@ -151,6 +178,22 @@ static bool directory_remove(struct halite_remote *remote, const char *key,
         return errno == ENOENT || fail(remote, "remove", key, err);
     }
     return halite_sync(folder, err);
+}
+
+static bool directory_abort_puts(struct halite_remote *remote, const char *folder,
+                                 struct halite_error *err)
+{
+    g_autoptr(GPtrArray) files = list_files(remote, folder, true, err);
+
+    for (guint i = 0; files && i < files->len; i++) {
+        g_autofree char *key =
+            g_strconcat(folder, "/", ((struct halite_listed *)files->pdata[i])->name, NULL);
+
+        if (!directory_remove(remote, key, err)) {
+            return false;
+        }
+    }
+    return files;
 }
 
 static void directory_free(struct halite_remote *remote)
@@ -178,7 +221,8 @@ struct halite_remote *halite_directory_open(const char *path, bool creates,
     }
     struct directory directory = {
         { g_canonicalize_filename(path, NULL), directory_has, directory_put, directory_get,
-          directory_list, directory_remove, directory_free },
+          directory_list, directory_remove, directory_free, directory_abort_puts,
+          .width = halite_team_size() },
         take_fd(&fd),
     };
 

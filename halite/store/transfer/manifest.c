@@ -30,6 +30,11 @@ static const struct {
     [HALITE_PART_TEXT] = { "text", ANY_TEXT, false },
 };
 
+bool halite_part_is_disk(const struct halite_part *part)
+{
+    return kinds[part->kind].is_disk;
+}
+
 static void part_free(void *opaque)
 {
     struct halite_part *part = opaque;
@@ -161,6 +166,12 @@ char *halite_manifest_encode(const struct halite_manifest *manifest)
         put_text(entry, "name", part->name);
         put_object(entry, &part->object);
         put_text(entry, "digest", digest);
+        if (part->pieces.bytes) {
+            json_object *pieces = json_object_new_object();
+
+            put_object(pieces, &part->pieces);
+            json_object_object_add(entry, "pieces", pieces);
+        }
         json_object_array_add(parts, entry);
     }
     return format(root);
@@ -258,6 +269,9 @@ static void get_part(json_object *entry, struct halite_manifest *manifest, const
         kinds[kind].is_disk ? get_text(entry, "digest", ANY_TEXT, bad_key) : NULL;
 
     get_object(entry, &part->object, bad_key);
+    if (json_object_object_get(entry, "pieces")) {
+        get_object(json_object_object_get(entry, "pieces"), &part->pieces, bad_key);
+    }
     if (digest && (!halite_digest_parse(digest, &part->digest) ||
                    part->digest.disk_bytes > HALITE_MAX_DISK_BYTES ||
                    part->digest.disk_bytes % SECTOR_BYTES)) {

@@ -22,12 +22,16 @@ struct halite_part {
     char *name;
     struct halite_object object; /* Of a disk or a medium, its map. */
     struct halite_digest digest; /* Only of those. */
+    struct halite_object pieces; /* Of an image, the list of their hashes; or of no bytes. */
 };
+
+bool halite_part_is_disk(const struct halite_part *part);
 
 struct halite_manifest {
     char *domain, *uuid;
     struct halite_checkpoint *checkpoint; /* Without memory, ancestors, disks and clones. */
     GPtrArray *parts;                     /* Of struct halite_part. */
+    struct halite_object object;          /* Its own, if it was read from a remote. */
 };
 
 /* Copies what travels of the checkpoint's record. */

@@ -8,10 +8,9 @@
 #include <zstd.h>
 
 #include "halite/base/io.h"
+#include "halite/store/transfer/crew.h"
 
-#define OBJECTS "objects"
-#define CHUNKS "chunks"
-#define PIECE_BYTES (4 * MIB)
+#define RANGE_BYTES (4 * MIB)
 #define MAX_PACKED_BYTES ZSTD_COMPRESSBOUND(HALITE_CHUNK_BYTES)
 
 enum {
@@ -47,9 +46,23 @@ bool halite_hash_parse(const char *text, uint8_t hash[HALITE_HASH_BYTES])
            length == HALITE_HASH_BYTES;
 }
 
-static char *key_of(const char *folder, const uint8_t *hash)
+bool halite_transfer_step(struct halite_transfer *transfer, const char *stage, uint64_t done_bytes,
+                          uint64_t total_bytes, struct halite_error *err)
 {
-    g_autofree char *hex = halite_hash_format(hash);
+    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&transfer->step_lock);
+
+    return transfer->step(stage, done_bytes, total_bytes, err);
+}
+
+char *halite_key_of(const struct halite_transfer *transfer, const char *folder, const uint8_t *hash)
+{
+    uint8_t named[HALITE_HASH_BYTES];
+
+    memcpy(named, hash, sizeof(named));
+    if (transfer->remote->disguise) {
+        transfer->remote->disguise(transfer->remote, named);
+    }
+    g_autofree char *hex = halite_hash_format(named);
 
     return g_strdup_printf("%s/%.2s/%s", folder, hex, hex);
 }
@@ -60,6 +73,14 @@ static bool fail_damaged(const struct halite_transfer *transfer, const char *key
     return halite_fail(err, HALITE_CORRUPT,
                        "%s/%s is %s; copy it again, or push the checkpoint again with --force",
                        transfer->remote->url, key, how);
+}
+
+bool halite_object_fail_damaged(const struct halite_transfer *transfer,
+                                const struct halite_object *object, struct halite_error *err)
+{
+    g_autofree char *key = halite_key_of(transfer, HALITE_OBJECTS, object->hash);
+
+    return fail_damaged(transfer, key, "damaged", err);
 }
 
 static bool fail_to_get(const struct halite_transfer *transfer, const char *key,
@@ -81,7 +102,7 @@ static uint64_t stored_bytes(struct halite_transfer *transfer, const char *key)
 
 bool halite_object_is_there(struct halite_transfer *transfer, const struct halite_object *object)
 {
-    g_autofree char *key = key_of(OBJECTS, object->hash);
+    g_autofree char *key = halite_key_of(transfer, HALITE_OBJECTS, object->hash);
 
     return object->bytes && stored_bytes(transfer, key) == object->bytes;
 }
@@ -89,7 +110,7 @@ bool halite_object_is_there(struct halite_transfer *transfer, const struct halit
 static bool put_bytes(struct halite_transfer *transfer, const char *folder, const uint8_t *hash,
                       const void *bytes, size_t length, struct halite_error *err)
 {
-    g_autofree char *key = key_of(folder, hash);
+    g_autofree char *key = halite_key_of(transfer, folder, hash);
 
     transfer->sent_bytes += length;
     return halite_remote_put_bytes(transfer->remote, key, bytes, length, err);
@@ -101,7 +122,7 @@ bool halite_object_send(struct halite_transfer *transfer, const void *bytes, siz
     halite_hash(bytes, length, object->hash);
     object->bytes = length;
     return halite_object_is_there(transfer, object) ||
-           put_bytes(transfer, OBJECTS, object->hash, bytes, length, err);
+           put_bytes(transfer, HALITE_OBJECTS, object->hash, bytes, length, err);
 }
 
 struct file_body {
@@ -109,25 +130,27 @@ struct file_body {
     const char *stage;
     int fd;
     uint64_t start, bytes;
+    _Atomic uint64_t read_bytes; /* In this stage. */
 };
 
 static bool read_file(void *opaque, void *buffer, size_t length, uint64_t offset,
                       struct halite_error *err)
 {
-    const struct file_body *file = opaque;
+    struct file_body *file = opaque;
 
-    return file->transfer->step(file->stage, offset, file->bytes, err) &&
+    return halite_transfer_step(file->transfer, file->stage, file->read_bytes += length,
+                                file->bytes, err) &&
            halite_read_at(file->fd, buffer, length, file->start + offset, err);
 }
 
 static bool hash_file(struct file_body *file, uint8_t *hash, struct halite_error *err)
 {
-    g_autofree uint8_t *buffer = g_malloc(PIECE_BYTES);
+    g_autofree uint8_t *buffer = g_malloc(RANGE_BYTES);
     struct sha256_ctx context;
 
     sha256_init(&context);
-    for (uint64_t at = 0; at < file->bytes; at += PIECE_BYTES) {
-        size_t length = MIN(file->bytes - at, PIECE_BYTES);
+    for (uint64_t at = 0; at < file->bytes; at += RANGE_BYTES) {
+        size_t length = MIN(file->bytes - at, RANGE_BYTES);
 
         if (!read_file(file, buffer, length, at, err)) {
             return false;
@@ -147,8 +170,9 @@ bool halite_object_send_file(struct halite_transfer *transfer, int fd, uint64_t 
         return halite_fail_errno(err, errno, "cannot read");
     }
     object->bytes = (uint64_t)status.st_size - MIN(offset, (uint64_t)status.st_size);
-    struct file_body file = { transfer, "Hashing", fd, offset, object->bytes };
-    struct halite_body body = { object->bytes, read_file, &file };
+    struct file_body file = { transfer, "Hashing", fd, offset, object->bytes, 0 };
+    _Atomic uint64_t spared_bytes = 0;
+    struct halite_body body = { object->bytes, read_file, &file, &spared_bytes };
 
     if (!hash_file(&file, object->hash, err)) {
         return false;
@@ -156,69 +180,111 @@ bool halite_object_send_file(struct halite_transfer *transfer, int fd, uint64_t 
     if (halite_object_is_there(transfer, object)) {
         return true;
     }
-    g_autofree char *key = key_of(OBJECTS, object->hash);
+    g_autofree char *key = halite_key_of(transfer, HALITE_OBJECTS, object->hash);
 
     file.stage = "Sending";
-    transfer->sent_bytes += object->bytes;
-    return transfer->remote->put(transfer->remote, key, &body, err);
+    file.read_bytes = 0;
+    bool is_sent = transfer->remote->put(transfer->remote, key, &body, err);
+
+    transfer->sent_bytes += object->bytes - MIN(spared_bytes, object->bytes);
+    return is_sent;
 }
 
-/* Into `memory`, which it allocates, or else to `fd`. */
-static bool fetch(struct halite_transfer *transfer, const struct halite_object *object,
-                  char **memory, int fd, struct halite_error *err)
+/* `buffer` has `room`, and what the remote gives beyond `length` shows that the object is longer.
+ */
+static bool get_range(struct halite_transfer *transfer, const struct halite_object *object,
+                      void *buffer, size_t length, size_t room, uint64_t offset,
+                      struct halite_error *err)
 {
-    struct halite_remote *remote = transfer->remote;
-    g_autofree char *key = key_of(OBJECTS, object->hash);
-    uint8_t hash[HALITE_HASH_BYTES];
-    struct sha256_ctx context;
-    uint64_t bytes;
+    g_autofree char *key = halite_key_of(transfer, HALITE_OBJECTS, object->hash);
+    size_t done;
 
-    if (!remote->has(remote, key, &bytes, err)) {
+    if (!transfer->remote->get(transfer->remote, key, buffer, room, offset, &done, err)) {
         return fail_to_get(transfer, key, err);
     }
-    if (bytes != object->bytes) {
-        return fail_damaged(transfer, key, "of the wrong size", err);
-    }
-    g_autofree char *buffer = halite_alloc(memory ? bytes + 1 : PIECE_BYTES, 1, err);
+    transfer->fetched_bytes += done;
+    return done == length || fail_damaged(transfer, key, "of the wrong size", err);
+}
 
-    if (!buffer) {
+bool halite_object_fetch_range(struct halite_transfer *transfer, const struct halite_object *object,
+                               void *buffer, size_t length, uint64_t offset,
+                               struct halite_error *err)
+{
+    return get_range(transfer, object, buffer, length, length, offset, err);
+}
+
+/* Ranges arrive in any order, and are taken in turn. */
+struct download {
+    struct halite_transfer *transfer;
+    const struct halite_object *object;
+    GString *memory; /* Or NULL. */
+    int fd;          /* Or -1. */
+
+    GMutex lock; /* For the rest, and for writing to those. */
+    GCond turned;
+    uint64_t turn;
+    bool has_failed;
+    struct sha256_ctx context;
+};
+
+static bool take_range(struct download *d, const uint8_t *bytes, size_t length,
+                       struct halite_error *err)
+{
+    sha256_update(&d->context, length, bytes);
+    if (d->memory) {
+        g_string_append_len(d->memory, (const char *)bytes, (gssize)length);
+        return true;
+    }
+    return halite_transfer_step(d->transfer, "Fetching", d->turn * RANGE_BYTES, d->object->bytes,
+                                err) &&
+           (d->fd < 0 || halite_write_all(d->fd, bytes, length, err));
+}
+
+static bool download_range(void *opaque, uint64_t index, struct halite_error *err)
+{
+    struct download *d = opaque;
+    uint64_t left = d->object->bytes - index * RANGE_BYTES;
+    size_t length = MIN(left, RANGE_BYTES), room = length + (length == left);
+    g_autofree uint8_t *bytes = g_malloc(room);
+    bool is_good = get_range(d->transfer, d->object, bytes, length, room, index * RANGE_BYTES, err);
+    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&d->lock);
+
+    while (is_good && d->turn != index && !d->has_failed) {
+        g_cond_wait(&d->turned, &d->lock);
+    }
+    is_good = is_good && (d->has_failed || take_range(d, bytes, length, err));
+    d->has_failed |= !is_good;
+    d->turn++;
+    g_cond_broadcast(&d->turned);
+    return is_good;
+}
+
+static bool fetch(struct halite_transfer *transfer, const struct halite_object *object,
+                  GString *memory, int fd, struct halite_error *err)
+{
+    struct download d = { transfer, object, memory, .fd = fd };
+    uint8_t hash[HALITE_HASH_BYTES];
+
+    sha256_init(&d.context);
+    if (!halite_crew_run(transfer->remote->width, MAX(DIV_UP(object->bytes, RANGE_BYTES), 1),
+                         download_range, &d, err)) {
         return false;
     }
-    sha256_init(&context);
-    for (uint64_t at = 0; at < bytes; at += PIECE_BYTES) {
-        char *piece = buffer + (memory ? at : 0);
-        size_t length;
-
-        if (!remote->get(remote, key, piece, MIN(bytes - at, PIECE_BYTES), at, &length, err) ||
-            (!memory && (!transfer->step("Fetching", at, bytes, err) ||
-                         !halite_write_all(fd, piece, length, err)))) {
-            return false;
-        }
-        sha256_update(&context, length, (const uint8_t *)piece);
-        transfer->fetched_bytes += length;
-    }
-    sha256_digest(&context, sizeof(hash), hash);
-    if (memcmp(hash, object->hash, sizeof(hash)) != 0) {
-        return fail_damaged(transfer, key, "damaged", err);
-    }
-    if (memory) {
-        *memory = g_steal_pointer(&buffer);
-    }
-    return true;
+    sha256_digest(&d.context, sizeof(hash), hash);
+    return memcmp(hash, object->hash, sizeof(hash)) == 0 ||
+           halite_object_fail_damaged(transfer, object, err);
 }
 
 char *halite_object_fetch(struct halite_transfer *transfer, const struct halite_object *object,
                           uint64_t max_bytes, struct halite_error *err)
 {
-    g_autofree char *key = key_of(OBJECTS, object->hash);
-    char *memory = NULL;
+    g_autofree char *key = halite_key_of(transfer, HALITE_OBJECTS, object->hash);
+    GString *memory = g_string_new(NULL);
+    bool is_fetched = object->bytes > max_bytes
+                          ? fail_damaged(transfer, key, "too large for what it holds", err)
+                          : fetch(transfer, object, memory, -1, err);
 
-    if (object->bytes > max_bytes) {
-        fail_damaged(transfer, key, "too large for what it holds", err);
-    } else {
-        fetch(transfer, object, &memory, -1, err);
-    }
-    return memory;
+    return g_string_free(memory, !is_fetched);
 }
 
 bool halite_object_fetch_file(struct halite_transfer *transfer, const struct halite_object *object,
@@ -229,7 +295,7 @@ bool halite_object_fetch_file(struct halite_transfer *transfer, const struct hal
 
 bool halite_chunk_is_there(struct halite_transfer *transfer, const uint8_t *hash)
 {
-    g_autofree char *key = key_of(CHUNKS, hash);
+    g_autofree char *key = halite_key_of(transfer, HALITE_CHUNKS, hash);
 
     return stored_bytes(transfer, key);
 }
@@ -247,13 +313,13 @@ bool halite_chunk_send(struct halite_transfer *transfer, const uint8_t *chunk,
     if (ZSTD_isError(length)) {
         return halite_fail(err, HALITE_IO, "cannot compress: %s", ZSTD_getErrorName(length));
     }
-    return put_bytes(transfer, CHUNKS, hash, packed, length, err);
+    return put_bytes(transfer, HALITE_CHUNKS, hash, packed, length, err);
 }
 
 bool halite_chunk_fetch(struct halite_transfer *transfer, const uint8_t *hash, uint8_t *chunk,
                         struct halite_error *err)
 {
-    g_autofree char *key = key_of(CHUNKS, hash);
+    g_autofree char *key = halite_key_of(transfer, HALITE_CHUNKS, hash);
     g_autofree uint8_t *packed = g_malloc(MAX_PACKED_BYTES);
     uint8_t found[HALITE_HASH_BYTES];
     size_t length;

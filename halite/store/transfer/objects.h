@@ -7,9 +7,10 @@
 #include <stdatomic.h>
 
 #include "halite/store/disk/view.h"
-#include "halite/store/transfer/remote.h"
+#include "halite/store/transfer/remote-kind.h"
 
-#define HALITE_HASH_BYTES 32
+#define HALITE_OBJECTS "objects"
+#define HALITE_CHUNKS "chunks"
 #define HALITE_CHUNK_BYTES (4 * MIB)
 
 struct halite_object {
@@ -23,7 +24,16 @@ struct halite_transfer {
     halite_step_fn *step;
     bool resends;                               /* Even what the remote has. */
     _Atomic uint64_t sent_bytes, fetched_bytes; /* Counts; they publish nothing. */
+    GMutex step_lock;
 };
+
+/* Calls `step`, for one thread at a time. With a NULL stage, that only asks whether to go on. */
+bool halite_transfer_step(struct halite_transfer *transfer, const char *stage, uint64_t done_bytes,
+                          uint64_t total_bytes, struct halite_error *err);
+
+/* Of an object or a chunk, for g_free(). */
+char *halite_key_of(const struct halite_transfer *transfer, const char *folder,
+                    const uint8_t *hash);
 
 void halite_hash(const void *bytes, size_t length, uint8_t hash[HALITE_HASH_BYTES]);
 /* In lower-case hex, for g_free(). */
@@ -40,9 +50,16 @@ bool halite_object_send_file(struct halite_transfer *transfer, int fd, uint64_t 
 /* The bytes and a NUL, for g_free(). */
 char *halite_object_fetch(struct halite_transfer *transfer, const struct halite_object *object,
                           uint64_t max_bytes, struct halite_error *err);
-/* Writes it at the position of `fd`. After a failure, what was written is not to be trusted. */
+/* Writes it at the position of `fd`, unless that is -1. After a failure, that is not to be trusted.
+ */
 bool halite_object_fetch_file(struct halite_transfer *transfer, const struct halite_object *object,
                               int fd, struct halite_error *err);
+/* Nothing checks these bytes. */
+bool halite_object_fetch_range(struct halite_transfer *transfer, const struct halite_object *object,
+                               void *buffer, size_t length, uint64_t offset,
+                               struct halite_error *err);
+bool halite_object_fail_damaged(const struct halite_transfer *transfer,
+                                const struct halite_object *object, struct halite_error *err);
 
 /* Chunks have HALITE_CHUNK_BYTES, and are stored compressed. Any thread may call these. */
 bool halite_chunk_is_there(struct halite_transfer *transfer, const uint8_t *hash);

@@ -3,7 +3,10 @@
 #ifndef HALITE_TRANSFER_REFERENCES_H
 #define HALITE_TRANSFER_REFERENCES_H
 
+#include "halite/store/transfer/locks.h"
 #include "halite/store/transfer/manifest.h"
+
+#define HALITE_REFERENCES "checkpoints"
 
 char *halite_manifest_label(const struct halite_manifest *manifest);
 
@@ -15,8 +18,16 @@ GPtrArray *halite_references_list(struct halite_transfer *transfer, const char *
 struct halite_manifest *halite_reference_read(struct halite_transfer *transfer, const char *label,
                                               struct halite_error *err);
 
-/* Makes the checkpoint appear, so all its parts must have been sent. */
-bool halite_reference_write(struct halite_transfer *transfer,
+/* Those that can be read, oldest first. `report`, unless it is NULL, hears of the others. */
+GPtrArray *halite_references_read(struct halite_transfer *transfer, const GPtrArray *labels,
+                                  int (*report)(const struct halite_error *failure));
+
+/* Makes the checkpoint appear, so all its parts must have been sent, under this lock. */
+bool halite_reference_write(struct halite_transfer *transfer, struct halite_lock *lock,
                             const struct halite_manifest *manifest, struct halite_error *err);
+
+/* Its objects stay until a sweep. */
+bool halite_reference_remove(struct halite_transfer *transfer, const char *label,
+                             struct halite_error *err);
 
 #endif

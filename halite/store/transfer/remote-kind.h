@@ -9,12 +9,24 @@
 
 #include "halite/store/entries.h"
 
-/* What is to be put. Parts may be read in any order, and more than once. */
+#define HALITE_HASH_BYTES 32
+
+/* Asked, from any thread, while a remote keeps us waiting. Failing ends the wait. */
+typedef bool halite_go_on_fn(struct halite_error *err);
+
+/* What is to be put. Parts may be read in any order, by several threads, and more than once. */
 struct halite_body {
     uint64_t bytes;
     bool (*read)(void *opaque, void *buffer, size_t length, uint64_t offset,
                  struct halite_error *err);
     void *opaque;
+    _Atomic uint64_t *spared_bytes; /* Counts what an interrupted put has left. May be NULL. */
+};
+
+struct halite_listed {
+    uint64_t bytes;
+    int64_t written_s; /* By the remote's clock; 0 if it does not say. */
+    char name[];       /* What follows the folder in its key. */
 };
 
 struct halite_remote {
@@ -26,14 +38,30 @@ struct halite_remote {
     /* Adds or replaces it: whole or not at all, and durable on return. */
     bool (*put)(struct halite_remote *remote, const char *key, const struct halite_body *body,
                 struct halite_error *err);
-    /* Reads a range, and says how much of it there was. */
+    /* Reads a range, which is not empty, and says how much of it there was. */
     bool (*get)(struct halite_remote *remote, const char *key, void *buffer, size_t length,
                 uint64_t offset, size_t *done, struct halite_error *err);
-    /* The last components of the keys directly under `folder`, in any order. */
+    /* A struct halite_listed for each key under `folder`, at least two levels deep, in any order.
+     */
     GPtrArray *(*list)(struct halite_remote *remote, const char *folder, struct halite_error *err);
     /* Succeeds if it was not there. */
     bool (*remove)(struct halite_remote *remote, const char *key, struct halite_error *err);
     void (*free)(struct halite_remote *remote);
+    /* Removes what interrupted puts have left under `folder`. None may be under way. */
+    bool (*abort_puts)(struct halite_remote *remote, const char *folder, struct halite_error *err);
+    /* Turns a hash of content into the one for its key. NULL if they are the same. */
+    void (*disguise)(struct halite_remote *remote, uint8_t hash[HALITE_HASH_BYTES]);
+
+    unsigned width;  /* How many calls are worth making at once. */
+    bool is_distant; /* Whether what is read from it is worth caching. */
 };
+
+void halite_remote_free(struct halite_remote *remote);
+DEFINE_AUTO(halite_remote)
+
+bool halite_remote_put_bytes(struct halite_remote *remote, const char *key, const void *bytes,
+                             size_t length, struct halite_error *err);
+
+void halite_listing_add(GPtrArray *listing, const char *name, uint64_t bytes, int64_t written_s);
 
 #endif

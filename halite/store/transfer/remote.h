@@ -5,12 +5,10 @@
 
 #include "halite/store/transfer/remote-kind.h"
 
-/* Takes a directory's path, or a file:// URL. With `creates`, the place need not exist yet. */
-struct halite_remote *halite_remote_open(const char *url, bool creates, struct halite_error *err);
-void halite_remote_free(struct halite_remote *remote);
-DEFINE_AUTO(halite_remote)
+bool halite_is_url(const char *text);
 
-bool halite_remote_put_bytes(struct halite_remote *remote, const char *key, const void *bytes,
-                             size_t length, struct halite_error *err);
+/* Takes a directory's path, or a file:// or s3:// URL. With `creates`, a directory is made. */
+struct halite_remote *halite_remote_open(const char *url, bool creates, halite_go_on_fn *goes_on,
+                                         struct halite_error *err);
 
 #endif

@@ -1,8 +1,13 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* A directory as a remote, and disks on their way through it. */
 #include <errno.h>
+#include <fcntl.h>
 
 #include "halite/store/transfer/chunks.h"
+#include "halite/store/transfer/encryption.h"
+#include "halite/store/transfer/locks.h"
+#include "halite/store/transfer/mirror.h"
+#include "halite/store/transfer/remote.h"
 #include "tests/unit/store/disk-fixture.h"
 
 static struct halite_transfer transfer = { .step = step };
@@ -10,7 +15,7 @@ static struct halite_transfer transfer = { .step = step };
 static void open_remote(void)
 {
     set_up();
-    assert_ok(transfer.remote = halite_remote_open("remote", true, &err));
+    assert_ok(transfer.remote = halite_remote_open("remote", true, NULL, &err));
 }
 
 TestSuite(transfer, .init = open_remote, .fini = tear_down);
@@ -30,7 +35,8 @@ Test(transfer, a_remote_has_puts_gets_lists_and_removes)
     assert_ok(remote->get(remote, "a/b", range, sizeof(range), 9, &done, &err) && done == 0);
     g_autoptr(GPtrArray) before = remote->list(remote, "a", &err);
 
-    cr_assert(before->len == 1 && g_str_equal(before->pdata[0], "b"));
+    cr_assert(before->len == 1 &&
+              g_str_equal(((struct halite_listed *)before->pdata[0])->name, "b"));
     assert_ok(remote->remove(remote, "a/b", &err) && remote->remove(remote, "a/b", &err));
     g_autoptr(GPtrArray) after = remote->list(remote, "a", &err);
 
@@ -90,4 +96,106 @@ Test(transfer, only_the_chunks_that_differ_are_sent_fetched_and_stored)
     /* An earlier map does not vouch for chunks that have gone. */
     shell("rm -r remote/chunks");
     cr_assert_eq(send_disk("b.qcow2 a.raw", 0, &b, &again), 2);
+}
+
+Test(transfer, any_range_of_an_encrypted_value_reads_back)
+{
+    static const size_t sizes[] = { 0, 1, 64 * KIB, 64 * KIB + 1, 4 * MIB + 5 };
+    static const size_t edges[] = { 0, 1, 64 * KIB - 1, 64 * KIB, 200 * KIB, 5 * MIB };
+    AUTO(halite_remote) *remote =
+        halite_encrypted_open(transfer.remote, &(struct halite_key){ { 1 } }, &err);
+    g_autofree uint32_t *value = g_malloc(5 * MIB), *read = g_malloc(5 * MIB + 1);
+
+    for (size_t i = 0; i < 5 * MIB / sizeof(*value); i++) {
+        value[i] = i;
+    }
+    for (size_t i = 0; i < ARRAY_COUNT(sizes); i++) {
+        uint64_t bytes;
+
+        assert_ok(halite_remote_put_bytes(remote, "a/b", value, sizes[i], &err));
+        assert_ok(remote->has(remote, "a/b", &bytes, &err) && bytes == sizes[i]);
+        for (size_t j = 0; j < ARRAY_COUNT(edges) * ARRAY_COUNT(edges); j++) {
+            size_t offset = edges[j / ARRAY_COUNT(edges)],
+                   length = edges[j % ARRAY_COUNT(edges)] + 1;
+            size_t done;
+
+            assert_ok(remote->get(remote, "a/b", read, length, offset, &done, &err));
+            cr_assert_eq(done, MIN(length, bytes - MIN(offset, bytes)));
+            cr_assert_eq(memcmp(read, (char *)value + offset, done), 0);
+        }
+    }
+    /* The second segment, in the place of the first. */
+    shell("f=$(echo remote/encrypted/*/a/b); dd if=$f of=$f bs=65576 skip=1 count=1 conv=notrunc "
+          "status=none");
+    cr_assert_not(remote->get(remote, "a/b", read, 1, 0, &(size_t){ 0 }, &err));
+    cr_assert_eq(err.code, HALITE_CORRUPT);
+}
+
+static unsigned wait_count;
+
+static void grow_old(void)
+{
+    wait_count++;
+    shell("touch -d '16 minutes ago' remote/locks/push-elsewhere");
+}
+
+Test(transfer, a_sweep_waits_for_a_push_until_its_lock_is_abandoned)
+{
+    shell("mkdir remote/locks; touch -d '14 minutes ago' remote/locks/push-elsewhere");
+    halite_lock_free(halite_lock_take(&transfer, HALITE_LOCK_PUSH, grow_old, &err));
+    cr_assert_eq(wait_count, 0);
+    AUTO(halite_lock) *lock = halite_lock_take(&transfer, HALITE_LOCK_SWEEP, grow_old, &err);
+
+    assert_ok(lock && halite_lock_confirm(lock, &err));
+    cr_assert_eq(wait_count, 1);
+    shell("test ! -e remote/locks/push-elsewhere; rm remote/locks/sweep-*");
+    cr_assert(!halite_lock_confirm(lock, &err) && !halite_lock_check(lock, &err));
+}
+
+static struct halite_part send_noise(const char *name)
+{
+    struct halite_part part = { .kind = HALITE_PART_MEMORY };
+
+    shell("head -c 3000000 /dev/urandom >%s", name);
+    AUTO_CLOSE int fd = open(name, O_RDONLY);
+
+    assert_ok(halite_object_send_file(&transfer, fd, 0, &part.object, &err) &&
+              halite_pieces_send(&transfer, fd, 0, &part.pieces, &err));
+    return part;
+}
+
+/* Returns how much that fetched, without the list. */
+static uint64_t read_through(const struct halite_cache *cache, const struct halite_part *part,
+                             const char *name)
+{
+    struct halite_source *mirror = halite_mirror_open(&transfer, part, cache, &err);
+    AUTO_CLOSE int fd = open("copy", O_WRONLY | O_CREAT | O_TRUNC, 0600);
+
+    transfer.fetched_bytes = 0;
+    assert_ok(mirror && halite_mirror_copy(mirror, 0, mirror->bytes, fd, 0, &err));
+    halite_source_free(mirror);
+    shell("cmp copy %s", name);
+    return transfer.fetched_bytes;
+}
+
+Test(transfer, the_cache_mends_itself_and_evicts_what_is_old_and_idle)
+{
+    struct halite_part a = send_noise("a"), b = send_noise("b"), c = send_noise("c");
+    struct halite_cache cache = { "cache", 6 * MIB, true };
+
+    shell("mkdir cache");
+    cr_assert_eq(read_through(&cache, &a, "a"), 3000000);
+    shell("echo spoiled | dd of=$(echo cache/*) conv=notrunc status=none");
+    cr_assert_eq(read_through(&cache, &a, "a"), HALITE_PIECE_BYTES);
+    struct halite_source *held = halite_mirror_open(&transfer, &a, &cache, &err);
+
+    shell("touch -d yesterday cache/*");
+    read_through(&cache, &b, "b");
+    read_through(&cache, &c, "c");
+    halite_source_free(held);
+    shell("test $(cat cache/* | wc -c) -le 6291456");
+    cr_assert_eq(read_through(&cache, &c, "c"), 0);
+    cr_assert_eq(read_through(&cache, &b, "b"), 3000000);
+    cr_assert_eq(read_through(&cache, &c, "c"), 0);
+    cr_assert_eq(read_through(&cache, &a, "a"), 3000000);
 }

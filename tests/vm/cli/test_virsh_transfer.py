@@ -8,50 +8,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+from transfer_steps import catalogue_of, files_in, flat, guest_of, pull, push, take, until_it_survives
 from virsh_steps import damage, read_disk, write_disk
 
-from workloads import host, preload
+from workloads import host
 from workloads.domains import Domain, disk_xml
-from workloads.synthetic import Control, Workload
+from workloads.synthetic import Workload
 
 MIB = 1 << 20
-
-
-@pytest.fixture
-def far(make_libvirtd, save_format):
-    with make_libvirtd(qemu_conf={"save_image_format": save_format}) as daemon:
-        yield daemon
-
-
-def take(domain, name, *options):
-    domain.halite("checkpoint", "--name", name, "--trace-ms=0", *options)
-    return f"{domain.name}@{name}"
-
-
-def push(virt, *arguments):
-    return json.loads(virt.halite("push", "--json", *arguments))["sent_bytes"]
-
-
-def pull(virt, *arguments):
-    return json.loads(virt.halite("pull", "--json", *arguments))["checkpoints"]
-
-
-def catalogue_of(virt):
-    return Path(virt.env["HALITE_CATALOGUE"])
-
-
-def files_in(directory):
-    return sorted(path for path in directory.rglob("*") if path.is_file())
-
-
-def guest_of(virt):
-    (socket,) = catalogue_of(virt).glob("consoles/*.sock")
-    return Control(socket)
-
-
-def flat(virt, path):
-    virt.run("qemu-img", "convert", "-U", path, "flat")
-    return (virt.directory / "flat").read_bytes()
 
 
 def test_checkpoints_run_on_a_host_with_other_paths(virt, far, new_domain, best_accel, tmp_path):
@@ -136,14 +100,6 @@ def test_uefi_variables_and_tpm_state_travel(virt, far, new_domain, tmp_path, st
     far.virsh("start", "--paused", domain.name)
 
 
-@pytest.fixture
-def shut_off(new_domain):
-    """A domain that has never run, with 8 MiB of noise on its disk."""
-    domain = new_domain()
-    (domain.directory / "disk").write_bytes(os.urandom(8 * MIB))
-    return domain.define("tcg", devices=disk_xml(domain.directory / "disk", form="raw"))
-
-
 def test_verify_and_inspect_take_a_name_and_cover_the_disks(virt, shut_off, refused, tmp_path):
     base = shut_off.disk()
     take(shut_off, "a")
@@ -179,7 +135,7 @@ def test_verify_and_inspect_take_a_name_and_cover_the_disks(virt, shut_off, refu
 def test_push_is_whole_or_absent_and_goes_on_where_it_was(virt, shut_off, refused):
     label, small = take(shut_off, "a"), shut_off.directory / "small"
     refused("push", label, small / "not/mounted", says="cannot make the directory")
-    refused("push", label, "s3://bucket/path", says="not a directory of this host")
+    refused("push", label, "nfs://localhost/path", says="mount it")
     virt.run("mount", "--mkdir", "-t", "tmpfs", "-o", "size=9M", "tmpfs", small)
     try:
         virt.run("fallocate", "-l", "3M", small / "other")
@@ -227,17 +183,6 @@ def test_pull_of_a_damaged_copy_leaves_nothing(virt, far, shut_off, tmp_path):
     far.halite("restore", label)
     disk = Domain(far, shut_off.name).disk()
     assert disk.parent == far.directory and flat(far, disk) == flat(virt, shut_off.disk())
-
-
-def until_it_survives(virt, *arguments):
-    """Kills the command after its first step, then its second, and so on. Yields each time."""
-    for step in itertools.count(1):
-        killer = preload.prefix(Path(__file__).with_name("kill-at-step.c"), STEP=step)
-        done = virt.run(*killer, "halite", *arguments, check=False)
-        if "killed after" not in done.stderr:
-            assert done.returncode == 0 and step > 5, done.stderr
-            return
-        yield
 
 
 @pytest.fixture
@@ -302,3 +247,19 @@ def test_pull_onto_a_full_disk_leaves_nothing(virt, far, with_memory, tmp_path):
         assert not far.run("find", root, "-type", "f", "!", "-path", "*/media/*").stdout
     assert size_kib > 512
     far.halite("verify", with_memory[0])
+
+
+def test_a_directory_is_listed_restored_from_and_pruned(virt, far, shut_off, refused, tmp_path):
+    for name in "abc":
+        host.run("qemu-io", "-f", "raw" if name == "a" else "qcow2", "-c", f"write -P {ord(name)} 0 1", shut_off.disk())
+        virt.halite("push", take(shut_off, name), tmp_path)
+    (domain,) = json.loads(virt.halite("list", "--json", tmp_path))["domains"]
+    assert [entry["parent"] for entry in domain["checkpoints"]] == [None, "a", "b"]
+    refused("restore", tmp_path, says="name one checkpoint")
+    (tmp_path / "objects/notes.txt").write_text("someone else's")
+    pruned = json.loads(virt.halite("prune", "--json", "--keep-last=1", tmp_path))
+    assert len(pruned["deleted"]) == 2 and 8 * MIB < pruned["freed_bytes"] < 9 * MIB
+    far.halite("restore", tmp_path)
+    assert read_disk(Domain(far, shut_off.name)) == ord("c")
+    virt.halite("delete", tmp_path / f"{shut_off.name}@c")
+    assert files_in(tmp_path) == [tmp_path / "objects/notes.txt"]

@@ -1,0 +1,18 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * The process that feeds a guest its memory from a bucket, so that QEMU needs no network, no
+ * credentials and no key. It outlives the command that starts it, and ends with the restore.
+ */
+#ifndef HALITE_TRANSFER_FETCHER_H
+#define HALITE_TRANSFER_FETCHER_H
+
+#include "halite/cli/transfer/site.h"
+
+/*
+ * It starts to fill the cache at once. Until the fd that is returned is closed, it waits for a QEMU
+ * that has this image, hollow, and whose id libvirt keeps in `pid_file`. Returns -1 on failure.
+ */
+int fetcher_start(const struct site *site, const struct halite_manifest *manifest,
+                  const char *pid_file, struct halite_error *err);
+
+#endif

@@ -1,0 +1,183 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/cli/transfer/site.h"
+
+#include <errno.h>
+
+#include "halite/cli/domain/disk-data.h"
+#include "halite/cli/domain/interrupt.h"
+#include "halite/cli/image/sizes.h"
+#include "halite/store/transfer/remote.h"
+
+#define DEFAULT_CACHE "/var/cache/halite"
+#define DEFAULT_CACHE_BYTES (10 * GIB)
+
+char *site_split(const char *text, char **label)
+{
+    const char *slash = strrchr(text, '/');
+    bool is_url = halite_is_url(text);
+
+    *label = NULL;
+    if (!slash || slash == text || !strchr(slash, '@') ||
+        (is_url ? slash < strstr(text, "://") + 3 : g_file_test(text, G_FILE_TEST_EXISTS))) {
+        return g_strdup(text);
+    }
+    if (is_url && g_ascii_strncasecmp(text, "file:", 5) == 0) {
+        *label = g_uri_unescape_string(slash + 1, "/");
+    }
+    *label = *label ?: g_strdup(slash + 1);
+    return g_strndup(text, (size_t)(slash - text));
+}
+
+bool site_is_named(const char *text)
+{
+    g_autofree char *label = NULL, *place = site_split(text, &label);
+    g_autofree char *references = g_build_filename(place, HALITE_REFERENCES, NULL);
+    g_autofree char *keys = g_build_filename(place, HALITE_KEYS_FOLDER, NULL);
+
+    return halite_is_url(text) ||
+           (strchr(text, '/') &&
+            (g_file_test(references, G_FILE_TEST_IS_DIR) || g_file_test(keys, G_FILE_TEST_IS_DIR)));
+}
+
+struct site *site_open_with_key(const char *url, const struct halite_key *key, bool creates,
+                                struct halite_error *err)
+{
+    AUTO(site) *site = g_new0(struct site, 1);
+
+    site->transfer.step = show_step;
+    site->key = key ? g_memdup2(key, sizeof(*key)) : NULL;
+    site->plain = halite_remote_open(url, creates, interrupt_check, err);
+    site->transfer.remote =
+        site->plain && key ? halite_encrypted_open(site->plain, key, err) : site->plain;
+    return site->transfer.remote ? TAKE(site) : NULL;
+}
+
+struct site *site_open(const char *text, const char *key_file, bool creates,
+                       struct halite_error *err)
+{
+    g_autofree char *label = NULL, *url = site_split(text, &label);
+    struct halite_key key;
+
+    if (label && creates) {
+        halite_error_set(err, HALITE_INVALID,
+                         "a checkpoint keeps its name, so push it to %s; if '%s' is a folder, end "
+                         "it with a slash",
+                         url, label);
+        return NULL;
+    }
+    struct site *site = !key_file || halite_key_read(key_file, &key, err)
+                            ? site_open_with_key(url, key_file ? &key : NULL, creates, err)
+                            : NULL;
+
+    explicit_bzero(&key, sizeof(key));
+    if (site) {
+        site->label = g_steal_pointer(&label);
+    }
+    return site;
+}
+
+void site_free(struct site *site)
+{
+    if (!site) {
+        return;
+    }
+    if (site->key) {
+        halite_remote_free(site->transfer.remote);
+        explicit_bzero(site->key, sizeof(*site->key));
+    }
+    halite_remote_free(site->plain);
+    g_free(site->key);
+    g_free(site->label);
+    g_free(site);
+}
+
+GPtrArray *site_list(struct site *site, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) labels = halite_references_list(&site->transfer, NULL, err);
+
+    return labels && (labels->len || halite_key_check(site->plain, site->key, err))
+               ? g_steal_pointer(&labels)
+               : NULL;
+}
+
+static char *join(const GPtrArray *labels)
+{
+    GString *text = g_string_new(NULL);
+
+    for (guint i = 0; i < labels->len; i++) {
+        g_string_append_printf(text, "%s%s", i ? ", " : "", (const char *)labels->pdata[i]);
+    }
+    return g_string_free(text, false);
+}
+
+GPtrArray *site_choose(struct site *site, const char *wanted, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) all = site_list(site, err);
+    g_autoptr(GPtrArray) chosen = g_ptr_array_new_with_free_func(g_free);
+
+    if (!all) {
+        return NULL;
+    }
+    for (guint i = 0; i < all->len; i++) {
+        const char *label = all->pdata[i];
+        g_autofree char *domain = g_strndup(label, (size_t)(strrchr(label, '@') - label));
+
+        if (!wanted || g_str_equal(wanted, label) || g_str_equal(wanted, domain)) {
+            g_ptr_array_add(chosen, g_strdup(label));
+        }
+    }
+    g_autofree char *others = join(all);
+
+    if (!all->len) {
+        halite_error_set(err, HALITE_INVALID,
+                         "%s has no checkpoints; name the place that 'halite push' was given",
+                         site->plain->url);
+    } else if (!chosen->len) {
+        halite_error_set(err, HALITE_INVALID, "%s has no '%s'; it has %s", site->plain->url, wanted,
+                         others);
+    }
+    return chosen->len ? g_steal_pointer(&chosen) : NULL;
+}
+
+bool site_settle_label(struct site *site, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) all = site->label ? NULL : site_choose(site, NULL, err);
+    g_autofree char *names = all ? join(all) : NULL;
+
+    if (all && all->len > 1) {
+        return halite_fail(err, HALITE_INVALID,
+                           "name one checkpoint, as %s/DOMAIN@NAME; there are %s", site->plain->url,
+                           names);
+    }
+    return site->label || (site->label = g_steal_pointer(&names));
+}
+
+struct halite_manifest *site_read_manifest(struct site *site, struct halite_error *err)
+{
+    if (!site_settle_label(site, err)) {
+        return NULL;
+    }
+    struct halite_manifest *manifest = halite_reference_read(&site->transfer, site->label, err);
+
+    /* This says why, and what there is instead. */
+    if (!manifest && err->os_errno == ENOENT) {
+        g_autoptr(GPtrArray) namesakes = site_choose(site, site->label, err);
+    }
+    return manifest;
+}
+
+bool site_find_cache(struct halite_cache *cache, bool admits, struct halite_error *err)
+{
+    const char *directory = g_getenv("HALITE_CACHE_DIR"), *size = g_getenv("HALITE_CACHE_SIZE");
+
+    *cache = (struct halite_cache){ directory && *directory ? directory : DEFAULT_CACHE,
+                                    DEFAULT_CACHE_BYTES, admits };
+    if (size && *size && !parse_size(size, &cache->max_bytes)) {
+        return halite_fail(err, HALITE_INVALID,
+                           "HALITE_CACHE_SIZE must be a size such as 20G, not '%s'", size);
+    }
+    if (admits && g_mkdir_with_parents(cache->directory, 0700) < 0) {
+        say_note("nothing is cached: cannot make %s: %s", cache->directory, g_strerror(errno));
+    }
+    return true;
+}

@@ -1,0 +1,160 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/cli/transfer/summons.h"
+
+#include "halite/cli/domain/direct.h"
+#include "halite/cli/domain/places.h"
+#include "halite/cli/history/history.h"
+#include "halite/cli/image/progress-bar.h"
+#include "halite/cli/transfer/arrival.h"
+#include "halite/cli/transfer/fetcher.h"
+#include "halite/cli/transfer/images.h"
+
+DEFINE_AUTO(halite_reader)
+
+struct summons {
+    struct site *site;
+    struct halite_manifest *manifest;
+    char *id; /* The checkpoint's. */
+    struct history *history;
+    struct arrival_request arrival;
+};
+
+static void summons_clear(struct summons *s)
+{
+    arrival_request_clear(&s->arrival);
+    history_free(s->history);
+    g_free(s->id);
+    halite_manifest_free(s->manifest);
+    site_free(s->site);
+}
+#define AUTO_SUMMONS __attribute__((cleanup(summons_clear))) struct summons
+
+static bool begin(struct summons *s, const struct domain_request *request, const char *url,
+                  struct halite_error *err)
+{
+    g_autoptr(virConnect) connection = virt_connect(request->uri, err);
+
+    if (!connection || !virt_require_local(connection, err) ||
+        !(s->site = site_open(url, request->key_file, false, err)) ||
+        !arrival_request_init(&s->arrival, request, &s->site->transfer, err) ||
+        !(s->manifest = site_read_manifest(s->site, err))) {
+        return false;
+    }
+    s->id = g_strdup(s->manifest->checkpoint->id);
+    s->history =
+        history_open_uuid(connection, s->manifest->uuid, s->manifest->domain, HALITE_CHANGE, err);
+    return s->history;
+}
+
+static bool bring(struct summons *s, struct halite_error *err)
+{
+    bool has_arrived = arrive(&s->arrival, s->history, s->manifest, s->id, err);
+
+    progress_bar_clear();
+    return has_arrived || halite_fail_prefix(err, "%s", s->site->label);
+}
+
+struct history *summon(const struct domain_request *request, const char *url,
+                       struct halite_error *err)
+{
+    AUTO_SUMMONS s = { 0 };
+
+    return begin(&s, request, url, err) && bring(&s, err) ? TAKE(s.history) : NULL;
+}
+
+/* A running guest is powered off only for an image that has been read whole, as from a file. */
+static bool can_stay_remote(const struct summons *s, const struct revert_request *wishes)
+{
+    const struct halite_checkpoint *known = halite_catalogue_find(s->history->catalogue, s->id);
+
+    return s->site->plain->is_distant && geteuid() == 0 &&
+           halite_remote_image_has_pieces(s->manifest) && (!known || images_are_hollow(known)) &&
+           (!s->history->live || wishes->skips_verify);
+}
+
+static GPtrArray *return_lazily(struct summons *s, struct revert_request wishes,
+                                struct halite_error *err)
+{
+    struct history *h = s->history;
+    g_autofree char *pid_file = place_of_pid(h->connection, h->catalogue->domain);
+    struct halite_cache cache;
+    AUTO_CLOSE int fetcher = site_find_cache(&cache, true, err)
+                                 ? fetcher_start(s->site, s->manifest, pid_file, err)
+                                 : -1;
+    AUTO(halite_reader) *reader =
+        fetcher < 0 ? NULL : halite_remote_image_open(&s->site->transfer, s->manifest, &cache, err);
+    struct image_file image = { .reader = reader };
+
+    if (reader && !halite_mirror_is_cached(halite_reader_source(reader))) {
+        say_note("its memory does not fit in the cache, %s, and so comes more slowly; see "
+                 "HALITE_CACHE_SIZE",
+                 cache.directory);
+    }
+    s->arrival.remote_image = reader;
+    bool has_arrived = reader && bring(s, err);
+
+    s->arrival.remote_image = NULL;
+    wishes.image = &image;
+    return has_arrived ? history_return(h, wishes, err) : NULL;
+}
+
+static GPtrArray *return_somehow(struct summons *s, struct revert_request wishes,
+                                 struct halite_error *err)
+{
+    struct history *h = s->history;
+    bool has_reached_qemu = false;
+
+    wishes.connection = h->connection;
+    wishes.has_reached_qemu = &has_reached_qemu;
+    if (h->live && !wishes.may_replace) {
+        revert_fail_running(h->domain, err);
+        return NULL;
+    }
+    if (can_stay_remote(s, &wishes)) {
+        GPtrArray *news = return_lazily(s, wishes, err);
+        struct halite_error ignored;
+
+        /* Only QEMU knows all that can make a restore eager, which takes the whole file. */
+        if (news || !has_reached_qemu || !history_refresh(h, &ignored) || h->live) {
+            return news;
+        }
+        say_note("QEMU did not start with its memory in the bucket, so that is fetched first; "
+                 "'halite doctor' says what keeps a restore from being lazy");
+    }
+    return bring(s, err) ? history_return(h, wishes, err) : NULL;
+}
+
+GPtrArray *summon_and_return(const struct domain_request *request, struct revert_request wishes,
+                             struct history **history, struct halite_error *err)
+{
+    AUTO_SUMMONS s = { 0 };
+    GPtrArray *news =
+        begin(&s, request, request->operands[0], err) ? return_somehow(&s, wishes, err) : NULL;
+
+    if (news) {
+        g_ptr_array_extend_and_steal(news, g_steal_pointer(&s.arrival.notes));
+    }
+    if (s.history && s.history->checkpoint) {
+        *history = TAKE(s.history);
+    }
+    return news;
+}
+
+bool summon_memory(const struct domain_request *request, const char *url, pid_t pid,
+                   struct halite_error *err)
+{
+    AUTO(site) *site = site_open(url, request->key_file, false, err);
+    AUTO(halite_manifest) *manifest = site ? site_read_manifest(site, err) : NULL;
+    struct halite_cache cache;
+
+    if (!manifest || !site_find_cache(&cache, site->plain->is_distant, err)) {
+        return false;
+    }
+    if (!halite_remote_image_has_pieces(manifest)) {
+        return halite_fail(err, HALITE_INVALID, "%s has no memory that can be read in pieces",
+                           site->label);
+    }
+    AUTO(halite_reader) *reader = halite_remote_image_open(&site->transfer, manifest, &cache, err);
+
+    return reader && direct_offer(pid, reader, url, false, err);
+}

@@ -1,0 +1,23 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * A directory of sparse files, shared by all processes, whose full sizes stay within a bound. What
+ * is in them is their users' business: none of it is synced, so they must check it.
+ */
+#ifndef HALITE_TRANSFER_CACHE_H
+#define HALITE_TRANSFER_CACHE_H
+
+#include "halite/store/entries.h"
+
+struct halite_cache {
+    const char *directory;
+    uint64_t max_bytes;
+    bool admits; /* Whether files may be added. */
+};
+
+/*
+ * Returns a file of that size, which is not evicted while it is open; or -1 if there is none, or no
+ * room for it. To make room, those that were opened longest ago go. `name` starts with a hash.
+ */
+int halite_cache_open(const struct halite_cache *cache, const char *name, uint64_t bytes);
+
+#endif

@@ -1,0 +1,246 @@
+# SPDX-License-Identifier: LGPL-2.1-or-later
+"""A guest that runs on a second host while its memory arrives from a bucket."""
+
+import collections
+import contextlib
+import json
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from transfer_steps import Gate, catalogue_of, files_in, guest_of, pull, spoil, take
+from virsh_steps import read_disk, write_disk
+
+from workloads import host, s3
+from workloads.domains import Domain, SyntheticDomain, disk_xml, with_properties
+from workloads.s3_proxy import Proxy
+from workloads.synthetic import Control, Workload
+
+MIB = host.MIB
+KEY = bytes(range(100, 132))
+
+
+@dataclass
+class Pushed:
+    bucket: s3.Bucket
+    name: str  # the domain's
+    accesses: dict  # by checkpoint; its disk has the byte of its name
+
+    def url(self, name, folder="plain"):
+        return f"s3://{self.bucket.name}/{folder}/{self.name}@{name}"
+
+    def is_cold(self, request):
+        """The middle of the first image, which neither starting nor the index needs."""
+        return request.path.endswith(self.image) and 6 * MIB <= request.offset < 10 * MIB
+
+    def __post_init__(self):
+        sizes = self.bucket.sizes()
+        self.image = max((key for key in sizes if key.startswith("plain/")), key=sizes.get)
+
+
+@pytest.fixture(scope="module")
+def pushed(virt, s3_server, best_accel):
+    """The checkpoint a; b, which borrows from it; and b again, encrypted."""
+    bucket, domain, accesses = s3.Bucket(s3_server), SyntheticDomain(virt), {}
+    workload = Workload(fill_mib=32, working_mib=1, idle=True)
+    disk = disk_xml(domain.new_disk("disk"))
+    domain.define(best_accel, workload, memory_mib=64, devices=disk).enable().start()
+    (virt.directory / "key").write_text(KEY.hex())
+    with Proxy(bucket.port, virt.pid) as proxy:
+        settings = [f"{name}={value}" for name, value in bucket.environment(proxy.port).items()]
+        for name in "ab":
+            write_disk(domain, ord(name))
+            accesses[name] = domain.guest.touch(100)
+            label = take(domain, name)
+            virt.run("env", *settings, "halite", "push", label, f"s3://{bucket.name}/plain")
+        virt.run("env", *settings, "halite", "push", "--key-file=key", label, f"s3://{bucket.name}/sealed")
+    domain.remove()
+    return Pushed(bucket, domain.name, accesses)
+
+
+@pytest.fixture
+def proxy(far, pushed, connect):
+    return connect(far, pushed.bucket)
+
+
+@pytest.fixture
+def there(far, pushed, proxy):
+    return Domain(far, pushed.name)
+
+
+def processes(far, name):
+    found = []
+    for path in far.inside("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            if f"({name}) " in (stat := path.read_text()) and ") Z" not in stat:
+                found.append(path.parent.name)
+    return found
+
+
+def await_end(there):
+    host.wait_for(lambda: there.status()["restore"]["status"] == "completed", "the restore", interval=0.1)
+    far = there.libvirtd
+    host.wait_for(lambda: not processes(far, "halite-refetch") + processes(far, "halite-fetch"), "the fetcher to end")
+
+
+def check(there, pushed, name):
+    assert (guest_of(there.libvirtd).check(), read_disk(there)) == (pushed.accesses[name], ord(name))
+
+
+def assert_each_byte_came_once(proxy):
+    """Manifests are read by every command, and are not cached."""
+    ranges = collections.defaultdict(list)
+    for r in proxy.requests:
+        if r.received_bytes and ("/objects/" in r.path or "/chunks/" in r.path):
+            ranges[r.path].append((r.offset, r.offset + r.received_bytes))
+    repeated = []
+    for found in map(sorted, ranges.values()):
+        if any(end > start for (_, end), (start, _) in zip(found, found[1:], strict=False)):
+            repeated.append(found)
+    assert len(repeated) <= 1 and all(end < 8192 for found in repeated for _, end in found)
+
+
+def test_guest_runs_before_its_memory_is_there_which_comes_once(far, pushed, proxy, there):
+    gate = proxy.fault = Gate(pushed.is_cold)
+    far.halite("restore", pushed.url("b"))
+    assert guest_of(far).ping() == pushed.accesses["b"]
+    gate.wait()
+    restore = there.status()["restore"]
+    assert (restore["mode"], restore["status"]) == ("lazy", "active")
+    # Gated requests may be given up and made again, which is no fault of the cache.
+    proxy.fault, gate.then = (lambda _: None), "reset"
+    gate.opened.set()
+    check(there, pushed, "b")
+    await_end(there)
+
+    label = f"{pushed.name}@b"
+    for command in (["verify"], ["restore", "--force"], ["push", "elsewhere"]):
+        done = far.run("halite", command[0], label, *command[1:], check=False)
+        assert done.returncode == 1 and "stayed in the bucket" in done.stderr
+    there.virsh("destroy")
+    far.halite("restore", "--wait", pushed.url("b"))
+    check(there, pushed, "b")
+    # Only an image that has been read whole replaces a running guest.
+    far.halite("restore", "--force", pushed.url("b"))
+    check(there, pushed, "b")
+    far.halite("verify", label)
+    assert not list(catalogue_of(far).rglob("*.hollow"))
+    assert_each_byte_came_once(proxy)
+
+
+def test_no_secret_reaches_qemu_and_the_fetcher_may_die(far, pushed, proxy, there):
+    (far.directory / "key").write_bytes(KEY)
+    gate = proxy.fault = Gate(lambda r: 6 * MIB <= r.offset < 10 * MIB, "reset")
+    far.halite("restore", "--key-file=key", pushed.url("b", "sealed"))
+    gate.wait()
+    (qemu,) = processes(far, "qemu-system-x86")
+    seen = [far.inside(f"/proc/{qemu}/environ"), *far.inside("/proc").glob("[0-9]*/cmdline")]
+    seen += [*files_in(catalogue_of(far)), *far.directory.rglob("*.log")]
+    texts = [path.read_bytes() for path in seen if path.exists()]
+    texts += [there.virsh("dumpxml").encode(), far.log(pushed.name).encode()]
+    for secret in (KEY, KEY.hex().encode(), s3.SECRET.encode(), s3.KEY_ID.encode()):
+        assert not any(secret in text for text in texts)
+
+    with ThreadPoolExecutor() as pool:
+        checked = pool.submit(check, there, pushed, "b")
+        host.wait_for(lambda: there.status()["restore"].get("waiting"), "a wait", interval=0.2)
+        (worker,) = processes(far, "halite-fetch")
+        far.run("sh", "-c", f"kill -KILL {worker}")
+        host.wait_for(lambda: set(processes(far, "halite-fetch")) - {worker}, "another fetcher")
+        assert not checked.done()
+        gate.opened.set()
+        checked.result()
+    await_end(there)
+
+
+@pytest.mark.slow
+def test_recover_takes_the_place_of_a_fetcher_that_is_gone_for_good(far, pushed, proxy, there):
+    gate = proxy.fault = Gate(pushed.is_cold, "reset")
+    far.halite("restore", pushed.url("a"))
+    far.run("sh", "-c", 'kill -KILL "$@"', "-", *processes(far, "halite-refetch"), *processes(far, "halite-fetch"))
+    gate.opened.set()
+    with ThreadPoolExecutor() as pool:
+        checked = pool.submit(check, there, pushed, "a")
+        host.wait_for(lambda: "halite recover" in there.status()["restore"].get("waiting", ""), "a wait", interval=0.2)
+        wrong = far.run("halite", "recover", pushed.name, pushed.url("b"), check=False)
+        assert "not a copy" in wrong.stderr
+        far.halite("recover", pushed.name, pushed.url("a"))
+        checked.result()
+
+
+@pytest.mark.slow
+def test_guest_waits_out_two_minutes_without_its_bucket(far, pushed, proxy, there):
+    gate = proxy.fault = Gate(pushed.is_cold, "reset")
+    far.halite("restore", pushed.url("a"))
+    proxy.fault = lambda _: "reset"
+    gate.opened.set()
+    with ThreadPoolExecutor() as pool:
+        checked = pool.submit(guest_of(far).command, "check", 300)
+        time.sleep(120)
+        assert not checked.done() and there.status()["restore"]["waiting"]
+        proxy.fault = lambda _: None
+        assert checked.result() == pushed.accesses["a"]
+    await_end(there)
+    assert "cannot read s3://" in (far.directory / "cache/fetch.log").read_text()
+
+
+@pytest.mark.slow
+def test_memory_is_exact_through_a_bad_network_and_a_damaged_cache(far, pushed, proxy, there):
+    bad, flipping = spoil(("503", "reset", "short", "cut", "stall"), 3), spoil(("flip",), 4)
+    proxy.fault = lambda r: (flipping if pushed.is_cold(r) else bad)(r)
+    for _ in range(2):
+        far.halite("restore", "--wait", pushed.url("b"))
+        check(there, pushed, "b")
+        there.virsh("destroy")
+        for path in (far.directory / "cache").glob("*-*"):
+            with open(path, "r+b") as file:
+                for offset in range(0, path.stat().st_size - 8, 999_999):
+                    os.pwrite(file.fileno(), b"spoiled!", offset)
+
+
+@pytest.mark.slow
+def test_memory_that_does_not_fit_in_the_cache_comes_all_the_same(far, pushed, proxy, there):
+    far.env["HALITE_CACHE_SIZE"] = "4M"
+    done = far.run("halite", "restore", "--wait", pushed.url("a"))
+    assert "does not fit in the cache" in done.stderr
+    check(there, pushed, "a")
+    assert not list((far.directory / "cache").glob("*-*"))
+
+    # Its next checkpoint has nothing to borrow from, and stands by itself.
+    far.halite("verify", take(there, "later"))
+    assert [entry["is_new"] for entry in pull(far, pushed.url("a"))] == [True]
+    far.halite("verify", f"{pushed.name}@a")
+
+
+@pytest.mark.slow
+def test_a_restore_that_cannot_be_lazy_fetches_everything(virt, far, pushed, connect, proxy, new_domain, best_accel):
+    domain = new_domain().define(best_accel, Workload(fill_mib=4, idle=True), memory_mib=32)
+    virt.define(with_properties(domain.enable().definition(), "restore=eager"))
+    accesses = domain.start().guest.touch(10)
+    connect(virt, pushed.bucket)
+    virt.halite("push", take(domain, "a"), url := f"s3://{pushed.bucket.name}/eager")
+    assert "fetched first" in far.run("halite", "restore", url).stderr
+    assert guest_of(far).check() == accesses
+
+
+def test_inspect_reads_only_the_index(far, pushed, proxy):
+    report = json.loads(far.halite("inspect", "--json", pushed.url("b")))
+    assert report["checkpoint"]["parent"] == "a" and report["borrowed_bytes"] > 10 * MIB
+    assert sum(request.received_bytes for request in proxy.requests) < 2 * MIB
+
+
+@pytest.mark.parametrize("count", [2, pytest.param(10, marks=pytest.mark.slow)])
+def test_clones_start_from_the_bucket_and_each_object_comes_once(far, pushed, proxy, count):
+    names = [f"clone{number}" for number in range(count)]
+    commands = [far.spawn("halite", "clone", pushed.url("b"), *half) for half in (names[::2], names[1::2])]
+    said = [command.communicate()[0] for command in commands]
+    assert [command.returncode for command in commands] == [0, 0], said
+    for clone in (Domain(far, name) for name in names):
+        serial = ElementTree.fromstring(clone.virsh("dumpxml")).find("devices/serial/source")
+        assert Control(Path(serial.get("path"))).check() == pushed.accesses["b"]
+        assert read_disk(clone) == ord("b")
+    assert_each_byte_came_once(proxy)

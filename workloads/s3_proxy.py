@@ -1,0 +1,211 @@
+# SPDX-License-Identifier: LGPL-2.1-or-later
+"""What lies between a host and its S3 server: it counts, slows down and spoils requests."""
+
+import contextlib
+import ctypes
+import os
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from io import BufferedReader
+from typing import Self
+from urllib.parse import unquote
+
+from workloads import host
+
+_SLICE_BYTES = 128 << 10
+_CLONE_NEWNET = 0x40000000
+_BUSY = b"<Error><Code>SlowDown</Code></Error>"
+
+# "503" and "reset" come instead of the request. The others spoil the server's answer: "lost" is a
+# reset in its place; "stall" and "short" stop in its middle, the second by closing; "cut" halves a
+# body that was read, and corrects its length; "flip" changes one of its bits.
+FAULTS = ("503", "reset", "lost", "stall", "short", "cut", "flip")
+
+
+@dataclass
+class Request:
+    method: str
+    path: str  # decoded
+    query: str
+    offset: int  # of a range
+    sent_bytes: int
+    status: int = 0  # until it has been answered
+    received_bytes: int = 0
+
+
+@dataclass
+class _Message:
+    start: str
+    headers: list[tuple[str, str]]
+    body: bytes = b""
+
+    def header(self, wanted: str) -> str:
+        return next((value for name, value in self.headers if name.lower() == wanted), "")
+
+    def head(self, length: int | None) -> bytes:
+        """With a length, for a body that is sent in one piece, unasked."""
+        left_out = ("content-length", "transfer-encoding", "expect") if length is not None else ()
+        lines = [f"{name}: {value}" for name, value in self.headers if name.lower() not in left_out]
+        lines += [f"Content-Length: {length}"] if left_out else []
+        return "\r\n".join([self.start, *lines, "", ""]).encode("latin-1")
+
+
+def _read_head(stream: BufferedReader) -> _Message:
+    if not (start := stream.readline().decode("latin-1").strip()):
+        raise ConnectionError
+    headers = []
+    while line := stream.readline().decode("latin-1").strip():
+        name, value = line.split(":", 1)
+        headers.append((name, value.strip()))
+    return _Message(start, headers)
+
+
+def _read_exactly(stream: BufferedReader, length: int) -> bytes:
+    if len(data := stream.read(length)) < length:
+        raise ConnectionError
+    return data
+
+
+def _read_body(stream: BufferedReader, message: _Message) -> bytes:
+    if not message.header("transfer-encoding"):
+        return _read_exactly(stream, int(message.header("content-length") or 0))
+    chunks = []
+    while length := int(stream.readline() or "0", 16):
+        chunks.append(_read_exactly(stream, length + 2)[:-2])
+    stream.readline()
+    return b"".join(chunks)
+
+
+def _listen(pid: int | None) -> socket.socket:
+    """On the loopback of that process's network namespace, which only a passing thread enters."""
+
+    def make() -> socket.socket:
+        with open(f"/proc/{pid or 'self'}/ns/net", "rb") as space:
+            if pid and ctypes.CDLL(None, use_errno=True).setns(space.fileno(), _CLONE_NEWNET):
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return socket.create_server(("127.0.0.1", 0), backlog=256)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(make).result()
+
+
+class Proxy:
+    """Use it as a context manager. A `tunnel`, as for TLS, only passes bytes on.
+
+    `fault` is asked about each request, from any thread, and may wait. It gives one of FAULTS, or
+    None. Each request waits `latency_s`, and all share `mib_per_s` unless that is 0.
+    """
+
+    def __init__(self, server_port: int, pid: int | None = None, tunnel: bool = False) -> None:
+        self.fault: Callable[[Request], str | None] = lambda _: None
+        self.latency_s, self.mib_per_s = 0.0, 0.0
+        self.requests: list[Request] = []
+        self._server_port, self._tunnel = server_port, tunnel
+        self._lock, self._free_at = threading.Lock(), 0.0
+        self._listener = _listen(pid)
+        self.port: int = self._listener.getsockname()[1]
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                client = self._listener.accept()[0]
+                threading.Thread(target=self._serve, args=(client,), daemon=True).start()
+
+    def _serve(self, client: socket.socket) -> None:
+        with contextlib.suppress(OSError), client:
+            server = socket.create_connection(("127.0.0.1", self._server_port))
+            with server, client.makefile("rb") as asking, server.makefile("rb") as answering:
+                for end in (client, server):
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                if self._tunnel:
+                    threading.Thread(target=self._pump, args=(server, client), daemon=True).start()
+                    self._pump(client, server)
+                while not self._tunnel and self._relay(client, asking, server, answering):
+                    pass
+
+    @staticmethod
+    def _pump(source: socket.socket, sink: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            while data := source.recv(_SLICE_BYTES):
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
+
+    def _paced(self, data: bytes) -> Iterator[memoryview]:
+        for at in range(0, len(data), _SLICE_BYTES):
+            piece = memoryview(data)[at : at + _SLICE_BYTES]
+            if self.mib_per_s:
+                with self._lock:
+                    now = time.monotonic()
+                    # A little credit makes up for sleeps that overrun.
+                    start = max(self._free_at, now - 0.002)
+                    self._free_at = due = start + len(piece) / (self.mib_per_s * host.MIB)
+                time.sleep(max(due - now, 0))
+            yield piece
+
+    def _relay(
+        self,
+        client: socket.socket,
+        asking: BufferedReader,
+        server: socket.socket,
+        answering: BufferedReader,
+    ) -> bool:
+        """One request. Returns whether the connection lives on."""
+        question = _read_head(asking)
+        if question.header("expect"):
+            client.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
+        body = _read_body(asking, question)
+        method, target, _ = question.start.split()
+        path, _, query = target.partition("?")
+        offset = int(question.header("range").removeprefix("bytes=").split("-")[0] or 0)
+        self.requests.append(request := Request(method, unquote(path), query, offset, len(body)))
+        fault = self.fault(request)
+        time.sleep(self.latency_s)
+        if fault == "503":
+            head = _Message("HTTP/1.1 503 Slow Down", []).head(len(_BUSY))
+            client.sendall(head + _BUSY * (method != "HEAD"))
+            return True
+        if fault != "reset":
+            server.sendall(question.head(len(body) if method in ("PUT", "POST") else None))
+            for piece in self._paced(body):
+                server.sendall(piece)
+            answer = _read_head(answering)
+            answer.body = b"" if method == "HEAD" else _read_body(answering, answer)
+            request.status = int(answer.start.split()[1])
+        if fault in ("reset", "lost"):
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            return False
+        return self._answer(client, request, answer, fault)
+
+    def _answer(
+        self, client: socket.socket, request: Request, answer: _Message, fault: str | None
+    ) -> bool:
+        body, middle = answer.body, len(answer.body) // 2
+        if body and request.method == "GET" and request.status < 300:
+            if fault == "cut":
+                body = body[:middle]
+            elif fault == "flip":
+                body = body[:middle] + bytes([body[middle] ^ 1]) + body[middle + 1 :]
+        head = answer.head(None if request.method == "HEAD" else len(body))
+        if fault in ("stall", "short"):
+            client.sendall(head + body[:middle] if body else b"")
+            if fault == "stall":
+                client.recv(1)
+            return False
+        request.received_bytes = len(body)
+        client.sendall(head)
+        for piece in self._paced(body):
+            client.sendall(piece)
+        return answer.header("connection").lower() != "close"
