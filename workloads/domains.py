@@ -133,7 +133,9 @@ class SyntheticDomain(Domain):
 
 
 class DebianDomain(Domain):
-    def define(self, accel: str, *, memory_mib: int = 512, devices: str = "") -> Self:
+    def define(
+        self, accel: str, *, memory_mib: int = 512, devices: str = "", extra: str = ""
+    ) -> Self:
         files, share = debian.files(), self.libvirtd.share
         disk = self.directory / "root.qcow2"
         self.libvirtd.run(
@@ -145,7 +147,7 @@ class DebianDomain(Domain):
         )
         console = f"<serial type='file'><source path='{self.directory}/console'/></serial>"
         self._define(
-            accel, memory_mib, boot, console + self._serial() + disk_xml(disk) + devices, ""
+            accel, memory_mib, boot, console + self._serial() + disk_xml(disk) + devices, extra
         )
         return self
 

@@ -69,11 +69,12 @@ foreach name, sources : convert_tests
   test(name, program, suite: 'unit', timeout: 300)
 endforeach
 
-# Those of libstore. Some run QEMU's tools on disk images.
-foreach name : ['store/test-digest', 'store/test-s3-settings', 'store/test-transfer']
+# Those linked with libstore. Some run QEMU's tools on disk images.
+foreach name : ['store/test-catalogue', 'store/test-digest', 'store/test-s3-settings', 'store/test-transfer']
   program = executable(
     name.split('/')[1],
     name + '.c',
+    c_args: '-DGOLDEN_DIR="@0@"'.format(meson.project_source_root() / 'tests/golden'),
     dependencies: [libstore_dep, criterion],
     build_by_default: false,
   )

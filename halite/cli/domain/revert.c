@@ -191,8 +191,13 @@ static bool define_anew(struct attempt *a, struct halite_error *err)
 /* A transient domain is defined as it is for a moment, or libvirt would forget it when it stops. */
 static bool change_definition(struct attempt *a, struct halite_error *err)
 {
+    if (!a->domain && a->request->definition) {
+        return define_anew(a, err);
+    }
     if (!a->domain) {
-        return !a->request->definition || define_anew(a, err);
+        g_ptr_array_add(a->news, g_strdup("The domain is transient: libvirt forgets it when it "
+                                          "stops, unless you 'virsh define' its XML."));
+        return true;
     }
     g_autoptr(xmlDoc) old = xml_of_domain(a->domain, VIR_DOMAIN_XML_INACTIVE, err);
     g_autoptr(xmlDoc) next = old ? xmlCopyDoc(old, 1) : NULL;

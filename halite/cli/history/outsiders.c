@@ -187,6 +187,9 @@ static void keep_special_claims(struct outsiders *o)
         if (claim->target && !is_in_place(o->history, claim)) {
             keep(o, claim->path, "%s has the last writes to a disk %s that the domain had",
                  claim->path, claim->target);
+        } else if (!o->history->live && halite_layer_is_open(claim->path)) {
+            /* As when the domain has migrated to a host that shares the storage. */
+            keep(o, claim->path, "a QEMU has %s open", claim->path);
         } else if (file && (file->snapshot_count || file->has_bitmaps)) {
             keep(o, claim->path, "%s has %s", claim->path,
                  file->snapshot_count ? "internal snapshots" : "the bitmaps of a backup");

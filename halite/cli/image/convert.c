@@ -8,6 +8,7 @@
 #include "halite/base/output.h"
 #include "halite/base/util.h"
 #include "halite/cli/commands.h"
+#include "halite/cli/history/history.h"
 #include "halite/cli/image/convert-xml.h"
 #include "halite/cli/image/image-file.h"
 #include "halite/cli/image/progress-bar.h"
@@ -160,9 +161,8 @@ static void print_json(const struct request *request, const struct halite_guest 
     json_object_put(result);
 }
 
-static bool convert(const struct request *request, struct halite_error *err)
+static bool convert_file(const struct request *request, const char *input, struct halite_error *err)
 {
-    const char *input = request->inputs[0];
     bool to_stdout = is_standard_stream(request->output);
 
     if (!output_check(request->output, request->force, request->inputs, request->input_count,
@@ -218,6 +218,28 @@ static bool convert(const struct request *request, struct halite_error *err)
         print_json(request, guest, out);
     }
     return true;
+}
+
+static bool convert(const struct request *request, struct halite_error *err)
+{
+    const char *input = request->inputs[0];
+
+    if (!history_is_reference(input)) {
+        return convert_file(request, input, err);
+    }
+    AUTO(history) *h = history_open(NULL, input, HALITE_READ, err);
+
+    if (!h) {
+        return false;
+    }
+    if (!h->checkpoint->memory) {
+        return halite_fail(err, HALITE_INVALID, "%s has no memory, for the domain was shut off",
+                           input);
+    }
+    g_autofree char *path = halite_memory_path(h->catalogue, h->checkpoint->memory);
+
+    return output_check(request->output, true, (const char *const *)&path, 1, err) &&
+           convert_file(request, path, err);
 }
 
 /* The index of `text` in the list, or -1 after setting an error that gives the list. */
@@ -382,7 +404,7 @@ const struct command convert_command = {
         "\n"
         "Convert a saved guest. IN is a Halite image, a QEMU stream or a libvirt save\n"
         "file, compressed or not. libvirt's header and XML are kept. IN and OUT may be -.\n"
-        "An incremental image, with its ancestors beside it, becomes self-contained.\n"
+        "An incremental image, or the memory of DOMAIN@NAME, becomes self-contained.\n"
         "\n"
         "      --to FORMAT     halite (default), qemu (a stock stream), or raw\n"
         "                      (guest-physical memory)\n"

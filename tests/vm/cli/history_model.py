@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
-from workloads import host, synthetic
-from workloads.domains import disk_xml
+from workloads import synthetic
+from workloads.domains import Domain, disk_xml
 
 DISK_BYTES = 4 << 20
 DISKS = {"vda": ("system.qcow2", "qcow2"), "vdb": ("data.img", "raw")}
@@ -23,18 +23,20 @@ class Instant:
 class Model:
     """Each method does something to the domain, and notes what must follow."""
 
-    def __init__(self, domain, accel, seed=0):
+    def __init__(self, domain, accel, seed=0, directory=None):
         self.domain, self.virt, self.random = domain, domain.libvirtd, random.Random(seed)
+        self.directory = directory or domain.directory
         devices = ""
         for target, (name, form) in DISKS.items():
-            host.run("qemu-img", "create", "-f", form, domain.directory / name, str(DISK_BYTES))
-            devices += disk_xml(domain.directory / name, target, form)
+            self.virt.run("qemu-img", "create", "-f", form, self.directory / name, DISK_BYTES)
+            devices += disk_xml(self.directory / name, target, form)
         workload = synthetic.Workload(idle=True, fill_mib=4, stride=2)
         domain.define(accel, workload, memory_mib=32, devices=devices).enable()
         self.catalogue = self.virt.directory / "catalogue" / domain.virsh("domuuid")
         self.disks = {target: bytearray(DISK_BYTES) for target in DISKS}
+        self.remote = domain.directory.with_suffix(".pushed")
         self.accesses = None
-        self.checkpoints = {}
+        self.checkpoints, self.pushed = {}, {}
 
     @property
     def is_running(self):
@@ -71,7 +73,7 @@ class Model:
     def _write(self, number, target, commands):
         if not self.is_running:
             path, form = self.chains()[target][0]
-            host.run("qemu-io", "-f", form, *(f"-c{command}" for command in commands), path)
+            self.virt.run("qemu-io", "-f", form, *(f"-c{command}" for command in commands), path)
             return
         # As the guest would; the bare-metal one has no disk driver.
         device = f"/machine/peripheral/virtio-disk{number}/virtio-backend"
@@ -105,6 +107,10 @@ class Model:
             del self.checkpoints[name]
         return said
 
+    def push(self, name):
+        self.halite("push", self.at(name), self.remote)
+        self.pushed[name] = self.checkpoints[name]
+
     def prune(self, count):
         self.halite("prune", self.domain.name, f"--keep-last={count}")
         self.checkpoints = dict(list(self.checkpoints.items())[-count:])
@@ -134,7 +140,7 @@ class Model:
 
     def reads(self, path):
         flat = self.virt.directory / "flat"
-        host.run("qemu-img", "convert", "-U", "-O", "raw", path, flat)
+        self.virt.run("qemu-img", "convert", "-U", "-O", "raw", path, flat)
         return flat.read_bytes()
 
     def check_domain(self):
@@ -145,15 +151,18 @@ class Model:
             is_exact = self.reads(now[target][0][0]) == data
             assert is_exact, target
             assert next_boot[target] in (now[target], now[target][:1])
-            assert len(now[target]) <= 22 and all(path.exists() for path, _ in now[target])
+            assert len(now[target]) <= 22
+            assert all(self.virt.inside(path).exists() for path, _ in now[target])
 
     def check_checkpoints(self):
-        """Their disks, without restoring them; and that there is no file but theirs."""
+        """Their disks and images, without restoring them; and that there is no other layer."""
         entries = self.listing()["checkpoints"]
         assert [entry["name"] for entry in entries] == list(self.checkpoints)
         needed = {path for chain in self.chains().values() for path, _ in chain}
         for entry in entries:
             disks = self.checkpoints[entry["name"]].disks
+            if entry["file"]:
+                self.halite("verify", entry["file"])
             assert [disk["target"] for disk in entry["disks"]] == list(disks)
             for disk in entry["disks"]:
                 is_exact = self.reads(disk["layers"][0]) == disks[disk["target"]]
@@ -161,12 +170,35 @@ class Model:
                 needed |= set(map(Path, disk["layers"]))
         assert self.files() == {path.name for path in needed}
 
+    def entry(self, name):
+        return next(entry for entry in self.listing()["checkpoints"] if entry["name"] == name)
+
+    def take(self, *names):
+        """Checkpoints, with work before, between and after them."""
+        for name in names:
+            self.work()
+            self.checkpoint(name)
+        self.work()
+        return self
+
     def files(self):
-        return {path.name for path in self.domain.directory.iterdir()} - {"serial"}
+        return {path.name for path in self.virt.inside(self.directory).iterdir()} - {"serial"}
 
     def check_all_by_restoring(self):
         for name in self.checkpoints:
             self.restore(name)
+
+    def check_pushed(self, far):
+        """By restoring each under another libvirtd, which has none of our files."""
+        far.halite("pull", self.remote)
+        for name, then in self.pushed.items():
+            far.halite("restore", "--force", f"{self.catalogue.name}@{name}")
+            for target, data in then.disks.items():
+                is_exact = self.reads(Domain(far, self.catalogue.name).disk(target)) == data
+                assert is_exact, (name, target)
+            if then.accesses is not None:
+                (serial,) = far.directory.glob("catalogue/consoles/*.sock")
+                assert synthetic.Control(serial).check() == then.accesses, name
 
     def delete_all(self):
         """Leaves the domain as if it had never had a checkpoint."""
@@ -174,4 +206,4 @@ class Model:
             self.delete(*self.checkpoints)
         self.check_domain()
         assert self.files() == {name for name, _ in DISKS.values()}
-        assert not self.catalogue.exists()
+        assert not self.virt.inside(self.catalogue).exists()

@@ -39,6 +39,7 @@ static long step(const char *name, PARAMETERS)
     }
 
 STEP(linkat)
+STEP(remove)
 STEP(rename)
 STEP(renameat)
 STEP(unlink)

@@ -31,9 +31,12 @@ def home(make_libvirtd):
         yield virt, files
 
 
-def test_released_checkpoint_restores_with_its_memory_and_disk(home):
+@pytest.mark.parametrize("is_adopted", [False, True], ids=["file", "adopted"])
+def test_released_checkpoint_restores_with_its_memory_and_disk(home, is_adopted):
     virt, files = home
-    virt.halite("restore", f"{HOME}/v1-checkpoint.sav")
+    if is_adopted:
+        virt.halite("adopt", "--move", "--name=old", f"{HOME}/v1-checkpoint.sav")
+    virt.halite("restore", "golden@old" if is_adopted else f"{HOME}/v1-checkpoint.sav")
     assert virt.virsh("domstate", "golden") == "paused"
     virt.qmp("golden", "pmemsave", {"val": 0, "size": 8192, "filename": f"{HOME}/low"})
     assert (files / "low").read_bytes() == bytes(4096) + b"HA".ljust(4096, b"\0")

@@ -185,6 +185,19 @@ def test_paused_restore_takes_the_firmware_back_with_the_disks(virt, firmware):
     assert firmware.tpm_state() == firmware.first_tpm != later_tpm
 
 
+def test_checkpoint_of_a_shut_off_domain_has_its_firmware(virt, firmware):
+    domain = firmware.domain
+    domain.virsh("destroy")
+    then = firmware.variables.read_bytes(), firmware.tpm_state()
+    domain.halite("checkpoint", "--name=off")
+    shutil.rmtree(firmware.tpm)
+    firmware.variables.write_bytes(firmware.first_variables)
+    virt.halite("restore", f"{domain.name}@off")
+    assert (firmware.variables.read_bytes(), firmware.tpm_state()) == then
+    domain.virsh("start", "--paused")
+    assert read_disk(domain) == 2
+
+
 def test_restore_follows_no_link_that_qemus_user_has_planted(virt, firmware, refused):
     victim = firmware.domain.directory / "victim"
     victim.write_text("root's")

@@ -146,8 +146,9 @@ def test_installed_units_and_apparmor_rules_are_accepted(system):
     need("systemd-analyze")
     need("apparmor_parser")
     meson_install(system)
+    periodic = ("halite-checkpoint@web-1.timer", "halite-checkpoint@web-1.service")
     verify = system.run(
-        "systemd-analyze", "--man=no", "verify", "halited.socket", "halited.service"
+        "systemd-analyze", "--man=no", "verify", "halited.socket", "halited.service", *periodic
     )
     assert "halite" not in verify.stderr
 
