@@ -1,13 +1,15 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
-"""Once Halite is done, the host backs RAM as it did before: with huge pages, or preallocated."""
+"""Once Halite is done, the host backs RAM as it did before: with huge pages, KSM, or preallocated."""
 
 import contextlib
+import os
 
 import preload
 import pytest
 from steps import FOREVER_MS, can_move_pages
 
 from workloads import host, usage, without
+from workloads.held_save import HeldSave
 from workloads.vm import VM, Config
 
 MEMORY_MIB, STRIPED_MIB = 64, 32
@@ -115,3 +117,21 @@ def test_a_restore_leaves_ram_preallocated(new_vm, halited, args, how, tmp_path)
     assert vm.query()["restore"]["mode"] == ("eager" if how == "eager" else "lazy")
     assert ram_bytes(vm, "Anonymous") == MEMORY_MIB * host.MIB
     assert vm.digest() == source.digest()
+
+
+def mergeable_bytes(vm):
+    mappings = usage.mappings_in(vm.pid, 0, 1 << 64)
+    return sum(1024 * int(m["Size"].split()[0]) for m in mappings if "mg" in m["VmFlags"].split())
+
+
+@pytest.mark.parametrize("merge", ["on", "off"])
+def test_ksm_is_offered_ram_as_before_and_never_the_frozen_copy(new_vm, merge, tmp_path):
+    if not os.path.exists("/sys/kernel/mm/ksm"):
+        pytest.skip("needs a kernel with KSM")
+    vm = new_vm("-machine", f"mem-merge={merge}").start("-S")
+    before = mergeable_bytes(vm)
+    assert (before >= MEMORY_MIB * host.MIB) == (merge == "on")
+    with HeldSave(vm, tmp_path / "image") as save:
+        assert mergeable_bytes(vm) == before
+        assert save.finish()["mode"] == "lazy"
+    assert mergeable_bytes(vm) == before

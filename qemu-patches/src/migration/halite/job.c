@@ -24,6 +24,8 @@
 #include "hooks.h"
 #include "job.h"
 #include "lazy.h"
+#include "merge.h"
+#include "obstacles.h"
 #include "save.h"
 #include "stop.h"
 
@@ -206,11 +208,18 @@ static void save_job_capture_bh(void *opaque)
 /* Takes @job. */
 static void coroutine_fn save_job_run(HaliteJob *job, Error **errp)
 {
+    g_autoptr(HaliteGuest) unmerged = NULL;
     int whole;
 
     /* Pages that have not been restored would be set aside as zeros */
     while (!(whole = qemu_halite_lazy_finish(errp)) && !exiting) {
         qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, HALITE_POLL_US * SCALE_US);
+    }
+    if (whole > 0 && qemu_halite_ram_can_be_lazy(NULL)) {
+        unmerged = qemu_halite_guest_new(NULL);
+    }
+    if (unmerged) {
+        qemu_halite_merge_suspend(unmerged);
     }
     if (whole >= 0 && exiting) {
         /* monitor_cleanup() would sleep through a wake-up from the BH */
@@ -222,6 +231,9 @@ static void coroutine_fn save_job_run(HaliteJob *job, Error **errp)
                                 save_job_capture_bh, job);
         qemu_coroutine_yield();
         error_propagate(errp, job->error);
+    }
+    if (unmerged) {
+        qemu_halite_merge_resume(unmerged);
     }
     if (current_job != job) {
         save_job_free(job);

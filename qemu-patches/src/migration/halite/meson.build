@@ -14,6 +14,7 @@ system_ss.add(when: halite, if_true: files(
   'incoming.c',
   'job.c',
   'lazy.c',
+  'merge.c',
   'object.c',
   'order.c',
   'outgoing.c',
