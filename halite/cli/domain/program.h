@@ -10,5 +10,7 @@
  * HALITE_UNSUPPORTED and its complaint as the message. `output` may be NULL.
  */
 bool program_run(const char *const *argv, char **output, struct halite_error *err);
+/* For one that may take long, and can be ended at any moment: an interrupt does that. */
+bool program_run_long(const char *const *argv, struct halite_error *err);
 
 #endif

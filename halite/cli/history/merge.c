@@ -38,12 +38,21 @@ static bool check_headers(const struct node *node, const struct node *base,
 }
 
 /* A guest is paused when its file system fills, so a merge that cannot fit is not begun. */
-static bool check_room(const struct node *node, const struct node *base, bool is_copied,
-                       struct halite_error *err)
+static bool check_room_beside(const char *path, uint64_t bytes, struct halite_error *err)
 {
-    g_autofree char *directory = g_path_get_dirname(node->path);
-    uint64_t bytes = is_copied ? halite_layer_size_bytes(node->path) : 0;
+    g_autofree char *directory = g_path_get_dirname(path);
     struct statvfs status;
+
+    return statvfs(directory, &status) < 0 || !status.f_blocks ||
+           (uint64_t)status.f_bavail * status.f_frsize >= bytes ||
+           halite_fail(err, HALITE_IO, "merging needs about %s free in %s", format_size(bytes).text,
+                       directory);
+}
+
+/* About how much data of the layers between the two shows through `node`. */
+static uint64_t bytes_between(const struct node *node, const struct node *base)
+{
+    uint64_t bytes = 0;
 
     for (; node->backing != base; node = node->backing) {
         uint64_t size_bytes = halite_layer_size_bytes(node->backing->path);
@@ -51,10 +60,31 @@ static bool check_room(const struct node *node, const struct node *base, bool is
         bytes += size_bytes -
                  MIN(size_bytes, halite_layer_hidden_bytes(node->backing->path, node->path));
     }
-    return statvfs(directory, &status) < 0 || !status.f_blocks ||
-           (uint64_t)status.f_bavail * status.f_frsize >= bytes ||
-           halite_fail(err, HALITE_IO, "merging needs about %s free in %s", format_size(bytes).text,
-                       directory);
+    return bytes;
+}
+
+static bool check_room(const struct node *node, const struct node *base, bool is_copied,
+                       struct halite_error *err)
+{
+    uint64_t own_bytes = is_copied ? halite_layer_size_bytes(node->path) : 0;
+
+    return check_room_beside(node->path, own_bytes + bytes_between(node, base), err);
+}
+
+/* A base grows only where it has no data yet, and a block device not at all. */
+static bool check_room_beneath(const struct node *head, const struct node *base,
+                               struct halite_error *err)
+{
+    AUTO(halite_layer_file) *file = halite_layer_file_read(head->path, err);
+
+    if (!file || !g_file_test(base->path, G_FILE_TEST_IS_REGULAR)) {
+        return file;
+    }
+    uint64_t bytes = halite_layer_size_bytes(head->path) + bytes_between(head, base);
+    uint64_t used_bytes = MIN(halite_layer_size_bytes(base->path), file->capacity_bytes);
+
+    bytes -= MIN(bytes, halite_layer_hidden_bytes(base->path, head->path));
+    return check_room_beside(base->path, MIN(bytes, file->capacity_bytes - used_bytes), err);
 }
 
 static char *claim_beside(struct history *h, const struct node *node)
@@ -91,7 +121,11 @@ static bool make_like(const char *path, const struct node *model, const struct n
            halite_fail_errno(err, errno, "cannot set the owner of %s", path);
 }
 
-/* Makes a layer on `base` that reads as `node` does. */
+/*
+ * Makes a layer on `base` that reads as `node` does. libvirt goes by the chain in the XML, which
+ * lists the layers between until the domain is moved, so it must read the same on those. That is
+ * why it starts as a copy: the rebase alone would drop what `node` has in common with `base`.
+ */
 static bool make_merged(const char *path, const struct node *node, const struct node *base,
                         struct halite_error *err)
 {
@@ -102,11 +136,13 @@ static bool make_merged(const char *path, const struct node *node, const struct 
     json_add_text(image, "detect-zeroes", "on");
     json_add_text(image, "driver", "qcow2");
     g_autofree char *name = g_strconcat("json:", json_format(image, false), NULL);
-    const char *argv[] = { "qemu-img", "rebase",     "-q", "-b", base->path,
-                           "-F",       base->format, name, NULL };
+    const char *copy[] = { "qemu-img", "convert", "-qn",      "-f",       node->format, "-O",
+                           "qcow2",    "-B",      node->path, node->path, path,         NULL };
+    const char *rebase[] = { "qemu-img", "rebase",     "-q", "-b", base->path,
+                             "-F",       base->format, name, NULL };
 
-    return make_like(path, node, node, err) && program_run(argv, NULL, err) &&
-           halite_layer_sync(path, err);
+    return make_like(path, node, node, err) && program_run_long(copy, err) &&
+           program_run_long(rebase, err) && halite_layer_sync(path, err);
 }
 
 /* What has changed behind our back must not look unchanged once it has a new stamp. */
@@ -248,7 +284,7 @@ static bool commit_offline(struct history *h, const struct node *head, const str
                            "-d",       "-b",     base->path, head->path, NULL };
     g_autofree char *before = stamp_of(head->path);
 
-    if (!check_headers(head, base, err) || !program_run(argv, NULL, err) ||
+    if (!check_headers(head, base, err) || !program_run_long(argv, err) ||
         !halite_layer_sync(base->path, err)) {
         return false;
     }
@@ -264,16 +300,23 @@ static bool commit_offline(struct history *h, const struct node *head, const str
 bool merge_down(struct history *h, const struct node *head, const struct node *base,
                 struct halite_error *err)
 {
+    if (h->live && !check_room_beneath(head, base, err)) {
+        return false;
+    }
     return history_conclude(h,
                             announce(h, "merge", head, base->path, err) &&
                                 (h->live ? commit_live : commit_offline)(h, head, base, err),
                             err);
 }
 
+static bool is_confined(const struct history *h)
+{
+    return h->live && xml_find(h->live, "/domain/seclabel[@model = 'apparmor']/label");
+}
+
 bool merge_down_is_allowed(const struct history *h)
 {
-    return !h->live || !xml_find(h->live, "/domain/seclabel[@model = 'apparmor']/label") ||
-           virt_version(h->connection) >= LIBVIRT_WITH_CONFINED_COMMIT;
+    return !is_confined(h) || virt_version(h->connection) >= LIBVIRT_WITH_CONFINED_COMMIT;
 }
 
 static bool copy_live(struct history *h, const struct node *head, const char *copy,
@@ -300,16 +343,43 @@ static bool copy_live(struct history *h, const struct node *head, const char *co
                : block_job_pivot(h->domain, head->target, true, err);
 }
 
+/*
+ * When a copy pivots, libvirt writes the AppArmor profile anew for the chain that the guest has
+ * just left. QEMU could then not reopen its new layer, which the next checkpoint has it do to give
+ * up writing. The end of any other copy has the profile written once more, so one is begun and
+ * given up.
+ */
+static bool renew_profile(struct history *h, const struct node *head, struct halite_error *err)
+{
+    g_autofree char *scratch = claim_beside(h, head);
+    g_autoptr(xmlDoc) doc = xmlNewDoc(NULL);
+    xmlNode *element = xmlNewDocNode(doc, NULL, BAD_CAST "disk", NULL);
+
+    xmlDocSetRootElement(doc, element);
+    xml_set(element, "type", "file");
+    xml_add(element, "driver", "type", "qcow2", NULL);
+    xml_add(element, "source", "file", scratch, NULL);
+    g_autofree char *xml = xml_format(doc);
+    bool has_begun = announce(h, "merge", head, scratch, err) &&
+                     (virDomainBlockCopy(h->domain, head->target, xml, NULL, 0,
+                                         VIR_DOMAIN_BLOCK_COPY_TRANSIENT_JOB) == 0 ||
+                      virt_fail(err, "cannot renew the domain's AppArmor profile"));
+
+    return has_begun ? history_settle(h, false, err) : history_conclude(h, false, err);
+}
+
 bool merge_reopen(struct history *h, const struct node *head, struct halite_error *err)
 {
     if (!check_headers(head, head->backing, err) || !check_room(head, head->backing, true, err)) {
         return false;
     }
     g_autofree char *copy = claim_beside(h, head);
+    const struct node moved = { .path = copy, .target = head->target };
 
     return history_conclude(h,
                             announce(h, "merge", head, copy, err) &&
                                 make_like(copy, head, head->backing, err) &&
                                 copy_live(h, head, copy, err),
-                            err);
+                            err) &&
+           (!is_confined(h) || renew_profile(h, &moved, err));
 }
