@@ -37,7 +37,9 @@ that arrives; see _docs/s3.md_.
 *--force*
 	If the domain is running, power it off, but only after verifying the whole
 	image and checking that the host, libvirt and QEMU have what it needs. This is
-	for checkpoints only: a save does not hold the disks as they were.
+	for checkpoints only: a save does not hold the disks as they were. It is
+	also needed to return to _DOMAIN_@_NAME_ from a *virsh save*, whose disks are
+	then deleted.
 
 *--no-verify*
 	With *--force*, check only the two ends of the image. That saves reading all

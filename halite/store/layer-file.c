@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* The format is QEMU's docs/interop/qcow2.rst, and the locks are those of its block/file-posix.c.
- */
+/* The format is in QEMU's docs/interop/qcow2.rst, and the locks in its block/file-posix.c. */
 #include "halite/store/layer-file.h"
 
 #include <errno.h>

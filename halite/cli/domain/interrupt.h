@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* Lets a command that pauses or changes a domain finish or undo its work when it is told to stop.
- */
+/* Lets a command that pauses or changes a domain finish or undo its work when told to stop. */
 #ifndef HALITE_DOMAIN_INTERRUPT_H
 #define HALITE_DOMAIN_INTERRUPT_H
 

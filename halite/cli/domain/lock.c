@@ -34,6 +34,7 @@ struct domain_lock *domain_lock_take(const char *uuid, struct halite_error *err)
                 halite_error_set(
                     err, HALITE_INVALID,
                     "another checkpoint or restore of this domain is under way; wait for it");
+                err->os_errno = EWOULDBLOCK;
             } else {
                 halite_error_set_errno(err, errno, "cannot lock %s", path);
             }

@@ -5,7 +5,7 @@
 
 #include "halite/cli/domain/virt.h"
 
-/* Fails if another command has it. The domain need not exist. */
+/* Fails with os_errno EWOULDBLOCK if another command has it. The domain need not exist. */
 struct domain_lock;
 struct domain_lock *domain_lock_take(const char *uuid, struct halite_error *err);
 void domain_lock_free(struct domain_lock *lock);

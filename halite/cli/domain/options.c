@@ -78,8 +78,8 @@ static int take_choice(const struct command *command, const char *option, const 
     return GO_ON;
 }
 
-static int take_number(const struct command *command, const char *what, unsigned least, unsigned most,
-                       uint32_t *number)
+static int take_number(const struct command *command, const char *what, unsigned least,
+                       unsigned most, uint32_t *number)
 {
     g_autofree char *text = g_strstrip(g_strdup(optarg));
     guint64 value;
@@ -227,7 +227,8 @@ static int parse(const struct command *command, const struct domain_syntax *synt
     }
     request->operands = argv + optind;
     int status = take_operands(command, syntax, argc - optind, request->operands);
-    const char *misuse = status == GO_ON && syntax->find_misuse ? syntax->find_misuse(request) : NULL;
+    const char *misuse =
+        status == GO_ON && syntax->find_misuse ? syntax->find_misuse(request) : NULL;
 
     return misuse ? report_misuse(command, "%s", misuse) : status;
 }

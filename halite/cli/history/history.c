@@ -40,11 +40,18 @@ static struct history *history_new(virConnect *connection, const char *uri)
     return h;
 }
 
+/* Keeps the catalogue while it waits for the domain, so that of two commands one gets both. */
+static bool try_locks(struct history *h, const char *uuid, enum halite_access access,
+                      struct halite_error *err)
+{
+    return (h->catalogue || (h->catalogue = halite_catalogue_open(h->root, uuid, access, err))) &&
+           (access != HALITE_CHANGE || (h->lock = domain_lock_take(uuid, err)));
+}
+
 static bool await_catalogue(struct history *h, const char *uuid, enum halite_access access,
                             struct halite_error *err)
 {
-    for (bool has_told = false; !(h->catalogue = halite_catalogue_open(h->root, uuid, access, err));
-         has_told = true) {
+    for (bool has_told = false; !try_locks(h, uuid, access, err); has_told = true) {
         if (err->os_errno != EWOULDBLOCK || !interrupt_check(err)) {
             return false;
         }
@@ -65,9 +72,7 @@ static bool begin_change(struct history *h, struct halite_error *err)
 static bool open_catalogue(struct history *h, const char *uuid, const char *name,
                            enum halite_access access, struct halite_error *err)
 {
-    if (!await_catalogue(h, uuid, access, err) ||
-        (access == HALITE_CHANGE && !(h->lock = domain_lock_take(uuid, err))) ||
-        !history_refresh(h, err)) {
+    if (!await_catalogue(h, uuid, access, err) || !history_refresh(h, err)) {
         return false;
     }
     if (!h->catalogue->domain && !(h->catalogue->domain = g_strdup(name))) {

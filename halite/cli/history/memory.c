@@ -36,9 +36,10 @@ char *memory_inherit(const struct history *h)
     g_autofree char *uuid = xml_text(h->live, CLONE_MARK "/@domain");
     g_autofree char *id = xml_text(h->live, CLONE_MARK "/@checkpoint");
     struct halite_error ignored; /* The image is self-contained then. */
-    AUTO(halite_catalogue) *other = uuid && id && g_uuid_string_is_valid(uuid)
-                                        ? halite_catalogue_open(h->root, uuid, HALITE_PEEK, &ignored)
-                                        : NULL;
+    AUTO(halite_catalogue) *other =
+        uuid && id && g_uuid_string_is_valid(uuid)
+            ? halite_catalogue_open(h->root, uuid, HALITE_PEEK, &ignored)
+            : NULL;
     const struct halite_checkpoint *origin = other ? halite_catalogue_find(other, id) : NULL;
     bool is_linked = origin && origin->memory && link_memory(other, h->catalogue, origin->memory);
 

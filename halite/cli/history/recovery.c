@@ -149,7 +149,11 @@ static bool undo_switch(struct history *h, const struct halite_switch *change,
     if (h->catalogue->intent.definition) {
         g_autoptr(xmlDoc) old = xml_parse(h->catalogue->intent.definition, err);
 
-        return old && xml_define(h->connection, old, err) && history_refresh(h, err);
+        if (!old) {
+            return false;
+        }
+        history_give_name(h, old);
+        return xml_define(h->connection, old, err) && history_refresh(h, err);
     }
     /* The domain was started just as its definition changed. */
     return !is_on_old ||

@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* The record says where the disks are. What the save file's XML says of them is long out of date.
- */
+/* The record says where the disks are. What the save file's XML says of them is out of date. */
 #include "halite/cli/history/return.h"
 
 #include <errno.h>
@@ -8,16 +7,6 @@
 #include "halite/cli/domain/disk-data.h"
 #include "halite/cli/history/outsiders.h"
 #include "halite/cli/history/recovery.h"
-
-static void set_name(xmlDoc *doc, const char *name)
-{
-    xmlNode *node = xml_find(doc, "/domain/name");
-
-    if (node) {
-        xmlNodeSetContent(node, NULL);
-        xmlNodeAddContent(node, BAD_CAST name);
-    }
-}
 
 /* Leaves *doc NULL if the domain was transient. */
 static bool read_definition(const struct history *h, xmlDoc **doc, struct halite_error *err)
@@ -31,7 +20,7 @@ static bool read_definition(const struct history *h, xmlDoc **doc, struct halite
     if (!(*doc = xml_parse(text, err))) {
         return halite_fail_prefix(err, "the checkpoint's definition");
     }
-    set_name(*doc, h->catalogue->domain);
+    history_give_name(h, *doc);
     return true;
 }
 
@@ -44,7 +33,7 @@ static struct save_file *open_memory(const struct history *h, struct halite_erro
     if (!file || g_str_equal(file->name, h->catalogue->domain)) {
         return TAKE(file);
     }
-    set_name(file->doc, h->catalogue->domain);
+    history_give_name(h, file->doc);
     if (!save_file_copy(file, path, err)) {
         halite_error_prefix(err, "cannot give the checkpoint the domain's new name");
         return NULL;
@@ -93,7 +82,8 @@ static char *overlay_directory(const struct history *h, const struct disk *disk)
     return disk->is_block ? halite_disk_path(h->catalogue, NULL) : g_path_get_dirname(disk->path);
 }
 
-static bool add_disk(const struct history *h, const struct halite_disk *recorded, xmlDoc *doc, GPtrArray *disks, struct halite_error *err)
+static bool add_disk(const struct history *h, const struct halite_disk *recorded, xmlDoc *doc,
+                     GPtrArray *disks, struct halite_error *err)
 {
     const struct halite_layer *top = recorded->layers->pdata[0];
     xmlNode *element = disk_element(doc, recorded->target);
@@ -228,6 +218,18 @@ static bool boot(const struct history *h, unsigned state, struct halite_error *e
                      h->catalogue->domain);
 }
 
+/* A saved guest is as much alive as a running one. revert() sees to a managed save. */
+static bool check_domain(const struct history *h, bool may_replace, struct halite_error *err)
+{
+    return check_no_internal_snapshot(h->domain, err) &&
+           (may_replace || !history_is_saved(h) ||
+            virDomainHasManagedSaveImage(h->domain, 0) == 1 ||
+            halite_fail(err, HALITE_INVALID,
+                        "'%s' has been saved to a file, and the disks of that save would be "
+                        "deleted; use --force if you will never restore it",
+                        h->catalogue->domain));
+}
+
 GPtrArray *history_return(struct history *h, struct revert_request request,
                           struct halite_error *err)
 {
@@ -238,7 +240,7 @@ GPtrArray *history_return(struct history *h, struct revert_request request,
     g_autofree char *firmware = NULL;
     struct halite_error later;
 
-    if ((h->domain && !check_no_internal_snapshot(h->domain, err)) ||
+    if ((h->domain && !check_domain(h, request.may_replace, err)) ||
         !read_definition(h, &definition, err) ||
         (!checkpoint->memory && !(firmware = halite_checkpoint_read(h->catalogue, checkpoint,
                                                                     HALITE_FIRMWARE_FILE, err)))) {

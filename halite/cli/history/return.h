@@ -11,8 +11,8 @@ GPtrArray *history_return(struct history *h, struct revert_request request,
                           struct halite_error *err);
 
 /*
- * Checks the frozen disks of h->checkpoint and adds them to `disks`. In the file's XML, each becomes
- * an overlay on its chain, with a name in the right directory and no file.
+ * Checks the frozen disks of h->checkpoint and adds them to `disks`. In the file's XML, each
+ * becomes an overlay on its chain, with a name in the right directory and no file.
  */
 bool history_cover_disks(const struct history *h, struct save_file *file, GPtrArray *disks,
                          bool are_trusted, struct halite_error *err);

@@ -36,6 +36,15 @@ xmlDoc *history_machine(const struct history *h)
     return h->live ?: h->defined;
 }
 
+void history_give_name(const struct history *h, xmlDoc *doc)
+{
+    xmlNode *node = xml_find(doc, "/domain/name");
+
+    if (node) {
+        xml_set_text(node, h->catalogue->domain);
+    }
+}
+
 char *history_top(const struct history *h, xmlDoc *doc, const char *target)
 {
     xmlNode *element = doc ? disk_element(doc, target) : NULL;

@@ -25,6 +25,9 @@ bool history_refresh(struct history *h, struct halite_error *err);
 /* The domain as it runs, or else as it is defined; or NULL. */
 xmlDoc *history_machine(const struct history *h);
 
+/* Gives a description from earlier the name that the domain has now. */
+void history_give_name(const struct history *h, xmlDoc *doc);
+
 /* The top layer of a disk in `doc`; NULL if it has none, or if `doc` is. */
 char *history_top(const struct history *h, xmlDoc *doc, const char *target);
 

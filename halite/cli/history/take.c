@@ -284,8 +284,7 @@ static bool record(struct taking *t, struct halite_error *err)
     return true;
 }
 
-/* Whether `other` has the layers beneath the top of `disk`, and they have not been written since.
- */
+/* Whether `other` has the layers beneath the top of `disk`, and none has been written since. */
 static bool is_backing_of(const struct halite_disk *other, const struct halite_disk *disk)
 {
     bool is_same = other->layers->len + 1 == disk->layers->len;

@@ -9,8 +9,7 @@
 #include "halite/cli/history/outsiders.h"
 
 enum {
-    /* What every libvirt can run, whatever the images hold, so that a checkpoint can go anywhere.
-     */
+    /* What every libvirt can run, whatever the images hold, so that a checkpoint can travel. */
     MAX_LAYERS = 22,
     /* So that the next checkpoints need not shorten again. */
     MIN_SHORTENING = 7
@@ -284,10 +283,13 @@ bool tidy_disks(struct history *h, GPtrArray *kept, struct halite_error *err)
         if (h->catalogue->intent.kind) {
             return halite_fail(next, HALITE_IO, "an earlier step is not settled");
         }
+        guint hold_count = h->catalogue->holds->len;
+
         if (!survey_take(&s, next) || !delete_unneeded(&s, next) || !interrupt_check(next)) {
             return false;
         }
-        outcome = take_step(&s, next);
+        /* The survey may have counted a hold that has now lapsed. */
+        outcome = h->catalogue->holds->len < hold_count ? DONE : take_step(&s, next);
         is_tidy &= outcome != FAILED;
     }
     if (kept) {
