@@ -38,18 +38,26 @@ def return_to(guest, name, digest):
     assert_restored_lazily(guest, digest)
 
 
+def delete_while_running(guest, name, depth):
+    digest = guest.scribble()
+    guest.run(f"halite delete kept@{name}")
+    assert len(chain(guest)) == depth
+    assert_no_other_overlay(guest)
+    assert guest.digest() == digest
+
+
 def test_deleting_while_the_domain_runs_and_while_it_is_shut_off(guest):
     guest.start()
     original = chain(guest)
-    digests = {name: take(guest, name) for name in "abcde"}
-    digest = guest.scribble()
-    # From the middle, which moves the guest onto a merged layer; and the newest, which is pulled.
-    for name, depth in (("b", 6), ("e", 5)):
-        guest.run(f"halite delete kept@{name}")
-        assert len(chain(guest)) == depth
-        assert_no_other_overlay(guest)
-        assert guest.digest() == digest
-        digest = guest.scribble()
+    digests = {name: take(guest, name) for name in "abc"}
+    # One from the middle moves the guest onto a copy of its overlay, which QEMU must be allowed to
+    # reopen for the next checkpoint. If it is not, it keeps that layer locked.
+    delete_while_running(guest, "b", 4)
+    digests["d"] = take(guest, "d")
+    guest.run("halite verify kept@d")
+    # The newest is pulled into the guest's overlay.
+    take(guest, "e")
+    delete_while_running(guest, "e", 5)
 
     guest.virsh("destroy")
     guest.run("halite delete kept@a kept@c")

@@ -23,20 +23,21 @@ class Instant:
 class Model:
     """Each method does something to the domain, and notes what must follow."""
 
-    def __init__(self, domain, accel, seed=0, directory=None):
+    def __init__(self, domain, accel, seed=0, directory=None, targets=tuple(DISKS)):
         self.domain, self.virt, self.random = domain, domain.libvirtd, random.Random(seed)
         self.directory = directory or domain.directory
         devices = ""
-        for target, (name, form) in DISKS.items():
+        for target in targets:
+            name, form = DISKS[target]
             self.virt.run("qemu-img", "create", "-f", form, self.directory / name, DISK_BYTES)
             devices += disk_xml(self.directory / name, target, form)
-        workload = synthetic.Workload(idle=True, fill_mib=4, stride=2)
+        workload = synthetic.Workload(idle=True, fill_mib=2, stride=1)
         domain.define(accel, workload, memory_mib=32, devices=devices).enable()
         self.catalogue = self.virt.directory / "catalogue" / domain.virsh("domuuid")
-        self.disks = {target: bytearray(DISK_BYTES) for target in DISKS}
+        self.disks = {target: bytearray(DISK_BYTES) for target in targets}
         self.remote = domain.directory.with_suffix(".pushed")
         self.accesses = None
-        self.checkpoints, self.pushed = {}, {}
+        self.checkpoints, self.pushed, self.last_writes = {}, {}, {}
 
     @property
     def is_running(self):
@@ -58,17 +59,23 @@ class Model:
         self.domain.name = name
 
     def work(self):
-        """Writes data and zeros, over earlier ones and across clusters, and changes memory."""
-        for number, (target, data) in enumerate(self.disks.items()):
-            commands = []
-            for byte in (self.random.choice((0, 0x55)), self.random.randrange(1, 256)):
-                length = self.random.choice((512, 64 << 10, 200 << 10))
-                start = self.random.randrange((DISK_BYTES // 2) >> 15) << 15
-                data[start : start + length] = bytes([byte]) * length
-                commands += [f"write {f'-P {byte}' if byte else '-z'} {start} {length}"]
-            self._write(number, target, [*commands, "flush"])
+        """Changes memory. Writes across clusters, and wipes or overwrites the last such write."""
+        for target in self.disks:
+            length = self.random.choice((512, 64 << 10, 200 << 10))
+            start = self.random.randrange((DISK_BYTES // 2) >> 15) << 15
+            again = (self.random.choice((0, 0x55)), *self.last_writes.get(target, (0, 512)))
+            self.write(target, again, (self.random.randrange(1, 256), start, length))
+            self.last_writes[target] = (start + self.random.choice((0, 0, 32 << 10)), length)
         if self.is_running:
             self.accesses = self.domain.guest.touch(self.random.randrange(1, 200))
+
+    def write(self, target, *fills):
+        """Each fill is a byte, a start and a length."""
+        commands = []
+        for byte, start, length in fills:
+            self.disks[target][start : start + length] = bytes([byte]) * length
+            commands += [f"write {f'-P {byte}' if byte else '-z'} {start} {length}"]
+        self._write(list(DISKS).index(target), target, [*commands, "flush"])
 
     def _write(self, number, target, commands):
         if not self.is_running:
@@ -143,12 +150,25 @@ class Model:
         self.virt.run("qemu-img", "convert", "-U", "-O", "raw", path, flat)
         return flat.read_bytes()
 
+    def reads_as_listed(self, chain):
+        """libvirt gives QEMU the chain in the XML, whatever the headers say."""
+        node = {}
+        for path, form in reversed(chain):
+            below = {"backing": node} if node else {}
+            node = {"driver": form, "file": {"driver": "file", "filename": str(path)}, **below}
+        return self.reads(f"json:{json.dumps(node)}")
+
+    def check_next_boot(self):
+        for target, chain in self.chains("--inactive").items():
+            is_exact = self.reads_as_listed(chain) == self.disks[target]
+            assert is_exact, target
+
     def check_domain(self):
         assert self.domain.state() == ("running" if self.is_running else "shut off")
         assert not self.is_running or self.domain.guest.check() == self.accesses
         now, next_boot = self.chains(), self.chains("--inactive")
         for target, data in self.disks.items():
-            is_exact = self.reads(now[target][0][0]) == data
+            is_exact = self.reads_as_listed(now[target]) == data
             assert is_exact, target
             assert next_boot[target] in (now[target], now[target][:1])
             assert len(now[target]) <= 22
@@ -161,14 +181,14 @@ class Model:
         needed = {path for chain in self.chains().values() for path, _ in chain}
         for entry in entries:
             disks = self.checkpoints[entry["name"]].disks
-            if entry["file"]:
-                self.halite("verify", entry["file"])
             assert [disk["target"] for disk in entry["disks"]] == list(disks)
             for disk in entry["disks"]:
                 is_exact = self.reads(disk["layers"][0]) == disks[disk["target"]]
                 assert is_exact, (entry["name"], disk["target"])
                 needed |= set(map(Path, disk["layers"]))
         assert self.files() == {path.name for path in needed}
+        if entries:
+            self.halite("verify", "--no-disks", *map(self.at, self.checkpoints))
 
     def entry(self, name):
         return next(entry for entry in self.listing()["checkpoints"] if entry["name"] == name)
@@ -185,6 +205,7 @@ class Model:
         return {path.name for path in self.virt.inside(self.directory).iterdir()} - {"serial"}
 
     def check_all_by_restoring(self):
+        self.halite("verify", *map(self.at, self.checkpoints))
         for name in self.checkpoints:
             self.restore(name)
 
@@ -205,5 +226,5 @@ class Model:
         if self.checkpoints:
             self.delete(*self.checkpoints)
         self.check_domain()
-        assert self.files() == {name for name, _ in DISKS.values()}
+        assert self.files() == {DISKS[target][0] for target in self.disks}
         assert not self.virt.inside(self.catalogue).exists()

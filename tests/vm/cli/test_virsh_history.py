@@ -59,7 +59,7 @@ def test_deleting_merges_layers_and_keeps_the_others_exact(model, is_running):
         model.check_domain()
         model.check_checkpoints()
         model.work()
-    model.restore("c")
+    model.check_all_by_restoring()
     if not is_running:
         model.stop()
     model.delete_all()
@@ -108,14 +108,13 @@ def random_history(model, steps):
     model.delete_all()
 
 
-@pytest.mark.parametrize("steps", [14, pytest.param(300, marks=pytest.mark.slow)])
-def test_random_history(new_domain, best_accel, make_libvirtd, steps):
+@pytest.mark.slow
+def test_random_history(new_domain, best_accel, make_libvirtd):
     seed = int(os.environ.get("HALITE_SEED", 1))
     model = Model(new_domain(), best_accel, seed).start()
-    random_history(model, steps)
-    if model.pushed:
-        with make_libvirtd() as far:
-            model.check_pushed(far)
+    random_history(model, 300)
+    with make_libvirtd() as far:
+        model.check_pushed(far)
 
 
 @pytest.mark.slow
@@ -164,6 +163,7 @@ def test_renamed_and_undefined_domains_keep_their_checkpoints(virt, model, refus
     model.delete_all()
 
 
+@pytest.mark.slow
 def test_a_disk_that_is_left_out_keeps_its_data(model, refused):
     model.start().work()
     refused("checkpoint", model.domain.name, "--skip-disk=vdz", says="no disk 'vdz'")
@@ -206,6 +206,7 @@ def test_a_merge_does_not_hide_that_a_frozen_layer_was_written(model, refused):
     model.restore("a")
 
 
+@pytest.mark.slow
 def test_a_disk_that_has_grown(model):
     model.start().take("a", "b")
     model.domain.virsh("blockresize", "vda", "6M")
@@ -217,6 +218,7 @@ def test_a_disk_that_has_grown(model):
     model.delete_all()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_stores_only_the_memory_that_has_changed(model):
     def image(name):
         report = json.loads(model.halite("inspect", "--json", model.entry(name)["file"]))
@@ -258,7 +260,7 @@ def test_memory_that_only_deleted_checkpoints_needed_is_freed(model):
 
     model.start().checkpoint("old")
     whole = stored()
-    model.accesses = model.domain.guest.touch(400)
+    model.accesses = model.domain.guest.touch(300)
     model.checkpoint("new")
     assert stored() > 1.3 * whole
     model.delete("old")
@@ -266,6 +268,7 @@ def test_memory_that_only_deleted_checkpoints_needed_is_freed(model):
     model.restore("new")
 
 
+@pytest.mark.slow
 def test_a_damaged_parent_is_not_built_on(virt, model, refused):
     model.start().take("a")
     Path(model.entry("a")["file"]).write_bytes(b"")
@@ -312,7 +315,9 @@ def test_what_another_domain_uses_is_never_deleted_or_written(virt, model, new_d
 def test_layers_that_some_other_qemu_has_open_stay_as_they_are(virt, model):
     top = model.take(*"abc").chains()["vda"][0][0]
     before = model.entry("c")["disks"][0]["layers"]
-    with subprocess.Popen(["qemu-io", "-r", top], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as io:
+    with subprocess.Popen(
+        ["qemu-io", "-r", top], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as io:
         io.stdout.read(1)
         assert "a QEMU has" in model.delete("b")
     assert model.entry("c")["disks"][0]["layers"] == before
@@ -321,6 +326,7 @@ def test_layers_that_some_other_qemu_has_open_stay_as_they_are(virt, model):
     model.check_checkpoints()
 
 
+@pytest.mark.slow
 def test_a_transient_domain_says_so_when_it_comes_back(model):
     model.start().domain.virsh("undefine")
     model.take(*"abc")
@@ -329,6 +335,7 @@ def test_a_transient_domain_says_so_when_it_comes_back(model):
     assert "is transient" in model.restore("c")
 
 
+@pytest.mark.slow
 def test_internal_snapshots_and_checkpoints_do_not_break_each_other(model, refused):
     model.take("a", "b")
     model.domain.virsh("snapshot-create-as", "inside")
@@ -350,12 +357,14 @@ def test_a_saved_domain_keeps_the_disks_that_its_save_names(virt, model, refused
     saved = virt.directory / "plain.sav"
     model.domain.virsh("save", saved)
     refused("checkpoint", model.domain.name, says="saved to a file")
+    refused("restore", model.at("a"), says="saved to a file")
     assert "has been saved" in model.delete("b")
     virt.virsh("restore", saved)
     model.check_domain()
     model.delete_all()
 
 
+@pytest.mark.slow
 def test_checkpoint_files_keep_their_disks_until_they_are_adopted(virt, model, refused):
     kept, moved = (virt.directory / f"{name}.sav" for name in ("kept", "moved"))
     model.start().take("a")
@@ -378,6 +387,7 @@ def test_checkpoint_files_keep_their_disks_until_they_are_adopted(virt, model, r
     model.delete_all()
 
 
+@pytest.mark.slow
 def test_a_catalogue_that_has_lost_its_record_is_left_alone(model, refused):
     model.start().take("a")
     record = model.catalogue / "catalogue.json"

@@ -2,16 +2,18 @@
 """Commands on the catalogue that are killed, find the disk full, or run at the same time."""
 
 import contextlib
+import fcntl
 import itertools
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
 
 import pytest
-from history_model import Model
+from history_model import DISKS, Model
 
-from workloads import libvirtd, preload
+from workloads import host, libvirtd, preload
 
 KILLER = Path(__file__).with_name("kill-at-step.c")
 # The checkpoints that there are, and the command. Each takes another way through a chain.
@@ -52,14 +54,16 @@ def play(model, scene, is_running, disturb):
         model.start()
     model.take(*names)
     outcome = disturb("halite", *(word.format(model.domain.name) for word in command))
+    if scene != "restore":
+        model.check_next_boot()
     model.virt.halite("prune", model.domain.name)
     take_in(model, scene)
     model.check_domain()
     if scene == "restore":
         remove_doubtful_layers(model)
     model.check_checkpoints()
-    if model.checkpoints:
-        model.restore(list(model.checkpoints)[-1])
+    if "new" in model.checkpoints:
+        model.restore("new")
     model.delete_all()
     return outcome
 
@@ -82,15 +86,68 @@ def kill_at(model, scene, is_running, step):
     return play(model, scene, is_running, disturb)
 
 
-@pytest.mark.parametrize(("scene", "step"), [("checkpoint", 12), ("delete-middle", 12)])
+@pytest.mark.parametrize(
+    ("scene", "step"),
+    [("checkpoint", "virDomainSnapshotCreateXML"), ("delete-middle", "virDomainBlockCopy")],
+)
 def test_killed_half_way(model, scene, step):
     assert kill_at(model, scene, True, step)
+
+
+def kill_after(model, function, *arguments):
+    done = model.virt.run(*preload.prefix(KILLER, STEP=function), "halite", *arguments, check=False)
+    assert f"killed after {function}" in done.stderr
+
+
+def test_a_merged_layer_reads_the_same_while_the_definition_lists_the_old_chain(model):
+    """What the guest wrote before b, it has put back as it was at a."""
+    model.write("vda", (1, 0, 64 << 10))
+    model.checkpoint("a")
+    model.write("vda", (2, 0, 128 << 10))
+    model.checkpoint("b")
+    model.write("vda", (1, 0, 64 << 10), (0, 64 << 10, 64 << 10))
+    model.checkpoint("c")
+    kill_after(model, "rename", "delete", model.at("b"))
+    assert len(model.chains()["vda"]) == 4
+    model.check_next_boot()
+
+
+def test_a_killed_restore_is_undone_under_the_domains_new_name(model):
+    model.take("a")
+    kill_after(model, "virDomainDefineXML", "restore", model.at("a"))
+    model.rename("renamed meanwhile")
+    model.virt.halite("prune", model.domain.name)
+    model.check_domain()
+    model.check_checkpoints()
+
+
+def test_an_interrupt_ends_a_long_merge(virt, model):
+    model.take(*"abc")
+    slow, began = virt.bin / "qemu-img", virt.directory / "began"
+    slow.write_text(
+        f'#!/bin/sh\n[ "$1" != rebase ] || {{ touch {began}; exec sleep 1000; }}\n'
+        f'exec {shutil.which("qemu-img")} "$@"\n'
+    )
+    slow.chmod(0o755)
+    try:
+        process = virt.spawn("halite", "delete", model.at("b"))
+        host.wait_for(began.exists, "the merge to begin")
+        os.kill(libvirtd.child_of(process), signal.SIGTERM)
+        assert "interrupted" in process.communicate(timeout=host.TIMEOUT_S)[0]
+    finally:
+        slow.unlink()
+    del model.checkpoints["b"]
+    model.check_domain()
+    model.check_checkpoints()
 
 
 @pytest.mark.slow
 @on_and_off
 @every_scene
-def test_killed_at_every_step(model, scene, is_running):
+def test_killed_at_every_step(new_domain, best_accel, scene, is_running):
+    # A delete goes through the disks one by one, so a second would only repeat the steps.
+    targets = ["vda"] if scene.startswith("delete") else DISKS
+    model = Model(new_domain(), best_accel, targets=targets)
     last = next(step for step in itertools.count(1) if not kill_at(model, scene, is_running, step))
     assert last > 8
 
@@ -100,7 +157,7 @@ def test_killed_at_every_step(model, scene, is_running):
 def test_killed_while_libvirt_is_at_work(model, scene):
     """Each kill comes later than the last, until the command is over first."""
 
-    def kill_after(delay_s):
+    def kill_in(delay_s):
         def disturb(*command):
             with model.virt.spawn("setsid", *command) as process:
                 group = libvirtd.child_of(process)
@@ -113,7 +170,7 @@ def test_killed_while_libvirt_is_at_work(model, scene):
         return disturb
 
     delays_s = (0.02 * 1.25**power for power in itertools.count())
-    assert next(delay for delay in delays_s if play(model, scene, True, kill_after(delay)) == 0)
+    assert next(delay for delay in delays_s if play(model, scene, True, kill_in(delay)) == 0)
 
 
 @pytest.fixture
@@ -126,11 +183,16 @@ def cramped(virt, new_domain, best_accel):
     virt.run("umount", "--lazy", small)
 
 
+def fill(model, room_kib):
+    filler = model.virt.inside(model.directory.with_name("filler"))
+    free = os.statvfs(filler.parent)
+    filler.write_bytes(bytes(max(free.f_bavail * free.f_frsize - (room_kib << 10), 0)))
+    return filler
+
+
 def with_room(model, scene, is_running, room_kib):
     def disturb(*command):
-        filler = model.virt.inside(model.directory.with_name("filler"))
-        free = os.statvfs(filler.parent)
-        filler.write_bytes(bytes(max(free.f_bavail * free.f_frsize - (room_kib << 10), 0)))
+        filler = fill(model, room_kib)
         done = model.virt.run(*command, check=False)
         filler.unlink()
         print(room_kib, done.stderr)
@@ -144,6 +206,17 @@ def with_room(model, scene, is_running, room_kib):
 @pytest.mark.parametrize("scene", ["checkpoint", "delete-middle"])
 def test_no_room_at_all(cramped, scene):
     assert with_room(cramped, scene, True, 0) == 1
+
+
+def test_a_running_guest_is_not_committed_into_a_disk_that_has_no_room_to_grow(cramped, refused):
+    cramped.checkpoint("a")
+    cramped.start().write("vda", (1, 0, 3 << 20))
+    filler = fill(cramped, 1024)
+    refused("delete", cramped.at("a"), says="merging needs about 3")
+    filler.unlink()
+    cramped.halite("prune", cramped.domain.name)
+    cramped.checkpoints.clear()
+    cramped.delete_all()
 
 
 @pytest.mark.slow
@@ -173,3 +246,12 @@ def test_commands_at_the_same_time_take_turns(virt, model):
     model.check_checkpoints()
     model.check_all_by_restoring()
     model.delete_all()
+
+
+def test_a_command_on_the_catalogue_waits_for_one_on_a_checkpoint_file(virt, model):
+    """That one has only the domain's lock."""
+    with virt.inside(f"/run/halite-{model.catalogue.name.replace('-', '')}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        process = virt.spawn("halite", "checkpoint", model.domain.name)
+        assert "waiting for another command" in process.stdout.readline()
+    assert "Checkpointed" in process.communicate()[0]

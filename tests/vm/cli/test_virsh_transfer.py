@@ -8,7 +8,16 @@ import shutil
 from pathlib import Path
 
 import pytest
-from transfer_steps import catalogue_of, files_in, flat, guest_of, pull, push, take, until_it_survives
+from transfer_steps import (
+    catalogue_of,
+    files_in,
+    flat,
+    guest_of,
+    pull,
+    push,
+    take,
+    until_it_survives,
+)
 from virsh_steps import damage, read_disk, write_disk
 
 from workloads import host
@@ -251,7 +260,14 @@ def test_pull_onto_a_full_disk_leaves_nothing(virt, far, with_memory, tmp_path):
 
 def test_a_directory_is_listed_restored_from_and_pruned(virt, far, shut_off, refused, tmp_path):
     for name in "abc":
-        host.run("qemu-io", "-f", "raw" if name == "a" else "qcow2", "-c", f"write -P {ord(name)} 0 1", shut_off.disk())
+        host.run(
+            "qemu-io",
+            "-f",
+            "raw" if name == "a" else "qcow2",
+            "-c",
+            f"write -P {ord(name)} 0 1",
+            shut_off.disk(),
+        )
         virt.halite("push", take(shut_off, name), tmp_path)
     (domain,) = json.loads(virt.halite("list", "--json", tmp_path))["domains"]
     assert [entry["parent"] for entry in domain["checkpoints"]] == [None, "a", "b"]
