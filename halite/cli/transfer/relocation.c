@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <sys/stat.h>
 
+#include "halite/cli/clone/mark.h"
 #include "halite/cli/domain/definition.h"
 #include "halite/cli/domain/emulator.h"
 #include "halite/cli/domain/places.h"
@@ -133,6 +134,14 @@ static bool place_disks(const struct relocation *r, xmlDoc *doc, struct halite_e
     return true;
 }
 
+/* Firmware travels as files, and the header of one that is not raw could name a file of this host.
+ */
+static bool is_raw(xmlNode *node)
+{
+    return !xml_find(node, "ancestor-or-self::*[parent::os]"
+                           "/@*[name() = 'format' or name() = 'templateFormat'][. != 'raw']");
+}
+
 static bool place_boot_files(const struct relocation *r, xmlDoc *doc, struct halite_error *err)
 {
     g_autoptr(GPtrArray) carried = find_boot_files(doc), firmware = xml_find_all(doc, FIRMWARE);
@@ -157,7 +166,10 @@ static bool place_boot_files(const struct relocation *r, xmlDoc *doc, struct hal
         if (!make_place(path, err)) {
             return false;
         }
-        set_own(node, path);
+        xml_set_text(node, path);
+        if (is_raw(node)) {
+            tie_accept(node);
+        }
     }
     return true;
 }
@@ -190,7 +202,9 @@ static void place_variables(const struct relocation *r, xmlDoc *doc)
 
     xml_remove(nvram, "@type");
     xml_set_text(nvram, path);
-    if (!template || tie_is_accepted(template)) {
+    /* Where it names no format, libvirt takes the loader's. */
+    if ((!template || tie_is_accepted(template)) && is_raw(nvram) &&
+        !xml_find(os, "loader/@format[. != 'raw']")) {
         tie_accept(nvram);
     }
 }
@@ -294,6 +308,8 @@ bool relocate(const struct relocation *relocation, xmlDoc *doc, struct halite_er
     xml_set_text(xml_find(root, "name"), catalogue->domain);
     xml_set_text(xml_find(root, "uuid"), catalogue->uuid);
     xml_remove(doc, CHOSEN_BY_LIBVIRT);
+    /* Its next checkpoint would borrow the memory that these name, and a push would send that. */
+    xml_remove(doc, CLONE_MARK "/@*[local-name() = 'domain' or local-name() = 'checkpoint']");
     if (!place_emulator(doc, err) || !place_disks(relocation, doc, err) ||
         !place_boot_files(relocation, doc, err) || !place_consoles(relocation, doc, err)) {
         return false;

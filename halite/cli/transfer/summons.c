@@ -86,8 +86,8 @@ static GPtrArray *return_lazily(struct summons *s, struct revert_request wishes,
     struct image_file image = { .reader = reader };
 
     if (reader && !halite_mirror_is_cached(halite_reader_source(reader))) {
-        say_note("its memory does not fit in the cache, %s, and so comes more slowly; see "
-                 "HALITE_CACHE_SIZE",
+        say_note("its memory does not fit in the cache, %s, or others can write there, so it "
+                 "comes more slowly; see HALITE_CACHE_SIZE and HALITE_CACHE_DIR",
                  cache.directory);
     }
     s->arrival.remote_image = reader;
@@ -106,6 +106,14 @@ static GPtrArray *return_somehow(struct summons *s, struct revert_request wishes
 
     wishes.connection = h->connection;
     wishes.has_reached_qemu = &has_reached_qemu;
+    /* The remote chooses the UUID, and so must not thereby choose whose state is replaced. */
+    if (h->domain && !g_str_equal(virDomainGetName(h->domain), s->manifest->domain)) {
+        halite_error_set(err, HALITE_INVALID,
+                         "%s has the UUID of this host's domain '%s'; to replace that one's "
+                         "state, use 'halite pull', and restore it by this host's name",
+                         s->site->label, virDomainGetName(h->domain));
+        return NULL;
+    }
     if (h->live && !wishes.may_replace) {
         revert_fail_running(h->domain, err);
         return NULL;

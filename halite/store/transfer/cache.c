@@ -13,6 +13,15 @@ static int open_entry(int directory, const char *name, int flags)
     return openat(directory, name, flags | O_RDWR | O_NOFOLLOW | O_CLOEXEC, 0600);
 }
 
+/* Whoever else could put a file there could read the guest memory that went into it. */
+static bool is_private(int directory)
+{
+    struct stat status;
+
+    return fstat(directory, &status) == 0 && status.st_uid == geteuid() &&
+           !(status.st_mode & (S_IWGRP | S_IWOTH));
+}
+
 static bool is_idle(int directory, const char *name)
 {
     AUTO_CLOSE int fd = open_entry(directory, name, 0);
@@ -65,7 +74,7 @@ int halite_cache_open(const struct halite_cache *cache, const char *name, uint64
 {
     AUTO_CLOSE int directory = open(cache->directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 
-    if (directory < 0 || flock(directory, LOCK_EX) < 0) {
+    if (directory < 0 || !is_private(directory) || flock(directory, LOCK_EX) < 0) {
         return -1;
     }
     AUTO_CLOSE int fd = open_entry(directory, name, 0);

@@ -16,7 +16,8 @@ struct halite_cache {
 
 /*
  * Returns a file of that size, which is not evicted while it is open; or -1 if there is none, or no
- * room for it. To make room, those that were opened longest ago go. `name` starts with a hash.
+ * room for it, or if others can write to the directory. To make room, those that were opened
+ * longest ago go. `name` starts with a hash.
  */
 int halite_cache_open(const struct halite_cache *cache, const char *name, uint64_t bytes);
 

@@ -183,7 +183,7 @@ Test(transfer, the_cache_mends_itself_and_evicts_what_is_old_and_idle)
     struct halite_part a = send_noise("a"), b = send_noise("b"), c = send_noise("c");
     struct halite_cache cache = { "cache", 6 * MIB, true };
 
-    shell("mkdir cache");
+    shell("mkdir -m 700 cache");
     cr_assert_eq(read_through(&cache, &a, "a"), 3000000);
     shell("echo spoiled | dd of=$(echo cache/*) conv=notrunc status=none");
     cr_assert_eq(read_through(&cache, &a, "a"), HALITE_PIECE_BYTES);
@@ -198,4 +198,13 @@ Test(transfer, the_cache_mends_itself_and_evicts_what_is_old_and_idle)
     cr_assert_eq(read_through(&cache, &b, "b"), 3000000);
     cr_assert_eq(read_through(&cache, &c, "c"), 0);
     cr_assert_eq(read_through(&cache, &a, "a"), 3000000);
+}
+
+Test(transfer, nothing_is_cached_where_others_can_write)
+{
+    struct halite_part a = send_noise("a");
+
+    shell("mkdir -m 1777 cache");
+    read_through(&(struct halite_cache){ "cache", 6 * MIB, true }, &a, "a");
+    shell("rmdir cache");
 }

@@ -94,6 +94,7 @@ DEVICES = [
 TIES = [("</devices>", f"{device}</devices>") for device in DEVICES] + [
     ("</os>", "<kernel>/srv/other</kernel></os>"),
     ("</os>", "<nvram template='/usr/share/../../srv/other'/></os>"),
+    ("</os>", "<nvram format='qcow2'/></os>"),
     ("</domain>", "<seclabel type='static' model='dac'><label>+0:+0</label></seclabel></domain>"),
     ("</qemu:commandline>", "<qemu:env name='A' value='b'/></qemu:commandline>"),
     ("halite,id=halite", "halite,id=halite,daemon=/srv/other.sock"),
@@ -119,12 +120,39 @@ def test_paths_that_would_be_written_or_run_become_this_hosts(virt, copy):
         copy.edit(name, "</devices>", f"{console}</devices>")
         copy.edit(name, "</os>", "<nvram>/srv/c</nvram></os>")
         copy.edit(name, "<emulator>", "<emulator>/srv/d")
+        mark = "<clone xmlns='urn:halite:clone:1' domain='/srv/g' checkpoint='/srv/h'/>"
+        copy.edit(name, "</domain>", f"<metadata>{mark}</metadata></domain>")
         copy.edit(name, "/usr/bin/qemu-system-x86_64", "/srv/e")
         copy.edit(name, "<backingStore/>", "<backingStore><source file='/srv/f'/></backingStore>")
     assert "/srv/a will be" in virt.halite("pull", copy.commit())
     (definition,) = Path(virt.env["HALITE_CATALOGUE"]).rglob("domain.xml")
     machine = json.loads(virt.halite("inspect", "--json", LABEL))["libvirt"]["xml"]
     assert "/srv/" not in definition.read_text() + machine
+
+
+def test_firmware_that_travels_must_be_raw(virt, copy, refused):
+    copy.manifest["parts"].append({"kind": "file", "name": "/srv/code", **copy.put(b"firmware")})
+    loader = (
+        "<loader readonly='yes' type='pflash' stateless='yes' format='qcow2'>/srv/code</loader>"
+    )
+    copy.edit("domain.xml", "</os>", f"{loader}</os>")
+    refused("pull", copy.commit(), says="in <os>: <loader")
+    copy.edit("domain.xml", "format='qcow2'", "format='raw'")
+    virt.halite("pull", copy.commit())
+
+
+def test_restore_does_not_replace_a_domain_of_another_name(copy, refused, new_domain):
+    domain = new_domain().define("tcg")
+    copy.manifest["uuid"] = domain.virsh("domuuid")
+    before = domain.definition()
+    refused("restore", copy.commit(), says=f"UUID of this host's domain '{domain.name}'")
+    assert domain.definition() == before
+
+
+def test_golden_encrypted_copy_reads(virt, tmp_path):
+    (key := tmp_path / "key").write_text(bytes(range(32)).hex())
+    said = virt.halite("verify", "--key-file", key, f"{GOLDEN}-encrypted")
+    assert said.endswith(f"{LABEL}: OK, disk vda\n")
 
 
 @pytest.mark.parametrize(
