@@ -30,6 +30,7 @@
 enum {
     SUPERVISE_MS = 100,
     MAX_RESTART_MS = 3200,
+    LAST_READS_MS = 5000,
     CALL_US = 2000,
     /* As long as the engine lets traced memory have the storage to itself. */
     HEAD_START_US = 400 * 1000,
@@ -47,7 +48,6 @@ struct fetcher {
     struct briefing briefing;
     struct halite_manifest *manifest;
     const char *image_id;
-    pid_t supervisor;
 };
 
 /* The worker's. Its source is what QEMU reads. */
@@ -66,7 +66,9 @@ static int open_log(const struct halite_cache *cache)
     struct stat status;
     bool is_long = stat(path, &status) == 0 && (uint64_t)status.st_size > MAX_LOG_BYTES;
 
-    return open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | (is_long ? O_TRUNC : 0), 0600);
+    return open(path,
+                O_WRONLY | O_CREAT | O_APPEND | O_NOFOLLOW | O_CLOEXEC | (is_long ? O_TRUNC : 0),
+                0600);
 }
 
 int fetcher_start(const struct site *site, const struct halite_manifest *manifest,
@@ -74,8 +76,7 @@ int fetcher_start(const struct site *site, const struct halite_manifest *manifes
 {
     g_autofree char *text = halite_manifest_encode(manifest);
     const char *argv[] = { "/proc/self/exe", "halite", "fetch", site->plain->url, pid_file, NULL };
-    struct briefing briefing = { site->key ? *site->key : (struct halite_key){ 0 },
-                                 site->key != NULL, strlen(text) };
+    struct briefing briefing = { .has_key = site->key != NULL, .manifest_bytes = strlen(text) };
     GSpawnFlags flags =
         G_SPAWN_FILE_AND_ARGV_ZERO | G_SPAWN_STDOUT_TO_DEV_NULL | G_SPAWN_STDERR_TO_DEV_NULL;
     g_autoptr(GError) error = NULL;
@@ -85,6 +86,9 @@ int fetcher_start(const struct site *site, const struct halite_manifest *manifes
                                   NULL, &error)) {
         halite_error_set(err, HALITE_IO, "cannot start the fetcher: %s", error->message);
         return -1;
+    }
+    if (site->key) {
+        briefing.key = *site->key;
     }
     bool is_briefed = halite_write_all(input, &briefing, sizeof(briefing), err) &&
                       halite_write_all(input, text, strlen(text), err);
@@ -221,8 +225,7 @@ static bool work(const struct fetcher *f, struct halite_error *err)
         return false;
     }
     while ((self.socket = call_qemu(f, HALITE_CONTROL_FEED, err)) < 0) {
-        /* Without its supervisor it serves on, but nothing would end this wait. */
-        if (getppid() != f->supervisor && !is_needed(f)) {
+        if (!is_needed(f)) {
             return true;
         }
         g_usleep(err->os_errno == ECONNREFUSED ? CALL_US : SUPERVISE_MS * 1000);
@@ -249,6 +252,19 @@ static pid_t start_worker(const struct fetcher *f)
     _exit(is_done ? EXIT_SUCCESS : EXIT_FAILURE);
 }
 
+/* QEMU stops answering calls before it reads the image's access order, which is its last read. */
+static void dismiss(pid_t worker)
+{
+    for (int left_ms = LAST_READS_MS; left_ms > 0; left_ms -= SUPERVISE_MS) {
+        if (waitpid(worker, NULL, WNOHANG) == worker) {
+            return;
+        }
+        g_usleep(SUPERVISE_MS * 1000UL);
+    }
+    kill(worker, SIGKILL);
+    waitpid(worker, NULL, 0);
+}
+
 static void supervise(const struct fetcher *f)
 {
     pid_t worker = -1;
@@ -270,8 +286,7 @@ static void supervise(const struct fetcher *f)
         }
     }
     if (worker > 0) {
-        kill(worker, SIGKILL);
-        waitpid(worker, NULL, 0);
+        dismiss(worker);
     }
 }
 
@@ -301,7 +316,7 @@ static int run(const struct command *command, int argc, char **argv)
     if (argc != 3) {
         return report_misuse(NULL, "only 'halite restore URL' runs '%s'", command->name);
     }
-    struct fetcher f = { argv[1], .pid_file = argv[2], .supervisor = getpid() };
+    struct fetcher f = { argv[1], .pid_file = argv[2] };
     struct halite_cache cache;
     struct halite_error err;
     sigset_t none;

@@ -57,7 +57,15 @@ def pushed(virt, s3_server, best_accel):
             accesses[name] = domain.guest.touch(100)
             label = take(domain, name)
             virt.run("env", *settings, "halite", "push", label, f"s3://{bucket.name}/plain")
-        virt.run("env", *settings, "halite", "push", "--key-file=key", label, f"s3://{bucket.name}/sealed")
+        virt.run(
+            "env",
+            *settings,
+            "halite",
+            "push",
+            "--key-file=key",
+            label,
+            f"s3://{bucket.name}/sealed",
+        )
     domain.remove()
     return Pushed(bucket, domain.name, accesses)
 
@@ -82,13 +90,21 @@ def processes(far, name):
 
 
 def await_end(there):
-    host.wait_for(lambda: there.status()["restore"]["status"] == "completed", "the restore", interval=0.1)
+    host.wait_for(
+        lambda: there.status()["restore"]["status"] == "completed", "the restore", interval=0.1
+    )
     far = there.libvirtd
-    host.wait_for(lambda: not processes(far, "halite-refetch") + processes(far, "halite-fetch"), "the fetcher to end")
+    host.wait_for(
+        lambda: not processes(far, "halite-refetch") + processes(far, "halite-fetch"),
+        "the fetcher to end",
+    )
 
 
 def check(there, pushed, name):
-    assert (guest_of(there.libvirtd).check(), read_disk(there)) == (pushed.accesses[name], ord(name))
+    assert (guest_of(there.libvirtd).check(), read_disk(there)) == (
+        pushed.accesses[name],
+        ord(name),
+    )
 
 
 def assert_each_byte_came_once(proxy):
@@ -116,6 +132,7 @@ def test_guest_runs_before_its_memory_is_there_which_comes_once(far, pushed, pro
     gate.opened.set()
     check(there, pushed, "b")
     await_end(there)
+    assert "order is lost" not in far.log(pushed.name)
 
     label = f"{pushed.name}@b"
     for command in (["verify"], ["restore", "--force"], ["push", "elsewhere"]):
@@ -161,11 +178,22 @@ def test_no_secret_reaches_qemu_and_the_fetcher_may_die(far, pushed, proxy, ther
 def test_recover_takes_the_place_of_a_fetcher_that_is_gone_for_good(far, pushed, proxy, there):
     gate = proxy.fault = Gate(pushed.is_cold, "reset")
     far.halite("restore", pushed.url("a"))
-    far.run("sh", "-c", 'kill -KILL "$@"', "-", *processes(far, "halite-refetch"), *processes(far, "halite-fetch"))
+    far.run(
+        "sh",
+        "-c",
+        'kill -KILL "$@"',
+        "-",
+        *processes(far, "halite-refetch"),
+        *processes(far, "halite-fetch"),
+    )
     gate.opened.set()
     with ThreadPoolExecutor() as pool:
         checked = pool.submit(check, there, pushed, "a")
-        host.wait_for(lambda: "halite recover" in there.status()["restore"].get("waiting", ""), "a wait", interval=0.2)
+        host.wait_for(
+            lambda: "halite recover" in there.status()["restore"].get("waiting", ""),
+            "a wait",
+            interval=0.2,
+        )
         wrong = far.run("halite", "recover", pushed.name, pushed.url("b"), check=False)
         assert "not a copy" in wrong.stderr
         far.halite("recover", pushed.name, pushed.url("a"))
@@ -217,7 +245,9 @@ def test_memory_that_does_not_fit_in_the_cache_comes_all_the_same(far, pushed, p
 
 
 @pytest.mark.slow
-def test_a_restore_that_cannot_be_lazy_fetches_everything(virt, far, pushed, connect, proxy, new_domain, best_accel):
+def test_a_restore_that_cannot_be_lazy_fetches_everything(
+    virt, far, pushed, connect, proxy, new_domain, best_accel
+):
     domain = new_domain().define(best_accel, Workload(fill_mib=4, idle=True), memory_mib=32)
     virt.define(with_properties(domain.enable().definition(), "restore=eager"))
     accesses = domain.start().guest.touch(10)
@@ -236,7 +266,9 @@ def test_inspect_reads_only_the_index(far, pushed, proxy):
 @pytest.mark.parametrize("count", [2, pytest.param(10, marks=pytest.mark.slow)])
 def test_clones_start_from_the_bucket_and_each_object_comes_once(far, pushed, proxy, count):
     names = [f"clone{number}" for number in range(count)]
-    commands = [far.spawn("halite", "clone", pushed.url("b"), *half) for half in (names[::2], names[1::2])]
+    commands = [
+        far.spawn("halite", "clone", pushed.url("b"), *half) for half in (names[::2], names[1::2])
+    ]
     said = [command.communicate()[0] for command in commands]
     assert [command.returncode for command in commands] == [0, 0], said
     for clone in (Domain(far, name) for name in names):
