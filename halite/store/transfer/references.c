@@ -152,6 +152,15 @@ bool halite_reference_remove(struct halite_transfer *transfer, const char *label
     return transfer->remote->remove(transfer->remote, key, err);
 }
 
+static bool holds(struct halite_remote *remote, const char *key, const char *reference)
+{
+    char text[MAX_REFERENCE_BYTES + 1] = "";
+    struct halite_error ignored;
+
+    return remote->get(remote, key, text, MAX_REFERENCE_BYTES, 0, &(size_t){ 0 }, &ignored) &&
+           g_str_equal(text, reference);
+}
+
 bool halite_reference_write(struct halite_transfer *transfer, struct halite_lock *lock,
                             const struct halite_manifest *manifest, struct halite_error *err)
 {
@@ -167,6 +176,10 @@ bool halite_reference_write(struct halite_transfer *transfer, struct halite_lock
     g_autofree char *label = halite_manifest_label(manifest);
     g_autofree char *key = key_of(label), *reference = halite_reference_encode(&object);
 
+    /* One that was there has kept its objects from any sweep, and must not be taken back below. */
+    if (holds(transfer->remote, key, reference)) {
+        return true;
+    }
     if (!halite_lock_confirm(lock, err) ||
         !halite_remote_put_bytes(transfer->remote, key, reference, strlen(reference), err)) {
         return false;
