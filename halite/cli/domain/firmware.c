@@ -285,6 +285,12 @@ static bool decode_tpm(struct firmware_copy *copy, const char *root, json_object
     if (!json_object_is_type(state, json_type_object)) {
         return false;
     }
+    g_autofree char *parent = g_path_get_dirname(root);
+
+    /* libvirt makes it for a host's first TPM, whose user must get through whatever the umask. */
+    if (mkdir(parent, 0711) == 0) {
+        chmod(parent, 0711);
+    }
     g_ptr_array_add(copy->roots, g_strdup(root));
     json_object_object_foreach(state, name, value)
     {
