@@ -128,6 +128,7 @@ class Ceph(Server):
             **dict.fromkeys(("admin_socket", "log_file", "mon_cluster_log_file"), ""),
             "keyring": "/dev/null",
             "ms_bind_msgr1": "false",
+            "ms_mon_client_mode": "crc",  # The gateway's own default needs keys.
             "erasure_code_dir": next(self._libraries("ceph/erasure-code")),
             "plugin_dir": next(self._libraries("ceph/compressor")).parent,
             "osd_class_dir": next(self._libraries("rados-classes")),
@@ -177,9 +178,10 @@ class Ceph(Server):
         cluster, osd, port = uuid.uuid4(), uuid.uuid4(), _free_port()
         monitor, monitors = f"[v2:127.0.0.1:{port}]", self.directory / "monmap"
         configuration = self._configure(cluster, monitor)
+        libraries = [CEPH / "lib/x86_64-linux-gnu", CEPH / "usr/lib", *self._libraries("")]
         environment = {
             "PATH": f"{CEPH}/usr/bin:/usr/bin:/bin",
-            "LD_LIBRARY_PATH": ":".join(map(str, [*self._libraries(""), *self._libraries("ceph")])),
+            "LD_LIBRARY_PATH": ":".join(map(str, [*libraries, *self._libraries("ceph")])),
             "CEPH_CONF": str(configuration),
         }
 
@@ -221,7 +223,10 @@ class MinIO(Server):
             "MINIO_UPDATE": "off",
         }
         for port, certificates in ((self.port, "none"), (self.tls_port, ".")):
-            options = (f"--address=127.0.0.1:{port}", f"--certs-dir={self.directory / certificates}")
+            options = (
+                f"--address=127.0.0.1:{port}",
+                f"--certs-dir={self.directory / certificates}",
+            )
             data = self.directory / str(port)
             self._spawn(f"minio-{port}", environment, "minio", "server", *options, data)
 

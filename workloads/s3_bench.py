@@ -2,20 +2,24 @@
 """Measures the Apache guest's way into a bucket and out of it. docs/benchmarking.md has more."""
 
 import argparse
+import contextlib
 import os
+import random
 import shutil
+import signal
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from workloads import debian, disks, host, libvirtd, s3
+from workloads import clients, debian, disks, host, libvirtd, s3
 from workloads.bench import interval
 from workloads.convert_bench import row, table
 from workloads.domains import DebianDomain
-from workloads.history_bench import MACHINE, Pairs, join_network, judge, replied_after, serving
+from workloads.history_bench import MACHINE, PORT, Pairs, join_network, judge, serving
 from workloads.s3_proxy import Proxy
 
 LATENCY_S = 0.03
@@ -45,6 +49,31 @@ class Rig:
         """So that the next sample starts with a domain that libvirt does not know."""
         self.domain.virsh("destroy")
         self.virt.run("virsh", "undefine", self.domain.name, check=False)
+
+
+class Reply(NamedTuple):
+    since_command_s: float
+    since_event_s: float
+
+
+def replied_after(virt: libvirtd.Libvirtd, seed: int, *argv: str) -> Reply:
+    """Runs a command, and asks for a page as soon as libvirt says that the guest runs."""
+    script = "echo ready; event --event lifecycle --loop --timeout 120"
+    with virt.spawn("stdbuf", "-oL", "virsh", script) as events, contextlib.ExitStack() as stack:
+        stack.callback(os.kill, libvirtd.child_of(events), signal.SIGKILL)
+        assert events.stdout and events.stdout.readline()
+        time.sleep(0.2)  # virsh does not say when it has subscribed.
+        began = time.monotonic()
+        with virt.spawn(*argv) as command:
+            has_resumed = any("Resumed" in line for line in events.stdout)
+            resumed = time.monotonic()
+            if has_resumed:
+                next(clients.pages(PORT, random.Random(seed)))
+            replied = time.monotonic()
+            said = command.communicate()[0]
+    if command.returncode or not has_resumed:
+        raise libvirtd.CommandFailed(f"{argv}: {said}")
+    return Reply(replied - began, replied - resumed)
 
 
 def prepare(rig: Rig, is_warm: bool) -> Path:
@@ -160,7 +189,10 @@ def measure_traffic(rig: Rig, what: str) -> None:
     early = sum(request.received_bytes for request in rig.proxy.requests) / host.MIB
     host.wait_for(lambda: rig.domain.status()["restore"]["status"] == "completed", "all memory")
     all_s = time.monotonic() - began
-    count, mib = len(rig.proxy.requests), sum(r.received_bytes for r in rig.proxy.requests) / host.MIB
+    count, mib = (
+        len(rig.proxy.requests),
+        sum(r.received_bytes for r in rig.proxy.requests) / host.MIB,
+    )
     rig.stop()
     fleet = (f"{count * HOSTS:,}", f"{mib * HOSTS / 1024:.0f}", f"{mib * HOSTS / 10240:.1f}")
     row(what, count, f"{early:.0f}", f"{mib:.0f}", f"{reply_s:.2f}", f"{all_s:.1f}", *fleet)
@@ -174,7 +206,12 @@ def report(pushes: Pairs, overheads: dict[str, list[float]]) -> None:
     low, high = interval.of_excess(list(zip(bucket, disk, strict=True)), 1)
     verdict = "met" if high < 0.3 else "missed" if low > 0.3 else "undecided"
     ours, theirs = statistics.mean(bucket), statistics.mean(disk)
-    cells = (f"{ours:.2f}", f"{theirs:.2f}", f"{ours - theirs:+.2f} s", f"{low:+.2f} to {high:+.2f}")
+    cells = (
+        f"{ours:.2f}",
+        f"{theirs:.2f}",
+        f"{ours - theirs:+.2f} s",
+        f"{low:+.2f} to {high:+.2f}",
+    )
     row("Overhead, against the cloud disk", *cells, "+0.3 s", verdict)
 
 

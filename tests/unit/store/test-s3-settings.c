@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* What the AWS variables and files come to. No request is made. */
 #include <criterion/criterion.h>
-#include <glib/gstdio.h>
+#include <unistd.h>
 
 #include "halite/store/s3/settings.h"
 
@@ -32,8 +32,8 @@ static const struct halite_s3_settings *settings(const char *bucket, const char 
     set_file("AWS_SHARED_CREDENTIALS_FILE", credentials, &credentials_path);
     halite_s3_settings_free(result);
     result = halite_s3_settings_new(bucket, &err);
-    g_unlink(config_path);
-    g_unlink(credentials_path);
+    unlink(config_path);
+    unlink(credentials_path);
     return result;
 }
 

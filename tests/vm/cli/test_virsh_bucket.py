@@ -14,6 +14,7 @@ from workloads import host, libvirtd, s3
 from workloads.domains import Domain, disk_xml
 
 MIB = host.MIB
+SLOW = pytest.mark.slow
 FOLDER = "a b/é+&%20<世>"
 
 
@@ -48,7 +49,7 @@ def two_checkpoints(domain):
     return first, take(domain, "b")
 
 
-@pytest.mark.parametrize("tls", [False, True], ids=["http", "https"])
+@pytest.mark.parametrize("tls", [pytest.param(False, marks=SLOW), True], ids=["http", "https"])
 def test_a_checkpoints_life_in_a_bucket(virt, far, s3_server, connect, new_domain, refused, tls):
     bucket = s3.Bucket(s3_server, tls)
     url = f"s3://{bucket.name}/{FOLDER}"
@@ -56,14 +57,19 @@ def test_a_checkpoints_life_in_a_bucket(virt, far, s3_server, connect, new_domai
     domain = new_domain(name="db é&<1>%")
     (domain.directory / "disk").write_bytes(os.urandom(8 * MIB))
     devices = disk_xml(domain.directory / "disk", form="raw")
-    first, second = two_checkpoints(domain.define("tcg", devices=devices + disk_xml(domain.new_disk("empty"), "vdb")))
+    first, second = two_checkpoints(
+        domain.define("tcg", devices=devices + disk_xml(domain.new_disk("empty"), "vdb"))
+    )
     assert "no checkpoints" in virt.halite("list", url)
     assert push(virt, first, url) > 8 * MIB
     assert 3 * MIB < push(virt, second, f"{url}/") < 5 * MIB
     assert push(virt, second, url) == 0
     assert all(key.startswith(f"{FOLDER}/") for key in bucket.sizes())
 
-    assert [line.split("  ")[0] for line in far.halite("list", url).splitlines()[1:]] == [first, second]
+    assert [line.split("  ")[0] for line in far.halite("list", url).splitlines()[1:]] == [
+        first,
+        second,
+    ]
     about = json.loads(far.halite("inspect", "--json", f"{url}/{second}"))["checkpoint"]
     assert (about["parent"], about["disks"][0]["capacity_bytes"]) == ("a", 8 * MIB)
     assert far.halite("verify", url).count(": OK, disk vda, disk vdb\n") == 2
@@ -108,7 +114,9 @@ def test_settings_come_from_profiles_and_their_faults_are_named(virt, url, proxy
     assert "503 SlowDown" in said(AWS_MAX_ATTEMPTS=3) and len(proxy.requests) == 3
 
 
-def test_everything_is_encrypted_and_a_change_shows(virt, far, bucket, url, proxy, connect, shut_off, refused):
+def test_everything_is_encrypted_and_a_change_shows(
+    virt, far, bucket, url, proxy, connect, shut_off, refused
+):
     connect(far, bucket)
     key, other = (virt.directory / name for name in ("key", "other"))
     key.write_bytes(os.urandom(31) + b"\xff")
@@ -120,7 +128,9 @@ def test_everything_is_encrypted_and_a_change_shows(virt, far, bucket, url, prox
     virt.halite("push", label, plain := f"s3://{bucket.name}/plain")
 
     stored = {name: bucket.get(name) for name in bucket.sizes() if name.startswith(FOLDER)}
-    hashes = {Path(name).name for name in bucket.sizes() if "/objects/" in name and name not in stored}
+    hashes = {
+        Path(name).name for name in bucket.sizes() if "/objects/" in name and name not in stored
+    }
     assert hashes and not hashes & {Path(name).name for name in stored}
     for known in (flat(virt, shut_off.disk())[MIB : MIB + 16], b"<domain", b"a secret", b"sha256"):
         assert not any(known in data for data in stored.values())
@@ -151,7 +161,7 @@ def kill(command):
     command.communicate()
 
 
-@pytest.mark.parametrize("options", [(), ("--key-file=key",)], ids=["plain", "encrypted"])
+@pytest.mark.parametrize("options", [pytest.param((), marks=SLOW), ("--key-file=key",)], ids=["plain", "encrypted"])
 def test_a_killed_push_resumes_within_an_object(virt, url, proxy, large, refused, options):
     (virt.directory / "key").write_text(os.urandom(32).hex())
     gate = proxy.fault = Gate(lambda request: "partNumber=3" in request.query, "reset")
@@ -189,7 +199,9 @@ def test_a_delete_waits_for_another_hosts_push(virt, far, bucket, url, proxy, co
 def test_a_push_waits_for_another_hosts_delete(virt, far, bucket, url, proxy, connect, shut_off):
     first, second = two_checkpoints(shut_off)
     virt.halite("push", first, url)
-    gate = connect(far, bucket).fault = Gate(lambda r: r.method == "DELETE" and "/chunks/" in r.path)
+    gate = connect(far, bucket).fault = Gate(
+        lambda r: r.method == "DELETE" and "/chunks/" in r.path
+    )
     deleting = far.spawn("halite", "delete", f"{url}/{first}")
     gate.wait()
     pushing = virt.spawn("halite", "push", second, url)
@@ -224,8 +236,12 @@ def test_what_failed_commands_leave_is_cleared_up(virt, bucket, url, proxy, shut
     assert bucket.sizes() == before
 
 
-@pytest.mark.parametrize("more", [(), pytest.param(("stall",), marks=pytest.mark.slow)], ids=["", "stalls"])
-def test_no_wrong_byte_arrives_through_a_bad_network(virt, far, bucket, url, proxy, connect, shut_off, large, more):
+@pytest.mark.parametrize(
+    "more", [(), pytest.param(("stall",), marks=SLOW)], ids=["", "stalls"]
+)
+def test_no_wrong_byte_arrives_through_a_bad_network(
+    virt, far, bucket, url, proxy, connect, shut_off, large, more
+):
     faults, label = ("503", "reset", "lost", "short", "cut", *more), take(shut_off, "a")
     far_proxy = connect(far, bucket)
     proxy.fault = spoil(faults, 1)
@@ -249,7 +265,9 @@ def test_no_wrong_byte_arrives_through_a_bad_network(virt, far, bucket, url, pro
 def test_more_than_a_thousand_objects_are_listed(virt, bucket, url, proxy, shut_off):
     virt.halite("push", take(shut_off, "a"), url)
     before = bucket.sizes()
-    strays = [f"{FOLDER}/chunks/{name[:2]}/{name}" for name in (os.urandom(32).hex() for _ in range(1100))]
+    strays = [
+        f"{FOLDER}/chunks/{name[:2]}/{name}" for name in (os.urandom(32).hex() for _ in range(1100))
+    ]
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda name: bucket.put(name, b"x"), strays))
     assert json.loads(virt.halite("prune", "--json", url))["freed_bytes"] == len(strays)
