@@ -16,7 +16,7 @@ struct halite_aside {
     struct halite_mapping *mappings;
     uint8_t *reserved; /* Holds the whole copy, laid out by page number. */
     size_t reserved_bytes;
-    size_t tables_offset; /* From the copy of shared RAM to where its page tables go; or 0. */
+    size_t tables_offset; /* From the copy to the room for shared RAM's page tables; or 0. */
     size_t registered_count;
     size_t moved_bytes; /* Of the last of those. The others have moved whole. */
 
@@ -70,7 +70,7 @@ struct halite_aside *halite_aside_new(const struct halite_ram *ram, int uffd,
     aside->reserved_bytes = machine->page_count * HALITE_PAGE_BYTES + HALITE_HUGE_BYTES;
     if (halite_ram_is_shared(ram)) {
         aside->tables_offset = DIV_UP(machine->page_count, HALITE_HUGE_PAGES) * HALITE_HUGE_BYTES;
-        aside->reserved_bytes += aside->tables_offset;
+        aside->reserved_bytes += aside->tables_offset + machine->block_count * HALITE_HUGE_BYTES;
     }
 
     /* Read-only, so that it is not charged as memory; and what is never moved reads as zero. */
@@ -128,11 +128,12 @@ static bool move_tables(struct halite_aside *aside, uint8_t *from, uint8_t *to, 
     return true;
 }
 
-static bool move_block(struct halite_aside *aside, const struct halite_mapping *from, uint8_t *to, size_t bytes,
-                       struct halite_error *err)
+static bool move_block(struct halite_aside *aside, const struct halite_mapping *from, uint8_t *to,
+                       size_t bytes, struct halite_error *err)
 {
     /* Registering comes first: otherwise one stray read would map zeros where data belongs. */
-    return (from->tmpl ? halite_uffd_register_minor : halite_uffd_register)(aside->uffd, (uintptr_t)from->host, bytes, err) &&
+    return (from->tmpl ? halite_uffd_register_minor
+                       : halite_uffd_register)(aside->uffd, (uintptr_t)from->host, bytes, err) &&
            move_tables(aside, from->host, to, bytes, err);
 }
 
@@ -147,18 +148,30 @@ static bool copy_block(const uint8_t *from, uint8_t *to, size_t bytes, struct ha
     return make_room(to, bytes, err) && memcpy(to, from, bytes);
 }
 
-/* Moving small page tables away is many times quicker than emptying them. Huge ones are few. */
-static bool unmap_block(struct halite_aside *aside, const struct halite_mapping *from, uint8_t *to,
-                        size_t bytes, struct halite_error *err)
+/* QEMU does not align a file's mapping, and tables move whole only between like addresses. */
+static uint8_t *tables_of(const struct halite_aside *aside, size_t block)
 {
-    if (!make_room(to, bytes, err) ||
+    return aside->mappings[block].host + aside->tables_offset + block * HALITE_HUGE_BYTES +
+           (uintptr_t)aside->ram->mappings[block].host % HALITE_HUGE_BYTES;
+}
+
+/*
+ * Moving small page tables away is many times quicker than emptying them, and quicker again before
+ * registering, after which Linux moves them entry by entry. What is left to empty is hugetlb pages,
+ * which are few, and whatever a stray read has mapped meanwhile.
+ */
+static bool unmap_block(struct halite_aside *aside, size_t block, size_t bytes,
+                        struct halite_error *err)
+{
+    const struct halite_mapping *from = &aside->ram->mappings[block];
+    uint8_t *copy = aside->mappings[block].host;
+
+    if (!make_room(copy, bytes, err) ||
+        (!from->hugetlb && !move_tables(aside, from->host, tables_of(aside, block), bytes, err)) ||
         !halite_uffd_register_minor(aside->uffd, (uintptr_t)from->host, bytes, err)) {
         return false;
     }
-    madvise(to, bytes, from->hugetlb ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
-    if (!from->hugetlb) {
-        return move_tables(aside, from->host, to + aside->tables_offset, bytes, err);
-    }
+    madvise(copy, bytes, from->hugetlb ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
     return madvise(from->host, bytes, MADV_DONTNEED) == 0 ||
            halite_fail_errno(err, errno, "cannot set guest RAM aside");
 }
@@ -173,11 +186,12 @@ bool halite_aside_move(struct halite_aside *aside, struct halite_error *err)
         aside->registered_count = i + 1;
         aside->moved_bytes = 0;
         if (aside->mappings[i].shared_fd >= 0) {
-            if (!unmap_block(aside, &aside->ram->mappings[i], to, bytes, err)) {
+            if (!unmap_block(aside, i, bytes, err)) {
                 return false;
             }
-        } else if (halite_aside_is_small(block) ? !copy_block(from, to, bytes, err)
-                                                : !move_block(aside, &aside->ram->mappings[i], to, bytes, err)) {
+        } else if (halite_aside_is_small(block)
+                       ? !copy_block(from, to, bytes, err)
+                       : !move_block(aside, &aside->ram->mappings[i], to, bytes, err)) {
             return false;
         }
     }
@@ -199,7 +213,11 @@ const struct halite_ram *halite_aside_copy(const struct halite_aside *aside)
 
 uint8_t *halite_aside_original(const struct halite_aside *aside, uint32_t page)
 {
-    return halite_ram_address(&aside->copy, page) + aside->tables_offset;
+    const struct halite_machine *machine = aside->ram->machine;
+    const struct halite_ram_block *block = halite_machine_block_of(machine, page);
+
+    return tables_of(aside, (size_t)(block - machine->blocks)) +
+           (page - block->first_page) * HALITE_PAGE_BYTES;
 }
 
 void halite_aside_free(struct halite_aside *aside)

@@ -7,7 +7,8 @@
  *
  * Shared RAM is the other way round. Its pages never leave their file, where the writer reads them;
  * a fault copies a memory block out before it lets the guest at the original. So the guest's memory
- * is never at stake, and going home only maps it again.
+ * is never at stake, and going home only maps it again. On hugetlb each copy is 2 MiB of ordinary
+ * memory, of which such a host may have little: then faults wait for the writer, or the save fails.
  *
  * In a clone, a page that is missing is the template's rather than zero. So every page goes back,
  * and is shared again if it equals the template's.
@@ -28,6 +29,7 @@
 #include "halite/capture/aside.h"
 #include "halite/host/huge.h"
 #include "halite/host/memfile.h"
+#include "halite/host/meminfo.h"
 #include "halite/host/mover.h"
 #include "halite/host/populated.h"
 #include "halite/host/template.h"
@@ -37,6 +39,11 @@
 #define LOCK_COUNT 64u
 #define FAULT_BATCH 16u
 #define RETRY_WAIT_US 10000
+/* Copies of hugetlb pages, past the first few, leave the host this much. */
+#define FEW_HUGE_COPIES 4
+#define HOST_RESERVE_BYTES (128 * MIB)
+#define ROOM_PATIENCE_US 2000000
+#define ROOM_POLL_US 500
 
 struct chunk {
     uint64_t returned[CHUNK_WORDS];
@@ -44,6 +51,7 @@ struct chunk {
     uint32_t kept; /* Pages that nobody needs, but that keep the huge page whole. */
     bool split;    /* Part of the copy has been dropped. */
     bool sparse;   /* It had holes at the instant, as a balloon leaves. */
+    bool copied;   /* It is a hugetlb page, and a copy is held. */
     bool home;     /* The guest has all its data; pages that are still missing are zero. */
 };
 
@@ -77,6 +85,8 @@ struct halite_freeze {
     pthread_mutex_t locks[LOCK_COUNT];
     atomic_bool trace_only;      /* Publishes nothing. */
     _Atomic int64_t spare_pages; /* Nor does this: how many more may be kept. */
+    atomic_uint huge_copies;     /* Nor this. */
+    atomic_bool is_lost;         /* Says that `loss` is worth a look. */
 
     pthread_mutex_t mover_lock;
     struct halite_mover *mover; /* Constant; or NULL where chunks are always copied. */
@@ -217,11 +227,13 @@ static void send_home(struct halite_freeze *freeze, const struct held *held)
     held->chunk->sparse = owed && owed + returned < held->page_count;
     if (held->shared) {
         map_home(freeze, held);
-    } else if (owed && (owed + returned < HALITE_HUGE_PAGES || held->tmpl || !move_home(freeze, held))) {
+    } else if (owed &&
+               (owed + returned < HALITE_HUGE_PAGES || held->tmpl || !move_home(freeze, held))) {
         copy_home(freeze, held);
     }
     madvise(held->frozen, held->page_count * HALITE_PAGE_BYTES, MADV_DONTNEED);
     freeze->spare_pages += held->chunk->kept;
+    freeze->huge_copies -= held->chunk->copied;
     held->chunk->home = true;
 }
 
@@ -268,6 +280,33 @@ static void release(void *opaque, const uint32_t *pages, size_t count)
     }
 }
 
+/* The save will fail, so nothing more need be copied. */
+static void lose(struct halite_freeze *freeze, const struct halite_error *cause)
+{
+    pthread_mutex_lock(&freeze->trace_lock);
+    freeze->loss = *cause;
+    pthread_mutex_unlock(&freeze->trace_lock);
+    freeze->is_lost = true;
+}
+
+/* Better no save than a guest that the kernel kills. The writer needs the chunks' locks. */
+static void await_room(struct halite_freeze *freeze)
+{
+    struct halite_error err;
+
+    for (uint64_t since_us = halite_now_us();
+         freeze->huge_copies > FEW_HUGE_COPIES && !freeze->is_lost &&
+         halite_meminfo_available_bytes() < HOST_RESERVE_BYTES;
+         usleep(ROOM_POLL_US)) {
+        if (halite_now_us() - since_us > ROOM_PATIENCE_US) {
+            halite_error_set(&err, HALITE_IO,
+                             "the host has too little memory outside its hugetlb pool for what the "
+                             "guest touches before it is written; free some, or pause the guest");
+            lose(freeze, &err);
+        }
+    }
+}
+
 /* Returns whether this is the guest's first touch of these pages, which it may then have. */
 static bool copy_out(struct halite_freeze *freeze, const struct held *held, uint32_t first,
                      uint32_t count)
@@ -283,13 +322,15 @@ static bool copy_out(struct halite_freeze *freeze, const struct held *held, uint
         bit_set(held->chunk->returned, index);
         saved &= bit_test(held->chunk->saved, index);
     }
-    if (!saved && !freeze->trace_only &&
-        !halite_memfile_read(held->shared, held->offset + offset, held->frozen + offset,
-                             count * HALITE_PAGE_BYTES, &err)) {
-        pthread_mutex_lock(&freeze->trace_lock);
-        freeze->loss = err;
-        pthread_mutex_unlock(&freeze->trace_lock);
+    if (saved || freeze->trace_only || freeze->is_lost) {
+        return true;
     }
+    if (!halite_memfile_read(held->shared, held->offset + offset, held->frozen + offset,
+                             count * HALITE_PAGE_BYTES, &err)) {
+        lose(freeze, &err);
+    }
+    held->chunk->copied = held->shared->hugetlb;
+    freeze->huge_copies += held->chunk->copied;
     return true;
 }
 
@@ -361,6 +402,8 @@ static void *serve_faults(void *opaque)
                                                                      freeze->addresses,
                                                                      faults[i].address),
                                           faults[i].thread_id };
+
+            await_room(freeze);
             bool first_touch = touch.page != HALITE_NO_PAGE && answer(freeze, touch.page);
 
             pthread_mutex_lock(&freeze->trace_lock);
@@ -467,26 +510,6 @@ static const uint8_t *get_page(void *opaque, uint32_t page, uint8_t *scratch,
     return halite_ram_address(halite_aside_copy(freeze->aside), page);
 }
 
-/* Under the lock, the guest cannot come by a page that it does not have. */
-static const uint8_t *get_shared_page(void *opaque, uint32_t page, uint8_t *scratch,
-                                      struct halite_error *err)
-{
-    struct halite_freeze *freeze = opaque;
-    HELD held = hold(freeze, page);
-    size_t offset = (page - held.first_page) * HALITE_PAGE_BYTES;
-
-    if (!held.shared || bit_test(held.chunk->returned, page - held.first_page)) {
-        return held.frozen + offset;
-    }
-    if (!held.shared->hugetlb) {
-        return memcpy(scratch, halite_aside_original(freeze->aside, page), HALITE_PAGE_BYTES);
-    }
-    /* hugetlbfs does not tell its holes, and a mapping would fill them from the pool. */
-    return halite_memfile_read(held.shared, held.offset + offset, scratch, HALITE_PAGE_BYTES, err)
-               ? scratch
-               : NULL;
-}
-
 static bool confirm(void *opaque, struct halite_error *err)
 {
     struct halite_freeze *freeze = opaque;
@@ -499,6 +522,29 @@ static bool confirm(void *opaque, struct halite_error *err)
     }
     pthread_mutex_unlock(&freeze->trace_lock);
     return good && halite_memfile_is_still_ours(freeze->ram, err);
+}
+
+/* Under the lock, the guest cannot come by a page that it does not have. */
+static const uint8_t *get_shared_page(void *opaque, uint32_t page, uint8_t *scratch,
+                                      struct halite_error *err)
+{
+    struct halite_freeze *freeze = opaque;
+    HELD held = hold(freeze, page);
+    size_t offset = (page - held.first_page) * HALITE_PAGE_BYTES;
+
+    if (freeze->is_lost && !confirm(freeze, err)) {
+        return NULL;
+    }
+    if (!held.shared || bit_test(held.chunk->returned, page - held.first_page)) {
+        return held.frozen + offset;
+    }
+    if (!held.shared->hugetlb) {
+        return memcpy(scratch, halite_aside_original(freeze->aside, page), HALITE_PAGE_BYTES);
+    }
+    /* hugetlbfs does not tell its holes, and a mapping would fill them from the pool. */
+    return halite_memfile_read(held.shared, held.offset + offset, scratch, HALITE_PAGE_BYTES, err)
+               ? scratch
+               : NULL;
 }
 
 struct halite_memory halite_freeze_memory(struct halite_freeze *freeze)

@@ -8,6 +8,7 @@
 #include "halite/base/window.h"
 #include "halite/capture/parent.h"
 #include "halite/guest/trace-aging.h"
+#include "halite/host/memfile.h"
 #include "halite/host/populated.h"
 
 /* How often touches are collected, and how long a step of the walk yields after faults. */
@@ -162,6 +163,22 @@ static const uint8_t *get_page(void *opaque, uint32_t page, uint8_t *scratch,
     return halite_ram_address(&save->request.ram, page);
 }
 
+static const uint8_t *get_page_past_holes(void *opaque, uint32_t page, uint8_t *scratch,
+                                          struct halite_error *err)
+{
+    const struct halite_ram *ram = &((const struct halite_save *)opaque)->request.ram;
+    const struct halite_mapping *mapping = halite_ram_mapping(ram, page);
+    const uint8_t *address = halite_ram_address(ram, page);
+
+    if (!mapping->hugetlb) {
+        return address;
+    }
+    return halite_memfile_read(mapping, (uint64_t)(address - mapping->host), scratch,
+                               HALITE_PAGE_BYTES, err)
+               ? scratch
+               : NULL;
+}
+
 static bool confirm(void *opaque, struct halite_error *err)
 {
     const struct halite_save *save = opaque;
@@ -174,7 +191,10 @@ static bool write_in_place(struct halite_save *save, struct halite_error *err)
     const struct halite_ram *ram = &save->request.ram;
     AUTO_FREE uint64_t *populated = halite_bitmap_new(ram->machine->page_count, err);
     struct halite_memory memory = {
-        .page = get_page, .populated = populated, .opaque = save, .confirm = confirm
+        .page = halite_memfile_hides_holes(ram) ? get_page_past_holes : get_page,
+        .populated = populated,
+        .opaque = save,
+        .confirm = confirm,
     };
 
     if (!populated) {

@@ -10,6 +10,8 @@
 
 #include "halite/base/util.h"
 
+#define USUAL_BREAK_S 45
+
 /* NFS 4 and SMB give a lease only while the server has delegated the file. */
 static const struct shared_fs {
     const char *name;
@@ -87,6 +89,17 @@ int halite_lease_take(int fd)
     int status = halite_lease_set(leased, F_RDLCK);
 
     return status < 0 ? status : take_fd(&leased);
+}
+
+uint64_t halite_lease_break_us(void)
+{
+    AUTO_CLOSE int fd = open("/proc/sys/fs/lease-break-time", O_RDONLY | O_CLOEXEC);
+    char text[16] = "";
+    long seconds =
+        fd >= 0 && read(fd, text, sizeof(text) - 1) > 0 ? strtol(text, NULL, 10) : USUAL_BREAK_S;
+
+    /* Otherwise an opener waits for ever. */
+    return (seconds > 0 ? (uint64_t)seconds : UINT32_MAX) * 1000000;
 }
 
 bool halite_lease_is_broken(int leased_fd)

@@ -7,6 +7,7 @@
 #define HALITE_LEASE_H
 
 #include <stdbool.h>
+#include <stdint.h>
 
 /* Whether `fd` can read a regular file that stores its bytes, as those of /proc do not. */
 bool halite_lease_suits(int fd);
@@ -20,6 +21,9 @@ int halite_lease_take(int fd);
 
 /* Leases this description itself, as F_RDLCK or F_WRLCK. Returns 0, or a negative errno. */
 int halite_lease_set(int fd, int type);
+
+/* fs.lease-break-time. */
+uint64_t halite_lease_break_us(void);
 
 /* Whether a writer is waiting, or has waited long enough. Any holder of the fd may ask. */
 bool halite_lease_is_broken(int leased_fd);

@@ -3,7 +3,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <inttypes.h>
 #include <linux/magic.h>
 #include <linux/userfaultfd.h>
 #include <string.h>
@@ -30,15 +29,10 @@ bool halite_memfile_is_hugetlb(int fd)
            (size_t)fs.f_bsize == HALITE_HUGE_BYTES;
 }
 
-static bool hugetlb_suits(const struct statfs *fs, struct halite_error *why)
+static bool hugetlb_suits(struct halite_error *why)
 {
     struct utsname host;
 
-    if ((size_t)fs->f_bsize != HALITE_HUGE_BYTES) {
-        return halite_fail(why, HALITE_UNSUPPORTED,
-                           "its hugetlb pages have %" PRIu64 " MiB; use pages of 2 MiB",
-                           (uint64_t)fs->f_bsize / MIB);
-    }
     return (uname(&host) == 0 && strverscmp(host.release, FIRST_HUGETLB_KERNEL) >= 0) ||
            halite_fail(why, HALITE_UNSUPPORTED,
                        "it is hugetlb memory, which takes Linux " FIRST_HUGETLB_KERNEL);
@@ -98,8 +92,7 @@ bool halite_memfile_suits(const struct halite_mapping *mapping, uint64_t bytes,
     if (fstatfs(fd, &fs) < 0 || fstat(fd, &file) < 0) {
         return halite_fail_errno(why, errno, "its file cannot be examined");
     }
-    return ((uint32_t)fs.f_type == HUGETLBFS_MAGIC ? hugetlb_suits(&fs, why)
-                                                   : tmpfs_suits(&fs, &file, bytes, why)) &&
+    return (mapping->hugetlb ? hugetlb_suits(why) : tmpfs_suits(&fs, &file, bytes, why)) &&
            (!mapping->named || is_unshared(fd, &file, why));
 }
 
@@ -132,6 +125,46 @@ bool halite_memfile_is_still_ours(const struct halite_ram *ram, struct halite_er
         }
     }
     return true;
+}
+
+/* A lease that has begun to break stays so, though the opener gives up. */
+static bool renew(int fd)
+{
+    return fcntl(fd, F_GETLEASE) == F_WRLCK ||
+           (halite_lease_set(fd, F_WRLCK) == 0 && fcntl(fd, F_SETLEASE, F_UNLCK) == 0 &&
+            halite_lease_set(fd, F_WRLCK) == 0);
+}
+
+bool halite_memfile_hold_out(const struct halite_ram *ram, uint64_t *deadline_us,
+                             struct halite_error *err)
+{
+    bool alone = true;
+
+    for (size_t i = 0; i < ram->machine->block_count; i++) {
+        alone &= !ram->mappings[i].named || renew(ram->mappings[i].shared_fd);
+    }
+    if (alone) {
+        *deadline_us = 0;
+    } else if (!*deadline_us) {
+        *deadline_us = halite_now_us() + halite_lease_break_us() / 10 * 9;
+    }
+    return alone || halite_now_us() < *deadline_us ||
+           halite_fail(err, HALITE_IO,
+                       "another process has opened the file of the guest's RAM, and cannot be kept "
+                       "from it any longer");
+}
+
+bool halite_memfile_hides_holes(const struct halite_ram *ram)
+{
+    bool any = false;
+
+    for (size_t i = 0; i < ram->machine->block_count; i++) {
+        struct stat file;
+
+        any |= ram->mappings[i].hugetlb && (fstat(ram->mappings[i].shared_fd, &file) < 0 ||
+                                            file.st_blocks * 512 < file.st_size);
+    }
+    return any;
 }
 
 bool halite_memfile_read(const struct halite_mapping *mapping, uint64_t offset, uint8_t *to,

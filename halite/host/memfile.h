@@ -24,6 +24,18 @@ bool halite_memfile_claim(const struct halite_ram *ram, struct halite_error *err
 void halite_memfile_release(const struct halite_ram *ram);
 /* Between those two: fails if another process has tried. */
 bool halite_memfile_is_still_ours(const struct halite_ram *ram, struct halite_error *err);
+/*
+ * Or instead, many times a second: keeps *deadline_us set for as long as another process waits, and
+ * fails shortly before the kernel would let that in.
+ */
+bool halite_memfile_hold_out(const struct halite_ram *ram, uint64_t *deadline_us,
+                             struct halite_error *err);
+
+/*
+ * Whether there are holes in hugetlb RAM. hugetlbfs does not tell where, and reading one through a
+ * mapping takes a page from the pool, or raises SIGBUS if that has none.
+ */
+bool halite_memfile_hides_holes(const struct halite_ram *ram);
 
 /* Reads from a RAM block, past its mapping. A hole reads as zeros, and stays a hole. */
 bool halite_memfile_read(const struct halite_mapping *mapping, uint64_t offset, uint8_t *to,

@@ -5,6 +5,7 @@ libhalite_sources += files(
   'huge.c',
   'lease.c',
   'memfile.c',
+  'meminfo.c',
   'mover.c',
   'numa.c',
   'pagemap.c',

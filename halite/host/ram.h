@@ -14,8 +14,8 @@ struct halite_mapping {
     bool preallocated; /* Every page is to have memory behind it, even if it is zero. */
     int shared_fd;     /* The file behind a shared mapping, or -1. */
     uint64_t shared_offset;
-    bool hugetlb; /* That file has hugetlb pages of 2 MiB. */
-    bool named;   /* It had a name, by which others could come to share it. */
+    bool hugetlb;                       /* That file has hugetlb pages of 2 MiB. */
+    bool named;                         /* It had a name, by which others could come to share it. */
     const struct halite_template *tmpl; /* What this is a private mapping of, or NULL; */
     uint32_t tmpl_page;                 /* and from which of its pages. */
 };

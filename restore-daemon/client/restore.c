@@ -69,6 +69,7 @@ struct halite_restore {
     struct halite_remote remote;
     struct halite_engine *engine;
     uint64_t pulse, pulse_us; /* Its latest, and when that was first seen. */
+    uint64_t claim_deadline_us; /* While another process waits to open a file of RAM. */
     struct halite_trace touches;
     struct halite_learning learning;
     bool trace_is_due; /* For the trace file. */
@@ -158,8 +159,7 @@ static bool tick(struct halite_restore *restore, int fd, int other_fd)
     }
     struct halite_source *offer = fds[CALL].revents ? answer_call(restore) : NULL;
 
-    if (halite_hold_check(restore->hold, &restore->options.daemon) ||
-        !halite_memfile_is_still_ours(&restore->claimed, &(struct halite_error){ 0 })) {
+    if (halite_hold_check(restore->hold, &restore->options.daemon) || restore->claim_deadline_us) {
         restore->hurried = true;
     }
     if (restore->bulletin.draft.guarded && !restore->hold->guarded) {
@@ -426,6 +426,12 @@ static void *run(void *opaque)
 
     while (restore->state != OVER && !restore->stopping) {
         restore->state = steps[restore->state](restore);
+        /* Whoever mapped the file now would turn its holes into the guest's zeros. */
+        if ((restore->state == WORKER || restore->state == ENGINE) &&
+            !halite_memfile_hold_out(&restore->claimed, &restore->claim_deadline_us,
+                                     &restore->cause)) {
+            restore->state = FATAL;
+        }
     }
     return NULL;
 }

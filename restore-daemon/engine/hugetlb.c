@@ -59,9 +59,9 @@ struct halite_hugetlb *halite_hugetlb_new(struct halite_ram ram, int uffd, struc
 {
     AUTO(halite_hugetlb) *hugetlb = halite_alloc(1, sizeof(*hugetlb), err);
 
-    if (!hugetlb || !(hugetlb->frames = halite_alloc(DIV_UP(ram.machine->page_count,
-                                                            HALITE_HUGE_PAGES),
-                                                     sizeof(struct frame), err))) {
+    if (!hugetlb ||
+        !(hugetlb->frames = halite_alloc(DIV_UP(ram.machine->page_count, HALITE_HUGE_PAGES),
+                                         sizeof(struct frame), err))) {
         return NULL;
     }
     hugetlb->ram = ram;

@@ -4,8 +4,8 @@
 import contextlib
 import mmap
 import os
-import signal
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -21,7 +21,7 @@ from steps import (
     save_while_rewriting,
 )
 
-from workloads import host, hugetlb, usage
+from workloads import host, hugetlb, round_trip, usage, without
 from workloads.held_save import HeldSave
 from workloads.vm import MigrationError
 
@@ -56,6 +56,20 @@ def traced_pages(halite, image):
     return sum(len(block["pages"]) for block in blocks if block["origin"] == "access")
 
 
+def seeing(path, text, directory):
+    """A prefix under which a file of /proc has this text."""
+    (directory / "stand-in").write_text(text)
+    script = f'mount --bind "$0" {path} && exec "$@"'
+    return ["unshare", "--mount", "sh", "-c", script, str(directory / "stand-in")]
+
+
+def damage(halite, image):
+    block = max(inspect(halite, image, "--blocks")["blocks"], key=lambda b: len(b["pages"]))
+    with image.open("r+b") as file:
+        file.seek(block["offset"] + 200)
+        file.write(b"damage")
+
+
 @contextlib.contextmanager
 def mounted(kind, options):
     with tempfile.TemporaryDirectory() as directory:
@@ -67,24 +81,17 @@ def mounted(kind, options):
 
 
 @each_kind
-def test_a_round_trip_with_the_daemon_killed(make_vm, accel, halited, backing, image):
-    machine = {"accel": accel, "backing": backing, **SMALL}
-    with make_vm(**machine).boot() as source:
-        digest = save_while_rewriting(source, image)
-    with make_vm(halite={"daemon": halited.socket, "record-ms": 50}, **machine) as copy:
-        info = restores_to(copy, image, digest)
-    engine = "qemu" if "hugetlb" in backing else "daemon"
-    assert (info["mode"], info["engine"], info["guarded"]) == ("lazy", engine, True)
+def test_a_round_trip_with_the_daemon_killed(root, halite_qemu, accel, backing, capsys):
+    round_trip.main(["--accel", accel, backing])
+    assert "no wrong byte" in capsys.readouterr().out
 
-    copy = make_vm(halite={"daemon": halited.socket, **HELD_RESTORE}, **machine)
-    copy.restore(image, run=False).read_memory(8 * host.MIB, 4 * host.MIB)
-    assert copy.query()["restore"]["status"] == "active"
-    for pid in [*halited.workers(), halited.pid]:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
-    assert copy.digest() == digest
-    copy.cont()
-    runs_on(copy)
+
+@each_page_size
+def test_halited_sees_a_restore_through(make_vm, halited, backing, image):
+    digest = save_while_rewriting(make_vm(backing=backing, **SMALL).boot(), image)
+    copy = make_vm(backing=backing, halite={"daemon": halited.socket, "record-ms": 50}, **SMALL)
+    info = restores_to(copy, image, digest)
+    assert (info["mode"], info["engine"]) == ("lazy", "daemon" if backing == "memfd" else "qemu")
 
 
 @each_page_size
@@ -171,10 +178,7 @@ def test_each_huge_page_is_in_one_block(make_vm, halite, backing, image):
 @each_page_size
 def test_a_damaged_block_never_reaches_the_guest(make_vm, halite, backing, image):
     make_vm(backing=backing, **SMALL).boot().save(image)
-    block = max(inspect(halite, image, "--blocks")["blocks"], key=lambda b: len(b["pages"]))
-    with image.open("r+b") as file:
-        file.seek(block["offset"] + 200)
-        file.write(b"damage")
+    damage(halite, image)
     copy = make_vm(backing=backing, halite=HELD_RESTORE, **SMALL).restore(image, run=False)
     with pytest.raises(ConnectionError):
         copy.digest()
@@ -207,6 +211,36 @@ def test_a_full_pool_is_enough_for_a_save_and_a_restore(make_vm, exact_pool, ima
     copy = make_vm(backing="hugetlb", halite=HELD_RESTORE, **SMALL).restore(image, run=False)
     assert hugetlb.spare_mib() == 0, "another guest could take what this one has yet to fill"
     assert copy.digest() == digest
+
+
+@pytest.mark.parametrize("mode", ["lazy", "stopped"])
+def test_a_save_needs_no_page_that_the_pool_lacks(make_vm, exact_pool, mode, image):
+    exact_pool(24)
+    machine = {"memory_mib": 32, "fill_mib": 4, "idle": True}
+    prefix = without.prefix("userfaultfd") if mode == "stopped" else []
+    unreserved = backend("memfd,hugetlb=on,hugetlbsize=2M,reserve=off")
+    source = make_vm(prefix=prefix, halite={"daemon": ""}, **unreserved, **machine).boot()
+    source.stop()
+    before = allocated_bytes(source)
+    assert source.save(image)["mode"] == mode
+    assert allocated_bytes(source) == before
+    exact_pool(32)
+    restores_to(make_vm(halite=QUICK, **machine), image, source.digest())
+
+
+@pytest.mark.parametrize("backing", ["hugetlb"], indirect=True)
+def test_a_save_fails_rather_than_use_up_the_ordinary_memory(root, make_vm, backing, image):
+    prefix = seeing("/proc/meminfo", "MemAvailable: 1024 kB\n", image.parent)
+    machine = {"memory_mib": 96, "fill_mib": 80, "idle": True}  # More than the writer buffers.
+    vm = make_vm(backing=backing, prefix=prefix, **machine).boot()
+    with HeldSave(vm, image) as save:
+        vm.guest.check()
+        with pytest.raises(MigrationError, match="too little memory"):
+            save.let_through()
+            vm.wait_save()
+    runs_on(vm)
+    vm.stop()
+    assert vm.save(image)["mode"] == "lazy"
 
 
 def test_a_pool_too_small_for_a_restore_is_found_out_first(make_vm, exact_pool, image):
@@ -289,6 +323,25 @@ def test_whoever_opens_the_file_in_mid_restore_waits_for_it(make_vm, shm_file, i
     copy.restore(image, run=False)
     assert copy.query()["restore"]["status"] == "active"
     assert shm_file.read_bytes()[host.MIB :] == source.read_memory(host.MIB, RAM_BYTES - host.MIB)
+
+
+def test_a_restore_that_cannot_keep_an_opener_out_ends_the_guest(
+    root, make_vm, halite, shm_file, image
+):
+    make_vm(**SMALL).boot().save(image)
+    damage(halite, image)
+    copy = make_vm(
+        halite={"error-policy": "wait", **HELD_RESTORE},
+        prefix=seeing("/proc/sys/fs/lease-break-time", "1\n", image.parent),
+        **backend(f"file,share=on,mem-path={shm_file}"),
+        **SMALL,
+    ).restore(image, run=False)
+    with pytest.raises(BlockingIOError):
+        os.open(shm_file, os.O_RDWR | os.O_NONBLOCK)
+    time.sleep(1.2)
+    assert copy.status() == "paused", "one that has given up is no danger"
+    os.close(os.open(shm_file, os.O_RDWR))
+    assert copy.wait_exit() == 1 and "another process has opened" in copy.stderr
 
 
 def test_a_tmpfs_without_room_for_all_of_it_is_not_lazy(root, make_vm, image):

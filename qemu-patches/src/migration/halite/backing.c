@@ -8,6 +8,7 @@
 #include "exec/memory.h"
 #include "exec/ram_addr.h"
 #include "qapi/error.h"
+#include "qemu/units.h"
 #include "system/hostmem.h"
 #include "backing.h"
 #include "hooks.h"
@@ -92,6 +93,9 @@ bool qemu_halite_backing_can_be_lazy(RAMBlock *rb, Error **errp)
     if (rb->fd < 0 || (rb->flags & (RAM_GUEST_MEMFD | RAM_READONLY))) {
         error_setg(errp, "RAM block \"%s\" is neither private anonymous "
                    "memory nor a writable file in memory", rb->idstr);
+    } else if (rb->page_size > HALITE_HUGE_BYTES) {
+        error_setg(errp, "RAM block \"%s\" has hugetlb pages of %zu MiB; use "
+                   "pages of 2 MiB", rb->idstr, (size_t)(rb->page_size / MiB));
     } else if (mapping.shared_fd < 0) {
         error_setg(errp, "RAM block \"%s\" is backed by a file and not shared; "
                    "use anonymous memory, or a memfd", rb->idstr);

@@ -1,0 +1,11 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* How much memory the host has to spare. */
+#ifndef HALITE_MEMINFO_H
+#define HALITE_MEMINFO_H
+
+#include <stdint.h>
+
+/* What can be had without swapping, not counting hugetlb pages; or UINT64_MAX if it is unknown. */
+uint64_t halite_meminfo_available_bytes(void);
+
+#endif
