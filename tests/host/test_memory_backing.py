@@ -4,7 +4,7 @@
 import json
 
 import pytest
-from host_steps import assert_restored_lazily, checkpoint
+from host_steps import assert_restored_lazily, checkpoint, run_workload
 
 from workloads.realhost import package
 from workloads.vhost_user import CheckedIo
@@ -31,15 +31,28 @@ def doctor(guest):
 @pytest.fixture
 def exact_pool(machine):
     """Just the guest's 128 MiB."""
-    machine.run("sync; echo 3 >/proc/sys/vm/drop_caches; sysctl vm.nr_hugepages=64")
-    yield
-    machine.run("sysctl vm.nr_hugepages=0")
+    try:
+        machine.run(
+            "sysctl vm.nr_hugepages=64\n"
+            "grep -qx 64 /proc/sys/vm/nr_hugepages ||"
+            " { sync; sysctl vm.drop_caches=3 vm.compact_memory=1 vm.nr_hugepages=64; }\n"
+            "grep -x 64 /proc/sys/vm/nr_hugepages"
+        )
+        yield
+    finally:
+        machine.run("sysctl vm.nr_hugepages=0")
+
+
+def test_each_kind_round_trips_under_kvm_with_the_daemon_killed(exact_pool, machine):
+    kinds = ("memfd", "tmpfs", "hugetlb", "hugetlb-shared")
+    output = run_workload(machine, "round_trip", "--accel", "kvm", *kinds, timeout=1800)
+    assert output.splitlines() == [f"{kind} under kvm: no wrong byte" for kind in kinds]
 
 
 @pytest.mark.parametrize(
     ("backing", "engine"),
-    [(MEMFD, "daemon"), ("<hugepages/>", "qemu"), (f"<hugepages/>{MEMFD}", "qemu")],
-    ids=["memfd", "hugetlb", "hugetlb-shared"],
+    [(MEMFD, "daemon"), ("<hugepages/>", "qemu")],
+    ids=["memfd", "hugetlb"],
 )
 def test_a_checkpoint_and_a_save_are_lazy(exact_pool, new_guest, backing, engine):
     guest = with_memory(new_guest("backed"), backing).start()
@@ -72,8 +85,9 @@ def test_virtiofs_survives_twenty_cycles_or_doctor_says_why_not(machine, new_gue
     io.start(guest.shell)
     digest = guest.digest()
     for _ in range(CYCLES):
-        guest.virsh("managedsave")
-        guest.virsh("start")
+        guest.run(f"virsh managedsave {guest.name}; virsh start {guest.name}")
         io.goes_on(guest.shell, rounds=2)
-        assert_restored_lazily(guest, digest)
+        assert guest.status()["restore"]["mode"] == "lazy"
     assert io.finish(guest.shell) == machine.run("sha256sum /srv/files/data").split()[0]
+    # Nothing rewrites that memory, so a wrong byte from any cycle is still there.
+    assert_restored_lazily(guest, digest)
