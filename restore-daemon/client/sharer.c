@@ -4,8 +4,11 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
 
 #include "halite/base/util.h"
 #include "halite/host/memfile.h"
@@ -23,6 +26,48 @@ struct halite_sharer {
     struct halite_shared_range ranges[];
 };
 DEFINE_AUTO(halite_sharer)
+
+/* If this line of /proc/PID/maps maps the file's `bytes` up to `file_end`: where they end. Else 0.
+ */
+static uint64_t end_of_mapping(char *line, const struct stat *file, uint64_t file_end,
+                               uint64_t bytes)
+{
+    uint64_t start = strtoull(line, &line, 16), end = strtoull(line + 1, &line, 16);
+    uint64_t offset = strtoull(line + strlen(" rw-s "), &line, 16);
+    uint64_t device_major = strtoull(line, &line, 16), device_minor = strtoull(line + 1, &line, 16);
+    bool is_file = device_major == major(file->st_dev) && device_minor == minor(file->st_dev) &&
+                   strtoull(line, NULL, 10) == file->st_ino;
+
+    /* Some map the file from its start, so only the end tells one part from another. */
+    return is_file && offset + (end - start) == file_end && end - start >= bytes ? end : 0;
+}
+
+bool halite_sharer_locate(pid_t pid, int fd, uint64_t offset, uint64_t bytes, uint64_t *address,
+                          struct halite_error *err)
+{
+    AUTO_FREE char *line = NULL;
+    size_t capacity = 0, found = 0;
+    struct stat file;
+    char path[32];
+
+    snprintf(path, sizeof(path), "/proc/%d/maps", pid);
+    FILE *maps = fstat(fd, &file) == 0 ? fopen(path, "re") : NULL;
+
+    if (!maps) {
+        return halite_fail_errno(err, errno, "cannot read %s", path);
+    }
+    while (getline(&line, &capacity, maps) > 0) {
+        uint64_t end = end_of_mapping(line, &file, offset + bytes, bytes);
+
+        if (end) {
+            *address = end - bytes;
+            found++;
+        }
+    }
+    fclose(maps);
+    return found == 1 ||
+           halite_fail(err, HALITE_UNSUPPORTED, "%s shows it in %zu places", path, found);
+}
 
 static void answer(const struct halite_sharer *sharer, const struct halite_shared_range *range,
                    uint64_t address)

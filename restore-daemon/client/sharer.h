@@ -7,6 +7,8 @@
 #ifndef HALITE_SHARER_H
 #define HALITE_SHARER_H
 
+#include <sys/types.h>
+
 #include "halite/host/ram.h"
 
 struct halite_shared_range {
@@ -15,6 +17,13 @@ struct halite_shared_range {
     uint64_t bytes;
     bool hugetlb;
 };
+
+/*
+ * For a process that does not tell: finds where it has mapped a part of a file. Fails unless there
+ * is just one such place, and this process may look.
+ */
+bool halite_sharer_locate(pid_t pid, int fd, uint64_t offset, uint64_t bytes, uint64_t *address,
+                          struct halite_error *err);
 
 /* Keeps neither the fd nor the array. That process must not have touched the ranges yet. */
 struct halite_sharer;

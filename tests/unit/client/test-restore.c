@@ -4,8 +4,10 @@
 #include <semaphore.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "restore-daemon/client/restore.h"
+#include "restore-daemon/client/sharer.h"
 #include "tests/unit/fixture.h"
 
 DEFINE_AUTO(halite_restore)
@@ -117,4 +119,39 @@ Test(restore, learns_the_order_of_an_image_without_a_trace)
     cr_assert_eq(order.touches[1].page, 7);
     halite_trace_clear(&order);
     guest_assert_right(guest);
+}
+
+Test(restore, answers_the_faults_of_another_mapping_of_shared_ram)
+{
+    AUTO(guest) *guest = guest_new(4, (uint32_t[]){ 2000, 3, 0 });
+    const struct halite_mapping *ram = &guest->mappings[0];
+    size_t bytes = 2000 * HALITE_PAGE_BYTES;
+
+    guest_share(guest);
+    AUTO_CLOSE int fd = save_and_scribble(guest);
+    AUTO_CLOSE int uffd = need_uffd();
+    bool try_eager;
+    AUTO(halite_restore) *restore = open_restore(fd, 0, &try_eager);
+    uint8_t *theirs = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, ram->shared_fd,
+                           (off_t)ram->shared_offset);
+    struct halite_shared_range range = { (uintptr_t)theirs, ram->host, bytes, false };
+
+    cr_assert_ok(restore && halite_restore_start(restore, guest->mappings,
+                                                 (struct halite_cpu_threads){ 0 }, &err));
+    cr_assert_ok(halite_uffd_register(uffd, range.theirs, bytes, &err));
+    struct halite_sharer *sharer = halite_sharer_new(uffd, &range, 1, &err);
+
+    cr_assert_ok(sharer);
+    for (unsigned i = 0; i < 200; i++) {
+        size_t at = guest_random(guest, 2000) * HALITE_PAGE_BYTES;
+
+        theirs[at + i] = guest->expected[at + i] = (uint8_t)i;
+        cr_assert_eq(memcmp(theirs + at, guest->expected + at, HALITE_PAGE_BYTES), 0);
+    }
+    halite_restore_hurry(restore);
+    wait_until_done(restore);
+    halite_sharer_free(sharer);
+    cr_assert_eq(memcmp(theirs, guest->expected, bytes), 0);
+    guest_assert_right(guest);
+    munmap(theirs, bytes);
 }

@@ -79,6 +79,6 @@ class BlockDriver:
 
     def do(self, *request):
         self.submit(*request)
-        host.wait_for(lambda: not self.outstanding(), "the disk")
+        host.wait_for(lambda: not self.outstanding(), "the disk", 20)
         last = self._ask(f"readw {AVAIL + 2}") - 1
         assert self._ask(f"readb {HEADERS + 32 * (last % 32) + 16}") == 0

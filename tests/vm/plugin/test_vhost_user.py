@@ -2,6 +2,7 @@
 """A vhost-user back end neither sees nor leaves a wrong byte, though it maps RAM for itself."""
 
 import contextlib
+import dataclasses
 import os
 import random
 import shutil
@@ -115,6 +116,24 @@ def test_a_back_end_that_cannot_wait_starts_once_all_is_in(new_vm, disk, backing
     assert not any("memory-backend" in name for name in usage.mapped_files(copy.back_end.pid))
 
     exchange(copy, disk, memory)
+    assert copy.wait_restore()["mode"] == "lazy"
+    runs_on(copy)
+
+
+@pytest.mark.parametrize("backing", ["memfd", "hugetlb-shared"], indirect=True)
+def test_a_back_end_whose_mapping_cannot_be_found_starts_once_all_is_in(
+    root, new_vm, disk, backing, tmp_path
+):
+    memory = save_with_a_live_disk(new_vm(backing), tmp_path / "image")
+    copy = new_vm(backing, halite=HELD_RESTORE)
+    hide = f'mount -t tmpfs none /proc/{copy.back_end.pid} && exec "$@"'
+    prefix = ["unshare", "--mount", "sh", "-c", hide, "sh"]
+    copy.config = dataclasses.replace(copy.config, prefix=prefix)
+    copy.restore(tmp_path / "image").guest.ping()
+    assert copy.query()["restore"]["status"] == "active"
+    exchange(copy, disk, memory)
+    if "does not tell where" not in copy.stderr:
+        pytest.skip(f"needs a {vhost_user.PROGRAM} that does not tell where it maps RAM")
     assert copy.wait_restore()["mode"] == "lazy"
     runs_on(copy)
 

@@ -15,6 +15,7 @@
 
 #include "qemu/osdep.h"
 #include "exec/cpu-common.h"
+#include "exec/ramblock.h"
 #include "hw/virtio/vhost-user-faults.h"
 #include "qapi/error.h"
 #include "qemu/error-report.h"
@@ -130,6 +131,80 @@ static void back_ends_watch(void)
     timer_mod(timer, qemu_clock_get_ms(QEMU_CLOCK_REALTIME));
 }
 
+/* Whatever comes of it, leaves an entry if the back end has been told. */
+static bool serve(struct vhost_dev *dev, Error **errp)
+{
+    const struct vhost_memory *table = dev->mem;
+    g_autofree uint64_t *bases = g_new(uint64_t, table->nregions);
+    g_autofree struct halite_shared_range *ranges =
+        g_new(struct halite_shared_range, table->nregions);
+    int uffd = vhost_user_faults_begin(dev, errp);
+    struct halite_error err;
+    HaliteServed *entry;
+
+    if (uffd < 0) {
+        return false;
+    }
+    entry = g_new0(HaliteServed, 1);
+    entry->dev = dev;
+    entry->table = g_memdup2(table, table_size(table));
+    served = g_slist_prepend(served, entry);
+    back_ends_watch();
+    if (vhost_user_faults_set_mem_table(dev, bases, errp) < 0) {
+        return false;
+    }
+    for (unsigned i = 0; i < table->nregions; i++) {
+        uint8_t *host = (uint8_t *)(uintptr_t)table->regions[i].userspace_addr;
+        ram_addr_t offset;
+        RAMBlock *rb = qemu_ram_block_from_host(host, false, &offset);
+
+        /* libvhost-user has long sent our own address back in place of its */
+        if (bases[i] == (uintptr_t)host &&
+            !halite_sharer_locate(vhost_user_faults_get_pid(dev),
+                                  qemu_ram_get_fd(rb),
+                                  rb->fd_offset + offset,
+                                  table->regions[i].memory_size, &bases[i],
+                                  &err)) {
+            error_setg(errp, "it does not tell where it has mapped RAM: %s",
+                       err.message);
+            return false;
+        }
+        ranges[i] = (struct halite_shared_range) {
+            .theirs = bases[i],
+            .ours = host,
+            .bytes = table->regions[i].memory_size,
+            .hugetlb = qemu_ram_pagesize(rb) == HALITE_HUGE_BYTES,
+        };
+    }
+    entry->sharer = halite_sharer_new(uffd, ranges, table->nregions, &err);
+    return entry->sharer || qemu_halite_propagate(errp, &err);
+}
+
+/* The entry tells whether that worked.  It is tried once. */
+static HaliteServed *serve_once(struct vhost_dev *dev)
+{
+    Error *err = NULL;
+
+    if (!served_find(dev) && vhost_user_faults_supported(dev) &&
+        !serve(dev, &err)) {
+        warn_reportf_err(err, "halite: a vhost-user back end has to wait for "
+                         "all memory: ");
+    }
+    return served_find(dev);
+}
+
+/* Only trying tells, and it is too late to hold a device once it starts. */
+static bool can_start(VirtIODevice *vdev, struct vhost_dev *dev)
+{
+    HaliteServed *entry;
+
+    if (!virtio_device_started(vdev, vdev->status)) {
+        return vhost_user_faults_supported(dev);
+    }
+    entry = serve_once(dev);
+    return entry && entry->sharer;
+}
+
 bool qemu_halite_virtio_may_run(VirtIODevice *vdev, bool running,
                                 HaliteVirtioRun *run)
 {
@@ -149,8 +224,7 @@ bool qemu_halite_virtio_may_run(VirtIODevice *vdev, bool running,
         qemu_halite_vhost_user_drain(vdev);
         return false;
     }
-    if (!qemu_halite_lazy_fills_shared_ram() ||
-        (dev && vhost_user_faults_supported(dev))) {
+    if (!qemu_halite_lazy_fills_shared_ram() || (dev && can_start(vdev, dev))) {
         return true;
     }
     info_report("halite: the back end of %s cannot wait for single pages, so "
@@ -160,44 +234,6 @@ bool qemu_halite_virtio_may_run(VirtIODevice *vdev, bool running,
     held = g_slist_prepend(held, entry);
     back_ends_watch();
     return false;
-}
-
-/* Whatever comes of it, leaves an entry if the back end has been told. */
-static bool serve(struct vhost_dev *dev, Error **errp)
-{
-    const struct vhost_memory *table = dev->mem;
-    g_autofree uint64_t *bases = g_new(uint64_t, table->nregions);
-    g_autofree struct halite_shared_range *ranges =
-        g_new(struct halite_shared_range, table->nregions);
-    int uffd = vhost_user_faults_begin(dev, errp);
-    struct halite_error err;
-    HaliteServed *entry;
-
-    if (uffd < 0) {
-        return false;
-    }
-    entry = g_new0(HaliteServed, 1);
-    entry->dev = dev;
-    entry->table = g_memdup2(table, table_size(table));
-    served = g_slist_prepend(served, entry);
-    if (vhost_user_faults_set_mem_table(dev, bases, errp) < 0) {
-        return false;
-    }
-    for (unsigned i = 0; i < table->nregions; i++) {
-        uint8_t *host = (uint8_t *)(uintptr_t)table->regions[i].userspace_addr;
-        ram_addr_t offset;
-        RAMBlock *rb = qemu_ram_block_from_host(host, false, &offset);
-
-        ranges[i] = (struct halite_shared_range) {
-            .theirs = bases[i],
-            .ours = host,
-            .bytes = table->regions[i].memory_size,
-            .hugetlb = qemu_ram_pagesize(rb) == HALITE_HUGE_BYTES,
-        };
-    }
-    entry->sharer = halite_sharer_new(uffd, ranges, table->nregions, &err);
-    back_ends_watch();
-    return entry->sharer || qemu_halite_propagate(errp, &err);
 }
 
 int qemu_halite_vhost_user_share(struct vhost_dev *dev)
@@ -210,25 +246,19 @@ int qemu_halite_vhost_user_share(struct vhost_dev *dev)
     if (dev->vq_index || (!entry && !qemu_halite_lazy_fills_shared_ram())) {
         return 0;
     }
+    if (qemu_halite_lazy_has_begun()) {
+        entry = serve_once(dev);
+    }
+    /* Not all back ends survive a change of table while they report faults */
     if (entry && entry->sharer &&
         entry->table->nregions == dev->mem->nregions &&
         !memcmp(entry->table, dev->mem, table_size(dev->mem))) {
         return 1;
     }
-    /* Not all back ends survive a change of table while they report faults */
-    if (!entry && qemu_halite_lazy_has_begun() &&
-        vhost_user_faults_supported(dev)) {
-        if (serve(dev, &err)) {
-            return 1;
-        }
-        warn_reportf_err(g_steal_pointer(&err), "halite: a vhost-user back "
-                         "end has to wait for all memory: ");
-    }
     if (!qemu_halite_lazy_wait(&err)) {
         error_reportf_err(err, "halite: a vhost-user back end cannot start: ");
         return -EIO;
     }
-    entry = served_find(dev);
     if (entry) {
         served_end(entry);
     }
