@@ -16,9 +16,18 @@ char *place_of_log(virConnect *connection, const char *name)
 
 char *place_of_pid(virConnect *connection, const char *name)
 {
+    /* For this one file, libvirt escapes the name as it would in XML. */
+    static const char *const escapes[][2] = {
+        { "&", "&amp;" }, { "<", "&lt;" }, { ">", "&gt;" }, { "\"", "&quot;" }, { "'", "&apos;" },
+    };
+    g_autoptr(GString) stem = g_string_new(name);
+
+    for (size_t i = 0; i < G_N_ELEMENTS(escapes); i++) {
+        g_string_replace(stem, escapes[i][0], escapes[i][1], 0);
+    }
     return virt_is_session(connection)
-               ? g_strdup_printf("%s/libvirt/qemu/run/%s.pid", g_get_user_runtime_dir(), name)
-               : g_strdup_printf("/run/libvirt/qemu/%s.pid", name);
+               ? g_strdup_printf("%s/libvirt/qemu/run/%s.pid", g_get_user_runtime_dir(), stem->str)
+               : g_strdup_printf("/run/libvirt/qemu/%s.pid", stem->str);
 }
 
 char *place_of_managed_save(virConnect *connection, const char *name)
