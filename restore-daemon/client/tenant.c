@@ -329,7 +329,8 @@ static bool advance_sweep(struct halite_tenant *tenant, struct halite_error *err
 {
     struct sweep *sweep = &tenant->sweep;
 
-    if (!sweep->is_under_way && (is_complete(tenant) || tenant->board->pulse != sweep->pulse)) {
+    if (!sweep->is_under_way && !sweep->is_last &&
+        (is_complete(tenant) || tenant->board->pulse != sweep->pulse)) {
         *sweep = (struct sweep){ .is_under_way = true, .pulse = tenant->board->pulse };
         sweep->has_hot = tenant->board->has_hot;
         sweep->is_last = is_complete(tenant);
@@ -365,6 +366,12 @@ static void hear(struct halite_tenant *tenant)
     }
 }
 
+static bool is_swept(const struct halite_tenant *tenant)
+{
+    return tenant->sweep.is_last && !tenant->sweep.is_under_way;
+}
+
+/* A template that was given up on can become whole long before the engine is done with RAM. */
 static void *serve(void *opaque)
 {
     struct halite_tenant *tenant = opaque;
@@ -372,10 +379,11 @@ static void *serve(void *opaque)
                             { tenant->socket, POLLIN, 0 },
                             { tenant->wake_fd, POLLIN, 0 } };
 
-    while (!tenant->stopping && (tenant->sweep.is_under_way || !tenant->sweep.is_last)) {
+    while (!tenant->stopping && !(tenant->is_supplied && is_swept(tenant))) {
+        bool is_busy = tenant->sweep.is_under_way || (is_complete(tenant) && !is_swept(tenant));
+
         fds[1].fd = tenant->has_hung_up ? -1 : tenant->socket;
-        poll(fds, ARRAY_COUNT(fds),
-             tenant->sweep.is_under_way || is_complete(tenant) ? 0 : TICK_MS);
+        poll(fds, ARRAY_COUNT(fds), is_busy ? 0 : TICK_MS);
         if (fds[1].revents) {
             hear(tenant);
         }

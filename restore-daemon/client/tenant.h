@@ -33,8 +33,7 @@ uint32_t halite_tenant_server_pid(const struct halite_tenant *tenant);
 bool halite_tenant_start(struct halite_tenant *tenant, const struct halite_mapping *mappings,
                          struct halite_uffd_ram ram, struct halite_error *err);
 
-/* Whether the traced pages are still to be mapped. KVM would copy each that the guest waited for.
- */
+/* Whether the traced pages are still to be mapped. KVM copies each that it has to wait for. */
 bool halite_tenant_is_warming(const struct halite_tenant *tenant);
 
 /*

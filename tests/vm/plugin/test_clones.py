@@ -220,7 +220,7 @@ def test_clones_outlive_halited_and_their_template(make_template, halited, tmp_p
     restores_to(template.machine(), tmp_path / "saved", template.digest)
 
 
-def test_frozen_template_is_given_up_and_does_no_harm_when_it_wakes(make_template):
+def test_frozen_template_is_given_up_and_does_no_harm_when_it_wakes(make_template, tmp_path):
     template = make_template()
     vm = template.clone(**{"x-fill": False, "daemon-timeout-ms": 1000})
     other = template.clone(**{"x-fill": False})
@@ -233,7 +233,12 @@ def test_frozen_template_is_given_up_and_does_no_harm_when_it_wakes(make_templat
     finally:
         os.kill(server, signal.SIGCONT)
     assert other.digest() == template.digest
+    other.save(tmp_path / "saved")  # That makes the template whole.
     runs_on(vm)
+    vm.stop()
+    digest = vm.digest()
+    vm.save(tmp_path / "own")
+    assert vm.digest() == digest
 
 
 @pytest.mark.slow
