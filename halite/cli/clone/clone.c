@@ -174,7 +174,7 @@ static bool make(const struct domain_request *request, GPtrArray *given, struct 
 {
     AUTO(clone_template) *t = template_open(request->operands[0], request, err);
 
-    if (!t) {
+    if (!t || (!given->len && !check_name(t->domain, err))) {
         return false;
     }
     ledger_settle_all(t->connection);

@@ -5,7 +5,6 @@
 #include <netinet/in.h>
 #include <string.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 
 #include "halite/cli/clone/mark.h"
 #include "halite/cli/domain/clock.h"
@@ -41,12 +40,17 @@
              "interface[@type = 'udp']/source/local/@port | " DEVICES                              \
              "interface/portForward/range[not(@end or @exclude = 'yes')]/@start"
 
+enum {
+    TAG_DIGITS = 8
+};
+
 static const struct {
     const char *xpath, *phrase;
 } common[] = {
     { DEVICES "tpm", "the TPM's keys" },
     { WRITABLE_DISKS "[shareable]", "the shareable disks" },
     { DEVICES "filesystem[not(readonly)]", "the host's directories that it can write to" },
+    { "/domain/seclabel[@type = 'static'][@model != 'dac']", "its static security label" },
     { DEVICES "shmem", "the shared memory device" },
     { CHARDEVS "[@type = 'dev' or @type = 'pipe' or source/@mode = 'connect']",
       "what its serial ports or channels connect to" },
@@ -59,14 +63,12 @@ struct renewal {
     GHashTable *taken;
 };
 
-/* Of an element or an attribute. */
-static void set_text(xmlNode *node, const char *text)
+static void replace_all(xmlDoc *doc, const char *xpath, const char *text)
 {
-    if (node && node->type == XML_ATTRIBUTE_NODE) {
-        xml_set(node->parent, (const char *)node->name, text);
-    } else if (node) {
-        xmlNodeSetContent(node, NULL);
-        xmlNodeAddContent(node, BAD_CAST text);
+    g_autoptr(GPtrArray) nodes = xml_find_all(doc, xpath);
+
+    for (guint i = 0; i < nodes->len; i++) {
+        xml_set_text(nodes->pdata[i], text);
     }
 }
 
@@ -84,25 +86,29 @@ static bool take(const struct renewal *r, const char *what)
     return g_hash_table_add(r->taken, g_strdup(what));
 }
 
-/* Beside the template's file, with the clone's name in place of the template's or in front. */
+/* What follows a domain's name, and a clone's tag, in the name of a file; or NULL. */
+static const char *after_owner(const struct save_file *owner, const char *base)
+{
+    g_autofree char *uuid = xml_text(owner->doc, "/domain/uuid");
+    g_autofree char *tagged = g_strdup_printf("%s.%.*s", owner->name, TAG_DIGITS, uuid ?: "");
+    const char *prefix = g_str_has_prefix(base, tagged) ? tagged : owner->name;
+
+    return g_str_has_prefix(base, prefix) && !g_ascii_isalnum(base[strlen(prefix)])
+               ? base + strlen(prefix)
+               : NULL;
+}
+
+/*
+ * Beside the template's file, with the clone's name in place of the template's or in front. Names
+ * are used again, and the file may be removed much later, so part of the UUID keeps it apart.
+ */
 static char *own_path(const struct renewal *r, const char *old)
 {
     g_autofree char *directory = g_path_get_dirname(old), *base = g_path_get_basename(old);
-    size_t length = strlen(r->t->file->name);
-    bool has_name =
-        g_str_has_prefix(base, r->t->file->name) && !g_ascii_isalnum(base[length]);
-    struct stat status;
+    const char *rest = after_owner(r->t->file, base);
 
-    for (unsigned number = 1;; number++) {
-        g_autofree char *count = number > 1 ? g_strdup_printf(".%u", number) : g_strdup("");
-        g_autofree char *path =
-            g_strconcat(directory, "/", r->identity->name, count, has_name ? "" : "-",
-                        has_name ? base + length : base, NULL);
-
-        if (lstat(path, &status) < 0 && take(r, path)) {
-            return g_steal_pointer(&path);
-        }
-    }
+    return g_strdup_printf("%s/%s.%.*s%s%s", directory, r->identity->name, TAG_DIGITS,
+                           r->identity->uuid, rest ? "" : "-", rest ?: base);
 }
 
 static void renew_paths(const struct renewal *r)
@@ -121,7 +127,7 @@ static void renew_paths(const struct renewal *r)
             xml_remove(nodes->pdata[i], ".");
         } else if (!g_str_has_prefix(old, "/dev/")) {
             g_ptr_array_add(r->identity->files, own_path(r, old));
-            set_text(nodes->pdata[i], r->identity->files->pdata[r->identity->files->len - 1]);
+            xml_set_text(nodes->pdata[i], r->identity->files->pdata[r->identity->files->len - 1]);
         }
     }
     xml_remove(doc, DEVICES "channel[@type = 'unix']/source[not(@path)]");
@@ -167,7 +173,7 @@ static bool renew_ports(const struct renewal *r, struct halite_error *err)
         if (xml_find(node->parent, "self::range[not(@to)]")) {
             xml_set(node->parent, "to", old);
         }
-        set_text(node, port);
+        xml_set_text(node, port);
     }
     set_all(doc, DEVICES "graphics[@port or @tlsPort]", "autoport", "yes");
     set_all(doc, DEVICES "graphics[@websocket]", "websocket", "-1");
@@ -220,6 +226,16 @@ static void cut_links(xmlDoc *doc)
     }
 }
 
+/* The template may be a clone that was never finished. */
+static void mend_links(xmlDoc *doc)
+{
+    g_autoptr(GPtrArray) nics = mark_find_links(doc);
+
+    for (guint i = 0; i < nics->len; i++) {
+        xml_remove(nics->pdata[i], "link");
+    }
+}
+
 static void renew_disks(const struct renewal *r, const char *overlay_dir)
 {
     for (guint i = 0; i < r->t->disks->len; i++) {
@@ -249,10 +265,10 @@ static void renew_names(const struct renewal *r)
     xmlDoc *doc = r->identity->machine;
     g_autofree char *generation = g_uuid_string_random();
 
-    set_text(xml_find(doc, "/domain/name"), r->identity->name);
-    set_text(xml_find(doc, "/domain/uuid"), r->identity->uuid);
-    set_text(xml_find(doc, "/domain/sysinfo/system/entry[@name = 'uuid']"), r->identity->uuid);
-    set_text(xml_find(doc, "/domain/genid"), generation);
+    replace_all(doc, "/domain/name", r->identity->name);
+    replace_all(doc, "/domain/uuid | /domain/sysinfo/system/entry[@name = 'uuid']",
+                r->identity->uuid);
+    replace_all(doc, "/domain/genid", generation);
     mark_set(doc, r->t->label, h ? h->catalogue->uuid : NULL, h ? h->checkpoint->id : NULL);
 }
 
@@ -268,6 +284,7 @@ struct identity *identity_new(const struct clone_template *t, const char *name,
     identity->disks = disks_new();
     identity->files = g_ptr_array_new_with_free_func(g_free);
     xml_remove(identity->machine, CHOSEN_BY_LIBVIRT);
+    mend_links(identity->machine);
     renew_names(&r);
     renew_macs(&r);
     renew_paths(&r);

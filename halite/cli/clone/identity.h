@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* The XML of a clone: its template's, with all that two domains of one host cannot share renewed. */
+/* The XML of a clone: its template's, with all that two domains of one host cannot share renewed.
+ */
 #ifndef HALITE_CLONE_IDENTITY_H
 #define HALITE_CLONE_IDENTITY_H
 
@@ -14,7 +15,7 @@ struct identity {
 };
 
 /*
- * Makes nothing. `overlay_dir` may be NULL. `taken` is the set of the paths, ports and MACs of the
+ * Makes nothing. `overlay_dir` may be NULL. `taken` is the set of the ports and MACs of the
  * batch's other clones, and gets this one's.
  */
 struct identity *identity_new(const struct clone_template *t, const char *name,

@@ -41,8 +41,11 @@ bool ledger_write(virConnect *connection, const char *uuid, const char *name,
     for (guint i = 0; i < files->len; i++) {
         json_object_array_add(list, json_object_new_string(files->pdata[i]));
     }
-    /* QEMU's user passes through the root to the catalogue's disks. */
-    if (g_mkdir_with_parents(directory, 0711) < 0) {
+    /* Whatever the umask, QEMU's user has to pass through the root, to the catalogue's disks. */
+    g_autofree char *root = g_path_get_dirname(directory);
+    bool is_new = access(root, F_OK) < 0;
+
+    if (g_mkdir_with_parents(directory, 0711) < 0 || (is_new && chmod(root, 0711) < 0)) {
         return halite_fail(err, HALITE_IO, "cannot make %s: %s%s", directory, g_strerror(errno),
                            errno == EACCES ? "; use sudo" : "");
     }
@@ -117,7 +120,7 @@ bool ledger_settle(virConnect *connection, const char *uuid)
     if (fate == UNDECIDED) {
         return entry;
     }
-    if (fate == DEFINED || postmortem_lives_on(connection, json_text(entry, "name"))) {
+    if (fate == DEFINED || postmortem_lives_on(connection, json_text(entry, "name"), uuid)) {
         ledger_forget(connection, uuid);
     } else {
         ledger_remove_files(connection, uuid);

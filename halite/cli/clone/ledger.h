@@ -23,7 +23,8 @@ bool ledger_write(virConnect *connection, const char *uuid, const char *name,
 void ledger_forget(virConnect *connection, const char *uuid);
 void ledger_remove_files(virConnect *connection, const char *uuid);
 
-/* Acts on the entry if its domain has gone or become persistent. Returns whether it is still due. */
+/* Acts on the entry if its domain has gone or become persistent. Returns whether it is still due.
+ */
 bool ledger_settle(virConnect *connection, const char *uuid);
 void ledger_settle_all(virConnect *connection);
 

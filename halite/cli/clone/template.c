@@ -16,7 +16,7 @@ static const struct {
     { "/domain/devices/hostdev | /domain/devices/interface[@type = 'hostdev' or @type = 'vdpa']",
       "a device of the host's" },
     { "/domain/devices/interface[@type = 'vhostuser'][source/@path] | "
-      "/domain/devices/disk[@type = 'vhostuser']",
+      "/domain/devices/disk[@type = 'vhostuser'] | /domain/devices/filesystem[source/@socket]",
       "a vhost-user socket" },
     { "/domain/devices/interface[target/@managed = 'no']", "a tap device of its own" },
     { "/domain/devices/memory[@model = 'nvdimm' or @model = 'virtio-pmem']", "persistent memory" },

@@ -10,6 +10,7 @@
 /* The words with which QEMU exits over an image, and with which libvirt begins each run. */
 #define LAST_WORDS "halite: (the guest needs .*)|(Cannot restore the Halite image.*)"
 #define NEW_RUN ": starting up libvirt version"
+#define LEFT_ALIVE ": shutting down, reason=(saved|migrated)"
 
 enum {
     TAIL_BYTES = 64 * 1024
@@ -43,10 +44,21 @@ char *postmortem_cause(virConnect *connection, const char *name)
     return found ? g_match_info_fetch(match, 1) : NULL;
 }
 
-bool postmortem_lives_on(virConnect *connection, const char *name)
+bool postmortem_lives_on(virConnect *connection, const char *name, const char *uuid)
 {
     g_autofree char *path = place_of_log(connection, name), *text = read_tail(path);
 
-    return text && g_regex_match_simple(": shutting down, reason=(saved|migrated)",
-                                        g_strrstr(text, NEW_RUN) ?: text, G_REGEX_RAW, 0);
+    if (!text) {
+        return errno != ENOENT;
+    }
+    g_auto(GStrv) runs = g_strsplit(text, NEW_RUN, -1);
+
+    /* Other domains have had the name. The first run may have lost its command line. */
+    for (char **run = runs; *run; run++) {
+        if ((run == runs || strstr(*run, uuid)) &&
+            g_regex_match_simple(LEFT_ALIVE, *run, G_REGEX_RAW, 0)) {
+            return true;
+        }
+    }
+    return false;
 }

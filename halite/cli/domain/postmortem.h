@@ -11,7 +11,8 @@
  */
 char *postmortem_cause(virConnect *connection, const char *name);
 
-/* Whether that log says that the latest run ended in a save or a migration. */
-bool postmortem_lives_on(virConnect *connection, const char *name);
+/* Whether that log shows a run of this domain that ended in a save or a migration, or is
+ * unreadable. */
+bool postmortem_lives_on(virConnect *connection, const char *name, const char *uuid);
 
 #endif

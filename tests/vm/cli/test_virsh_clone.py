@@ -67,7 +67,9 @@ def status(virt, name):
 
 
 def write_disk(virt, name, byte):
-    virsh_steps.write_disk(SimpleNamespace(virsh=lambda verb, *argv: virt.virsh(verb, name, *argv)), byte)
+    virsh_steps.write_disk(
+        SimpleNamespace(virsh=lambda verb, *argv: virt.virsh(verb, name, *argv)), byte
+    )
 
 
 def first_byte(virt, path):
@@ -84,8 +86,8 @@ def test_each_clone_is_a_domain_of_its_own(virt, with_disk, clone, refused):
         return (
             f"<serial type='file'><source path='{domain.directory}/{domain.name}.log'/></serial>"
             "<serial type='tcp'><source mode='bind' host='127.0.0.1' service='4555'/></serial>"
-            "<graphics type='vnc' port='5911' listen='127.0.0.1'/><video><model type='none'/></video>"
-            f"{AGENT}{LAN}"
+            "<graphics type='vnc' port='5911' listen='127.0.0.1'/>"
+            f"<video><model type='none'/></video>{AGENT}{LAN}"
         )
 
     domain = with_disk(devices=devices)
@@ -93,9 +95,9 @@ def test_each_clone_is_a_domain_of_its_own(virt, with_disk, clone, refused):
     template = warm(domain)
     odd = "b <&'é\" -x"
     report = clone("--paused", template, "a", odd)
-    assert [(c["name"], c["state"], c["shared"]) for c in report["clones"]] == [
-        ("a", "paused", True),
-        (odd, "paused", True),
+    assert [(c["name"], c["state"], c["notes"], c["shared"]) for c in report["clones"]] == [
+        ("a", "paused", [], True),
+        (odd, "paused", [], True),
     ]
     assert ledger(virt) == []
     trees = [xml(virt, name) for name in (domain.name, "a", odd)]
@@ -142,18 +144,33 @@ def test_ephemeral_clones_vanish_unless_they_were_saved(virt, with_disk, clone):
     template = warm(domain)
     before = set(domain.directory.iterdir())
     report = clone("--ephemeral", "--private", "--count=2", template, "ci")
-    assert [(c["name"], c["shared"]) for c in report["clones"]] == [("ci-1", False), ("ci-2", False)]
+    assert [(c["name"], c["shared"]) for c in report["clones"]] == [
+        ("ci-1", False),
+        ("ci-2", False),
+    ]
     assert "WARNING: it has not been reseeded" in report["clones"][0]["notes"][0]
     gone, kept = ({Path(path) for path in entry["files"]} for entry in report["clones"])
     assert set(domain.directory.iterdir()) == before | gone | kept
     assert status(virt, "ci-1")["memory"]["shared-bytes"] == 0
+    entries = {path: path.read_bytes() for path in ledger(virt)}
 
     virt.virsh("destroy", "ci-1")
-    virt.virsh("save", "ci-2", virt.directory / "ci-2.sav")
+    virt.virsh("save", "ci-2", saved := virt.directory / "ci-2.sav")
     host.wait_for(lambda: not ledger(virt), "the clones to be cleared up")
     assert not any(path.exists() for path in gone)
     assert names(virt) == [domain.name]
-    virt.virsh("restore", virt.directory / "ci-2.sav")
+
+    # As if they were cleared up only after a restore has failed, and a name is in use again.
+    (cut := virt.directory / "cut.sav").write_bytes(saved.read_bytes()[:-4096])
+    assert virt.run("virsh", "restore", cut, check=False).returncode
+    (again,) = clone("--count=1", template, "ci")["clones"]
+    assert again["name"] == "ci-1"
+    for path, text in entries.items():
+        path.write_bytes(text)
+    clone(template, "ci-1", status=1)
+    assert ledger(virt) == []
+    guest(virt, "ci-1").check()
+    virt.virsh("restore", saved)
     guest(virt, "ci-2").check()
 
 
@@ -174,32 +191,41 @@ def test_failed_clone_leaves_nothing_and_the_others_stay(virt, with_disk, clone)
     domain.guest.check()
 
 
-def test_next_command_removes_what_a_killed_one_left(virt, domain, clone):
+def test_next_command_removes_what_a_killed_one_left(virt, with_disk, clone):
+    domain = with_disk()
+    write_disk(virt, domain.name, 4)
     files = json.loads((GOLDEN / "v1-clone-ledger.json").read_text())["files"]
     virt.run("mkdir", "-p", "/run/golden")
     virt.run("touch", *files, "/run/golden/other")
     (directory := Path(virt.env["HALITE_CATALOGUE"], "clones")).mkdir(parents=True, exist_ok=True)
     shutil.copy(GOLDEN / "v1-clone-ledger.json", directory / f"{uuid.uuid4()}.json")
-    # Without disks, a file from anywhere is a template.
-    domain.virsh("save", domain.directory / "saved")
-    clone(domain.directory / "saved", "from-file")
+    domain.halite("checkpoint", "--trace-ms=0", file := domain.directory / "saved")
+    clone(file, "from-file")
     guest(virt, "from-file").check()
+    assert first_byte(virt, xml(virt, "from-file").find("devices/disk/source").get("file")) == 4
     assert virt.run("ls", "/run/golden").stdout == "other\n"
     assert ledger(virt) == []
 
 
 def test_clone_is_checkpointed_against_its_template_and_cloned(virt, with_disk, clone):
-    domain = with_disk()
-    clone(warm(domain), "child")
+    domain = with_disk(devices=lambda _: LAN)
+    clone("--paused", warm(domain), "child")
+    virt.virsh("resume", "child")
     guest(virt, "child").touch(64)
     write_disk(virt, "child", 3)
-    save = json.loads(virt.halite("checkpoint", "--json", "--name=c", "--trace-ms=0", "child"))["save"]
+    save = json.loads(virt.halite("checkpoint", "--json", "--name=c", "--trace-ms=0", "child"))[
+        "save"
+    ]
     assert save["mode"] == "lazy" and save["borrowed-bytes"] > 24 * host.MIB
     guest(virt, "child").check()
     assert status(virt, "child")["memory"]["shared"]
 
-    (grandchild,) = clone("--count=1", "child@c")["clones"]
+    (grandchild,) = clone("--paused", "--count=1", "child@c")["clones"]
     assert (grandchild["name"], grandchild["shared"]) == ("child-1", True)
+    assert serial(virt, "child-1").name == f"child-1.{grandchild['uuid'][:8]}-serial"
+    # Its template was never finished, and so had its link down.
+    assert xml(virt, "child-1", "--inactive").find("devices/interface/link") is None
+    virt.virsh("resume", "child-1")
     guest(virt, "child-1").check()
     assert first_byte(virt, xml(virt, "child-1").find("devices/disk/source").get("file")) == 3
     virt.halite("restore", "--force", "child@c")
@@ -213,7 +239,8 @@ def test_what_cannot_be_cloned_is_refused_before_anything_is_made(virt, with_dis
     refused("clone", template, "a", says="disk vda is not frozen")
     refused("clone", f"{domain.name}@absent", "a", says="no checkpoint 'absent'")
     refused("clone", template, "a", "a", says="named twice")
-    refused("clone", template, "../a", says="cannot name a domain")
+    for name in ("../a", "a\r"):
+        refused("clone", template, name, says="cannot name a domain")
     refused("clone", "--finish", domain.name, says="not a clone")
     refused("clone", template, says="needs a NAME", status=2)
     refused("clone", "--count=0", template, says="from 1 to 1000", status=2)
@@ -239,7 +266,7 @@ def test_clone_has_its_own_uefi_variables_tpm_and_generation_id(virt, new_domain
         f"<serial type='file'><source path='{domain.directory}/console'/></serial>"
         "<tpm model='tpm-crb'><backend type='emulator' version='2.0'/></tpm></devices></domain>"
     )
-    domain.enable().start()
+    domain.enable().virsh("start")
     host.wait_for(lambda: b"BdsDxe" in (domain.directory / "console").read_bytes(), "the firmware")
     domain.virsh("suspend")
     template = warm(domain)
@@ -265,10 +292,10 @@ def test_debian_clones_on_one_bridge(virt, new_domain, clone):
     domain.enable().start().guest.run(f"modprobe virtio_console\n{clones.DHCP_CLIENT}")
     host.wait_for(lambda: "state='connected'" in domain.virsh("dumpxml"), "the agent", interval=0.2)
     # A clone that had a link for a moment would be heard.
-    domain.guest.run("busybox arping -I eth0 192.0.2.99 >/dev/null 2>&1 &")
-    domain.guest.run("busybox ping -i 0.05 -I eth0 192.0.2.255 >/dev/null 2>&1 &")
+    noise = "busybox ping -i 0.05 -I eth0 192.0.2.255 >/dev/null 2>&1 & echo $!"
+    pid = int(domain.guest.run(noise))
     template = warm(domain)
-    domain.guest.run(f"pkill busybox\n{clones.DHCP_SERVER}")
+    domain.guest.run(f"kill {pid}\n{clones.DHCP_SERVER}")
     virt.run("ip", "address", "replace", "192.0.2.2/24", "dev", "lan")
     nic = xml(virt, domain.name).find("devices/interface")
     mac, tap = nic.find("mac").get("address"), nic.find("target").get("dev")
@@ -276,6 +303,7 @@ def test_debian_clones_on_one_bridge(virt, new_domain, clone):
     monitor = virt.spawn("bridge", "monitor", "fdb")
 
     made = clone("--count=2", template, "web")["clones"]
+    assert [entry["notes"] for entry in made] == [[], []]
     clone("--paused", "--ephemeral", template, "later")
     made += clone("--finish", "later")["clones"]
     steps = ["entropy", "clock", "hostname", "machine-id", "mac", "lease", "hook"]
@@ -295,6 +323,11 @@ def test_debian_clones_on_one_bridge(virt, new_domain, clone):
     learnt = re.findall(r"^(\S+) dev (\S+)", monitor.communicate()[0], re.MULTILINE)
     assert {lines[2] for lines in facts} <= {address for address, _ in learnt}
     assert {port for address, port in learnt if address == mac} <= {tap}
+
+    # Its NIC, and so that NIC's ROM, has been replaced since the template.
+    virt.halite("checkpoint", "--name=own", "--trace-ms=0", "web-1")
+    virt.halite("restore", "--force", "web-1@own")
+    assert debian.Shell(serial(virt, "web-1")).run(clones.IDENTITY).splitlines()[1:] == facts[0][1:]
 
     domain.guest.run("printf '#!/bin/sh\\necho no licence; exit 3' >/etc/halite/clone-hook")
     domain.halite("checkpoint", "--name=bad", "--trace-ms=0")
