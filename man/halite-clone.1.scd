@@ -7,9 +7,9 @@ halite-clone - start new domains from a checkpoint, sharing its memory
 
 # SYNOPSIS
 
-*halite clone* [_OPTIONS_] _DOMAIN_@_NAME_ | _FILE_ _NAME_...
+*halite clone* [_OPTIONS_] [_URL_/]_DOMAIN_@_NAME_ | _FILE_ _NAME_...
 
-*halite clone* [_OPTIONS_] *--count* _N_ _DOMAIN_@_NAME_ | _FILE_ [_STEM_]
+*halite clone* [_OPTIONS_] *--count* _N_ [_URL_/]_DOMAIN_@_NAME_ | _FILE_ [_STEM_]
 
 *halite clone* [_OPTIONS_] *--finish* _NAME_...
 
@@ -61,6 +61,9 @@ stay. A checkpoint in the catalogue cannot be deleted while it has clones.
 
 *--trust-disks*
 	Accept the frozen disks without checking that they hold what they did.
+
+*--disk-dir* _DIR_, *--trust-definition*, *--key-file* _FILE_
+	For a template at a _URL_, which is pulled first. See *halite-pull*(1).
 
 *--wait*
 	Return only when the clones no longer need the image.

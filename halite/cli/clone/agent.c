@@ -5,6 +5,9 @@
 #include <string.h>
 
 #include "halite/cli/domain/interrupt.h"
+#include "halite/cli/domain/monitor.h"
+
+#define CHANNEL "/domain/devices/channel[target/@name = 'org.qemu.guest_agent.0']"
 
 enum {
     /* Many clones that start at once leave each little of the processors. */
@@ -15,8 +18,40 @@ enum {
 
 bool agent_is_connected(xmlDoc *live)
 {
-    return xml_find(live, "/domain/devices/channel/target[@name = 'org.qemu.guest_agent.0']"
-                          "[@state = 'connected']");
+    return xml_find(live, CHANNEL "/target[@state = 'connected']");
+}
+
+static bool has_opened_port(virDomain *domain, xmlDoc *live)
+{
+    g_autofree char *alias = xml_text(live, CHANNEL "/alias/@name");
+    g_autofree char *label = g_strconcat("char", alias, NULL);
+    struct halite_error ignored; /* Then libvirt's word has to do. */
+    g_autoptr(json_object) devices =
+        alias ? monitor_call(domain, "query-chardev", NULL, -1, &ignored) : NULL;
+
+    for (size_t i = 0; devices && i < json_object_array_length(devices); i++) {
+        json_object *device = json_object_array_get_idx(devices, i);
+
+        if (json_is(device, "label", label)) {
+            return json_flag(device, "frontend-open");
+        }
+    }
+    return false;
+}
+
+xmlDoc *agent_await(virDomain *domain, struct halite_error *err)
+{
+    int64_t deadline_us = g_get_monotonic_time() + (int64_t)ANSWER_TIMEOUT_S * G_USEC_PER_SEC;
+
+    for (; interrupt_check(err); g_usleep(FIRST_POLL_US)) {
+        g_autoptr(xmlDoc) live = xml_of_domain(domain, 0, err);
+
+        if (!live || agent_is_connected(live) || g_get_monotonic_time() > deadline_us ||
+            !has_opened_port(domain, live)) {
+            return g_steal_pointer(&live);
+        }
+    }
+    return NULL;
 }
 
 /* Consumes the arguments. */

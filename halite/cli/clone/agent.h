@@ -8,6 +8,12 @@
 /* Whether the running domain that `live` describes has an agent at work. */
 bool agent_is_connected(xmlDoc *live);
 
+/*
+ * Describes a domain that has just been resumed, once libvirt knows whether it has. libvirt hears
+ * of the agent by an event, which it handles when it gets round to it.
+ */
+xmlDoc *agent_await(virDomain *domain, struct halite_error *err);
+
 struct agent_script {
     const char *text;
     const char *const *arguments; /* Ending with NULL; or NULL. */

@@ -74,13 +74,18 @@ static void fail(struct clone *clone)
 static void check_sharing(const struct batch *batch, struct clone *clone)
 {
     struct footprint footprint;
-    struct halite_error ignored;
+    struct halite_error err;
 
-    clone->is_shared = footprint_of(clone->domain, &footprint, &ignored) && footprint.is_shared;
+    if (!footprint_of(clone->domain, &footprint, &err)) {
+        g_ptr_array_add(clone->finish.notes,
+                        g_strdup_printf("its memory may not be shared: %s", err.message));
+        return;
+    }
+    clone->is_shared = footprint.is_shared;
     if (clone->is_shared || !clone->identity || batch->request->is_private) {
         return;
     }
-    g_autoptr(json_object) info = monitor_call(clone->domain, "query-halite", NULL, -1, &ignored);
+    g_autoptr(json_object) info = monitor_call(clone->domain, "query-halite", NULL, -1, &err);
 
     g_ptr_array_add(clone->finish.notes,
                     g_strdup_printf("its memory is not shared: %s",
@@ -159,7 +164,7 @@ GPtrArray *batch_make(struct clone_template *t, const GPtrArray *names,
                       const struct domain_request *request, struct halite_error *err)
 {
     g_autoptr(GPtrArray) clones = clones_new(names);
-    struct batch batch = { request, t };
+    struct batch batch = { .request = request, .t = t };
 
     if (!name_all(t, clones, request->overlay_dir, err)) {
         return NULL;
@@ -210,7 +215,7 @@ static void resume_one(void *opaque, void *context)
 GPtrArray *batch_finish(const GPtrArray *names, const struct domain_request *request)
 {
     GPtrArray *clones = clones_new(names);
-    struct batch batch = { request };
+    struct batch batch = { .request = request };
     GThreadPool *pool = g_thread_pool_new(resume_one, &batch, FINISHERS, false, NULL);
 
     for (guint i = 0; i < clones->len; i++) {

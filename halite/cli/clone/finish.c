@@ -20,7 +20,8 @@ enum {
     MAX_HOST_NAME_BYTES = 63,
     STEP_TIMEOUT_S = 120,
     HOOK_TIMEOUT_S = 600,
-    /* An agent shows that there is a system to answer. Without one, libvirt's own wait has to do. */
+    /* An agent shows that there is a system to answer. Without one, libvirt's own wait has to do.
+     */
     UNPLUG_TIMEOUT_S = 60,
     BLIND_UNPLUG_TIMEOUT_S = 5,
 };
@@ -64,7 +65,8 @@ static const char managers_script[] =
     "    ! systemctl -q is-active $unit || systemctl restart $unit || exit\n"
     "done";
 
-/* A network manager sees the new NIC by itself; anything else has to be told. Prints its address. */
+/* A network manager sees the new NIC by itself; anything else has to be told. Prints its address.
+ */
 static const char lease_script[] =
     "await() { n=300; until \"$@\"; do [ $((n -= 1)) -gt 0 ] || return; sleep 0.1; done; }\n"
     "find_nic() {\n"
@@ -88,14 +90,14 @@ static const char lease_script[] =
     "elif ! ip link set \"$device\" up; then :\n"
     "elif has dhcpcd; then dhcpcd -n \"$device\"\n"
     "elif has dhclient; then dhclient -1 \"$device\"\n"
-    "elif has udhcpc; then udhcpc -n -i \"$device\"\n"
+    "elif has udhcpc; then udhcpc -n -t 10 -i \"$device\"\n"
     "fi </dev/null >/dev/null 2>&1\n"
     "await find_address \"$1\" || { echo \"$device has no IPv4 address\" >&2; exit 1; }";
 
 /* Through a file, since the agent would wait for any daemon that the hook leaves its output to. */
 static const char hook_script[] = "[ -e " CLONE_HOOK " ] || exit 0\n"
-                                  "log=/run/halite-clone-hook.log\n"
-                                  CLONE_HOOK " \"$@\" </dev/null >$log 2>&1 && echo ran && exit\n"
+                                  "log=/run/halite-clone-hook.log\n" CLONE_HOOK
+                                  " \"$@\" </dev/null >$log 2>&1 && echo ran && exit\n"
                                   "echo \"it exited with $?: $(tail -n 1 $log)\" >&2; exit 1";
 
 struct finishing {
@@ -160,8 +162,9 @@ static void renew_entropy(struct finishing *f)
         note(f, "only its new generation id reseeds it, which takes Windows or Linux 5.18: %s",
              err.message);
     } else {
-        note(f, "WARNING: it has not been reseeded, and draws the same random numbers as every "
-                "other clone: %s; give the template <genid/> or a guest agent",
+        note(f,
+             "WARNING: it has not been reseeded, and draws the same random numbers as every "
+             "other clone: %s; give the template <genid/> or a guest agent",
              err.message);
     }
     if (err.code == HALITE_UNSUPPORTED) {
@@ -219,7 +222,8 @@ static void renew_lease(const struct finishing *f, const char *mac, char **old_a
         bool is_own_network = !xml_find(f->live, "/domain/devices/interface[@type != 'user']");
 
         if (!is_own_network && g_strv_contains((const char *const *)old_addresses, address)) {
-            note(f, "its address %s is the template's; use DHCP, or set one in " CLONE_HOOK, address);
+            note(f, "its address %s is the template's; use DHCP, or set one in " CLONE_HOOK,
+                 address);
         } else {
             renewed(f, "lease");
         }
@@ -237,8 +241,9 @@ static void unplug_all(const struct finishing *f, GPtrArray *nics)
         g_autofree char *mac = xml_text(nics->pdata[i], "mac/@address");
 
         if (!nic_unplug(f->domain, nics->pdata[i], timeout_s, &err)) {
-            note(f, "NIC %s is cut off, since the guest still has the template's MAC: %s; shut the "
-                    "clone down and start it",
+            note(f,
+                 "NIC %s is cut off, since the guest still has the template's MAC: %s; shut the "
+                 "clone down and start it",
                  mac, err.message);
             g_ptr_array_remove_index(nics, i);
         }
@@ -297,7 +302,7 @@ static bool run_hook(const struct finishing *f, const char *uuid, struct halite_
 bool finish_clone(virDomain *domain, bool keeps_clock, struct finish *finish,
                   struct halite_error *err)
 {
-    g_autoptr(xmlDoc) live = xml_of_domain(domain, 0, err);
+    g_autoptr(xmlDoc) live = agent_await(domain, err);
     struct finishing f = { domain, live, finish, live && agent_is_connected(live) };
     char uuid[VIR_UUID_STRING_BUFLEN];
 

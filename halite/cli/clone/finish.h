@@ -10,7 +10,8 @@
 
 /* All are arrays of strings, which it owns. */
 struct finish {
-    GPtrArray *renewed;   /* Of "clock", "entropy", "hostname", "machine-id", "mac", "lease", "hook". */
+    GPtrArray
+        *renewed; /* Of "clock", "entropy", "hostname", "machine-id", "mac", "lease", "hook". */
     GPtrArray *addresses; /* IPv4, of the NICs that were plugged again. */
     GPtrArray *notes;     /* What is still the template's, and why. */
 };

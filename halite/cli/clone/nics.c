@@ -2,6 +2,7 @@
 #include "halite/cli/clone/nics.h"
 
 #include "halite/cli/domain/interrupt.h"
+#include "halite/cli/domain/monitor.h"
 
 enum {
     POLL_US = 100 * 1000
@@ -18,9 +19,18 @@ static char *format_nic(xmlNode *nic, const char *unwanted)
     return xml_format(doc);
 }
 
+/* Until then QEMU keeps the NIC, whatever the guest does, since its ROM is part of the image. */
+static bool is_restored(virDomain *domain)
+{
+    struct halite_error ignored;
+    g_autoptr(json_object) info = monitor_call(domain, "query-halite", NULL, -1, &ignored);
+
+    return !json_is(json_object_object_get(info, "restore"), "status", "active");
+}
+
 bool nic_unplug(virDomain *domain, xmlNode *nic, unsigned timeout_s, struct halite_error *err)
 {
-    int64_t deadline_us = g_get_monotonic_time() + (int64_t)timeout_s * G_USEC_PER_SEC;
+    int64_t since_us = g_get_monotonic_time();
     g_autofree char *xml = format_nic(nic, "link"), *mac = xml_text(nic, "mac/@address");
     /* libvirt has formatted the address, so it has no quotes. */
     g_autofree char *xpath = g_strdup_printf("/domain/devices/interface[mac/@address = '%s']", mac);
@@ -35,7 +45,9 @@ bool nic_unplug(virDomain *domain, xmlNode *nic, unsigned timeout_s, struct hali
         if (!live || !xml_find(live, xpath)) {
             return live;
         }
-        if (g_get_monotonic_time() > deadline_us) {
+        if (!is_restored(domain)) {
+            since_us = g_get_monotonic_time();
+        } else if (g_get_monotonic_time() - since_us > (int64_t)timeout_s * G_USEC_PER_SEC) {
             return halite_fail(err, HALITE_IO, "the guest did not let it be unplugged");
         }
     }
@@ -44,8 +56,8 @@ bool nic_unplug(virDomain *domain, xmlNode *nic, unsigned timeout_s, struct hali
 
 bool nic_plug(virDomain *domain, xmlNode *nic, struct halite_error *err)
 {
-    g_autofree char *xml =
-        format_nic(nic, "link | target/@dev | source/@portid | alias[not(starts-with(@name, 'ua-'))]");
+    g_autofree char *xml = format_nic(
+        nic, "link | target/@dev | source/@portid | alias[not(starts-with(@name, 'ua-'))]");
 
     return virDomainAttachDeviceFlags(domain, xml, VIR_DOMAIN_AFFECT_LIVE) == 0 ||
            virt_fail(err, "cannot plug its NIC again");

@@ -8,7 +8,8 @@
 
 #include "halite/cli/domain/xml.h"
 
-/* `nic` is an <interface> of the running domain. Fails if the guest has not let go of it in time. */
+/* `nic` is an <interface> of the running domain. Fails if the guest has not let go of it in time.
+ */
 bool nic_unplug(virDomain *domain, xmlNode *nic, unsigned timeout_s, struct halite_error *err);
 
 /* In the slot that it had, with its link up. */
