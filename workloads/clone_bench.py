@@ -18,6 +18,7 @@ from statistics import mean, median
 from workloads import clones, disks, host, synthetic, usage
 from workloads.bench import interval, memory
 from workloads.bench.contenders import CONTENDERS, HALITE
+from workloads.bench.reserve import Reserve
 from workloads.bench.rig import Rig, Settings, Trial
 from workloads.bench.scenarios import SCENARIOS, Scenario
 from workloads.clients import SyntheticClient
@@ -116,13 +117,20 @@ def with_libvirt(trial: Trial, count: int) -> Figures:
     return {"last_reply_s": last_s, "memory_mib": _host_mib() - before_mib}
 
 
+def _reserve_mib(name: str, count: int, guest_mib: int) -> int:
+    """About what a sample takes, since a larger reserve takes long to refill."""
+    wanted_mib = (count * 0.55 if name == "zstd" else 1) * guest_mib + count * 32 + 256
+    return int(min(wanted_mib, memory.available_mib() * 0.7)) // 64 * 64
+
+
 def measure(rig: Rig, options: argparse.Namespace) -> Samples:
     scenario, profile = SCENARIOS[options.scenario], disks.PROFILES[options.profile]
-    names = [HALITE.name, "zstd", *MMAPS, *([] if options.no_libvirt else [COMMAND])]
     samples: Samples = defaultdict(list)
     for turn in range(options.rounds):
+        names = [HALITE.name, "zstd", *MMAPS, *([COMMAND] if turn < options.libvirt_rounds else [])]
         for count in options.counts:
             for name in names[:: -1 if turn % 2 else 1]:
+                rig.reserve = Reserve(_reserve_mib(name, count, scenario.guest.memory_mib))
                 with Trial(rig, scenario, profile, CONTENDERS.get(name, HALITE), turn) as trial:
                     figures = (with_libvirt if name == COMMAND else without_libvirt)(trial, count)
                 samples[name, count].append(figures)
@@ -181,7 +189,9 @@ def main() -> None:
     parser.add_argument("--profile", choices=disks.PROFILES, default="cloud")
     parser.add_argument("--counts", type=int, nargs="+", default=[1, 10, 50], metavar="N")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--no-libvirt", action="store_true", help=f"leave out '{COMMAND}' itself")
+    parser.add_argument(
+        "--libvirt-rounds", type=int, default=1, help=f"how many of them run '{COMMAND}' itself"
+    )
     parser.add_argument("--store", type=Path, default=host.CACHE / "bench", help="for the images")
     parser.add_argument("--json", type=Path, help="a file for every sample")
     options = parser.parse_args()
@@ -191,9 +201,7 @@ def main() -> None:
     host.unwind_on_signals()
 
     guest = SCENARIOS[options.scenario].guest
-    wanted_mib = options.counts[-1] * guest.memory_mib * 0.7
-    reserve_mib = int(min(wanted_mib + 256, memory.available_mib() * 0.7)) // 64 * 64
-    with Rig(options.store, Settings(reserve_mib=reserve_mib)) as rig:
+    with Rig(options.store, Settings()) as rig:
         samples = measure(rig, options)
     if options.json:
         rows = [{"way": way, "count": n, "samples": each} for (way, n), each in samples.items()]

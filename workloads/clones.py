@@ -23,10 +23,10 @@ def ticket(path: Path, image: Path, shares: bool = True) -> Iterator[Path]:
     path.write_bytes(_MAGIC + struct.pack("<II", _VERSION, shares) + name)
 
     def serve() -> None:
-        with contextlib.suppress(OSError):  # The listener has been shut down.
-            with listener.accept()[0] as client, image.open("rb") as file:
-                client.recv(len(name))
-                socket.send_fds(client, [b"\1"], [file.fileno()])
+        # Accepting fails once the listener has been shut down.
+        with image.open("rb") as file, contextlib.suppress(OSError), listener.accept()[0] as client:
+            client.recv(len(name))
+            socket.send_fds(client, [b"\1"], [file.fileno()])
 
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(f"\0halite/ancestors/{name.hex()}")

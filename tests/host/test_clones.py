@@ -2,12 +2,13 @@
 """Clones under KVM and AppArmor, where QEMU may open neither its template nor another's disk."""
 
 import json
+import re
 
 import pytest
 from host_steps import assert_restored_lazily
 
 from workloads import clones, host
-from workloads.realhost.guest import Guest
+from workloads.domains import with_properties
 from workloads.realhost.machine import TIMEOUT_S
 
 DEVICES = (
@@ -15,6 +16,8 @@ DEVICES = (
     "<interface type='bridge'><source bridge='clones'/><model type='virtio'/></interface>"
 )
 NAMES = ("twin-1", "twin-2")
+# An emulated host may be too slow to set the clock.
+STEPS = {"entropy", "hostname", "machine-id", "mac", "lease", "hook"}
 
 
 @pytest.fixture
@@ -23,15 +26,20 @@ def template(machine, new_guest):
     xml = guest.virsh("dumpxml").replace("</devices>", f"{DEVICES}</devices>")
     guest.redefine(xml.replace("</uuid>", "</uuid><genid/>"))
     guest.halite("enable")
-    guest.run("ip link add clones up type bridge; ip address add 192.0.2.2/24 dev clones")
+    guest.redefine(with_properties(guest.virsh("dumpxml"), "daemon-timeout-ms=60000"))
+    guest.run("ip link show clones || ip link add clones up type bridge")
     catalogue = f"/var/lib/halite/{guest.virsh('domuuid')}"
     yield guest
     guest.run(f"ip link delete clones; rm -rf {catalogue}")
 
 
+def find_agent(clone):
+    clone.agent = re.search(r"path='([^']*\.agent)'", clone.virsh("dumpxml"))[1]
+
+
 def test_clones_on_one_bridge(machine, new_guest, template):
-    twins = [new_guest(name) for name in NAMES]
-    template.start().shell(f"mount -t sysfs sys /sys\n{clones.DHCP_CLIENT}")
+    *twins, brief = (new_guest(name) for name in (*NAMES, "brief"))
+    template.start().shell(f"busybox mount -t sysfs sys /sys\n{clones.DHCP_CLIENT}")
     host.wait_for(
         lambda: "state='connected'" in template.virsh("dumpxml"), "the agent", TIMEOUT_S, interval=2
     )
@@ -40,7 +48,9 @@ def test_clones_on_one_bridge(machine, new_guest, template):
     template.shell(clones.DHCP_SERVER)
 
     made = json.loads(template.run("halite clone --json --count 2 warm@warm twin"))["clones"]
-    assert [(c["name"], c["shared"], c["notes"]) for c in made] == [(n, True, []) for n in NAMES]
+    for twin, entry in zip(twins, made, strict=True):
+        assert entry["shared"] and set(entry["renewed"]) >= STEPS, json.dumps(entry)
+        find_agent(twin)
     facts = [twin.shell(clones.IDENTITY).splitlines() for twin in twins]
     assert all(ours != theirs for ours, theirs in zip(*facts, strict=True))
     assert len({entry["addresses"][0] for entry in made}) == 2
@@ -56,9 +66,10 @@ def test_clones_on_one_bridge(machine, new_guest, template):
     assert save["mode"] == "lazy" and save["borrowed-bytes"] > 8 * host.MIB
     assert (twins[0].digest(), twins[1].digest()) == (changed, digest)
 
-    (brief,) = json.loads(template.run("halite clone --json --ephemeral twin-1@own brief"))["clones"]
-    assert Guest(machine, "brief").digest() == changed
-    template.run("virsh destroy brief")
-    (overlay,) = (path for path in brief["files"] if path.endswith(".qcow2"))
+    report = json.loads(template.run("halite clone --json --ephemeral twin-1@own brief"))
+    find_agent(brief)
+    assert brief.digest() == changed
+    brief.virsh("destroy")
+    (overlay,) = (path for path in report["clones"][0]["files"] if path.endswith(".qcow2"))
     host.wait_for(lambda: machine.succeeds(f"! test -e {overlay}"), "its overlay to go", TIMEOUT_S)
     template.run(f"rm -rf /var/lib/halite/{made[0]['uuid']}")

@@ -45,7 +45,7 @@ class Guest:
         self.name = name
         self.user = user
         self.directory = "/var/lib/libvirt/images" if user == "root" else f"/home/{user}"
-        self._agent = f"{self.directory}/{name}.agent"
+        self.agent = f"{self.directory}/{name}.agent"
 
     def run(self, script: str) -> str:
         """In the host, as the domain's owner."""
@@ -84,7 +84,7 @@ class Guest:
               <devices>
                 {disk}<target dev='vda' bus='virtio'/></disk>
                 <serial type='file'><source path='{boot}.console'/></serial>
-                <serial type='unix'><source mode='bind' path='{self._agent}'/></serial>
+                <serial type='unix'><source mode='bind' path='{self.agent}'/></serial>
                 <controller type='usb' model='none'/>
                 <memballoon model='none'/>
               </devices>
@@ -115,7 +115,7 @@ class Guest:
 
     def shell(self, command: str, timeout: float = TIMEOUT_S) -> str:
         """In the guest."""
-        return Shell(self.machine.forward(self._agent)).run(command, timeout)
+        return Shell(self.machine.forward(self.agent)).run(command, timeout)
 
     def digest(self) -> str:
         """The guest's checksums of its memory. Raises GuestError if its disk does not match."""
