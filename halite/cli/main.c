@@ -15,10 +15,23 @@ static const struct command *const image_commands[] = {
 };
 
 static const struct command *const domain_commands[] = {
-    &enable_command,     &disable_command, &trace_command,  &save_command,
-    &checkpoint_command, &restore_command, &clone_command, &list_command,   &delete_command,
-    &prune_command,      &adopt_command,   &push_command,   &pull_command,
-    &recover_command,    &status_command,  &doctor_command, NULL,
+    &enable_command,
+    &disable_command,
+    &trace_command,
+    &save_command,
+    &checkpoint_command,
+    &restore_command,
+    &clone_command,
+    &list_command,
+    &delete_command,
+    &prune_command,
+    &adopt_command,
+    &push_command,
+    &pull_command,
+    &recover_command,
+    &status_command,
+    &doctor_command,
+    NULL,
 };
 
 static void list_commands(const char *title, const struct command *const *commands)

@@ -3,8 +3,7 @@
  * A template: the memory of one image in a memfd, which clones map privately. One process fills
  * it, through a mapping that it made before the file was sealed. Nobody else can write to it.
  *
- *   pages, by number | one page for its maker's reports | a bit for each page: data | the same:
- * zero
+ *   pages, by number | a page for its maker's reports | bitmap of data | bitmap of zeros
  *
  * Whoever can map the file can put a page of zeros in a hole, just by reading it. So a page's
  * presence says nothing, and only its bit shows that it has been filled. Bits are never cleared.

@@ -50,7 +50,7 @@ struct halite_restore {
     struct halite_restore_options options;
     struct halite_reader *reader;
     struct halite_uffd_ram ram;
-    struct halite_ram claimed; /* The same, until its files are let go. */
+    struct halite_ram claimed;    /* The same, until its files are let go. */
     struct halite_tenant *tenant; /* Or NULL. */
     int wake_fd;
 

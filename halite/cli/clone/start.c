@@ -35,7 +35,9 @@ static bool write_ticket(int fd, const struct clone_template *t, const struct id
     }
     xml_remove(cookie, "/cookie/halite:*");
     g_autofree char *cookie_text = xml_format(cookie);
-    struct halite_libvirt_header header = { true, HALITE_LIBVIRT_RAW, xml, cookie_text };
+    struct halite_libvirt_header header = {
+        .was_running = true, .format = HALITE_LIBVIRT_RAW, .xml = xml, .cookie = cookie_text
+    };
 
     if (getrandom(ticket->id, sizeof(ticket->id), 0) != sizeof(ticket->id)) {
         return halite_fail_errno(err, errno, "cannot get random bytes");
@@ -84,7 +86,8 @@ virDomain *start_clone(virConnect *connection, const struct clone_template *t,
                        struct halite_error *err)
 {
     g_autofree char *ticket = ledger_path(connection, identity->uuid, ".ticket");
-    g_autoptr(GPtrArray) files = g_ptr_array_copy(identity->files, (GCopyFunc)(void *)g_strdup, NULL);
+    g_autoptr(GPtrArray) files =
+        g_ptr_array_copy(identity->files, (GCopyFunc)(void *)g_strdup, NULL);
     struct save_file machine = { .doc = identity->machine };
 
     g_ptr_array_add(files, g_strdup(ticket));

@@ -14,13 +14,13 @@ struct clone_template {
     struct history *history; /* NULL for a file. Its lock is held until the release. */
     char *label;             /* What to call it. */
     char *domain;            /* What its domain is called. */
-    struct save_file *file;  /* Each frozen disk in its XML is an overlay that is yet to be named. */
-    GPtrArray *disks;        /* Of struct disk. */
+    struct save_file *file; /* Each frozen disk in its XML is an overlay that is yet to be named. */
+    GPtrArray *disks;       /* Of struct disk. */
     struct image_file *image;
     struct halite_lender *lender; /* Of its ancestors. */
 };
 
-/* `operand` is DOMAIN@NAME or a file. */
+/* `operand` is DOMAIN@NAME, a URL or a file. */
 struct clone_template *template_open(const char *operand, const struct domain_request *request,
                                      struct halite_error *err);
 

@@ -39,9 +39,9 @@ bool watch_spawn(virConnect *connection, const GPtrArray *uuids, struct halite_e
     }
     g_auto(GStrv) argv = g_strv_builder_end(builder);
 
-    return (program && g_spawn_async("/", argv, NULL,
-                                     G_SPAWN_STDOUT_TO_DEV_NULL | G_SPAWN_STDERR_TO_DEV_NULL,
-                                     detach, NULL, NULL, &error)) ||
+    return (program &&
+            g_spawn_async("/", argv, NULL, G_SPAWN_STDOUT_TO_DEV_NULL | G_SPAWN_STDERR_TO_DEV_NULL,
+                          detach, NULL, NULL, &error)) ||
            halite_fail(err, HALITE_IO, "cannot start the process that clears up after clones: %s",
                        error->message);
 }
@@ -89,7 +89,8 @@ bool watch_run(const char *uri, char **uuids, struct halite_error *err)
 
     for (; *uuids; uuids++) {
         if (!g_uuid_string_is_valid(*uuids)) {
-            return halite_fail(err, HALITE_INVALID, "--watch takes UUIDs, and '%s' is none", *uuids);
+            return halite_fail(err, HALITE_INVALID, "--watch takes UUIDs, and '%s' is none",
+                               *uuids);
         }
         fds[left->len] = (struct pollfd){ -1, POLLIN, 0 };
         g_ptr_array_add(left, *uuids);
