@@ -139,7 +139,8 @@ def test_each_clone_is_a_domain_of_its_own(virt, with_disk, clone, refused):
     virt.halite("delete", template)
 
 
-def test_ephemeral_clones_vanish_unless_they_were_saved(virt, with_disk, clone):
+@pytest.mark.parametrize("late", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_ephemeral_clones_vanish_unless_they_were_saved(virt, with_disk, clone, late):
     domain = with_disk()
     template = warm(domain)
     before = set(domain.directory.iterdir())
@@ -160,16 +161,17 @@ def test_ephemeral_clones_vanish_unless_they_were_saved(virt, with_disk, clone):
     assert not any(path.exists() for path in gone)
     assert names(virt) == [domain.name]
 
-    # As if they were cleared up only after a restore has failed, and a name is in use again.
-    (cut := virt.directory / "cut.sav").write_bytes(saved.read_bytes()[:-4096])
-    assert virt.run("virsh", "restore", cut, check=False).returncode
-    (again,) = clone("--count=1", template, "ci")["clones"]
-    assert again["name"] == "ci-1"
-    for path, text in entries.items():
-        path.write_bytes(text)
-    clone(template, "ci-1", status=1)
-    assert ledger(virt) == []
-    guest(virt, "ci-1").check()
+    if late:
+        # As if they were cleared up only after a restore has failed, and a name is in use again.
+        (cut := virt.directory / "cut.sav").write_bytes(saved.read_bytes()[:-4096])
+        assert virt.run("virsh", "restore", cut, check=False).returncode
+        (again,) = clone("--count=1", template, "ci")["clones"]
+        assert again["name"] == "ci-1"
+        for path, text in entries.items():
+            path.write_bytes(text)
+        clone(template, "ci-1", status=1)
+        assert ledger(virt) == []
+        guest(virt, "ci-1").check()
     virt.virsh("restore", saved)
     guest(virt, "ci-2").check()
 

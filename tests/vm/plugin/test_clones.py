@@ -140,7 +140,9 @@ def test_incremental_image_is_a_template_too(make_vm, halited, tmp_path):
     assert vm.digest() == digest
 
 
-@pytest.mark.parametrize("fill", [True, False], ids=["filled", "on-demand"])
+@pytest.mark.parametrize(
+    "fill", [pytest.param(True, marks=pytest.mark.slow), False], ids=["filled", "on-demand"]
+)
 def test_clone_is_saved_lazily_while_it_writes(make_template, tmp_path, fill):
     template = make_template()
     vm, neighbour = template.clone(**{"x-fill": fill}), template.clone(**{"x-fill": fill})
@@ -220,6 +222,7 @@ def test_clones_outlive_halited_and_their_template(make_template, halited, tmp_p
     restores_to(template.machine(), tmp_path / "saved", template.digest)
 
 
+@pytest.mark.slow
 def test_frozen_template_is_given_up_and_does_no_harm_when_it_wakes(make_template, tmp_path):
     template = make_template()
     vm = template.clone(**{"x-fill": False, "daemon-timeout-ms": 1000})
