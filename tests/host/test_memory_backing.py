@@ -19,7 +19,9 @@ CYCLES = 20
 
 def with_memory(guest, backing, devices=""):
     guest.define().halite("enable")
-    xml = guest.virsh("dumpxml").replace("<vcpu ", f"<memoryBacking>{backing}</memoryBacking><vcpu ")
+    xml = guest.virsh("dumpxml").replace(
+        "<vcpu ", f"<memoryBacking>{backing}</memoryBacking><vcpu "
+    )
     guest.redefine(xml.replace("</devices>", f"{devices}</devices>"))
     return guest
 

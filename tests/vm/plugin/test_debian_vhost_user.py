@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
-"""A Debian guest does checked I/O through a vhost-user back end, and is restored again and again."""
+"""A Debian guest does checked I/O through a vhost-user back end, and is restored many times."""
 
 import contextlib
 import hashlib
