@@ -128,20 +128,27 @@ static enum outcome step_on_head(struct survey *s, const struct node *node,
     return outcome_of(merge_up(h, node, base, err));
 }
 
-/* Frozen layers go first, so that a running guest is moved only once. */
-static enum outcome take_step(struct survey *s, struct halite_error *err)
+typedef enum outcome step_fn(struct survey *s, const struct node *node, struct halite_error *err);
+
+static enum outcome step_on_any(struct survey *s, step_fn *step, struct halite_error *err)
 {
     const GPtrArray *nodes = s->graph->nodes;
     enum outcome outcome = NOTHING_TO_DO;
 
-    for (guint i = 0; outcome == NOTHING_TO_DO && i < 2 * nodes->len; i++) {
-        const struct node *node = nodes->pdata[i % nodes->len];
-
-        if (is_free(s, node)) {
-            outcome = (i < nodes->len ? step_on_frozen : step_on_head)(s, node, err);
+    for (guint i = 0; outcome == NOTHING_TO_DO && i < nodes->len; i++) {
+        if (is_free(s, nodes->pdata[i])) {
+            outcome = step(s, nodes->pdata[i], err);
         }
     }
     return outcome;
+}
+
+/* Frozen layers go first, so that a running guest is moved only once. */
+static enum outcome take_step(struct survey *s, struct halite_error *err)
+{
+    enum outcome outcome = step_on_any(s, step_on_frozen, err);
+
+    return outcome == NOTHING_TO_DO ? step_on_any(s, step_on_head, err) : outcome;
 }
 
 static void add_identity(GHashTable *set, const char *path)
