@@ -130,7 +130,9 @@ def test_a_hundred_checkpoints_in_a_row(virt, save_format, model):
     model.delete_all()
 
 
-@pytest.mark.parametrize("is_running", [True, False], ids=["running", "shut-off"])
+@pytest.mark.parametrize(
+    "is_running", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["running", "shut-off"]
+)
 def test_a_long_chain_is_shortened(model, is_running):
     top = model.domain.disk()
     for number in range(21):
@@ -196,6 +198,7 @@ def test_prune_by_pattern_spares_other_names(model):
         assert [entry["name"] for entry in model.listing()["checkpoints"]] == ["mine", *left]
 
 
+@pytest.mark.slow
 def test_a_merge_does_not_hide_that_a_frozen_layer_was_written(model, refused):
     model.take(*"abc")
     middle = model.listing()["checkpoints"][1]["disks"][0]["layers"][0]
@@ -280,6 +283,7 @@ def test_a_damaged_parent_is_not_built_on(virt, model, refused):
     model.restore("b")
 
 
+@pytest.mark.slow
 def test_disks_that_went_through_tar_are_accepted(virt, model):
     model.take("a", "b")
     virt.run("sh", "-ec", 'cd "$0"; tar cf ../all.tar *; rm *; tar xf ../all.tar', model.directory)
@@ -312,6 +316,7 @@ def test_what_another_domain_uses_is_never_deleted_or_written(virt, model, new_d
     model.delete_all()
 
 
+@pytest.mark.slow
 def test_layers_that_some_other_qemu_has_open_stay_as_they_are(virt, model):
     top = model.take(*"abc").chains()["vda"][0][0]
     before = model.entry("c")["disks"][0]["layers"]
@@ -352,6 +357,7 @@ def test_internal_snapshots_and_checkpoints_do_not_break_each_other(model, refus
     model.delete_all()
 
 
+@pytest.mark.slow
 def test_a_saved_domain_keeps_the_disks_that_its_save_names(virt, model, refused):
     model.start().take("a", "b")
     saved = virt.directory / "plain.sav"

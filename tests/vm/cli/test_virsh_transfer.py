@@ -70,7 +70,8 @@ def test_checkpoints_run_on_a_host_with_other_paths(virt, far, new_domain, best_
     assert (guest_of(virt).check(), read_disk(domain)) == (states["first"][0], 7)
 
 
-@pytest.mark.parametrize("state", ["paused", pytest.param("shut off", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("state", ["paused", "shut off"])
 def test_uefi_variables_and_tpm_state_travel(virt, far, new_domain, tmp_path, state):
     def tpm_state(libvirtd):
         return libvirtd.inside(f"/var/lib/libvirt/swtpm/{uuid}/tpm2/tpm2-00.permall").read_bytes()
@@ -141,6 +142,7 @@ def test_verify_and_inspect_take_a_name_and_cover_the_disks(virt, shut_off, refu
     assert not list(tmp_path.glob("checkpoints/*"))
 
 
+@pytest.mark.slow
 def test_push_is_whole_or_absent_and_goes_on_where_it_was(virt, shut_off, refused):
     label, small = take(shut_off, "a"), shut_off.directory / "small"
     refused("push", label, small / "not/mounted", says="cannot make the directory")
@@ -173,6 +175,7 @@ def test_push_is_whole_or_absent_and_goes_on_where_it_was(virt, shut_off, refuse
         virt.run("umount", small)
 
 
+@pytest.mark.slow
 def test_pull_of_a_damaged_copy_leaves_nothing(virt, far, shut_off, tmp_path):
     label = take(shut_off, "a")
     virt.halite("push", label, tmp_path)
