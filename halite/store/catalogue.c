@@ -325,7 +325,7 @@ void halite_catalogue_sweep(struct halite_catalogue *catalogue)
 
 void halite_catalogue_finish(struct halite_catalogue *catalogue)
 {
-    struct halite_error ignored;
+    struct halite_error ignored = { 0 };
 
     if (halite_catalogue_reload(catalogue, &ignored)) {
         halite_catalogue_sweep(catalogue);
