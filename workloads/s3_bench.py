@@ -19,7 +19,7 @@ from workloads import clients, debian, disks, host, libvirtd, s3
 from workloads.bench import interval
 from workloads.convert_bench import row, table
 from workloads.domains import DebianDomain
-from workloads.history_bench import MACHINE, PORT, Pairs, join_network, judge, serving
+from workloads.history_bench import MACHINE, PORT, Pairs, join_network, judge, qemu_began_s, serving
 from workloads.s3_proxy import Proxy
 
 LATENCY_S = 0.03
@@ -53,27 +53,32 @@ class Rig:
 
 class Reply(NamedTuple):
     since_command_s: float
+    since_qemu_s: float
     since_event_s: float
 
 
-def replied_after(virt: libvirtd.Libvirtd, seed: int, *argv: str) -> Reply:
+def now_s() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def replied_after(rig: Rig, seed: int, *argv: str) -> Reply:
     """Runs a command, and asks for a page as soon as libvirt says that the guest runs."""
-    script = "echo ready; event --event lifecycle --loop --timeout 120"
+    virt, script = rig.virt, "echo ready; event --event lifecycle --loop --timeout 120"
     with virt.spawn("stdbuf", "-oL", "virsh", script) as events, contextlib.ExitStack() as stack:
         stack.callback(os.kill, libvirtd.child_of(events), signal.SIGKILL)
         assert events.stdout and events.stdout.readline()
         time.sleep(0.2)  # virsh does not say when it has subscribed.
-        began = time.monotonic()
+        began = now_s()
         with virt.spawn(*argv) as command:
             has_resumed = any("Resumed" in line for line in events.stdout)
-            resumed = time.monotonic()
+            resumed = now_s()
             if has_resumed:
                 next(clients.pages(PORT, random.Random(seed)))
-            replied = time.monotonic()
+            replied = now_s()
             said = command.communicate()[0]
     if command.returncode or not has_resumed:
         raise libvirtd.CommandFailed(f"{argv}: {said}")
-    return Reply(replied - began, replied - resumed)
+    return Reply(replied - began, replied - qemu_began_s(rig.domain), replied - resumed)
 
 
 def prepare(rig: Rig, is_warm: bool) -> Path:
@@ -130,54 +135,53 @@ def measure_pushes(rig: Rig, rounds: int) -> Pairs:
     return pairs
 
 
-def from_bucket(rig: Rig, seed: int) -> float:
+def from_bucket(rig: Rig, seed: int) -> Reply:
     shutil.rmtree(rig.virt.env["HALITE_CACHE_DIR"], ignore_errors=True)
     catalogue = f"HALITE_CATALOGUE={rig.virt.directory}/far"
     command = ("halite", "restore", "--trust-definition", rig.url("halite-0"))
-    seconds = replied_after(rig.virt, seed, "env", catalogue, *command).since_command_s
+    reply = replied_after(rig, seed, "env", catalogue, *command)
     if "bucket" not in rig.domain.status()["restore"].get("reason", ""):
         raise libvirtd.CommandFailed("the restore was not lazy from the bucket")
-    return seconds
+    return reply
 
 
-def from_disk(rig: Rig, seed: int) -> float:
+def from_disk(rig: Rig, seed: int) -> Reply:
     disks.evict(*rig.disk.directory.glob("catalogue/*/memory/*"))
     rig.disk.limit(disks.CLOUD)
-    seconds = replied_after(rig.virt, seed, "halite", "restore", rig.label).since_command_s
+    reply = replied_after(rig, seed, "halite", "restore", rig.label)
     rig.disk.limit(disks.NATIVE)
-    return seconds
+    return reply
 
 
-def from_stream(rig: Rig, frozen: Path, seed: int) -> float:
+def from_stream(rig: Rig, frozen: Path, seed: int) -> Reply:
     rig.virt.run("qemu-img", "create", "-f", "qcow2", "-b", frozen, "-F", "qcow2", overlay(rig))
     url = rig.bucket.server.client(port=rig.proxy.port).generate_presigned_url(
         "get_object", {"Bucket": rig.bucket.name, "Key": "stock.zst"}
     )
     script = 'curl -sf "$0" | zstd -dc >stream & virsh restore --running --xml stock.xml stream'
-    return replied_after(rig.virt, seed, "sh", "-c", script, url).since_command_s
+    return replied_after(rig, seed, "sh", "-c", script, url)
 
 
 def resident(rig: Rig, seed: int) -> float:
     rig.virt.halite("restore", "--paused", "--wait", rig.label)
-    return replied_after(rig.virt, seed, "virsh", "resume", rig.domain.name).since_event_s
+    return replied_after(rig, seed, "virsh", "resume", rig.domain.name).since_event_s
 
 
-def measure_replies(rig: Rig, frozen: Path, rounds: int) -> dict[str, list[float]]:
-    ways: dict[str, Callable[[int], float]] = {
+def measure_replies(rig: Rig, frozen: Path, rounds: int) -> dict[str, list[Reply]]:
+    """Each is less the time that a resident guest takes for the same page."""
+    ways: dict[str, Callable[[int], Reply]] = {
         "bucket": lambda seed: from_bucket(rig, seed),
         "disk": lambda seed: from_disk(rig, seed),
         "zstd": lambda seed: from_stream(rig, frozen, seed),
-        "resident": lambda seed: resident(rig, seed),
     }
-    overheads: dict[str, list[float]] = {name: [] for name in ways}
+    overheads: dict[str, list[Reply]] = {name: [] for name in ways}
     for seed in range(rounds):
-        found = {}
+        resident_s = resident(rig, seed)
+        rig.stop()
         for name in list(ways)[:: -1 if seed % 2 else 1]:
             os.sync()
-            found[name] = ways[name](seed)
+            overheads[name].append(Reply(*(seconds - resident_s for seconds in ways[name](seed))))
             rig.stop()
-        for name, seconds in found.items():
-            overheads[name].append(seconds - found["resident"])
     return overheads
 
 
@@ -185,7 +189,7 @@ def measure_traffic(rig: Rig, what: str) -> None:
     """One restore to its end, and what a fleet would make of that."""
     rig.proxy.requests.clear()
     began = time.monotonic()
-    reply_s = from_bucket(rig, 0)
+    reply_s = from_bucket(rig, 0).since_command_s
     early = sum(request.received_bytes for request in rig.proxy.requests) / host.MIB
     host.wait_for(lambda: rig.domain.status()["restore"]["status"] == "completed", "all memory")
     all_s = time.monotonic() - began
@@ -198,21 +202,21 @@ def measure_traffic(rig: Rig, what: str) -> None:
     row(what, count, f"{early:.0f}", f"{mib:.0f}", f"{reply_s:.2f}", f"{all_s:.1f}", *fleet)
 
 
-def report(pushes: Pairs, overheads: dict[str, list[float]]) -> None:
-    bucket, disk = overheads["bucket"], overheads["disk"]
-    table("Seconds", "Mean", "Against", "Ratio", "95% interval", "Target", "Verdict")
-    judge("Push, against rclone", pushes, 1.25)
-    judge("Overhead, against zstd", list(zip(bucket, overheads["zstd"], strict=True)), 0.2)
+def judge_overheads(what: str, bucket: list[float], disk: list[float], zstd: list[float]) -> None:
+    judge(f"{what}, against zstd", list(zip(bucket, zstd, strict=True)), 0.2)
     low, high = interval.of_excess(list(zip(bucket, disk, strict=True)), 1)
     verdict = "met" if high < 0.3 else "missed" if low > 0.3 else "undecided"
     ours, theirs = statistics.mean(bucket), statistics.mean(disk)
-    cells = (
-        f"{ours:.2f}",
-        f"{theirs:.2f}",
-        f"{ours - theirs:+.2f} s",
-        f"{low:+.2f} to {high:+.2f}",
-    )
-    row("Overhead, against the cloud disk", *cells, "+0.3 s", verdict)
+    gap = (f"{ours - theirs:+.2f} s", f"{low:+.2f} to {high:+.2f}", "+0.3 s", verdict)
+    row(f"{what}, against the cloud disk", f"{ours:.2f}", f"{theirs:.2f}", *gap)
+
+
+def report(pushes: Pairs, overheads: dict[str, list[Reply]]) -> None:
+    ways = [overheads[name] for name in ("bucket", "disk", "zstd")]
+    table("Seconds", "Mean", "Against", "Ratio", "95% interval", "Target", "Verdict")
+    judge("Push, against rclone", pushes, 1.25)
+    judge_overheads("Overhead from the command", *([r.since_command_s for r in w] for w in ways))
+    judge_overheads("Overhead from QEMU's start", *([r.since_qemu_s for r in w] for w in ways))
 
 
 def main() -> None:

@@ -125,6 +125,7 @@ def test_everything_is_encrypted_and_a_change_shows(
     label, keyed = take(shut_off, "a", "--description=a secret"), "--key-file=key"
     virt.halite("push", keyed, label, url)
     assert push(virt, keyed, label, url) == 0
+    assert sum(r.method == "PUT" and "/checkpoints/" in r.path for r in proxy.requests) == 1
     virt.halite("push", label, plain := f"s3://{bucket.name}/plain")
 
     stored = {name: bucket.get(name) for name in bucket.sizes() if name.startswith(FOLDER)}
