@@ -162,7 +162,9 @@ def kill(command):
     command.communicate()
 
 
-@pytest.mark.parametrize("options", [pytest.param((), marks=SLOW), ("--key-file=key",)], ids=["plain", "encrypted"])
+@pytest.mark.parametrize(
+    "options", [pytest.param((), marks=SLOW), ("--key-file=key",)], ids=["plain", "encrypted"]
+)
 def test_a_killed_push_resumes_within_an_object(virt, url, proxy, large, refused, options):
     (virt.directory / "key").write_text(os.urandom(32).hex())
     gate = proxy.fault = Gate(lambda request: "partNumber=3" in request.query, "reset")
