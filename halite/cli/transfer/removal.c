@@ -71,14 +71,13 @@ static bool remove_all(const struct domain_request *request, struct site *site,
 bool removal_delete(const struct domain_request *request, struct halite_error *err)
 {
     AUTO(site) *site = site_open(request->operands[0], request->key_file, false, err);
-    g_autoptr(GPtrArray) all = site && site_settle_label(site, err) ? site_list(site, err) : NULL;
+    g_autoptr(GPtrArray) all = site ? site_list(site, err) : NULL;
     g_autoptr(GPtrArray) doomed = g_ptr_array_new_with_free_func(g_free);
     g_autofree char *first_label = NULL,
                     *first_url = site_split(request->operands[0], &first_label);
 
     for (char **operand = request->operands; all && *operand; operand++) {
-        g_autofree char *label = NULL, *url = site_split(*operand, &label);
-        const char *wanted = operand == request->operands ? site->label : label;
+        g_autofree char *wanted = NULL, *url = site_split(*operand, &wanted);
 
         if (!wanted || !g_str_equal(url, first_url)) {
             return halite_fail(err, HALITE_INVALID,

@@ -81,6 +81,7 @@ def test_a_checkpoints_life_in_a_bucket(virt, far, s3_server, connect, new_domai
     assert [entry["name"] for entry in pull(far, url)] == ["b"]
     far.halite("restore", second)
     assert flat(far, Domain(far, domain.name).disk()) == flat(virt, domain.disk())
+    refused("delete", url, says="DOMAIN@NAME")
     virt.halite("delete", f"{url}/{second}")
     assert not bucket.sizes()
     if tls:
@@ -289,4 +290,4 @@ def test_an_object_over_five_gib(virt, bucket, url, proxy, new_domain):
     virt.run("halite", "push", label, url, timeout_s=1800)
     assert size in bucket.sizes().values()
     virt.run("halite", "verify", url, timeout_s=1800)
-    virt.halite("delete", url)
+    virt.halite("delete", f"{url}/{label}")
