@@ -43,8 +43,8 @@ def files_by_id(directory: Path) -> dict[bytes, Path]:
 @contextlib.contextmanager
 def lending(image: Path, files: dict[bytes, Path] | None = None) -> Iterator[None]:
     """Offers the ancestors of a bare image, from its directory, to whoever asks for them."""
-    files = files or files_by_id(image.parent)
-    own_id = next(key for key, path in files.items() if path == image)
+    known = files or files_by_id(image.parent)
+    own_id = next(key for key, path in known.items() if path == image)
 
     def serve() -> None:
         with contextlib.suppress(OSError):  # The listener has been shut down.
@@ -52,7 +52,7 @@ def lending(image: Path, files: dict[bytes, Path] | None = None) -> Iterator[Non
                 with listener.accept()[0] as client, contextlib.ExitStack() as stack:
                     ids = client.recv(1024)
                     wanted = [ids[at : at + _ID_BYTES] for at in range(0, len(ids), _ID_BYTES)]
-                    paths = [files[key] for key in wanted if key in files]
+                    paths = [known[key] for key in wanted if key in known]
                     fds = [stack.enter_context(path.open("rb")).fileno() for path in paths]
                     socket.send_fds(client, [bytes([len(fds)])], fds)
 

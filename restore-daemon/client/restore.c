@@ -68,7 +68,7 @@ struct halite_restore {
     struct halite_client *client;
     struct halite_remote remote;
     struct halite_engine *engine;
-    uint64_t pulse, pulse_us; /* Its latest, and when that was first seen. */
+    uint64_t pulse, pulse_us;   /* Its latest, and when that was first seen. */
     uint64_t claim_deadline_us; /* While another process waits to open a file of RAM. */
     struct halite_trace touches;
     struct halite_learning learning;

@@ -192,6 +192,7 @@ FULL = Plan(
     MOST_REPEATS,
 )
 
+
 def _shared(scenario: str, profiles: Sequence[str]) -> list[Group]:
     return [
         Group("restore", scenario, profiles, [*_BOTH, "zstd"], brief=True),
@@ -245,6 +246,7 @@ SMOKE = Plan(
         Group("lazy-save", "tiny-memfd", _NATIVE, ["halite", "halite-stopped"]),
     ],
 )
+
 
 def _contenders_for(scenario: str, experiment: Experiment) -> list[str]:
     """mmap brings RAM of its own."""

@@ -35,7 +35,9 @@ class Guest:
         return f"{self} {self.accel} {kernel} {debian.COMMAND_LINE}"
 
     def vm(self, disk: Path | None = None, **fields: Any) -> VM:
-        config = Config(accel=self.accel, memory_mib=self.memory_mib, backing=self.backing, **fields)
+        config = Config(
+            accel=self.accel, memory_mib=self.memory_mib, backing=self.backing, **fields
+        )
         return SyntheticVM(config, self.workload) if self.workload else DebianVM(config, disk)
 
     def prepare(self, vm: VM) -> None:

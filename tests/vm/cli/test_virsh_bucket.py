@@ -240,9 +240,7 @@ def test_what_failed_commands_leave_is_cleared_up(virt, bucket, url, proxy, shut
     assert bucket.sizes() == before
 
 
-@pytest.mark.parametrize(
-    "more", [(), pytest.param(("stall",), marks=SLOW)], ids=["", "stalls"]
-)
+@pytest.mark.parametrize("more", [(), pytest.param(("stall",), marks=SLOW)], ids=["", "stalls"])
 def test_no_wrong_byte_arrives_through_a_bad_network(
     virt, far, bucket, url, proxy, connect, shut_off, large, more
 ):

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
-"""Once Halite is done, the host backs RAM as it did before: with huge pages, KSM, or preallocated."""
+"""Once Halite is done, the host backs RAM as before: huge pages, KSM and preallocation."""
 
 import contextlib
 import os
