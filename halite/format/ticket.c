@@ -15,9 +15,9 @@ enum {
 void halite_ticket_encode(const struct halite_ticket *ticket,
                           uint8_t raw[static HALITE_TICKET_BYTES])
 {
-    static const char magic[] = HALITE_TICKET_MAGIC;
+    static const uint8_t magic[HALITE_MAGIC_BYTES] = HALITE_TICKET_MAGIC;
 
-    memcpy(raw, magic, HALITE_MAGIC_BYTES);
+    memcpy(raw, magic, sizeof(magic));
     store_le32(raw + AT_VERSION, TICKET_VERSION);
     store_le32(raw + AT_FLAGS, ticket->shares ? FLAG_SHARES : 0);
     memcpy(raw + AT_ID, ticket->id, sizeof(ticket->id));

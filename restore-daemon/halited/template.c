@@ -155,7 +155,7 @@ static void admit(struct server *self)
     AUTO_CLOSE int socket = accept4(self->fds[POLL_LISTENER].fd, NULL, NULL, SOCK_CLOEXEC);
     struct halite_message message = {
         .type = HALITE_MESSAGE_TEMPLATE,
-        .welcome = { HALITE_PROTOCOL_VERSION, (uint32_t)getpid() },
+        .welcome = { .version = HALITE_PROTOCOL_VERSION, .pid = (uint32_t)getpid() },
     };
     struct halite_error ignored; /* The clone sees us hang up. */
     struct ucred peer;
