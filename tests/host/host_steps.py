@@ -53,14 +53,20 @@ def evict(guest, path):
     guest.run(f"sync {path}; dd if={path} iflag=nocache count=0 status=none")
 
 
-def begin_slow_restore(guest, mount=SLOW_DIRECTORY, copy=None):
-    """Leaves halited with minutes of reading to do, until limit_reads(0). Returns the digest.
+def begin_slow_restore(guest, mount=SLOW_DIRECTORY, copy=None, hands_over=True):
+    """Leaves the restore with minutes of reading to do, until limit_reads(0). Returns the digest.
 
-    `mount` is a way to SLOW_DIRECTORY. `copy` is where to keep a copy of the image.
+    `mount` is a way to SLOW_DIRECTORY. `copy` is where to keep a copy of the image. Unless it
+    `hands_over`, halited's worker does that reading, even where QEMU could fill huge frames.
     """
-    name = f"{guest.name}.sav"
+    name, xml = f"{guest.name}.sav", f"{guest.directory}/{guest.name}.xml"
+    properties = "halite,id=halite" + ("" if hands_over else ",x-huge-fill=off")
     digest = guest.scribble()
-    guest.run(f"rm -f {mount}/{name}; virsh save {guest.name} {mount}/{name}")
+    guest.run(
+        f"virsh dumpxml --migratable {guest.name} >{xml}\n"
+        f'sed -i "s/halite,id=halite[^\']*/{properties}/" {xml}\n'
+        f"rm -f {mount}/{name}; virsh save --xml {xml} {guest.name} {mount}/{name}"
+    )
     if copy:
         guest.run(f"cp {mount}/{name} {copy}")
     for directory in (mount, SLOW_DIRECTORY):

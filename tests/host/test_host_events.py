@@ -30,7 +30,7 @@ def test_halited_killed_in_mid_restore(web, machine):
         restore = web.status()["restore"]
         return (restore["status"], restore["engine"]) != ("active", "daemon")
 
-    digest = begin_slow_restore(web)
+    digest = begin_slow_restore(web, hands_over=False)
     host.wait_for(lambda: percent() >= 5, "halited to get somewhere", TIMEOUT_S, interval=5)
     # With a cold cache, QEMU cannot catch up by reading again what halited has read.
     evict(web, f"{SLOW_DIRECTORY}/web.sav")
@@ -47,7 +47,7 @@ def test_halited_killed_in_mid_restore(web, machine):
 
 def test_halited_restarted_in_mid_restore(web, machine):
     """The restore's worker carries on."""
-    digest = begin_slow_restore(web)
+    digest = begin_slow_restore(web, hands_over=False)
     stopped = main_pid(machine)
     machine.run("systemctl restart halited")
     assert main_pid(machine) not in (0, stopped)
