@@ -57,7 +57,7 @@ def test_halited_restarted_in_mid_restore(web, machine):
 
 
 def test_recover_from_a_copy_that_apparmor_hides_from_qemu(web):
-    digest = begin_slow_restore(web, copy="/root/copy.sav")
+    digest = begin_slow_restore(web, copy="/root/copy.sav", hands_over=False)
     web.halite("recover", "/root/copy.sav")
     assert_restored_lazily(web, digest, engine="qemu")
 
