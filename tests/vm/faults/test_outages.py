@@ -151,8 +151,9 @@ def test_copy_that_is_wrong_or_goes_away_does_no_harm(bereave, disk, background)
     with offer_a_copy(vm) as connection, connection.makefile("rb") as stream:
         stream.read(REPORT_BYTES)
         for _ in range(5):
-            _, length = struct.unpack("=QQ", stream.read(16))
-            connection.sendall(bytes(length))
+            request = stream.read(16)
+            _, length = struct.unpack("=QQ", request)
+            connection.sendall(request + bytes(length))
     disk.heal()
     checking.result()
     vm.qmp.wait_event("HALITE_RESTORE", status="completed")
