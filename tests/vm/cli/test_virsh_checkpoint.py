@@ -299,6 +299,7 @@ def check_file_system(domain):
     flat.unlink()
 
 
+@pytest.mark.slow
 def test_postgresql_under_write_load(virt, debian_domain):
     domain, guest = debian_domain, debian_domain.guest
     path = domain.directory / "checkpoint"

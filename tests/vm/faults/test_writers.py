@@ -159,7 +159,8 @@ def assert_outlasts_a_writer(vm, image, disk):
 def test_halited_starts_the_guest_at_once_and_holds_a_writer(
     new_vm, killed, halited, stalled, disk, target
 ):
-    vm = new_vm(NO_GUARD, daemon=halited.socket).restore(stalled)
+    # A worker that hands over is gone before it can be killed.
+    vm = new_vm(NO_GUARD, daemon=halited.socket, x_huge_fill=killed == "nothing").restore(stalled)
     info = restore_info(vm)
     assert info["guarded"] and "reason" not in info
     if "supervisor" in killed:
@@ -199,7 +200,7 @@ def test_readers_are_not_held_and_hurry_nothing(root, new_vm, halited, specimen,
 def test_guard_that_is_killed_is_replaced_once_halited_is_back(
     new_vm, halited, stalled, disk, target
 ):
-    vm = new_vm(NO_GUARD, daemon=halited.socket).restore(stalled)
+    vm = new_vm(NO_GUARD, daemon=halited.socket, x_huge_fill=False).restore(stalled)
     supervisor, keeper = target(halited.pid), target(keeper_of(vm))
     supervisor.kill()
     supervisor.wait_gone()

@@ -74,7 +74,7 @@ def test_completion(virt, new_domain):
         )
         return virt.run("bash", stdin=script).stdout.strip().splitlines()
 
-    assert complete("halite d") == ["disable", "doctor"]
+    assert sorted(complete("halite d")) == ["delete", "disable", "doctor"]
     assert complete("halite checkpoint --t") == ["--trace-ms"]
     assert complete("halite inspect --j") == ["--json"]
     assert complete("halite convert --to ") == ["halite", "qemu", "raw"]
