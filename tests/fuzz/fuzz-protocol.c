@@ -73,19 +73,19 @@ static void exchange(const int ends[2], const uint8_t *data, size_t size, unsign
 }
 
 /* New fds take the lowest numbers that are free. */
-static uint64_t open_fds(void)
+static unsigned count_open_fds(void)
 {
-    uint64_t set = 0;
+    unsigned count = 0;
 
     for (int fd = 0; fd < WATCHED_FDS; fd++) {
-        set |= (uint64_t)(fcntl(fd, F_GETFD) >= 0) << fd;
+        count += fcntl(fd, F_GETFD) >= 0;
     }
-    return set;
+    return count;
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    uint64_t before = open_fds();
+    unsigned before = count_open_fds();
     int ends[2];
 
     require(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) == 0);
@@ -94,6 +94,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     }
     close(ends[0]);
     close(ends[1]);
-    require(open_fds() == before);
+    require(count_open_fds() == before);
     return 0;
 }

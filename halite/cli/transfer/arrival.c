@@ -329,7 +329,7 @@ static bool fetch_memory(const struct arrival *a, struct halite_error *err)
     struct halite_libvirt_header header = { 0 };
 
     write_header(a, &header);
-    g_autofree char *xml = header.xml, *cookie = header.cookie;
+    G_GNUC_UNUSED g_autofree char *xml = header.xml, *cookie = header.cookie;
 
     return remote ? images_make_hollow(&images, &header, remote, err)
                   : images_fetch(&images, &header, err);

@@ -224,7 +224,8 @@ static bool work(const struct fetcher *f, struct halite_error *err)
     if (!halite_thread_start(&thread, "halite-prefetch", prefetch, &self, err)) {
         return false;
     }
-    while ((self.socket = call_qemu(f, HALITE_CONTROL_FEED, err)) < 0) {
+    for (self.socket = call_qemu(f, HALITE_CONTROL_FEED, err); self.socket < 0;
+         self.socket = call_qemu(f, HALITE_CONTROL_FEED, err)) {
         if (!is_needed(f)) {
             return true;
         }

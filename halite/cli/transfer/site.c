@@ -161,7 +161,7 @@ struct halite_manifest *site_read_manifest(struct site *site, struct halite_erro
 
     /* This says why, and what there is instead. */
     if (!manifest && err->os_errno == ENOENT) {
-        g_autoptr(GPtrArray) namesakes = site_choose(site, site->label, err);
+        G_GNUC_UNUSED g_autoptr(GPtrArray) namesakes = site_choose(site, site->label, err);
     }
     return manifest;
 }

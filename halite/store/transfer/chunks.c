@@ -49,7 +49,7 @@ static bool run_task(void *opaque, uint64_t index, struct halite_error *err)
 
 static bool run_job(struct job *job, struct halite_error *err)
 {
-    g_autoptr(GAsyncQueue) rooms = job->rooms = g_async_queue_new_full(g_free);
+    G_GNUC_UNUSED g_autoptr(GAsyncQueue) rooms = job->rooms = g_async_queue_new_full(g_free);
     const struct halite_remote *remote = job->transfer->remote;
 
     /* Some are busy with the disk or the processor, and keep no request in flight. */

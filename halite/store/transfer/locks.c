@@ -66,7 +66,7 @@ static char *identify_host(void)
 static bool note_state(struct halite_lock *lock, bool is_lost, int64_t renewed_s,
                        struct halite_error *err)
 {
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&lock->mutex);
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&lock->mutex);
 
     lock->has_lapsed |= is_lost || now_s() - lock->renewed_s > TRUSTED_S;
     lock->renewed_s = MAX(lock->renewed_s, renewed_s);
@@ -97,7 +97,7 @@ static bool put(struct halite_lock *lock, struct halite_error *err)
 /* Returns false at the end. */
 static bool rest(struct halite_lock *lock, int seconds)
 {
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&lock->mutex);
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&lock->mutex);
     gint64 until_us = g_get_monotonic_time() + seconds * G_TIME_SPAN_SECOND;
 
     while (!lock->is_ending && g_cond_wait_until(&lock->ended, &lock->mutex, until_us)) {

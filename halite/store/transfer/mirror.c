@@ -162,7 +162,7 @@ static bool fetch_within(struct mirror *self, struct run *run, unsigned from, un
 
 static bool fill_run(struct mirror *self, struct run *run, struct halite_error *err)
 {
-    AUTO_CLOSE int lock =
+    G_GNUC_UNUSED AUTO_CLOSE int lock =
         lock_range(self, run->first * HALITE_PIECE_BYTES, bytes_of(self, run->first, run->count));
 
     load_run(self, run);
@@ -228,7 +228,7 @@ static ssize_t read_mirror(struct halite_source *source, void *buffer, size_t le
 static bool get_list(struct mirror *self, const struct halite_object *list,
                      struct halite_error *err)
 {
-    AUTO_CLOSE int lock = lock_range(self, self->object.bytes, list->bytes);
+    G_GNUC_UNUSED AUTO_CLOSE int lock = lock_range(self, self->object.bytes, list->bytes);
 
     if (load(self, self->hashes, list->bytes, self->object.bytes) &&
         has_hash(self->hashes, list->bytes, list->hash)) {

@@ -49,7 +49,7 @@ bool halite_hash_parse(const char *text, uint8_t hash[HALITE_HASH_BYTES])
 bool halite_transfer_step(struct halite_transfer *transfer, const char *stage, uint64_t done_bytes,
                           uint64_t total_bytes, struct halite_error *err)
 {
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&transfer->step_lock);
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&transfer->step_lock);
 
     return transfer->step(stage, done_bytes, total_bytes, err);
 }
@@ -137,9 +137,9 @@ static bool read_file(void *opaque, void *buffer, size_t length, uint64_t offset
                       struct halite_error *err)
 {
     struct file_body *file = opaque;
+    uint64_t done_bytes = atomic_fetch_add(&file->read_bytes, length) + length;
 
-    return halite_transfer_step(file->transfer, file->stage, file->read_bytes += length,
-                                file->bytes, err) &&
+    return halite_transfer_step(file->transfer, file->stage, done_bytes, file->bytes, err) &&
            halite_read_at(file->fd, buffer, length, file->start + offset, err);
 }
 
@@ -247,7 +247,7 @@ static bool download_range(void *opaque, uint64_t index, struct halite_error *er
     size_t length = MIN(left, RANGE_BYTES), room = length + (length == left);
     g_autofree uint8_t *bytes = g_malloc(room);
     bool is_good = get_range(d->transfer, d->object, bytes, length, room, index * RANGE_BYTES, err);
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&d->lock);
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&d->lock);
 
     while (is_good && d->turn != index && !d->has_failed) {
         g_cond_wait(&d->turned, &d->lock);

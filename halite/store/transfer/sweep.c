@@ -21,7 +21,7 @@ struct sweep {
 static bool add(struct sweep *s, GHashTable *set, const char *folder, const uint8_t *hash)
 {
     char *key = halite_key_of(s->transfer, folder, hash);
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&s->mutex);
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&s->mutex);
 
     return g_hash_table_add(set, key);
 }
