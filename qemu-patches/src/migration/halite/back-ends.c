@@ -96,6 +96,17 @@ static bool held_is_wanted(const HaliteHeld *entry)
     return false;
 }
 
+/* The guest's notifications went nowhere, and not every back end looks. */
+static void held_start(const HaliteHeld *entry)
+{
+    entry->run(entry->vdev, true, RUN_STATE_RUNNING);
+    for (int i = 0; i < virtio_get_num_queues(entry->vdev); i++) {
+        if (entry->vdev->vhost_started) {
+            virtio_queue_notify(entry->vdev, i);
+        }
+    }
+}
+
 static void back_ends_poll(void *opaque)
 {
     if (qemu_halite_lazy_fills_shared_ram()) {
@@ -117,7 +128,7 @@ static void back_ends_poll(void *opaque)
         object_ref(entry.vdev);
         held_drop(held->data);
         if (DEVICE(entry.vdev)->realized) {
-            entry.run(entry.vdev, true, RUN_STATE_RUNNING);
+            held_start(&entry);
         }
         object_unref(entry.vdev);
     }
