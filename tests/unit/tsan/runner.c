@@ -46,6 +46,10 @@ int main(void)
         int status;
 
         if (child == 0) {
+            if (&test_suite) {
+                test_suite.init();
+                atexit(test_suite.fini);
+            }
             tests[i].run();
             return EXIT_SUCCESS;
         }

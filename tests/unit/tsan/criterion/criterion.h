@@ -9,6 +9,14 @@
 #include <stdbool.h>
 #include <string.h>
 
+struct test_suite {
+    void (*init)(void), (*fini)(void);
+};
+
+/* A program has at most one. */
+extern const struct test_suite test_suite __attribute__((weak));
+#define TestSuite(suite, ...) const struct test_suite test_suite = { __VA_ARGS__ }
+
 void test_register(const char *name, void (*run)(void));
 _Noreturn void test_fail(const char *file, int line, const char *what);
 _Noreturn void cr_skip_test(const char *why);
