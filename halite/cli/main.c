@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* The halite program: picks a command. */
 #include <errno.h>
+#include <libxml/parser.h>
 #include <locale.h>
 #include <stdlib.h>
 #include <string.h>
@@ -88,6 +89,7 @@ static int run(int argc, char **argv)
 int main(int argc, char **argv)
 {
     setlocale(LC_CTYPE, "");
+    xmlInitParser(); /* Before there are threads. */
     int status = run(argc, argv);
 
     if (fflush(stdout) != 0 || ferror(stdout)) {

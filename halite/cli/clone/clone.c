@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* halite clone */
-#include <libxml/parser.h>
 #include <string.h>
 
 #include "halite/cli/clone/batch.h"
@@ -218,7 +217,6 @@ static bool clone_domains(const struct domain_request *request, struct halite_er
     if (!names || !interrupt_guard(err)) {
         return false;
     }
-    xmlInitParser();
     if (!request->finish) {
         return make(request, names, err);
     }

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/cli/image/progress-bar.h"
 
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/ioctl.h>
@@ -12,10 +13,14 @@
 
 enum {
     REDRAW_US = 100000,
+    /* Of stages that run at once, one keeps the bar until it has been silent for this long. */
+    HOLD_US = 500000,
     DEFAULT_COLUMNS = 80
 };
 
-static uint64_t next_draw_us;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* For the rest. */
+static uint64_t drawn_us;
+static const char *drawn_stage;
 static bool is_drawn;
 
 /* 0 if nothing should be drawn. */
@@ -30,17 +35,18 @@ static int terminal_columns(void)
     return size.ws_col ? size.ws_col : DEFAULT_COLUMNS;
 }
 
-void progress_bar_draw(const char *stage, uint64_t done_bytes, uint64_t total_bytes)
+static void draw_locked(const char *stage, uint64_t done_bytes, uint64_t total_bytes)
 {
     static const char full[] = "##############################";
     const int width = sizeof(full) - 1;
     uint64_t now_us = halite_now_us();
     char line[128];
 
-    if (now_us < next_draw_us) {
+    if (now_us - drawn_us < (is_drawn && stage != drawn_stage ? HOLD_US : REDRAW_US)) {
         return;
     }
-    next_draw_us = now_us + REDRAW_US;
+    drawn_us = now_us;
+    drawn_stage = stage;
     int columns = terminal_columns();
     double share = MIN(share_of(done_bytes, total_bytes), 1);
 
@@ -57,10 +63,19 @@ void progress_bar_draw(const char *stage, uint64_t done_bytes, uint64_t total_by
     is_drawn = true;
 }
 
+void progress_bar_draw(const char *stage, uint64_t done_bytes, uint64_t total_bytes)
+{
+    pthread_mutex_lock(&lock);
+    draw_locked(stage, done_bytes, total_bytes);
+    pthread_mutex_unlock(&lock);
+}
+
 void progress_bar_clear(void)
 {
+    pthread_mutex_lock(&lock);
     if (is_drawn) {
         fputs("\r" ERASE_TO_END, stderr);
     }
     is_drawn = false;
+    pthread_mutex_unlock(&lock);
 }

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* A progress bar on stderr, drawn only if that is a terminal. */
+/* A progress bar on stderr, drawn only if that is a terminal. For any thread. */
 #ifndef HALITE_PROGRESS_BAR_H
 #define HALITE_PROGRESS_BAR_H
 

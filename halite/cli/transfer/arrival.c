@@ -18,6 +18,7 @@
 #include "halite/cli/transfer/images.h"
 #include "halite/cli/transfer/relocation.h"
 #include "halite/cli/transfer/ties.h"
+#include "halite/store/transfer/crew.h"
 
 /* The first libvirt with the sparse format, which later ones need for a lazy restore. */
 #define LIBVIRT_WITH_SPARSE VERSION(11, 2)
@@ -47,26 +48,36 @@ static void arrival_clear(struct arrival *a)
     xmlFreeDoc(a->definition);
 }
 
-static bool fetch_xml(const struct arrival *a, const char *name, bool is_required, xmlDoc **doc,
-                      struct halite_error *err)
+struct document {
+    const struct arrival *arrival;
+    const char *name;
+    bool is_required;
+    xmlDoc **doc;
+};
+
+static bool fetch_document(void *opaque, uint64_t index, struct halite_error *err)
 {
-    const struct halite_part *part = halite_manifest_find(a->manifest, HALITE_PART_TEXT, name);
+    const struct document *d = (const struct document *)opaque + index;
+    const struct arrival *a = d->arrival;
+    const struct halite_part *part = halite_manifest_find(a->manifest, HALITE_PART_TEXT, d->name);
 
     if (!part) {
-        return !is_required || fail_lacking(name, err);
+        return !d->is_required || fail_lacking(d->name, err);
     }
     g_autofree char *text = halite_object_fetch(a->transfer, &part->object, MAX_XML_BYTES, err);
 
-    return (text && (*doc = xml_parse(text, err))) || halite_fail_prefix(err, "%s", name);
+    return (text && (*d->doc = xml_parse(text, err))) || halite_fail_prefix(err, "%s", d->name);
 }
 
 static bool fetch_documents(struct arrival *a, struct halite_error *err)
 {
     bool has_memory = halite_manifest_find(a->manifest, HALITE_PART_MEMORY, NULL);
+    struct document documents[] = { { a, HALITE_DEFINITION_FILE, !has_memory, &a->definition },
+                                    { a, MACHINE_TEXT, true, &a->machine },
+                                    { a, CPU_TEXT, false, &a->cpu } };
+    unsigned count = has_memory ? ARRAY_COUNT(documents) : 1;
 
-    return fetch_xml(a, HALITE_DEFINITION_FILE, !has_memory, &a->definition, err) &&
-           (!has_memory || (fetch_xml(a, MACHINE_TEXT, true, &a->machine, err) &&
-                            fetch_xml(a, CPU_TEXT, false, &a->cpu, err)));
+    return halite_crew_run(count, count, fetch_document, documents, err);
 }
 
 /* The disk that the new one is likely to differ least from: its parent's, or else the newest. */

@@ -147,6 +147,10 @@ static bool send_ancestor(const struct departure *d, uint32_t index, struct hali
 static bool send_memory(const struct departure *d, struct halite_error *err)
 {
     const struct image_file *image = d->operand->image;
+
+    if (!image) {
+        return true;
+    }
     const struct halite_image_info *info = halite_reader_info(image->reader);
 
     for (uint32_t i = 0; i < info->ancestor_count; i++) {
@@ -338,32 +342,59 @@ static bool verify_memory(const struct departure *d, struct halite_error *err)
 {
     struct halite_verify_observer observer = { .progress = keep_verifying, .opaque = d->transfer };
 
-    return halite_verify(d->operand->image->reader, &observer, err) ||
+    return !d->operand->image || halite_verify(d->operand->image->reader, &observer, err) ||
            halite_fail_prefix(err, "%s", input_name(d->operand->path));
 }
 
-static bool send_parts(const struct departure *d, struct halite_error *err)
+static bool send_definitions(const struct departure *d, struct halite_error *err)
 {
-    const struct operand *operand = d->operand;
+    return (!d->operand->image || send_machine(d, err)) &&
+           (!d->operand->history || (send_record(d, HALITE_DEFINITION_FILE, send_xml, err) &&
+                                     send_record(d, HALITE_FIRMWARE_FILE, send_text, err)));
+}
 
-    if ((!d->transfer->resends && !survey_remote(d, err)) ||
-        (operand->image && (!send_memory(d, err) || !send_machine(d, err))) ||
-        (operand->history && (!send_record(d, HALITE_DEFINITION_FILE, send_xml, err) ||
-                              !send_record(d, HALITE_FIRMWARE_FILE, send_text, err)))) {
-        return false;
-    }
-    for (guint i = 0; i < operand->checkpoint->disks->len; i++) {
-        if (!send_disk(d, operand->checkpoint->disks->pdata[i], err)) {
+static bool send_disks(const struct departure *d, struct halite_error *err)
+{
+    const GPtrArray *disks = d->operand->checkpoint->disks;
+
+    for (guint i = 0; i < disks->len; i++) {
+        if (!send_disk(d, disks->pdata[i], err)) {
             return false;
         }
     }
     return true;
 }
 
-/* One is work for the processors, and the other mostly waits. */
-static bool send_or_verify(void *opaque, uint64_t index, struct halite_error *err)
+/* These run side by side: some mostly take the processors, and others the network. */
+static bool (*const strands[])(const struct departure *d, struct halite_error *err) = {
+    send_memory,
+    verify_memory,
+    send_definitions,
+    send_disks,
+};
+
+static bool run_strand(void *opaque, uint64_t index, struct halite_error *err)
 {
-    return index ? verify_memory(opaque, err) : send_parts(opaque, err);
+    return strands[index]((const struct departure *)opaque + index, err);
+}
+
+/* Each strand lists its parts by itself, so that the manifest is the same at every push. */
+static bool send_parts(const struct departure *d, struct halite_error *err)
+{
+    const struct operand *operand = d->operand;
+    struct departure each[ARRAY_COUNT(strands)];
+
+    for (size_t i = 0; i < ARRAY_COUNT(each); i++) {
+        each[i] = *d;
+        each[i].manifest = halite_manifest_new(operand->domain, operand->uuid, operand->checkpoint);
+    }
+    bool is_sent = halite_crew_run(ARRAY_COUNT(each), ARRAY_COUNT(each), run_strand, each, err);
+
+    for (size_t i = 0; i < ARRAY_COUNT(each); i++) {
+        g_ptr_array_extend_and_steal(d->manifest->parts, g_ptr_array_ref(each[i].manifest->parts));
+        halite_manifest_free(each[i].manifest);
+    }
+    return is_sent;
 }
 
 bool depart(struct halite_transfer *transfer, struct halite_lock *lock, virConnect *connection,
@@ -375,7 +406,7 @@ bool depart(struct halite_transfer *transfer, struct halite_lock *lock, virConne
     g_autoptr(GHashTable) earlier = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free);
     struct departure d = { transfer, connection, operand, manifest, earlier };
 
-    if (!halite_crew_run(2, operand->image ? 2 : 1, send_or_verify, &d, err)) {
+    if ((!transfer->resends && !survey_remote(&d, err)) || !send_parts(&d, err)) {
         return false;
     }
     /* Another host may have taken the name meanwhile. */

@@ -10,6 +10,8 @@
 #define CONTEXT_DEPTH "qemu:allocation-depth"
 #define END_OF_QUOTED_CHAIN "}': "
 #define MAX_LOG_BYTES (256 * KIB)
+/* For a larger read, qemu-nbd maps and clears fresh memory each time. */
+#define READ_BYTES (512 * KIB)
 
 struct halite_view {
     struct nbd_handle *nbd;
@@ -216,7 +218,12 @@ bool halite_view_read(struct halite_view *view, uint8_t *buffer, size_t length, 
     size_t part = part_within(view, length, offset);
 
     memset(buffer + part, 0, length - part);
-    return !part || nbd_pread(view->nbd, buffer, part, offset, 0) == 0 || fail(view, "read", err);
+    for (size_t at = 0; at < part; at += READ_BYTES) {
+        if (nbd_pread(view->nbd, buffer + at, MIN(part - at, READ_BYTES), offset + at, 0) < 0) {
+            return fail(view, "read", err);
+        }
+    }
+    return true;
 }
 
 bool halite_view_write(struct halite_view *view, const uint8_t *buffer, size_t length,
