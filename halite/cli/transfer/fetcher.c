@@ -32,8 +32,6 @@ enum {
     MAX_RESTART_MS = 3200,
     LAST_READS_MS = 5000,
     CALL_US = 2000,
-    /* As long as the engine lets traced memory have the storage to itself. */
-    HEAD_START_US = 400 * 1000,
     PREFETCH_RETRY_S = 5,
     LOG_INTERVAL_S = 30
 };
@@ -56,7 +54,7 @@ struct feeding {
     const struct fetcher *fetcher;
     struct halite_reader *reader;
     unsigned width;
-    atomic_int socket; /* -1 until QEMU is there. */
+    int socket;
     _Atomic gint64 next_log_us;
 };
 
@@ -176,18 +174,16 @@ static void prefetch_all(struct feeding *self, bool is_traced, unsigned width)
     }
 }
 
-/* What the guest asks for does not queue behind this: it goes at once, on another connection. */
+/*
+ * What the guest asks for does not queue behind this: it goes at once, on another connection. The
+ * rest follows the traced blocks without a break, for what comes while libvirt is starting QEMU
+ * spares the guest most of its faults.
+ */
 static void *prefetch(void *opaque)
 {
     struct feeding *self = opaque;
 
     prefetch_all(self, true, self->width);
-    if (halite_reader_info(self->reader)->trace_count) {
-        while (self->socket < 0) {
-            g_usleep(CALL_US);
-        }
-        g_usleep(HEAD_START_US);
-    }
     prefetch_all(self, false, MAX(self->width / 2, 1));
     return NULL;
 }
@@ -220,7 +216,6 @@ static bool work(const struct fetcher *f, struct halite_error *err)
     self.source.retry_ms = UINT32_MAX;
     self.fetcher = f;
     self.width = site->plain->width;
-    self.socket = -1;
     if (!halite_thread_start(&thread, "halite-prefetch", prefetch, &self, err)) {
         return false;
     }
