@@ -43,6 +43,7 @@ class Cost(NamedTuple):
 
 def join_network(virt: libvirtd.Libvirtd) -> None:
     """The guest's port is on the loopback of libvirtd's namespace."""
+    debian.files()  # Building the guest takes the network that this leaves.
     with open(f"/proc/{virt.pid}/ns/net") as namespace:
         if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
             raise OSError(ctypes.get_errno(), "cannot join libvirtd's network")
