@@ -11,7 +11,8 @@ from workloads.vm import VM
 
 @dataclass(frozen=True)
 class Usage:
-    outside_guest_mib: float
+    total_mib: float
+    guest_mib: float
     guest_huge_mib: float
 
 
@@ -48,14 +49,15 @@ def guest_ram(vm: VM) -> range:
 
 def usage(pid: int, ram: range) -> Usage:
     """Walks the process's page tables, which slows it: not for use while timing."""
-    outside_kib = huge_kib = 0
+    total_kib = guest_kib = huge_kib = 0
     in_guest = False
     for line in Path(f"/proc/{pid}/smaps").read_text().splitlines():
         name, value, *_ = (*line.split(), "")
         if not name.endswith(":"):
             in_guest = int(name.partition("-")[0], 16) in ram
-        elif name == "Rss:" and not in_guest:
-            outside_kib += int(value)
+        elif name == "Rss:":
+            total_kib += int(value)
+            guest_kib += int(value) * in_guest
         elif name == "AnonHugePages:" and in_guest:
             huge_kib += int(value)
-    return Usage(outside_kib / 1024, huge_kib / 1024)
+    return Usage(total_kib / 1024, guest_kib / 1024, huge_kib / 1024)

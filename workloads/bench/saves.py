@@ -127,24 +127,26 @@ def _restore_memory_mib(trial: Trial, sample: Sample) -> float:
     vm = trial.vm(image).start("-S", "-incoming", "defer")
     assert trial.daemon
     ram = memory.guest_ram(vm)
-    before = peak = memory.usage(vm.pid, ram).outside_guest_mib
-    worker_peak = 0.0
+    start = memory.usage(vm.pid, ram)
+    peak, worker_peak = start.total_mib, 0.0
 
     def look() -> bool:
         nonlocal peak, worker_peak
         if worker := vm.query()["restore"].get("worker-pid"):
             worker_peak = max(worker_peak, memory.status_mib(worker, "VmHWM"))
-        peak = max(peak, memory.usage(vm.pid, ram).outside_guest_mib)
+        peak = max(peak, memory.usage(vm.pid, ram).total_mib)
         return is_ordinary(vm)
 
     with trial.limited():
         trial.contender.load(vm, image, host.TIMEOUT_S)
         vm.cont()
         host.wait_for(look, "the restore to end")
+    # The staging area becomes the guest's memory, so only the peak of both shows what is extra.
+    needed = start.total_mib - start.guest_mib + memory.usage(vm.pid, ram).guest_mib
     note_counters(sample, vm)
     vm.kill()
     sample.metrics["worker_mib"] = worker_peak
-    return peak - before + worker_peak + memory.status_mib(trial.daemon.pid, "VmHWM")
+    return max(peak - needed, 0) + worker_peak + memory.status_mib(trial.daemon.pid, "VmHWM")
 
 
 def _save_memory_mib(trial: Trial, sample: Sample) -> float:
