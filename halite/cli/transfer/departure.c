@@ -10,6 +10,7 @@
 #include <sys/stat.h>
 
 #include "halite/cli/domain/disk-data.h"
+#include "halite/cli/image/progress-bar.h"
 #include "halite/cli/transfer/relocation.h"
 #include "halite/convert/lineage.h"
 #include "halite/read/verify.h"
@@ -245,6 +246,7 @@ static bool send_medium(const struct departure *d, xmlNode *element, struct hali
         const struct layer *layer = chain->pdata[i];
 
         if (!layer->path || (access(layer->path, F_OK) < 0 && errno == ENOENT)) {
+            progress_bar_clear();
             say_note("%s is not sent: it is not all on this host", name);
             return true;
         }
@@ -263,6 +265,7 @@ static bool send_boot_file(const struct departure *d, xmlNode *node, struct hali
     AUTO_CLOSE int fd = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
 
     if (fd < 0 && errno == ENOENT) {
+        progress_bar_clear();
         say_note("%s is not sent: it is not on this host", path);
         return true;
     }
@@ -373,9 +376,12 @@ static bool (*const strands[])(const struct departure *d, struct halite_error *e
     send_disks,
 };
 
+/* The first to fail stops the others, and only it counts as failed, since it knows the cause. */
 static bool run_strand(void *opaque, uint64_t index, struct halite_error *err)
 {
-    return strands[index]((const struct departure *)opaque + index, err);
+    const struct departure *d = (const struct departure *)opaque + index;
+
+    return strands[index](d, err) || atomic_exchange(&d->transfer->is_abandoned, true);
 }
 
 /* Each strand lists its parts by itself, so that the manifest is the same at every push. */

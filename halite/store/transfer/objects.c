@@ -51,7 +51,8 @@ bool halite_transfer_step(struct halite_transfer *transfer, const char *stage, u
 {
     G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&transfer->step_lock);
 
-    return transfer->step(stage, done_bytes, total_bytes, err);
+    return transfer->is_abandoned ? halite_fail(err, HALITE_CANCELLED, "another part has failed")
+                                  : transfer->step(stage, done_bytes, total_bytes, err);
 }
 
 char *halite_key_of(const struct halite_transfer *transfer, const char *folder, const uint8_t *hash)

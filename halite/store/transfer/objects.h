@@ -24,6 +24,7 @@ struct halite_transfer {
     halite_step_fn *step;
     bool resends;                               /* Even what the remote has. */
     _Atomic uint64_t sent_bytes, fetched_bytes; /* Counts; they publish nothing. */
+    atomic_bool is_abandoned;                   /* Every step fails from then on. */
     GMutex step_lock;
 };
 

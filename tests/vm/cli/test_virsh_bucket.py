@@ -182,6 +182,23 @@ def test_a_killed_push_resumes_within_an_object(virt, url, proxy, large, refused
     virt.halite("verify", *options, url)
 
 
+def test_a_part_that_fails_stops_the_others(bucket, url, proxy, new_domain, refused):
+    domain, chunks = new_domain(Domain), 100
+    kernel, disk = domain.directory / "kernel", domain.directory / "disk"
+    kernel.write_bytes(b"kernel")
+    with open(disk, "wb") as file:
+        for number in range(chunks):
+            file.seek(number * 4 * MIB)
+            file.write(os.urandom(4096))
+    domain._define("tcg", 16, f"<kernel>{kernel}</kernel>", disk_xml(disk, form="raw"), "")
+    label = take(domain, "a")
+    kernel.unlink()
+    kernel.symlink_to(kernel)
+    proxy.latency_s = 0.1
+    refused("push", label, url, says=f"cannot read {kernel}")
+    assert sum("/chunks/" in key for key in bucket.sizes()) < chunks / 2
+
+
 def test_a_delete_waits_for_another_hosts_push(virt, far, bucket, url, proxy, connect, shut_off):
     first, second = two_checkpoints(shut_off)
     virt.halite("push", first, url)
