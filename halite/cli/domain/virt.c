@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "halite/cli/cli.h"
+#include "halite/cli/image/progress-bar.h"
 
 void virt_error_set(struct halite_error *err, const char *format, ...)
 {
@@ -159,6 +160,7 @@ void say_note(const char *format, ...)
 {
     va_list args;
 
+    progress_bar_clear();
     fflush(stdout);
     fputs("halite: ", stderr);
     va_start(args, format);

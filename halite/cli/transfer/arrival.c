@@ -174,7 +174,6 @@ static bool fit_documents(const struct arrival *a, struct halite_error *err)
             ties_list(docs[i], ties);
         }
     }
-    progress_bar_clear();
     for (guint i = 0; i < ties->len; i++) {
         say_note("%s", (const char *)ties->pdata[i]);
     }

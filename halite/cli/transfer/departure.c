@@ -10,7 +10,6 @@
 #include <sys/stat.h>
 
 #include "halite/cli/domain/disk-data.h"
-#include "halite/cli/image/progress-bar.h"
 #include "halite/cli/transfer/relocation.h"
 #include "halite/convert/lineage.h"
 #include "halite/read/verify.h"
@@ -246,7 +245,6 @@ static bool send_medium(const struct departure *d, xmlNode *element, struct hali
         const struct layer *layer = chain->pdata[i];
 
         if (!layer->path || (access(layer->path, F_OK) < 0 && errno == ENOENT)) {
-            progress_bar_clear();
             say_note("%s is not sent: it is not all on this host", name);
             return true;
         }
@@ -265,7 +263,6 @@ static bool send_boot_file(const struct departure *d, xmlNode *node, struct hali
     AUTO_CLOSE int fd = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
 
     if (fd < 0 && errno == ENOENT) {
-        progress_bar_clear();
         say_note("%s is not sent: it is not on this host", path);
         return true;
     }
