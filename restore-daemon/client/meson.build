@@ -3,6 +3,7 @@ librestore_sources += files(
   'client.c',
   'hold.c',
   'learning.c',
+  'life.c',
   'misses.c',
   'remote.c',
   'restore.c',

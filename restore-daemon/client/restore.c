@@ -1,440 +1,18 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/*
- * The life of a restore, as a state machine that one thread runs:
- *
- *      +------------------- has left -------> HANDOVER ---+
- *      |                                                  v
- *   WORKER --fails, or a copy is offered--> TAKEOVER --> ENGINE --> DETACH --> OVER
- *      |                                        |           |          ^
- *      |                                        +-> FATAL <-+          |
- *      +------------------------- is done -----------------------------+
- *
- * Without a worker it starts at ENGINE. A clone starts at SHARE, which leads to DETACH, or through
- * ORPHAN to ENGINE. Freeing it ends any state. The thread alone touches the fields that are not
- * constant; others see its bulletin, and ask for things through flags.
- */
+/* Opens the image and makes RAM ready. From there on, the restore is in the hands of life.c. */
 #include "restore-daemon/client/restore.h"
 
 #include <errno.h>
-#include <poll.h>
 #include <sys/mman.h>
 
 #include "halite/base/util.h"
-#include "halite/base/window.h"
 #include "halite/host/memfile.h"
 #include "halite/read/lender.h"
 #include "halite/read/source-peer.h"
-#include "restore-daemon/client/hold.h"
-#include "restore-daemon/client/learning.h"
-#include "restore-daemon/client/remote.h"
+#include "restore-daemon/client/life.h"
 #include "restore-daemon/engine/stage.h"
 
-#define TICK_MS 10
-#define STUCK_US 2000000
-#define FIRST_FEED_US 20000000
-
-enum state {
-    WORKER,   /* A worker of halited fills RAM. */
-    HANDOVER, /* That has placed the traced blocks, and left the rest to be moved in from here. */
-    TAKEOVER, /* It has been given up on. */
-    SHARE,    /* halited fills a template, which RAM is a mapping of. */
-    ORPHAN,   /* That has been given up on. */
-    ENGINE,   /* An engine in this process fills RAM. It waits out what the worker would not. */
-    DETACH,   /* All is in place. */
-    FATAL,    /* The guest waits for a page that it can never have. */
-    OVER,
-};
-
-struct halite_restore {
-    /* Constant once started. */
-    struct halite_restore_options options;
-    struct halite_reader *reader;
-    struct halite_uffd_ram ram;
-    struct halite_ram claimed;    /* The same, until its files are let go. */
-    struct halite_tenant *tenant; /* Or NULL. */
-    int wake_fd;
-
-    /* The owner's. */
-    pthread_t thread;
-    bool has_thread, owns_tenant;
-
-    /* The thread's while it runs. */
-    enum state state;
-    struct halite_error cause; /* Of TAKEOVER or FATAL. */
-    struct halite_hold *hold;
-    struct halite_source *source;
-    struct halite_source *copy; /* While the engine reads another copy instead. */
-    int control_fd, stray_pidfd;
-    struct halite_client *client;
-    struct halite_remote remote;
-    struct halite_engine *engine;
-    uint64_t pulse, pulse_us;   /* Its latest, and when that was first seen. */
-    uint64_t claim_deadline_us; /* While another process waits to open a file of RAM. */
-    struct halite_trace touches;
-    struct halite_learning learning;
-    bool trace_is_due; /* For the trace file. */
-    struct halite_bulletin bulletin;
-
-    /* Requests to the thread; they publish nothing. */
-    struct halite_window window;
-    atomic_bool hurried, stopping;
-};
 DEFINE_AUTO(halite_restore)
-
-static void warn(struct halite_restore *restore, const char *context, struct halite_error cause)
-{
-    halite_error_prefix(&cause, "%s", context);
-    restore->options.warn(cause.message);
-}
-
-static void publish(struct halite_restore *restore)
-{
-    if (halite_bulletin_publish(&restore->bulletin)) {
-        restore->options.changed(restore->options.opaque);
-    }
-    if (restore->bulletin.draft.waiting.code != HALITE_OK && restore->options.waiting) {
-        restore->options.waiting();
-    }
-}
-
-/* Takes in a report from either engine. */
-static void absorb(struct halite_restore *restore, const struct halite_engine_status *status,
-                   struct halite_trace *touches)
-{
-    const char *trace_path = restore->options.trace_path;
-    bool was_recording = restore->bulletin.draft.recording;
-    /* Then nobody would answer faults while the file is written. */
-    bool may_hand_over = restore->options.engine.hand_over && !restore->engine &&
-                         status->state != HALITE_ENGINE_DONE;
-    struct halite_error err;
-
-    halite_learning_add(&restore->learning, touches, was_recording);
-    restore->trace_is_due |= was_recording && !status->recording && trace_path;
-    if (restore->trace_is_due && !may_hand_over) {
-        restore->trace_is_due = false;
-        if (!halite_learning_write(&restore->learning, trace_path, &err)) {
-            warn(restore, "no trace file was written", err);
-        }
-    }
-    halite_bulletin_update(&restore->bulletin, status);
-    publish(restore);
-}
-
-/* Returns another copy of the image, if the caller offers one. */
-static struct halite_source *answer_call(struct halite_restore *restore)
-{
-    const struct halite_image_info *info = halite_reader_info(restore->reader);
-    struct halite_control_report report;
-    struct halite_error ignored; /* The caller sees us hang up. */
-
-    halite_bulletin_report(&restore->bulletin, info, &report);
-    bool is_feed, is_hungry = info->is_hollow && !restore->copy;
-    int socket = halite_control_answer(restore->control_fd, &report, is_hungry, &is_feed);
-
-    if (socket >= 0 && !is_feed) {
-        restore->hurried = true;
-    }
-    return socket < 0 ? NULL : halite_source_from_peer(socket, info->image_bytes, 0, &ignored);
-}
-
-/* Waits a tick, or for one of the fds. Returns whether `copy` has changed. */
-static bool tick(struct halite_restore *restore, int fd, int other_fd)
-{
-    enum {
-        WAKE,
-        CALL,
-        COPY
-    };
-    struct pollfd fds[] = {
-        [WAKE] = { restore->wake_fd, POLLIN, 0 },
-        [CALL] = { restore->control_fd, POLLIN, 0 },
-        [COPY] = { restore->copy ? restore->copy->fd : -1, POLLRDHUP, 0 },
-        { fd, POLLIN, 0 },
-        { other_fd, POLLIN, 0 },
-    };
-
-    poll(fds, ARRAY_COUNT(fds), TICK_MS);
-    if (fds[WAKE].revents) {
-        halite_event_clear(restore->wake_fd);
-    }
-    struct halite_source *offer = fds[CALL].revents ? answer_call(restore) : NULL;
-
-    if (halite_hold_check(restore->hold, &restore->options.daemon) || restore->claim_deadline_us) {
-        restore->hurried = true;
-    }
-    if (restore->bulletin.draft.guarded && !restore->hold->guarded) {
-        restore->options.warn("the image's guard has died, and until halited is back a writer can "
-                              "be held only for a while");
-    }
-    restore->bulletin.draft.guarded = restore->hold->guarded;
-    if (!offer && !fds[COPY].revents) {
-        return false;
-    }
-    halite_source_free(restore->copy);
-    restore->copy = offer;
-    return true;
-}
-
-static enum state watch_worker(struct halite_restore *restore)
-{
-    struct halite_engine_status status;
-    struct halite_trace touches;
-    enum halite_remote_news news;
-
-    if (tick(restore, restore->client->socket, restore->client->pidfd)) {
-        halite_error_set(&restore->cause, HALITE_CANCELLED,
-                         "another copy of the image was offered");
-        return TAKEOVER;
-    }
-    while ((news = halite_remote_poll(&restore->remote, &status, &touches, &restore->cause)) ==
-           HALITE_REMOTE_REPORT) {
-        absorb(restore, &status, &touches);
-        if (status.state == HALITE_ENGINE_DONE) {
-            return DETACH;
-        }
-        if (status.state == HALITE_ENGINE_LEFT) {
-            return HANDOVER;
-        }
-    }
-    return news == HALITE_REMOTE_QUIET &&
-                   halite_remote_command(&restore->remote, restore->hurried,
-                                         !halite_window_is_open(&restore->window), &restore->cause)
-               ? WORKER
-               : TAKEOVER;
-}
-
-static enum state watch_template(struct halite_restore *restore)
-{
-    struct halite_engine_status status;
-
-    if (!halite_tenant_check(restore->tenant, &restore->cause)) {
-        return FATAL;
-    }
-    if (!halite_tenant_poll(restore->tenant, restore->hurried, &status, &restore->cause)) {
-        return ORPHAN;
-    }
-    restore->bulletin.draft.is_warming = halite_tenant_is_warming(restore->tenant);
-    absorb(restore, &status, &restore->touches);
-    if (status.state == HALITE_ENGINE_DONE) {
-        return DETACH;
-    }
-    if (tick(restore, -1, -1)) {
-        halite_error_set(&restore->cause, HALITE_CANCELLED,
-                         "another copy of the image was offered");
-        return ORPHAN;
-    }
-    return SHARE;
-}
-
-static struct halite_source *current_source(const struct halite_restore *restore)
-{
-    return restore->copy ? restore->copy : restore->source;
-}
-
-static bool start_engine(struct halite_restore *restore, struct halite_error *err)
-{
-    struct halite_engine_options options = restore->options.engine;
-    struct halite_uffd_ram ram = restore->ram;
-    struct halite_queue *queue =
-        halite_queue_new(current_source(restore), restore->options.io_uring, err);
-
-    options.record = restore->bulletin.draft.recording;
-    options.hand_over = false;
-    /* A fault on hugetlb RAM may have to wait for a pool. */
-    options.demote =
-        options.stage && !halite_ram_is_hugetlb(&restore->claimed) ? halite_thread_demote : NULL;
-    if (restore->copy && !halite_reader_info(restore->reader)->is_hollow) {
-        options.patience = HALITE_WAIT_FOR_ANYTHING;
-    }
-    if (restore->tenant) {
-        halite_tenant_take_over(restore->tenant, &ram, &options);
-    }
-    restore->engine =
-        queue ? halite_engine_start(restore->reader, queue, ram, &options, err) : NULL;
-    return restore->engine;
-}
-
-static enum state relieve_worker(struct halite_restore *restore)
-{
-    struct halite_engine_options *options = &restore->options.engine;
-
-    halite_client_free(TAKE(restore->client));
-    restore->bulletin.earlier = restore->bulletin.draft.stats;
-    options->took_over = true;
-    options->head_start = false;
-    options->share = halite_disk_share_of(restore->remote.shares, restore->hold->fd);
-    /* Faults that the worker took and never answered come again. */
-    halite_uffd_for_all(&restore->ram, halite_uffd_wake);
-    return start_engine(restore, &restore->cause) ? ENGINE : FATAL;
-}
-
-static enum state take_over_from(struct halite_restore *restore, const char *whom)
-{
-    struct halite_restore_status *draft = &restore->bulletin.draft;
-
-    /* Submitting to io_uring can itself wait for a disk that hangs, and may be what silenced it. */
-    restore->options.io_uring &= restore->cause.os_errno != ETIMEDOUT;
-    restore->bulletin.earlier = draft->stats;
-    draft->in_daemon = draft->is_warming = false;
-    draft->daemon_error = restore->cause;
-    halite_error_prefix(&draft->daemon_error, "QEMU took over from halited's %s", whom);
-    restore->options.warn(draft->daemon_error.message);
-    publish(restore);
-    return start_engine(restore, &restore->cause) ? ENGINE : FATAL;
-}
-
-static enum state take_over(struct halite_restore *restore)
-{
-    /* The worker may yet place pages, so none may be taken away. */
-    halite_stage_free(TAKE(restore->options.engine.stage));
-    restore->stray_pidfd = take_fd(&restore->client->pidfd);
-    halite_client_free(TAKE(restore->client));
-    return take_over_from(restore, "worker");
-}
-
-static enum state leave_template(struct halite_restore *restore)
-{
-    return take_over_from(restore, "template");
-}
-
-/* Faults that a worker took and never answered come again. Until it has gone, it may take more. */
-static void wake_for_stray_worker(struct halite_restore *restore)
-{
-    bool gone = poll(&(struct pollfd){ restore->stray_pidfd, POLLIN, 0 }, 1, 0) > 0;
-
-    halite_uffd_for_all(&restore->ram, halite_uffd_wake);
-    if (gone) {
-        close_fd(&restore->stray_pidfd);
-    }
-}
-
-static void switch_source(struct halite_restore *restore)
-{
-    struct halite_error err;
-    struct halite_queue *queue =
-        halite_queue_new(current_source(restore), restore->options.io_uring, &err);
-
-    if (queue) {
-        halite_engine_switch(restore->engine, queue);
-    } else {
-        halite_source_free(TAKE(restore->copy));
-        warn(restore, "cannot change to another copy of the image", err);
-    }
-}
-
-static enum state watch_engine(struct halite_restore *restore)
-{
-    int event_fd = halite_engine_event_fd(restore->engine);
-    struct halite_engine_status status;
-
-    if (restore->stray_pidfd >= 0) {
-        wake_for_stray_worker(restore);
-    }
-    if (tick(restore, event_fd, -1)) {
-        switch_source(restore);
-    }
-    if (restore->hurried) {
-        halite_engine_hurry(restore->engine);
-    } else if (restore->bulletin.draft.recording && !halite_window_is_open(&restore->window)) {
-        halite_engine_stop_recording(restore->engine);
-    }
-    halite_event_clear(event_fd);
-    halite_engine_status(restore->engine, &status, &restore->touches);
-    if (status.state == HALITE_ENGINE_FATAL) {
-        restore->cause = status.error;
-        return FATAL;
-    }
-    if (restore->tenant && !halite_tenant_check(restore->tenant, &restore->cause)) {
-        return FATAL;
-    }
-    if (!restore->pulse_us || status.pulse != restore->pulse) {
-        restore->pulse = status.pulse;
-        restore->pulse_us = halite_now_us();
-    }
-    status.waiting |= halite_now_us() - restore->pulse_us > STUCK_US;
-    absorb(restore, &status, &restore->touches);
-    return status.state == HALITE_ENGINE_DONE ? DETACH : ENGINE;
-}
-
-static void let_go_of_ram(struct halite_restore *restore)
-{
-    close_fd(&restore->control_fd);
-    halite_engine_free(TAKE(restore->engine));
-    if (restore->tenant) {
-        halite_tenant_stop(restore->tenant);
-    }
-    halite_stage_free(TAKE(restore->options.engine.stage));
-    halite_disk_shares_free(TAKE(restore->remote.shares));
-    halite_client_free(TAKE(restore->client));
-    if (restore->ram.addresses && restore->ram.uffd >= 0) {
-        halite_uffd_for_all(&restore->ram, halite_uffd_unregister);
-    }
-    close_fd(&restore->ram.uffd);
-    if (restore->claimed.machine) {
-        halite_memfile_end_restore(&restore->claimed);
-        halite_memfile_release(&restore->claimed);
-        restore->claimed.machine = NULL;
-    }
-}
-
-static void let_go_of_image(struct halite_restore *restore)
-{
-    if (restore->reader) {
-        halite_reader_close_source(restore->reader);
-    }
-    halite_source_free(TAKE(restore->copy));
-    halite_source_free(TAKE(restore->source));
-    halite_hold_free(TAKE(restore->hold));
-}
-
-static enum state detach(struct halite_restore *restore)
-{
-    struct halite_error err;
-
-    if (restore->tenant && !halite_tenant_settle(restore->tenant, &restore->cause)) {
-        return FATAL;
-    }
-    let_go_of_ram(restore);
-    if (!halite_learning_conclude(&restore->learning, restore->reader, current_source(restore),
-                                  restore->window.started, &err)) {
-        warn(restore, "the image's access order is lost", err);
-    }
-    if (restore->copy) {
-        halite_source_release_peer(restore->copy);
-    }
-    let_go_of_image(restore);
-    restore->bulletin.draft.is_done = true;
-    restore->bulletin.draft.waiting.code = HALITE_OK;
-    publish(restore);
-    return OVER;
-}
-
-static enum state give_up(struct halite_restore *restore)
-{
-    restore->options.fatal(restore->cause.message);
-    return OVER;
-}
-
-static void *run(void *opaque)
-{
-    static enum state (*const steps[])(struct halite_restore *) = {
-        [WORKER] = watch_worker,  [HANDOVER] = relieve_worker, [TAKEOVER] = take_over,
-        [ENGINE] = watch_engine,  [DETACH] = detach,           [FATAL] = give_up,
-        [SHARE] = watch_template, [ORPHAN] = leave_template,
-    };
-    struct halite_restore *restore = opaque;
-
-    while (restore->state != OVER && !restore->stopping) {
-        restore->state = steps[restore->state](restore);
-        /* Whoever mapped the file now would turn its holes into the guest's zeros. */
-        if ((restore->state == WORKER || restore->state == ENGINE) &&
-            !halite_memfile_hold_out(&restore->claimed, &restore->claim_deadline_us,
-                                     &restore->cause)) {
-            restore->state = FATAL;
-        }
-    }
-    return NULL;
-}
 
 /* Gets what the host has to give. */
 static bool equip(struct halite_restore *restore, int fd, struct halite_error *err)
@@ -581,56 +159,6 @@ static void plan(struct halite_restore *restore)
     draft->block_bytes = info->block_bytes;
 }
 
-static bool start_worker(struct halite_restore *restore)
-{
-    struct halite_restore_status *draft = &restore->bulletin.draft;
-
-    /* A worker can only copy small pages. Its guard on the image stays. */
-    if (restore->client && halite_ram_is_hugetlb(&restore->claimed)) {
-        halite_client_free(TAKE(restore->client));
-    }
-    restore->remote.client = restore->client;
-    restore->remote.silence.timeout_ms = restore->options.daemon.timeout_ms;
-    draft->in_daemon = restore->client &&
-                       halite_remote_start(&restore->remote, restore->reader, restore->source->base,
-                                           restore->ram, &restore->options.engine,
-                                           restore->options.io_uring, &draft->daemon_error);
-    if (draft->in_daemon) {
-        draft->worker_pid = restore->client->pid;
-    } else {
-        halite_client_free(TAKE(restore->client));
-    }
-    return draft->in_daemon;
-}
-
-static enum state start_sharing(struct halite_restore *restore)
-{
-    struct halite_restore_status *draft = &restore->bulletin.draft;
-
-    halite_client_free(TAKE(restore->client));
-    draft->in_daemon = true;
-    draft->is_warming = halite_tenant_is_warming(restore->tenant);
-    draft->worker_pid = halite_tenant_server_pid(restore->tenant);
-    return SHARE;
-}
-
-/* A hollow image's blocks come from a fetcher, which only an engine in this process can read. */
-static bool await_feed(struct halite_restore *restore, struct halite_error *err)
-{
-    uint64_t start_us = halite_now_us();
-
-    halite_client_free(TAKE(restore->client));
-    halite_error_set(&restore->bulletin.draft.daemon_error, HALITE_UNSUPPORTED,
-                     "the memory comes from a bucket");
-    if ((restore->control_fd = halite_control_listen(err)) < 0) {
-        return false;
-    }
-    while (!restore->copy && halite_now_us() - start_us < FIRST_FEED_US) {
-        tick(restore, -1, -1);
-    }
-    return restore->copy || halite_fail_hollow(err);
-}
-
 bool halite_restore_start(struct halite_restore *restore, const struct halite_mapping *mappings,
                           struct halite_cpu_threads cpu_threads, struct halite_error *err)
 {
@@ -644,7 +172,7 @@ bool halite_restore_start(struct halite_restore *restore, const struct halite_ma
     if (!arm(restore, &(struct halite_ram){ machine, mappings }, err)) {
         return false;
     }
-    if (halite_reader_info(restore->reader)->is_hollow && !await_feed(restore, err)) {
+    if (halite_reader_info(restore->reader)->is_hollow && !halite_life_await_feed(restore, err)) {
         return false;
     }
     if (halite_ram_is_hugetlb(&restore->claimed)) {
@@ -656,19 +184,7 @@ bool halite_restore_start(struct halite_restore *restore, const struct halite_ma
             halite_stage_new((struct halite_ram){ machine, mappings }, restore->ram, &ignored);
         engine->hand_over = engine->stage;
     }
-    restore->state = restore->tenant         ? start_sharing(restore)
-                     : start_worker(restore) ? WORKER
-                                             : ENGINE;
-    if (restore->state == ENGINE && !start_engine(restore, err)) {
-        return false;
-    }
-    if (restore->control_fd < 0 && (restore->control_fd = halite_control_listen(err)) < 0) {
-        restore->options.warn(err->message);
-    }
-    halite_bulletin_publish(&restore->bulletin);
-    restore->has_thread =
-        halite_thread_start(&restore->thread, "halite-restore", run, restore, err);
-    return restore->has_thread;
+    return halite_life_begin(restore, err);
 }
 
 struct halite_tenant *halite_restore_take_tenant(struct halite_restore *restore)
@@ -677,26 +193,18 @@ struct halite_tenant *halite_restore_take_tenant(struct halite_restore *restore)
     return restore->tenant;
 }
 
-static void join(struct halite_restore *restore)
-{
-    if (restore->has_thread) {
-        pthread_join(restore->thread, NULL);
-        restore->has_thread = false;
-    }
-}
-
 bool halite_restore_order(struct halite_restore *restore, struct halite_trace *order,
                           struct halite_error *err)
 {
     const struct halite_machine *machine = restore->learning.machine;
 
-    join(restore);
+    halite_life_join(restore);
     return halite_trace_append(order, machine, &restore->learning.order, machine, err);
 }
 
 int halite_restore_take_stray_worker(struct halite_restore *restore)
 {
-    join(restore);
+    halite_life_join(restore);
     return take_fd(&restore->stray_pidfd);
 }
 
@@ -705,10 +213,7 @@ void halite_restore_free(struct halite_restore *restore)
     if (!restore) {
         return;
     }
-    restore->stopping = true;
-    join(restore);
-    let_go_of_ram(restore);
-    let_go_of_image(restore);
+    halite_life_end(restore);
     halite_tenant_free(restore->owns_tenant ? restore->tenant : NULL);
     halite_reader_free(restore->reader);
     halite_trace_clear(&restore->touches);

@@ -9,28 +9,8 @@
 
 #include "halite/host/ram.h"
 #include "restore-daemon/client/bulletin.h"
+#include "restore-daemon/client/options.h"
 #include "restore-daemon/client/tenant.h"
-
-/* Pointers are borrowed until the restore is freed. */
-struct halite_restore_options {
-    struct halite_daemon daemon;
-    struct halite_engine_options engine; /* Recording and staging are decided here. */
-    bool io_uring;
-    bool huge_fill; /* Fill untraced memory by whole huge pages, if the host can. */
-    bool shares;    /* Map a template of the image, if halited gives one. */
-    /* Fail, or hold the guest back, if a writer could destroy the image while it is needed. */
-    bool require_safety;
-    uint32_t record_ms;     /* Applies if the image has no trace, or there is a trace file. */
-    const char *trace_path; /* Optional. */
-
-    /* These are called from the restore's thread, and must not wait for a thread that can fault. */
-    void (*changed)(void *opaque); /* It is done, or blocks have begun or ceased to be lost. */
-    void (*warn)(const char *message);
-    void (*waiting)(void); /* Optional. Called many times a second while the guest waits. */
-    /* The guest waits for a page that it can never have. Must end the process. */
-    void (*fatal)(const char *message);
-    void *opaque;
-};
 
 /*
  * Opens the image at `base` in `fd`, which is not kept, and gets what a lazy restore takes.
