@@ -7,7 +7,7 @@ Restores here read only what faults ask for, so no count depends on who wins a r
 import pytest
 from steps import FOREVER_MS, inspect
 
-PAGES = 384  # of each vCPU's working set
+PAGES = 384  # half of the working set
 GUEST = {"memory_mib": 64, "fill_mib": 48, "working_mib": 3, "idle": True, "stride": 1}
 HELD = {"x-fill": False, "x-readahead": False, "record-ms": FOREVER_MS}
 
@@ -21,10 +21,11 @@ class Parked:
         self.images = (directory / f"{number}.image" for number in range(100))
         self.vm = self.make().boot()
         self.owners = self.vm.guest.layout()
+        self.share = 2 * PAGES // self.vm.config.cpus
 
     def work(self, place):
-        self.vm.guest.shift(place * PAGES)
-        self.vm.guest.touch(PAGES)
+        self.vm.guest.shift(place * self.share)
+        self.vm.guest.touch(self.share)
 
     def save(self):
         """As virsh save does."""
@@ -45,7 +46,7 @@ class Parked:
         """Where the work of each filled page in the image's traced blocks is, as stored."""
         blocks = inspect(self.halite, self.image, "--blocks")["blocks"]
         addresses = [p["address"] for b in blocks if b["origin"] == "access" for p in b["pages"]]
-        return [self.owners[a].page // PAGES for a in addresses if a in self.owners]
+        return [self.owners[a].page // self.share for a in addresses if a in self.owners]
 
 
 @pytest.fixture
@@ -95,7 +96,8 @@ def test_one_plain_cycle_learns_a_working_set_that_moved(park, halited, engine):
 
 
 def test_plain_cycles_forget_what_the_guest_has_left(park):
-    guest = park()
+    # With two vCPUs, the order of their faults can keep a memory block of each from being cut.
+    guest = park(cpus=1)
     guest.save()
     for place in range(0, 12, 2):
         guest.cycle(place)
