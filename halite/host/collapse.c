@@ -14,6 +14,7 @@
 #endif
 
 #define COLLAPSE_ATTEMPTS 3
+#define COLLAPSE_RETRY_US 1000
 #define COLLAPSE_PACE_US UINT64_C(10000) /* For each huge page: 200 MiB/s. */
 
 enum debt {
@@ -159,6 +160,7 @@ static void make_huge(uint8_t *host)
         if (madvise(host, HALITE_HUGE_BYTES, MADV_COLLAPSE) == 0 || errno != EAGAIN) {
             break;
         }
+        usleep(COLLAPSE_RETRY_US);
     }
 }
 
