@@ -167,6 +167,12 @@ bool halite_memfile_hides_holes(const struct halite_ram *ram)
     return any;
 }
 
+bool halite_memfile_take_from_pool(uint8_t *host, size_t bytes, struct halite_error *err)
+{
+    return madvise(host, bytes, MADV_POPULATE_WRITE) == 0 ||
+           halite_fail_errno(err, ENOMEM, "no hugetlb page is to be had (" HALITE_POOL_REMEDY ")");
+}
+
 bool halite_memfile_read(const struct halite_mapping *mapping, uint64_t offset, uint8_t *to,
                          size_t bytes, struct halite_error *err)
 {

@@ -9,6 +9,8 @@
 
 #include "halite/host/ram.h"
 
+#define HALITE_POOL_REMEDY "raise vm.nr_hugepages, or the limit of QEMU's cgroup"
+
 /* Whether this host can save and restore lazily a shared RAM block of that size. */
 bool halite_memfile_suits(const struct halite_mapping *mapping, uint64_t bytes,
                           struct halite_error *why);
@@ -36,6 +38,12 @@ bool halite_memfile_hold_out(const struct halite_ram *ram, uint64_t *deadline_us
  * mapping takes a page from the pool, or raises SIGBUS if that has none.
  */
 bool halite_memfile_hides_holes(const struct halite_ram *ram);
+
+/*
+ * Fills the holes in mapped hugetlb memory, or fails where a plain access would end in SIGBUS. Even
+ * a reservation does not bind a cgroup or a NUMA node.
+ */
+bool halite_memfile_take_from_pool(uint8_t *host, size_t bytes, struct halite_error *err);
 
 /* Reads from a RAM block, past its mapping. A hole reads as zeros, and stays a hole. */
 bool halite_memfile_read(const struct halite_mapping *mapping, uint64_t offset, uint8_t *to,

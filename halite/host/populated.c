@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "halite/base/util.h"
+#include "halite/host/memfile.h"
 #include "halite/host/pagemap.h"
 
 #define PAGEMAP_BATCH 4096u
@@ -78,6 +79,14 @@ bool halite_ram_zero(const struct halite_ram *ram, struct halite_error *err)
 
     if (!populated) {
         return false;
+    }
+    for (size_t i = 0; i < ram->machine->block_count; i++) {
+        size_t bytes = ram->machine->blocks[i].page_count * HALITE_PAGE_BYTES;
+
+        if (ram->mappings[i].hugetlb &&
+            !halite_memfile_take_from_pool(ram->mappings[i].host, bytes, err)) {
+            return false;
+        }
     }
     halite_ram_find_populated(ram, populated);
     for (uint32_t page = 0; page < ram->machine->page_count; page++) {

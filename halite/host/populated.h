@@ -11,7 +11,10 @@
  */
 void halite_ram_find_populated(const struct halite_ram *ram, uint64_t *populated);
 
-/* Makes every page zero in place, as pinned and shared memory need, populating none. */
+/*
+ * Makes every page zero in place, as pinned and shared memory need. It populates only hugetlb
+ * memory, whose holes cannot be found.
+ */
 bool halite_ram_zero(const struct halite_ram *ram, struct halite_error *err);
 
 #endif

@@ -12,8 +12,6 @@
 #include "halite/host/memfile.h"
 #include "halite/host/numa.h"
 
-#define POOL_REMEDY "raise vm.nr_hugepages, or the limit of QEMU's cgroup"
-
 struct frame {
     uint8_t *back; /* In the second mapping, or NULL if it is not hugetlb memory. Constant. */
     bool is_fresh; /* Its file had no page at all at the start. Constant. */
@@ -43,7 +41,7 @@ static bool map_again(struct halite_hugetlb *hugetlb, size_t index, struct halit
 
     if (back == MAP_FAILED) {
         return halite_fail_errno(
-            err, errno, "cannot reserve %" PRIu64 " MiB of hugetlb pages (" POOL_REMEDY ")",
+            err, errno, "cannot reserve %" PRIu64 " MiB of hugetlb pages (" HALITE_POOL_REMEDY ")",
             bytes / MIB);
     }
     for (size_t i = 0; i < bytes / HALITE_HUGE_BYTES; i++) {
@@ -103,13 +101,13 @@ enum halite_hugetlb_state halite_hugetlb_state(const struct halite_hugetlb *huge
     return hugetlb->frames[frame].state;
 }
 
-/* A reservation does not bind a cgroup or a NUMA node, and a plain write would end in SIGBUS. */
 static bool begin(struct frame *frame, struct halite_error *err)
 {
     unsigned char stale = HALITE_HUGETLB_STALE;
 
-    if (frame->state == stale && madvise(frame->back, HALITE_HUGE_BYTES, MADV_POPULATE_WRITE) < 0) {
-        return halite_fail_errno(err, ENOMEM, "no hugetlb page is to be had (" POOL_REMEDY ")");
+    if (frame->state == stale &&
+        !halite_memfile_take_from_pool(frame->back, HALITE_HUGE_BYTES, err)) {
+        return false;
     }
     atomic_compare_exchange_strong(&frame->state, &stale, HALITE_HUGETLB_BEGUN);
     return true;

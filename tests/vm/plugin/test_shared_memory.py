@@ -243,10 +243,12 @@ def test_a_save_fails_rather_than_use_up_the_ordinary_memory(root, make_vm, back
     assert vm.save(image)["mode"] == "lazy"
 
 
-def test_a_pool_too_small_for_a_restore_is_found_out_first(make_vm, exact_pool, image):
+@pytest.mark.parametrize("mode", ["lazy", "eager"])
+def test_a_pool_too_small_for_a_restore_is_found_out_first(make_vm, exact_pool, mode, image):
     make_vm(**SMALL).boot().save(image)
     exact_pool(8)
-    copy = make_vm(**backend("memfd,hugetlb=on,hugetlbsize=2M,reserve=off"), **SMALL)
+    unreserved = backend("memfd,hugetlb=on,hugetlbsize=2M,reserve=off")
+    copy = make_vm(halite={"restore": mode}, **unreserved, **SMALL)
     with pytest.raises((MigrationError, ConnectionError), match="raise vm.nr_hugepages"):
         copy.restore(image)
     assert copy.wait_exit() == 1
