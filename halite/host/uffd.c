@@ -77,6 +77,20 @@ void halite_uffd_unregister(int uffd, uint64_t address, uint64_t bytes)
     halite_uffd_wake(uffd, address, bytes);
 }
 
+bool halite_uffd_shed(int uffd, uint64_t address, uint64_t bytes)
+{
+    struct halite_error ignored;
+
+    /* Unregistering must not follow a failure: the range may be another userfaultfd's. */
+    if (!register_for(UFFDIO_REGISTER_MODE_WP, uffd, address, bytes, &ignored)) {
+        return false;
+    }
+    /* Lifting a protection that was never set changes no page, but is announced all the same. */
+    ioctl(uffd, UFFDIO_WRITEPROTECT, &(struct uffdio_writeprotect){ .range = { address, bytes } });
+    halite_uffd_unregister(uffd, address, bytes);
+    return true;
+}
+
 void halite_uffd_wake(int uffd, uint64_t address, uint64_t bytes)
 {
     ioctl(uffd, UFFDIO_WAKE, &(struct uffdio_range){ address, bytes });

@@ -37,6 +37,12 @@ bool halite_uffd_register_minor(int uffd, uint64_t address, uint64_t bytes,
 void halite_uffd_unregister(int uffd, uint64_t address, uint64_t bytes);
 void halite_uffd_wake(int uffd, uint64_t address, uint64_t bytes);
 
+/*
+ * Makes KVM drop its own mappings of anonymous memory that is not registered. The memory may be in
+ * use, and stays as it is. Returns whether the kernel could.
+ */
+bool halite_uffd_shed(int uffd, uint64_t address, uint64_t bytes);
+
 /* Takes up to `room` waiting faults. Returns their count, or -1. */
 int halite_uffd_read(int uffd, struct halite_fault *faults, unsigned room,
                      struct halite_error *err);

@@ -27,6 +27,7 @@
 #include "merge.h"
 #include "obstacles.h"
 #include "save.h"
+#include "shed.h"
 #include "stop.h"
 
 #define HALITE_POLL_US 2000
@@ -208,7 +209,7 @@ static void save_job_capture_bh(void *opaque)
 /* Takes @job. */
 static void coroutine_fn save_job_run(HaliteJob *job, Error **errp)
 {
-    g_autoptr(HaliteGuest) unmerged = NULL;
+    g_autoptr(HaliteGuest) prepared = NULL;
     int whole;
 
     /* Pages that have not been restored would be set aside as zeros */
@@ -216,10 +217,11 @@ static void coroutine_fn save_job_run(HaliteJob *job, Error **errp)
         qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, HALITE_POLL_US * SCALE_US);
     }
     if (whole > 0 && qemu_halite_ram_can_be_lazy(NULL)) {
-        unmerged = qemu_halite_guest_new(NULL);
+        prepared = qemu_halite_guest_new(NULL);
     }
-    if (unmerged) {
-        qemu_halite_merge_suspend(unmerged);
+    if (prepared) {
+        qemu_halite_merge_suspend(prepared);
+        qemu_halite_shed_kvm_mappings(prepared);
     }
     if (whole >= 0 && exiting) {
         /* monitor_cleanup() would sleep through a wake-up from the BH */
@@ -232,8 +234,8 @@ static void coroutine_fn save_job_run(HaliteJob *job, Error **errp)
         qemu_coroutine_yield();
         error_propagate(errp, job->error);
     }
-    if (unmerged) {
-        qemu_halite_merge_resume(unmerged);
+    if (prepared) {
+        qemu_halite_merge_resume(prepared);
     }
     if (current_job != job) {
         save_job_free(job);

@@ -21,6 +21,7 @@ system_ss.add(when: halite, if_true: files(
   'qmp.c',
   'restore-info.c',
   'save.c',
+  'shed.c',
   'snapshot.c',
   'stop.c',
   'vhost-user.c',
