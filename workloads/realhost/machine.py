@@ -121,6 +121,8 @@ class Machine:
             probe = [*self._ssh("root", "-oControlPath=none", "-oConnectTimeout=30")]
             probe.append("cat /proc/sys/kernel/random/boot_id")
             self._require_no_panic()
+            if not self.alive:
+                raise CommandError(f"the test host's QEMU has ended: see {self.console}")
             done = subprocess.run(probe, capture_output=True, text=True, stdin=subprocess.DEVNULL)
             return done.returncode == 0 and done.stdout.strip() != not_boot_id
 
