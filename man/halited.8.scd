@@ -25,6 +25,9 @@ the domains of _qemu:///system_ save and restore correctly but not lazily.
 For the clones of *halite-clone*(1), a process for each image, *halite-template*,
 holds the memory that they share. It ends with the last of them.
 
+While a KVM guest is saved or restored lazily, a process named *halite-custody* holds
+its userfaultfd, so that killing QEMU cannot hang a kernel older than Linux 6.15.
+
 It stays in the foreground and logs to standard error. It accepts a socket from
 systemd; it starts at boot, and *halited.socket* starts it on demand.
 

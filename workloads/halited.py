@@ -44,9 +44,12 @@ class Halited(Process):
                     pids.append(int(stat.parent.name))
         return pids
 
+    def kill_workers(self) -> None:
+        for pid in self.workers():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
     def close(self) -> None:
         if self._child and self.alive:
-            for pid in self.workers():
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+            self.kill_workers()
         super().close()

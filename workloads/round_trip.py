@@ -7,7 +7,6 @@ It needs only Python's own library, so that it runs inside a test host.
 import argparse
 import dataclasses
 import os
-import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -15,7 +14,7 @@ from pathlib import Path
 from workloads import host
 from workloads.halited import Halited
 from workloads.held_save import HeldSave
-from workloads.soak import require, send
+from workloads.soak import require
 from workloads.synthetic import SyntheticVM, Workload
 from workloads.vm import BACKINGS, Config
 
@@ -50,8 +49,8 @@ def restore(config: Config, image: Path, digest: str | None) -> None:
             info = vm.query()["restore"]
             outcome = (info["status"], info["mode"], info["engine"], info["guarded"])
             require(outcome == ("active", "lazy", engine, True), f"the restore is amiss: {info}")
-            for pid in [*daemon.workers(), daemon.pid]:
-                send(pid, signal.SIGKILL)
+            daemon.kill_workers()
+            daemon.kill()
             require(not digest or vm.digest() == digest, "the restored memory has wrong bytes")
             vm.cont()
             vm.guest.check()

@@ -115,3 +115,27 @@ int halite_client_new_uffd(const struct halite_daemon *daemon, const struct hali
     }
     return uffd >= 0 ? uffd : halite_uffd_new(-1, err);
 }
+
+int halite_client_entrust(const struct halite_daemon *daemon, int uffd,
+                          const struct halite_ram *ram)
+{
+    struct halite_error ignored; /* The guest is as safe without one. */
+    AUTO_CLOSE int socket =
+        daemon->wants_custodian && daemon->socket_path ? halite_client_dial(daemon, &ignored) : -1;
+    struct halite_message message;
+
+    if (socket < 0 || ram->machine->block_count > HALITE_MAX_RAM_BLOCKS) {
+        return -1;
+    }
+    message.type = HALITE_MESSAGE_ENTRUST;
+    message.flags = 0;
+    message.entrust.version = HALITE_PROTOCOL_VERSION;
+    message.entrust.range_count = (uint32_t)ram->machine->block_count;
+    for (size_t i = 0; i < ram->machine->block_count; i++) {
+        message.entrust.ranges[i].address = (uintptr_t)ram->mappings[i].host;
+        message.entrust.ranges[i].bytes = ram->machine->blocks[i].page_count * HALITE_PAGE_BYTES;
+    }
+    return halite_message_send(socket, &message, &(struct halite_fds){ { uffd }, 1 }, 0, &ignored)
+               ? take_fd(&socket)
+               : -1;
+}

@@ -3,11 +3,13 @@
 #ifndef HALITE_CLIENT_H
 #define HALITE_CLIENT_H
 
+#include "halite/host/ram.h"
 #include "restore-daemon/common/protocol.h"
 
 struct halite_daemon {
     const char *socket_path; /* NULL or "" for none. */
     uint32_t timeout_ms;
+    bool wants_custodian; /* The kernel takes faults in the background, as KVM does. */
 };
 
 /* An fd is -1 if the worker sent none, or once it has been taken. */
@@ -38,5 +40,12 @@ void halite_client_free(struct halite_client *client);
  */
 int halite_client_new_uffd(const struct halite_daemon *daemon, const struct halite_client *client,
                            struct halite_error *err);
+
+/*
+ * If that is wanted, asks for a custodian (halited/custodian.h) of RAM that is registered with
+ * `uffd`. Never waits. Returns a socket to close once RAM is unregistered, or -1.
+ */
+int halite_client_entrust(const struct halite_daemon *daemon, int uffd,
+                          const struct halite_ram *ram);
 
 #endif

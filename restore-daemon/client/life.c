@@ -302,6 +302,7 @@ static void let_go_of_ram(struct halite_restore *restore)
         halite_uffd_for_all(&restore->ram, halite_uffd_unregister);
     }
     close_fd(&restore->ram.uffd);
+    close_fd(&restore->custodian_fd);
     if (restore->claimed.machine) {
         halite_memfile_end_restore(&restore->claimed);
         halite_memfile_release(&restore->claimed);

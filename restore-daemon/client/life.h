@@ -57,7 +57,7 @@ struct halite_restore {
     struct halite_hold *hold;
     struct halite_source *source;
     struct halite_source *copy; /* While the engine reads another copy instead. */
-    int control_fd, stray_pidfd;
+    int control_fd, stray_pidfd, custodian_fd;
     struct halite_client *client;
     struct halite_remote remote;
     struct halite_engine *engine;

@@ -73,7 +73,7 @@ struct halite_restore *halite_restore_new(int fd, uint64_t base,
     pthread_mutex_init(&restore->bulletin.lock, NULL);
     restore->bulletin.started_us = halite_now_us();
     restore->options = *options;
-    restore->ram.uffd = restore->control_fd = restore->stray_pidfd = -1;
+    restore->ram.uffd = restore->control_fd = restore->stray_pidfd = restore->custodian_fd = -1;
     if (!equip(restore, fd, err)) {
         return NULL;
     }
@@ -172,6 +172,8 @@ bool halite_restore_start(struct halite_restore *restore, const struct halite_ma
     if (!arm(restore, &(struct halite_ram){ machine, mappings }, err)) {
         return false;
     }
+    restore->custodian_fd =
+        halite_client_entrust(&restore->options.daemon, restore->ram.uffd, &restore->claimed);
     if (halite_reader_info(restore->reader)->is_hollow && !halite_life_await_feed(restore, err)) {
         return false;
     }

@@ -38,6 +38,11 @@ static size_t message_length(const struct halite_message *message)
         return END_OF(join);
     case HALITE_MESSAGE_WANT:
         return END_OF(want);
+    case HALITE_MESSAGE_ENTRUST:
+        return message->entrust.range_count > HALITE_MAX_RAM_BLOCKS
+                   ? 0
+                   : END_OF(entrust.range_count) +
+                         message->entrust.range_count * sizeof(*message->entrust.ranges);
     default:
         return 0;
     }

@@ -32,6 +32,8 @@ enum halite_message_type {
     HALITE_MESSAGE_TEMPLATE, /* With its memfd. */
     HALITE_MESSAGE_WANT,     /* To the template, as HURRY may be. */
     HALITE_MESSAGE_FILLED,   /* A page that was wanted has come. */
+
+    HALITE_MESSAGE_ENTRUST, /* In place of HELLO; with a userfaultfd. It is not answered. */
 };
 
 enum {
@@ -93,6 +95,13 @@ struct halite_message {
         struct {
             uint32_t page;
         } want;
+        struct {
+            uint32_t version;
+            uint32_t range_count;
+            struct {
+                uint64_t address, bytes;
+            } ranges[HALITE_MAX_RAM_BLOCKS];
+        } entrust;
     };
 };
 

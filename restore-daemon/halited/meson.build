@@ -1,6 +1,7 @@
 halited = executable(
   'halited',
   files(
+    'custodian.c',
     'keeper.c',
     'listener.c',
     'log.c',

@@ -89,6 +89,22 @@ static int add_inquiring_keeper_rules(scmp_filter_ctx filter)
                                      SCMP_A2(SCMP_CMP_EQ, O_RDONLY | O_CLOEXEC, 0));
 }
 
+static int add_custodian_rules(scmp_filter_ctx filter)
+{
+    static const int calls[] = {
+        SCMP_SYS(close), SCMP_SYS(exit_group), SCMP_SYS(poll),
+        SCMP_SYS(ppoll), SCMP_SYS(read),       SCMP_SYS(restart_syscall),
+    };
+    static const unsigned long requests[] = { UFFDIO_UNREGISTER, UFFDIO_WAKE };
+    int status = allow(filter, calls, ARRAY_COUNT(calls));
+
+    for (size_t i = 0; !status && i < ARRAY_COUNT(requests); i++) {
+        status = seccomp_rule_add(filter, SCMP_ACT_ALLOW, SCMP_SYS(ioctl), 1,
+                                  SCMP_A1(SCMP_CMP_EQ, requests[i], 0));
+    }
+    return status;
+}
+
 static int add_worker_rules(scmp_filter_ctx filter)
 {
     static const int plain[] = {
@@ -180,6 +196,11 @@ bool sandbox_seal_worker(struct halite_error *err)
 bool sandbox_seal_template(struct halite_error *err)
 {
     return seal(add_template_rules, FD_LIMIT + SANDBOX_MAX_CLONES, err);
+}
+
+bool sandbox_seal_custodian(struct halite_error *err)
+{
+    return seal(add_custodian_rules, FD_LIMIT, err);
 }
 
 bool sandbox_seal_keeper(bool has_leases, struct halite_error *err)

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* What a worker gives up before it looks at an image, and a keeper before it starts. */
+/* What a worker gives up before it looks at an image, and the others before they start. */
 #ifndef HALITED_SANDBOX_H
 #define HALITED_SANDBOX_H
 
@@ -24,5 +24,8 @@ bool sandbox_seal_template(struct halite_error *err);
 
 /* Leaves what a guard needs: CAP_LEASE, and for a file without leases, sight of its openers. */
 bool sandbox_seal_keeper(bool has_leases, struct halite_error *err);
+
+/* Leaves the means to wait, to read, and to unregister memory from a userfaultfd. */
+bool sandbox_seal_custodian(struct halite_error *err);
 
 #endif

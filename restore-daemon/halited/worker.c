@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
  * With privileges, a worker only reads a greeting, leases the fd that came with it, starts its
- * keeper and opens the userfaultfd device; or it leads a clone to its template, and ends. It waits
- * out nothing: at the first trouble it says why and exits, and QEMU's own engine, which can wait
- * and can report, takes over.
+ * keeper and opens the userfaultfd device; or it leads a clone to its template, or starts a
+ * custodian, and ends. It waits out nothing: at the first trouble it says why and exits, and QEMU's
+ * own engine, which can wait and can report, takes over.
  */
 #include "restore-daemon/halited/worker.h"
 
@@ -21,6 +21,7 @@
 #include "halite/read/ancestors.h"
 #include "halite/read/lender.h"
 #include "restore-daemon/common/protocol.h"
+#include "restore-daemon/halited/custodian.h"
 #include "restore-daemon/halited/keeper.h"
 #include "restore-daemon/halited/log.h"
 #include "restore-daemon/halited/usher.h"
@@ -65,10 +66,11 @@ static bool receive_greeting(int socket, struct halite_message *message, struct 
         return false;
     }
     if (!(message->type == HALITE_MESSAGE_HELLO && fds->count <= 1) &&
-        !(message->type == HALITE_MESSAGE_JOIN && fds->count)) {
+        !(message->type == HALITE_MESSAGE_JOIN && fds->count) &&
+        !(message->type == HALITE_MESSAGE_ENTRUST && fds->count == 1)) {
         return halite_fail(err, HALITE_INVALID, "the client did not begin with a greeting");
     }
-    /* Both begin with it. */
+    /* All begin with it. */
     if (message->hello.version != HALITE_PROTOCOL_VERSION) {
         return halite_fail(err, HALITE_UNSUPPORTED,
                            "the client speaks protocol %u and halited %u; restart halited after "
@@ -355,6 +357,11 @@ static bool serve_client(struct worker *worker, struct identity identity, struct
     }
     if (message.type == HALITE_MESSAGE_JOIN) {
         return serve_clone(worker, &message, &fds, identity, err);
+    }
+    if (message.type == HALITE_MESSAGE_ENTRUST) {
+        return is_userfaultfd(fds.fds[0])
+                   ? custodian_start(worker->socket, fds.fds[0], &message, identity, err)
+                   : halite_fail(err, HALITE_INVALID, "the client did not entrust a userfaultfd");
     }
     worker->wants_guard = message.flags & HALITE_HELLO_GUARD;
     worker->image_fd = fds.count ? take_fd(&fds.fds[0]) : -1;

@@ -9,6 +9,7 @@ from host_steps import (
     begin_slow_restore,
     checkpoint_and_return,
     evict,
+    run_workload,
 )
 
 from workloads import host
@@ -54,6 +55,10 @@ def test_halited_restarted_in_mid_restore(web, machine):
     assert web.status()["restore"]["status"] == "active"
     machine.limit_reads(0)
     assert_restored_lazily(web, digest)
+
+
+def test_qemu_killed_while_kvm_waits_for_a_page(machine):
+    assert "30 guests were killed" in run_workload(machine, "killed", 30, timeout=1800)
 
 
 def test_recover_from_a_copy_that_apparmor_hides_from_qemu(web):

@@ -13,6 +13,7 @@ from workloads import host
 
 VERSION = 1
 HELLO, WELCOME, START, STATUS, STOP_RECORDING, HURRY, FAILURE = range(1, 8)
+ENTRUST = 13
 WELCOME_LEASE, WELCOME_DEVICE = 1, 2
 START_FILL = 1
 MAX_RAM_BLOCKS = 4096
@@ -34,6 +35,12 @@ def start(image_id, addresses, flags=0, base=0, count=None):
     count = len(addresses) if count is None else count
     body = struct.pack(f"=Q16sQ{len(addresses)}Q", base, image_id, count, *addresses)
     return message(START, flags, body)
+
+
+def entrust(*ranges, count=None):
+    """Each range is an address and a length."""
+    head = struct.pack("=II", VERSION, len(ranges) if count is None else count)
+    return message(ENTRUST, body=head + b"".join(struct.pack("=QQ", *each) for each in ranges))
 
 
 def image_id(path):

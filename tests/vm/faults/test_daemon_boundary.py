@@ -103,6 +103,9 @@ def test_bad_greetings(halited, bystander, image, start):
         (hello(), 200, "greeting"),
         (message(HURRY), 0, "greeting"),
         (start(), 1, "greeting"),
+        (protocol.entrust(), 0, "greeting"),
+        (protocol.entrust(), 1, "did not entrust a userfaultfd"),
+        (protocol.entrust(count=1 << 28), 1, "malformed"),
         (message(protocol.FAILURE, body=b"\xff" * 256), 0, "greeting|malformed"),
     ]:
         with lone_client(halited) as client:

@@ -3,9 +3,7 @@
 
 import contextlib
 import hashlib
-import os
 import shutil
-import signal
 
 import pytest
 
@@ -35,9 +33,8 @@ def survives(new_back_end, prepare, target, stored, backing, halited, directory)
             else:
                 vm.boot().guest.run(prepare)
                 io.start(vm.guest.run)
-            for pid in halited.workers() if cycle % 3 == 0 else ():
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+            if cycle % 3 == 0:
+                halited.kill_workers()
             io.goes_on(vm.guest.run)
             if cycle % 5 == 0:
                 assert vm.save(image)["mode"] == "stopped"

@@ -137,7 +137,7 @@ def test_a_host_without_io_uring_is_still_lazy(make_vm, engine, image):
         options = {"daemon": daemon.socket if engine == "daemon" else "", **HELD_RESTORE}
         copy = make_vm(prefix=prefix, halite=options, **SMALL).restore(image, run=False)
         copy.read_memory(16 * host.MIB, host.MIB)
-        for pid in (copy.pid, *daemon.workers()):
+        for pid in (copy.pid, copy.query()["restore"].get("worker-pid", copy.pid)):
             assert not any("[io_uring]" in name for name in usage.open_files(pid))
         assert copy.digest() == digest
         copy.save(image.with_name("again"))

@@ -125,7 +125,7 @@ def test_sigterm_while_a_save_waits_for_a_restore(lives, tmp_path):
         source.save(lives.image)
     options = {"daemon": lives.daemon.socket, "daemon-timeout-ms": FOREVER_MS, **HELD_RESTORE}
     vm = lives.new(**options).restore(lives.image, run=False)
-    (worker,) = lives.daemon.workers()
+    worker = vm.query()["restore"]["worker-pid"]
     os.kill(worker, signal.SIGSTOP)
     with pytest.raises(TimeoutError):
         vm.qmp.execute("halite-save", {"uri": f"file:{tmp_path / 'again'}"}, timeout=0.3)

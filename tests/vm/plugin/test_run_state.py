@@ -62,7 +62,7 @@ def test_stop_during_a_migrate_that_is_cancelled_is_remembered(make_vm, halited,
     options = {"daemon": halited.socket, "daemon-timeout-ms": FOREVER_MS, **HELD_RESTORE}
     vm = make_vm(halite=options, **SMALL).restore(tmp_path / "image", run=False)
     vm.digest()  # So that the guest can run, and stop, without the worker.
-    (worker,) = halited.workers()
+    worker = vm.query()["restore"]["worker-pid"]
     reading, writing = os.pipe()
     with open(reading, "rb"), open(writing, "wb"):
         vm.forget_migration()

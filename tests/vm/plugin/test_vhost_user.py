@@ -3,10 +3,8 @@
 
 import contextlib
 import dataclasses
-import os
 import random
 import shutil
-import signal
 
 import pytest
 from block_driver import READ, SLOT, WRITE, BlockDriver, qtest_args
@@ -89,8 +87,8 @@ def test_a_back_end_waits_for_single_pages(root, new_vm, disk, halited, backing,
     options = {"daemon": "" if engine == "qemu" else halited.socket, **HELD_RESTORE}
     copy = new_vm(backing, halite=options).restore(tmp_path / "image")
     assert can_fault(copy)
-    for pid in halited.workers() if engine == "killed" else ():
-        os.kill(pid, signal.SIGKILL)
+    if engine == "killed":
+        halited.kill_workers()
     copy.stop()
     copy.cont()
     assert exchange(copy, disk, memory)[:512] == copy.read_memory(UNUSED, 512)

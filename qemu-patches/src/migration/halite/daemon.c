@@ -7,6 +7,7 @@
 #include "qemu/osdep.h"
 #include "exec/memory.h"
 #include "qemu/main-loop.h"
+#include "system/kvm.h"
 #include "daemon.h"
 #include "error.h"
 
@@ -14,7 +15,11 @@ static int stray_pidfd = -1;
 
 struct halite_daemon qemu_halite_daemon_get(const Halite *h)
 {
-    return (struct halite_daemon) { h->daemon, h->daemon_timeout_ms };
+    return (struct halite_daemon) {
+        .socket_path = h->daemon,
+        .timeout_ms = h->daemon_timeout_ms,
+        .wants_custodian = kvm_enabled(),
+    };
 }
 
 bool qemu_halite_daemon_answers(const Halite *h)

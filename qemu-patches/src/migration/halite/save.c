@@ -33,6 +33,7 @@ static struct {
     struct halite_trace known_order;
     VMChangeStateEntry *vm_state;
     int64_t started_us;
+    int custodian_fd;           /* While frozen; or -1 */
     bool traces;
     bool frozen;                /* RAM is set aside, not read in place */
     const char *torn;           /* What was done to the guest that spoilt it */
@@ -102,8 +103,10 @@ int qemu_halite_save_open_uffd(Halite *h, HaliteSaveKind kind, Error **errp)
     return qemu_halite_daemon_new_uffd(h, errp);
 }
 
-static bool start_frozen(struct halite_save_request request, Error **errp)
+static bool start_frozen(Halite *h, struct halite_save_request request,
+                         Error **errp)
 {
+    struct halite_daemon daemon = qemu_halite_daemon_get(h);
     struct halite_error err;
 
     if (!qemu_halite_vcpus_allow_lazy(errp)) {
@@ -122,6 +125,8 @@ static bool start_frozen(struct halite_save_request request, Error **errp)
     if (request.trace_ms) {
         qemu_halite_vcpu_forget_code();
     }
+    state.custodian_fd = request.guest_stopped ? -1 :
+        halite_client_entrust(&daemon, request.uffd, &request.ram);
     state.frozen = true;
     return true;
 }
@@ -182,9 +187,9 @@ static bool capture(const HaliteSaveArgs *args, Error **why_stopped,
         .opaque = args->opaque,
     };
     if (only_trace) {
-        return start_frozen(request, errp);
+        return start_frozen(h, request, errp);
     }
-    return (args->uffd >= 0 && start_frozen(request, why_stopped)) ||
+    return (args->uffd >= 0 && start_frozen(h, request, why_stopped)) ||
            start_in_place(request, errp);
 }
 
@@ -280,6 +285,9 @@ bool qemu_halite_save_end(Error **errp)
     if (state.frozen) {
         uint64_t *sparse = halite_save_sparse_chunks(state.save);
 
+        if (state.custodian_fd >= 0) {
+            close(state.custodian_fd);
+        }
         ram_block_discard_disable(false);
         if (sparse) {
             qemu_halite_collapse_start(g_steal_pointer(&state.guest), sparse);

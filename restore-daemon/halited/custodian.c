@@ -1,0 +1,82 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "restore-daemon/halited/custodian.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+
+#include "halite/base/util.h"
+#include "halite/host/uffd.h"
+#include "restore-daemon/halited/log.h"
+
+/* The file stays that process's, whichever has its pid later. */
+static int open_statm_of_peer(int socket, struct halite_error *err)
+{
+    struct ucred peer = { 0 };
+    char path[32];
+
+    getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){ sizeof(peer) });
+    snprintf(path, sizeof(path), "/proc/%d/statm", peer.pid);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+
+    if (fd < 0) {
+        halite_error_set_errno(err, errno, "cannot watch the client");
+    }
+    return fd;
+}
+
+/* A process that exits gives up its memory, whose size is then 0, before it closes its files. */
+static bool is_dying(int statm)
+{
+    char digit;
+
+    return read(statm, &digit, 1) == 1 ? digit == '0' : errno == ESRCH;
+}
+
+static _Noreturn void watch(int socket, int uffd, int statm, const struct halite_message *entrust,
+                            struct identity identity)
+{
+    struct pollfd connection = { socket, POLLRDHUP, 0 };
+    struct halite_error err;
+
+    /* A signal that is meant for the daemon must not cost the host its protection. */
+    setsid();
+    signal(SIGTERM, SIG_IGN);
+    prctl(PR_SET_NAME, "halite-custody");
+    if (!sandbox_drop_privileges(identity, &err) || !sandbox_seal_custodian(&err)) {
+        log_line("cannot keep a userfaultfd: %s", err.message);
+        _exit(EXIT_FAILURE);
+    }
+    close(STDOUT_FILENO);
+    close(STDERR_FILENO);
+    while (poll(&connection, 1, -1) < 0 && errno == EINTR) {
+    }
+    /* A client that lives may have registered RAM anew, and undoing that would give it zeros. */
+    if (is_dying(statm)) {
+        for (uint32_t i = 0; i < entrust->entrust.range_count; i++) {
+            halite_uffd_unregister(uffd, entrust->entrust.ranges[i].address,
+                                   entrust->entrust.ranges[i].bytes);
+        }
+    }
+    _exit(EXIT_SUCCESS);
+}
+
+bool custodian_start(int socket, int uffd, const struct halite_message *entrust,
+                     struct identity identity, struct halite_error *err)
+{
+    AUTO_CLOSE int statm = open_statm_of_peer(socket, err);
+
+    if (statm < 0) {
+        return false;
+    }
+    pid_t pid = fork();
+
+    if (pid == 0) {
+        watch(socket, uffd, statm, entrust, identity);
+    }
+    return pid > 0 || halite_fail_errno(err, errno, "cannot start a custodian");
+}

@@ -1,0 +1,19 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * A custodian: a process that holds a guest's userfaultfd, in case QEMU dies with RAM registered.
+ *
+ * KVM takes faults in kernel workers, which outlive QEMU. Before Linux 6.15 (commit fe4cdc2c4e24),
+ * the last close of a userfaultfd waits for a lock that such a worker holds while it retries its
+ * fault, for ever. So the custodian's close is the last, and it unregisters RAM first.
+ */
+#ifndef HALITED_CUSTODIAN_H
+#define HALITED_CUSTODIAN_H
+
+#include "restore-daemon/common/protocol.h"
+#include "restore-daemon/halited/sandbox.h"
+
+/* For a privileged process with one thread. The custodian lasts until the client hangs up. */
+bool custodian_start(int socket, int uffd, const struct halite_message *entrust,
+                     struct identity identity, struct halite_error *err);
+
+#endif
