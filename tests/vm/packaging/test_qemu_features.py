@@ -3,8 +3,10 @@
 
 import functools
 import http.server
+import os
 import re
 import shutil
+import socket
 import subprocess
 import threading
 from pathlib import Path
@@ -12,7 +14,7 @@ from pathlib import Path
 import pytest
 from steps import SMALL, restores_to, runs_on, save_while_rewriting
 
-from workloads import host
+from workloads import host, s3
 from workloads.vm import Config
 
 # The option that lists a kind of feature, and what picks the names out of its answer.
@@ -149,6 +151,49 @@ def test_a_guest_with_modular_devices_saves_and_restores(make_vm, served_disk, t
     args += ["-audiodev", "none,id=sound", "-device", "AC97,audiodev=sound"]
     args += ["-virtfs", f"local,path={tmp_path},mount_tag=share,security_model=none"]
     saves_and_restores_lazily(make_vm, tmp_path / "image", args=args)
+
+
+@pytest.fixture
+def rbd_disk(boot_disk):
+    if problem := s3.Ceph.missing():
+        pytest.skip(f"needs {problem}")
+    with s3.Ceph() as ceph:
+        url = f"rbd:.rgw.root/disk:conf={ceph.directory}/ceph.conf"  # A pool that is there anyway.
+        host.run("qemu-img", "convert", "-f", "raw", "-O", "raw", boot_disk, url)
+        yield url
+
+
+@pytest.fixture
+def iscsi_disk(root, boot_disk):
+    if not shutil.which("tgtd"):
+        pytest.skip("needs tgtd, of the package tgt")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        portal = f"127.0.0.1:{probe.getsockname()[1]}"
+    name = "iqn.2000-01.invalid.halite:disk"
+    environment = {**os.environ, "TGT_IPC_SOCKET": str(boot_disk.with_name("tgtd"))}
+
+    def tell(words, *more):
+        command = ["tgtadm", "--lld", "iscsi", "--tid", "1", *words.split(), *more]
+        return subprocess.run(command, env=environment).returncode == 0
+
+    with subprocess.Popen(["tgtd", "-f", "--iscsi", f"portal={portal}"], env=environment) as tgtd:
+        try:
+            host.wait_for(lambda: tell("--mode target --op new --targetname", name), "tgtd")
+            assert tell("--mode logicalunit --op new --lun 1 --backing-store", boot_disk)
+            assert tell("--mode target --op bind --initiator-address 127.0.0.1")
+            yield f"iscsi://{portal}/{name}/1"
+        finally:
+            tgtd.kill()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("protocol", ["rbd", "iscsi"])
+def test_a_guest_on_a_network_disk_boots_saves_and_restores(
+    request, halite_qemu, make_vm, tmp_path, protocol
+):
+    drive = f"format=raw,file={request.getfixturevalue(f'{protocol}_disk')}"
+    boots_from(halite_qemu, drive)
+    saves_and_restores_lazily(make_vm, tmp_path / "image", args=["-drive", f"if=virtio,{drive}"])
 
 
 def test_a_microvm_saves_and_restores(make_vm, accel, tmp_path):
