@@ -37,11 +37,11 @@ class Halited(Process):
     def workers(self) -> list[int]:
         """The process ids of its children."""
         pids = []
-        for stat in Path("/proc").glob("[0-9]*/stat"):
+        for pid in filter(str.isdigit, os.listdir("/proc")):
             with contextlib.suppress(OSError):
-                state, parent = stat.read_text().rpartition(")")[2].split()[:2]
+                state, parent = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
                 if int(parent) == self.pid and state != "Z":
-                    pids.append(int(stat.parent.name))
+                    pids.append(int(pid))
         return pids
 
     def kill_workers(self) -> None:

@@ -9,11 +9,11 @@
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-#include <sys/utsname.h>
 #include <sys/vfs.h>
 
 #include "halite/base/io.h"
 #include "halite/base/util.h"
+#include "halite/host/kernel.h"
 #include "halite/host/lease.h"
 #include "halite/host/uffd.h"
 
@@ -31,9 +31,7 @@ bool halite_memfile_is_hugetlb(int fd)
 
 static bool hugetlb_suits(struct halite_error *why)
 {
-    struct utsname host;
-
-    return (uname(&host) == 0 && strverscmp(host.release, FIRST_HUGETLB_KERNEL) >= 0) ||
+    return halite_kernel_is_at_least(FIRST_HUGETLB_KERNEL) ||
            halite_fail(why, HALITE_UNSUPPORTED,
                        "it is hugetlb memory, which takes Linux " FIRST_HUGETLB_KERNEL);
 }

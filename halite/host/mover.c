@@ -16,10 +16,10 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-#include <sys/utsname.h>
 
 #include "halite/base/util.h"
 #include "halite/host/huge.h"
+#include "halite/host/kernel.h"
 #include "halite/host/pagemap.h"
 #include "halite/host/uffd.h"
 
@@ -68,7 +68,6 @@ static bool all_io_pins(void)
 struct halite_mover *halite_mover_new(int uffd, struct halite_error *err)
 {
     AUTO(halite_mover) *mover = halite_alloc(1, sizeof(*mover), err);
-    struct utsname host;
 
     if (!mover) {
         return NULL;
@@ -86,8 +85,7 @@ struct halite_mover *halite_mover_new(int uffd, struct halite_error *err)
         halite_error_set(err, HALITE_UNSUPPORTED, "this host cannot move huge pages");
         return NULL;
     }
-    mover->merges =
-        uname(&host) == 0 && strverscmp(host.release, FIRST_MERGING_KERNEL) >= 0 && all_io_pins();
+    mover->merges = halite_kernel_is_at_least(FIRST_MERGING_KERNEL) && all_io_pins();
     return TAKE(mover);
 }
 

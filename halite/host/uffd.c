@@ -9,6 +9,7 @@
 
 #include "halite/base/util.h"
 #include "halite/guest/machine.h"
+#include "halite/host/kernel.h"
 
 /* Newer than the oldest headers that we build with. */
 #ifndef USERFAULTFD_IOC_NEW
@@ -23,6 +24,8 @@ struct uffdio_move {
 #define UFFDIO_MOVE _IOWR(UFFDIO, 0x05, struct uffdio_move)
 #endif
 
+/* Before it, pages would turn read-only, and a write could copy one that has I/O in flight. */
+#define FIRST_SHEDDING_KERNEL "5.19"
 #define READ_BATCH 32u
 #define NO_MEMORY_WAIT_US 10000
 
@@ -82,10 +85,11 @@ bool halite_uffd_shed(int uffd, uint64_t address, uint64_t bytes)
     struct halite_error ignored;
 
     /* Unregistering must not follow a failure: the range may be another userfaultfd's. */
-    if (!register_for(UFFDIO_REGISTER_MODE_WP, uffd, address, bytes, &ignored)) {
+    if (!halite_kernel_is_at_least(FIRST_SHEDDING_KERNEL) ||
+        !register_for(UFFDIO_REGISTER_MODE_WP, uffd, address, bytes, &ignored)) {
         return false;
     }
-    /* Lifting a protection that was never set changes no page, but is announced all the same. */
+    /* Lifting a protection that was never set is announced to KVM all the same. */
     ioctl(uffd, UFFDIO_WRITEPROTECT, &(struct uffdio_writeprotect){ .range = { address, bytes } });
     halite_uffd_unregister(uffd, address, bytes);
     return true;
@@ -170,6 +174,7 @@ static bool place_all(place_fn *place, int uffd, uint64_t address, const uint8_t
                       uint64_t length, struct halite_error *err)
 {
     uint64_t limit = length;
+    bool has_skipped = false;
 
     for (uint64_t done = 0; done < length;) {
         int64_t result =
@@ -179,6 +184,7 @@ static bool place_all(place_fn *place, int uffd, uint64_t address, const uint8_t
             done += (uint64_t)result;
         } else if (result == -EEXIST) {
             done += HALITE_PAGE_BYTES;
+            has_skipped = true;
         } else if (result == -ENOENT && limit > HALITE_PAGE_BYTES) {
             /* One call cannot cross from one VMA to the next. */
             limit = HALITE_PAGE_BYTES;
@@ -187,6 +193,10 @@ static bool place_all(place_fn *place, int uffd, uint64_t address, const uint8_t
         } else if (result != -EAGAIN && result != -EINTR) {
             return halite_fail_errno(err, (int)-result, "cannot place pages in guest RAM");
         }
+    }
+    /* A page looks missing while one thread copies it on write, and a second then waits for it. */
+    if (has_skipped) {
+        halite_uffd_wake(uffd, address, length);
     }
     return true;
 }

@@ -55,9 +55,9 @@ bool halite_uffd_relay_new(int *out_fd, int *in_fd, struct halite_error *err);
 bool halite_uffd_relay(int in_fd, uint64_t address);
 
 /*
- * Fills the missing pages of a range from `bytes`, or with zeros if that is NULL, and wakes their
- * waiters. Pages that are present are left alone, so filling twice does no harm. Waits for memory
- * if there is none.
+ * Fills the missing pages of a range from `bytes`, or with zeros if that is NULL, and wakes all who
+ * wait in it. Pages that are present are left alone, so filling twice does no harm. Waits for
+ * memory if there is none.
  */
 bool halite_uffd_fill(int uffd, uint64_t address, const uint8_t *bytes, uint64_t length,
                       struct halite_error *err);

@@ -13,6 +13,8 @@
 #include "halite/host/uffd.h"
 #include "restore-daemon/halited/log.h"
 
+#define LOOK_MS 1000
+
 /* The file stays that process's, whichever has its pid later. */
 static int open_statm_of_peer(int socket, struct halite_error *err)
 {
@@ -34,7 +36,7 @@ static bool is_dying(int statm)
 {
     char digit;
 
-    return read(statm, &digit, 1) == 1 ? digit == '0' : errno == ESRCH;
+    return pread(statm, &digit, 1, 0) == 1 ? digit == '0' : errno == ESRCH;
 }
 
 static _Noreturn void watch(int socket, int uffd, int statm, const struct halite_message *entrust,
@@ -53,7 +55,12 @@ static _Noreturn void watch(int socket, int uffd, int statm, const struct halite
     }
     close(STDOUT_FILENO);
     close(STDERR_FILENO);
-    while (poll(&connection, 1, -1) < 0 && errno == EINTR) {
+    /*
+     * A client that dies may not get as far as hanging up, if vhost's thread waits for a page. Its
+     * own threads, which must not read zeros, have one more turn in which to end.
+     */
+    for (bool was_dying = false; poll(&connection, 1, LOOK_MS) <= 0 && !was_dying;) {
+        was_dying = is_dying(statm);
     }
     /* A client that lives may have registered RAM anew, and undoing that would give it zeros. */
     if (is_dying(statm)) {

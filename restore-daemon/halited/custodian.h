@@ -12,7 +12,8 @@
 #include "restore-daemon/common/protocol.h"
 #include "restore-daemon/halited/sandbox.h"
 
-/* For a privileged process with one thread. The custodian lasts until the client hangs up. */
+/* For a privileged process with one thread. The custodian lasts until the client hangs up or dies.
+ */
 bool custodian_start(int socket, int uffd, const struct halite_message *entrust,
                      struct identity identity, struct halite_error *err);
 

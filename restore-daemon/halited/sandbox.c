@@ -93,7 +93,7 @@ static int add_custodian_rules(scmp_filter_ctx filter)
 {
     static const int calls[] = {
         SCMP_SYS(close), SCMP_SYS(exit_group), SCMP_SYS(poll),
-        SCMP_SYS(ppoll), SCMP_SYS(read),       SCMP_SYS(restart_syscall),
+        SCMP_SYS(ppoll), SCMP_SYS(pread64),    SCMP_SYS(restart_syscall),
     };
     static const unsigned long requests[] = { UFFDIO_UNREGISTER, UFFDIO_WAKE };
     int status = allow(filter, calls, ARRAY_COUNT(calls));
@@ -146,6 +146,7 @@ static int add_worker_rules(scmp_filter_ctx filter)
     } conditional[] = {
         { SCMP_SYS(clone), SCMP_A0(SCMP_CMP_MASKED_EQ, CLONE_THREAD, CLONE_THREAD) },
         { SCMP_SYS(ioctl), SCMP_A1(SCMP_CMP_EQ, UFFDIO_COPY, 0) },
+        { SCMP_SYS(ioctl), SCMP_A1(SCMP_CMP_EQ, UFFDIO_WAKE, 0) },
         { SCMP_SYS(ioctl), SCMP_A1(SCMP_CMP_EQ, UFFDIO_ZEROPAGE, 0) },
         { SCMP_SYS(mmap), SCMP_A2(SCMP_CMP_MASKED_EQ, PROT_EXEC, 0) },
         { SCMP_SYS(mprotect), SCMP_A2(SCMP_CMP_MASKED_EQ, PROT_EXEC, 0) },

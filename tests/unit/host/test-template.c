@@ -1,6 +1,9 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* A private mapping of a template, whose first half is data and whose second is a hole. */
+#include <linux/userfaultfd.h>
+#include <poll.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 
@@ -94,6 +97,31 @@ Test(tmpl, only_pages_that_differ_become_private)
     *page_at(t.ram, HOLE) = OWN;
     fstat(t.tmpl->fd, &after);
     cr_assert_eq(after.st_blocks, before.st_blocks);
+}
+
+static void *write_first_page(void *opaque)
+{
+    *t.ram = OWN;
+    return opaque;
+}
+
+/* As when it faults while another thread copies the page on write. */
+Test(tmpl, a_thread_that_waits_for_a_page_that_is_there_is_woken)
+{
+    struct uffdio_continue quietly = { .mode = UFFDIO_CONTINUE_MODE_DONTWAKE };
+    struct halite_fault fault;
+    pthread_t writer;
+
+    prepare();
+    quietly.range = (struct uffdio_range){ (uintptr_t)t.ram, HALITE_PAGE_BYTES };
+    cr_assert(halite_uffd_register_minor(t.uffd, (uintptr_t)t.ram, HALITE_PAGE_BYTES, &t.err) &&
+              halite_thread_start(&writer, "writer", write_first_page, NULL, &t.err));
+    cr_assert_eq(poll(&(struct pollfd){ t.uffd, POLLIN, 0 }, 1, -1), 1);
+    cr_assert_eq(halite_uffd_read(t.uffd, &fault, 1, &t.err), 1);
+    cr_assert_eq(ioctl(t.uffd, UFFDIO_CONTINUE, &quietly), 0);
+    cr_assert(halite_template_give(t.tmpl, 0, 1, NULL, t.uffd, fault.address, &t.err));
+    cr_assert_eq(pthread_timedjoin_np(writer, NULL, &(struct timespec){ time(NULL) + 20, 0 }), 0);
+    cr_assert_eq(*t.ram, OWN);
 }
 
 Test(tmpl, a_file_that_could_change_is_refused)

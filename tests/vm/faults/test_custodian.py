@@ -17,17 +17,16 @@ from specimen import HELD_OPEN, assert_runs_on, status_of
 from workloads import host, usage
 from workloads.held_save import HeldSave
 
-CLONE_VM = 0x100
+CLONE_VM, CLONE_FILES = 0x100, 0x400
 UFFDIO_REGISTER, MODE_MISSING = 0xC020AA00, 1
 
 
 def custodian_of(pid):
     def find():
-        for comm in Path("/proc").glob("[0-9]*/comm"):
+        for other in map(int, filter(str.isdigit, os.listdir("/proc"))):
             with contextlib.suppress(OSError):
-                other = int(comm.parent.name)
                 if (
-                    comm.read_text() == "halite-custody\n"
+                    Path(f"/proc/{other}/comm").read_text() == "halite-custody\n"
                     and f"/proc/{pid}/statm" in usage.open_files(other)
                     and status_of(other)["CapEff"] == ["0" * 16]
                     and not Path(f"/proc/{other}/fd/2").is_symlink()  # Its last step.
@@ -42,14 +41,15 @@ def address_of(memory):
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
-def be_client(halited, address, report_fd):
+def be_client(halited, address, report_fd, twin_has_socket):
     """Entrusts a range. A twin keeps its memory and userfaultfd alive, as KVM's workers can."""
     libc, stack = ctypes.CDLL(None), ctypes.create_string_buffer(1 << 16)
     with protocol.Client(halited.socket) as first:
         uffd = os.dup(first.userfaultfd())
     fcntl.ioctl(uffd, UFFDIO_REGISTER, struct.pack("=4Q", address, host.MIB, MODE_MISSING, 0))
     top = ctypes.byref(stack, len(stack) - 64)
-    os.write(report_fd, b"%d" % libc.clone(libc.pause, top, CLONE_VM | signal.SIGCHLD, None))
+    flags = CLONE_VM | CLONE_FILES * twin_has_socket | signal.SIGCHLD
+    os.write(report_fd, b"%d" % libc.clone(libc.pause, top, flags, None))
     client = protocol.Client(halited.socket)
     signal.signal(signal.SIGUSR1, lambda *_: client.close())
     client.send(protocol.entrust((address, host.MIB)), uffd)
@@ -57,14 +57,20 @@ def be_client(halited, address, report_fd):
         signal.pause()
 
 
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGUSR1], ids=["dies", "hangs-up"])
-def test_memory_is_unregistered_only_if_the_client_dies(root, halited, target, ending):
+@pytest.mark.parametrize(
+    ("ending", "twin_has_socket"),
+    [(signal.SIGKILL, False), (signal.SIGKILL, True), (signal.SIGUSR1, False)],
+    ids=["dies", "dies-without-hanging-up", "hangs-up"],
+)
+def test_memory_is_unregistered_only_if_the_client_dies(
+    root, halited, target, ending, twin_has_socket
+):
     with mmap.mmap(-1, host.MIB, flags=mmap.MAP_PRIVATE) as memory:
         address = address_of(memory)
         reading, writing = os.pipe()
         if not (child := os.fork()):
             try:
-                be_client(halited, address, writing)
+                be_client(halited, address, writing, twin_has_socket)
             finally:
                 os._exit(1)
     os.close(writing)
