@@ -6,9 +6,11 @@ it runs inside a test host.
 """
 
 import argparse
+import dataclasses
 import platform
 
 from workloads import host
+from workloads.halited import Halited
 from workloads.synthetic import SyntheticVM, Workload
 from workloads.vm import Config
 
@@ -29,6 +31,17 @@ def first_pause_s(vm: SyntheticVM, timeout: float = host.TIMEOUT_S) -> float:
     return vm.last_pause_s()
 
 
+def measure_s(config: Config, workload: Workload) -> float:
+    """QEMU is killed in mid-save, which without halited's custodian can hang the kernel."""
+    with Halited() as daemon:
+        config = dataclasses.replace(config, halite={"daemon": daemon.socket})
+        with SyntheticVM(config, workload) as vm:
+            pause_s = first_pause_s(vm, host.TIMEOUT_S + workload.fill_mib)
+            vm.qmp("halite-probe")  # Its answer shows that halited has taken the earlier call.
+            host.wait_for(lambda: not daemon.workers(), "the custodian to start")
+            return pause_s
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python3 -m workloads.pause", description=__doc__)
     parser.add_argument("--accel", choices=("kvm", "tcg"), default="kvm")
@@ -40,8 +53,7 @@ def main() -> None:
         for merge in ("on", "off"):
             args = ["-machine", f"mem-merge={merge}"]
             config = Config(accel=options.accel, memory_mib=memory_mib, args=args)
-            with SyntheticVM(config, workload) as vm:
-                pause_ms = 1000 * first_pause_s(vm, host.TIMEOUT_S + touched_mib)
+            pause_ms = 1000 * measure_s(config, workload)
             where = f"Linux {platform.release()}, {options.accel}, {touched_mib} MiB touched"
             print(f"{where}, mem-merge={merge}: paused for {pause_ms:.1f} ms", flush=True)
 
