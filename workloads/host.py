@@ -5,6 +5,7 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -35,6 +36,10 @@ def _program(name: str, directory: str) -> Path:
 HALITE = _program("halite", "halite/cli")
 HALITED = _program("halited", "restore-daemon/halited")
 HALITE_QEMU = _program("qemu-system-x86_64-halite", "bin")
+
+
+def kernel_release() -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d+", os.uname().release)[:2])
 
 
 def any_qemu() -> Path:

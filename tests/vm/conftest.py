@@ -8,6 +8,7 @@ import resource
 import subprocess
 
 import pytest
+from accelerators import kvm_problem
 from s3_fixtures import *  # noqa: F403
 from virsh_fixtures import *  # noqa: F403
 
@@ -46,7 +47,7 @@ def built(path):
 @pytest.fixture(scope="session")
 def kvm():
     """The name of the accelerator, for tests that need KVM."""
-    if problem := synthetic.kvm_problem():
+    if problem := kvm_problem():
         pytest.skip(f"needs KVM: {problem}")
     return "kvm"
 
@@ -60,7 +61,7 @@ def accel(request):
 @pytest.fixture(scope="session")
 def best_accel():
     """One accelerator, for tests to which it makes no difference."""
-    return "tcg" if synthetic.kvm_problem() else "kvm"
+    return "tcg" if kvm_problem() else "kvm"
 
 
 @pytest.fixture(scope="session")

@@ -2,8 +2,6 @@
 """Steps that the end-to-end tests have in common."""
 
 import json
-import os
-import re
 import socket
 from pathlib import Path
 
@@ -111,6 +109,9 @@ def migrate_through_exec(vm, stream):
 
 def can_move_pages():
     """Whether restores end by moving huge pages in, which QEMU does by itself."""
-    release = tuple(int(number) for number in re.findall(r"\d+", os.uname().release)[:2])
     setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
-    return release >= (6, 8) and setting.exists() and "[never]" not in setting.read_text()
+    return (
+        host.kernel_release() >= (6, 8)
+        and setting.exists()
+        and "[never]" not in setting.read_text()
+    )

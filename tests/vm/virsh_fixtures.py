@@ -5,8 +5,9 @@ import contextlib
 import os
 
 import pytest
+from accelerators import debian_accel
 
-from workloads import debian, host, libvirtd
+from workloads import host, libvirtd
 from workloads.domains import DebianDomain, SyntheticDomain, disk_xml
 
 # scripts/test-libvirt brings a libvirt that has the sparse format.
@@ -67,7 +68,7 @@ def with_disk(new_domain, best_accel):
 
 @pytest.fixture
 def debian_domain(new_domain):
-    return new_domain(DebianDomain).define(debian.best_accel()).enable().start()
+    return new_domain(DebianDomain).define(debian_accel()).enable().start()
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 import virsh_steps
+from accelerators import debian_accel
 
 from workloads import clones, debian, host, synthetic
 from workloads.domains import DebianDomain, disk_xml
@@ -290,7 +291,7 @@ def test_clone_has_its_own_uefi_variables_tpm_and_generation_id(virt, new_domain
 
 @pytest.mark.slow
 def test_debian_clones_on_one_bridge(virt, new_domain, clone):
-    domain = new_domain(DebianDomain).define(debian.best_accel(), devices=AGENT + LAN)
+    domain = new_domain(DebianDomain).define(debian_accel(), devices=AGENT + LAN)
     domain.enable().start().guest.run(f"modprobe virtio_console\n{clones.DHCP_CLIENT}")
     host.wait_for(lambda: "state='connected'" in domain.virsh("dumpxml"), "the agent", interval=0.2)
     # A clone that had a link for a moment would be heard.

@@ -10,9 +10,10 @@ import xml.etree.ElementTree as ElementTree
 from pathlib import Path
 
 import pytest
+from accelerators import debian_accel
 from virsh_steps import checkpoint, damage, footprint, read_disk, write_disk
 
-from workloads import debian, host
+from workloads import host
 from workloads.domains import DebianDomain, Domain, SyntheticDomain, disk_xml
 from workloads.synthetic import Workload
 
@@ -261,7 +262,7 @@ def test_restore_says_when_it_cannot_set_the_clock(virt, with_disk):
 
 @pytest.mark.slow
 def test_restore_sets_the_clock_through_the_guest_agent(virt, new_domain):
-    domain = new_domain(DebianDomain).define(debian.best_accel(), devices=AGENT).enable().start()
+    domain = new_domain(DebianDomain).define(debian_accel(), devices=AGENT).enable().start()
     guest, path = domain.guest, domain.directory / "saved"
     guest.run("modprobe virtio_console; until ls /dev/vport*p1; do sleep 1; done")
     guest.run("qemu-ga --daemonize --statedir /run --path /dev/vport*p1")

@@ -7,6 +7,7 @@ import signal
 from pathlib import Path
 
 import pytest
+from accelerators import debian_accel
 from steps import SMALL, migrate_live, restores_to, runs_on, save_while_rewriting
 
 from workloads import clones, debian, host, lineage, usage
@@ -248,7 +249,7 @@ def test_frozen_template_is_given_up_and_does_no_harm_when_it_wakes(make_templat
 def test_pages_that_a_clone_gives_up_read_as_zeros(halite_qemu, halited, tmp_path):
     marker = b"0123456789abcde\n" * 256
     config = Config(
-        accel=debian.best_accel(),
+        accel=debian_accel(),
         memory_mib=384,
         cpus=1,
         halite={"daemon": halited.socket, "daemon-timeout-ms": 60_000},

@@ -12,9 +12,10 @@ import time
 from pathlib import Path
 
 import pytest
+from accelerators import debian_accel
 from steps import FOREVER_MS, HELD_RESTORE
 
-from workloads import debian, host, usage
+from workloads import host, usage
 from workloads.debian import DebianVM
 from workloads.held_save import HeldSave
 from workloads.vm import Config
@@ -66,7 +67,7 @@ def total_mib(vm):
 def checkpoints(halite_qemu, tmp_path_factory):
     """One of the guest under pgbench, and one of it idle. The original runs on after each."""
     directory = tmp_path_factory.mktemp("debian")
-    config = Config(accel=debian.best_accel(), memory_mib=MEMORY_MIB, args=MACHINE)
+    config = Config(accel=debian_accel(), memory_mib=MEMORY_MIB, args=MACHINE)
     plugged = dataclasses.replace(config, args=MACHINE + DIMM)
     busy, idle = (Checkpoint(plugged, directory / n, directory / f"{n}.qcow2") for n in "bi")
     with DebianVM(config) as vm:

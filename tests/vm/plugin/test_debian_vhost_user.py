@@ -6,8 +6,9 @@ import hashlib
 import shutil
 
 import pytest
+from accelerators import debian_accel
 
-from workloads import debian, host, vhost_user, without
+from workloads import host, vhost_user, without
 from workloads.debian import DebianVM
 from workloads.vhost_user import CheckedIo, StorageDaemon, Virtiofsd
 from workloads.vm import Config
@@ -25,7 +26,7 @@ def survives(new_back_end, prepare, target, stored, backing, halited, directory)
             # Without the fill, the back end has all the longer to come upon what is not in yet.
             options = {"daemon": halited.socket, "record-ms": 200, "x-fill": cycle % 2 == 0}
             machine = {"memory_mib": MEMORY_MIB, "backing": backing, "args": back_end.device_args()}
-            config = Config(accel=debian.best_accel(), halite=options, **machine)
+            config = Config(accel=debian_accel(), halite=options, **machine)
             vm = stack.enter_context(DebianVM(config, base))
             stack.callback(lambda vm=vm, it=back_end: print(vm.stderr, it.stderr, vm.console()))
             if cycle:
