@@ -123,6 +123,8 @@ class Machine:
             self._require_no_panic()
             if not self.alive:
                 raise CommandError(f"the test host's QEMU has ended: see {self.console}")
+            if b"task swapper/0:1 blocked" in self.console.read_bytes():
+                raise CommandError("the test host's kernel hung before it ran init; try again")
             done = subprocess.run(probe, capture_output=True, text=True, stdin=subprocess.DEVNULL)
             return done.returncode == 0 and done.stdout.strip() != not_boot_id
 
