@@ -18,7 +18,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -41,8 +41,14 @@ RESTORE_FAULTS = (
 )
 DAEMON_TIMEOUT_MS = 100
 # Left to itself, malloc keeps freed memory in up to 8 arenas a processor, which looks like a leak.
-THRIFTY_MALLOC = ("env", "MALLOC_ARENA_MAX=1", "MALLOC_MMAP_THRESHOLD_=65536")
-# What fragmentation and cached thread stacks may still add after the first cycles.
+# So do the stacks of threads that have ended.
+THRIFTY_MALLOC = (
+    *("env", "MALLOC_ARENA_MAX=1", "MALLOC_MMAP_THRESHOLD_=65536"),
+    "GLIBC_TUNABLES=glibc.pthread.stack_cache_size=0",
+)
+# QEMU's own pool would gain a thread whenever two jobs happened to overlap.
+FIXED_POOL = ("-object", "main-loop,id=loop,thread-pool-min=2,thread-pool-max=2")
+# What fragmentation may still add after the first cycles.
 SLACK_MAPPINGS = 16
 SLACK_BYTES = 2 * host.MIB
 # The signal that any of the soak's processes has had, if any.
@@ -58,6 +64,14 @@ def require(condition: object, complaint: str) -> None:
         raise SoakError(complaint)
 
 
+def held_bytes(pid: int, start: int = 0, size: int = 1 << 64) -> int:
+    """Anonymous memory. A mapping that khugepaged may fill at any time counts as full."""
+    return 1024 * sum(
+        int(fields["Size" if fields.get("THPeligible") == "1" else "Anonymous"].split()[0])
+        for fields in usage.mappings_in(pid, start, size)
+    )
+
+
 class Holdings(NamedTuple):
     fds: int
     threads: int
@@ -70,7 +84,7 @@ class Holdings(NamedTuple):
             len(usage.open_files(pid)),
             len(usage.thread_names(pid)),
             len(usage.mappings(pid)),
-            usage.memory_bytes(pid, "Anonymous") - guest_bytes,
+            held_bytes(pid) - guest_bytes,
         )
 
     def within(self, before: Self) -> bool:
@@ -144,15 +158,17 @@ class Soak:
         self.image = directory / "image"
         self.random = random.Random()
         self.tally: Counter[str] = Counter()
-        self.source = self.new_vm({}, THRIFTY_MALLOC)
+        self.source = self.new_vm({}, THRIFTY_MALLOC, FIXED_POOL)
 
-    def new_vm(self, options: Options, prefix: tuple[str, ...] = ()) -> SyntheticVM:
+    def new_vm(
+        self, options: Options, prefix: Sequence[str] = (), args: Sequence[str] = ()
+    ) -> SyntheticVM:
         config = Config(accel=self.accel, memory_mib=MEMORY_MIB, halite=options, prefix=prefix)
-        return SyntheticVM(dataclasses.replace(config, backing=self.backing), WORKLOAD)
+        return SyntheticVM(dataclasses.replace(config, backing=self.backing, args=args), WORKLOAD)
 
     def holdings(self) -> Holdings:
-        pages = len(usage.resident_pages(self.source)) if self.backing == "anonymous" else 0
-        return Holdings.of(self.source.pid, 4096 * pages)
+        pid, ram = self.source.pid, usage.ram_address(self.source)
+        return Holdings.of(pid, held_bytes(pid, ram, MEMORY_MIB * host.MIB))
 
     def choose(self, kind: str, choices: tuple[str, ...]) -> str:
         choice = self.random.choice(choices)
