@@ -37,11 +37,11 @@ class Halited(Process):
     def workers(self) -> list[int]:
         """The process ids of its children."""
         pids = []
-        for pid in filter(str.isdigit, os.listdir("/proc")):
+        for pid in host.pids():
             with contextlib.suppress(OSError):
                 state, parent = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
                 if int(parent) == self.pid and state != "Z":
-                    pids.append(int(pid))
+                    pids.append(pid)
         return pids
 
     def kill_workers(self) -> None:

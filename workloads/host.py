@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterable
@@ -40,6 +41,16 @@ HALITE_QEMU = _program("qemu-system-x86_64-halite", "bin")
 
 def kernel_release() -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", os.uname().release)[:2])
+
+
+def pids() -> list[int]:
+    """Any of them may have gone by the time it is looked at."""
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 def any_qemu() -> Path:

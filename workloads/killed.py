@@ -24,10 +24,10 @@ WORKLOAD = Workload(fill_mib=16, idle=True)
 def kvm_workers() -> int:
     """How many of the kernel's threads are taking a fault for a guest. Only root can tell."""
     count = 0
-    for process in Path("/proc").glob("[0-9]*"):
+    for pid in host.pids():
         with contextlib.suppress(OSError):
-            if (process / "comm").read_text().startswith("kworker"):
-                count += "async_pf_execute" in (process / "stack").read_text()
+            if Path(f"/proc/{pid}/comm").read_text().startswith("kworker"):
+                count += "async_pf_execute" in Path(f"/proc/{pid}/stack").read_text()
     return count
 
 

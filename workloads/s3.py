@@ -28,18 +28,13 @@ CEPH = host.CACHE / "ceph"
 _numbers = itertools.count()
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
-
-
 class Server:
     """Use it as a context manager. It speaks HTTP on `port`, and HTTPS on `tls_port`."""
 
     def __init__(self) -> None:
         self._cleanup = ExitStack()
         self._daemons: dict[str, subprocess.Popen[bytes]] = {}
-        self.port, self.tls_port = _free_port(), _free_port()
+        self.port, self.tls_port = host.free_port(), host.free_port()
         try:
             scratch = tempfile.TemporaryDirectory(prefix="halite-s3-", dir="/var/tmp")
             self.directory = Path(self._cleanup.enter_context(scratch))
@@ -175,7 +170,7 @@ class Ceph(Server):
             raise OSError(-failed, "cannot add Ceph's OSD")
 
     def _start(self) -> None:
-        cluster, osd, port = uuid.uuid4(), uuid.uuid4(), _free_port()
+        cluster, osd, port = uuid.uuid4(), uuid.uuid4(), host.free_port()
         monitor, monitors = f"[v2:127.0.0.1:{port}]", self.directory / "monmap"
         configuration = self._configure(cluster, monitor)
         libraries = [CEPH / "lib/x86_64-linux-gnu", CEPH / "usr/lib", *self._libraries("")]

@@ -15,6 +15,7 @@
 #include "halite/cli/domain/options.h"
 #include "halite/cli/domain/places.h"
 #include "halite/host/daemon.h"
+#include "halite/host/kernel.h"
 #include "halite/host/lease.h"
 
 #define START_DAEMON "run 'systemctl enable --now halited.socket'"
@@ -47,13 +48,9 @@ static bool is_session(const struct doctor *d)
 static void check_kernel(struct doctor *d)
 {
     struct utsname host = { 0 };
-    char *rest;
 
     uname(&host);
-    unsigned long major = strtoul(host.release, &rest, 10);
-    unsigned long minor = strtoul(rest + (*rest == '.'), NULL, 10);
-
-    if (VERSION(major, minor) >= VERSION(5, 15)) {
+    if (halite_kernel_is_at_least("5.15")) {
         find(d, "kernel", FINE, "Linux %s", host.release);
     } else {
         find(d, "kernel", BOTH, "Linux %s is too old; 5.15 is needed", host.release);

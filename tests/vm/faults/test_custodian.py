@@ -23,7 +23,7 @@ UFFDIO_REGISTER, MODE_MISSING = 0xC020AA00, 1
 
 def custodian_of(pid):
     def find():
-        for other in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        for other in host.pids():
             with contextlib.suppress(OSError):
                 if (
                     Path(f"/proc/{other}/comm").read_text() == "halite-custody\n"

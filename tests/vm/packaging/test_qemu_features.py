@@ -6,7 +6,6 @@ import http.server
 import os
 import re
 import shutil
-import socket
 import subprocess
 import threading
 from pathlib import Path
@@ -167,8 +166,7 @@ def rbd_disk(boot_disk):
 def iscsi_disk(root, boot_disk):
     if not shutil.which("tgtd"):
         pytest.skip("needs tgtd, of the package tgt")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        portal = f"127.0.0.1:{probe.getsockname()[1]}"
+    portal = f"127.0.0.1:{host.free_port()}"
     name = "iqn.2000-01.invalid.halite:disk"
     environment = {**os.environ, "TGT_IPC_SOCKET": str(boot_disk.with_name("tgtd"))}
 

@@ -29,11 +29,12 @@ def test_a_soak_on_each_kind_of_memory(accel, backing, capsys):
 
 def processes_in(session):
     found = []
-    for stat in Path("/proc").glob("[0-9]*/stat"):
+    for pid in host.pids():
         with contextlib.suppress(OSError):
-            state, _, _, its_session = stat.read_text().rpartition(")")[2].split()[:4]
+            stat = Path(f"/proc/{pid}/stat").read_text()
+            state, _, _, its_session = stat.rpartition(")")[2].split()[:4]
             if int(its_session) == session and state != "Z":
-                found.append(int(stat.parent.name))
+                found.append(pid)
     return found
 
 
