@@ -38,6 +38,7 @@ ONLY_IN_7_2 = {
     r"sga": "SeaBIOS does its work now",
     r"accel-tcg-.*": "TCG is no longer a module",
 }
+TGT = host.CACHE / "tgt/usr/sbin"
 STOCK_MODULES = Path("/usr/lib/x86_64-linux-gnu/qemu")
 # mov $42, %al; out %al, $0xf4. QEMU then exits with 2 * 42 + 1.
 BOOT_SECTOR = bytes.fromhex("b02ae6f4").ljust(510, b"\0") + b"\x55\xaa"
@@ -164,17 +165,18 @@ def rbd_disk(boot_disk):
 
 @pytest.fixture
 def iscsi_disk(root, boot_disk):
-    if not shutil.which("tgtd"):
-        pytest.skip("needs tgtd, of the package tgt")
+    if not TGT.exists():
+        pytest.skip("needs tgt, which scripts/test unpacks")
     portal = f"127.0.0.1:{host.free_port()}"
     name = "iqn.2000-01.invalid.halite:disk"
     environment = {**os.environ, "TGT_IPC_SOCKET": str(boot_disk.with_name("tgtd"))}
 
     def tell(words, *more):
-        command = ["tgtadm", "--lld", "iscsi", "--tid", "1", *words.split(), *more]
+        command = [TGT / "tgtadm", "--lld", "iscsi", "--tid", "1", *words.split(), *more]
         return subprocess.run(command, env=environment).returncode == 0
 
-    with subprocess.Popen(["tgtd", "-f", "--iscsi", f"portal={portal}"], env=environment) as tgtd:
+    server = [TGT / "tgtd", "-f", "--iscsi", f"portal={portal}"]
+    with subprocess.Popen(server, env=environment) as tgtd:
         try:
             host.wait_for(lambda: tell("--mode target --op new --targetname", name), "tgtd")
             assert tell("--mode logicalunit --op new --lun 1 --backing-store", boot_disk)
