@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
 """Kills QEMU, again and again, while KVM's workers wait for pages of a lazy restore.
 
-That can hang a kernel; restore-daemon/halited/custodian.h says how. It needs only Python's own
+That can hang a kernel; restore-daemon/halited/uffd-holder.h says how. It needs only Python's own
 library, so that it runs inside a test host.
 """
 
@@ -43,7 +43,7 @@ def kill_in_mid_fault(daemon: Halited, image: Path) -> None:
     with SyntheticVM(config, WORKLOAD) as vm:
         worker = vm.restore(image).query()["restore"]["worker-pid"]
         vm.guest.ping()
-        host.wait_for(lambda: daemon.workers() == [worker], "the custodian to start")
+        host.wait_for(lambda: daemon.workers() == [worker], "the userfaultfd holder to start")
         send(worker, signal.SIGSTOP)
         with contextlib.suppress(TimeoutError):
             vm.guest.command("check", timeout=1)

@@ -41,7 +41,7 @@ def files_by_id(directory: Path) -> dict[bytes, Path]:
 
 
 @contextlib.contextmanager
-def lending(image: Path, files: dict[bytes, Path] | None = None) -> Iterator[None]:
+def serving(image: Path, files: dict[bytes, Path] | None = None) -> Iterator[None]:
     """Offers the ancestors of a bare image, from its directory, to whoever asks for them."""
     known = files or files_by_id(image.parent)
     own_id = next(key for key, path in known.items() if path == image)

@@ -32,13 +32,13 @@ def first_pause_s(vm: SyntheticVM, timeout: float = host.TIMEOUT_S) -> float:
 
 
 def measure_s(config: Config, workload: Workload) -> float:
-    """QEMU is killed in mid-save, which without halited's custodian can hang the kernel."""
+    """QEMU is killed in mid-save, which without halited can hang the kernel."""
     with Halited() as daemon:
         config = dataclasses.replace(config, halite={"daemon": daemon.socket})
         with SyntheticVM(config, workload) as vm:
             pause_s = first_pause_s(vm, host.TIMEOUT_S + workload.fill_mib)
             vm.qmp("halite-probe")  # Its answer shows that halited has taken the earlier call.
-            host.wait_for(lambda: not daemon.workers(), "the custodian to start")
+            host.wait_for(lambda: not daemon.workers(), "the userfaultfd holder to start")
             return pause_s
 
 

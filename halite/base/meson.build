@@ -4,7 +4,7 @@ libhalite_sources += files(
   'fds.c',
   'io.c',
   'output.c',
-  'team.c',
+  'threads.c',
   'util.c',
   'window.c',
 )

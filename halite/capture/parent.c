@@ -9,31 +9,33 @@
 DEFINE_AUTO(halite_loader)
 DEFINE_AUTO(halite_page_set)
 
-static bool list_blocks(const struct halite_image_info *info, struct halite_loans *blocks,
+static bool list_blocks(const struct halite_image_info *info, struct halite_block_refs *blocks,
                         struct halite_error *err)
 {
-    const struct halite_loans *loans = info->loans;
+    const struct halite_block_refs *block_refs = info->block_refs;
 
-    *blocks = *loans;
+    *blocks = *block_refs;
     blocks->items = halite_alloc(info->block_count, sizeof(*blocks->items), err);
-    blocks->hidden = halite_alloc(loans->hidden_count, sizeof(*blocks->hidden), err);
+    blocks->hidden = halite_alloc(block_refs->hidden_count, sizeof(*blocks->hidden), err);
     if (!blocks->items || !blocks->hidden) {
         return false;
     }
     memcpy(&blocks->ancestors[blocks->ancestor_count++], info->id, sizeof(info->id));
     blocks->count = info->block_count;
     for (uint32_t i = 0; i < info->block_count; i++) {
-        blocks->items[i] = i < info->own_block_count ? (struct halite_loan){ loans->ancestor_count,
-                                                                             info->blocks[i], 0, 0 }
-                                                     : loans->items[i - info->own_block_count];
+        blocks->items[i] =
+            i < info->own_block_count
+                ? (struct halite_block_ref){ block_refs->ancestor_count, info->blocks[i], 0, 0 }
+                : block_refs->items[i - info->own_block_count];
     }
-    for (size_t i = 0; i < loans->hidden_count; i++) {
-        blocks->hidden[i] = loans->hidden[i];
+    for (size_t i = 0; i < block_refs->hidden_count; i++) {
+        blocks->hidden[i] = block_refs->hidden[i];
     }
     return true;
 }
 
-/* What a loan hides is worked out from the map, so that must give each block all its pages. */
+/* What a block reference hides is worked out from the map, so that must give each block all its
+ * pages. */
 static bool read_map(struct halite_parent *parent, struct halite_reader *reader, uint32_t *total,
                      struct halite_error *err)
 {

@@ -12,28 +12,28 @@
 #include "halite/base/util.h"
 #include "halite/convert/libvirt-file.h"
 #include "halite/read/ancestors.h"
-#include "halite/read/lender.h"
+#include "halite/read/fd-server.h"
 
-/* Trimming a remnant copies it. */
+/* Trimming a partial image copies it. */
 #define LEAST_GAIN_DIVISOR 16u
 
 DEFINE_AUTO(halite_borrower)
-DEFINE_AUTO(halite_holding)
+DEFINE_AUTO(halite_extent_map)
 DEFINE_AUTO(halite_libvirt_header)
 DEFINE_AUTO(halite_output)
 DEFINE_AUTO(halite_reader)
 
-/* An open image or remnant. */
+/* An open image or partial image. */
 struct member {
     struct stat status;
     struct halite_source *source;
-    struct halite_holding *holding;
+    struct halite_extent_map *extent_map;
 };
 
 static void member_clear(struct member *member)
 {
     halite_source_free(member->source);
-    halite_holding_free(member->holding);
+    halite_extent_map_free(member->extent_map);
 }
 #define AUTO_MEMBER __attribute__((cleanup(member_clear))) struct member
 
@@ -53,7 +53,7 @@ static bool read_member(struct member *member, int fd, struct halite_error *err)
     }
     member->source =
         halite_source_from_file(fd, header ? halite_libvirt_payload_offset(header) : 0, 0, err);
-    return member->source && (member->holding = halite_holding_read(member->source, err));
+    return member->source && (member->extent_map = halite_extent_map_read(member->source, err));
 }
 
 static bool member_open(struct member *member, const char *path, struct halite_error *err)
@@ -63,16 +63,16 @@ static bool member_open(struct member *member, const char *path, struct halite_e
     return read_member(member, fd, err) || halite_fail_prefix(err, "%s", path);
 }
 
-static bool is_remnant(const struct member *member)
+static bool is_partial(const struct member *member)
 {
-    return member->holding->preamble.required_features == HALITE_FEATURE_REMNANT;
+    return member->extent_map->preamble.required_features == HALITE_FEATURE_PARTIAL_IMAGE;
 }
 
 /* Leaves *reader NULL if the file borrows nothing. */
 static bool open_borrower(const struct member *member, const char *path,
                           struct halite_reader **reader, struct halite_error *err)
 {
-    return member->holding->preamble.required_features != HALITE_FEATURE_ANCESTORS ||
+    return member->extent_map->preamble.required_features != HALITE_FEATURE_ANCESTORS ||
            (*reader = halite_reader_open(member->source, err)) ||
            halite_fail_prefix(err, "%s", path);
 }
@@ -85,8 +85,8 @@ bool halite_lineage_read(const char *path, struct halite_kinship *kinship, struc
     if (!member_open(&member, path, err) || !open_borrower(&member, path, &reader, err)) {
         return false;
     }
-    *kinship = (struct halite_kinship){ .is_remnant = is_remnant(&member) };
-    memcpy(&kinship->id, member.holding->preamble.id, sizeof(kinship->id));
+    *kinship = (struct halite_kinship){ .is_partial = is_partial(&member) };
+    memcpy(&kinship->id, member.extent_map->preamble.id, sizeof(kinship->id));
     if (reader) {
         kinship->ancestor_count = halite_reader_info(reader)->ancestor_count;
         memcpy(kinship->ancestors, halite_reader_info(reader)->ancestors,
@@ -103,8 +103,8 @@ static void close_directory(DIR **listing)
 }
 
 /* Returns the path, and the source through *found. */
-static char *search(const char *directory, const struct halite_loans *loans, uint32_t ancestor,
-                    struct halite_source **found, struct halite_error *err)
+static char *search(const char *directory, const struct halite_block_refs *block_refs,
+                    uint32_t ancestor, struct halite_source **found, struct halite_error *err)
 {
     __attribute__((cleanup(close_directory))) DIR *listing = opendir(directory);
     struct halite_error cause = { 0 }, ignored; /* Most files are something else. */
@@ -114,7 +114,7 @@ static char *search(const char *directory, const struct halite_loans *loans, uin
         halite_error_set_errno(err, errno, "cannot look for its ancestors in %s", directory);
         return NULL;
     }
-    halite_id_format(loans->ancestors[ancestor].bytes, id);
+    halite_id_format(block_refs->ancestors[ancestor].bytes, id);
     for (int by_name = 1; by_name >= 0; by_name--, rewinddir(listing)) {
         for (const struct dirent *entry; (entry = readdir(listing));) {
             AUTO_FREE char *path = NULL;
@@ -127,11 +127,11 @@ static char *search(const char *directory, const struct halite_loans *loans, uin
                 !member_open(&member, path, by_name ? &cause : &ignored)) {
                 continue;
             }
-            if (halite_holding_serves(member.holding, loans, ancestor)) {
+            if (halite_extent_map_serves(member.extent_map, block_refs, ancestor)) {
                 *found = TAKE(member.source);
                 return TAKE(path);
             }
-            if (halite_holding_is(member.holding, &loans->ancestors[ancestor])) {
+            if (halite_extent_map_is(member.extent_map, &block_refs->ancestors[ancestor])) {
                 halite_error_set(&cause, HALITE_CORRUPT, "%s lacks blocks of it", path);
             }
         }
@@ -148,7 +148,7 @@ char *halite_lineage_find(const char *directory, const struct halite_reader *use
                           uint32_t ancestor, struct halite_error *err)
 {
     struct halite_source *source = NULL;
-    char *path = search(directory, halite_reader_info(user)->loans, ancestor, &source, err);
+    char *path = search(directory, halite_reader_info(user)->block_refs, ancestor, &source, err);
 
     halite_source_free(source);
     return path;
@@ -156,17 +156,17 @@ char *halite_lineage_find(const char *directory, const struct halite_reader *use
 
 bool halite_lineage_attach(struct halite_reader *reader, const char *path, struct halite_error *err)
 {
-    const struct halite_loans *loans = halite_reader_info(reader)->loans;
-    AUTO_FREE char *resolved = loans->count ? realpath(path, NULL) : NULL;
+    const struct halite_block_refs *block_refs = halite_reader_info(reader)->block_refs;
+    AUTO_FREE char *resolved = block_refs->count ? realpath(path, NULL) : NULL;
     HALITE_AUTO_SOURCES sources = { 0 };
 
     if (!resolved) {
-        return !loans->count || halite_fail_errno(err, errno, "cannot look for its ancestors");
+        return !block_refs->count || halite_fail_errno(err, errno, "cannot look for its ancestors");
     }
-    for (const char *directory = dirname(resolved); sources.count < loans->ancestor_count;
+    for (const char *directory = dirname(resolved); sources.count < block_refs->ancestor_count;
          sources.count++) {
-        AUTO_FREE char *found =
-            search(directory, loans, (uint32_t)sources.count, &sources.items[sources.count], err);
+        AUTO_FREE char *found = search(directory, block_refs, (uint32_t)sources.count,
+                                       &sources.items[sources.count], err);
 
         if (!found) {
             return false;
@@ -177,7 +177,7 @@ bool halite_lineage_attach(struct halite_reader *reader, const char *path, struc
 
 struct halite_borrower {
     struct stat status;
-    struct halite_loans loans; /* Without their hidden pages. */
+    struct halite_block_refs block_refs; /* Without their hidden pages. */
 };
 
 struct halite_borrower *halite_borrower_read(const char *path, struct halite_error *err)
@@ -192,15 +192,15 @@ struct halite_borrower *halite_borrower_read(const char *path, struct halite_err
     }
     borrower->status = member.status;
     if (reader) {
-        const struct halite_loans *loans = halite_reader_info(reader)->loans;
-        struct halite_loans *copy = &borrower->loans;
+        const struct halite_block_refs *block_refs = halite_reader_info(reader)->block_refs;
+        struct halite_block_refs *copy = &borrower->block_refs;
 
-        if (!(copy->items = halite_alloc(loans->count, sizeof(*copy->items), err))) {
+        if (!(copy->items = halite_alloc(block_refs->count, sizeof(*copy->items), err))) {
             return NULL;
         }
-        memcpy(copy->ancestors, loans->ancestors, sizeof(copy->ancestors));
-        for (; copy->count < loans->count; copy->count++) {
-            copy->items[copy->count] = loans->items[copy->count];
+        memcpy(copy->ancestors, block_refs->ancestors, sizeof(copy->ancestors));
+        for (; copy->count < block_refs->count; copy->count++) {
+            copy->items[copy->count] = block_refs->items[copy->count];
         }
     }
     return TAKE(borrower);
@@ -209,19 +209,19 @@ struct halite_borrower *halite_borrower_read(const char *path, struct halite_err
 void halite_borrower_free(struct halite_borrower *borrower)
 {
     if (borrower) {
-        halite_loans_clear(&borrower->loans);
+        halite_block_refs_clear(&borrower->block_refs);
         free(borrower);
     }
 }
 
 static int by_offset(const void *a, const void *b)
 {
-    const struct halite_run *left = a, *right = b;
+    const struct halite_stored_range *left = a, *right = b;
 
     return (left->offset > right->offset) - (left->offset < right->offset);
 }
 
-static void merge_runs(struct halite_holding *kept)
+static void merge_runs(struct halite_extent_map *kept)
 {
     size_t count = kept->run_count;
 
@@ -230,7 +230,7 @@ static void merge_runs(struct halite_holding *kept)
         kept->run_count = 1;
     }
     for (size_t i = 1; i < count; i++) {
-        struct halite_run run = kept->runs[i], *last = &kept->runs[kept->run_count - 1];
+        struct halite_stored_range run = kept->runs[i], *last = &kept->runs[kept->run_count - 1];
 
         if (run.offset <= last->offset + last->bytes) {
             last->bytes = MAX(last->bytes, run.offset + run.bytes - last->offset);
@@ -240,20 +240,22 @@ static void merge_runs(struct halite_holding *kept)
     }
 }
 
-static bool keep_loans(struct halite_holding *kept, size_t *capacity, const struct member *lender,
-                       const struct halite_loans *loans, struct halite_error *err)
+static bool keep_block_refs(struct halite_extent_map *kept, size_t *capacity,
+                            const struct member *fd_server,
+                            const struct halite_block_refs *block_refs, struct halite_error *err)
 {
-    if (!halite_grow(&kept->runs, capacity, kept->run_count + loans->count, sizeof(*kept->runs),
-                     err)) {
+    if (!halite_grow(&kept->runs, capacity, kept->run_count + block_refs->count,
+                     sizeof(*kept->runs), err)) {
         return false;
     }
-    for (uint32_t i = 0; i < loans->count; i++) {
-        const struct halite_loan *loan = &loans->items[i];
-        struct halite_run run = { loan->record.offset, loan->record.bytes, 0 };
+    for (uint32_t i = 0; i < block_refs->count; i++) {
+        const struct halite_block_ref *block_ref = &block_refs->items[i];
+        struct halite_stored_range run = { block_ref->record.offset, block_ref->record.bytes, 0 };
 
         /* What it lacks may be in another file of the same id. */
-        if (halite_holding_is(lender->holding, &loans->ancestors[loan->ancestor]) &&
-            halite_holding_find(lender->holding, &loan->record, &run.position)) {
+        if (halite_extent_map_is(fd_server->extent_map,
+                                 &block_refs->ancestors[block_ref->ancestor]) &&
+            halite_extent_map_find(fd_server->extent_map, &block_ref->record, &run.position)) {
             kept->runs[kept->run_count++] = run;
         }
     }
@@ -261,22 +263,24 @@ static bool keep_loans(struct halite_holding *kept, size_t *capacity, const stru
     return true;
 }
 
-/* For the runs that users borrow, with their positions in the lender's file. */
-static struct halite_holding *keep_nothing(const struct member *lender, struct halite_error *err)
+/* For the runs that users borrow, with their positions in the fd server's file. */
+static struct halite_extent_map *keep_nothing(const struct member *fd_server,
+                                              struct halite_error *err)
 {
-    struct halite_holding *kept = halite_alloc(1, sizeof(*kept), err);
+    struct halite_extent_map *kept = halite_alloc(1, sizeof(*kept), err);
 
     if (kept) {
-        kept->preamble = lender->holding->preamble;
-        kept->preamble.required_features = HALITE_FEATURE_REMNANT;
+        kept->preamble = fd_server->extent_map->preamble;
+        kept->preamble.required_features = HALITE_FEATURE_PARTIAL_IMAGE;
         kept->preamble.optional_features = 0;
     }
     return kept;
 }
 
-/* Writes the remnant, unless `fd` is -1, and says how large it is. */
-static bool write_remnant(int fd, const struct member *lender, const struct halite_holding *kept,
-                          uint64_t *bytes, struct halite_error *err)
+/* Writes the partial image, unless `fd` is -1, and says how large it is. */
+static bool write_partial_image(int fd, const struct member *fd_server,
+                                const struct halite_extent_map *kept, uint64_t *bytes,
+                                struct halite_error *err)
 {
     struct halite_encoder out = { 0 };
     uint8_t preamble[HALITE_PREAMBLE_BYTES];
@@ -284,12 +288,12 @@ static bool write_remnant(int fd, const struct member *lender, const struct hali
     halite_preamble_encode(&kept->preamble, preamble);
     halite_put_bytes(&out, preamble, sizeof(preamble));
     halite_record_begin(&out);
-    halite_holding_encode(kept, &out);
+    halite_extent_map_encode(kept, &out);
     halite_record_end(&out, sizeof(preamble), HALITE_RECORD_KEPT);
     AUTO_FREE uint8_t *start = out.bytes;
 
     if (out.failed) {
-        return halite_fail_errno(err, ENOMEM, "cannot encode a remnant");
+        return halite_fail_errno(err, ENOMEM, "cannot encode a partial image");
     }
     halite_record_seal(start + sizeof(preamble), &kept->preamble, sizeof(preamble));
     bool good = fd < 0 || halite_write_all(fd, start, out.length, err);
@@ -297,32 +301,32 @@ static bool write_remnant(int fd, const struct member *lender, const struct hali
     *bytes = out.length;
     for (size_t i = 0; good && i < kept->run_count; i++) {
         *bytes += kept->runs[i].bytes;
-        good = fd < 0 || halite_source_copy(lender->source, kept->runs[i].position,
+        good = fd < 0 || halite_source_copy(fd_server->source, kept->runs[i].position,
                                             kept->runs[i].bytes, fd, err);
     }
     return good;
 }
 
-bool halite_remnant_write(int fd, const char *path, const char *const *users, size_t user_count,
-                          struct halite_error *err)
+bool halite_partial_image_write(int fd, const char *path, const char *const *users,
+                                size_t user_count, struct halite_error *err)
 {
-    AUTO_MEMBER lender = { 0 };
-    AUTO(halite_holding) *kept =
-        member_open(&lender, path, err) ? keep_nothing(&lender, err) : NULL;
+    AUTO_MEMBER fd_server = { 0 };
+    AUTO(halite_extent_map) *kept =
+        member_open(&fd_server, path, err) ? keep_nothing(&fd_server, err) : NULL;
     size_t capacity = 0;
 
     for (size_t i = 0; kept && i < user_count; i++) {
         AUTO(halite_borrower) *user = halite_borrower_read(users[i], err);
 
-        if (!user || !keep_loans(kept, &capacity, &lender, &user->loans, err)) {
+        if (!user || !keep_block_refs(kept, &capacity, &fd_server, &user->block_refs, err)) {
             return false;
         }
     }
-    return kept && write_remnant(fd, &lender, kept, &(uint64_t){ 0 }, err);
+    return kept && write_partial_image(fd, &fd_server, kept, &(uint64_t){ 0 }, err);
 }
 
-static bool shrink(const char *path, const struct member *lender, const struct halite_holding *kept,
-                   struct halite_error *err)
+static bool shrink(const char *path, const struct member *fd_server,
+                   const struct halite_extent_map *kept, struct halite_error *err)
 {
     if (!kept->run_count) {
         return unlink(path) == 0 || halite_fail_errno(err, errno, "cannot remove %s", path);
@@ -330,7 +334,7 @@ static bool shrink(const char *path, const struct member *lender, const struct h
     AUTO(halite_output) *output = halite_output_open(path, err);
 
     return output &&
-           (write_remnant(halite_output_fd(output), lender, kept, &(uint64_t){ 0 }, err) ||
+           (write_partial_image(halite_output_fd(output), fd_server, kept, &(uint64_t){ 0 }, err) ||
             halite_fail_prefix(err, "cannot shrink %s", path)) &&
            halite_output_commit(output, err);
 }
@@ -339,34 +343,35 @@ bool halite_lineage_retire(const char *path, struct halite_borrower *const *user
                            size_t user_count, uint64_t *freed_bytes, bool dry_run,
                            struct halite_error *err)
 {
-    AUTO_MEMBER lender = { 0 };
-    AUTO(halite_holding) *kept =
-        member_open(&lender, path, err) ? keep_nothing(&lender, err) : NULL;
+    AUTO_MEMBER fd_server = { 0 };
+    AUTO(halite_extent_map) *kept =
+        member_open(&fd_server, path, err) ? keep_nothing(&fd_server, err) : NULL;
     size_t capacity = 0;
     bool is_user = false;
 
     for (size_t i = 0; kept && i < user_count; i++) {
-        if (!keep_loans(kept, &capacity, &lender, &users[i]->loans, err)) {
+        if (!keep_block_refs(kept, &capacity, &fd_server, &users[i]->block_refs, err)) {
             return false;
         }
-        is_user |= users[i]->status.st_dev == lender.status.st_dev &&
-                   users[i]->status.st_ino == lender.status.st_ino;
+        is_user |= users[i]->status.st_dev == fd_server.status.st_dev &&
+                   users[i]->status.st_ino == fd_server.status.st_ino;
     }
-    bool is_hollow = lender.holding && lender.holding->preamble.is_hollow;
-    uint64_t size = is_hollow ? lender.status.st_blocks * S_BLKSIZE : lender.status.st_size,
+    bool is_index_only = fd_server.extent_map && fd_server.extent_map->preamble.is_index_only;
+    uint64_t size =
+                 is_index_only ? fd_server.status.st_blocks * S_BLKSIZE : fd_server.status.st_size,
              left = 0;
 
-    if (!kept || (kept->run_count && !write_remnant(-1, &lender, kept, &left, err))) {
+    if (!kept || (kept->run_count && !write_partial_image(-1, &fd_server, kept, &left, err))) {
         return false;
     }
     if (is_user && !dry_run) {
         return halite_fail(err, HALITE_INVALID, "%s is still in use", path);
     }
     uint64_t gain = size - MIN(left, size);
-    bool is_worth_it = !is_remnant(&lender) || gain >= size / LEAST_GAIN_DIVISOR;
+    bool is_worth_it = !is_partial(&fd_server) || gain >= size / LEAST_GAIN_DIVISOR;
 
     if (freed_bytes) {
         *freed_bytes = is_worth_it ? gain : 0;
     }
-    return dry_run || !is_worth_it || shrink(path, &lender, kept, err);
+    return dry_run || !is_worth_it || shrink(path, &fd_server, kept, err);
 }

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
  * Images that share memory, as files in one directory. An ancestor's file is an image, bare or
- * behind libvirt's header, or a remnant: just the blocks that others borrow from a deleted image.
+ * behind libvirt's header, or a partial image: just the blocks that others borrow from a deleted
+ * image.
  */
 #ifndef HALITE_LINEAGE_H
 #define HALITE_LINEAGE_H
@@ -10,7 +11,7 @@
 
 struct halite_kinship {
     struct halite_id id;
-    bool is_remnant; /* Which has no ancestors. */
+    bool is_partial; /* Which has no ancestors. */
     struct halite_id ancestors[HALITE_MAX_ANCESTORS];
     uint32_t ancestor_count;
 };
@@ -34,14 +35,16 @@ bool halite_lineage_attach(struct halite_reader *reader, const char *path,
 struct halite_borrower *halite_borrower_read(const char *path, struct halite_error *err);
 void halite_borrower_free(struct halite_borrower *borrower);
 
-/* Writes, at the position of `fd`, a remnant with what the users' images borrow from `path`. */
-bool halite_remnant_write(int fd, const char *path, const char *const *users, size_t user_count,
-                          struct halite_error *err);
+/* Writes, at the position of `fd`, a partial image with what the users' images borrow from `path`.
+ */
+bool halite_partial_image_write(int fd, const char *path, const char *const *users,
+                                size_t user_count, struct halite_error *err);
 
 /*
- * Frees what the users do not borrow from `path`: removes the file, or replaces it by a remnant in
- * one step. Whoever has it open keeps the old one. A remnant is left alone unless that would free a
- * sixteenth. `freed_bytes` may be NULL. In a dry run, `path` itself may be among the users.
+ * Frees what the users do not borrow from `path`: removes the file, or replaces it by a partial
+ * image in one step. Whoever has it open keeps the old one. A partial image is left alone unless
+ * that would free a sixteenth. `freed_bytes` may be NULL. In a dry run, `path` itself may be among
+ * the users.
  */
 bool halite_lineage_retire(const char *path, struct halite_borrower *const *users,
                            size_t user_count, uint64_t *freed_bytes, bool dry_run,

@@ -1,8 +1,8 @@
 libhalite_sources += files(
   'block.c',
   'codec.c',
-  'holding.c',
-  'loans.c',
+  'extent-map.c',
+  'block-refs.c',
   'metadata.c',
   'record.c',
   'ticket.c',

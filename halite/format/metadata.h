@@ -3,7 +3,7 @@
 #ifndef HALITE_METADATA_H
 #define HALITE_METADATA_H
 
-#include "halite/format/loans.h"
+#include "halite/format/block-refs.h"
 #include "halite/guest/trace.h"
 
 #define HALITE_NO_BLOCK UINT32_MAX
@@ -31,14 +31,15 @@ struct halite_extent {
 };
 
 struct halite_directory {
-    struct halite_block_info *blocks; /* Its own; then, once they are listed, its loans. */
+    struct halite_block_info
+        *blocks; /* Its own; then, once they are listed, its block references. */
     uint32_t block_count;
     uint64_t trace_offset;
     uint32_t trace_bytes;
     uint32_t trace_count;
     struct halite_map_part *parts; /* Ascending. */
     uint32_t part_count;
-    struct halite_loans loans;
+    struct halite_block_refs block_refs;
 };
 
 void halite_head_encode(const struct halite_machine *machine, uint32_t memory_block_pages,
@@ -59,15 +60,16 @@ struct halite_extent *halite_map_decode(struct halite_decoder *in, uint32_t part
                                         uint32_t page_count, uint32_t block_count,
                                         uint32_t *extent_count, struct halite_error *err);
 
-/* Up to its loans, which follow in an incremental image. */
+/* Up to its block references, which follow in an incremental image. */
 void halite_directory_encode(const struct halite_directory *directory, struct halite_encoder *out);
 /* Its records must exactly fill the image from `start` to `end`. Clear it even on failure. */
 bool halite_directory_decode(struct halite_decoder *in, const struct halite_preamble *preamble,
                              uint64_t start, uint64_t end, struct halite_directory *directory,
                              struct halite_error *err);
-/* Gives each loan a place among the blocks, as if their records lay end to end from `offset`. */
-bool halite_directory_list_loans(struct halite_directory *directory, uint64_t offset,
-                                 struct halite_error *err);
+/* Gives each block reference a place among the blocks, as if their records lay end to end from
+ * `offset`. */
+bool halite_directory_list_block_refs(struct halite_directory *directory, uint64_t offset,
+                                      struct halite_error *err);
 void halite_directory_clear(struct halite_directory *directory);
 
 #endif

@@ -49,7 +49,8 @@ void halite_preamble_encode(const struct halite_preamble *preamble,
     store_le64(raw, load_le64((const uint8_t *)HALITE_MAGIC));
     store_le32(raw + PREAMBLE_AT_VERSION, preamble->version);
     store_le32(raw + PREAMBLE_AT_REQUIRED,
-               preamble->required_features | (preamble->is_hollow ? HALITE_FEATURE_HOLLOW : 0));
+               preamble->required_features |
+                   (preamble->is_index_only ? HALITE_FEATURE_INDEX_ONLY : 0));
     store_le32(raw + PREAMBLE_AT_OPTIONAL, preamble->optional_features);
     memcpy(raw + PREAMBLE_AT_ID, preamble->id, HALITE_IMAGE_ID_BYTES);
     store_le64(raw + PREAMBLE_AT_CHECKSUM, XXH3_64bits(raw, PREAMBLE_AT_CHECKSUM));
@@ -74,15 +75,15 @@ bool halite_preamble_decode(const uint8_t *raw, size_t length, struct halite_pre
 
     preamble->version = load_le32(raw + PREAMBLE_AT_VERSION);
     if (preamble->version != HALITE_FORMAT_VERSION ||
-        (required & ~(HALITE_FEATURE_ANCESTORS | HALITE_FEATURE_HOLLOW) &&
-         required != HALITE_FEATURE_REMNANT)) {
+        (required & ~(HALITE_FEATURE_ANCESTORS | HALITE_FEATURE_INDEX_ONLY) &&
+         required != HALITE_FEATURE_PARTIAL_IMAGE)) {
         return halite_fail(err, HALITE_UNSUPPORTED,
                            "the image has format version %u with required features 0x%x, and this "
                            "release reads version %u with 0x1, 0x2, 0x4 or 0x5; upgrade Halite",
                            preamble->version, required, HALITE_FORMAT_VERSION);
     }
-    preamble->required_features = required & ~HALITE_FEATURE_HOLLOW;
-    preamble->is_hollow = required & HALITE_FEATURE_HOLLOW;
+    preamble->required_features = required & ~HALITE_FEATURE_INDEX_ONLY;
+    preamble->is_index_only = required & HALITE_FEATURE_INDEX_ONLY;
     preamble->optional_features = load_le32(raw + PREAMBLE_AT_OPTIONAL);
     memcpy(preamble->id, raw + PREAMBLE_AT_ID, HALITE_IMAGE_ID_BYTES);
     return true;
@@ -90,7 +91,7 @@ bool halite_preamble_decode(const uint8_t *raw, size_t length, struct halite_pre
 
 bool halite_preamble_require_image(const struct halite_preamble *preamble, struct halite_error *err)
 {
-    return preamble->required_features != HALITE_FEATURE_REMNANT ||
+    return preamble->required_features != HALITE_FEATURE_PARTIAL_IMAGE ||
            halite_fail(err, HALITE_INVALID,
                        "this is what remains of a deleted checkpoint: only memory that others "
                        "share; use one of those");

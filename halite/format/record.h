@@ -30,11 +30,13 @@ enum halite_record_type {
     HALITE_RECORD_KEPT,
 };
 
-/* Required features. A file has one of the first two at most, and a remnant is never hollow. */
+/* Required features. A file has one of the first two at most, and a partial image is never
+ * index-only. */
 enum {
     HALITE_FEATURE_ANCESTORS = 1 << 0, /* The image borrows blocks from others. */
-    HALITE_FEATURE_REMNANT = 1 << 1,   /* It is only the blocks that others borrow from an image. */
-    HALITE_FEATURE_HOLLOW = 1 << 2,    /* It has everything but its blocks. */
+    HALITE_FEATURE_PARTIAL_IMAGE =
+        1 << 1, /* It is only the blocks that others borrow from an image. */
+    HALITE_FEATURE_INDEX_ONLY = 1 << 2, /* It has everything but its blocks. */
 };
 
 struct halite_id {
@@ -48,7 +50,7 @@ void halite_id_format(const uint8_t id[static HALITE_IMAGE_ID_BYTES],
 struct halite_preamble {
     uint32_t version;
     uint32_t required_features; /* Without the next. */
-    bool is_hollow;
+    bool is_index_only;
     uint32_t optional_features;
     uint8_t id[HALITE_IMAGE_ID_BYTES];
 };
@@ -65,7 +67,7 @@ void halite_preamble_encode(const struct halite_preamble *preamble,
 /* `length` may be short, so that a tiny foreign file is not called a cut image. */
 bool halite_preamble_decode(const uint8_t *raw, size_t length, struct halite_preamble *preamble,
                             struct halite_error *err);
-/* Fails for a remnant. */
+/* Fails for a partial image. */
 bool halite_preamble_require_image(const struct halite_preamble *preamble,
                                    struct halite_error *err);
 
@@ -95,7 +97,7 @@ uint32_t halite_record_max_bytes(enum halite_record_type type);
 uint32_t halite_get_record_bytes(struct halite_decoder *in, enum halite_record_type type,
                                  uint64_t *offset);
 
-#define halite_fail_hollow(err)                                                                    \
+#define halite_fail_index_only(err)                                                                \
     halite_fail(err, HALITE_INVALID,                                                               \
                 "its memory has stayed in the bucket that it was restored from; name its URL, or " \
                 "bring it here with 'halite pull'")

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
- * A ticket stands where QEMU expects an image, and is exchanged for one (read/lender.h). libvirt
+ * A ticket stands where QEMU expects an image, and is exchanged for one (read/fd-server.h). libvirt
  * restores a file only as the domain that its header names, so each clone has a file of its own:
- * a header and a ticket. It is good only while its lender runs. docs/qemu.md has the layout.
+ * a header and a ticket. It is good only while its fd server runs. docs/qemu.md has the layout.
  */
 #ifndef HALITE_TICKET_H
 #define HALITE_TICKET_H

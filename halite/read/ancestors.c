@@ -3,7 +3,7 @@
 
 #include "halite/base/util.h"
 
-DEFINE_AUTO(halite_holding)
+DEFINE_AUTO(halite_extent_map)
 
 static bool read_preamble(struct halite_source *source, struct halite_preamble *preamble,
                           struct halite_error *err)
@@ -24,7 +24,7 @@ bool halite_source_is_incremental(struct halite_source *source)
            preamble.required_features == HALITE_FEATURE_ANCESTORS;
 }
 
-static bool read_runs(struct halite_source *source, struct halite_holding *holding,
+static bool read_runs(struct halite_source *source, struct halite_extent_map *extent_map,
                       struct halite_error *err)
 {
     uint8_t header[HALITE_RECORD_HEADER_BYTES];
@@ -32,7 +32,7 @@ static bool read_runs(struct halite_source *source, struct halite_holding *holdi
     struct halite_decoder payload;
 
     if (!halite_source_read(source, header, sizeof(header), HALITE_PREAMBLE_BYTES, err) ||
-        !halite_record_decode(header, &holding->preamble, HALITE_PREAMBLE_BYTES, &record, err)) {
+        !halite_record_decode(header, &extent_map->preamble, HALITE_PREAMBLE_BYTES, &record, err)) {
         return false;
     }
     size_t bytes = sizeof(header) + record.length;
@@ -43,63 +43,67 @@ static bool read_runs(struct halite_source *source, struct halite_holding *holdi
     AUTO_FREE uint8_t *raw = halite_alloc(bytes, 1, err);
 
     return raw && halite_source_read(source, raw, bytes, record.offset, err) &&
-           halite_record_open(raw, bytes, HALITE_RECORD_KEPT, &holding->preamble, record.offset,
+           halite_record_open(raw, bytes, HALITE_RECORD_KEPT, &extent_map->preamble, record.offset,
                               &payload, err) &&
-           halite_holding_decode(&payload, record.offset + bytes, source->bytes, holding, err);
+           halite_extent_map_decode(&payload, record.offset + bytes, source->bytes, extent_map,
+                                    err);
 }
 
-struct halite_holding *halite_holding_read(struct halite_source *source, struct halite_error *err)
+struct halite_extent_map *halite_extent_map_read(struct halite_source *source,
+                                                 struct halite_error *err)
 {
-    AUTO(halite_holding) *holding = halite_alloc(1, sizeof(*holding), err);
+    AUTO(halite_extent_map) *extent_map = halite_alloc(1, sizeof(*extent_map), err);
 
-    if (!holding || !read_preamble(source, &holding->preamble, err)) {
+    if (!extent_map || !read_preamble(source, &extent_map->preamble, err)) {
         return NULL;
     }
-    if (holding->preamble.required_features == HALITE_FEATURE_REMNANT) {
-        return read_runs(source, holding, err) ? TAKE(holding) : NULL;
+    if (extent_map->preamble.required_features == HALITE_FEATURE_PARTIAL_IMAGE) {
+        return read_runs(source, extent_map, err) ? TAKE(extent_map) : NULL;
     }
-    if (!(holding->runs = halite_alloc(1, sizeof(*holding->runs), err))) {
+    if (!(extent_map->runs = halite_alloc(1, sizeof(*extent_map->runs), err))) {
         return NULL;
     }
-    holding->runs[0].bytes = source->bytes;
-    holding->run_count = !holding->preamble.is_hollow;
-    return TAKE(holding);
+    extent_map->runs[0].bytes = source->bytes;
+    extent_map->run_count = !extent_map->preamble.is_index_only;
+    return TAKE(extent_map);
 }
 
 /* By ancestor. The sources are borrowed. */
 struct choice {
     struct halite_source *sources[HALITE_MAX_ANCESTORS];
-    struct halite_holding *holdings[HALITE_MAX_ANCESTORS];
+    struct halite_extent_map *extent_maps[HALITE_MAX_ANCESTORS];
 };
 
 static void choice_clear(struct choice *choice)
 {
     for (size_t i = 0; i < HALITE_MAX_ANCESTORS; i++) {
-        halite_holding_free(choice->holdings[i]);
+        halite_extent_map_free(choice->extent_maps[i]);
     }
 }
 
-static bool choose(struct choice *choice, const struct halite_loans *loans,
+static bool choose(struct choice *choice, const struct halite_block_refs *block_refs,
                    struct halite_source *const *sources, size_t count, struct halite_error *err)
 {
     for (size_t i = 0; i < count; i++) {
-        AUTO(halite_holding) *holding = halite_holding_read(sources[i], err);
+        AUTO(halite_extent_map) *extent_map = halite_extent_map_read(sources[i], err);
 
-        if (!holding) {
+        if (!extent_map) {
             return halite_fail_prefix(err, "an ancestor");
         }
-        for (uint32_t ancestor = 0; holding && ancestor < loans->ancestor_count; ancestor++) {
-            if (!choice->holdings[ancestor] && halite_holding_serves(holding, loans, ancestor)) {
+        for (uint32_t ancestor = 0; extent_map && ancestor < block_refs->ancestor_count;
+             ancestor++) {
+            if (!choice->extent_maps[ancestor] &&
+                halite_extent_map_serves(extent_map, block_refs, ancestor)) {
                 choice->sources[ancestor] = sources[i];
-                choice->holdings[ancestor] = TAKE(holding);
+                choice->extent_maps[ancestor] = TAKE(extent_map);
             }
         }
     }
-    for (uint32_t ancestor = 0; ancestor < loans->ancestor_count; ancestor++) {
+    for (uint32_t ancestor = 0; ancestor < block_refs->ancestor_count; ancestor++) {
         char id[HALITE_ID_TEXT_BYTES];
 
-        if (!choice->holdings[ancestor]) {
-            halite_id_format(loans->ancestors[ancestor].bytes, id);
+        if (!choice->extent_maps[ancestor]) {
+            halite_id_format(block_refs->ancestors[ancestor].bytes, id);
             return halite_fail(err, HALITE_CORRUPT,
                                "the image's ancestor %s is missing, or lacks blocks; use a "
                                "complete copy of it",
@@ -112,29 +116,30 @@ static bool choose(struct choice *choice, const struct halite_loans *loans,
 bool halite_ancestors_attach(struct halite_reader *reader, struct halite_source *const *sources,
                              size_t count, struct halite_error *err)
 {
-    const struct halite_loans *loans = halite_reader_info(reader)->loans;
+    const struct halite_block_refs *block_refs = halite_reader_info(reader)->block_refs;
     struct halite_source *source = halite_reader_source(reader);
     __attribute__((cleanup(choice_clear))) struct choice choice = { 0 };
     struct halite_annex *annex = &source->annex;
 
-    if (!loans->count) {
+    if (!block_refs->count) {
         return true;
     }
-    if (!choose(&choice, loans, sources, count, err) ||
-        !(annex->spans = halite_alloc(loans->count, sizeof(*annex->spans), err))) {
+    if (!choose(&choice, block_refs, sources, count, err) ||
+        !(annex->spans = halite_alloc(block_refs->count, sizeof(*annex->spans), err))) {
         return false;
     }
-    for (uint32_t i = 0; i < loans->ancestor_count; i++) {
+    for (uint32_t i = 0; i < block_refs->ancestor_count; i++) {
         annex->ancestors[annex->ancestor_count++] = halite_source_ref(choice.sources[i]);
         source->is_file &= choice.sources[i]->is_file;
     }
-    for (uint32_t i = 0; i < loans->count; i++) {
-        const struct halite_loan *loan = &loans->items[i];
-        struct halite_span span = { source->bytes, loan->record.bytes,
-                                    choice.sources[loan->ancestor], 0 };
+    for (uint32_t i = 0; i < block_refs->count; i++) {
+        const struct halite_block_ref *block_ref = &block_refs->items[i];
+        struct halite_span span = { source->bytes, block_ref->record.bytes,
+                                    choice.sources[block_ref->ancestor], 0 };
         struct halite_span *last = i ? &annex->spans[annex->span_count - 1] : NULL;
 
-        halite_holding_find(choice.holdings[loan->ancestor], &loan->record, &span.position);
+        halite_extent_map_find(choice.extent_maps[block_ref->ancestor], &block_ref->record,
+                               &span.position);
         if (last && last->source == span.source && last->position + last->bytes == span.position) {
             last->bytes += span.bytes;
         } else {

@@ -3,14 +3,15 @@
 #ifndef HALITE_ANCESTORS_H
 #define HALITE_ANCESTORS_H
 
-#include "halite/format/holding.h"
+#include "halite/format/extent-map.h"
 #include "halite/read/reader.h"
 
 /* Whether the source begins as an incremental image does. It must allow random access. */
 bool halite_source_is_incremental(struct halite_source *source);
 
-/* Reads what an image or a remnant has to lend. */
-struct halite_holding *halite_holding_read(struct halite_source *source, struct halite_error *err);
+/* Reads what an image or a partial image has to lend. */
+struct halite_extent_map *halite_extent_map_read(struct halite_source *source,
+                                                 struct halite_error *err);
 
 /*
  * Extends the reader's source with the borrowed blocks, from those of these sources that serve, in

@@ -5,7 +5,7 @@
  */
 #include "halite/read/load.h"
 
-#include "halite/base/team.h"
+#include "halite/base/threads.h"
 #include "halite/base/util.h"
 #include "halite/format/metadata.h"
 #include "halite/format/unpack.h"
@@ -118,7 +118,7 @@ static bool read_preamble(struct halite_loader *loader, struct halite_error *err
     loader->bytes = length;
     return halite_preamble_decode(raw, length, &loader->preamble, err) &&
            halite_preamble_require_image(&loader->preamble, err) &&
-           (!loader->preamble.is_hollow || halite_fail_hollow(err)) &&
+           (!loader->preamble.is_index_only || halite_fail_index_only(err)) &&
            (!loader->preamble.required_features ||
             halite_fail(err, HALITE_UNSUPPORTED,
                         "an incremental image cannot come through a pipe; give the file itself, "
@@ -284,10 +284,10 @@ bool halite_loader_run(struct halite_loader *loader, const struct halite_install
 
     loader->installer = installer;
     if (loader->reader) {
-        return halite_team_run("halite-load", load_listed_blocks, loader, err) &&
+        return halite_threads_run("halite-load", load_listed_blocks, loader, err) &&
                halite_reader_trace(loader->reader, trace, err);
     }
-    if (!halite_team_run("halite-load", load_blocks, loader, err) ||
+    if (!halite_threads_run("halite-load", load_blocks, loader, err) ||
         !read_index(loader, trace, err) ||
         !halite_source_read_up_to(loader->source, &extra, 1, loader->bytes, &count, err)) {
         return false;

@@ -1,6 +1,6 @@
 libhalite_sources += files(
   'ancestors.c',
-  'lender.c',
+  'fd-server.c',
   'load.c',
   'lookup.c',
   'queue-threads.c',

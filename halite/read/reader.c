@@ -169,16 +169,16 @@ struct halite_reader *halite_reader_open(struct halite_source *source, struct ha
         return NULL;
     }
     info->own_block_count = reader->directory.block_count;
-    if (!halite_directory_list_loans(&reader->directory, info->image_bytes, err)) {
+    if (!halite_directory_list_block_refs(&reader->directory, info->image_bytes, err)) {
         return NULL;
     }
-    info->loans = &reader->directory.loans;
-    info->ancestors = info->loans->ancestors;
-    info->ancestor_count = info->loans->ancestor_count;
-    for (uint32_t i = 0; i < info->loans->count; i++) {
-        info->borrowed_bytes += info->loans->items[i].record.bytes;
+    info->block_refs = &reader->directory.block_refs;
+    info->ancestors = info->block_refs->ancestors;
+    info->ancestor_count = info->block_refs->ancestor_count;
+    for (uint32_t i = 0; i < info->block_refs->count; i++) {
+        info->borrowed_bytes += info->block_refs->items[i].record.bytes;
     }
-    info->is_hollow = reader->preamble.is_hollow;
+    info->is_index_only = reader->preamble.is_index_only;
     info->version = reader->preamble.version;
     memcpy(info->id, reader->preamble.id, sizeof(info->id));
     info->block_bytes = reader->directory.trace_offset - head_end + info->borrowed_bytes;
@@ -316,21 +316,22 @@ bool halite_reader_trace(struct halite_reader *reader, struct halite_trace *trac
 }
 
 /* NULL for one of its own blocks. */
-static const struct halite_loan *loan_of(const struct halite_reader *reader, uint32_t number)
+static const struct halite_block_ref *block_ref_of(const struct halite_reader *reader,
+                                                   uint32_t number)
 {
     uint32_t own_count = reader->info.own_block_count;
 
-    return number < own_count ? NULL : &reader->directory.loans.items[number - own_count];
+    return number < own_count ? NULL : &reader->directory.block_refs.items[number - own_count];
 }
 
 static void name_block(const struct halite_reader *reader, uint32_t number,
                        struct halite_error *err)
 {
-    const struct halite_loan *loan = loan_of(reader, number);
+    const struct halite_block_ref *block_ref = block_ref_of(reader, number);
     char id[HALITE_ID_TEXT_BYTES];
 
-    if (loan) {
-        halite_id_format(reader->info.ancestors[loan->ancestor].bytes, id);
+    if (block_ref) {
+        halite_id_format(reader->info.ancestors[block_ref->ancestor].bytes, id);
         halite_error_prefix(err, "block %u, in the ancestor %s", number, id);
     } else {
         halite_error_prefix(err, "block %u", number);
@@ -343,8 +344,8 @@ uint8_t *halite_reader_read_record(struct halite_reader *reader, uint32_t number
     const struct halite_block_info *info = &reader->info.blocks[number];
     uint8_t *record = NULL;
 
-    if (reader->info.is_hollow) {
-        (void)halite_fail_hollow(err);
+    if (reader->info.is_index_only) {
+        (void)halite_fail_index_only(err);
     } else if (info->offset >= reader->source->bytes) {
         halite_error_set(err, HALITE_INVALID, "its file has not been opened");
     } else {
@@ -359,16 +360,17 @@ uint8_t *halite_reader_read_record(struct halite_reader *reader, uint32_t number
 struct halite_block *halite_reader_decode(const struct halite_reader *reader, uint32_t number,
                                           const uint8_t *record, struct halite_error *err)
 {
-    const struct halite_loan *loan = loan_of(reader, number);
-    const struct halite_block_info *info = loan ? &loan->record : &reader->info.blocks[number];
+    const struct halite_block_ref *block_ref = block_ref_of(reader, number);
+    const struct halite_block_info *info =
+        block_ref ? &block_ref->record : &reader->info.blocks[number];
     struct halite_preamble owner = reader->preamble;
     struct halite_hidden hidden = { 0 };
     struct halite_block *block = NULL;
     struct halite_decoder payload;
 
-    if (loan) {
-        memcpy(owner.id, &reader->info.ancestors[loan->ancestor], sizeof(owner.id));
-        hidden = halite_loan_hidden(reader->info.loans, loan);
+    if (block_ref) {
+        memcpy(owner.id, &reader->info.ancestors[block_ref->ancestor], sizeof(owner.id));
+        hidden = halite_block_ref_hidden(reader->info.block_refs, block_ref);
     }
     if (halite_record_open(record, info->bytes, HALITE_RECORD_BLOCK, &owner, info->offset, &payload,
                            err)) {

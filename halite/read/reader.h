@@ -12,7 +12,7 @@
 struct halite_image_info {
     uint32_t version;
     uint8_t id[HALITE_IMAGE_ID_BYTES];
-    bool is_hollow; /* Its blocks must come from another source. */
+    bool is_index_only; /* Its blocks must come from another source. */
     uint64_t image_bytes;
     uint64_t block_bytes;    /* Of all block records, */
     uint64_t borrowed_bytes; /* and of those among them that are its ancestors'. */
@@ -24,7 +24,7 @@ struct halite_image_info {
     /* Its own, end to end; then those it borrows, end to end after the image, in its source. */
     const struct halite_block_info *blocks;
     uint32_t block_count, own_block_count;
-    const struct halite_loans *loans;
+    const struct halite_block_refs *block_refs;
     const struct halite_id *ancestors;
     uint32_t ancestor_count;
     const struct halite_map_part *parts;

@@ -9,7 +9,7 @@
 #include <errno.h>
 #include <sys/socket.h>
 
-#include "halite/base/team.h"
+#include "halite/base/threads.h"
 #include "halite/base/util.h"
 
 #define MAX_REQUEST_BYTES MIB
@@ -225,7 +225,7 @@ bool halite_source_serve(struct halite_source *source, int socket, struct halite
     struct server server = { source, socket, PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER,
                              false };
     bool is_served =
-        halite_team_run_sized("halite-serve", SERVER_THREADS, answer_all, &server, err);
+        halite_threads_run_count("halite-serve", SERVER_THREADS, answer_all, &server, err);
 
     return server.is_released ||
            (is_served &&

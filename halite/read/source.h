@@ -9,7 +9,7 @@
 #include <stdatomic.h>
 
 #include "halite/base/io.h"
-#include "halite/format/loans.h"
+#include "halite/format/block-refs.h"
 
 #define HALITE_UNKNOWN_BYTES UINT64_MAX
 

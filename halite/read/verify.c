@@ -1,14 +1,14 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/read/verify.h"
 
-#include "halite/base/team.h"
+#include "halite/base/threads.h"
 #include "halite/base/util.h"
 #include "halite/format/record.h"
 #include "halite/format/unpack.h"
 #include "halite/read/ancestors.h"
 
 DEFINE_AUTO(halite_block)
-DEFINE_AUTO(halite_holding)
+DEFINE_AUTO(halite_extent_map)
 DEFINE_AUTO(halite_unpacker)
 
 struct verifier {
@@ -146,7 +146,7 @@ static bool check_all(struct halite_reader *reader, const struct halite_verify_o
 
     verifier.damaged = damaged;
     if (!check_index(reader, err) ||
-        !halite_team_run("halite-verify", check_blocks, &verifier, err)) {
+        !halite_threads_run("halite-verify", check_blocks, &verifier, err)) {
         return false;
     }
     *damage = verifier.first_damage;
@@ -180,7 +180,7 @@ bool halite_verify_checksums(struct halite_reader *reader,
 
 /* Checks the first record of a run, and takes it off. */
 static bool check_record(struct halite_source *source, const struct halite_preamble *preamble,
-                         struct halite_run *run, struct halite_error *err)
+                         struct halite_stored_range *run, struct halite_error *err)
 {
     uint8_t header[HALITE_RECORD_HEADER_BYTES];
     struct halite_record record;
@@ -197,22 +197,23 @@ static bool check_record(struct halite_source *source, const struct halite_pream
     AUTO_FREE uint8_t *payload = halite_alloc(record.length, 1, err);
     uint64_t position = run->position + sizeof(header);
 
-    *run = (struct halite_run){ run->offset + bytes, run->bytes - bytes, run->position + bytes };
+    *run = (struct halite_stored_range){ run->offset + bytes, run->bytes - bytes,
+                                         run->position + bytes };
     return payload && halite_source_read(source, payload, record.length, position, err) &&
            halite_record_check(&record, payload, err);
 }
 
-bool halite_verify_remnant(struct halite_source *source, uint32_t *block_count,
-                           struct halite_error *err)
+bool halite_verify_partial_image(struct halite_source *source, uint32_t *block_count,
+                                 struct halite_error *err)
 {
-    AUTO(halite_holding) *holding = halite_holding_read(source, err);
+    AUTO(halite_extent_map) *extent_map = halite_extent_map_read(source, err);
 
-    for (size_t i = 0; holding && i < holding->run_count; i++) {
-        for (struct halite_run run = holding->runs[i]; run.bytes; ++*block_count) {
-            if (!check_record(source, &holding->preamble, &run, err)) {
+    for (size_t i = 0; extent_map && i < extent_map->run_count; i++) {
+        for (struct halite_stored_range run = extent_map->runs[i]; run.bytes; ++*block_count) {
+            if (!check_record(source, &extent_map->preamble, &run, err)) {
                 return halite_fail_prefix(err, "block %u", *block_count);
             }
         }
     }
-    return holding;
+    return extent_map;
 }

@@ -29,8 +29,8 @@ bool halite_verify_checksums(struct halite_reader *reader,
                              const struct halite_verify_observer *observer, uint64_t *damaged,
                              struct halite_error *damage, struct halite_error *err);
 
-/* Checks the checksums of all the blocks of a remnant, and counts them. */
-bool halite_verify_remnant(struct halite_source *source, uint32_t *block_count,
-                           struct halite_error *err);
+/* Checks the checksums of all the blocks of a partial image, and counts them. */
+bool halite_verify_partial_image(struct halite_source *source, uint32_t *block_count,
+                                 struct halite_error *err);
 
 #endif

@@ -27,8 +27,8 @@ struct halite_appender {
     struct halite_directory directory;
     size_t block_capacity, part_capacity;
     const struct halite_page_set *pages;
-    uint32_t *map;                    /* By the rank of a page: its block plus 1, or 0. */
-    const struct halite_loans *loans; /* Or NULL. */
+    uint32_t *map;                              /* By the rank of a page: its block plus 1, or 0. */
+    const struct halite_block_refs *block_refs; /* Or NULL. */
     const uint32_t *sources;
 };
 DEFINE_AUTO(halite_appender)
@@ -139,12 +139,12 @@ static bool write_record(struct halite_appender *appender, enum halite_record_ty
     return write_out(appender, out->bytes, out->length, err);
 }
 
-void halite_appender_borrow(struct halite_appender *appender, const struct halite_loans *loans,
-                            const uint32_t *sources)
+void halite_appender_borrow(struct halite_appender *appender,
+                            const struct halite_block_refs *block_refs, const uint32_t *sources)
 {
-    if (loans->count) {
+    if (block_refs->count) {
         appender->preamble.required_features = HALITE_FEATURE_ANCESTORS;
-        appender->loans = loans;
+        appender->block_refs = block_refs;
         appender->sources = sources;
     }
 }
@@ -204,13 +204,13 @@ static uint32_t expand_part(const struct halite_appender *appender, uint32_t fir
 }
 
 /* Borrowed blocks are numbered after the image's own. */
-static void map_loans(struct halite_appender *appender)
+static void map_block_refs(struct halite_appender *appender)
 {
-    for (uint32_t rank = 0; appender->loans && rank < halite_page_set_count(appender->pages);
+    for (uint32_t rank = 0; appender->block_refs && rank < halite_page_set_count(appender->pages);
          rank++) {
         uint32_t source = appender->sources[rank];
 
-        if (source && source <= appender->loans->count) {
+        if (source && source <= appender->block_refs->count) {
             appender->map[rank] = appender->directory.block_count + source;
         }
     }
@@ -224,7 +224,7 @@ static bool write_map(struct halite_appender *appender, struct halite_error *err
     if (!part) {
         return false;
     }
-    map_loans(appender);
+    map_block_refs(appender);
     for (uint32_t page = 0; page < appender->machine->page_count; page += HALITE_MAP_PART_PAGES) {
         if (!halite_map_encode(part, expand_part(appender, page, part), begin_record(appender))) {
             continue;
@@ -256,8 +256,8 @@ bool halite_appender_end(struct halite_appender *appender, const struct halite_t
     }
     store_le64(trailer, appender->bytes);
     halite_directory_encode(directory, begin_record(appender));
-    if (appender->loans) {
-        halite_loans_encode(appender->loans, &appender->pending);
+    if (appender->block_refs) {
+        halite_block_refs_encode(appender->block_refs, &appender->pending);
     }
     if (!write_record(appender, HALITE_RECORD_DIRECTORY, err)) {
         return false;

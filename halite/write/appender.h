@@ -16,11 +16,12 @@ struct halite_appender *halite_appender_new(int fd, const struct halite_machine 
 void halite_appender_free(struct halite_appender *appender);
 
 /*
- * Makes it an incremental image, unless there are no loans; before it begins. `sources` has, by
- * rank, each page's loan plus 1, or else what is no such number. Both are borrowed.
+ * Makes it an incremental image, unless there are no block references; before it begins. `sources`
+ * has, by rank, each page's block reference plus 1, or else what is no such number. Both are
+ * borrowed.
  */
-void halite_appender_borrow(struct halite_appender *appender, const struct halite_loans *loans,
-                            const uint32_t *sources);
+void halite_appender_borrow(struct halite_appender *appender,
+                            const struct halite_block_refs *block_refs, const uint32_t *sources);
 
 /* In this order: the preamble and head; any number of batches; the index and trailer. */
 bool halite_appender_begin(struct halite_appender *appender, const struct halite_layout *layout,

@@ -17,12 +17,12 @@
 /* One of the parent's blocks. */
 struct offer {
     uint32_t live, hot; /* Its pages that are to be borrowed, and those of them in the order. */
-    uint32_t loan;      /* Plus 1; or 0. */
+    uint32_t block_ref; /* Plus 1; or 0. */
 };
 
 struct deal {
     const struct halite_borrowing *request;
-    const struct halite_loans *blocks;
+    const struct halite_block_refs *blocks;
     uint32_t *sources;
     struct offer *offers;
 };
@@ -87,7 +87,7 @@ static void settle_order(struct deal *deal, uint32_t changed)
 static void weigh_ancestors(struct deal *deal, uint64_t bytes[static HALITE_MAX_ANCESTORS + 1])
 {
     for (uint32_t i = 0; i < deal->blocks->count; i++) {
-        const struct halite_loan *block = &deal->blocks->items[i];
+        const struct halite_block_ref *block = &deal->blocks->items[i];
         struct offer *offer = &deal->offers[i];
 
         if (2 * offer->live < block->record.page_count + block->record.copy_count) {
@@ -127,7 +127,7 @@ static int by_reading_order(const void *a, const void *b, void *opaque)
 {
     const struct deal *deal = opaque;
     uint32_t i = *(const uint32_t *)a, j = *(const uint32_t *)b;
-    const struct halite_loan *left = &deal->blocks->items[i], *right = &deal->blocks->items[j];
+    const struct halite_block_ref *left = &deal->blocks->items[i], *right = &deal->blocks->items[j];
 
     if (!deal->offers[i].hot != !deal->offers[j].hot) {
         return deal->offers[i].hot ? -1 : 1;
@@ -139,64 +139,67 @@ static int by_reading_order(const void *a, const void *b, void *opaque)
            (left->record.offset < right->record.offset);
 }
 
-/* Lists the loans, each with room for its hidden pages. */
-static bool list_loans(struct deal *deal, const uint64_t *ancestor_bytes,
-                       struct halite_loans *loans, struct halite_error *err)
+/* Lists the block references, each with room for its hidden pages. */
+static bool list_block_refs(struct deal *deal, const uint64_t *ancestor_bytes,
+                            struct halite_block_refs *block_refs, struct halite_error *err)
 {
-    const struct halite_loans *blocks = deal->blocks;
+    const struct halite_block_refs *blocks = deal->blocks;
     AUTO_FREE uint32_t *chosen = halite_alloc(blocks->count, sizeof(*chosen), err);
     uint32_t new_number[HALITE_MAX_ANCESTORS + 1] = { 0 };
 
-    if (!chosen || !(loans->items = halite_alloc(blocks->count, sizeof(*loans->items), err))) {
+    if (!chosen ||
+        !(block_refs->items = halite_alloc(blocks->count, sizeof(*block_refs->items), err))) {
         return false;
     }
     for (uint32_t i = 0; i < blocks->ancestor_count; i++) {
         if (ancestor_bytes[i]) {
-            new_number[i] = loans->ancestor_count;
-            loans->ancestors[loans->ancestor_count++] = blocks->ancestors[i];
+            new_number[i] = block_refs->ancestor_count;
+            block_refs->ancestors[block_refs->ancestor_count++] = blocks->ancestors[i];
         }
     }
     for (uint32_t i = 0; i < blocks->count; i++) {
         if (deal->offers[i].live && ancestor_bytes[blocks->items[i].ancestor]) {
-            chosen[loans->count++] = i;
+            chosen[block_refs->count++] = i;
         }
     }
-    qsort_r(chosen, loans->count, sizeof(*chosen), by_reading_order, deal);
-    for (uint32_t i = 0; i < loans->count; i++) {
-        const struct halite_loan *block = &blocks->items[chosen[i]];
+    qsort_r(chosen, block_refs->count, sizeof(*chosen), by_reading_order, deal);
+    for (uint32_t i = 0; i < block_refs->count; i++) {
+        const struct halite_block_ref *block = &blocks->items[chosen[i]];
         struct offer *offer = &deal->offers[chosen[i]];
-        struct halite_loan *loan = &loans->items[i];
+        struct halite_block_ref *block_ref = &block_refs->items[i];
 
-        *loan = (struct halite_loan){ new_number[block->ancestor], block->record,
-                                      loans->hidden_count, 0 };
-        if (!offer->hot && loan->record.origin.kind == HALITE_ORIGIN_ACCESS) {
-            loan->record.origin = (struct halite_origin){ .kind = HALITE_ORIGIN_PHYSICAL };
+        *block_ref = (struct halite_block_ref){ new_number[block->ancestor], block->record,
+                                                block_refs->hidden_count, 0 };
+        if (!offer->hot && block_ref->record.origin.kind == HALITE_ORIGIN_ACCESS) {
+            block_ref->record.origin = (struct halite_origin){ .kind = HALITE_ORIGIN_PHYSICAL };
         }
-        loans->hidden_count += halite_loan_live_pages(loan) - offer->live;
-        offer->loan = i + 1;
+        block_refs->hidden_count += halite_block_ref_live_pages(block_ref) - offer->live;
+        offer->block_ref = i + 1;
     }
-    return (loans->hidden = halite_alloc(loans->hidden_count, sizeof(*loans->hidden), err));
+    return (block_refs->hidden =
+                halite_alloc(block_refs->hidden_count, sizeof(*block_refs->hidden), err));
 }
 
-static void hide(struct halite_loans *loans, const struct offer *offer, uint32_t page)
+static void hide(struct halite_block_refs *block_refs, const struct offer *offer, uint32_t page)
 {
-    if (offer->loan) {
-        struct halite_loan *loan = &loans->items[offer->loan - 1];
+    if (offer->block_ref) {
+        struct halite_block_ref *block_ref = &block_refs->items[offer->block_ref - 1];
 
-        loans->hidden[loan->first_hidden + loan->hidden_count++] = page;
+        block_refs->hidden[block_ref->first_hidden + block_ref->hidden_count++] = page;
     }
 }
 
 /* Hides what the parent hid, and what it had that is not borrowed. */
-static void assign_pages(struct deal *deal, struct halite_loans *loans)
+static void assign_pages(struct deal *deal, struct halite_block_refs *block_refs)
 {
     const struct halite_parent *parent = deal->request->parent;
 
     for (uint32_t i = 0; i < deal->blocks->count; i++) {
-        struct halite_hidden hidden = halite_loan_hidden(deal->blocks, &deal->blocks->items[i]);
+        struct halite_hidden hidden =
+            halite_block_ref_hidden(deal->blocks, &deal->blocks->items[i]);
 
         for (uint32_t j = 0; j < hidden.count; j++) {
-            hide(loans, &deal->offers[i], hidden.pages[j]);
+            hide(block_refs, &deal->offers[i], hidden.pages[j]);
         }
     }
     for (size_t i = 0; i < parent->extent_count; i++) {
@@ -207,22 +210,22 @@ static void assign_pages(struct deal *deal, struct halite_loans *loans)
             uint32_t *source = source_of(deal, page);
 
             if (source) {
-                *source = deal->offers[extent.block].loan;
+                *source = deal->offers[extent.block].block_ref;
             } else {
-                hide(loans, &deal->offers[extent.block], page);
+                hide(block_refs, &deal->offers[extent.block], page);
             }
         }
     }
-    for (uint32_t i = 0; i < loans->count; i++) {
-        qsort(loans->hidden + loans->items[i].first_hidden, loans->items[i].hidden_count,
-              sizeof(*loans->hidden), halite_page_compare);
+    for (uint32_t i = 0; i < block_refs->count; i++) {
+        qsort(block_refs->hidden + block_refs->items[i].first_hidden,
+              block_refs->items[i].hidden_count, sizeof(*block_refs->hidden), halite_page_compare);
     }
 }
 
 bool halite_borrow(const struct halite_borrowing *request, uint32_t *sources,
-                   struct halite_loans *loans, struct halite_error *err)
+                   struct halite_block_refs *block_refs, struct halite_error *err)
 {
-    const struct halite_loans *blocks = &request->parent->blocks;
+    const struct halite_block_refs *blocks = &request->parent->blocks;
     AUTO_FREE struct offer *offers = halite_alloc(blocks->count, sizeof(*offers), err);
     struct deal deal = { request, blocks, NULL, offers };
     uint64_t ancestor_bytes[HALITE_MAX_ANCESTORS + 1] = { 0 };
@@ -242,9 +245,9 @@ bool halite_borrow(const struct halite_borrowing *request, uint32_t *sources,
     settle_order(&deal, changed);
     weigh_ancestors(&deal, ancestor_bytes);
     limit_ancestors(ancestor_bytes);
-    if (!list_loans(&deal, ancestor_bytes, loans, err)) {
+    if (!list_block_refs(&deal, ancestor_bytes, block_refs, err)) {
         return false;
     }
-    assign_pages(&deal, loans);
+    assign_pages(&deal, block_refs);
     return true;
 }

@@ -13,10 +13,11 @@ struct halite_borrowing {
 };
 
 /*
- * `sources` comes as from halite_compare(). It is left with the loan plus 1 in place of each block
- * that is borrowed, and 0 for each page that is to be stored. Clear the loans even on failure.
+ * `sources` comes as from halite_compare(). It is left with the block reference plus 1 in place of
+ * each block that is borrowed, and 0 for each page that is to be stored. Clear the block references
+ * even on failure.
  */
 bool halite_borrow(const struct halite_borrowing *request, uint32_t *sources,
-                   struct halite_loans *loans, struct halite_error *err);
+                   struct halite_block_refs *block_refs, struct halite_error *err);
 
 #endif

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/write/compare.h"
 
-#include "halite/base/team.h"
+#include "halite/base/threads.h"
 #include "halite/base/util.h"
 
 #define SLICE_PAGES 4096u
@@ -19,7 +19,7 @@ struct comparison {
 
 void halite_parent_clear(struct halite_parent *parent)
 {
-    halite_loans_clear(&parent->blocks);
+    halite_block_refs_clear(&parent->blocks);
     halite_hashes_clear(&parent->hashes);
     free(parent->extents);
     *parent = (struct halite_parent){ 0 };
@@ -83,7 +83,7 @@ uint32_t *halite_compare(const struct halite_memory *memory, const struct halite
     struct comparison job = { memory, pages, hasher, .hashes = hashes->items, .sources = sources };
 
     if (!hasher || !sources || !hashes->items ||
-        !halite_team_run("halite-hash", hash_pages, &job, err)) {
+        !halite_threads_run("halite-hash", hash_pages, &job, err)) {
         return NULL;
     }
     match(&job, parent);

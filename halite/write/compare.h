@@ -9,7 +9,8 @@
 
 /* The image that a save is compared with. All zeros is none. */
 struct halite_parent {
-    struct halite_loans blocks;    /* All of them, by number, as loans. It is the last ancestor. */
+    struct halite_block_refs
+        blocks; /* All of them, by number, as block references. It is the last ancestor. */
     struct halite_extent *extents; /* Its page map. */
     size_t extent_count;
     struct halite_hashes hashes; /* One for each page of that. */

@@ -8,7 +8,7 @@
 #include <string.h>
 #include <xxhash.h>
 
-#include "halite/base/team.h"
+#include "halite/base/threads.h"
 #include "halite/base/util.h"
 #include "halite/write/layout.h"
 #include "halite/write/similar.h"
@@ -159,7 +159,7 @@ uint32_t *halite_duplicates_find(const struct halite_memory *memory,
         .signatures = signatures,
     };
 
-    if (!slots || !halite_team_run("halite-hash", hash_pages, &finder, err)) {
+    if (!slots || !halite_threads_run("halite-hash", hash_pages, &finder, err)) {
         return NULL;
     }
     finder.table_size = finder.hashed_count + finder.hashed_count / 8;

@@ -24,7 +24,7 @@ struct halite_packer {
     struct halite_trace trace;
     bool stepping;
     uint32_t *next_copy;
-    struct halite_loans loans;
+    struct halite_block_refs block_refs;
     uint32_t *sources; /* As from halite_borrow(), or NULL. */
 
     /* Statistics; they publish nothing. */
@@ -55,7 +55,8 @@ struct halite_packer *halite_packer_new(int fd, const struct halite_machine *mac
         !(packer->pending = halite_bitmap_new(halite_page_set_count(packer->pages), err)) ||
         !(packer->placed = halite_page_set_new(machine->page_count, err)) ||
         !(packer->writer = halite_writer_new(fd, machine, memory, packer->pages, layout, err)) ||
-        (!options->hashes && !halite_writer_begin(packer->writer, &packer->loans, NULL, err))) {
+        (!options->hashes &&
+         !halite_writer_begin(packer->writer, &packer->block_refs, NULL, err))) {
         return NULL;
     }
     return TAKE(packer);
@@ -71,7 +72,7 @@ void halite_packer_free(struct halite_packer *packer)
         halite_page_set_free(packer->placed);
         halite_page_set_free(packer->pages);
         free(packer->next_copy);
-        halite_loans_clear(&packer->loans);
+        halite_block_refs_clear(&packer->block_refs);
         free(packer->sources);
         free(packer);
     }
@@ -173,7 +174,7 @@ static void pass_over_unstored(struct halite_packer *packer)
         } else if (source) {
             packer->borrowed_pages++;
             packer->traced_pages +=
-                packer->loans.items[source - 1].record.origin.kind == HALITE_ORIGIN_ACCESS;
+                packer->block_refs.items[source - 1].record.origin.kind == HALITE_ORIGIN_ACCESS;
         }
         if (source) {
             bit_clear(packer->pending, rank);
@@ -198,8 +199,8 @@ static bool compare_with_parent(struct halite_packer *packer, struct halite_erro
     options->hashes->image = halite_writer_id(packer->writer);
     packer->sources =
         halite_compare(packer->memory, packer->pages, options->parent, options->hashes, err);
-    if (!packer->sources || !halite_borrow(&request, packer->sources, &packer->loans, err) ||
-        !halite_writer_begin(packer->writer, &packer->loans, packer->sources, err)) {
+    if (!packer->sources || !halite_borrow(&request, packer->sources, &packer->block_refs, err) ||
+        !halite_writer_begin(packer->writer, &packer->block_refs, packer->sources, err)) {
         return false;
     }
     pass_over_unstored(packer);

@@ -6,7 +6,7 @@
  */
 #include "halite/write/writer.h"
 
-#include "halite/base/team.h"
+#include "halite/base/threads.h"
 #include "halite/base/util.h"
 #include "halite/write/appender.h"
 
@@ -166,7 +166,7 @@ struct halite_writer *halite_writer_new(int fd, const struct halite_machine *mac
                                         struct halite_error *err)
 {
     AUTO(halite_writer) *writer = halite_alloc(1, sizeof(*writer), err);
-    unsigned compressors = halite_team_size();
+    unsigned compressors = halite_threads_default_count();
 
     if (!writer) {
         return NULL;
@@ -193,10 +193,10 @@ struct halite_writer *halite_writer_new(int fd, const struct halite_machine *mac
     return TAKE(writer);
 }
 
-bool halite_writer_begin(struct halite_writer *writer, const struct halite_loans *loans,
+bool halite_writer_begin(struct halite_writer *writer, const struct halite_block_refs *block_refs,
                          const uint32_t *sources, struct halite_error *err)
 {
-    halite_appender_borrow(writer->appender, loans, sources);
+    halite_appender_borrow(writer->appender, block_refs, sources);
     bool started = halite_thread_start(&writer->threads[writer->thread_count], "halite-write",
                                        run_output, writer, err);
 

@@ -120,8 +120,9 @@ int halite_client_entrust(const struct halite_daemon *daemon, int uffd,
                           const struct halite_ram *ram)
 {
     struct halite_error ignored; /* The guest is as safe without one. */
-    AUTO_CLOSE int socket =
-        daemon->wants_custodian && daemon->socket_path ? halite_client_dial(daemon, &ignored) : -1;
+    AUTO_CLOSE int socket = daemon->wants_uffd_holder && daemon->socket_path
+                                ? halite_client_dial(daemon, &ignored)
+                                : -1;
     struct halite_message message;
 
     if (socket < 0 || ram->machine->block_count > HALITE_MAX_RAM_BLOCKS) {

@@ -9,7 +9,7 @@
 struct halite_daemon {
     const char *socket_path; /* NULL or "" for none. */
     uint32_t timeout_ms;
-    bool wants_custodian; /* The kernel takes faults in the background, as KVM does. */
+    bool wants_uffd_holder; /* The kernel takes faults in the background, as KVM does. */
 };
 
 /* An fd is -1 if the worker sent none, or once it has been taken. */
@@ -42,8 +42,8 @@ int halite_client_new_uffd(const struct halite_daemon *daemon, const struct hali
                            struct halite_error *err);
 
 /*
- * If that is wanted, asks for a custodian (halited/custodian.h) of RAM that is registered with
- * `uffd`. Never waits. Returns a socket to close once RAM is unregistered, or -1.
+ * If that is wanted, asks for a userfaultfd holder (halited/uffd-holder.h) of RAM that is
+ * registered with `uffd`. Never waits. Returns a socket to close once RAM is unregistered, or -1.
  */
 int halite_client_entrust(const struct halite_daemon *daemon, int uffd,
                           const struct halite_ram *ram);

@@ -25,10 +25,10 @@ static void warn(struct halite_restore *restore, const char *context, struct hal
 
 static void publish(struct halite_restore *restore)
 {
-    if (halite_bulletin_publish(&restore->bulletin)) {
+    if (halite_shared_status_publish(&restore->shared_status)) {
         restore->options.changed(restore->options.opaque);
     }
-    if (restore->bulletin.draft.waiting.code != HALITE_OK && restore->options.waiting) {
+    if (restore->shared_status.draft.waiting.code != HALITE_OK && restore->options.waiting) {
         restore->options.waiting();
     }
 }
@@ -38,7 +38,7 @@ static void absorb(struct halite_restore *restore, const struct halite_engine_st
                    struct halite_trace *touches)
 {
     const char *trace_path = restore->options.trace_path;
-    bool was_recording = restore->bulletin.draft.recording;
+    bool was_recording = restore->shared_status.draft.recording;
     /* Then nobody would answer faults while the file is written. */
     bool may_hand_over = restore->options.engine.hand_over && !restore->engine &&
                          status->state != HALITE_ENGINE_DONE;
@@ -52,7 +52,7 @@ static void absorb(struct halite_restore *restore, const struct halite_engine_st
             warn(restore, "no trace file was written", err);
         }
     }
-    halite_bulletin_update(&restore->bulletin, status);
+    halite_shared_status_update(&restore->shared_status, status);
     publish(restore);
 }
 
@@ -63,8 +63,8 @@ static struct halite_source *answer_call(struct halite_restore *restore)
     struct halite_control_report report;
     struct halite_error ignored; /* The caller sees us hang up. */
 
-    halite_bulletin_report(&restore->bulletin, info, &report);
-    bool is_feed, is_hungry = info->is_hollow && !restore->copy;
+    halite_shared_status_report(&restore->shared_status, info, &report);
+    bool is_feed, is_hungry = info->is_index_only && !restore->copy;
     int socket = halite_control_answer(restore->control_fd, &report, is_hungry, &is_feed);
 
     if (socket >= 0 && !is_feed) {
@@ -95,14 +95,15 @@ static bool tick(struct halite_restore *restore, int fd, int other_fd)
     }
     struct halite_source *offer = fds[CALL].revents ? answer_call(restore) : NULL;
 
-    if (halite_hold_check(restore->hold, &restore->options.daemon) || restore->claim_deadline_us) {
+    if (halite_image_lock_check(restore->image_lock, &restore->options.daemon) ||
+        restore->claim_deadline_us) {
         restore->hurried = true;
     }
-    if (restore->bulletin.draft.guarded && !restore->hold->guarded) {
+    if (restore->shared_status.draft.guarded && !restore->image_lock->guarded) {
         restore->options.warn("the image's guard has died, and until halited is back a writer can "
                               "be held only for a while");
     }
-    restore->bulletin.draft.guarded = restore->hold->guarded;
+    restore->shared_status.draft.guarded = restore->image_lock->guarded;
     if (!offer && !fds[COPY].revents) {
         return false;
     }
@@ -115,7 +116,7 @@ static enum state watch_worker(struct halite_restore *restore)
 {
     struct halite_engine_status status;
     struct halite_trace touches;
-    enum halite_remote_news news;
+    enum halite_worker_client_news news;
 
     /* So that the engine which follows knows from the start whether the host is idle. */
     if (restore->options.engine.unpack == HALITE_UNPACK_WHEN_IDLE) {
@@ -126,8 +127,8 @@ static enum state watch_worker(struct halite_restore *restore)
                          "another copy of the image was offered");
         return TAKEOVER;
     }
-    while ((news = halite_remote_poll(&restore->remote, &status, &touches, &restore->cause)) ==
-           HALITE_REMOTE_REPORT) {
+    while ((news = halite_worker_client_poll(&restore->worker, &status, &touches,
+                                             &restore->cause)) == HALITE_WORKER_CLIENT_REPORT) {
         absorb(restore, &status, &touches);
         if (status.state == HALITE_ENGINE_DONE) {
             return DETACH;
@@ -136,9 +137,10 @@ static enum state watch_worker(struct halite_restore *restore)
             return HANDOVER;
         }
     }
-    return news == HALITE_REMOTE_QUIET &&
-                   halite_remote_command(&restore->remote, restore->hurried,
-                                         !halite_window_is_open(&restore->window), &restore->cause)
+    return news == HALITE_WORKER_CLIENT_QUIET &&
+                   halite_worker_client_command(&restore->worker, restore->hurried,
+                                                !halite_window_is_open(&restore->window),
+                                                &restore->cause)
                ? WORKER
                : TAKEOVER;
 }
@@ -147,13 +149,15 @@ static enum state watch_template(struct halite_restore *restore)
 {
     struct halite_engine_status status;
 
-    if (!halite_tenant_check(restore->tenant, &restore->cause)) {
+    if (!halite_template_client_check(restore->template_client, &restore->cause)) {
         return FATAL;
     }
-    if (!halite_tenant_poll(restore->tenant, restore->hurried, &status, &restore->cause)) {
+    if (!halite_template_client_poll(restore->template_client, restore->hurried, &status,
+                                     &restore->cause)) {
         return ORPHAN;
     }
-    restore->bulletin.draft.is_warming = halite_tenant_is_warming(restore->tenant);
+    restore->shared_status.draft.is_warming =
+        halite_template_client_is_warming(restore->template_client);
     absorb(restore, &status, &restore->touches);
     if (status.state == HALITE_ENGINE_DONE) {
         return DETACH;
@@ -185,7 +189,7 @@ static bool start_engine(struct halite_restore *restore, struct halite_error *er
     struct halite_queue *queue =
         halite_queue_new(current_source(restore), restore->options.io_uring, err);
 
-    options.record = restore->bulletin.draft.recording;
+    options.record = restore->shared_status.draft.recording;
     options.hand_over = false;
     if (is_to_unpack_all(restore)) {
         options.unpack = HALITE_UNPACK_AT_ONCE;
@@ -195,11 +199,11 @@ static bool start_engine(struct halite_restore *restore, struct halite_error *er
                    options.unpack == HALITE_UNPACK_AT_ONCE;
 
     options.demote = demotes ? halite_thread_demote : NULL;
-    if (restore->copy && !halite_reader_info(restore->reader)->is_hollow) {
+    if (restore->copy && !halite_reader_info(restore->reader)->is_index_only) {
         options.patience = HALITE_WAIT_FOR_ANYTHING;
     }
-    if (restore->tenant) {
-        halite_tenant_take_over(restore->tenant, &ram, &options);
+    if (restore->template_client) {
+        halite_template_client_take_over(restore->template_client, &ram, &options);
     }
     restore->engine =
         queue ? halite_engine_start(restore->reader, queue, ram, &options, err) : NULL;
@@ -211,10 +215,10 @@ static enum state relieve_worker(struct halite_restore *restore)
     struct halite_engine_options *options = &restore->options.engine;
 
     halite_client_free(TAKE(restore->client));
-    restore->bulletin.earlier = restore->bulletin.draft.stats;
+    restore->shared_status.earlier = restore->shared_status.draft.stats;
     options->took_over = true;
     options->head_start = false;
-    options->share = halite_disk_share_of(restore->remote.shares, restore->hold->fd);
+    options->share = halite_disk_share_of(restore->worker.shares, restore->image_lock->fd);
     /* Faults that the worker took and never answered come again. */
     halite_uffd_for_all(&restore->ram, halite_uffd_wake);
     return start_engine(restore, &restore->cause) ? ENGINE : FATAL;
@@ -222,11 +226,11 @@ static enum state relieve_worker(struct halite_restore *restore)
 
 static enum state take_over_from(struct halite_restore *restore, const char *whom)
 {
-    struct halite_restore_status *draft = &restore->bulletin.draft;
+    struct halite_restore_status *draft = &restore->shared_status.draft;
 
     /* Submitting to io_uring can itself wait for a disk that hangs, and may be what silenced it. */
     restore->options.io_uring &= restore->cause.os_errno != ETIMEDOUT;
-    restore->bulletin.earlier = draft->stats;
+    restore->shared_status.earlier = draft->stats;
     draft->in_daemon = draft->is_warming = false;
     draft->daemon_error = restore->cause;
     halite_error_prefix(&draft->daemon_error, "QEMU took over from halited's %s", whom);
@@ -285,7 +289,7 @@ static enum state hear_engine(struct halite_restore *restore, enum state state,
     }
     if (restore->hurried) {
         halite_engine_hurry(restore->engine);
-    } else if (restore->bulletin.draft.recording && !halite_window_is_open(&restore->window)) {
+    } else if (restore->shared_status.draft.recording && !halite_window_is_open(&restore->window)) {
         halite_engine_stop_recording(restore->engine);
     }
     halite_event_clear(halite_engine_event_fd(restore->engine));
@@ -294,7 +298,8 @@ static enum state hear_engine(struct halite_restore *restore, enum state state,
         restore->cause = status->error;
         return FATAL;
     }
-    if (restore->tenant && !halite_tenant_check(restore->tenant, &restore->cause)) {
+    if (restore->template_client &&
+        !halite_template_client_check(restore->template_client, &restore->cause)) {
         return FATAL;
     }
     if (!restore->pulse_us || status->pulse != restore->pulse) {
@@ -345,7 +350,7 @@ static enum state watch_packed(struct halite_restore *restore)
     return hear_engine(restore, PACKED, &status);
 }
 
-static void route_discards(struct halite_restore *restore, struct halite_engine *engine)
+static void placement_discards(struct halite_restore *restore, struct halite_engine *engine)
 {
     pthread_mutex_lock(&restore->discard_lock);
     restore->packed_engine = engine;
@@ -355,19 +360,19 @@ static void route_discards(struct halite_restore *restore, struct halite_engine 
 static void let_go_of_ram(struct halite_restore *restore)
 {
     close_fd(&restore->control_fd);
-    route_discards(restore, NULL);
+    placement_discards(restore, NULL);
     halite_engine_free(TAKE(restore->engine));
-    if (restore->tenant) {
-        halite_tenant_stop(restore->tenant);
+    if (restore->template_client) {
+        halite_template_client_stop(restore->template_client);
     }
     halite_stage_free(TAKE(restore->options.engine.stage));
-    halite_disk_shares_free(TAKE(restore->remote.shares));
+    halite_disk_shares_free(TAKE(restore->worker.shares));
     halite_client_free(TAKE(restore->client));
     if (restore->ram.addresses && restore->ram.uffd >= 0) {
         halite_uffd_for_all(&restore->ram, halite_uffd_unregister);
     }
     close_fd(&restore->ram.uffd);
-    close_fd(&restore->custodian_fd);
+    close_fd(&restore->uffd_holder_fd);
     if (restore->claimed.machine) {
         halite_memfile_end_restore(&restore->claimed);
         halite_memfile_release(&restore->claimed);
@@ -382,7 +387,7 @@ static void let_go_of_image(struct halite_restore *restore)
     }
     halite_source_free(TAKE(restore->copy));
     halite_source_free(TAKE(restore->source));
-    halite_hold_free(TAKE(restore->hold));
+    halite_image_lock_free(TAKE(restore->image_lock));
 }
 
 static void finish_with_image(struct halite_restore *restore)
@@ -391,7 +396,7 @@ static void finish_with_image(struct halite_restore *restore)
         halite_source_release_peer(restore->copy);
     }
     let_go_of_image(restore);
-    restore->bulletin.draft.waiting.code = HALITE_OK;
+    restore->shared_status.draft.waiting.code = HALITE_OK;
 }
 
 static enum state release(struct halite_restore *restore)
@@ -403,9 +408,9 @@ static enum state release(struct halite_restore *restore)
         warn(restore, ORDER_IS_LOST, err);
     }
     finish_with_image(restore);
-    route_discards(restore, restore->engine);
+    placement_discards(restore, restore->engine);
     restore->released_us = halite_now_us();
-    restore->bulletin.draft.is_packed = true;
+    restore->shared_status.draft.is_packed = true;
     publish(restore);
     return PACKED;
 }
@@ -414,7 +419,8 @@ static enum state detach(struct halite_restore *restore)
 {
     struct halite_error err;
 
-    if (restore->tenant && !halite_tenant_settle(restore->tenant, &restore->cause)) {
+    if (restore->template_client &&
+        !halite_template_client_settle(restore->template_client, &restore->cause)) {
         return FATAL;
     }
     let_go_of_ram(restore);
@@ -423,7 +429,7 @@ static enum state detach(struct halite_restore *restore)
         warn(restore, ORDER_IS_LOST, err);
     }
     finish_with_image(restore);
-    restore->bulletin.draft.is_done = true;
+    restore->shared_status.draft.is_done = true;
     publish(restore);
     return OVER;
 }
@@ -458,18 +464,19 @@ static void *run(void *opaque)
 
 static bool start_worker(struct halite_restore *restore)
 {
-    struct halite_restore_status *draft = &restore->bulletin.draft;
+    struct halite_restore_status *draft = &restore->shared_status.draft;
 
     /* A worker can only copy small pages. Its guard on the image stays. */
     if (restore->client && halite_ram_is_hugetlb(&restore->claimed)) {
         halite_client_free(TAKE(restore->client));
     }
-    restore->remote.client = restore->client;
-    restore->remote.silence.timeout_ms = restore->options.daemon.timeout_ms;
-    draft->in_daemon = restore->client &&
-                       halite_remote_start(&restore->remote, restore->reader, restore->source->base,
-                                           restore->ram, &restore->options.engine,
-                                           restore->options.io_uring, &draft->daemon_error);
+    restore->worker.client = restore->client;
+    restore->worker.silence.timeout_ms = restore->options.daemon.timeout_ms;
+    draft->in_daemon =
+        restore->client &&
+        halite_worker_client_start(&restore->worker, restore->reader, restore->source->base,
+                                   restore->ram, &restore->options.engine,
+                                   restore->options.io_uring, &draft->daemon_error);
     if (draft->in_daemon) {
         draft->worker_pid = restore->client->pid;
     } else {
@@ -480,12 +487,12 @@ static bool start_worker(struct halite_restore *restore)
 
 static enum state start_sharing(struct halite_restore *restore)
 {
-    struct halite_restore_status *draft = &restore->bulletin.draft;
+    struct halite_restore_status *draft = &restore->shared_status.draft;
 
     halite_client_free(TAKE(restore->client));
     draft->in_daemon = true;
-    draft->is_warming = halite_tenant_is_warming(restore->tenant);
-    draft->worker_pid = halite_tenant_server_pid(restore->tenant);
+    draft->is_warming = halite_template_client_is_warming(restore->template_client);
+    draft->worker_pid = halite_template_client_server_pid(restore->template_client);
     return SHARE;
 }
 
@@ -494,7 +501,7 @@ bool halite_life_await_feed(struct halite_restore *restore, struct halite_error 
     uint64_t start_us = halite_now_us();
 
     halite_client_free(TAKE(restore->client));
-    halite_error_set(&restore->bulletin.draft.daemon_error, HALITE_UNSUPPORTED,
+    halite_error_set(&restore->shared_status.draft.daemon_error, HALITE_UNSUPPORTED,
                      "the memory comes from a bucket");
     if ((restore->control_fd = halite_control_listen(err)) < 0) {
         return false;
@@ -502,21 +509,21 @@ bool halite_life_await_feed(struct halite_restore *restore, struct halite_error 
     while (!restore->copy && halite_now_us() - start_us < FIRST_FEED_US) {
         tick(restore, -1, -1);
     }
-    return restore->copy || halite_fail_hollow(err);
+    return restore->copy || halite_fail_index_only(err);
 }
 
 bool halite_life_begin(struct halite_restore *restore, struct halite_error *err)
 {
-    restore->state = restore->tenant         ? start_sharing(restore)
-                     : start_worker(restore) ? WORKER
-                                             : ENGINE;
+    restore->state = restore->template_client ? start_sharing(restore)
+                     : start_worker(restore)  ? WORKER
+                                              : ENGINE;
     if (restore->state == ENGINE && !start_engine(restore, err)) {
         return false;
     }
     if (restore->control_fd < 0 && (restore->control_fd = halite_control_listen(err)) < 0) {
         restore->options.warn(err->message);
     }
-    halite_bulletin_publish(&restore->bulletin);
+    halite_shared_status_publish(&restore->shared_status);
     restore->has_thread =
         halite_thread_start(&restore->thread, "halite-restore", run, restore, err);
     return restore->has_thread;

@@ -12,18 +12,18 @@
  * Without a worker it starts at ENGINE. An engine that has read all, but keeps some of it packed,
  * goes through RELEASE and PACKED to DETACH or FATAL. A clone starts at SHARE, which leads to
  * DETACH, or through ORPHAN to ENGINE. Freeing it ends any state. The thread alone touches the
- * fields that are not constant; others see its bulletin, and ask for things through flags.
+ * fields that are not constant; others see its shared status, and ask for things through flags.
  */
 #ifndef HALITE_RESTORE_LIFE_H
 #define HALITE_RESTORE_LIFE_H
 
 #include "halite/base/window.h"
-#include "restore-daemon/client/bulletin.h"
-#include "restore-daemon/client/hold.h"
+#include "restore-daemon/client/image-lock.h"
 #include "restore-daemon/client/learning.h"
 #include "restore-daemon/client/options.h"
-#include "restore-daemon/client/remote.h"
-#include "restore-daemon/client/tenant.h"
+#include "restore-daemon/client/shared-status.h"
+#include "restore-daemon/client/template-client.h"
+#include "restore-daemon/client/worker-client.h"
 
 /* The rest is for restore.c alone. */
 
@@ -46,23 +46,23 @@ struct halite_restore {
     struct halite_restore_options options;
     struct halite_reader *reader;
     struct halite_uffd_ram ram;
-    struct halite_ram claimed;    /* The same, until its files are let go. */
-    struct halite_tenant *tenant; /* Or NULL. */
+    struct halite_ram claimed;                      /* The same, until its files are let go. */
+    struct halite_template_client *template_client; /* Or NULL. */
     int wake_fd;
 
     /* The owner's. */
     pthread_t thread;
-    bool has_thread, owns_tenant;
+    bool has_thread, owns_template_client;
 
     /* The thread's while it runs. */
     enum state state;
     struct halite_error cause; /* Of TAKEOVER or FATAL. */
-    struct halite_hold *hold;
+    struct halite_image_lock *image_lock;
     struct halite_source *source;
     struct halite_source *copy; /* While the engine reads another copy instead. */
-    int control_fd, stray_pidfd, custodian_fd;
+    int control_fd, stray_pidfd, uffd_holder_fd;
     struct halite_client *client;
-    struct halite_remote remote;
+    struct halite_worker_client worker;
     struct halite_engine *engine;
     uint64_t pulse, pulse_us;   /* Its latest, and when that was first seen. */
     uint64_t claim_deadline_us; /* While another process waits to open a file of RAM. */
@@ -70,7 +70,7 @@ struct halite_restore {
     struct halite_trace touches;
     struct halite_learning learning;
     bool trace_is_due; /* For the trace file. */
-    struct halite_bulletin bulletin;
+    struct halite_shared_status shared_status;
 
     /* Requests to the thread; they publish nothing. */
     struct halite_window window;
@@ -84,7 +84,8 @@ struct halite_restore {
     uint64_t *discarded_frames;          /* A bitmap, if anything can be packed. */
 };
 
-/* A hollow image's blocks come from a fetcher, which only an engine in this process can read. */
+/* An index-only image's blocks come from a fetcher, which only an engine in this process can read.
+ */
 bool halite_life_await_feed(struct halite_restore *restore, struct halite_error *err);
 
 /* Once RAM is empty and registered: enters the first state, and starts the thread. */

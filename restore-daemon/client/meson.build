@@ -1,13 +1,13 @@
 librestore_sources += files(
-  'bulletin.c',
+  'shared-status.c',
   'client.c',
-  'hold.c',
+  'image-lock.c',
   'learning.c',
   'life.c',
   'misses.c',
   'pipe.c',
-  'remote.c',
+  'worker-client.c',
   'restore.c',
-  'sharer.c',
-  'tenant.c',
+  'fault-relay.c',
+  'template-client.c',
 )

@@ -144,5 +144,5 @@ int halite_pipe_to_file(const struct halite_pipe *pipe, const struct halite_daem
         return -1;
     }
     *is_unread = false;
-    return copy_to_memory(pipe, !is_incremental && !preamble.is_hollow, err);
+    return copy_to_memory(pipe, !is_incremental && !preamble.is_index_only, err);
 }

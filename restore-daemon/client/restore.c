@@ -7,7 +7,7 @@
 
 #include "halite/base/util.h"
 #include "halite/host/memfile.h"
-#include "halite/read/lender.h"
+#include "halite/read/fd-server.h"
 #include "halite/read/source-peer.h"
 #include "restore-daemon/client/life.h"
 #include "restore-daemon/engine/stage.h"
@@ -17,7 +17,7 @@ DEFINE_AUTO(halite_restore)
 /* Gets what the host has to give. */
 static bool equip(struct halite_restore *restore, int fd, struct halite_error *err)
 {
-    struct halite_restore_status *draft = &restore->bulletin.draft;
+    struct halite_restore_status *draft = &restore->shared_status.draft;
     struct halite_daemon daemon = restore->options.daemon;
 
     restore->client = halite_client_connect(&daemon, fd, &draft->daemon_error);
@@ -25,18 +25,19 @@ static bool equip(struct halite_restore *restore, int fd, struct halite_error *e
     daemon.socket_path = NULL;
     if ((restore->wake_fd = halite_event_new(err)) < 0 ||
         (restore->ram.uffd = halite_client_new_uffd(&daemon, restore->client, err)) < 0 ||
-        !(restore->hold = halite_hold_new(fd, restore->client, err))) {
+        !(restore->image_lock = halite_image_lock_new(fd, restore->client, err))) {
         return false;
     }
-    draft->leased = restore->hold->leased;
-    draft->guarded = restore->hold->guarded;
+    draft->leased = restore->image_lock->leased;
+    draft->guarded = restore->image_lock->guarded;
     if (!restore->options.require_safety) {
         return true;
     }
-    if (!halite_hold_is_firm(restore->hold, err)) {
+    if (!halite_image_lock_is_firm(restore->image_lock, err)) {
         return false;
     }
-    if (restore->options.engine.fill && !halite_hold_is_lasting(restore->hold, &draft->held)) {
+    if (restore->options.engine.fill &&
+        !halite_image_lock_is_lasting(restore->image_lock, &draft->held)) {
         halite_error_prefix(&draft->held, "the guest starts only once all its memory is in");
     }
     return true;
@@ -45,15 +46,15 @@ static bool equip(struct halite_restore *restore, int fd, struct halite_error *e
 static void join_template(struct halite_restore *restore, int fd)
 {
     const struct halite_restore_options *options = &restore->options;
-    struct halite_restore_status *draft = &restore->bulletin.draft;
+    struct halite_restore_status *draft = &restore->shared_status.draft;
     struct halite_error why = draft->daemon_error;
 
-    restore->tenant = restore->client
-                          ? halite_tenant_join(&options->daemon, fd, restore->reader,
-                                               &options->engine, options->io_uring, &why)
-                          : NULL;
-    restore->owns_tenant = true;
-    if (!restore->tenant) {
+    restore->template_client =
+        restore->client ? halite_template_client_join(&options->daemon, fd, restore->reader,
+                                                      &options->engine, options->io_uring, &why)
+                        : NULL;
+    restore->owns_template_client = true;
+    if (!restore->template_client) {
         draft->unshared = why;
         halite_error_prefix(&draft->unshared, "the clone's memory is private");
         options->warn(draft->unshared.message);
@@ -70,29 +71,29 @@ struct halite_restore *halite_restore_new(int fd, uint64_t base,
     if (!restore) {
         return NULL;
     }
-    pthread_mutex_init(&restore->bulletin.lock, NULL);
+    pthread_mutex_init(&restore->shared_status.lock, NULL);
     pthread_mutex_init(&restore->discard_lock, NULL);
-    restore->bulletin.started_us = halite_now_us();
+    restore->shared_status.started_us = halite_now_us();
     restore->options = *options;
-    restore->ram.uffd = restore->control_fd = restore->stray_pidfd = restore->custodian_fd = -1;
+    restore->ram.uffd = restore->control_fd = restore->stray_pidfd = restore->uffd_holder_fd = -1;
     if (!equip(restore, fd, err)) {
         return NULL;
     }
     *try_eager = false;
     restore->source =
-        halite_source_from_file(restore->hold->fd, base, options->engine.retry_ms, err);
+        halite_source_from_file(restore->image_lock->fd, base, options->engine.retry_ms, err);
     if (!restore->source) {
         return NULL;
     }
     halite_source_expect_random(restore->source);
     restore->reader = halite_reader_open(restore->source, err);
-    halite_bulletin_publish(&restore->bulletin);
-    if (restore->reader && halite_reader_info(restore->reader)->is_hollow) {
+    halite_shared_status_publish(&restore->shared_status);
+    if (restore->reader && halite_reader_info(restore->reader)->is_index_only) {
         halite_source_free(restore->source);
         restore->source = halite_source_from_no_peer(err);
         return restore->source ? TAKE(restore) : NULL;
     }
-    if (!restore->reader || !halite_lender_ask(fd, restore->reader, err)) {
+    if (!restore->reader || !halite_fd_server_get_ancestors(fd, restore->reader, err)) {
         return NULL;
     }
     /* Again, for the ancestors. A worker shares their descriptions. */
@@ -118,8 +119,9 @@ static bool arm(struct halite_restore *restore, const struct halite_ram *ram,
     restore->claimed = *ram;
     restore->ram.machine = ram->machine;
     restore->ram.addresses = halite_ram_addresses(ram, err);
-    if (restore->ram.addresses && restore->tenant) {
-        return halite_tenant_start(restore->tenant, ram->mappings, restore->ram, err);
+    if (restore->ram.addresses && restore->template_client) {
+        return halite_template_client_start(restore->template_client, ram->mappings, restore->ram,
+                                            err);
     }
     for (size_t i = 0; restore->ram.addresses && i < ram->machine->block_count; i++) {
         size_t bytes = ram->machine->blocks[i].page_count * HALITE_PAGE_BYTES;
@@ -147,7 +149,7 @@ static bool arm(struct halite_restore *restore, const struct halite_ram *ram,
 static bool can_stay_packed(const struct halite_restore *restore, const struct halite_ram *ram)
 {
     const struct halite_restore_options *options = &restore->options;
-    bool suits = options->engine.fill && !restore->tenant &&
+    bool suits = options->engine.fill && !restore->template_client &&
                  (options->engine.unpack == HALITE_UNPACK_ON_DEMAND ||
                   (options->engine.throttle && options->huge_fill));
 
@@ -160,7 +162,7 @@ static bool can_stay_packed(const struct halite_restore *restore, const struct h
 static void plan(struct halite_restore *restore)
 {
     const struct halite_image_info *info = halite_reader_info(restore->reader);
-    struct halite_restore_status *draft = &restore->bulletin.draft;
+    struct halite_restore_status *draft = &restore->shared_status.draft;
     struct halite_restore_options *options = &restore->options;
 
     if (draft->held.code != HALITE_OK) {
@@ -169,7 +171,7 @@ static void plan(struct halite_restore *restore)
         options->warn(draft->held.message);
     }
     options->engine.record = draft->recording = options->record_ms && !restore->hurried &&
-                                                !restore->tenant &&
+                                                !restore->template_client &&
                                                 (!info->trace_count || options->trace_path);
     options->engine.head_start = info->trace_count;
     halite_window_init(&restore->window, draft->recording ? options->record_ms : 0);
@@ -201,16 +203,17 @@ bool halite_restore_start(struct halite_restore *restore, const struct halite_ma
     if (!arm(restore, &ram, err)) {
         return false;
     }
-    restore->custodian_fd =
+    restore->uffd_holder_fd =
         halite_client_entrust(&restore->options.daemon, restore->ram.uffd, &restore->claimed);
-    if (halite_reader_info(restore->reader)->is_hollow && !halite_life_await_feed(restore, err)) {
+    if (halite_reader_info(restore->reader)->is_index_only &&
+        !halite_life_await_feed(restore, err)) {
         return false;
     }
     if (halite_ram_is_hugetlb(&restore->claimed)) {
         if (!(engine->stage = halite_stage_new(restore->claimed, restore->ram, err))) {
             return false;
         }
-    } else if (restore->options.huge_fill && engine->fill && !restore->tenant) {
+    } else if (restore->options.huge_fill && engine->fill && !restore->template_client) {
         engine->stage = halite_stage_new(ram, restore->ram, &ignored);
         engine->hand_over = engine->stage;
     }
@@ -218,10 +221,10 @@ bool halite_restore_start(struct halite_restore *restore, const struct halite_ma
     return halite_life_begin(restore, err);
 }
 
-struct halite_tenant *halite_restore_take_tenant(struct halite_restore *restore)
+struct halite_template_client *halite_restore_take_template_client(struct halite_restore *restore)
 {
-    restore->owns_tenant = false;
-    return restore->tenant;
+    restore->owns_template_client = false;
+    return restore->template_client;
 }
 
 bool halite_restore_order(struct halite_restore *restore, struct halite_trace *order,
@@ -245,13 +248,13 @@ void halite_restore_free(struct halite_restore *restore)
         return;
     }
     halite_life_end(restore);
-    halite_tenant_free(restore->owns_tenant ? restore->tenant : NULL);
+    halite_template_client_free(restore->owns_template_client ? restore->template_client : NULL);
     halite_reader_free(restore->reader);
     halite_trace_clear(&restore->touches);
     halite_learning_clear(&restore->learning);
     close_fd(&restore->stray_pidfd);
     close_fd(&restore->wake_fd);
-    pthread_mutex_destroy(&restore->bulletin.lock);
+    pthread_mutex_destroy(&restore->shared_status.lock);
     pthread_mutex_destroy(&restore->discard_lock);
     free(restore->discarded_frames);
     free((void *)restore->ram.addresses);
@@ -260,7 +263,7 @@ void halite_restore_free(struct halite_restore *restore)
 
 void halite_restore_guest_can_run(struct halite_restore *restore)
 {
-    restore->bulletin.start_us = halite_now_us() - restore->bulletin.started_us;
+    restore->shared_status.start_us = halite_now_us() - restore->shared_status.started_us;
 }
 
 void halite_restore_guest_runs(struct halite_restore *restore)
@@ -306,5 +309,5 @@ const uint64_t *halite_restore_discarded_frames(const struct halite_restore *res
 
 void halite_restore_status(struct halite_restore *restore, struct halite_restore_status *status)
 {
-    halite_bulletin_get(&restore->bulletin, status);
+    halite_shared_status_get(&restore->shared_status, status);
 }

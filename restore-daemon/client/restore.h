@@ -8,9 +8,9 @@
 #define HALITE_RESTORE_H
 
 #include "halite/host/ram.h"
-#include "restore-daemon/client/bulletin.h"
 #include "restore-daemon/client/options.h"
-#include "restore-daemon/client/tenant.h"
+#include "restore-daemon/client/shared-status.h"
+#include "restore-daemon/client/template-client.h"
 
 /*
  * Opens the image at `base` in `fd`, which is not kept, and gets what a lazy restore takes.
@@ -28,7 +28,8 @@ struct halite_reader *halite_restore_reader(const struct halite_restore *restore
 /*
  * Empties RAM and starts to fill it. The mappings, one for each RAM block of the image and each
  * anonymous or a file in memory, and the thread ids are borrowed. From here until it is packed or
- * done, no page of them may be discarded, and no other mapping used but a sharer's (sharer.h).
+ * done, no page of them may be discarded, and no other mapping used but a fault relay's
+ * (fault-relay.h).
  */
 bool halite_restore_start(struct halite_restore *restore, const struct halite_mapping *mappings,
                           struct halite_cpu_threads cpu_threads, struct halite_error *err);
@@ -37,7 +38,7 @@ bool halite_restore_start(struct halite_restore *restore, const struct halite_ma
  * Once it has started: what has mapped a template over RAM, or NULL. The caller takes it, and frees
  * it no sooner than the restore.
  */
-struct halite_tenant *halite_restore_take_tenant(struct halite_restore *restore);
+struct halite_template_client *halite_restore_take_template_client(struct halite_restore *restore);
 
 /* Once it is done: the order for the next save. Call it once. */
 bool halite_restore_order(struct halite_restore *restore, struct halite_trace *order,

@@ -5,12 +5,12 @@
 #include "halite/host/huge.h"
 
 /*
- * While recording, a fault places one memory block. The shelf spares the next a decompression.
- * Between these it has room for half of what is stored, so that even with the guest's own copy it
- * takes no more than the restore will in the end.
+ * While recording, a fault places one memory block. The block cache spares the next a
+ * decompression. Between these it has room for half of what is stored, so that even with the
+ * guest's own copy it takes no more than the restore will in the end.
  */
-#define MIN_SHELF_PAGES (64 * MIB / HALITE_PAGE_BYTES)
-#define MAX_SHELF_PAGES (GIB / HALITE_PAGE_BYTES)
+#define MIN_BLOCK_CACHE_PAGES (64 * MIB / HALITE_PAGE_BYTES)
+#define MAX_BLOCK_CACHE_PAGES (GIB / HALITE_PAGE_BYTES)
 
 static uint32_t pages_of(const struct halite_block_info *info)
 {
@@ -35,7 +35,8 @@ struct halite_blocks *halite_blocks_new(const struct halite_image_info *info, bo
         blocks->hot_left += halite_blocks_is_hot(blocks, i);
     }
     blocks->stored_pages = halite_image_stored_pages(info);
-    blocks->shelf_pages = MIN(MAX(blocks->stored_pages / 2, MIN_SHELF_PAGES), MAX_SHELF_PAGES);
+    blocks->block_cache_pages =
+        MIN(MAX(blocks->stored_pages / 2, MIN_BLOCK_CACHE_PAGES), MAX_BLOCK_CACHE_PAGES);
     blocks->packed = packs ? halite_packed_new(info, &ignored) : NULL;
     return TAKE(blocks);
 }
@@ -68,21 +69,22 @@ static void release_read(struct halite_blocks *blocks, struct halite_read *read)
     }
 }
 
-static void free_shelf_if_empty(struct halite_blocks *blocks)
+static void free_block_cache_if_empty(struct halite_blocks *blocks)
 {
     if (!blocks->expanded_count) {
-        halite_frames_unmap(TAKE(blocks->shelf), blocks->shelf_pages * HALITE_PAGE_BYTES);
-        blocks->shelf_used_pages = 0;
+        halite_frames_unmap(TAKE(blocks->block_cache),
+                            blocks->block_cache_pages * HALITE_PAGE_BYTES);
+        blocks->block_cache_used_pages = 0;
     }
 }
 
-static void drop_parcel(struct halite_blocks *blocks, struct halite_slot *slot)
+static void drop_loaded(struct halite_blocks *blocks, struct halite_slot *slot)
 {
-    if (slot->parcel && slot->parcel->pages) {
+    if (slot->loaded && slot->loaded->pages) {
         blocks->expanded_count--;
-        free_shelf_if_empty(blocks);
+        free_block_cache_if_empty(blocks);
     }
-    halite_parcel_free(TAKE(slot->parcel));
+    halite_loaded_block_free(TAKE(slot->loaded));
     release_read(blocks, TAKE(slot->read));
 }
 
@@ -98,7 +100,7 @@ void halite_blocks_free(struct halite_blocks *blocks)
         return;
     }
     for (uint32_t i = 0; i < blocks->info->block_count; i++) {
-        drop_parcel(blocks, &blocks->slots[i]);
+        drop_loaded(blocks, &blocks->slots[i]);
         forget_failure(blocks, &blocks->slots[i]);
     }
     halite_packed_free(blocks->packed);
@@ -136,7 +138,7 @@ void halite_blocks_move(struct halite_blocks *blocks, uint32_t block, enum halit
         blocks->stats.installed_blocks++;
         blocks->stats.installed_pages += pages_of(info);
         forget_failure(blocks, slot);
-        drop_parcel(blocks, slot);
+        drop_loaded(blocks, slot);
         if (slot->is_held) {
             halite_packed_drop(blocks->packed, block);
             slot->is_held = false;
@@ -146,7 +148,7 @@ void halite_blocks_move(struct halite_blocks *blocks, uint32_t block, enum halit
     case HALITE_BLOCK_ABSENT:
     case HALITE_BLOCK_FAILED:
         if (!slot->is_held) {
-            drop_parcel(blocks, slot);
+            drop_loaded(blocks, slot);
         }
         break;
     default:
@@ -184,11 +186,11 @@ bool halite_blocks_arrive(struct halite_blocks *blocks, uint32_t first, uint32_t
         struct halite_slot *slot = &blocks->slots[block];
         bool hot = halite_blocks_is_hot(blocks, block);
 
-        if (!(slot->parcel = halite_alloc(1, sizeof(*slot->parcel), err))) {
+        if (!(slot->loaded = halite_alloc(1, sizeof(*slot->loaded), err))) {
             break;
         }
-        slot->parcel->number = block;
-        slot->parcel->record = read->bytes + (info->offset - read->offset);
+        slot->loaded->number = block;
+        slot->loaded->record = read->bytes + (info->offset - read->offset);
         slot->read = read;
         read->references++;
         blocks->stats.read_bytes += slot->was_read ? 0 : info->bytes;
@@ -204,27 +206,28 @@ bool halite_blocks_arrive(struct halite_blocks *blocks, uint32_t first, uint32_t
 }
 
 bool halite_blocks_shelve(struct halite_blocks *blocks, uint32_t block,
-                          const struct halite_courier *courier, struct halite_error *err)
+                          const struct halite_placer *placer, struct halite_error *err)
 {
-    struct halite_parcel *parcel = blocks->slots[block].parcel;
+    struct halite_loaded_block *loaded = blocks->slots[block].loaded;
 
     /* Only the record of a borrowed block tells how many pages it hides. */
-    if (blocks->shelf_used_pages + HALITE_MAX_BLOCK_PAGES > blocks->shelf_pages) {
+    if (blocks->block_cache_used_pages + HALITE_MAX_BLOCK_PAGES > blocks->block_cache_pages) {
         halite_blocks_move_all(blocks, HALITE_BLOCK_SHELVED, HALITE_BLOCK_ABSENT);
     }
-    while (!blocks->shelf &&
-           !(blocks->shelf = halite_frames_map(blocks->shelf_pages * HALITE_PAGE_BYTES, err))) {
-        if (blocks->shelf_pages / 2 < HALITE_MAX_BLOCK_PAGES) {
+    while (!blocks->block_cache && !(blocks->block_cache = halite_frames_map(
+                                         blocks->block_cache_pages * HALITE_PAGE_BYTES, err))) {
+        if (blocks->block_cache_pages / 2 < HALITE_MAX_BLOCK_PAGES) {
             return false;
         }
-        blocks->shelf_pages /= 2;
+        blocks->block_cache_pages /= 2;
     }
-    if (!halite_parcel_expand(parcel, courier,
-                              blocks->shelf + blocks->shelf_used_pages * HALITE_PAGE_BYTES, err)) {
-        free_shelf_if_empty(blocks);
+    if (!halite_loaded_block_expand(
+            loaded, placer,
+            blocks->block_cache + blocks->block_cache_used_pages * HALITE_PAGE_BYTES, err)) {
+        free_block_cache_if_empty(blocks);
         return false;
     }
-    blocks->shelf_used_pages += parcel->block->page_count;
+    blocks->block_cache_used_pages += loaded->block->page_count;
     blocks->expanded_count++;
     halite_blocks_move(blocks, block, HALITE_BLOCK_SHELVED);
     return true;
@@ -234,8 +237,8 @@ void halite_blocks_pack(struct halite_blocks *blocks, uint32_t block)
 {
     struct halite_slot *slot = &blocks->slots[block];
 
-    halite_packed_put(blocks->packed, block, slot->parcel->record);
-    slot->parcel->record = halite_packed_record(blocks->packed, block);
+    halite_packed_put(blocks->packed, block, slot->loaded->record);
+    slot->loaded->record = halite_packed_record(blocks->packed, block);
     slot->is_held = true;
     blocks->held_count++;
     halite_blocks_move(blocks, block, HALITE_BLOCK_PACKED);

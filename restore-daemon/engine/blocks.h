@@ -18,8 +18,8 @@
 #include "halite/read/queue.h"
 #include "restore-daemon/common/stats.h"
 #include "restore-daemon/engine/failure.h"
+#include "restore-daemon/engine/loaded-block.h"
 #include "restore-daemon/engine/packed.h"
-#include "restore-daemon/engine/parcel.h"
 
 enum halite_block_state {
     HALITE_BLOCK_ABSENT,
@@ -28,17 +28,17 @@ enum halite_block_state {
     HALITE_BLOCK_COLD,   /* Read. */
     HALITE_BLOCK_PACKED, /* Read and checked. */
     HALITE_BLOCK_SHELVED,
-    HALITE_BLOCK_PLACING, /* A pool has its parcel. */
+    HALITE_BLOCK_PLACING, /* A pool has its loaded block. */
     HALITE_BLOCK_FAILED,
     HALITE_BLOCK_DONE,
     HALITE_BLOCK_STATES,
 };
 
 struct halite_slot {
-    TAILQ_ENTRY(halite_slot) link;  /* Among those in its state, unless that is ABSENT. */
-    struct halite_parcel *parcel;   /* From URGENT to PLACING, and while it is held. */
-    struct halite_read *read;       /* What has the parcel's record, unless it is held. */
-    struct halite_failure *failure; /* Until that is overcome. */
+    TAILQ_ENTRY(halite_slot) link;      /* Among those in its state, unless that is ABSENT. */
+    struct halite_loaded_block *loaded; /* From URGENT to PLACING, and while it is held. */
+    struct halite_read *read;           /* What has the loaded block's record, unless it is held. */
+    struct halite_failure *failure;     /* Until that is overcome. */
     uint8_t state;
     bool was_read, was_demanded, is_held;
     uint16_t discarded_pages;
@@ -50,8 +50,8 @@ struct halite_blocks {
     struct halite_slot *slots;
     TAILQ_HEAD(, halite_slot) by_state[HALITE_BLOCK_STATES]; /* The oldest first. */
     uint64_t buffered_bytes;                                 /* Read, and not yet placed. */
-    uint8_t *shelf; /* The pages of expanded parcels, while there are any. */
-    uint64_t shelf_pages, shelf_used_pages;
+    uint8_t *block_cache; /* The pages of expanded loaded blocks, while there are any. */
+    uint64_t block_cache_pages, block_cache_used_pages;
     uint32_t expanded_count;
     uint64_t stored_pages;        /* Of all blocks, with copies. */
     struct halite_packed *packed; /* Or NULL, if no block may be held. */
@@ -64,7 +64,7 @@ struct halite_blocks {
 /* It can hold blocks if it `packs`, and the host has the addresses for that. */
 struct halite_blocks *halite_blocks_new(const struct halite_image_info *info, bool packs,
                                         struct halite_error *err);
-/* No pool may have a parcel. */
+/* No pool may have a loaded block. */
 void halite_blocks_free(struct halite_blocks *blocks);
 
 bool halite_blocks_is_hot(const struct halite_blocks *blocks, uint32_t block);
@@ -91,7 +91,7 @@ bool halite_blocks_arrive(struct halite_blocks *blocks, uint32_t first, uint32_t
 
 /* Expands a block that has been read, and moves it to SHELVED. That may make all others ABSENT. */
 bool halite_blocks_shelve(struct halite_blocks *blocks, uint32_t block,
-                          const struct halite_courier *courier, struct halite_error *err);
+                          const struct halite_placer *placer, struct halite_error *err);
 
 /* Moves a COLD block, whose record has been checked, to PACKED. */
 void halite_blocks_pack(struct halite_blocks *blocks, uint32_t block);

@@ -42,23 +42,23 @@ static uint64_t excess_allowance(const struct halite_blocks *blocks,
 }
 
 struct halite_dispatch *halite_dispatch_new(struct halite_blocks *blocks,
-                                            struct halite_route *route,
+                                            struct halite_placement *placement,
                                             const struct halite_engine_options *options,
                                             int done_fd, struct halite_error *err)
 {
     AUTO(halite_dispatch) *self = halite_alloc(1, sizeof(*self), err);
 
-    if (!self || !(self->foreground = halite_pool_new(route, NULL, done_fd, err)) ||
+    if (!self || !(self->foreground = halite_pool_new(placement, NULL, done_fd, err)) ||
         (options->demote && options->throttle &&
-         !(self->background = halite_pool_new(route, options->demote, done_fd, err)))) {
+         !(self->background = halite_pool_new(placement, options->demote, done_fd, err)))) {
         return NULL;
     }
     self->blocks = blocks;
     self->options = options;
     self->started_us = halite_now_us();
-    self->reader = route->reader;
+    self->reader = placement->reader;
     self->idle = options->idle;
-    self->excess_pages = excess_allowance(blocks, halite_reader_machine(route->reader));
+    self->excess_pages = excess_allowance(blocks, halite_reader_machine(placement->reader));
     return TAKE(self);
 }
 
@@ -73,10 +73,10 @@ void halite_dispatch_free(struct halite_dispatch *dispatch)
 
 static bool reap(struct halite_blocks *blocks, struct halite_pool *pool, struct halite_error *err)
 {
-    for (struct halite_parcel *parcel; pool && (parcel = halite_pool_reap(pool));) {
-        if (parcel->error.code == HALITE_OK) {
-            halite_blocks_move(blocks, parcel->number, HALITE_BLOCK_DONE);
-        } else if (!halite_blocks_fail(blocks, parcel->number, &parcel->error, 0, err)) {
+    for (struct halite_loaded_block *loaded; pool && (loaded = halite_pool_reap(pool));) {
+        if (loaded->error.code == HALITE_OK) {
+            halite_blocks_move(blocks, loaded->number, HALITE_BLOCK_DONE);
+        } else if (!halite_blocks_fail(blocks, loaded->number, &loaded->error, 0, err)) {
             return false;
         }
     }
@@ -103,8 +103,8 @@ static bool feed_one(struct halite_blocks *blocks, enum halite_block_state state
     if (block == HALITE_NO_BLOCK) {
         return false;
     }
-    blocks->slots[block].parcel->is_cold = state != HALITE_BLOCK_URGENT;
-    if (!halite_pool_add(pool, blocks->slots[block].parcel, width)) {
+    blocks->slots[block].loaded->is_cold = state != HALITE_BLOCK_URGENT;
+    if (!halite_pool_add(pool, blocks->slots[block].loaded, width)) {
         return false;
     }
     halite_blocks_move(blocks, block, HALITE_BLOCK_PLACING);
@@ -156,7 +156,7 @@ static bool pack_some(struct halite_dispatch *self, bool *more, struct halite_er
             return true;
         }
         AUTO(halite_block) *checked =
-            halite_reader_decode(self->reader, block, blocks->slots[block].parcel->record, &cause);
+            halite_reader_decode(self->reader, block, blocks->slots[block].loaded->record, &cause);
 
         if (checked) {
             halite_blocks_pack(blocks, block);

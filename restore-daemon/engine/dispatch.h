@@ -13,7 +13,7 @@
 /* Everything is borrowed, and the options may change. `done_fd` says when to reap. */
 struct halite_dispatch;
 struct halite_dispatch *halite_dispatch_new(struct halite_blocks *blocks,
-                                            struct halite_route *route,
+                                            struct halite_placement *placement,
                                             const struct halite_engine_options *options,
                                             int done_fd, struct halite_error *err);
 void halite_dispatch_free(struct halite_dispatch *dispatch);

@@ -26,7 +26,7 @@
 struct halite_engine {
     /* Constant once the loop starts. */
     struct halite_uffd_ram ram;
-    struct halite_route route;
+    struct halite_placement placement;
     struct halite_discard_filter filter, cold_filter;
     int event_fd; /* To the owner. */
     int wake_fd;  /* To the loop. */
@@ -114,7 +114,7 @@ static bool publish(struct halite_engine *engine, const struct halite_error *fat
     status->has_all = engine->has_all;
     status->packed_bytes = halite_blocks_packed_pages(blocks) * HALITE_PAGE_BYTES;
     status->pulse += !halite_dispatch_is_stuck(engine->dispatch);
-    status->unpacked_units = engine->route.unpacked_units;
+    status->unpacked_units = engine->placement.unpacked_units;
     status->stats = blocks->stats;
     if (cause) {
         status->error = *cause;
@@ -223,10 +223,10 @@ static bool serve(struct halite_engine *engine, struct halite_error *err)
     while (!engine->stopping) {
         int timeout_ms = 0;
 
-        halite_discards_block(engine->route.discards);
+        halite_discards_block(engine->placement.discards);
         bool good = turn(engine, fds[FAULTS].revents, &timeout_ms, err);
 
-        halite_discards_unblock(engine->route.discards);
+        halite_discards_unblock(engine->placement.discards);
         if (!good || is_time_to_leave(engine)) {
             return good && leave(engine, err);
         }
@@ -245,9 +245,9 @@ static void *run_loop(void *opaque)
     struct halite_error err;
 
     if (!serve(engine, &err)) {
-        halite_discards_block(engine->route.discards);
+        halite_discards_block(engine->placement.discards);
         publish(engine, &err);
-        halite_discards_unblock(engine->route.discards);
+        halite_discards_unblock(engine->placement.discards);
     }
     sem_post(&engine->loop_over);
     return NULL;
@@ -255,21 +255,22 @@ static void *run_loop(void *opaque)
 
 static bool allow_discards(struct halite_engine *engine, struct halite_error *err)
 {
-    struct halite_route *route = &engine->route;
+    struct halite_placement *placement = &engine->placement;
 
-    if (!(route->discards = halite_discards_new(engine->ram.machine, err))) {
+    if (!(placement->discards = halite_discards_new(engine->ram.machine, err))) {
         return false;
     }
-    engine->filter = (struct halite_discard_filter){ route->discards, route->installer };
-    engine->cold_filter = (struct halite_discard_filter){ route->discards, route->cold_installer };
-    route->installer = halite_discard_filter_installer(&engine->filter);
-    route->cold_installer = halite_discard_filter_installer(&engine->cold_filter);
+    engine->filter = (struct halite_discard_filter){ placement->discards, placement->installer };
+    engine->cold_filter =
+        (struct halite_discard_filter){ placement->discards, placement->cold_installer };
+    placement->installer = halite_discard_filter_installer(&engine->filter);
+    placement->cold_installer = halite_discard_filter_installer(&engine->cold_filter);
     return true;
 }
 
 static bool build(struct halite_engine *engine, struct halite_error *err)
 {
-    const struct halite_reader *reader = engine->route.reader;
+    const struct halite_reader *reader = engine->placement.reader;
     bool packs = engine->options.unpack != HALITE_UNPACK_AT_ONCE;
 
     engine->event_fd = halite_event_new(err);
@@ -279,10 +280,10 @@ static bool build(struct halite_engine *engine, struct halite_error *err)
            (!packs || allow_discards(engine, err)) &&
            (engine->fetch = halite_fetch_new(engine->blocks, halite_reader_lookup(reader),
                                              &engine->options, err)) &&
-           (engine->faults = halite_faults_new(&engine->ram, &engine->route, engine->blocks,
+           (engine->faults = halite_faults_new(&engine->ram, &engine->placement, engine->blocks,
                                                engine->fetch, &engine->options, err)) &&
-           (engine->dispatch = halite_dispatch_new(engine->blocks, &engine->route, &engine->options,
-                                                   engine->wake_fd, err)) &&
+           (engine->dispatch = halite_dispatch_new(engine->blocks, &engine->placement,
+                                                   &engine->options, engine->wake_fd, err)) &&
            (!engine->options.stage ||
             (engine->frames = halite_frames_new(engine->options.stage, reader, engine->blocks,
                                                 engine->fetch, err)));
@@ -301,12 +302,12 @@ struct halite_engine *halite_engine_start(const struct halite_reader *reader,
         return NULL;
     }
     engine->ram = ram;
-    engine->route.reader = reader;
-    engine->route.installer = engine->route.cold_installer =
+    engine->placement.reader = reader;
+    engine->placement.installer = engine->placement.cold_installer =
         options->installer.put ? options->installer : halite_uffd_installer(&engine->ram);
     if (options->stage) {
-        engine->route.installer = halite_stage_direct_installer(options->stage);
-        engine->route.cold_installer = halite_stage_cold_installer(options->stage);
+        engine->placement.installer = halite_stage_direct_installer(options->stage);
+        engine->placement.cold_installer = halite_stage_cold_installer(options->stage);
     }
     engine->options = *options;
     engine->options.record &= halite_reader_info(reader)->block_count > 0;
@@ -349,7 +350,7 @@ void halite_engine_free(struct halite_engine *engine)
     halite_faults_free(engine->faults);
     halite_fetch_free(engine->fetch);
     halite_blocks_free(engine->blocks);
-    halite_discards_free(engine->route.discards);
+    halite_discards_free(engine->placement.discards);
     halite_queue_free(engine->first_queue);
     halite_queue_free(engine->next_queue);
     pthread_mutex_destroy(&engine->lock);
@@ -397,16 +398,16 @@ void halite_engine_unpack(struct halite_engine *engine)
 void halite_engine_discard(struct halite_engine *engine, uint32_t first_page, uint32_t count,
                            uint8_t *host)
 {
-    struct halite_lookup *lookup = halite_reader_lookup(engine->route.reader);
+    struct halite_lookup *lookup = halite_reader_lookup(engine->placement.reader);
     uint32_t end = first_page + count;
     struct halite_error ignored; /* The whole map has been checked. */
     struct halite_place place;
 
-    halite_discards_begin(engine->route.discards);
+    halite_discards_begin(engine->placement.discards);
     uint32_t held_count = engine->blocks->held_count;
 
     for (uint32_t page = first_page; page < end; page++) {
-        if (halite_discards_add(engine->route.discards, page) &&
+        if (halite_discards_add(engine->placement.discards, page) &&
             halite_lookup_find(lookup, page, &place, &ignored) &&
             place.kind == HALITE_PLACE_BLOCK) {
             halite_blocks_discard_page(engine->blocks, place.extent.block);
@@ -420,7 +421,7 @@ void halite_engine_discard(struct halite_engine *engine, uint32_t first_page, ui
     if (engine->blocks->held_count != held_count) {
         halite_event_signal(engine->wake_fd);
     }
-    halite_discards_end(engine->route.discards);
+    halite_discards_end(engine->placement.discards);
 }
 
 void halite_engine_switch(struct halite_engine *engine, struct halite_queue *queue)

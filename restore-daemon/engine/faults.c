@@ -23,7 +23,7 @@ struct waiter {
 
 struct halite_faults {
     const struct halite_uffd_ram *ram;
-    struct halite_courier courier;
+    struct halite_placer placer;
     struct halite_blocks *blocks;
     struct halite_fetch *fetch;
     const struct halite_engine_options *options;
@@ -42,18 +42,18 @@ enum outcome {
 };
 
 struct halite_faults *halite_faults_new(const struct halite_uffd_ram *ram,
-                                        struct halite_route *route, struct halite_blocks *blocks,
-                                        struct halite_fetch *fetch,
+                                        struct halite_placement *placement,
+                                        struct halite_blocks *blocks, struct halite_fetch *fetch,
                                         const struct halite_engine_options *options,
                                         struct halite_error *err)
 {
     AUTO_FREE struct halite_faults *faults = halite_alloc(1, sizeof(*faults), err);
 
-    if (!faults || !(faults->courier.unpacker = halite_unpacker_new(err))) {
+    if (!faults || !(faults->placer.unpacker = halite_unpacker_new(err))) {
         return NULL;
     }
     faults->ram = ram;
-    faults->courier.route = route;
+    faults->placer.placement = placement;
     faults->blocks = blocks;
     faults->fetch = fetch;
     faults->options = options;
@@ -64,7 +64,7 @@ struct halite_faults *halite_faults_new(const struct halite_uffd_ram *ram,
 void halite_faults_free(struct halite_faults *faults)
 {
     if (faults) {
-        halite_unpacker_free(faults->courier.unpacker);
+        halite_unpacker_free(faults->placer.unpacker);
         halite_trace_clear(&faults->touches);
         pthread_mutex_destroy(&faults->lock);
         free(faults->waiters);
@@ -184,7 +184,7 @@ static struct halite_extent neighbours(const struct halite_faults *faults,
 static enum outcome answer_with_zeros(struct halite_faults *faults, const struct waiter *waiter,
                                       struct halite_error *err)
 {
-    const struct halite_installer *installer = &faults->courier.route->installer;
+    const struct halite_installer *installer = &faults->placer.placement->installer;
     struct halite_extent zeros = neighbours(
         faults, waiter,
         faults->options->record ? faults->blocks->info->memory_block_pages : ZERO_WINDOW_PAGES);
@@ -205,28 +205,30 @@ static bool unstage(const struct halite_faults *faults, const struct waiter *wai
            halite_stage_serve(faults->options->stage, pages.first_page, pages.page_count, err);
 }
 
-/* A pool may have the parcel too. It could be far from this page, or starved, so do not wait. */
-static enum outcome answer_from_parcel(struct halite_faults *faults, const struct waiter *waiter,
+/* A pool may have the loaded block too. It could be far from this page, or starved, so do not wait.
+ */
+static enum outcome answer_from_loaded(struct halite_faults *faults, const struct waiter *waiter,
                                        struct halite_error *err)
 {
     struct halite_blocks *blocks = faults->blocks;
     uint32_t block = waiter->place.extent.block;
-    struct halite_parcel *parcel = blocks->slots[block].parcel;
+    struct halite_loaded_block *loaded = blocks->slots[block].loaded;
     bool ours = blocks->slots[block].state != HALITE_BLOCK_PLACING;
     bool record = faults->options->record;
     struct halite_answer answer;
     struct halite_error cause;
 
-    if ((record && !parcel->pages &&
-         !halite_blocks_shelve(blocks, block, &faults->courier, &cause)) ||
-        !halite_parcel_answer(parcel, &faults->courier, waiter->page, !record, &answer, &cause)) {
+    if ((record && !loaded->pages &&
+         !halite_blocks_shelve(blocks, block, &faults->placer, &cause)) ||
+        !halite_loaded_block_answer(loaded, &faults->placer, waiter->page, !record, &answer,
+                                    &cause)) {
         if (cause.code == HALITE_IO) {
             *err = cause;
             return FATAL;
         }
         return !ours || halite_blocks_fail(blocks, block, &cause, 0, err) ? WAITING : FATAL;
     }
-    if (parcel->is_cold && !ours && !unstage(faults, waiter, 1, err)) {
+    if (loaded->is_cold && !ours && !unstage(faults, waiter, 1, err)) {
         return FATAL;
     }
     halite_fault_stats_add(&blocks->stats.faults, answer.woken_us - waiter->since_us);
@@ -240,7 +242,7 @@ static enum outcome answer_from_parcel(struct halite_faults *faults, const struc
 
 static bool find(struct halite_faults *faults, struct waiter *waiter, struct halite_error *err)
 {
-    struct halite_lookup *lookup = halite_reader_lookup(faults->courier.route->reader);
+    struct halite_lookup *lookup = halite_reader_lookup(faults->placer.placement->reader);
     struct halite_place *place = &waiter->place;
     struct halite_error cause;
 
@@ -267,7 +269,7 @@ static enum outcome place_block(struct halite_faults *faults, uint32_t block,
 {
     struct halite_error cause;
 
-    if (!halite_parcel_place(faults->blocks->slots[block].parcel, &faults->courier, &cause)) {
+    if (!halite_loaded_block_place(faults->blocks->slots[block].loaded, &faults->placer, &cause)) {
         return halite_blocks_fail(faults->blocks, block, &cause, 0, err) ? WAITING : FATAL;
     }
     halite_blocks_move(faults->blocks, block, HALITE_BLOCK_DONE);
@@ -354,7 +356,7 @@ static enum outcome advance(struct halite_faults *faults, struct waiter *waiter,
     if (faults->options->stage && halite_stage_is_whole(faults->options->stage, waiter->page)) {
         return advance_frame(faults, waiter, err);
     }
-    if (halite_discards_find(faults->courier.route->discards, waiter->page, ZERO_WINDOW_PAGES,
+    if (halite_discards_find(faults->placer.placement->discards, waiter->page, ZERO_WINDOW_PAGES,
                              &waiter->place.extent)) {
         return answer_with_zeros(faults, waiter, err);
     }
@@ -380,7 +382,7 @@ static enum outcome advance(struct halite_faults *faults, struct waiter *waiter,
         halite_fault_stats_add(&faults->blocks->stats.faults, halite_now_us() - waiter->since_us);
         return ANSWERED;
     default:
-        return answer_from_parcel(faults, waiter, err);
+        return answer_from_loaded(faults, waiter, err);
     }
 }
 

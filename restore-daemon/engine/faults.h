@@ -11,8 +11,8 @@
 /* Everything is borrowed, and the options may change. */
 struct halite_faults;
 struct halite_faults *halite_faults_new(const struct halite_uffd_ram *ram,
-                                        struct halite_route *route, struct halite_blocks *blocks,
-                                        struct halite_fetch *fetch,
+                                        struct halite_placement *placement,
+                                        struct halite_blocks *blocks, struct halite_fetch *fetch,
                                         const struct halite_engine_options *options,
                                         struct halite_error *err);
 void halite_faults_free(struct halite_faults *faults);

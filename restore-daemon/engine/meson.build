@@ -10,7 +10,7 @@ librestore_sources += files(
   'hugetlb.c',
   'pace.c',
   'packed.c',
-  'parcel.c',
+  'loaded-block.c',
   'pool.c',
   'stage.c',
 )

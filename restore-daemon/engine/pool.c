@@ -16,12 +16,12 @@
 struct member {
     /* Constant while the thread runs. */
     struct halite_pool *pool;
-    struct halite_courier courier;
+    struct halite_placer placer;
     pthread_t thread;
 
-    struct halite_parcel *ring[RING_SLOTS];
+    struct halite_loaded_block *ring[RING_SLOTS];
     sem_t has_work;          /* Publishes a slot to the thread. */
-    atomic_uint finished;    /* Publishes its parcel to the owner. */
+    atomic_uint finished;    /* Publishes its loaded block to the owner. */
     _Atomic uint64_t cpu_us; /* Publishes nothing. */
 
     /* The owner's. */
@@ -46,13 +46,13 @@ static void *run_member(void *opaque)
         self->pool->demote();
     }
     while (TEMP_FAILURE_RETRY(sem_wait(&self->has_work)) == 0 && !self->pool->stopping) {
-        struct halite_parcel *parcel = self->ring[self->finished % RING_SLOTS];
+        struct halite_loaded_block *loaded = self->ring[self->finished % RING_SLOTS];
 
-        halite_discards_block(self->courier.route->discards);
-        if (halite_parcel_place(parcel, &self->courier, &parcel->error)) {
-            parcel->error.code = HALITE_OK;
+        halite_discards_block(self->placer.placement->discards);
+        if (halite_loaded_block_place(loaded, &self->placer, &loaded->error)) {
+            loaded->error.code = HALITE_OK;
         }
-        halite_discards_unblock(self->courier.route->discards);
+        halite_discards_unblock(self->placer.placement->discards);
         self->cpu_us = halite_thread_cpu_us();
         self->finished++;
         halite_event_signal(self->pool->done_fd);
@@ -60,8 +60,8 @@ static void *run_member(void *opaque)
     return NULL;
 }
 
-struct halite_pool *halite_pool_new(struct halite_route *route, void (*demote)(void), int done_fd,
-                                    struct halite_error *err)
+struct halite_pool *halite_pool_new(struct halite_placement *placement, void (*demote)(void),
+                                    int done_fd, struct halite_error *err)
 {
     AUTO(halite_pool) *pool = halite_alloc(1, sizeof(*pool), err);
     unsigned cpus = halite_cpu_count();
@@ -75,12 +75,12 @@ struct halite_pool *halite_pool_new(struct halite_route *route, void (*demote)(v
         struct member *member = &pool->members[pool->count];
 
         member->pool = pool;
-        member->courier = (struct halite_courier){ route, halite_unpacker_new(err) };
+        member->placer = (struct halite_placer){ placement, halite_unpacker_new(err) };
         sem_init(&member->has_work, 0, 0);
-        if (!member->courier.unpacker ||
+        if (!member->placer.unpacker ||
             !halite_thread_start(&member->thread, demote ? "halite-fill" : "halite-install",
                                  run_member, member, err)) {
-            halite_unpacker_free(member->courier.unpacker);
+            halite_unpacker_free(member->placer.unpacker);
             return NULL;
         }
     }
@@ -98,7 +98,7 @@ void halite_pool_free(struct halite_pool *pool)
     }
     for (unsigned i = 0; i < pool->count; i++) {
         pthread_join(pool->members[i].thread, NULL);
-        halite_unpacker_free(pool->members[i].courier.unpacker);
+        halite_unpacker_free(pool->members[i].placer.unpacker);
     }
     free(pool);
 }
@@ -108,7 +108,7 @@ static unsigned load_of(const struct member *member)
     return member->added - member->reaped;
 }
 
-bool halite_pool_add(struct halite_pool *pool, struct halite_parcel *parcel, unsigned width)
+bool halite_pool_add(struct halite_pool *pool, struct halite_loaded_block *loaded, unsigned width)
 {
     struct member *idlest = pool->members;
 
@@ -123,12 +123,12 @@ bool halite_pool_add(struct halite_pool *pool, struct halite_parcel *parcel, uns
     if (!load_of(idlest)) {
         idlest->busy_since_us = halite_now_us();
     }
-    idlest->ring[idlest->added++ % RING_SLOTS] = parcel;
+    idlest->ring[idlest->added++ % RING_SLOTS] = loaded;
     sem_post(&idlest->has_work);
     return true;
 }
 
-struct halite_parcel *halite_pool_reap(struct halite_pool *pool)
+struct halite_loaded_block *halite_pool_reap(struct halite_pool *pool)
 {
     for (unsigned i = 0; i < pool->count; i++) {
         struct member *member = &pool->members[i];

@@ -1,15 +1,15 @@
 halited = executable(
   'halited',
   files(
-    'custodian.c',
-    'keeper.c',
+    'uffd-holder.c',
+    'open-blocker.c',
     'listener.c',
     'log.c',
     'main.c',
     'sandbox.c',
     'supervisor.c',
     'template.c',
-    'usher.c',
+    'template-lookup.c',
     'worker.c',
   ),
   dependencies: [librestore_dep, dependency('libseccomp')],

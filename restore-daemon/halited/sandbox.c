@@ -69,7 +69,7 @@ static int allow(scmp_filter_ctx filter, const int *calls, size_t count)
     return status;
 }
 
-static int add_keeper_rules(scmp_filter_ctx filter)
+static int add_open_blocker_rules(scmp_filter_ctx filter)
 {
     static const int calls[] = {
         SCMP_SYS(clock_gettime), SCMP_SYS(close), SCMP_SYS(exit_group), SCMP_SYS(fcntl),
@@ -80,16 +80,16 @@ static int add_keeper_rules(scmp_filter_ctx filter)
     return allow(filter, calls, ARRAY_COUNT(calls));
 }
 
-static int add_inquiring_keeper_rules(scmp_filter_ctx filter)
+static int add_inquiring_open_blocker_rules(scmp_filter_ctx filter)
 {
-    int status = add_keeper_rules(filter);
+    int status = add_open_blocker_rules(filter);
 
     return status ? status
                   : seccomp_rule_add(filter, SCMP_ACT_ALLOW, SCMP_SYS(openat), 1,
                                      SCMP_A2(SCMP_CMP_EQ, O_RDONLY | O_CLOEXEC, 0));
 }
 
-static int add_custodian_rules(scmp_filter_ctx filter)
+static int add_uffd_holder_rules(scmp_filter_ctx filter)
 {
     static const int calls[] = {
         SCMP_SYS(close), SCMP_SYS(exit_group), SCMP_SYS(poll),
@@ -199,12 +199,12 @@ bool sandbox_seal_template(struct halite_error *err)
     return seal(add_template_rules, FD_LIMIT + SANDBOX_MAX_CLONES, err);
 }
 
-bool sandbox_seal_custodian(struct halite_error *err)
+bool sandbox_seal_uffd_holder(struct halite_error *err)
 {
-    return seal(add_custodian_rules, FD_LIMIT, err);
+    return seal(add_uffd_holder_rules, FD_LIMIT, err);
 }
 
-bool sandbox_seal_keeper(bool has_leases, struct halite_error *err)
+bool sandbox_seal_open_blocker(bool has_leases, struct halite_error *err)
 {
     uint32_t to_inquire = CAP_TO_MASK(CAP_SYS_PTRACE) | CAP_TO_MASK(CAP_DAC_READ_SEARCH);
 
@@ -212,5 +212,6 @@ bool sandbox_seal_keeper(bool has_leases, struct halite_error *err)
         prctl(PR_SET_DUMPABLE, 0) < 0) {
         return halite_fail_errno(err, errno, "cannot drop privileges");
     }
-    return seal(has_leases ? add_keeper_rules : add_inquiring_keeper_rules, FD_LIMIT, err);
+    return seal(has_leases ? add_open_blocker_rules : add_inquiring_open_blocker_rules, FD_LIMIT,
+                err);
 }

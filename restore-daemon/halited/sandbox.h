@@ -23,9 +23,9 @@ bool sandbox_seal_worker(struct halite_error *err);
 bool sandbox_seal_template(struct halite_error *err);
 
 /* Leaves what a guard needs: CAP_LEASE, and for a file without leases, sight of its openers. */
-bool sandbox_seal_keeper(bool has_leases, struct halite_error *err);
+bool sandbox_seal_open_blocker(bool has_leases, struct halite_error *err);
 
 /* Leaves the means to wait, to read, and to unregister memory from a userfaultfd. */
-bool sandbox_seal_custodian(struct halite_error *err);
+bool sandbox_seal_uffd_holder(struct halite_error *err);
 
 #endif

@@ -19,7 +19,7 @@
 #include "halite/base/util.h"
 #include "halite/host/template.h"
 #include "halite/read/ancestors.h"
-#include "halite/read/lender.h"
+#include "halite/read/fd-server.h"
 #include "restore-daemon/engine/engine.h"
 #include "restore-daemon/halited/log.h"
 

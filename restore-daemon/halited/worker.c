@@ -1,9 +1,10 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
  * With privileges, a worker only reads a greeting, leases the fd that came with it, starts its
- * keeper and opens the userfaultfd device; or it leads a clone to its template, starts a
- * custodian, or gets the file behind libvirt's pipe, and ends. It waits out nothing: at the first
- * trouble it says why and exits, and QEMU's own engine, which can wait and can report, takes over.
+ * open blocker and opens the userfaultfd device; or it leads a clone to its template, starts a
+ * userfaultfd holder, or gets the file behind libvirt's pipe, and ends. It waits out nothing: at
+ * the first trouble it says why and exits, and QEMU's own engine, which can wait and can report,
+ * takes over.
  */
 #include "restore-daemon/halited/worker.h"
 
@@ -20,12 +21,12 @@
 #include "halite/host/lease.h"
 #include "halite/host/uffd.h"
 #include "halite/read/ancestors.h"
-#include "halite/read/lender.h"
+#include "halite/read/fd-server.h"
 #include "restore-daemon/common/protocol.h"
-#include "restore-daemon/halited/custodian.h"
-#include "restore-daemon/halited/keeper.h"
 #include "restore-daemon/halited/log.h"
-#include "restore-daemon/halited/usher.h"
+#include "restore-daemon/halited/open-blocker.h"
+#include "restore-daemon/halited/template-lookup.h"
+#include "restore-daemon/halited/uffd-holder.h"
 
 /* How long a client may take over its greeting; and over anything after, such as a slow disk. */
 #define HELLO_TIMEOUT_MS 2000
@@ -103,7 +104,7 @@ static int vet_image(int fd)
 static int guard_image(int fd, bool has_leases)
 {
     struct halite_error err;
-    int guard_fd = keeper_start(fd, has_leases, &err);
+    int guard_fd = open_blocker_start(fd, has_leases, &err);
 
     if (guard_fd < 0) {
         log_line("no guard: %s", err.message);
@@ -344,9 +345,9 @@ static bool serve_clone(const struct worker *worker, const struct halite_message
     if (!join->join.page_count || join->join.page_count > HALITE_MAX_PAGES) {
         return halite_fail(err, HALITE_INVALID, "no template can have that size");
     }
-    return usher_introduce(worker->socket,
-                           (struct template_order){ join, files, -1, worker->shares_fd, identity },
-                           err);
+    return template_connect(worker->socket,
+                            (struct template_order){ join, files, -1, worker->shares_fd, identity },
+                            err);
 }
 
 /* This changes nothing, so a client that has given up waiting can still read the pipe. */
@@ -375,7 +376,7 @@ static bool serve_client(struct worker *worker, struct identity identity, struct
     }
     if (message.type == HALITE_MESSAGE_ENTRUST) {
         return is_userfaultfd(fds.fds[0])
-                   ? custodian_start(worker->socket, fds.fds[0], &message, identity, err)
+                   ? uffd_holder_start(worker->socket, fds.fds[0], &message, identity, err)
                    : halite_fail(err, HALITE_INVALID, "the client did not entrust a userfaultfd");
     }
     worker->wants_guard = message.flags & HALITE_HELLO_GUARD;

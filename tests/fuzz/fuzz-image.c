@@ -10,7 +10,7 @@
 #include "halite/capture/parent.h"
 #include "halite/cli/image/survey.h"
 #include "halite/read/ancestors.h"
-#include "halite/read/lender.h"
+#include "halite/read/fd-server.h"
 #include "halite/read/load.h"
 #include "halite/read/verify.h"
 #include "tests/fuzz/fuzz.h"
@@ -44,10 +44,10 @@ static void reseal(uint8_t *image, size_t size)
         size_t length = MIN(load_le32(image + at + AT_LENGTH), size - payload);
 
         store_le64(image + at + AT_CHECKSUM, XXH3_64bits(image + payload, length));
-        bool is_remnant = memcmp(image + at, "KEPT", AT_LENGTH) == 0;
+        bool is_partial = memcmp(image + at, "KEPT", AT_LENGTH) == 0;
 
         at += halite_record_seal(image + at, &preamble, at);
-        at = is_remnant ? size : at;
+        at = is_partial ? size : at;
     }
 }
 

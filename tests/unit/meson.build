@@ -26,7 +26,7 @@ core_tests = {
   'host/test-idle-time': false,
   'host/test-mover': false,
   'host/test-template': false,
-  'read/test-lender': false,
+  'read/test-fd-server': false,
   'read/test-queue': true,
   'read/test-source-peer': true,
   'client/test-restore': true,

@@ -5,7 +5,7 @@ from workloads import debian, host, synthetic
 
 
 def kvm_problem():
-    """Tests kill QEMU with no halited, and so no custodian. Stable 6.12 has the kernel's fix."""
+    """Tests kill QEMU with no halited to hold its userfaultfd. Stable 6.12 has the kernel's fix."""
     if host.kernel_release() < (6, 12):
         return "before Linux 6.12, killing a guest can hang the host; use scripts/test-host"
     return synthetic.kvm_problem()

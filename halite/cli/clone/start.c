@@ -11,9 +11,9 @@
 #include "halite/cli/domain/firmware.h"
 #include "halite/cli/domain/interrupt.h"
 #include "halite/cli/domain/overlay-record.h"
-#include "halite/read/lender.h"
+#include "halite/read/fd-server.h"
 
-DEFINE_AUTO(halite_lender)
+DEFINE_AUTO(halite_fd_server)
 
 static bool check_name(virConnect *connection, const char *name, struct halite_error *err)
 {
@@ -75,11 +75,11 @@ static bool restore(virConnect *connection, const struct clone_template *t,
         return halite_fail_errno(err, errno, "cannot make %s", path);
     }
     AUTO_CLOSE int image_fd = write_ticket(fd, t, identity, &ticket, err) ? open_image(t, err) : -1;
-    AUTO(halite_lender) *lender =
-        image_fd >= 0 ? halite_lender_start_for_ticket(fd, &ticket, image_fd, err) : NULL;
+    AUTO(halite_fd_server) *fd_server =
+        image_fd >= 0 ? halite_fd_server_start_for_ticket(fd, &ticket, image_fd, err) : NULL;
     unsigned state = request->paused ? VIR_DOMAIN_SAVE_PAUSED : VIR_DOMAIN_SAVE_RUNNING;
-    bool is_restored = lender && (virDomainRestoreFlags(connection, path, NULL, state) == 0 ||
-                                  virt_fail(err, "libvirt cannot start it"));
+    bool is_restored = fd_server && (virDomainRestoreFlags(connection, path, NULL, state) == 0 ||
+                                     virt_fail(err, "libvirt cannot start it"));
 
     unlink(path);
     return is_restored;

@@ -8,7 +8,7 @@
 #include "halite/cli/image/recorded.h"
 #include "halite/cli/transfer/site.h"
 #include "halite/cli/transfer/summons.h"
-#include "halite/read/lender.h"
+#include "halite/read/fd-server.h"
 
 /* What two guests cannot have at once, and a clone cannot be given another of. */
 static const struct {
@@ -110,7 +110,7 @@ static bool open_image(struct clone_template *t, struct halite_error *err)
                            "libvirt has compressed %s; use 'halite convert' on it first", t->label);
     }
     return (t->image = image_file_open(t->file->path, err)) &&
-           (t->lender = halite_lender_start(t->image->file->fd, t->image->reader, err));
+           (t->fd_server = halite_fd_server_start(t->image->file->fd, t->image->reader, err));
 }
 
 struct clone_template *template_open(const char *operand, const struct domain_request *request,
@@ -166,7 +166,7 @@ bool template_pin(struct clone_template *t, const GPtrArray *uuids, struct halit
 
 void template_release(struct clone_template *t)
 {
-    halite_lender_free(TAKE(t->lender));
+    halite_fd_server_free(TAKE(t->fd_server));
     history_free(TAKE(t->history));
 }
 

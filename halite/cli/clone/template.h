@@ -17,7 +17,7 @@ struct clone_template {
     struct save_file *file; /* Each frozen disk in its XML is an overlay that is yet to be named. */
     GPtrArray *disks;       /* Of struct disk. */
     struct image_file *image;
-    struct halite_lender *lender; /* Of its ancestors. */
+    struct halite_fd_server *fd_server; /* Of its ancestors. */
 };
 
 /* `operand` is DOMAIN@NAME, a URL or a file. */

@@ -26,7 +26,7 @@
 #include "halite/cli/domain/preflight.h"
 #include "halite/cli/domain/test-start.h"
 #include "halite/cli/image/progress-bar.h"
-#include "halite/read/lender.h"
+#include "halite/read/fd-server.h"
 #include "halite/read/verify.h"
 
 struct attempt {
@@ -37,7 +37,7 @@ struct attempt {
     bool replaces;     /* Whether it was running. */
     GPtrArray *disks;
     struct image_file *image; /* NULL if the memory is in QEMU's own format. */
-    struct halite_lender *lender;
+    struct halite_fd_server *fd_server;
     xmlDoc *definition; /* The new one. */
     GPtrArray *news;
 
@@ -53,7 +53,7 @@ static void attempt_clear(struct attempt *a)
     xmlFreeDoc(a->old_definition);
     xmlFreeDoc(a->definition);
     g_clear_pointer(&a->news, g_ptr_array_unref);
-    halite_lender_free(a->lender);
+    halite_fd_server_free(a->fd_server);
     image_file_free(a->image);
     g_clear_pointer(&a->disks, g_ptr_array_unref);
     g_clear_pointer(&a->domain, virDomainFree);
@@ -148,7 +148,7 @@ static bool check_image(struct attempt *a, struct halite_error *err)
         note_damaged_image(a->file->path);
     }
     return interrupt_check(err) && (is_intact || halite_fail_prefix(err, "%s", a->file->path)) &&
-           (a->lender = halite_lender_start(a->image->file->fd, a->image->reader, err));
+           (a->fd_server = halite_fd_server_start(a->image->file->fd, a->image->reader, err));
 }
 
 static bool prepare(struct attempt *a, struct halite_error *err)

@@ -26,7 +26,7 @@ struct revert_request {
     xmlDoc *definition;       /* In case libvirt does not know the domain. */
     const char *firmware;     /* From firmware_export(), if the file has no memory. */
 
-    /* For a hollow file. Both NULL otherwise. */
+    /* For an index-only file. Both NULL otherwise. */
     const struct image_file *image; /* The whole one. */
     bool *has_reached_qemu;         /* Set when libvirt is asked to restore it. */
 };

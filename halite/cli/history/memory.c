@@ -181,7 +181,8 @@ bool memory_tidy(struct halite_catalogue *catalogue, struct halite_error *err)
     return is_tidy;
 }
 
-/* A remnant counts only if it would go altogether, for the rest takes the index of every user. */
+/* A partial image counts only if it would go altogether, for the rest takes the index of every
+ * user. */
 uint64_t memory_freed_bytes(const struct memory_files *files,
                             const struct halite_checkpoint *checkpoint)
 {

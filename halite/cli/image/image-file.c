@@ -41,8 +41,8 @@ int input_open(const char *path, struct halite_error *err)
 
 bool ancestors_attach(struct halite_reader *reader, const char *path, struct halite_error *err)
 {
-    if (halite_reader_info(reader)->is_hollow) {
-        return halite_fail_hollow(err);
+    if (halite_reader_info(reader)->is_index_only) {
+        return halite_fail_index_only(err);
     }
     if (halite_reader_info(reader)->ancestor_count && is_standard_stream(path)) {
         return halite_fail(err, HALITE_INVALID,

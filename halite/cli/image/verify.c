@@ -161,23 +161,23 @@ static bool verify_needs(const struct operand *operand, const char *name, struct
 }
 
 /* In a catalogue, what remains of a deleted checkpoint is in its place, and is no failure. */
-static bool is_remnant(const char *path)
+static bool is_partial(const char *path)
 {
     AUTO(halite_catalogue) *catalogue = halite_catalogue_around(path);
     struct halite_kinship kinship;
     struct halite_error ignored;
 
-    return catalogue && halite_lineage_read(path, &kinship, &ignored) && kinship.is_remnant;
+    return catalogue && halite_lineage_read(path, &kinship, &ignored) && kinship.is_partial;
 }
 
-static void verify_remnant(const char *path, json_object *result)
+static void verify_partial_image(const char *path, json_object *result)
 {
     struct halite_error err;
     AUTO_CLOSE int fd = input_open(path, &err);
     AUTO(halite_source) *source = fd < 0 ? NULL : halite_source_from_file(fd, 0, 0, &err);
     uint32_t count = 0;
 
-    if (!source || !halite_verify_remnant(source, &count, &err)) {
+    if (!source || !halite_verify_partial_image(source, &count, &err)) {
         add_failure(result, path, &err);
         note_damaged_image(path);
         return;
@@ -297,8 +297,8 @@ static int verify_all(const struct request *request, char **operands)
     for (size_t shown = 0; *operands; operands++) {
         if (site_is_named(*operands)) {
             verify_site(request, *operands, results);
-        } else if (is_remnant(*operands)) {
-            verify_remnant(*operands, add_result(results, *operands));
+        } else if (is_partial(*operands)) {
+            verify_partial_image(*operands, add_result(results, *operands));
         } else {
             verify(request, *operands, add_result(results, *operands));
         }

@@ -20,7 +20,7 @@
 #include "halite/cli/transfer/pulled-media.h"
 #include "halite/cli/transfer/relocation.h"
 #include "halite/cli/transfer/ties.h"
-#include "halite/store/transfer/crew.h"
+#include "halite/store/transfer/parallel-for.h"
 
 enum {
     /* With the overlays of a restore and a checkpoint, still few enough for any libvirt. */
@@ -76,7 +76,7 @@ static bool fetch_documents(struct arrival *a, struct halite_error *err)
                                     { a, CPU_TEXT, false, &a->cpu } };
     unsigned count = has_memory ? ARRAY_COUNT(documents) : 1;
 
-    return halite_crew_run(count, count, fetch_document, documents, err);
+    return halite_parallel_for(count, count, fetch_document, documents, err);
 }
 
 /* The disk that the new one is likely to differ least from: its parent's, or else the newest. */
@@ -338,7 +338,7 @@ static bool fetch_memory(const struct arrival *a, struct halite_error *err)
     write_header(a, &header);
     G_GNUC_UNUSED g_autofree char *xml = header.xml, *cookie = header.cookie;
 
-    return remote ? images_make_hollow(&images, &header, remote, err)
+    return remote ? images_make_index_only(&images, &header, remote, err)
                   : images_fetch(&images, &header, err);
 }
 
@@ -409,7 +409,7 @@ static bool complete(const struct arrival_request *request, struct history *h,
 {
     struct images images = { request->transfer, manifest, h->catalogue, known };
 
-    return !images_are_hollow(known) || request->remote_image ||
+    return !images_are_index_only(known) || request->remote_image ||
            (images_fill(&images, err) && halite_catalogue_commit(h->catalogue, err));
 }
 

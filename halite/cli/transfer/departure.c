@@ -13,8 +13,8 @@
 #include "halite/cli/transfer/relocation.h"
 #include "halite/convert/lineage.h"
 #include "halite/read/verify.h"
-#include "halite/store/transfer/crew.h"
 #include "halite/store/transfer/mirror.h"
+#include "halite/store/transfer/parallel-for.h"
 #include "halite/store/transfer/push.h"
 
 struct departure {
@@ -80,12 +80,12 @@ static bool send_image(const struct departure *d, enum halite_part_kind kind, co
 
     if (whole && halite_object_is_there(d->transfer, &whole->pieces) &&
         halite_object_is_there(d->transfer, &whole->object)) {
-        job.part->kind = kind == HALITE_PART_REMNANT ? HALITE_PART_ANCESTOR : kind;
+        job.part->kind = kind == HALITE_PART_PARTIAL ? HALITE_PART_ANCESTOR : kind;
         job.part->object = whole->object;
         job.part->pieces = whole->pieces;
         return true;
     }
-    return halite_crew_run(2, 2, send_image_or_pieces, &job, err);
+    return halite_parallel_for(2, 2, send_image_or_pieces, &job, err);
 }
 
 static uint64_t payload_offset(int fd)
@@ -108,7 +108,7 @@ static bool send_ancestor(const struct departure *d, uint32_t index, struct hali
     AUTO_CLOSE int fd =
         path && halite_lineage_read(path, &kinship, err) ? input_open(path, err) : -1;
 
-    return fd >= 0 && send_image(d, kinship.is_remnant ? HALITE_PART_REMNANT : HALITE_PART_ANCESTOR,
+    return fd >= 0 && send_image(d, kinship.is_partial ? HALITE_PART_PARTIAL : HALITE_PART_ANCESTOR,
                                  kinship.id.bytes, fd, payload_offset(fd), err);
 }
 
@@ -400,7 +400,7 @@ static bool send_parts(const struct departure *d, struct halite_error *err)
         each[i] = *d;
         each[i].manifest = halite_manifest_new(operand->domain, operand->uuid, operand->checkpoint);
     }
-    bool is_sent = halite_crew_run(ARRAY_COUNT(each), ARRAY_COUNT(each), run_strand, each, err);
+    bool is_sent = halite_parallel_for(ARRAY_COUNT(each), ARRAY_COUNT(each), run_strand, each, err);
 
     for (size_t i = 0; i < ARRAY_COUNT(each); i++) {
         g_ptr_array_extend_and_steal(d->manifest->parts, g_ptr_array_ref(each[i].manifest->parts));

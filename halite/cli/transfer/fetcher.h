@@ -16,7 +16,7 @@ struct halite_lock *fetcher_lease(struct site *site, const struct halite_manifes
 
 /*
  * It starts to fill the cache at once. Until the fd that is returned is closed, it waits for a QEMU
- * that has this image, hollow, and whose id libvirt keeps in `pid_file`. Returns -1 on failure.
+ * that has this image, index-only, and whose id libvirt keeps in `pid_file`. Returns -1 on failure.
  */
 int fetcher_start(const struct site *site, const struct halite_manifest *manifest,
                   const char *pid_file, struct halite_error *err);

@@ -8,7 +8,7 @@
 #include "halite/convert/lineage.h"
 
 /* Not the name of a whole image, so that one commit of the catalogue exchanges the two. */
-#define HOLLOW_SUFFIX ".hollow"
+#define INDEX_ONLY_SUFFIX ".hollow"
 
 DEFINE_AUTO(halite_output)
 DEFINE_AUTO(halite_source)
@@ -68,7 +68,7 @@ static bool provide_ancestor(const struct images *images, const struct halite_re
     halite_id_format(halite_reader_info(reader)->ancestors[index].bytes, id);
     const struct halite_part *part =
         halite_manifest_find(images->manifest, HALITE_PART_ANCESTOR, id)
-            ?: halite_manifest_find(images->manifest, HALITE_PART_REMNANT, id);
+            ?: halite_manifest_find(images->manifest, HALITE_PART_PARTIAL, id);
     g_autofree char *fetched = part ? fetch_image(images, part, NULL, err) : NULL;
 
     return part ? fetched != NULL : fail_lacking("an image that it borrows from", err);
@@ -85,7 +85,7 @@ bool images_fetch(const struct images *images, const struct halite_libvirt_heade
     if (!image) {
         return false;
     }
-    if (halite_reader_info(image->reader)->is_hollow) {
+    if (halite_reader_info(image->reader)->is_index_only) {
         return fail_lacking("its memory", err);
     }
     for (uint32_t i = 0; i < halite_reader_info(image->reader)->ancestor_count; i++) {
@@ -96,24 +96,25 @@ bool images_fetch(const struct images *images, const struct halite_libvirt_heade
     return memory_enter(images->catalogue, images->checkpoint, path, err);
 }
 
-bool images_make_hollow(const struct images *images, const struct halite_libvirt_header *header,
-                        const struct halite_reader *remote, struct halite_error *err)
+bool images_make_index_only(const struct images *images, const struct halite_libvirt_header *header,
+                            const struct halite_reader *remote, struct halite_error *err)
 {
     struct halite_checkpoint *checkpoint = images->checkpoint;
 
-    checkpoint->memory = g_strconcat(checkpoint->id, HOLLOW_SUFFIX, NULL);
+    checkpoint->memory = g_strconcat(checkpoint->id, INDEX_ONLY_SUFFIX, NULL);
     g_autofree char *path = halite_memory_path(images->catalogue, checkpoint->memory);
     AUTO(halite_output) *output = halite_output_open(path, err);
 
-    return output && ((halite_libvirt_header_write(halite_output_fd(output), header, err) &&
-                       halite_remote_image_write_hollow(remote, halite_output_fd(output), err) &&
-                       halite_output_commit(output, err)) ||
-                      halite_fail_prefix(err, "its memory"));
+    return output &&
+           ((halite_libvirt_header_write(halite_output_fd(output), header, err) &&
+             halite_remote_image_write_index_only(remote, halite_output_fd(output), err) &&
+             halite_output_commit(output, err)) ||
+            halite_fail_prefix(err, "its memory"));
 }
 
-bool images_are_hollow(const struct halite_checkpoint *checkpoint)
+bool images_are_index_only(const struct halite_checkpoint *checkpoint)
 {
-    return checkpoint->memory && g_str_has_suffix(checkpoint->memory, HOLLOW_SUFFIX);
+    return checkpoint->memory && g_str_has_suffix(checkpoint->memory, INDEX_ONLY_SUFFIX);
 }
 
 bool images_fill(const struct images *images, struct halite_error *err)
@@ -121,17 +122,17 @@ bool images_fill(const struct images *images, struct halite_error *err)
     const struct halite_part *part =
         halite_manifest_find(images->manifest, HALITE_PART_MEMORY, NULL);
     g_autofree char *path = halite_memory_path(images->catalogue, images->checkpoint->memory);
-    AUTO(image_file) *hollow = image_file_open_index(path, err);
+    AUTO(image_file) *index_only = image_file_open_index(path, err);
     char id[HALITE_ID_TEXT_BYTES];
 
-    if (!hollow) {
+    if (!index_only) {
         return false;
     }
-    halite_id_format(halite_reader_info(hollow->reader)->id, id);
-    if (!part || !g_str_equal(part->name, id) || !hollow->file->libvirt) {
+    halite_id_format(halite_reader_info(index_only->reader)->id, id);
+    if (!part || !g_str_equal(part->name, id) || !index_only->file->libvirt) {
         return halite_fail(
             err, HALITE_INVALID,
             "this host has the same checkpoint with other memory; delete that first");
     }
-    return images_fetch(images, hollow->file->libvirt, err);
+    return images_fetch(images, index_only->file->libvirt, err);
 }

@@ -18,11 +18,11 @@ struct images {
 bool images_fetch(const struct images *images, const struct halite_libvirt_header *header,
                   struct halite_error *err);
 
-/* Only a hollow image, of the one that `remote` reads. */
-bool images_make_hollow(const struct images *images, const struct halite_libvirt_header *header,
-                        const struct halite_reader *remote, struct halite_error *err);
-bool images_are_hollow(const struct halite_checkpoint *checkpoint);
-/* Takes the place of a hollow one, and keeps its header. */
+/* Only an index-only image, of the one that `remote` reads. */
+bool images_make_index_only(const struct images *images, const struct halite_libvirt_header *header,
+                            const struct halite_reader *remote, struct halite_error *err);
+bool images_are_index_only(const struct halite_checkpoint *checkpoint);
+/* Takes the place of an index-only one, and keeps its header. */
 bool images_fill(const struct images *images, struct halite_error *err);
 
 #define fail_lacking(what, err)                                                                    \

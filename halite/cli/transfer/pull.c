@@ -54,7 +54,7 @@ static bool pull_one(const struct pull *p, struct halite_manifest *manifest,
         history_open_uuid(p->connection, manifest->uuid, manifest->domain, HALITE_CHANGE, err);
     g_autofree char *id = g_strdup(manifest->checkpoint->id);
     const struct halite_checkpoint *known = h ? halite_catalogue_find(h->catalogue, id) : NULL;
-    bool is_new = !known || images_are_hollow(known);
+    bool is_new = !known || images_are_index_only(known);
 
     p->arrival.transfer->fetched_bytes = 0;
     g_ptr_array_set_size(p->arrival.notes, 0);

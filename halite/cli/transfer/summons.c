@@ -68,8 +68,8 @@ static bool can_stay_remote(const struct summons *s, const struct revert_request
     const struct halite_checkpoint *known = halite_catalogue_find(s->history->catalogue, s->id);
 
     return s->site->plain->is_distant && geteuid() == 0 &&
-           halite_remote_image_has_pieces(s->manifest) && (!known || images_are_hollow(known)) &&
-           (!s->history->live || wishes->skips_verify);
+           halite_remote_image_has_pieces(s->manifest) &&
+           (!known || images_are_index_only(known)) && (!s->history->live || wishes->skips_verify);
 }
 
 static GPtrArray *return_lazily(struct summons *s, struct revert_request wishes,

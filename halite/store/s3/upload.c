@@ -11,7 +11,7 @@
 #include <nettle/base16.h>
 #include <nettle/md5.h>
 
-#include "halite/store/transfer/crew.h"
+#include "halite/store/transfer/parallel-for.h"
 
 #define PART_BYTES (8 * MIB)
 
@@ -183,7 +183,7 @@ static bool upload_parts(struct halite_s3 *s3, const char *key, const struct hal
     g_ptr_array_set_size(etags, (int)DIV_UP(body->bytes, part_bytes));
     int64_t before_s = written_s(&u); /* What is there now may be damaged. */
     bool is_done = ((may_resume && resume(&u)) || begin(&u, err)) &&
-                   halite_crew_run(HALITE_S3_WIDTH, etags->len, send_part, &u, err) &&
+                   halite_parallel_for(HALITE_S3_WIDTH, etags->len, send_part, &u, err) &&
                    complete(&u, err);
 
     g_free(u.id);

@@ -1,12 +1,12 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* A crew takes chunks from a list in turn. Each member writes only the tasks that it took. */
+/* Threads take chunks from a list in turn. Each writes only the tasks that it took. */
 #include "halite/store/transfer/chunks.h"
 
 #include <errno.h>
 
 #include "halite/base/bytes.h"
-#include "halite/base/team.h"
-#include "halite/store/transfer/crew.h"
+#include "halite/base/threads.h"
+#include "halite/store/transfer/parallel-for.h"
 
 /* An entry of the map. */
 enum {
@@ -59,8 +59,9 @@ static bool run_job(struct job *job, struct halite_error *err)
     const struct halite_remote *remote = job->transfer->remote;
 
     /* Some are busy with the disk or the processor, and keep no request in flight. */
-    return halite_crew_run(remote->width + (remote->is_distant ? halite_team_size() : 0),
-                           job->tasks->len, run_task, job, err);
+    return halite_parallel_for(remote->width +
+                                   (remote->is_distant ? halite_threads_default_count() : 0),
+                               job->tasks->len, run_task, job, err);
 }
 
 static uint64_t chunk_count(uint64_t disk_bytes)

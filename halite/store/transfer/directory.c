@@ -8,7 +8,7 @@
 
 #include "halite/base/io.h"
 #include "halite/base/output.h"
-#include "halite/base/team.h"
+#include "halite/base/threads.h"
 
 #define PIECE_BYTES (4 * MIB)
 
@@ -228,7 +228,7 @@ struct halite_remote *halite_directory_open(const char *path, bool creates,
     struct directory directory = {
         { g_canonicalize_filename(path, NULL), directory_has, directory_put, directory_get,
           directory_list, directory_remove, directory_free, directory_abort_puts,
-          .width = halite_team_size() },
+          .width = halite_threads_default_count() },
         take_fd(&fd),
     };
 

@@ -3,7 +3,7 @@
 
 #include <errno.h>
 
-#include "halite/store/transfer/crew.h"
+#include "halite/store/transfer/parallel-for.h"
 
 #define MAX_INDEX_BYTES (256 * MIB)
 
@@ -150,8 +150,8 @@ static bool enter_references(struct halite_index *index, struct halite_error *er
             g_ptr_array_add(unknown, labels->pdata[i]);
         }
     }
-    return labels && halite_crew_run(index->transfer->remote->width, unknown->len, enter_reference,
-                                     &survey, err);
+    return labels && halite_parallel_for(index->transfer->remote->width, unknown->len,
+                                         enter_reference, &survey, err);
 }
 
 static bool enter_if_manifest(void *opaque, uint64_t number, struct halite_error *err)
@@ -204,7 +204,8 @@ static bool enter_manifests(struct halite_index *index, struct halite_error *err
         halite_remote_list_matching(remote, HALITE_OBJECTS, HALITE_HASHED_NAME, err);
     struct survey survey = { index, .items = objects };
 
-    return objects && halite_crew_run(remote->width, objects->len, enter_if_manifest, &survey, err);
+    return objects &&
+           halite_parallel_for(remote->width, objects->len, enter_if_manifest, &survey, err);
 }
 
 static void retire_expired(struct halite_index *index)

@@ -21,7 +21,7 @@ static const struct {
 } kinds[] = {
     [HALITE_PART_MEMORY] = { "memory", IMAGE_ID, false },
     [HALITE_PART_ANCESTOR] = { "ancestor", IMAGE_ID, false },
-    [HALITE_PART_REMNANT] = { "remnant", IMAGE_ID, false },
+    [HALITE_PART_PARTIAL] = { "remnant", IMAGE_ID, false },
     [HALITE_PART_DISK] = { "disk", TARGET, true },
     [HALITE_PART_MEDIUM] = { "medium", ANY_TEXT, true },
     [HALITE_PART_FILE] = { "file", ANY_TEXT, false },

@@ -12,7 +12,7 @@
 enum halite_part_kind {
     HALITE_PART_MEMORY,   /* The checkpoint's image; named by its id, as are the next two. */
     HALITE_PART_ANCESTOR, /* A whole image that it borrows from. */
-    HALITE_PART_REMNANT,  /* What is left of one. */
+    HALITE_PART_PARTIAL,  /* What is left of one. */
     HALITE_PART_DISK,     /* Named by its target. */
     HALITE_PART_MEDIUM,   /* A read-only disk; named by its old path, as is the next. */
     HALITE_PART_FILE,     /* A kernel or the like. */

@@ -1,7 +1,7 @@
 libstore_sources += files(
   'cache.c',
   'chunks.c',
-  'crew.c',
+  'parallel-for.c',
   'damage.c',
   'directory.c',
   'encryption.c',

@@ -11,7 +11,7 @@
 #include <inttypes.h>
 #include <sys/stat.h>
 
-#include "halite/store/transfer/crew.h"
+#include "halite/store/transfer/parallel-for.h"
 
 /* Enough for the largest image. */
 #define MAX_LIST_BYTES (2 * GIB)
@@ -352,7 +352,7 @@ bool halite_mirror_copy(struct halite_source *mirror, uint64_t offset, uint64_t 
 {
     struct copy copy = { (struct mirror *)mirror, offset, offset + bytes, base, fd };
 
-    return halite_crew_run(copy.mirror->transfer->remote->width,
-                           DIV_UP(copy.end, HALITE_RUN_BYTES) - offset / HALITE_RUN_BYTES, copy_run,
-                           &copy, err);
+    return halite_parallel_for(copy.mirror->transfer->remote->width,
+                               DIV_UP(copy.end, HALITE_RUN_BYTES) - offset / HALITE_RUN_BYTES,
+                               copy_run, &copy, err);
 }

@@ -8,8 +8,8 @@
 #include <zstd.h>
 
 #include "halite/base/io.h"
-#include "halite/store/transfer/crew.h"
 #include "halite/store/transfer/damage.h"
+#include "halite/store/transfer/parallel-for.h"
 
 #define RANGE_BYTES (4 * MIB)
 #define MAX_PACKED_BYTES ZSTD_COMPRESSBOUND(HALITE_CHUNK_BYTES)
@@ -312,8 +312,8 @@ static bool fetch(struct halite_transfer *transfer, const struct halite_object *
     uint8_t hash[HALITE_HASH_BYTES];
 
     sha256_init(&d.context);
-    if (!halite_crew_run(transfer->remote->width, MAX(DIV_UP(object->bytes, RANGE_BYTES), 1),
-                         download_range, &d, err)) {
+    if (!halite_parallel_for(transfer->remote->width, MAX(DIV_UP(object->bytes, RANGE_BYTES), 1),
+                             download_range, &d, err)) {
         return false;
     }
     sha256_digest(&d.context, sizeof(hash), hash);

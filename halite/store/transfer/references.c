@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/store/transfer/references.h"
 
-#include "halite/store/transfer/crew.h"
+#include "halite/store/transfer/parallel-for.h"
 
 #define SUFFIX ".json"
 /* Syncthing's and ownCloud's. Other programs' copies have characters that we would escape. */
@@ -167,7 +167,7 @@ GPtrArray *halite_references_read(struct halite_transfer *transfer, const GPtrAr
     struct halite_error never;
 
     g_ptr_array_set_size(found, (int)labels->len);
-    halite_crew_run(transfer->remote->width, labels->len, read_one, &reading, &never);
+    halite_parallel_for(transfer->remote->width, labels->len, read_one, &reading, &never);
     for (guint i = 0; i < labels->len; i++) {
         if (found->pdata[i]) {
             g_ptr_array_add(manifests, found->pdata[i]);

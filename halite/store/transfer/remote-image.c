@@ -2,7 +2,7 @@
 #include "halite/store/transfer/remote-image.h"
 
 #include "halite/read/ancestors.h"
-#include "halite/store/transfer/crew.h"
+#include "halite/store/transfer/parallel-for.h"
 
 DEFINE_AUTO(halite_reader)
 
@@ -24,7 +24,7 @@ static void opening_clear(struct opening *o)
 
 static bool is_ancestor(const struct halite_part *part)
 {
-    return part->kind == HALITE_PART_ANCESTOR || part->kind == HALITE_PART_REMNANT;
+    return part->kind == HALITE_PART_ANCESTOR || part->kind == HALITE_PART_PARTIAL;
 }
 
 bool halite_remote_image_has_pieces(const struct halite_manifest *manifest)
@@ -75,8 +75,8 @@ struct halite_reader *halite_remote_image_open(struct halite_transfer *transfer,
     }
     /* All at once, what the reader would ask for in turn. */
     AUTO(halite_reader) *reader =
-        halite_crew_run(o.count, o.count, open_mirror, &o, err) &&
-                halite_crew_run(o.count + 2, o.count + 2, touch_end, &o, err)
+        halite_parallel_for(o.count, o.count, open_mirror, &o, err) &&
+                halite_parallel_for(o.count + 2, o.count + 2, touch_end, &o, err)
             ? halite_reader_open(o.sources[0], err)
             : NULL;
 
@@ -84,15 +84,15 @@ struct halite_reader *halite_remote_image_open(struct halite_transfer *transfer,
         return NULL;
     }
     halite_id_format(halite_reader_info(reader)->id, id);
-    if (!g_str_equal(id, o.parts[0]->name) || halite_reader_info(reader)->is_hollow) {
+    if (!g_str_equal(id, o.parts[0]->name) || halite_reader_info(reader)->is_index_only) {
         halite_object_fail_damaged(transfer, &o.parts[0]->object, err);
         return NULL;
     }
     return halite_ancestors_attach(reader, o.sources + 1, o.count - 1, err) ? TAKE(reader) : NULL;
 }
 
-bool halite_remote_image_write_hollow(const struct halite_reader *reader, int fd,
-                                      struct halite_error *err)
+bool halite_remote_image_write_index_only(const struct halite_reader *reader, int fd,
+                                          struct halite_error *err)
 {
     const struct halite_image_info *info = halite_reader_info(reader);
     struct halite_source *source = halite_reader_source(reader);
@@ -105,7 +105,7 @@ bool halite_remote_image_write_hollow(const struct halite_reader *reader, int fd
         !halite_preamble_decode(raw, sizeof(raw), &preamble, err)) {
         return false;
     }
-    preamble.is_hollow = true;
+    preamble.is_index_only = true;
     halite_preamble_encode(&preamble, raw);
     return halite_write_all(fd, raw, sizeof(raw), err) &&
            halite_mirror_copy(source, sizeof(raw), head_end - sizeof(raw), fd, base, err) &&
@@ -155,5 +155,5 @@ bool halite_remote_image_prefetch(const struct halite_reader *reader, bool is_tr
                                                 block->bytes));
         }
     }
-    return halite_crew_run(width, runs->len, fetch_run, runs, err);
+    return halite_parallel_for(width, runs->len, fetch_run, runs, err);
 }

@@ -15,9 +15,9 @@ struct halite_reader *halite_remote_image_open(struct halite_transfer *transfer,
                                                const struct halite_cache *cache,
                                                struct halite_error *err);
 
-/* Writes a hollow image of it, at the position of `fd`. */
-bool halite_remote_image_write_hollow(const struct halite_reader *reader, int fd,
-                                      struct halite_error *err);
+/* Writes an index-only image of it, at the position of `fd`. */
+bool halite_remote_image_write_index_only(const struct halite_reader *reader, int fd,
+                                          struct halite_error *err);
 
 /* Brings the traced blocks, or else the others, into the cache: in order, and `width` runs at once.
  */

@@ -7,9 +7,9 @@
 #include "halite/store/transfer/sweep.h"
 
 #include "halite/format/record.h"
-#include "halite/store/transfer/crew.h"
 #include "halite/store/transfer/damage.h"
 #include "halite/store/transfer/mirror.h"
+#include "halite/store/transfer/parallel-for.h"
 
 struct marks {
     GHashTable *keys;
@@ -48,7 +48,7 @@ static bool for_each(struct sweep *s, const GPtrArray *items, halite_task_fn *ta
                      struct halite_error *err)
 {
     s->items = items;
-    return items && halite_crew_run(s->transfer->remote->width, items->len, task, s, err);
+    return items && halite_parallel_for(s->transfer->remote->width, items->len, task, s, err);
 }
 
 /* Returns whether it is new. */
@@ -180,7 +180,7 @@ static bool mark_all(struct sweep *s, struct halite_error *err)
     g_autoptr(GPtrArray) strays = halite_references_list_strays(s->transfer, err);
 
     return for_each(s, strays, mark_stray, err) &&
-           halite_crew_run(s->transfer->remote->width, deleted->len, mark_deleted, s, err);
+           halite_parallel_for(s->transfer->remote->width, deleted->len, mark_deleted, s, err);
 }
 
 static bool is_image(struct halite_transfer *transfer, const char *key)

@@ -6,8 +6,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "restore-daemon/client/fault-relay.h"
 #include "restore-daemon/client/restore.h"
-#include "restore-daemon/client/sharer.h"
 #include "tests/unit/fixture.h"
 
 DEFINE_AUTO(halite_restore)
@@ -139,9 +139,9 @@ Test(restore, answers_the_faults_of_another_mapping_of_shared_ram)
     cr_assert_ok(restore && halite_restore_start(restore, guest->mappings,
                                                  (struct halite_cpu_threads){ 0 }, &err));
     cr_assert_ok(halite_uffd_register(uffd, range.theirs, bytes, &err));
-    struct halite_sharer *sharer = halite_sharer_new(uffd, &range, 1, &err);
+    struct halite_fault_relay *fault_relay = halite_fault_relay_new(uffd, &range, 1, &err);
 
-    cr_assert_ok(sharer);
+    cr_assert_ok(fault_relay);
     for (unsigned i = 0; i < 200; i++) {
         size_t at = guest_random(guest, 2000) * HALITE_PAGE_BYTES;
 
@@ -150,7 +150,7 @@ Test(restore, answers_the_faults_of_another_mapping_of_shared_ram)
     }
     halite_restore_hurry(restore);
     wait_until_done(restore);
-    halite_sharer_free(sharer);
+    halite_fault_relay_free(fault_relay);
     cr_assert_eq(memcmp(theirs, guest->expected, bytes), 0);
     guest_assert_right(guest);
     munmap(theirs, bytes);

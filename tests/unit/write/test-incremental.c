@@ -11,13 +11,13 @@
 #include "halite/capture/save.h"
 #include "halite/convert/lineage.h"
 #include "halite/host/populated.h"
-#include "halite/read/lender.h"
+#include "halite/read/fd-server.h"
 #include "halite/read/load.h"
 #include "halite/read/verify.h"
 #include "restore-daemon/client/restore.h"
 #include "tests/unit/fixture.h"
 
-DEFINE_AUTO(halite_lender)
+DEFINE_AUTO(halite_fd_server)
 DEFINE_AUTO(halite_loader)
 DEFINE_AUTO(halite_restore)
 DEFINE_AUTO(halite_save)
@@ -423,13 +423,13 @@ Test(incremental, a_lazy_save_restores_lazily_while_its_ancestors_are_retired)
         cr_assert_ok(retire(first, NULL, false));
         AUTO(halite_reader) *reader = open_image(image);
         AUTO_CLOSE int fd = open(images[image].path, O_RDONLY | O_CLOEXEC);
-        AUTO(halite_lender) *lender = halite_lender_start(fd, reader, &err);
+        AUTO(halite_fd_server) *fd_server = halite_fd_server_start(fd, reader, &err);
 
         sem_init(&changed, 0, 0);
         AUTO(halite_restore) *restore = open_restore(fd, io_uring, &changed);
 
         cr_assert_ok(
-            lender && restore &&
+            fd_server && restore &&
             halite_restore_start(restore, guest->mappings, (struct halite_cpu_threads){ 0 }, &err));
         for (int i = image; i >= first; i--) {
             cr_assert_ok(retire(i, NULL, false) && !size_of(i));
@@ -451,15 +451,17 @@ Test(incremental, ancestors_go_only_to_a_process_that_can_read_the_image)
     AUTO_CLOSE int fd = open(images[child].path, O_RDONLY | O_CLOEXEC);
     AUTO(halite_reader) *asker = halite_reader_open_file(fd, 0, &err);
 
-    cr_assert(!halite_lender_ask(fd, asker, &err) && strstr(err.message, "halite restore"));
-    AUTO(halite_lender) *lender = halite_lender_start(fd, reader, &err);
+    cr_assert(!halite_fd_server_get_ancestors(fd, asker, &err) &&
+              strstr(err.message, "halite restore"));
+    AUTO(halite_fd_server) *fd_server = halite_fd_server_start(fd, reader, &err);
     AUTO_CLOSE int name_only = open(images[child].path, O_PATH | O_CLOEXEC);
     AUTO_CLOSE int write_only = open(images[child].path, O_WRONLY | O_CLOEXEC);
 
-    cr_assert_ok(lender);
-    cr_assert_not(halite_lender_ask(name_only, asker, &err));
-    cr_assert_not(halite_lender_ask(write_only, asker, &err));
-    cr_assert_not(halite_lender_ask(hashes_fd, asker, &err));
+    cr_assert_ok(fd_server);
+    cr_assert_not(halite_fd_server_get_ancestors(name_only, asker, &err));
+    cr_assert_not(halite_fd_server_get_ancestors(write_only, asker, &err));
+    cr_assert_not(halite_fd_server_get_ancestors(hashes_fd, asker, &err));
     cr_assert_not(halite_verify(asker, NULL, &err));
-    cr_assert_ok(halite_lender_ask(fd, asker, &err) && halite_verify(asker, NULL, &err));
+    cr_assert_ok(halite_fd_server_get_ancestors(fd, asker, &err) &&
+                 halite_verify(asker, NULL, &err));
 }

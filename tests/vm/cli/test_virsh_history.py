@@ -249,9 +249,9 @@ def test_a_checkpoint_stores_only_the_memory_that_has_changed(model):
     flat.unlink()
 
     # What the others borrow outlives it.
-    lender = Path(model.entry("first")["file"])
+    fd_server = Path(model.entry("first")["file"])
     model.delete("first")
-    assert lender.exists()
+    assert fd_server.exists()
     model.check_checkpoints()
     model.check_all_by_restoring()
     model.delete_all()

@@ -261,9 +261,9 @@ def test_memory_file_in_the_catalogue_stands_for_its_checkpoint(virt, new_domain
 
     copy = shutil.copytree(model.catalogue, virt.directory / "backup" / model.catalogue.name)
     assert model.halite("verify", copy / "memory" / path.name).endswith("disk vda, disk vdb\n")
-    remnant = copy / "memory" / max(set(files) - {path}, key=os.path.getsize).name
-    damage(remnant)
-    assert virt.run("halite", "verify", remnant, check=False).returncode == 1
+    partial_image = copy / "memory" / max(set(files) - {path}, key=os.path.getsize).name
+    damage(partial_image)
+    assert virt.run("halite", "verify", partial_image, check=False).returncode == 1
 
     assert model.at("c") in model.halite("restore", "--force", path)
     clone = Domain(virt, f"{model.domain.name}-clone")

@@ -30,7 +30,7 @@ def unharmed_guest(new_vm, specimen, halited):
     vm = new_vm(daemon=halited.socket, **HELD_OPEN).restore(specimen.path)
     vm.guest.touch(10)
     worker = restore_info(vm)["worker-pid"]
-    host.wait_for(lambda: halited.workers() == [worker], "the custodian's worker to go")
+    host.wait_for(lambda: halited.workers() == [worker], "the userfaultfd holder's worker to go")
     yield vm
     assert_runs_on(vm)
     assert restore_info(vm)["engine"] == "daemon"

@@ -138,10 +138,10 @@ class Writer(subprocess.Popen):
         host.wait_for(is_held, "the writer to be held")
 
 
-def keeper_of(vm):
+def open_blocker_of(vm):
     worker = restore_info(vm)["worker-pid"]
-    (keeper,) = Path(f"/proc/{worker}/task/{worker}/children").read_text().split()
-    return int(keeper)
+    (open_blocker,) = Path(f"/proc/{worker}/task/{worker}/children").read_text().split()
+    return int(open_blocker)
 
 
 def assert_outlasts_a_writer(vm, image, disk):
@@ -201,10 +201,10 @@ def test_guard_that_is_killed_is_replaced_once_halited_is_back(
     new_vm, halited, stalled, disk, target
 ):
     vm = new_vm(NO_GUARD, daemon=halited.socket, x_huge_fill=False).restore(stalled)
-    supervisor, keeper = target(halited.pid), target(keeper_of(vm))
+    supervisor, open_blocker = target(halited.pid), target(open_blocker_of(vm))
     supervisor.kill()
     supervisor.wait_gone()
-    keeper.kill()
+    open_blocker.kill()
     host.wait_for(lambda: not restore_info(vm)["guarded"], "QEMU to miss its guard")
     assert "guard has died" in vm.stderr
     with Halited(socket=halited.socket):
@@ -212,18 +212,18 @@ def test_guard_that_is_killed_is_replaced_once_halited_is_back(
         assert_outlasts_a_writer(vm, stalled, disk)
 
 
-def test_keeper_is_confined_and_goes_with_its_guest(root, new_vm, halited, image, target):
+def test_open_blocker_is_confined_and_goes_with_its_guest(root, new_vm, halited, image, target):
     vm = new_vm(daemon=halited.socket, **HELD_OPEN).restore(image)
-    keeper = target(keeper_of(vm))
-    fds = Path(f"/proc/{keeper.pid}/fd")
-    host.wait_for(lambda: len(list(fds.iterdir())) == 2, "the keeper to close all else")
+    open_blocker = target(open_blocker_of(vm))
+    fds = Path(f"/proc/{open_blocker.pid}/fd")
+    host.wait_for(lambda: len(list(fds.iterdir())) == 2, "the open blocker to close all else")
     cap_lease = 1 << 28
-    status = status_of(keeper.pid)
+    status = status_of(open_blocker.pid)
     assert (int(status["CapPrm"][0], 16), status["Seccomp"]) == (cap_lease, ["2"])
     # Through the group, QEMU could open any file.
     assert not [fd for fd in Path(f"/proc/{vm.pid}/fd").iterdir() if "fanotify" in os.readlink(fd)]
     vm.kill()
-    keeper.wait_gone()
+    open_blocker.wait_gone()
 
 
 def test_without_a_guard_the_guest_waits_for_its_memory_and_says_why(new_vm, stalled, disk):

@@ -4,7 +4,7 @@
 Their guest is a few instructions of firmware that count and read memory, so that the files are
 small and hold nobody else's code. For a new format version, add images with
 `python -m tests.vm.test_golden VERSION`; never remake the old ones. The incremental one borrows
-from an image and from a remnant, and hides pages of both.
+from an image and from a partial image, and hides pages of both.
 """
 
 import hashlib
@@ -61,7 +61,7 @@ def count(vm):
 @pytest.mark.parametrize("name", [*CODECS, "incremental/child"])
 def test_version_1_restores_and_runs(tmp_path, halite_qemu, halited, name, mode):
     image = GOLDEN / f"v1-{name}.halite"
-    with lineage.lending(image), machine(tmp_path, restore=mode, daemon=halited.socket) as vm:
+    with lineage.serving(image), machine(tmp_path, restore=mode, daemon=halited.socket) as vm:
         vm.restore(image, run=False)
         assert vm.wait_restore()["mode"] == mode
         assert vm.read_memory(PATTERN_ADDRESS, len(pattern())) == pattern()
@@ -71,12 +71,12 @@ def test_version_1_restores_and_runs(tmp_path, halite_qemu, halited, name, mode)
         host.wait_for(lambda: count(vm) != saved, "the guest to count on")
 
 
-def test_an_incremental_image_finds_its_ancestors_and_a_remnant_is_no_image(halite, tmp_path):
+def test_an_incremental_image_finds_its_ancestors_and_a_partial_image_is_no_image(halite, tmp_path):
     halite("verify", GOLDEN / "v1-incremental/child.halite")
     halite("convert", "--to=raw", GOLDEN / "v1-incremental/child.halite", tmp_path / "raw")
     assert (tmp_path / "raw").read_bytes()[PATTERN_ADDRESS:].startswith(pattern())
-    remnant = GOLDEN / "v1-incremental/remnant.halite"
-    for command in (["verify", remnant], ["convert", remnant, tmp_path / "flat"]):
+    partial_image = GOLDEN / "v1-incremental/remnant.halite"
+    for command in (["verify", partial_image], ["convert", partial_image, tmp_path / "flat"]):
         assert "remains of a deleted checkpoint" in halite(*command, check=False).stderr
 
 

@@ -112,7 +112,7 @@ def test_clone_is_private_when_asked_or_when_it_has_to_be(make_template, tmp_pat
         assert not reason or reason in vm.query()["restore"]["reason"]
 
 
-def test_ticket_without_its_lender_is_refused(make_template, tmp_path):
+def test_ticket_without_its_fd_server_is_refused(make_template, tmp_path):
     template = make_template()
     with clones.ticket(tmp_path / "ticket", template.image) as path:
         pass
@@ -135,7 +135,7 @@ def test_incremental_image_is_a_template_too(make_vm, halited, tmp_path):
         source.stop()
         digest = source.digest()
         assert lineage.save(source, images[1], images[0])["borrowed-bytes"]
-    with lineage.lending(images[1]):
+    with lineage.serving(images[1]):
         vm = clones.start(make_vm(**SMALL, halite={"daemon": halited.socket}), images[1], run=False)
     assert clones.template_inode(vm.pid)
     assert vm.digest() == digest

@@ -39,7 +39,7 @@ def test_each_route_is_exact(make_vm, history, halited, halite, tmp_path):
         ({"verify": True}, ("lazy", "qemu")),
         ({"restore": "eager"}, ("eager", "qemu")),
     ):
-        with lineage.lending(image), make_vm(halite=options, **GUEST) as copy:
+        with lineage.serving(image), make_vm(halite=options, **GUEST) as copy:
             info = restores_to(copy, image, digest)
             assert (info["mode"], info["engine"]) == expected
 
@@ -51,17 +51,17 @@ def test_each_route_is_exact(make_vm, history, halited, halite, tmp_path):
 
 def test_a_restored_guest_that_has_not_run_adds_no_memory(make_vm, history, tmp_path):
     image, digest = history
-    with lineage.lending(image):
+    with lineage.serving(image):
         vm = make_vm(halite=HELD_RESTORE, **GUEST).restore(image, run=False)
     lineage.save(vm, again := tmp_path / "again", image)
     assert again.stat().st_size < (tmp_path / "image-0").stat().st_size / 20
-    with lineage.lending(again):
+    with lineage.serving(again):
         restores_to(make_vm(**GUEST), again, digest)
 
 
 def test_qemu_takes_over_when_the_files_and_the_worker_are_gone(make_vm, history, halited):
     image, digest = history
-    with lineage.lending(image):
+    with lineage.serving(image):
         vm = make_vm(halite={**HELD_RESTORE, "daemon": halited.socket}, **GUEST)
         vm.restore(image, run=False)
     for path in image.parent.glob("image-*"):
@@ -79,7 +79,7 @@ def test_without_its_ancestors_the_remedy_is_named(make_vm, history, halite, tmp
 
     missing = lineage.image_id(tmp_path / "image-0").hex()
     (tmp_path / "image-0").unlink()
-    with lineage.lending(image), pytest.raises(Exception, match=f"{missing} is missing"):
+    with lineage.serving(image), pytest.raises(Exception, match=f"{missing} is missing"):
         make_vm(**GUEST).restore(image)
     for command in (["verify", image], ["convert", image, tmp_path / "flat"]):
         assert missing in halite(*command, check=False).stderr

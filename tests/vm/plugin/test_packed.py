@@ -107,7 +107,7 @@ def test_blocks_that_are_borrowed_stay_packed_too(make_vm, tmp_path):
         source.stop()
         digest = source.digest()
         assert lineage.save(source, child, parent)["borrowed-bytes"]
-    with lineage.lending(child):
+    with lineage.serving(child):
         vm = make_vm(halite=ON_DEMAND, **IDLE).restore(child, run=False)
     assert vm.wait_restore()["packed-bytes"] > child.stat().st_size
     parent.write_bytes(b"")

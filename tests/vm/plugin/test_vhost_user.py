@@ -97,7 +97,7 @@ def test_a_back_end_waits_for_single_pages(root, new_vm, disk, halited, backing,
 
     copy.save(tmp_path / "again")
     host.wait_for(lambda: not can_fault(copy), "the back end to give up its userfaultfd")
-    assert "halite-sharer" not in usage.thread_names(copy.pid)
+    assert "halite-relay" not in usage.thread_names(copy.pid)
     exchange(copy, disk, memory)
     runs_on(copy)
 

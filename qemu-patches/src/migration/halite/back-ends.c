@@ -27,7 +27,7 @@
 #include "save.h"
 #include "vhost-user.h"
 
-#include <restore-daemon/client/sharer.h>
+#include <restore-daemon/client/fault-relay.h>
 
 #define HALITE_POLL_MS 5
 
@@ -41,7 +41,7 @@ typedef struct HaliteHeld {
 typedef struct HaliteServed {
     struct vhost_dev *dev;          /* NULL once it has disconnected */
     struct vhost_memory *table;
-    struct halite_sharer *sharer;
+    struct halite_fault_relay *relay;
 } HaliteServed;
 
 static GSList *held, *served;
@@ -71,7 +71,7 @@ static void served_end(HaliteServed *entry)
     if (entry->dev && vhost_user_faults_end(entry->dev, &err) < 0) {
         warn_reportf_err(err, "halite: ");
     }
-    halite_sharer_free(entry->sharer);
+    halite_fault_relay_free(entry->relay);
     g_free(entry->table);
     g_free(entry);
 }
@@ -171,11 +171,11 @@ static bool serve(struct vhost_dev *dev, Error **errp)
 
         /* libvhost-user has long sent our own address back in place of its */
         if (bases[i] == (uintptr_t)host &&
-            !halite_sharer_locate(vhost_user_faults_get_pid(dev),
-                                  qemu_ram_get_fd(rb),
-                                  rb->fd_offset + offset,
-                                  table->regions[i].memory_size, &bases[i],
-                                  &err)) {
+            !halite_fault_relay_locate(vhost_user_faults_get_pid(dev),
+                                       qemu_ram_get_fd(rb),
+                                       rb->fd_offset + offset,
+                                       table->regions[i].memory_size, &bases[i],
+                                       &err)) {
             error_setg(errp, "it does not tell where it has mapped RAM: %s",
                        err.message);
             return false;
@@ -187,8 +187,8 @@ static bool serve(struct vhost_dev *dev, Error **errp)
             .hugetlb = qemu_ram_pagesize(rb) == HALITE_HUGE_BYTES,
         };
     }
-    entry->sharer = halite_sharer_new(uffd, ranges, table->nregions, &err);
-    return entry->sharer || qemu_halite_propagate(errp, &err);
+    entry->relay = halite_fault_relay_new(uffd, ranges, table->nregions, &err);
+    return entry->relay || qemu_halite_propagate(errp, &err);
 }
 
 /* The entry tells whether that worked.  It is tried once. */
@@ -213,7 +213,7 @@ static bool can_start(VirtIODevice *vdev, struct vhost_dev *dev)
         return vhost_user_faults_supported(dev);
     }
     entry = serve_once(dev);
-    return entry && entry->sharer;
+    return entry && entry->relay;
 }
 
 bool qemu_halite_virtio_may_run(VirtIODevice *vdev, bool running,
@@ -261,7 +261,7 @@ int qemu_halite_vhost_user_share(struct vhost_dev *dev)
         entry = serve_once(dev);
     }
     /* Not all back ends survive a change of table while they report faults */
-    if (entry && entry->sharer &&
+    if (entry && entry->relay &&
         entry->table->nregions == dev->mem->nregions &&
         !memcmp(entry->table, dev->mem, table_size(dev->mem))) {
         return 1;

@@ -27,7 +27,7 @@ typedef struct HaliteSharedBlock {
 } HaliteSharedBlock;
 
 /* Set once, while discarding is disabled.  The blocks are under the lock. */
-static struct halite_tenant *the_tenant;
+static struct halite_template_client *template_client;
 static QemuMutex blocks_lock;
 static GArray *blocks;
 
@@ -104,7 +104,7 @@ static void block_removed(RAMBlockNotifier *n, void *host, size_t size,
     }
 }
 
-void qemu_halite_clone_begin(struct halite_tenant *tenant,
+void qemu_halite_clone_begin(struct halite_template_client *client,
                              struct halite_ram ram)
 {
     static RAMBlockNotifier notifier = { .ram_block_removed = block_removed };
@@ -125,21 +125,21 @@ void qemu_halite_clone_begin(struct halite_tenant *tenant,
         }
     }
     ram_block_notifier_add(&notifier);
-    the_tenant = tenant;
+    template_client = client;
 }
 
 void qemu_halite_clone_describe(struct halite_mapping *mapping)
 {
     int index;
 
-    if (!the_tenant) {
+    if (!template_client) {
         return;
     }
     QEMU_LOCK_GUARD(&blocks_lock);
     index = find_block_locked(mapping->host);
     if (index >= 0) {
         mapping->anonymous = false;
-        mapping->tmpl = halite_tenant_template(the_tenant);
+        mapping->tmpl = halite_template_client_template(template_client);
         mapping->tmpl_page =
             g_array_index(blocks, HaliteSharedBlock, index).first_page;
     }
@@ -147,7 +147,7 @@ void qemu_halite_clone_describe(struct halite_mapping *mapping)
 
 bool qemu_halite_clone_discard(uint8_t *host, size_t length)
 {
-    if (!the_tenant) {
+    if (!template_client) {
         return false;
     }
     /* Held throughout, since one discard would unregister another's range */
@@ -155,7 +155,7 @@ bool qemu_halite_clone_discard(uint8_t *host, size_t length)
     if (find_block_locked(host) < 0) {
         return false;
     }
-    halite_tenant_discard(the_tenant, host, length);
+    halite_template_client_discard(template_client, host, length);
     return true;
 }
 

@@ -7,13 +7,13 @@
 #ifndef QEMU_MIGRATION_HALITE_CLONE_H
 #define QEMU_MIGRATION_HALITE_CLONE_H
 
-#include <restore-daemon/client/tenant.h>
+#include <restore-daemon/client/template-client.h>
 
 /* Whether such a mapping would keep all that was asked of guest RAM. */
 bool qemu_halite_clone_can_share(Error **errp);
 
-/* @tenant has just mapped its template over @ram.  Takes it, for good. */
-void qemu_halite_clone_begin(struct halite_tenant *tenant,
+/* @client has just mapped its template over @ram.  Takes it, for good. */
+void qemu_halite_clone_begin(struct halite_template_client *client,
                              struct halite_ram ram);
 
 /*

@@ -18,7 +18,7 @@ struct halite_daemon qemu_halite_daemon_get(const Halite *h)
     return (struct halite_daemon) {
         .socket_path = h->daemon,
         .timeout_ms = h->daemon_timeout_ms,
-        .wants_custodian = kvm_enabled(),
+        .wants_uffd_holder = kvm_enabled(),
     };
 }
 

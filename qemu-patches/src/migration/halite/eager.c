@@ -18,7 +18,7 @@
 
 #include <halite/host/populated.h>
 #include <halite/read/ancestors.h>
-#include <halite/read/lender.h>
+#include <halite/read/fd-server.h>
 #include <halite/read/load.h>
 
 /* A thread of the pool has this while the coroutine waits for it. */
@@ -56,7 +56,8 @@ static struct halite_loader *eager_new_loader(HaliteEagerLoad *load,
         return halite_loader_open(source, &load->err);
     }
     load->reader = halite_reader_open(source, &load->err);
-    return load->reader && halite_lender_ask(load->fd, load->reader, &load->err)
+    return load->reader
+           && halite_fd_server_get_ancestors(load->fd, load->reader, &load->err)
            ? halite_loader_from_reader(load->reader, &load->err) : NULL;
 }
 

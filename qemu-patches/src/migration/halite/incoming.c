@@ -22,7 +22,7 @@
 #include "restore-info.h"
 
 #include <halite/format/record.h>
-#include <halite/read/lender.h>
+#include <halite/read/fd-server.h>
 #include <restore-daemon/client/pipe.h>
 
 /* A thread of the pool has this while the coroutine waits for it. */
@@ -181,7 +181,7 @@ static int redeem_ticket(void *opaque)
 
     if (halite_ticket_decode(incoming_ticket.bytes, &job->ticket, &job->err)) {
         job->image_fd =
-            halite_lender_redeem(job->ticket_fd, &job->ticket, &job->err);
+            halite_fd_server_get_image(job->ticket_fd, &job->ticket, &job->err);
     }
     return 0;
 }

@@ -460,7 +460,7 @@ static bool coroutine_fn lazy_start(Halite *h, Error **errp)
     const struct halite_machine *image =
         halite_reader_machine(halite_restore_reader(lazy.restore));
     struct halite_error err;
-    struct halite_tenant *tenant;
+    struct halite_template_client *template_client;
     struct halite_ram ram;
 
     lazy.guest = qemu_halite_guest_new_for_image(image, errp);
@@ -476,10 +476,10 @@ static bool coroutine_fn lazy_start(Halite *h, Error **errp)
                               &err)) {
         return qemu_halite_propagate(errp, &err);
     }
-    tenant = halite_restore_take_tenant(lazy.restore);
-    if (tenant) {
+    template_client = halite_restore_take_template_client(lazy.restore);
+    if (template_client) {
         lazy.is_clone = true;
-        qemu_halite_clone_begin(tenant, ram);
+        qemu_halite_clone_begin(template_client, ram);
     }
     return qemu_halite_devices_load(image, errp) && lazy_wait_while_held(errp);
 }

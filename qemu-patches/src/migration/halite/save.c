@@ -33,7 +33,7 @@ static struct {
     struct halite_trace known_order;
     VMChangeStateEntry *vm_state;
     int64_t started_us;
-    int custodian_fd;           /* While frozen; or -1 */
+    int uffd_holder_fd;         /* While frozen; or -1 */
     bool traces;
     bool frozen;                /* RAM is set aside, not read in place */
     const char *torn;           /* What was done to the guest that spoilt it */
@@ -125,7 +125,7 @@ static bool start_frozen(Halite *h, struct halite_save_request request,
     if (request.trace_ms) {
         qemu_halite_vcpu_forget_code();
     }
-    state.custodian_fd = request.guest_stopped ? -1 :
+    state.uffd_holder_fd = request.guest_stopped ? -1 :
         halite_client_entrust(&daemon, request.uffd, &request.ram);
     state.frozen = true;
     return true;
@@ -285,8 +285,8 @@ bool qemu_halite_save_end(Error **errp)
     if (state.frozen) {
         uint64_t *sparse = halite_save_sparse_chunks(state.save);
 
-        if (state.custodian_fd >= 0) {
-            close(state.custodian_fd);
+        if (state.uffd_holder_fd >= 0) {
+            close(state.uffd_holder_fd);
         }
         ram_block_discard_disable(false);
         if (sparse) {

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "restore-daemon/client/sharer.h"
+#include "restore-daemon/client/fault-relay.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -18,14 +18,14 @@
 #define RETRY_WAIT_US 10000
 
 /* Constant while the thread runs. */
-struct halite_sharer {
+struct halite_fault_relay {
     int uffd, stop_fd;
     pthread_t thread;
     bool has_thread;
     size_t count;
     struct halite_shared_range ranges[];
 };
-DEFINE_AUTO(halite_sharer)
+DEFINE_AUTO(halite_fault_relay)
 
 /* If this line of /proc/PID/maps maps the file's `bytes` up to `file_end`: where they end. Else 0.
  */
@@ -42,8 +42,8 @@ static uint64_t end_of_mapping(char *line, const struct stat *file, uint64_t fil
     return is_file && offset + (end - start) == file_end && end - start >= bytes ? end : 0;
 }
 
-bool halite_sharer_locate(pid_t pid, int fd, uint64_t offset, uint64_t bytes, uint64_t *address,
-                          struct halite_error *err)
+bool halite_fault_relay_locate(pid_t pid, int fd, uint64_t offset, uint64_t bytes,
+                               uint64_t *address, struct halite_error *err)
 {
     AUTO_FREE char *line = NULL;
     size_t capacity = 0, found = 0;
@@ -69,8 +69,8 @@ bool halite_sharer_locate(pid_t pid, int fd, uint64_t offset, uint64_t bytes, ui
            halite_fail(err, HALITE_UNSUPPORTED, "%s shows it in %zu places", path, found);
 }
 
-static void answer(const struct halite_sharer *sharer, const struct halite_shared_range *range,
-                   uint64_t address)
+static void answer(const struct halite_fault_relay *fault_relay,
+                   const struct halite_shared_range *range, uint64_t address)
 {
     size_t bytes = range->hugetlb ? HALITE_HUGE_BYTES : HALITE_PAGE_BYTES;
 
@@ -79,25 +79,26 @@ static void answer(const struct halite_sharer *sharer, const struct halite_share
     if (madvise(range->ours + (address - range->theirs), bytes, MADV_POPULATE_READ) < 0) {
         usleep(RETRY_WAIT_US);
     } else if (range->hugetlb) {
-        halite_memfile_map(sharer->uffd, address, bytes, true);
+        halite_memfile_map(fault_relay->uffd, address, bytes, true);
     }
-    halite_uffd_wake(sharer->uffd, address, bytes);
+    halite_uffd_wake(fault_relay->uffd, address, bytes);
 }
 
 static void *serve(void *opaque)
 {
-    const struct halite_sharer *sharer = opaque;
-    struct pollfd fds[] = { { sharer->uffd, POLLIN, 0 }, { sharer->stop_fd, POLLIN, 0 } };
+    const struct halite_fault_relay *fault_relay = opaque;
+    struct pollfd fds[] = { { fault_relay->uffd, POLLIN, 0 }, { fault_relay->stop_fd, POLLIN, 0 } };
     struct halite_fault faults[FAULT_BATCH];
     struct halite_error ignored; /* That process is left waiting, which harms no byte. */
     int count = 0;
 
     while (count >= 0 && (poll(fds, ARRAY_COUNT(fds), -1) < 0 || !fds[1].revents)) {
-        count = halite_uffd_read(sharer->uffd, faults, FAULT_BATCH, &ignored);
+        count = halite_uffd_read(fault_relay->uffd, faults, FAULT_BATCH, &ignored);
         for (int i = 0; i < count; i++) {
-            for (size_t at = 0; at < sharer->count; at++) {
-                if (faults[i].address - sharer->ranges[at].theirs < sharer->ranges[at].bytes) {
-                    answer(sharer, &sharer->ranges[at], faults[i].address);
+            for (size_t at = 0; at < fault_relay->count; at++) {
+                if (faults[i].address - fault_relay->ranges[at].theirs <
+                    fault_relay->ranges[at].bytes) {
+                    answer(fault_relay, &fault_relay->ranges[at], faults[i].address);
                 }
             }
         }
@@ -105,18 +106,20 @@ static void *serve(void *opaque)
     return NULL;
 }
 
-struct halite_sharer *halite_sharer_new(int uffd, const struct halite_shared_range *ranges,
-                                        size_t count, struct halite_error *err)
+struct halite_fault_relay *halite_fault_relay_new(int uffd,
+                                                  const struct halite_shared_range *ranges,
+                                                  size_t count, struct halite_error *err)
 {
-    AUTO(halite_sharer) *sharer = halite_alloc(1, sizeof(*sharer) + count * sizeof(*ranges), err);
+    AUTO(halite_fault_relay) *fault_relay =
+        halite_alloc(1, sizeof(*fault_relay) + count * sizeof(*ranges), err);
 
-    if (!sharer) {
+    if (!fault_relay) {
         return NULL;
     }
-    sharer->stop_fd = -1;
-    sharer->count = count;
-    memcpy(sharer->ranges, ranges, count * sizeof(*ranges));
-    if ((sharer->uffd = fcntl(uffd, F_DUPFD_CLOEXEC, 0)) < 0) {
+    fault_relay->stop_fd = -1;
+    fault_relay->count = count;
+    memcpy(fault_relay->ranges, ranges, count * sizeof(*ranges));
+    if ((fault_relay->uffd = fcntl(uffd, F_DUPFD_CLOEXEC, 0)) < 0) {
         halite_error_set_errno(err, errno, "cannot keep its userfaultfd");
         return NULL;
     }
@@ -127,25 +130,27 @@ struct halite_sharer *halite_sharer_new(int uffd, const struct halite_shared_ran
             return NULL;
         }
     }
-    sharer->has_thread = (sharer->stop_fd = halite_event_new(err)) >= 0 &&
-                         halite_thread_start(&sharer->thread, "halite-sharer", serve, sharer, err);
-    return sharer->has_thread ? TAKE(sharer) : NULL;
+    fault_relay->has_thread =
+        (fault_relay->stop_fd = halite_event_new(err)) >= 0 &&
+        halite_thread_start(&fault_relay->thread, "halite-relay", serve, fault_relay, err);
+    return fault_relay->has_thread ? TAKE(fault_relay) : NULL;
 }
 
-void halite_sharer_free(struct halite_sharer *sharer)
+void halite_fault_relay_free(struct halite_fault_relay *fault_relay)
 {
-    if (!sharer) {
+    if (!fault_relay) {
         return;
     }
     /* Not left to the last close, which is that process's to make. */
-    for (size_t i = 0; sharer->has_thread && i < sharer->count; i++) {
-        halite_uffd_unregister(sharer->uffd, sharer->ranges[i].theirs, sharer->ranges[i].bytes);
+    for (size_t i = 0; fault_relay->has_thread && i < fault_relay->count; i++) {
+        halite_uffd_unregister(fault_relay->uffd, fault_relay->ranges[i].theirs,
+                               fault_relay->ranges[i].bytes);
     }
-    if (sharer->has_thread) {
-        halite_event_signal(sharer->stop_fd);
-        pthread_join(sharer->thread, NULL);
+    if (fault_relay->has_thread) {
+        halite_event_signal(fault_relay->stop_fd);
+        pthread_join(fault_relay->thread, NULL);
     }
-    close_fd(&sharer->uffd);
-    close_fd(&sharer->stop_fd);
-    free(sharer);
+    close_fd(&fault_relay->uffd);
+    close_fd(&fault_relay->stop_fd);
+    free(fault_relay);
 }

@@ -1,12 +1,12 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "restore-daemon/client/remote.h"
+#include "restore-daemon/client/worker-client.h"
 
 #include <errno.h>
 #include <inttypes.h>
 #include <poll.h>
 
 #include "halite/base/util.h"
-#include "halite/read/lender.h"
+#include "halite/read/fd-server.h"
 
 /* A longer gap between our own polls shows a host too busy for the worker to have run either. */
 #define LONGEST_COUNTED_GAP_US 20000
@@ -31,29 +31,30 @@ bool halite_silence_check(struct halite_silence *silence, bool has_spoken, struc
     return true;
 }
 
-uint32_t halite_remote_pace_flags(const struct halite_engine_options *options, bool io_uring)
+uint32_t halite_worker_client_pace_flags(const struct halite_engine_options *options, bool io_uring)
 {
     return (options->fill ? HALITE_START_FILL : 0) |
            (options->readahead ? HALITE_START_READAHEAD : 0) |
            (options->throttle ? HALITE_START_THROTTLE : 0) | (io_uring ? HALITE_START_IO_URING : 0);
 }
 
-bool halite_remote_start(struct halite_remote *remote, const struct halite_reader *reader,
-                         uint64_t base, struct halite_uffd_ram ram,
-                         const struct halite_engine_options *options, bool io_uring,
-                         struct halite_error *err)
+bool halite_worker_client_start(struct halite_worker_client *worker,
+                                const struct halite_reader *reader, uint64_t base,
+                                struct halite_uffd_ram ram,
+                                const struct halite_engine_options *options, bool io_uring,
+                                struct halite_error *err)
 {
-    struct halite_message *message = &remote->message;
+    struct halite_message *message = &worker->message;
     struct halite_fds fds = { { ram.uffd }, 1 };
 
-    if (halite_reader_info(reader)->ancestor_count && !remote->client->takes_ancestors) {
+    if (halite_reader_info(reader)->ancestor_count && !worker->client->takes_ancestors) {
         return halite_fail(
             err, HALITE_UNSUPPORTED,
             "halited is too old for an incremental image; restart it after an upgrade");
     }
     halite_ancestors_to_fds(reader, &fds);
     message->type = HALITE_MESSAGE_START;
-    message->flags = halite_remote_pace_flags(options, io_uring) |
+    message->flags = halite_worker_client_pace_flags(options, io_uring) |
                      (options->head_start ? HALITE_START_HEAD_START : 0) |
                      (options->hand_over ? HALITE_START_HAND_OVER : 0) |
                      (options->record ? HALITE_START_RECORD : 0);
@@ -61,31 +62,31 @@ bool halite_remote_start(struct halite_remote *remote, const struct halite_reade
     message->start.block_count = ram.machine->block_count;
     memcpy(message->start.image_id, halite_reader_info(reader)->id, HALITE_IMAGE_ID_BYTES);
     memcpy(message->start.addresses, ram.addresses, ram.machine->block_count * sizeof(uint64_t));
-    remote->told_stop_recording = !options->record;
-    remote->silence.polled_us = halite_now_us();
-    return halite_message_send(remote->client->socket, message, &fds, 0, err);
+    worker->told_stop_recording = !options->record;
+    worker->silence.polled_us = halite_now_us();
+    return halite_message_send(worker->client->socket, message, &fds, 0, err);
 }
 
-static bool tell(struct halite_remote *remote, enum halite_message_type type, bool *told,
+static bool tell(struct halite_worker_client *worker, enum halite_message_type type, bool *told,
                  struct halite_error *err)
 {
     if (*told) {
         return true;
     }
     *told = true;
-    remote->message.type = type;
-    remote->message.flags = 0;
+    worker->message.type = type;
+    worker->message.flags = 0;
     /* A worker that has just finished has closed its end; what it said last decides. */
-    return halite_message_send(remote->client->socket, &remote->message, NULL, 0, err) ||
+    return halite_message_send(worker->client->socket, &worker->message, NULL, 0, err) ||
            err->os_errno == EPIPE || err->os_errno == ECONNRESET;
 }
 
-bool halite_remote_command(struct halite_remote *remote, bool hurry, bool stop_recording,
-                           struct halite_error *err)
+bool halite_worker_client_command(struct halite_worker_client *worker, bool hurry,
+                                  bool stop_recording, struct halite_error *err)
 {
-    return (!hurry || tell(remote, HALITE_MESSAGE_HURRY, &remote->told_hurry, err)) &&
+    return (!hurry || tell(worker, HALITE_MESSAGE_HURRY, &worker->told_hurry, err)) &&
            (!stop_recording ||
-            tell(remote, HALITE_MESSAGE_STOP_RECORDING, &remote->told_stop_recording, err));
+            tell(worker, HALITE_MESSAGE_STOP_RECORDING, &worker->told_stop_recording, err));
 }
 
 static bool read_report(struct halite_message *message, struct halite_engine_status *status,
@@ -108,26 +109,27 @@ static bool read_report(struct halite_message *message, struct halite_engine_sta
     return true;
 }
 
-enum halite_remote_news halite_remote_poll(struct halite_remote *remote,
-                                           struct halite_engine_status *status,
-                                           struct halite_trace *touches, struct halite_error *err)
+enum halite_worker_client_news halite_worker_client_poll(struct halite_worker_client *worker,
+                                                         struct halite_engine_status *status,
+                                                         struct halite_trace *touches,
+                                                         struct halite_error *err)
 {
     /* Noted before listening, so that whatever the worker said by then is heard first. */
-    bool gone = poll(&(struct pollfd){ remote->client->pidfd, POLLIN, 0 }, 1, 0) > 0;
+    bool gone = poll(&(struct pollfd){ worker->client->pidfd, POLLIN, 0 }, 1, 0) > 0;
     HALITE_AUTO_FDS fds = { 0 };
 
-    if (halite_message_receive(remote->client->socket, &remote->message, &fds, 0, err)) {
-        if (fds.count && !remote->shares) {
-            remote->shares = halite_disk_shares_map(fds.fds[0]);
+    if (halite_message_receive(worker->client->socket, &worker->message, &fds, 0, err)) {
+        if (fds.count && !worker->shares) {
+            worker->shares = halite_disk_shares_map(fds.fds[0]);
         }
-        halite_silence_check(&remote->silence, true, err);
-        return read_report(&remote->message, status, touches, err) ? HALITE_REMOTE_REPORT
-                                                                   : HALITE_REMOTE_GONE;
+        halite_silence_check(&worker->silence, true, err);
+        return read_report(&worker->message, status, touches, err) ? HALITE_WORKER_CLIENT_REPORT
+                                                                   : HALITE_WORKER_CLIENT_GONE;
     }
     if (gone || err->os_errno != ETIMEDOUT) {
         halite_error_set(err, HALITE_IO, "it died or hung up");
-        return HALITE_REMOTE_GONE;
+        return HALITE_WORKER_CLIENT_GONE;
     }
-    return halite_silence_check(&remote->silence, false, err) ? HALITE_REMOTE_QUIET
-                                                              : HALITE_REMOTE_GONE;
+    return halite_silence_check(&worker->silence, false, err) ? HALITE_WORKER_CLIENT_QUIET
+                                                              : HALITE_WORKER_CLIENT_GONE;
 }

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "halite/read/lender.h"
+#include "halite/read/fd-server.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -20,7 +20,7 @@
 _Static_assert(HALITE_MAX_ANCESTORS < HALITE_MAX_FDS, "they travel with a userfaultfd");
 
 /* Constant once its thread starts. */
-struct halite_lender {
+struct halite_fd_server {
     int listener, stop_fd;
     struct stat image;
     struct halite_source *source; /* Keeps the fds open. */
@@ -29,7 +29,7 @@ struct halite_lender {
     pthread_t thread;
     bool has_thread;
 };
-DEFINE_AUTO(halite_lender)
+DEFINE_AUTO(halite_fd_server)
 
 void halite_ancestors_to_fds(const struct halite_reader *reader, struct halite_fds *fds)
 {
@@ -76,25 +76,25 @@ static socklen_t address_of(const uint8_t name[static HALITE_IMAGE_ID_BYTES],
 }
 
 /* Anyone who can see a file can get an O_PATH fd of it. */
-static bool can_read_image(const struct halite_lender *lender, int fd)
+static bool can_read_image(const struct halite_fd_server *fd_server, int fd)
 {
     int flags = fcntl(fd, F_GETFL), access = flags & O_ACCMODE;
     struct stat status;
 
     return !(flags & O_PATH) && (access == O_RDONLY || access == O_RDWR) &&
-           fstat(fd, &status) == 0 && status.st_dev == lender->image.st_dev &&
-           status.st_ino == lender->image.st_ino;
+           fstat(fd, &status) == 0 && status.st_dev == fd_server->image.st_dev &&
+           status.st_ino == fd_server->image.st_ino;
 }
 
 /* Only memory has seals. To read a stranger's file elsewhere could hang. */
-static bool is_copy_of_image(const struct halite_lender *lender, int fd)
+static bool is_copy_of_image(const struct halite_fd_server *fd_server, int fd)
 {
-    const struct halite_source *source = lender->source;
-    uint64_t bytes = (uint64_t)lender->image.st_size - source->base;
+    const struct halite_source *source = fd_server->source;
+    uint64_t bytes = (uint64_t)fd_server->image.st_size - source->base;
     uint8_t ours[32 * KIB], theirs[sizeof(ours)];
     struct halite_error ignored;
     struct stat status;
-    bool is_same = lender->accepts_copies && fcntl(fd, F_GET_SEALS) >= 0 &&
+    bool is_same = fd_server->accepts_copies && fcntl(fd, F_GET_SEALS) >= 0 &&
                    fstat(fd, &status) == 0 && (uint64_t)status.st_size == bytes;
 
     for (uint64_t at = 0; is_same && at < bytes; at += sizeof(ours)) {
@@ -107,9 +107,9 @@ static bool is_copy_of_image(const struct halite_lender *lender, int fd)
     return is_same;
 }
 
-static void answer(const struct halite_lender *lender)
+static void answer(const struct halite_fd_server *fd_server)
 {
-    AUTO_CLOSE int client = accept4(lender->listener, NULL, NULL, SOCK_CLOEXEC);
+    AUTO_CLOSE int client = accept4(fd_server->listener, NULL, NULL, SOCK_CLOEXEC);
     HALITE_AUTO_FDS proof = { 0 };
     struct halite_error ignored; /* The client sees us hang up. */
     uint8_t byte;                /* The request names the ancestors, which this end knows. */
@@ -118,33 +118,33 @@ static void answer(const struct halite_lender *lender)
     if (client >= 0 &&
         halite_packet_receive(client, &byte, &length, &proof, REQUEST_TIMEOUT_MS, &ignored) &&
         proof.count == 1 &&
-        (can_read_image(lender, proof.fds[0]) || is_copy_of_image(lender, proof.fds[0]))) {
-        byte = (uint8_t)lender->fds.count;
-        halite_packet_send(client, &byte, sizeof(byte), &lender->fds, 0, &ignored);
+        (can_read_image(fd_server, proof.fds[0]) || is_copy_of_image(fd_server, proof.fds[0]))) {
+        byte = (uint8_t)fd_server->fds.count;
+        halite_packet_send(client, &byte, sizeof(byte), &fd_server->fds, 0, &ignored);
     }
 }
 
 static void *serve(void *opaque)
 {
-    const struct halite_lender *lender = opaque;
-    struct pollfd fds[] = { { lender->listener, POLLIN, 0 }, { lender->stop_fd, POLLIN, 0 } };
+    const struct halite_fd_server *fd_server = opaque;
+    struct pollfd fds[] = { { fd_server->listener, POLLIN, 0 }, { fd_server->stop_fd, POLLIN, 0 } };
 
     while (poll(fds, ARRAY_COUNT(fds), -1) < 0 || !fds[1].revents) {
-        answer(lender);
+        answer(fd_server);
     }
     return NULL;
 }
 
-static bool listen_for(struct halite_lender *lender, int image_fd, const uint8_t *id,
+static bool listen_for(struct halite_fd_server *fd_server, int image_fd, const uint8_t *id,
                        struct halite_error *err)
 {
     struct sockaddr_un address;
     socklen_t length = address_of(id, &address);
 
-    lender->listener = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (lender->listener < 0 || fstat(image_fd, &lender->image) < 0 ||
-        bind(lender->listener, (struct sockaddr *)&address, length) < 0 ||
-        listen(lender->listener, BACKLOG) < 0) {
+    fd_server->listener = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (fd_server->listener < 0 || fstat(image_fd, &fd_server->image) < 0 ||
+        bind(fd_server->listener, (struct sockaddr *)&address, length) < 0 ||
+        listen(fd_server->listener, BACKLOG) < 0) {
         return errno == EADDRINUSE
                    ? halite_fail(err, HALITE_INVALID,
                                  "another restore of this image is starting; wait for it")
@@ -153,65 +153,66 @@ static bool listen_for(struct halite_lender *lender, int image_fd, const uint8_t
     return true;
 }
 
-static struct halite_lender *lender_new(struct halite_error *err)
+static struct halite_fd_server *fd_server_new(struct halite_error *err)
 {
-    struct halite_lender *lender = halite_alloc(1, sizeof(*lender), err);
+    struct halite_fd_server *fd_server = halite_alloc(1, sizeof(*fd_server), err);
 
-    if (lender) {
-        lender->listener = lender->stop_fd = -1;
+    if (fd_server) {
+        fd_server->listener = fd_server->stop_fd = -1;
     }
-    return lender;
+    return fd_server;
 }
 
-static bool begin(struct halite_lender *lender, int proof_fd, const uint8_t *id,
+static bool begin(struct halite_fd_server *fd_server, int proof_fd, const uint8_t *id,
                   struct halite_error *err)
 {
-    lender->has_thread = (lender->stop_fd = halite_event_new(err)) >= 0 &&
-                         listen_for(lender, proof_fd, id, err) &&
-                         halite_thread_start(&lender->thread, "halite-lender", serve, lender, err);
-    return lender->has_thread;
+    fd_server->has_thread =
+        (fd_server->stop_fd = halite_event_new(err)) >= 0 &&
+        listen_for(fd_server, proof_fd, id, err) &&
+        halite_thread_start(&fd_server->thread, "halite-fds", serve, fd_server, err);
+    return fd_server->has_thread;
 }
 
-struct halite_lender *halite_lender_start(int image_fd, const struct halite_reader *reader,
-                                          struct halite_error *err)
+struct halite_fd_server *halite_fd_server_start(int image_fd, const struct halite_reader *reader,
+                                                struct halite_error *err)
 {
-    AUTO(halite_lender) *lender = lender_new(err);
+    AUTO(halite_fd_server) *fd_server = fd_server_new(err);
 
-    if (!lender || !halite_reader_info(reader)->ancestor_count) {
-        return TAKE(lender);
+    if (!fd_server || !halite_reader_info(reader)->ancestor_count) {
+        return TAKE(fd_server);
     }
-    lender->source = halite_source_ref(halite_reader_source(reader));
-    lender->accepts_copies = true;
-    halite_ancestors_to_fds(reader, &lender->fds);
-    return begin(lender, image_fd, halite_reader_info(reader)->id, err) ? TAKE(lender) : NULL;
+    fd_server->source = halite_source_ref(halite_reader_source(reader));
+    fd_server->accepts_copies = true;
+    halite_ancestors_to_fds(reader, &fd_server->fds);
+    return begin(fd_server, image_fd, halite_reader_info(reader)->id, err) ? TAKE(fd_server) : NULL;
 }
 
-struct halite_lender *halite_lender_start_for_ticket(int ticket_fd,
-                                                     const struct halite_ticket *ticket,
-                                                     int image_fd, struct halite_error *err)
+struct halite_fd_server *halite_fd_server_start_for_ticket(int ticket_fd,
+                                                           const struct halite_ticket *ticket,
+                                                           int image_fd, struct halite_error *err)
 {
-    AUTO(halite_lender) *lender = lender_new(err);
+    AUTO(halite_fd_server) *fd_server = fd_server_new(err);
 
-    if (!lender || !(lender->source = halite_source_from_file(image_fd, 0, 0, err))) {
+    if (!fd_server || !(fd_server->source = halite_source_from_file(image_fd, 0, 0, err))) {
         return NULL;
     }
-    lender->fds = (struct halite_fds){ { lender->source->fd }, 1 };
-    return begin(lender, ticket_fd, ticket->id, err) ? TAKE(lender) : NULL;
+    fd_server->fds = (struct halite_fds){ { fd_server->source->fd }, 1 };
+    return begin(fd_server, ticket_fd, ticket->id, err) ? TAKE(fd_server) : NULL;
 }
 
-void halite_lender_free(struct halite_lender *lender)
+void halite_fd_server_free(struct halite_fd_server *fd_server)
 {
-    if (!lender) {
+    if (!fd_server) {
         return;
     }
-    if (lender->has_thread) {
-        halite_event_signal(lender->stop_fd);
-        pthread_join(lender->thread, NULL);
+    if (fd_server->has_thread) {
+        halite_event_signal(fd_server->stop_fd);
+        pthread_join(fd_server->thread, NULL);
     }
-    close_fd(&lender->listener);
-    close_fd(&lender->stop_fd);
-    halite_source_free(lender->source);
-    free(lender);
+    close_fd(&fd_server->listener);
+    close_fd(&fd_server->stop_fd);
+    halite_source_free(fd_server->source);
+    free(fd_server);
 }
 
 /* Anyone can take the name, and the request would hand them the image. */
@@ -251,7 +252,8 @@ static bool request(int image_fd, const uint8_t *id, const void *wanted, size_t 
                        "QEMU was denied their files, as AppArmor does outside Halite's catalogue");
 }
 
-bool halite_lender_ask(int image_fd, struct halite_reader *reader, struct halite_error *err)
+bool halite_fd_server_get_ancestors(int image_fd, struct halite_reader *reader,
+                                    struct halite_error *err)
 {
     HALITE_AUTO_FDS fds = { 0 };
     HALITE_AUTO_SOURCES sources = { 0 };
@@ -271,8 +273,8 @@ bool halite_lender_ask(int image_fd, struct halite_reader *reader, struct halite
            halite_ancestors_attach(reader, sources.items, sources.count, err);
 }
 
-int halite_lender_redeem(int ticket_fd, const struct halite_ticket *ticket,
-                         struct halite_error *err)
+int halite_fd_server_get_image(int ticket_fd, const struct halite_ticket *ticket,
+                               struct halite_error *err)
 {
     HALITE_AUTO_FDS fds = { 0 };
 

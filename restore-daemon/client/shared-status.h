@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* What a restore tells others of itself. One thread writes it, and any may read it. */
-#ifndef HALITE_BULLETIN_H
-#define HALITE_BULLETIN_H
+#ifndef HALITE_SHARED_STATUS_H
+#define HALITE_SHARED_STATUS_H
 
 #include <pthread.h>
 
@@ -26,7 +26,7 @@ struct halite_restore_status {
     struct halite_error waiting;      /* Why the guest waits, while it does. */
 };
 
-struct halite_bulletin {
+struct halite_shared_status {
     /* The writer's. */
     struct halite_restore_status draft;
     struct halite_engine_stats earlier; /* Of the engine that was taken over. */
@@ -39,18 +39,19 @@ struct halite_bulletin {
 };
 
 /* Takes an engine's report into the draft. */
-void halite_bulletin_update(struct halite_bulletin *bulletin,
-                            const struct halite_engine_status *status);
+void halite_shared_status_update(struct halite_shared_status *shared_status,
+                                 const struct halite_engine_status *status);
 
 /* Returns whether it has become packed or done, or blocks have begun or ceased to be lost. */
-bool halite_bulletin_publish(struct halite_bulletin *bulletin);
+bool halite_shared_status_publish(struct halite_shared_status *shared_status);
 
 /* The draft, for the control socket. */
-void halite_bulletin_report(const struct halite_bulletin *bulletin,
-                            const struct halite_image_info *info,
-                            struct halite_control_report *report);
+void halite_shared_status_report(const struct halite_shared_status *shared_status,
+                                 const struct halite_image_info *info,
+                                 struct halite_control_report *report);
 
 /* For any thread. */
-void halite_bulletin_get(struct halite_bulletin *bulletin, struct halite_restore_status *status);
+void halite_shared_status_get(struct halite_shared_status *shared_status,
+                              struct halite_restore_status *status);
 
 #endif

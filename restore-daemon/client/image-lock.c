@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "restore-daemon/client/hold.h"
+#include "restore-daemon/client/image-lock.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -14,7 +14,7 @@
 #define RENEW_US 1000000
 
 DEFINE_AUTO(halite_client)
-DEFINE_AUTO(halite_hold)
+DEFINE_AUTO(halite_image_lock)
 
 /* A guard in this process, which its thread owns. */
 struct own_guard {
@@ -74,48 +74,50 @@ static int get_lease(int fd, struct halite_client *client)
     return client && leased == -EACCES ? -client->lease_errno : leased;
 }
 
-struct halite_hold *halite_hold_new(int fd, struct halite_client *client, struct halite_error *err)
+struct halite_image_lock *halite_image_lock_new(int fd, struct halite_client *client,
+                                                struct halite_error *err)
 {
-    AUTO(halite_hold) *hold = halite_alloc(1, sizeof(*hold), err);
+    AUTO(halite_image_lock) *image_lock = halite_alloc(1, sizeof(*image_lock), err);
 
-    if (!hold) {
+    if (!image_lock) {
         return NULL;
     }
     int leased = get_lease(fd, client);
 
-    hold->guard_fd = client ? take_fd(&client->guard_fd) : -1;
-    hold->leased = leased >= 0;
-    hold->lease_errno = MAX(-leased, 0);
-    hold->fd = hold->leased ? leased : fcntl(fd, F_DUPFD_CLOEXEC, 0);
-    if (hold->fd < 0) {
+    image_lock->guard_fd = client ? take_fd(&client->guard_fd) : -1;
+    image_lock->leased = leased >= 0;
+    image_lock->lease_errno = MAX(-leased, 0);
+    image_lock->fd = image_lock->leased ? leased : fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    if (image_lock->fd < 0) {
         halite_error_set_errno(err, errno, "cannot keep the image open");
         return NULL;
     }
-    if (hold->guard_fd < 0 && (hold->leased || halite_lease_is_withheld(fd, hold->lease_errno))) {
-        hold->guard_fd = start_own_guard(hold->fd, &hold->guard_error);
+    if (image_lock->guard_fd < 0 &&
+        (image_lock->leased || halite_lease_is_withheld(fd, image_lock->lease_errno))) {
+        image_lock->guard_fd = start_own_guard(image_lock->fd, &image_lock->guard_error);
     }
-    hold->guarded = hold->guard_fd >= 0;
-    if (client && !hold->guarded) {
-        halite_error_set(&hold->guard_error, HALITE_UNSUPPORTED,
+    image_lock->guarded = image_lock->guard_fd >= 0;
+    if (client && !image_lock->guarded) {
+        halite_error_set(&image_lock->guard_error, HALITE_UNSUPPORTED,
                          "halited gave no guard; restart it after an upgrade, and see its log");
-    } else if (!hold->guarded && hold->guard_error.os_errno == EPERM) {
-        halite_error_set(&hold->guard_error, HALITE_UNSUPPORTED, "run halited");
+    } else if (!image_lock->guarded && image_lock->guard_error.os_errno == EPERM) {
+        halite_error_set(&image_lock->guard_error, HALITE_UNSUPPORTED, "run halited");
     }
-    return TAKE(hold);
+    return TAKE(image_lock);
 }
 
-void halite_hold_free(struct halite_hold *hold)
+void halite_image_lock_free(struct halite_image_lock *image_lock)
 {
-    if (!hold) {
+    if (!image_lock) {
         return;
     }
-    if (hold->leased) {
+    if (image_lock->leased) {
         /* Works for the file's owner. Otherwise the lease ends with the worker's copy of the fd. */
-        fcntl(hold->fd, F_SETLEASE, F_UNLCK);
+        fcntl(image_lock->fd, F_SETLEASE, F_UNLCK);
     }
-    close_fd(&hold->fd);
-    close_fd(&hold->guard_fd);
-    free(hold);
+    close_fd(&image_lock->fd);
+    close_fd(&image_lock->guard_fd);
+    free(image_lock);
 }
 
 static const char *explain_lease(int os_errno)
@@ -134,60 +136,63 @@ static const char *explain_lease(int os_errno)
     }
 }
 
-bool halite_hold_is_firm(const struct halite_hold *hold, struct halite_error *why)
+bool halite_image_lock_is_firm(const struct halite_image_lock *image_lock, struct halite_error *why)
 {
-    if (!hold->leased && halite_lease_is_withheld(hold->fd, hold->lease_errno)) {
-        return hold->guarded ||
+    if (!image_lock->leased && halite_lease_is_withheld(image_lock->fd, image_lock->lease_errno)) {
+        return image_lock->guarded ||
                halite_fail(why, HALITE_UNSUPPORTED,
                            "on %s, no lease keeps writers off the image (%s, or accept the risk "
                            "with restore=lazy)",
-                           halite_shared_fs_name(hold->fd), hold->guard_error.message);
+                           halite_shared_fs_name(image_lock->fd), image_lock->guard_error.message);
     }
-    return hold->leased ||
+    return image_lock->leased ||
            halite_fail(why, HALITE_UNSUPPORTED,
                        "no lease keeps writers off the image (%s, or accept the risk with "
                        "restore=lazy)",
-                       explain_lease(hold->lease_errno));
+                       explain_lease(image_lock->lease_errno));
 }
 
-bool halite_hold_is_lasting(const struct halite_hold *hold, struct halite_error *why)
+bool halite_image_lock_is_lasting(const struct halite_image_lock *image_lock,
+                                  struct halite_error *why)
 {
     struct stat status;
 
     /* It may have come between the lease and the guard. */
-    if (hold->leased && halite_lease_is_broken(hold->fd)) {
+    if (image_lock->leased && halite_lease_is_broken(image_lock->fd)) {
         return halite_fail(why, HALITE_UNSUPPORTED, "something is about to write to the image");
     }
     /* Nobody can open a file that has no name. */
-    return hold->guarded || (fstat(hold->fd, &status) == 0 && status.st_nlink == 0) ||
+    return image_lock->guarded || (fstat(image_lock->fd, &status) == 0 && status.st_nlink == 0) ||
            halite_fail(why, HALITE_UNSUPPORTED,
                        "only a lease keeps writers off the image, and that runs out (%s, or accept "
                        "the risk with restore=lazy)",
-                       hold->guard_error.message);
+                       image_lock->guard_error.message);
 }
 
-static void renew_guard(struct halite_hold *hold, const struct halite_daemon *daemon)
+static void renew_guard(struct halite_image_lock *image_lock, const struct halite_daemon *daemon)
 {
     struct halite_error ignored;
-    AUTO(halite_client) *client = halite_client_connect(daemon, hold->fd, &ignored);
+    AUTO(halite_client) *client = halite_client_connect(daemon, image_lock->fd, &ignored);
 
-    hold->guard_fd = client && client->guard_fd >= 0 ? take_fd(&client->guard_fd)
-                                                     : start_own_guard(hold->fd, &ignored);
-    hold->guarded = hold->guard_fd >= 0;
-    hold->renew_us = hold->guarded ? 0 : halite_now_us() + RENEW_US;
+    image_lock->guard_fd = client && client->guard_fd >= 0
+                               ? take_fd(&client->guard_fd)
+                               : start_own_guard(image_lock->fd, &ignored);
+    image_lock->guarded = image_lock->guard_fd >= 0;
+    image_lock->renew_us = image_lock->guarded ? 0 : halite_now_us() + RENEW_US;
 }
 
-bool halite_hold_check(struct halite_hold *hold, const struct halite_daemon *daemon)
+bool halite_image_lock_check(struct halite_image_lock *image_lock,
+                             const struct halite_daemon *daemon)
 {
-    struct pollfd guard = { hold->guard_fd, POLLIN, 0 };
+    struct pollfd guard = { image_lock->guard_fd, POLLIN, 0 };
 
     poll(&guard, 1, 0);
     if (guard.revents & POLLHUP) {
-        close_fd(&hold->guard_fd);
-        renew_guard(hold, daemon);
-    } else if (hold->renew_us && halite_now_us() >= hold->renew_us) {
-        renew_guard(hold, daemon);
+        close_fd(&image_lock->guard_fd);
+        renew_guard(image_lock, daemon);
+    } else if (image_lock->renew_us && halite_now_us() >= image_lock->renew_us) {
+        renew_guard(image_lock, daemon);
     }
-    return guard.revents == POLLIN || hold->renew_us ||
-           (hold->leased && halite_lease_is_broken(hold->fd));
+    return guard.revents == POLLIN || image_lock->renew_us ||
+           (image_lock->leased && halite_lease_is_broken(image_lock->fd));
 }

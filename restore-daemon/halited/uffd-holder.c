@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "restore-daemon/halited/custodian.h"
+#include "restore-daemon/halited/uffd-holder.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -49,7 +49,7 @@ static _Noreturn void watch(int socket, int uffd, int statm, const struct halite
     setsid();
     signal(SIGTERM, SIG_IGN);
     prctl(PR_SET_NAME, "halite-custody");
-    if (!sandbox_drop_privileges(identity, &err) || !sandbox_seal_custodian(&err)) {
+    if (!sandbox_drop_privileges(identity, &err) || !sandbox_seal_uffd_holder(&err)) {
         log_line("cannot keep a userfaultfd: %s", err.message);
         _exit(EXIT_FAILURE);
     }
@@ -72,8 +72,8 @@ static _Noreturn void watch(int socket, int uffd, int statm, const struct halite
     _exit(EXIT_SUCCESS);
 }
 
-bool custodian_start(int socket, int uffd, const struct halite_message *entrust,
-                     struct identity identity, struct halite_error *err)
+bool uffd_holder_start(int socket, int uffd, const struct halite_message *entrust,
+                       struct identity identity, struct halite_error *err)
 {
     AUTO_CLOSE int statm = open_statm_of_peer(socket, err);
 
@@ -85,5 +85,7 @@ bool custodian_start(int socket, int uffd, const struct halite_message *entrust,
     if (pid == 0) {
         watch(socket, uffd, statm, entrust, identity);
     }
-    return pid > 0 || halite_fail_errno(err, errno, "cannot start a custodian");
+    return pid > 0 ||
+           halite_fail_errno(err, errno,
+                             "cannot start the process that holds the guest's userfaultfd");
 }

@@ -3,14 +3,14 @@
  * A block that has been read, on its way into the guest. The loop and one thread of a pool may
  * work on it at once: each skips the units that the other has placed.
  */
-#ifndef HALITE_PARCEL_H
-#define HALITE_PARCEL_H
+#ifndef HALITE_LOADED_BLOCK_H
+#define HALITE_LOADED_BLOCK_H
 
 #include "halite/format/unpack.h"
 #include "halite/read/reader.h"
 #include "restore-daemon/engine/discards.h"
 
-struct halite_parcel {
+struct halite_loaded_block {
     uint32_t number;
     const uint8_t *record; /* Borrowed, and unchecked. Not needed once it is expanded. */
     bool is_cold;          /* A pool is to give it to the cold installer. */
@@ -23,10 +23,10 @@ struct halite_parcel {
     struct halite_error error;                            /* What a pool made of it. */
 };
 
-void halite_parcel_free(struct halite_parcel *parcel);
+void halite_loaded_block_free(struct halite_loaded_block *loaded);
 
-/* Where parcels come from and go. All threads share it. */
-struct halite_route {
+/* Where loaded blocks come from and go. All threads share it. */
+struct halite_placement {
     const struct halite_reader *reader;
     struct halite_installer installer, cold_installer;
     struct halite_discards *discards; /* Or NULL. Block them while using an installer. */
@@ -34,19 +34,21 @@ struct halite_route {
 };
 
 /* One thread's means of opening them. */
-struct halite_courier {
-    struct halite_route *route;
+struct halite_placer {
+    struct halite_placement *placement;
     struct halite_unpacker *unpacker;
 };
 
 /* A failure with HALITE_IO is the host's. Any other means that the block is damaged. */
 
-/* Decompresses it all into `room`, which it keeps using. No other thread may have the parcel. */
-bool halite_parcel_expand(struct halite_parcel *parcel, const struct halite_courier *courier,
-                          uint8_t *room, struct halite_error *err);
+/* Decompresses it all into `room`, which it keeps using. No other thread may have the loaded block.
+ */
+bool halite_loaded_block_expand(struct halite_loaded_block *loaded,
+                                const struct halite_placer *placer, uint8_t *room,
+                                struct halite_error *err);
 
-bool halite_parcel_place(struct halite_parcel *parcel, const struct halite_courier *courier,
-                         struct halite_error *err);
+bool halite_loaded_block_place(struct halite_loaded_block *loaded,
+                               const struct halite_placer *placer, struct halite_error *err);
 
 struct halite_answer {
     uint64_t woken_us; /* When the page was in place. */
@@ -57,8 +59,8 @@ struct halite_answer {
  * Places a page and its memory block, which wakes whoever waits for it, unless either installer
  * has had them. With `whole_unit`, then places the rest of its unit while that is at hand.
  */
-bool halite_parcel_answer(struct halite_parcel *parcel, const struct halite_courier *courier,
-                          uint32_t page, bool whole_unit, struct halite_answer *answer,
-                          struct halite_error *err);
+bool halite_loaded_block_answer(struct halite_loaded_block *loaded,
+                                const struct halite_placer *placer, uint32_t page, bool whole_unit,
+                                struct halite_answer *answer, struct halite_error *err);
 
 #endif

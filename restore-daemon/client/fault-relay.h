@@ -4,8 +4,8 @@
  * userfaultfd. A thread answers each of its faults by touching the same page here. So it needs to
  * know nothing of the engine, or of where that runs.
  */
-#ifndef HALITE_SHARER_H
-#define HALITE_SHARER_H
+#ifndef HALITE_FAULT_RELAY_H
+#define HALITE_FAULT_RELAY_H
 
 #include <sys/types.h>
 
@@ -22,15 +22,16 @@ struct halite_shared_range {
  * For a process that does not tell: finds where it has mapped a part of a file. Fails unless there
  * is just one such place, and this process may look.
  */
-bool halite_sharer_locate(pid_t pid, int fd, uint64_t offset, uint64_t bytes, uint64_t *address,
-                          struct halite_error *err);
+bool halite_fault_relay_locate(pid_t pid, int fd, uint64_t offset, uint64_t bytes,
+                               uint64_t *address, struct halite_error *err);
 
 /* Keeps neither the fd nor the array. That process must not have touched the ranges yet. */
-struct halite_sharer;
-struct halite_sharer *halite_sharer_new(int uffd, const struct halite_shared_range *ranges,
-                                        size_t count, struct halite_error *err);
+struct halite_fault_relay;
+struct halite_fault_relay *halite_fault_relay_new(int uffd,
+                                                  const struct halite_shared_range *ranges,
+                                                  size_t count, struct halite_error *err);
 
 /* Only once the restore is done. */
-void halite_sharer_free(struct halite_sharer *sharer);
+void halite_fault_relay_free(struct halite_fault_relay *fault_relay);
 
 #endif

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* Finds the template of a client's files, or starts it. For a worker that is still privileged. */
-#ifndef HALITED_USHER_H
-#define HALITED_USHER_H
+#ifndef HALITED_TEMPLATE_LOOKUP_H
+#define HALITED_TEMPLATE_LOOKUP_H
 
 #include "restore-daemon/halited/template.h"
 
@@ -9,6 +9,6 @@
  * Gives the client on `socket` a connection to the template. The order's listener is ignored. The
  * caller has seen that each of the fds can read its file.
  */
-bool usher_introduce(int socket, struct template_order order, struct halite_error *err);
+bool template_connect(int socket, struct template_order order, struct halite_error *err);
 
 #endif

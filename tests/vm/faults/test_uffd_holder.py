@@ -21,7 +21,7 @@ CLONE_VM, CLONE_FILES = 0x100, 0x400
 UFFDIO_REGISTER, MODE_MISSING = 0xC020AA00, 1
 
 
-def custodian_of(pid):
+def uffd_holder_of(pid):
     def find():
         for other in host.pids():
             with contextlib.suppress(OSError):
@@ -34,7 +34,7 @@ def custodian_of(pid):
                     return other
         return None
 
-    return host.wait_for(find, f"the custodian of {pid}")
+    return host.wait_for(find, f"the userfaultfd holder of {pid}")
 
 
 def address_of(memory):
@@ -82,13 +82,13 @@ def test_memory_is_unregistered_only_if_the_client_dies(
         spans = usage.mappings_in(twin.pid, address, host.MIB)
         return any("um" in span["VmFlags"].split() for span in spans)
 
-    custodian = target(custodian_of(client.pid))
-    assert status_of(custodian.pid)["Seccomp"] == ["2"]
-    custodian.terminate()
+    uffd_holder = target(uffd_holder_of(client.pid))
+    assert status_of(uffd_holder.pid)["Seccomp"] == ["2"]
+    uffd_holder.terminate()
     halited.kill()
     assert is_registered()
     os.kill(client.pid, ending)
-    custodian.wait_gone()
+    uffd_holder.wait_gone()
     assert is_registered() == (ending != signal.SIGKILL)
     client.kill()
     os.waitpid(client.pid, 0)
@@ -98,18 +98,18 @@ def test_a_restore_and_a_save_each_have_one_while_they_last(
     root, kvm, new_vm, specimen, halited, target, assert_holds, tmp_path
 ):
     vm = new_vm(daemon=halited.socket, **HELD_OPEN).restore(specimen.path, run=False)
-    late = target(custodian_of(vm.pid))
+    late = target(uffd_holder_of(vm.pid))
     assert "anon_inode:[userfaultfd]" in usage.open_files(late.pid)
     # It learns of the restore's end only when a save has registered the same RAM.
     late.freeze()
     with HeldSave(vm, tmp_path / "saved") as save:
         late.thaw()
         late.wait_gone()
-        custodian = target(custodian_of(vm.pid))
+        uffd_holder = target(uffd_holder_of(vm.pid))
         vm.digest()
-        assert not custodian.gone
+        assert not uffd_holder.gone
         save.finish()
-    custodian.wait_gone()
+    uffd_holder.wait_gone()
     assert_holds(tmp_path / "saved", vm)
     vm.cont()
     assert_runs_on(vm)
@@ -120,6 +120,6 @@ def test_a_guest_has_one_for_as_long_as_memory_is_packed(
 ):
     vm = new_vm(daemon=halited.socket, unpack="on-demand").restore(specimen.path)
     assert vm.wait_restore()["packed-bytes"] > 0
-    custodian = target(custodian_of(vm.pid))
+    uffd_holder = target(uffd_holder_of(vm.pid))
     vm.kill()
-    custodian.wait_gone()
+    uffd_holder.wait_gone()

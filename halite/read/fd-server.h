@@ -5,8 +5,8 @@
  * any process that shows an fd with which it can read that very file, or a memfd that holds the
  * whole image, as one does that was given it through a pipe. docs/qemu.md has the protocol.
  */
-#ifndef HALITE_LENDER_H
-#define HALITE_LENDER_H
+#ifndef HALITE_READ_FD_SERVER_H
+#define HALITE_READ_FD_SERVER_H
 
 #include "halite/base/fds.h"
 #include "halite/format/ticket.h"
@@ -16,23 +16,24 @@
  * Serves from a thread until it is freed. The reader has its ancestors attached, and neither it nor
  * the fd is kept. For an image without ancestors it does nothing.
  */
-struct halite_lender;
-struct halite_lender *halite_lender_start(int image_fd, const struct halite_reader *reader,
-                                          struct halite_error *err);
-void halite_lender_free(struct halite_lender *lender);
+struct halite_fd_server;
+struct halite_fd_server *halite_fd_server_start(int image_fd, const struct halite_reader *reader,
+                                                struct halite_error *err);
+void halite_fd_server_free(struct halite_fd_server *fd_server);
 
 /* The other end: gets the reader's ancestors, if it has any, and attaches them. */
-bool halite_lender_ask(int image_fd, struct halite_reader *reader, struct halite_error *err);
+bool halite_fd_server_get_ancestors(int image_fd, struct halite_reader *reader,
+                                    struct halite_error *err);
 
 /*
  * The same for an image itself, which goes to whoever can read the file of a ticket. The fd's
  * position is where the image starts. Redeeming returns it, or -1.
  */
-struct halite_lender *halite_lender_start_for_ticket(int ticket_fd,
-                                                     const struct halite_ticket *ticket,
-                                                     int image_fd, struct halite_error *err);
-int halite_lender_redeem(int ticket_fd, const struct halite_ticket *ticket,
-                         struct halite_error *err);
+struct halite_fd_server *halite_fd_server_start_for_ticket(int ticket_fd,
+                                                           const struct halite_ticket *ticket,
+                                                           int image_fd, struct halite_error *err);
+int halite_fd_server_get_image(int ticket_fd, const struct halite_ticket *ticket,
+                               struct halite_error *err);
 
 /* An ancestor travels as an fd whose position is where its image starts. These are borrowed. */
 void halite_ancestors_to_fds(const struct halite_reader *reader, struct halite_fds *fds);

@@ -4,7 +4,7 @@
  * again after that restarts. The name comes from the identity of every file that it reads: an image
  * id is whatever a file's author chose, and a forged ancestor would reach the other clones.
  */
-#include "restore-daemon/halited/usher.h"
+#include "restore-daemon/halited/template-lookup.h"
 
 #include <errno.h>
 #include <nettle/base16.h>
@@ -86,7 +86,7 @@ static bool call(int connection, const struct sockaddr_un *address, int *listene
            halite_fail(err, HALITE_UNSUPPORTED, "another user's process has the template's name");
 }
 
-bool usher_introduce(int socket, struct template_order order, struct halite_error *err)
+bool template_connect(int socket, struct template_order order, struct halite_error *err)
 {
     AUTO_CLOSE int connection = new_socket(), listener = -1;
     struct halite_message message = { .type = HALITE_MESSAGE_JOINED };

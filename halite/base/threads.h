@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* Runs one function on every processor, until all return or one fails. */
-#ifndef HALITE_TEAM_H
-#define HALITE_TEAM_H
+#ifndef HALITE_BASE_THREADS_H
+#define HALITE_BASE_THREADS_H
 
 #include <stdatomic.h>
 
@@ -10,18 +10,18 @@
 /* Past this, memory bandwidth and storage are the limit, and buffers only add up. */
 #define HALITE_MAX_THREADS 32u
 
-unsigned halite_team_size(void);
+unsigned halite_threads_default_count(void);
 
 typedef bool halite_work_fn(void *opaque, const atomic_bool *stop, struct halite_error *err);
 
 /*
- * The caller is one of the team. *stop is set once any member has failed, and the others should
+ * The caller is one of the group. *stop is set once any member has failed, and the others should
  * then return true soon. The error is that of the first to fail.
  */
-bool halite_team_run(const char *name, halite_work_fn *work, void *opaque,
-                     struct halite_error *err);
+bool halite_threads_run(const char *name, halite_work_fn *work, void *opaque,
+                        struct halite_error *err);
 /* The same with that many members, at least one, for work that mostly waits. */
-bool halite_team_run_sized(const char *name, unsigned size, halite_work_fn *work, void *opaque,
-                           struct halite_error *err);
+bool halite_threads_run_count(const char *name, unsigned size, halite_work_fn *work, void *opaque,
+                              struct halite_error *err);
 
 #endif

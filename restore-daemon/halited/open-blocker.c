@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "restore-daemon/halited/keeper.h"
+#include "restore-daemon/halited/open-blocker.h"
 
 #include <errno.h>
 #include <signal.h>
@@ -19,12 +19,12 @@ static _Noreturn void keep(int group, int socket, bool has_leases)
     /* A signal that is meant for the daemon must not cost a guest its protection. */
     setsid();
     signal(SIGTERM, SIG_IGN);
-    prctl(PR_SET_NAME, "halite-keeper");
+    prctl(PR_SET_NAME, "halite-blocker");
     if (dup2(group, STDIN_FILENO) < 0 || dup2(socket, STDOUT_FILENO) < 0 ||
         close_range(STDERR_FILENO + 1, ~0U, 0) < 0) {
         _exit(EXIT_FAILURE);
     }
-    if (!sandbox_seal_keeper(has_leases, &err)) {
+    if (!sandbox_seal_open_blocker(has_leases, &err)) {
         log_line("cannot keep an image: %s", err.message);
         _exit(EXIT_FAILURE);
     }
@@ -33,7 +33,7 @@ static _Noreturn void keep(int group, int socket, bool has_leases)
     _exit(EXIT_SUCCESS);
 }
 
-static int fork_keeper(int image_fd, bool has_leases, struct halite_error *err)
+static int fork_open_blocker(int image_fd, bool has_leases, struct halite_error *err)
 {
     int ends[2];
     AUTO_CLOSE int group = halite_guard_new(image_fd, ends, err);
@@ -48,13 +48,14 @@ static int fork_keeper(int image_fd, bool has_leases, struct halite_error *err)
         keep(group, ours, has_leases);
     }
     if (pid < 0) {
-        halite_error_set_errno(err, errno, "cannot start a keeper");
+        halite_error_set_errno(err, errno,
+                               "cannot start the process that keeps writers off the image");
         return -1;
     }
     return take_fd(&theirs);
 }
 
-int keeper_start(int image_fd, bool has_leases, struct halite_error *err)
+int open_blocker_start(int image_fd, bool has_leases, struct halite_error *err)
 {
     struct stat status;
 
@@ -64,7 +65,7 @@ int keeper_start(int image_fd, bool has_leases, struct halite_error *err)
     }
     /* Each event opens the file, which an NFS server may allow its owner and refuse root. */
     uid_t uid = (uid_t)setfsuid(status.st_uid);
-    int socket = fork_keeper(image_fd, has_leases, err);
+    int socket = fork_open_blocker(image_fd, has_leases, err);
 
     setfsuid(uid);
     return socket;

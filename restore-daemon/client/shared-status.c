@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "restore-daemon/client/bulletin.h"
+#include "restore-daemon/client/shared-status.h"
 
 #include <stdio.h>
 
@@ -21,12 +21,12 @@ static struct halite_engine_stats combine(struct halite_engine_stats earlier,
     return stats;
 }
 
-void halite_bulletin_update(struct halite_bulletin *bulletin,
-                            const struct halite_engine_status *status)
+void halite_shared_status_update(struct halite_shared_status *shared_status,
+                                 const struct halite_engine_status *status)
 {
-    struct halite_restore_status *draft = &bulletin->draft;
+    struct halite_restore_status *draft = &shared_status->draft;
 
-    draft->stats = combine(bulletin->earlier, status->stats);
+    draft->stats = combine(shared_status->earlier, status->stats);
     draft->recording = status->recording;
     draft->packed_bytes = status->packed_bytes;
     draft->loss.code = draft->waiting.code = HALITE_OK;
@@ -42,23 +42,24 @@ void halite_bulletin_update(struct halite_bulletin *bulletin,
     }
 }
 
-bool halite_bulletin_publish(struct halite_bulletin *bulletin)
+bool halite_shared_status_publish(struct halite_shared_status *shared_status)
 {
-    const struct halite_restore_status *draft = &bulletin->draft, *old = &bulletin->published;
+    const struct halite_restore_status *draft = &shared_status->draft,
+                                       *old = &shared_status->published;
     bool changed = draft->is_done != old->is_done || draft->is_packed != old->is_packed ||
                    !draft->loss.code != !old->loss.code;
 
-    pthread_mutex_lock(&bulletin->lock);
-    bulletin->published = *draft;
-    pthread_mutex_unlock(&bulletin->lock);
+    pthread_mutex_lock(&shared_status->lock);
+    shared_status->published = *draft;
+    pthread_mutex_unlock(&shared_status->lock);
     return changed;
 }
 
-void halite_bulletin_report(const struct halite_bulletin *bulletin,
-                            const struct halite_image_info *info,
-                            struct halite_control_report *report)
+void halite_shared_status_report(const struct halite_shared_status *shared_status,
+                                 const struct halite_image_info *info,
+                                 struct halite_control_report *report)
 {
-    const struct halite_restore_status *draft = &bulletin->draft;
+    const struct halite_restore_status *draft = &shared_status->draft;
     const struct halite_engine_stats *stats = &draft->stats;
 
     *report = (struct halite_control_report){
@@ -68,8 +69,8 @@ void halite_bulletin_report(const struct halite_bulletin *bulletin,
         .leased = draft->leased,
         .guarded = draft->guarded,
         .recording = draft->recording,
-        .start_us = bulletin->start_us,
-        .elapsed_ms = (halite_now_us() - bulletin->started_us) / 1000,
+        .start_us = shared_status->start_us,
+        .elapsed_ms = (halite_now_us() - shared_status->started_us) / 1000,
         .total_bytes = draft->block_bytes,
         .read_bytes = stats->read_bytes,
         .reads = stats->reads,
@@ -91,9 +92,10 @@ void halite_bulletin_report(const struct halite_bulletin *bulletin,
              draft->waiting.code ? draft->waiting.message : "");
 }
 
-void halite_bulletin_get(struct halite_bulletin *bulletin, struct halite_restore_status *status)
+void halite_shared_status_get(struct halite_shared_status *shared_status,
+                              struct halite_restore_status *status)
 {
-    pthread_mutex_lock(&bulletin->lock);
-    *status = bulletin->published;
-    pthread_mutex_unlock(&bulletin->lock);
+    pthread_mutex_lock(&shared_status->lock);
+    *status = shared_status->published;
+    pthread_mutex_unlock(&shared_status->lock);
 }
