@@ -13,7 +13,8 @@ halite-adopt - bring a checkpoint file into the catalogue
 
 Checks a file from *halite-checkpoint*(1) and its frozen disks, and copies it into
 its domain's catalogue. _FILE_ keeps working, so its disks are never merged or
-deleted, unless *--move* is given.
+deleted, unless *--move* is given. Adopt all of a domain's files before you delete
+any of them from the catalogue.
 
 # OPTIONS
 

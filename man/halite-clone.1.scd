@@ -15,20 +15,65 @@ halite-clone - start new domains from a checkpoint, sharing its memory
 
 # DESCRIPTION
 
-Each clone goes on from the checkpoint as a domain of its own, with a new UUID,
-MACs, generation id, overlays, sockets and ports, and its own copy of the UEFI
-variables and TPM state. Through *halited*(8), the memory that clones have not
-written is held once.
+Each clone continues from the checkpoint, its _template_, as a domain of its own. Through
+*halited*(8), the memory that clones have not written is held once.
 
-A clone's links are down until its NICs have been unplugged and plugged again,
-which gives the guest its new MACs. A guest that has an agent also gets entropy,
-the time, its host name, a machine id and a lease. It then runs
-*/etc/halite/clone-hook*, if it has one, with the clone's name, its UUID and the
-template as arguments. The command says what it could not renew, and warns if
-nothing has reseeded the guest.
+A clone's definition is the machine as it ran at the checkpoint, so it keeps that CPU model
+and those devices. It gets:
 
-A clone that fails, or whose hook does, is removed with its files; the others
-stay. A checkpoint in the catalogue cannot be deleted while it has clones.
+- a new name, UUID, generation id and vsock address, and new MAC addresses;
+- a qcow2 overlay on each frozen disk;
+- copies of the UEFI variables and the TPM state;
+- its own sockets and files for serial ports, channels and displays. They are beside the
+  template's, and have the clone's name and the start of its UUID: _web.log_ gives
+  _ci-1.3f9a1c02.log_;
+- free ports for displays, serial ports and forwards, which *virsh dumpxml* shows.
+
+A clone that fails, or whose hook does, is removed with its files; the others stay. An
+interrupt removes the clones that are not finished. A checkpoint in the catalogue cannot be
+deleted while it has clones. If the template is in the catalogue, a clone's first checkpoint
+there stores only what differs from it.
+
+The command has to run on libvirt's own host and, for qemu:///system, as root.
+
+# STEPS IN THE GUEST
+
+Except where noted, these steps need the guest agent, with *guest-exec*, and _/bin/sh_. A
+step that fails leaves a note, and *--json* lists those that worked under *renewed*.
+
+*entropy*
+	Adds 64 random bytes and reseeds the kernel's generator, which takes *perl* or
+	*python3*. Without an agent, a new <genid> reseeds Linux 5.18 and later. With
+	neither, the command warns.
+
+*clock*
+	Sets the clock to the host's.
+
+*hostname*
+	Sets the clone's name, as a DNS label, also in _/etc/hostname_ and for loopback in
+	_/etc/hosts_.
+
+*machine-id*
+	Sets the machine id to the clone's UUID.
+
+*mac*
+	Unplugs each NIC and plugs it again. This needs ACPI hot-plug, and no agent. QEMU
+	lets go of a NIC only when all memory is in, so a template's first clones, and private
+	ones, wait for that.
+
+*lease*
+	If the template had an IPv4 address, restarts systemd-networkd or NetworkManager, or
+	runs *ifup*, *dhcpcd*, *dhclient* or *udhcpc*, and waits for an address. Only *udhcpc*
+	has been tested.
+
+*hook*
+	Runs _/etc/halite/clone-hook_ _NAME_ _UUID_ _TEMPLATE_ if the guest has it, for up to
+	10 minutes. Its output goes to _/run/halite-clone-hook.log_.
+
+A clone's links are down from before its first instruction until its NICs have been plugged
+again. If the guest does not give up a NIC, that NIC stays cut off until the clone is shut
+down and started. User-mode networking, which no other guest sees, is left alone where there
+is no agent.
 
 # OPTIONS
 
@@ -41,13 +86,14 @@ stay. A checkpoint in the catalogue cannot be deleted while it has clones.
 	one that has been saved, migrated, checkpointed or defined stay.
 
 *--private*
-	Give each clone its own memory, in huge pages.
+	Give each clone its own memory, in huge pages, and share none.
 
 *--paused*
 	Leave the clones paused, with their links down and their guests unchanged.
 
 *--finish*
-	Resume such clones, and renew what is in their guests. One that fails stays.
+	Resume clones that were made with *--paused*, and take the steps in their guests.
+	One that fails is not removed.
 
 *--watch*
 	Wait for the ephemeral clones with these UUIDs to stop, and remove their

@@ -20,7 +20,7 @@ as long as Halite is installed.
 # OPTIONS
 
 *--json*
-	Print what *halite-enable*(1) does.
+	Print the same object as *halite-enable*(1).
 
 *-c*, *--connect* _URI_
 	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.

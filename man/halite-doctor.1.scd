@@ -19,7 +19,7 @@ the guest's clock set after a restore. It changes nothing.
 
 It names any file that the domain or one of its checkpoints needs and that is missing,
 any that has been deleted or replaced under the running guest, and the checkpoints
-that known damage may have reached.
+that are suspect because they share a file with a damaged one.
 
 Each line is *ok*, a *warning*, or a *problem* with its fix. A problem keeps
 checkpoints or restores from working, or from being lazy.

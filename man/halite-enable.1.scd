@@ -17,6 +17,13 @@ command line, and the previous emulator is noted in the metadata. The machine
 type and the devices stay as they are. If a check fails, nothing is changed.
 It warns of a domain whose saves or checkpoints will fail, or will not be lazy.
 
+The checks cover the machine type, the devices, the sound system, the display, and the
+format and protocol of every image in each disk's chain. Over a remote connection they
+cover only what libvirt knows.
+
+libvirt marks the domain as tainted: *custom-argv*, and *custom-monitor* once a *halite*
+command has spoken to its QEMU. That is only a note in its log.
+
 A host that the domain migrates to needs Halite too, at the same path.
 
 The change takes effect when the domain next boots. A domain that is running, or
@@ -31,7 +38,9 @@ Running it again changes only what the options name, and the emulator.
 
 *--restore* auto|lazy|eager
 	Whether the guest runs before its memory has been read. The default, auto, is
-	lazy where that is safe. With lazy, a restore that cannot be lazy fails.
+	lazy where that is safe. With lazy, the guest starts at once even if its image cannot
+	be protected from writers, and is lost if the image is overwritten in mid-restore; a
+	restore that cannot be lazy fails.
 
 *--emulator* _PATH_
 	Halite's QEMU. The default is the *qemu-system-x86_64-halite* beside *halite*,

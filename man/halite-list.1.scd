@@ -12,13 +12,14 @@ halite-list - show the checkpoints of a domain, or of all
 # DESCRIPTION
 
 Shows the catalogue as a tree, each checkpoint beneath the one that it came from.
-An asterisk marks the one that the domain went on from.
+An asterisk marks the one that the domain's present state is based on.
 
 SIZE is what a checkpoint added: its memory, and the overlays that it froze. FREES
 is about what deleting it alone would give back, which is less where others need
 its data.
 
-A domain that libvirt no longer knows is listed under its last name. This command
+The catalogue goes by a domain's UUID, so it follows *virsh domrename*. A domain that
+libvirt no longer knows is listed under its last name. This command
 changes nothing, and waits for no other.
 
 With _URL_, it shows what *halite-push*(1) has put there.

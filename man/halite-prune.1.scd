@@ -18,9 +18,14 @@ and all others stay.
 Without a rule it deletes no checkpoint. It then finishes or undoes what a killed
 command has left, and frees what could not be freed before.
 
-With _URL_, the rules apply to each domain, and to each host that pushed it. If the
-place lacks its index or a checkpoint that the index lists, as an unfinished copy
-does, nothing is deleted and the exit status is 1.
+With _URL_, the rules apply separately to each domain, and to each host that pushed it,
+since two hosts may have domains with one UUID. A host is known by its name, its machine
+id and its catalogue's directory; if one of those changes, the older checkpoints are kept
+as another host's. Checkpoints that name no host count as one more host's.
+
+If the remote lacks its index, or a checkpoint that the index lists, as an unfinished copy
+does, nothing is deleted and the exit status is 1. Any push writes a lost index again, and
+*halite-delete*(1) removes the entry of a lost checkpoint.
 
 # OPTIONS
 

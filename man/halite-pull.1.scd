@@ -14,16 +14,50 @@ halite-pull - bring pushed checkpoints into this host's catalogue
 Fetches the checkpoints that *halite-push*(1) has put in _URL_: all of them,
 those of one domain, or one. Only what this host lacks is fetched, and every byte
 is checked. Each checkpoint appears whole or not at all, and one that fails does
-not stop the others.
+not stop the others. An interrupted pull keeps the checkpoints and media that are
+complete, and starts the rest again.
+
+If an earlier checkpoint's disk is here, the command reads all of that disk, fetches the
+4 MiB chunks that differ from it, and stores only the differences, in an overlay. It also
+reads the media that it reuses.
 
 No domain is defined or changed. *halite restore* _DOMAIN_@_NAME_ then does that,
 with this host's paths and its QEMU. Networks and bridges keep their names, and
 must exist here.
 
-What is pulled is not trusted. If its definition would give the guest anything
-else of this host, such as a file, a device or an argument for QEMU, that is shown
-and the checkpoint is refused. The files and sockets of its consoles are moved into
-the catalogue's directory.
+What is pulled is not trusted. Once its definition has this host's paths, it may have only
+devices and back ends that stay inside QEMU, on a network or a bridge. Any other path, host
+device, secret, security label, emulator or argument for QEMU is printed, and the checkpoint
+is refused. That includes a disk that was left out of the checkpoint, and UEFI firmware or
+variables that are not in raw format.
+
+# WHERE THINGS GO
+
+_ROOT_ is the catalogue's directory, _/var/lib/halite_ by default.
+
+Memory, with the images that it refers to
+	In the catalogue.
+
+A frozen disk
+	In a new qcow2 file, in the catalogue or in *--disk-dir*.
+
+UEFI variables and TPM state
+	In libvirt's usual directories, from the first restore.
+
+The definition
+	In the catalogue. A transient domain has none, and stays transient.
+
+Read-only disks, the kernel, the initrd, and firmware from outside _/usr/share_
+	In _ROOT/media_, named by the content that they had at the time of the push. These
+	files are shared, and outlast checkpoints, since the domain goes on using them. When
+	*halite-delete*(1) or *halite-prune*(1) leaves nothing of a domain that has been
+	undefined, it removes those that no other domain, snapshot or checkpoint names.
+
+Firmware in _/usr/share_
+	Only its name travels, so it must exist here.
+
+A console's file or listening socket
+	In _ROOT/consoles_; the path is printed. Console logs are never removed, as with libvirt's own.
 
 # OPTIONS
 
@@ -50,4 +84,4 @@ the catalogue's directory.
 
 # SEE ALSO
 
-*halite*(1), *halite-push*(1), *halite-restore*(1), _docs/transfer.md_
+*halite*(1), *halite-push*(1), *halite-restore*(1), *halite-s3*(7)

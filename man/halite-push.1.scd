@@ -16,9 +16,15 @@ the read-only media and kernel that its domain uses. *halite-pull*(1) brings it
 to any host. The guest may run meanwhile; other changes to its catalogue wait.
 
 One _URL_ holds any number of checkpoints, of any domains, and stores what they
-share once. Only what it lacks is sent, so a push that was interrupted goes on
-where it was. The checkpoint appears whole or not at all, and not if its memory
+share once. Only what it lacks is sent, in 4 MiB chunks for disks, so a push that was
+interrupted continues where it was. The checkpoint appears whole or not at all, and not if its memory
 or a disk is found to be damaged, or a medium that it needs is missing.
+
+Of two pushes of different checkpoints under one name, one succeeds and the other fails,
+even if they run at the same moment.
+
+On this host, a push reads the memory, to verify it, and all read-only media. Of each disk
+it reads the images above the highest one that _URL_ has, or all of it if there is none.
 
 What _URL_ has already is sent again if it is known or found to be damaged. Each push
 reads some of it back, and 32 pushes of a domain read all that they keep using. What
@@ -27,7 +33,7 @@ a bucket's lifecycle rules have archived, or would take early, is renewed.
 _URL_ is a directory, a file:// URL, or s3://_BUCKET_/_PATH_. A directory is made
 if its parent exists, and what is in it is for its owner alone. A bucket must exist.
 Its credentials, region and endpoint come from the *AWS\_\** variables and profile
-files, as for the AWS CLI; _docs/s3.md_ lists them.
+files, as for the AWS CLI; *halite-s3*(7) lists them.
 
 # OPTIONS
 
@@ -42,7 +48,9 @@ files, as for the AWS CLI; _docs/s3.md_ lists them.
 *--key-file* _FILE_
 	Encrypt and authenticate everything but the checkpoint's name. _FILE_ has 64
 	hexadecimal digits, as from *openssl rand -hex 32*, or 32 random bytes; a
-	password will not do. All checkpoints at one _URL_ have the same key, or none.
+	password will not do. All checkpoints at one _URL_ have the same key, or none. A
+	file of 32 bytes that reads as text counts as a password: it cannot start a new
+	remote, but opens one that has that key.
 
 *--json*
 	Print an object with *domain*, *uuid*, *name*, *url* and *sent\_bytes*.
@@ -55,4 +63,4 @@ files, as for the AWS CLI; _docs/s3.md_ lists them.
 
 # SEE ALSO
 
-*halite*(1), *halite-pull*(1), *halite-restore*(1), _docs/transfer.md_
+*halite*(1), *halite-pull*(1), *halite-restore*(1), *halite-s3*(7)

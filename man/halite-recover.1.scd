@@ -25,7 +25,8 @@ The command does not use QEMU's monitor, which may be waiting for memory too. Ru
 it on the domain's host, as root; for qemu:///session, with *--pid*.
 
 The copy may also be a checkpoint that has been pushed. That is checked as it is read.
-For a restore from a bucket whose fetcher has died, give the same _URL_ again.
+If a restore from a bucket has stopped fetching, or its credentials have expired, give the
+same _URL_ again.
 
 # OPTIONS
 

@@ -11,43 +11,97 @@ halite-restore - bring a domain back from a save or a checkpoint
 
 # DESCRIPTION
 
-A file from *virsh save* or *halite-save*(1) is restored as *virsh restore* does.
+A file from *virsh save* or *halite-save*(1) is restored as *virsh restore* does it.
+Restoring a file trusts its author as root, because its XML names the emulator to run.
 
-For a checkpoint, it checks that the frozen disks still hold the data that they
-did, makes a new overlay on each, and restores the guest on those. The UEFI
-variables and TPM state go back too, and the domain's definition gets the
-checkpoint's disks and attachable devices.
+For a checkpoint, the command checks that the frozen disks still hold the same data,
+makes a new overlay on each, and restores the guest on those. The UEFI variables and
+TPM state are written back to their files when the guest runs, or at once with
+*--paused*.
 
-With _DOMAIN_@_NAME_, what the guest has written since its last checkpoint is
-kept as the checkpoint before-restore-_DATE_, unless *--force* discards it. A
-domain that libvirt has forgotten is defined again. A checkpoint of
-a shut-off domain leaves it shut off, unless *--running* or *--paused* boots it.
-With _FILE_, the disks that the domain had before stay, and their names are printed;
-a domain with UEFI variables or TPM state is kept as such a checkpoint.
+The domain's definition gets the checkpoint's disks, network interfaces and other
+attachable devices. Those that were attached since are removed from it, their files
+stay, and each change is printed. Settings, such as the title, the memory size, the
+vCPUs and the medium in a CD-ROM drive, stay as they were last defined. A disk that the
+checkpoint left out stays in use.
+
+A domain that has been undefined is defined again. A checkpoint of a shut-off domain
+leaves it shut off, unless *--running* or *--paused* boots it. If the guest is restored
+running and has a guest agent, its clock is set.
+
+With _URL_, the checkpoint is first pulled, as by *halite-pull*(1). It is refused if its
+domain has another name on this host; pull it, and restore it by that name. From
+s3://_BUCKET_/_PATH_, the memory stays in the bucket, and the guest runs while it
+arrives; see *halite-s3*(7).
+
+# WHAT BECOMES OF THE PRESENT STATE
+
+With _DOMAIN_@_NAME_, what the guest has written since its last checkpoint is kept as the
+checkpoint before-restore-_DATE_, with the UEFI variables and TPM state. The command
+prints its name, and makes none if nothing has changed. This is an ordinary checkpoint
+of a shut-off domain, which you can restore, push or delete, and it counts for the rules
+of a prune that has no pattern. It is made for an undefined domain too, and leaves out
+the disks that the restored checkpoint left out.
+
+*--force* discards that data instead, and says how much it was. The data is kept
+all the same with *--no-verify* or *--trust-disks*, or while the memory is still in a bucket.
+
+With _FILE_, the disks that the domain had before stay, and their names are printed.
+Without *--force*, a domain that has UEFI variables or TPM state is first kept as a
+before-restore checkpoint, since the restore overwrites those.
 
 If the restore fails, the domain keeps its disks, UEFI variables, TPM state and
-definition, and a guest that was running goes on with its memory.
+definition, and a guest that was running is resumed. Should that fail too, as for want
+of a CD-ROM that was deleted under it, the guest stays in its managed save for
+*virsh start*. A transient domain is left defined for that purpose.
 
-If the guest is restored running and has a guest agent, its clock is set.
+# CHECKS
 
-With _URL_, the checkpoint is first pulled, as by *halite-pull*(1). From
-s3://_BUCKET_/_PATH_, its memory stays in the bucket, and the guest runs while
-that arrives; see _docs/s3.md_.
+Before it restores a checkpoint, the command checks that:
+
+- the frozen disks hold the same data, and their chains are not too long;
+- libvirt accepts the new definition;
+- the domain has no internal snapshot, for _DOMAIN_@_NAME_;
+- the domain still has its name, for _FILE_, since libvirt restores a file under no other.
+
+A disk is read in full if the size or time of one of its files has changed, and
+otherwise only in part. For a block device the command goes by the kernel's count of
+writes, which starts again when the host reboots or the volume is activated again. A
+checkpoint without a digest then needs *--trust-disks*.
+
+Before *--force* discards anything, the command verifies every byte of the image and, in
+the catalogue, of the disks.
+
+Before it replaces a running guest, it also checks that:
+
+- the host has the files, directories, networks and secrets that the checkpoint names;
+  passed-through devices are not checked;
+- libvirt and QEMU can run the machine;
+- a copy of the machine starts.
+
+That copy is the transient domain halite-test-start-_UUID_, which is paused and lives for
+a moment. It has the checkpoint's arguments for QEMU, and libvirt runs its hooks for it.
+It lacks what only one guest can have, such as host devices, sockets and huge pages, and a
+failure for want of something that the running guest holds does not count.
+
+The running guest is then stopped with a managed save, which is removed once the restore
+has worked. The restore is refused if that save fails. Only a guest that has crashed, or
+that cannot get its own memory, is powered off instead. To do without the test and the
+save, as where a hook supplies something only when the domain starts, *virsh destroy* the
+guest first.
 
 # OPTIONS
 
 *--force*
 	Discard the running guest, and with _DOMAIN_@_NAME_ what it has written since
-	its last checkpoint. First all of the checkpoint is verified, a paused copy of the
-	machine is started as a test, and the guest is stopped with a managed save, from
-	which a failure resumes it. This is for checkpoints only: a save does not hold
-	the disks as they were. It is also needed to return to _DOMAIN_@_NAME_ from a
-	*virsh save*, which then cannot be restored.
+	its last checkpoint, after the checks above. This is for checkpoints only, because
+	a save does not hold the disks as they were. It is also needed to return to
+	_DOMAIN_@_NAME_ after a *virsh save*, which then cannot be restored.
 
 *--no-verify*
-	With *--force*, check only the two ends of the image and a share of the disks.
-	That saves reading them all, but a damaged image then costs the running guest's memory. Its disks are
-	kept as without *--force*.
+	With *--force*, check only the two ends of the image and a part of the disks.
+	That saves reading them all, but if the image is damaged, the running guest's
+	memory is lost. Its disks are kept as without *--force*.
 
 *--keep-clock*
 	Leave the guest's clock as it was saved.
@@ -59,8 +113,8 @@ that arrives; see _docs/s3.md_.
 	Where the overlays go. The default is where the checkpoint put its own.
 
 *--trust-disks*
-	Accept frozen disks whose size or modification time has changed, as after a
-	copy, and block devices that were frozen before the host last booted. If their
+	Accept, without checking them, frozen disks whose size or modification time has
+	changed, as after a copy, and block devices that were frozen before the host last booted. If their
 	contents have changed, the guest will corrupt its file systems. The disks that
 	the domain had are kept as without *--force*.
 

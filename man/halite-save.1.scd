@@ -13,7 +13,7 @@ halite-save - trace a domain, then save and stop it
 
 Traces the guest as *halite-trace*(1) does, then has libvirt save it as *virsh
 save* does. The domain stops, and its disks must stay as they are until it is
-restored. Halite remembers that, also after *virsh save*: its commands leave them
+restored. Halite remembers this, also after *virsh save*: its commands leave the disks
 alone until a guest has run on them, unless you give *--force*.
 
 A domain that is paused or cannot be traced is saved without a trace.

@@ -31,6 +31,9 @@ or AppArmor. It needs root.
 
 # FILES
 
+_PREFIX/share/halite/apparmor/_
+	Halite's rules for the profiles of QEMU and libvirtd.
+
 _/etc/apparmor.d/abstractions/libvirt-qemu.d/halite_
 	Includes the rules for QEMU.
 

@@ -19,13 +19,13 @@ shows how much memory that shares, and how much is private, QEMU's own included.
 
 While a guest waits for its memory, QEMU's monitor may be waiting too. Run as root
 on the domain's host, the command then asks the restore itself, and shows its
-progress and why it waits. It also shows as failed a restore from a bucket whose
-fetcher has died, which takes it 5 seconds. *halite-recover*(1) finishes that.
+progress and why it waits. A restore from a bucket shows as failed once nothing has been
+fetching its memory for 5 seconds; *halite-recover*(1) finishes it.
 
-It also lists the domains whose latest run ended over a damaged or unreadable
+It also lists the domains whose latest run ended because of a damaged or unreadable
 image, with the cause. That comes from libvirt's log, so it needs to run on the
 domain's host and, for qemu:///system, as root. Where *virsh start* or *virsh
-restore* itself fails, it gives the cause, and newer libvirt does not log that.
+restore* itself fails, virsh prints the cause, and newer libvirt does not log it.
 
 # OPTIONS
 
@@ -38,7 +38,7 @@ restore* itself fails, it gives the cause, and newer libvirt does not log that.
 	Print an object whose *domains* is a list. Each element has *name*, *uuid*, and
 	the members that the QMP command *query-halite* returns, among them *save* and
 	*restore*. A clone also has *template* and, for root on its host, *memory* with
-	*shared*, *shared-bytes* and *private-bytes*. If a domain has stopped over its
+	*shared*, *shared-bytes* and *private-bytes*. If a domain has stopped because of its
 	image, there is also *stopped*, a list whose elements have *name* and *cause*.
 
 *-c*, *--connect* _URI_

@@ -11,15 +11,15 @@ halite-verify - check every byte of an image or a checkpoint
 
 # DESCRIPTION
 
-Checks every checksum, decompresses every block and holds it against the index,
+Checks every checksum, decompresses every block and compares it with the index,
 on all processors. The first 20 damaged blocks are named on standard error.
 
-For a checkpoint, it also reads each frozen disk as the guest would, and holds
-that against the disk's digest. So a disk that was copied or merged passes, and one
+For a checkpoint, it also reads each frozen disk as the guest would, and compares
+that with the disk's digest. So a disk that was copied or merged passes, and one
 that was written or damaged, in any of its layers, does not.
 
 It also looks for the other files that a restore needs: CD-ROMs, read-only disks, and
-the kernel, firmware and fw_cfg files. For a plain save, one that is missing is only
+the kernel, initrd, firmware and fw_cfg files, also those on a <qemu:commandline>. For a plain save, one that is missing is only
 a warning.
 
 Damage is recorded. Every checkpoint that shares a file with the damaged one is then
@@ -33,10 +33,10 @@ is not on this host, there is a warning and no failure.
 
 _IMAGE_ is a Halite image, a libvirt save file that holds one, or *-* for
 standard input. libvirt's own header and XML have no checksum. A memory file in the
-catalogue stands for its checkpoint. Of one that a deleted checkpoint has left there,
-the blocks are checked.
+catalogue stands for its checkpoint. Of a partial image that a deleted checkpoint has left
+there, the blocks are checked.
 
-What *halite-push*(1) has put at _URL_ is fetched, and held against its hashes.
+What *halite-push*(1) has put at _URL_ is fetched, and checked against its hashes.
 
 # OPTIONS
 
@@ -44,7 +44,7 @@ What *halite-push*(1) has put at _URL_ is fetched, and held against its hashes.
 	Check only memory, and look for no other file.
 
 *--json*
-	Print JSON, the stable form for scripts. Its schema is in _docs/inspect.md_.
+	Print JSON, the stable form for scripts. See JSON below.
 
 *-q*, *--quiet*
 	Say nothing of intact images.
@@ -57,6 +57,20 @@ What *halite-push*(1) has put at _URL_ is fetched, and held against its hashes.
 
 *-h*, *--help*
 	Show a summary of the options.
+
+# JSON
+
+The object has *results*, with an element for each operand:
+
+*name*, *intact*, *error*
+	The operand as given; whether all is well; and if not, the first failure.
+
+*image\_bytes*, *block\_count*, *damaged\_block\_count*
+	These are absent for a _URL_, if there is no image, or if it cannot be opened.
+
+*disks*
+	For each disk, *target*; *checked\_by*, which is *digest*, *time* or null; and *error*,
+	or null.
 
 # ENVIRONMENT
 

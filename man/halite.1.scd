@@ -36,6 +36,10 @@ These take a bare image or a libvirt save file; the first two also _DOMAIN_@_NAM
 A _DOMAIN_ is a name, an id or a UUID. _DOMAIN_@_NAME_ is a checkpoint in its
 catalogue, unless there is a file of that name.
 
+All commands but *enable*, *disable*, *trace* and *status* must run on the domain's host.
+Under qemu:///session, only *recover* needs root. The user has to be in the group _kvm_ to
+reach *halited*(8).
+
 *halite-enable*(1), *halite-disable*(1)
 	Make a domain use Halite, or put it back. After that, *virsh save*, *restore*
 	and *managedsave* work as before.
@@ -64,6 +68,15 @@ catalogue, unless there is a file of that name.
 *halite-recover*(1)
 	Finish a restore from another copy of its image, when storage has failed.
 
+# REMOTES
+
+A _URL_ names a remote: a directory, a file:// URL, or s3://_BUCKET_/_PATH_; see
+*halite-s3*(7). For commands other than *push* and *pull*, a directory needs a slash in its
+name, as in _./backup_. A remote whose last folder has an "@" in its name needs a final slash.
+
+_URL_/_DOMAIN_@_NAME_ is a checkpoint there. For *inspect*, *restore* and *clone*, the _URL_
+alone will do if it has only one checkpoint.
+
 # FOR SCRIPTS
 
 *-c*, *--connect* _URI_
@@ -88,11 +101,11 @@ catalogue, unless there is a file of that name.
 
 *HALITE\_CATALOGUE*
 	Where checkpoints are kept. The default is _/var/lib/halite_, or for
-	qemu:///session, _~/.local/share/halite_.
+	qemu:///session, _~/.local/share/halite_. Another directory has to be added to
+	Halite's AppArmor rules too; see *halite-setup*(8).
 
 *HALITE\_CACHE\_DIR*, *HALITE\_CACHE\_SIZE*
-	Where memory from a bucket is cached, and how much. The defaults are
-	_/var/cache/halite_ and 10G.
+	Where memory from a bucket is cached, and how much. See *halite-s3*(7).
 
 *AWS\_ACCESS\_KEY\_ID*, *AWS\_PROFILE*, *AWS\_ENDPOINT\_URL* and others
 	For s3:// URLs, as for the AWS CLI.
@@ -113,4 +126,6 @@ halite status web
 
 # SEE ALSO
 
-*halited*(8), *halite-setup*(8), *virsh*(1)
+*halited*(8), *halite-setup*(8), *halite-s3*(7), *virsh*(1)
+
+The manual, in _/usr/share/doc/halite_ or in the _docs_ folder of the source.

@@ -43,7 +43,8 @@ systemd; it starts at boot, and *halited.socket* starts it on demand.
 *--group* _GROUP_
 	The group of the socket, whose mode is 0660. Only root, the daemon's own user
 	and members of this group are served. The default is _kvm_, if it exists and
-	*halited* runs as root.
+	*halited* runs as root. To use another group under systemd, set *SocketGroup=* in
+	*halited.socket* too.
 
 *--user* _USER_
 	The user that workers run as, if *halited* runs as root. The default is _nobody_.

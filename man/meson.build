@@ -4,6 +4,7 @@ pages = [
   'halite.1',
   'halited.8',
   'halite-setup.8',
+  'halite-s3.7',
   'halite-adopt.1',
   'halite-checkpoint.1',
   'halite-clone.1',

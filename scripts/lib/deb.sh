@@ -36,6 +36,7 @@ stage_packages() {
     strip --strip-unneeded "$tree"/usr/bin/* "$tree"/usr/lib/halite/qemu/*/*.so
     gzip -9n "$tree"/usr/share/man/man*/*
     install -D -m 644 -t "$tree/usr/share/doc/halite" "$root"/docs/*.md
+    install -D -m 644 -t "$tree/usr/share/doc/halite/internals" "$root"/docs/internals/*.md
     stage_scripts halite halite
 
     for package in "${!optional_modules[@]}"; do

@@ -148,7 +148,8 @@ def test_every_json_member_is_documented(report, image):
     wrapped = image.with_name("wrapped")
     wrapped.write_bytes(qs.libvirt_header() + image.read_bytes())
     found = report("--blocks", "--address", "0", "--trace", image.with_name("trace"), wrapped)
-    assert keys(found) <= set(re.findall(r"`(\w+)`", (host.ROOT / "docs/inspect.md").read_text()))
+    manual = (host.ROOT / "man/halite-inspect.1.scd").read_text().replace("\\_", "_")
+    assert keys(found) <= set(re.findall(r"\*(\w+)\*", manual.partition("\n# JSON\n")[2]))
 
 
 @pytest.mark.parametrize("command", ["inspect", "verify"])
