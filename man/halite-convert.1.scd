@@ -17,7 +17,8 @@ program must then be installed. The kind is recognised by content. libvirt's
 header and XML are kept, and its format becomes raw, except that an image
 made from a sparse file stays sparse.
 
-_IN_ may be _DOMAIN_@_NAME_, for the memory of a checkpoint in the catalogue. Any
+_IN_ may be _DOMAIN_@_NAME_, for the memory of a checkpoint in the catalogue; its disks
+stay there. Any
 other incremental image needs its ancestors in the same directory. _OUT_ is always
 self-contained.
 

@@ -19,7 +19,7 @@ privileges and runs under seccomp. If a worker dies or hangs, QEMU takes over.
 *halited* also does two things that an unprivileged QEMU cannot. It passes it
 _/dev/userfaultfd_, and it keeps writers off the image, so that a save to the same
 file waits until the guest no longer needs it. That is the job of a second process
-for each guest, *halite-keeper*, which ends with the restore. Without the daemon,
+for each guest, *halite-blocker*, which ends with the restore. Without the daemon,
 the domains of _qemu:///system_ save and restore correctly but not lazily.
 
 Where libvirt sends a save file through a pipe, as it does from version 12.1,
