@@ -95,18 +95,10 @@ static bool pass(struct increment *increment, int file, struct halite_error *err
 struct increment *increment_offer(virDomain *domain, const char *parent_path,
                                   const char *cache_path, struct halite_error *err)
 {
-    g_autoptr(json_object) probe = monitor_call(domain, "halite-probe", NULL, -1, err);
     AUTO(increment) *increment = g_new(struct increment, 1);
     struct halite_error why;
 
     *increment = (struct increment){ domain, g_strdup(cache_path), .fds = { -1, -1 } };
-    if (!probe) {
-        return NULL;
-    }
-    if (!json_flag(probe, "incremental")) {
-        say_note("all of memory is stored, until the domain has started again in the new QEMU");
-        return TAKE(increment);
-    }
     for (int file = 0; file < FILES; file++) {
         if ((increment->fds[file] = memfd_create(arguments_by_file[file], MFD_CLOEXEC)) < 0) {
             halite_error_set_errno(err, errno, "cannot make a file in memory");

@@ -228,7 +228,7 @@ def test_a_machine_that_does_not_match_gets_a_clear_error(make_vm, via, image):
 
 
 def test_probe_tells_without_disturbing(make_vm, halited, image):
-    lazy = {"can-save": True, "lazy": True, "lazy-restore": True, "incremental": True}
+    lazy = {"can-save": True, "lazy": True, "lazy-restore": True}
     assert make_vm(**IDLE).start("-S").qmp("halite-probe") == {**lazy, "daemon": False}
 
     vm = make_vm(halite={"daemon": halited.socket}, **IDLE).boot()

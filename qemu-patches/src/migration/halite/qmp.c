@@ -76,7 +76,6 @@ HaliteProbeInfo *qmp_halite_probe(Error **errp)
         return NULL;
     }
     info = g_new0(HaliteProbeInfo, 1);
-    info->incremental = true;
     info->daemon = qemu_halite_daemon_answers(h);
 
     info->can_save = qemu_halite_job_can_save(&why);
