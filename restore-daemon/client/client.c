@@ -3,12 +3,53 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <sys/socket.h>
 
 #include "halite/base/util.h"
 #include "halite/host/uffd.h"
 
+/* A longer gap between our own polls shows a host too busy for halited to have run either. */
+#define LONGEST_COUNTED_GAP_US 20000
+
 DEFINE_AUTO(halite_client)
+
+bool halite_heartbeat_check(struct halite_heartbeat *heartbeat, bool has_beaten,
+                            struct halite_error *err)
+{
+    uint64_t now_us = halite_now_us();
+    uint64_t gap_us = MIN(now_us - heartbeat->polled_us, LONGEST_COUNTED_GAP_US);
+
+    heartbeat->missed_us = has_beaten ? 0 : heartbeat->missed_us + gap_us;
+    heartbeat->polled_us = now_us;
+    heartbeat->has_begun |= has_beaten;
+    uint64_t limit_ms =
+        (uint64_t)heartbeat->timeout_ms * (heartbeat->has_begun ? 1 : HALITE_STARTING_TIMEOUTS);
+
+    if (heartbeat->missed_us > limit_ms * 1000) {
+        halite_error_set(err, HALITE_IO, "it was silent for %" PRIu64 " ms", limit_ms);
+        err->os_errno = ETIMEDOUT;
+        return false;
+    }
+    return true;
+}
+
+bool halite_client_expect(const struct halite_message *message, enum halite_message_type type,
+                          struct halite_error *err)
+{
+    if (message->type == HALITE_MESSAGE_FAILURE) {
+        return halite_fail(err, HALITE_UNSUPPORTED, "%s", message->failure.text);
+    }
+    return message->type == type ||
+           halite_fail(err, HALITE_CORRUPT, "it sent an unexpected message");
+}
+
+uint32_t halite_client_pace_flags(const struct halite_engine_options *options, bool io_uring)
+{
+    return (options->fill ? HALITE_START_FILL : 0) |
+           (options->readahead ? HALITE_START_READAHEAD : 0) |
+           (options->throttle ? HALITE_START_THROTTLE : 0) | (io_uring ? HALITE_START_IO_URING : 0);
+}
 
 int halite_client_dial(const struct halite_daemon *daemon, struct halite_error *err)
 {

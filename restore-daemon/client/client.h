@@ -5,6 +5,7 @@
 
 #include "halite/host/ram.h"
 #include "restore-daemon/common/protocol.h"
+#include "restore-daemon/engine/options.h"
 
 struct halite_daemon {
     const char *socket_path; /* NULL or "" for none. */
@@ -23,6 +24,27 @@ struct halite_client {
     int lease_errno;
     bool takes_ancestors;
 };
+
+/* Before its first report a process of halited must build its sandbox and open the image. */
+#define HALITE_STARTING_TIMEOUTS 5u
+
+/* Watches such a process for signs of life. Set the first two fields when it starts. */
+struct halite_heartbeat {
+    uint32_t timeout_ms;
+    uint64_t polled_us, missed_us;
+    bool has_begun;
+};
+
+/* Call it every few milliseconds. Fails, with ETIMEDOUT, once there has been none for too long. */
+bool halite_heartbeat_check(struct halite_heartbeat *heartbeat, bool has_beaten,
+                            struct halite_error *err);
+
+/* Fails, with halited's reason if it gave one, unless the message is of that type. */
+bool halite_client_expect(const struct halite_message *message, enum halite_message_type type,
+                          struct halite_error *err);
+
+/* The flags of START and JOIN that say how fast to go. */
+uint32_t halite_client_pace_flags(const struct halite_engine_options *options, bool io_uring);
 
 /* Only connects, to a daemon that has a path. Returns the socket, or -1. */
 int halite_client_dial(const struct halite_daemon *daemon, struct halite_error *err);

@@ -69,8 +69,8 @@ bool halite_fault_relay_locate(pid_t pid, int fd, uint64_t offset, uint64_t byte
            halite_fail(err, HALITE_UNSUPPORTED, "%s shows it in %zu places", path, found);
 }
 
-static void answer(const struct halite_fault_relay *fault_relay,
-                   const struct halite_shared_range *range, uint64_t address)
+static void answer(const struct halite_fault_relay *relay, const struct halite_shared_range *range,
+                   uint64_t address)
 {
     size_t bytes = range->hugetlb ? HALITE_HUGE_BYTES : HALITE_PAGE_BYTES;
 
@@ -79,26 +79,25 @@ static void answer(const struct halite_fault_relay *fault_relay,
     if (madvise(range->ours + (address - range->theirs), bytes, MADV_POPULATE_READ) < 0) {
         usleep(RETRY_WAIT_US);
     } else if (range->hugetlb) {
-        halite_memfile_map(fault_relay->uffd, address, bytes, true);
+        halite_memfile_map(relay->uffd, address, bytes, true);
     }
-    halite_uffd_wake(fault_relay->uffd, address, bytes);
+    halite_uffd_wake(relay->uffd, address, bytes);
 }
 
 static void *serve(void *opaque)
 {
-    const struct halite_fault_relay *fault_relay = opaque;
-    struct pollfd fds[] = { { fault_relay->uffd, POLLIN, 0 }, { fault_relay->stop_fd, POLLIN, 0 } };
+    const struct halite_fault_relay *relay = opaque;
+    struct pollfd fds[] = { { relay->uffd, POLLIN, 0 }, { relay->stop_fd, POLLIN, 0 } };
     struct halite_fault faults[FAULT_BATCH];
     struct halite_error ignored; /* That process is left waiting, which harms no byte. */
     int count = 0;
 
     while (count >= 0 && (poll(fds, ARRAY_COUNT(fds), -1) < 0 || !fds[1].revents)) {
-        count = halite_uffd_read(fault_relay->uffd, faults, FAULT_BATCH, &ignored);
+        count = halite_uffd_read(relay->uffd, faults, FAULT_BATCH, &ignored);
         for (int i = 0; i < count; i++) {
-            for (size_t at = 0; at < fault_relay->count; at++) {
-                if (faults[i].address - fault_relay->ranges[at].theirs <
-                    fault_relay->ranges[at].bytes) {
-                    answer(fault_relay, &fault_relay->ranges[at], faults[i].address);
+            for (size_t at = 0; at < relay->count; at++) {
+                if (faults[i].address - relay->ranges[at].theirs < relay->ranges[at].bytes) {
+                    answer(relay, &relay->ranges[at], faults[i].address);
                 }
             }
         }
@@ -110,16 +109,16 @@ struct halite_fault_relay *halite_fault_relay_new(int uffd,
                                                   const struct halite_shared_range *ranges,
                                                   size_t count, struct halite_error *err)
 {
-    AUTO(halite_fault_relay) *fault_relay =
-        halite_alloc(1, sizeof(*fault_relay) + count * sizeof(*ranges), err);
+    AUTO(halite_fault_relay) *relay =
+        halite_alloc(1, sizeof(*relay) + count * sizeof(*ranges), err);
 
-    if (!fault_relay) {
+    if (!relay) {
         return NULL;
     }
-    fault_relay->stop_fd = -1;
-    fault_relay->count = count;
-    memcpy(fault_relay->ranges, ranges, count * sizeof(*ranges));
-    if ((fault_relay->uffd = fcntl(uffd, F_DUPFD_CLOEXEC, 0)) < 0) {
+    relay->stop_fd = -1;
+    relay->count = count;
+    memcpy(relay->ranges, ranges, count * sizeof(*ranges));
+    if ((relay->uffd = fcntl(uffd, F_DUPFD_CLOEXEC, 0)) < 0) {
         halite_error_set_errno(err, errno, "cannot keep its userfaultfd");
         return NULL;
     }
@@ -130,27 +129,25 @@ struct halite_fault_relay *halite_fault_relay_new(int uffd,
             return NULL;
         }
     }
-    fault_relay->has_thread =
-        (fault_relay->stop_fd = halite_event_new(err)) >= 0 &&
-        halite_thread_start(&fault_relay->thread, "halite-relay", serve, fault_relay, err);
-    return fault_relay->has_thread ? TAKE(fault_relay) : NULL;
+    relay->has_thread = (relay->stop_fd = halite_event_new(err)) >= 0 &&
+                        halite_thread_start(&relay->thread, "halite-relay", serve, relay, err);
+    return relay->has_thread ? TAKE(relay) : NULL;
 }
 
-void halite_fault_relay_free(struct halite_fault_relay *fault_relay)
+void halite_fault_relay_free(struct halite_fault_relay *relay)
 {
-    if (!fault_relay) {
+    if (!relay) {
         return;
     }
     /* Not left to the last close, which is that process's to make. */
-    for (size_t i = 0; fault_relay->has_thread && i < fault_relay->count; i++) {
-        halite_uffd_unregister(fault_relay->uffd, fault_relay->ranges[i].theirs,
-                               fault_relay->ranges[i].bytes);
+    for (size_t i = 0; relay->has_thread && i < relay->count; i++) {
+        halite_uffd_unregister(relay->uffd, relay->ranges[i].theirs, relay->ranges[i].bytes);
     }
-    if (fault_relay->has_thread) {
-        halite_event_signal(fault_relay->stop_fd);
-        pthread_join(fault_relay->thread, NULL);
+    if (relay->has_thread) {
+        halite_event_signal(relay->stop_fd);
+        pthread_join(relay->thread, NULL);
     }
-    close_fd(&fault_relay->uffd);
-    close_fd(&fault_relay->stop_fd);
-    free(fault_relay);
+    close_fd(&relay->uffd);
+    close_fd(&relay->stop_fd);
+    free(relay);
 }

@@ -32,6 +32,6 @@ struct halite_fault_relay *halite_fault_relay_new(int uffd,
                                                   size_t count, struct halite_error *err);
 
 /* Only once the restore is done. */
-void halite_fault_relay_free(struct halite_fault_relay *fault_relay);
+void halite_fault_relay_free(struct halite_fault_relay *relay);
 
 #endif

@@ -77,47 +77,46 @@ static int get_lease(int fd, struct halite_client *client)
 struct halite_image_lock *halite_image_lock_new(int fd, struct halite_client *client,
                                                 struct halite_error *err)
 {
-    AUTO(halite_image_lock) *image_lock = halite_alloc(1, sizeof(*image_lock), err);
+    AUTO(halite_image_lock) *lock = halite_alloc(1, sizeof(*lock), err);
 
-    if (!image_lock) {
+    if (!lock) {
         return NULL;
     }
     int leased = get_lease(fd, client);
 
-    image_lock->guard_fd = client ? take_fd(&client->guard_fd) : -1;
-    image_lock->leased = leased >= 0;
-    image_lock->lease_errno = MAX(-leased, 0);
-    image_lock->fd = image_lock->leased ? leased : fcntl(fd, F_DUPFD_CLOEXEC, 0);
-    if (image_lock->fd < 0) {
+    lock->guard_fd = client ? take_fd(&client->guard_fd) : -1;
+    lock->leased = leased >= 0;
+    lock->lease_errno = MAX(-leased, 0);
+    lock->fd = lock->leased ? leased : fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    if (lock->fd < 0) {
         halite_error_set_errno(err, errno, "cannot keep the image open");
         return NULL;
     }
-    if (image_lock->guard_fd < 0 &&
-        (image_lock->leased || halite_lease_is_withheld(fd, image_lock->lease_errno))) {
-        image_lock->guard_fd = start_own_guard(image_lock->fd, &image_lock->guard_error);
+    if (lock->guard_fd < 0 && (lock->leased || halite_lease_is_withheld(fd, lock->lease_errno))) {
+        lock->guard_fd = start_own_guard(lock->fd, &lock->guard_error);
     }
-    image_lock->guarded = image_lock->guard_fd >= 0;
-    if (client && !image_lock->guarded) {
-        halite_error_set(&image_lock->guard_error, HALITE_UNSUPPORTED,
+    lock->guarded = lock->guard_fd >= 0;
+    if (client && !lock->guarded) {
+        halite_error_set(&lock->guard_error, HALITE_UNSUPPORTED,
                          "halited gave no guard; restart it after an upgrade, and see its log");
-    } else if (!image_lock->guarded && image_lock->guard_error.os_errno == EPERM) {
-        halite_error_set(&image_lock->guard_error, HALITE_UNSUPPORTED, "run halited");
+    } else if (!lock->guarded && lock->guard_error.os_errno == EPERM) {
+        halite_error_set(&lock->guard_error, HALITE_UNSUPPORTED, "run halited");
     }
-    return TAKE(image_lock);
+    return TAKE(lock);
 }
 
-void halite_image_lock_free(struct halite_image_lock *image_lock)
+void halite_image_lock_free(struct halite_image_lock *lock)
 {
-    if (!image_lock) {
+    if (!lock) {
         return;
     }
-    if (image_lock->leased) {
+    if (lock->leased) {
         /* Works for the file's owner. Otherwise the lease ends with the worker's copy of the fd. */
-        fcntl(image_lock->fd, F_SETLEASE, F_UNLCK);
+        fcntl(lock->fd, F_SETLEASE, F_UNLCK);
     }
-    close_fd(&image_lock->fd);
-    close_fd(&image_lock->guard_fd);
-    free(image_lock);
+    close_fd(&lock->fd);
+    close_fd(&lock->guard_fd);
+    free(lock);
 }
 
 static const char *explain_lease(int os_errno)
@@ -136,63 +135,60 @@ static const char *explain_lease(int os_errno)
     }
 }
 
-bool halite_image_lock_is_firm(const struct halite_image_lock *image_lock, struct halite_error *why)
+bool halite_image_lock_is_firm(const struct halite_image_lock *lock, struct halite_error *why)
 {
-    if (!image_lock->leased && halite_lease_is_withheld(image_lock->fd, image_lock->lease_errno)) {
-        return image_lock->guarded ||
+    if (!lock->leased && halite_lease_is_withheld(lock->fd, lock->lease_errno)) {
+        return lock->guarded ||
                halite_fail(why, HALITE_UNSUPPORTED,
                            "on %s, no lease keeps writers off the image (%s, or accept the risk "
                            "with restore=lazy)",
-                           halite_shared_fs_name(image_lock->fd), image_lock->guard_error.message);
+                           halite_shared_fs_name(lock->fd), lock->guard_error.message);
     }
-    return image_lock->leased ||
+    return lock->leased ||
            halite_fail(why, HALITE_UNSUPPORTED,
                        "no lease keeps writers off the image (%s, or accept the risk with "
                        "restore=lazy)",
-                       explain_lease(image_lock->lease_errno));
+                       explain_lease(lock->lease_errno));
 }
 
-bool halite_image_lock_is_lasting(const struct halite_image_lock *image_lock,
-                                  struct halite_error *why)
+bool halite_image_lock_is_lasting(const struct halite_image_lock *lock, struct halite_error *why)
 {
     struct stat status;
 
     /* It may have come between the lease and the guard. */
-    if (image_lock->leased && halite_lease_is_broken(image_lock->fd)) {
+    if (lock->leased && halite_lease_is_broken(lock->fd)) {
         return halite_fail(why, HALITE_UNSUPPORTED, "something is about to write to the image");
     }
     /* Nobody can open a file that has no name. */
-    return image_lock->guarded || (fstat(image_lock->fd, &status) == 0 && status.st_nlink == 0) ||
+    return lock->guarded || (fstat(lock->fd, &status) == 0 && status.st_nlink == 0) ||
            halite_fail(why, HALITE_UNSUPPORTED,
                        "only a lease keeps writers off the image, and that runs out (%s, or accept "
                        "the risk with restore=lazy)",
-                       image_lock->guard_error.message);
+                       lock->guard_error.message);
 }
 
-static void renew_guard(struct halite_image_lock *image_lock, const struct halite_daemon *daemon)
+static void renew_guard(struct halite_image_lock *lock, const struct halite_daemon *daemon)
 {
     struct halite_error ignored;
-    AUTO(halite_client) *client = halite_client_connect(daemon, image_lock->fd, &ignored);
+    AUTO(halite_client) *client = halite_client_connect(daemon, lock->fd, &ignored);
 
-    image_lock->guard_fd = client && client->guard_fd >= 0
-                               ? take_fd(&client->guard_fd)
-                               : start_own_guard(image_lock->fd, &ignored);
-    image_lock->guarded = image_lock->guard_fd >= 0;
-    image_lock->renew_us = image_lock->guarded ? 0 : halite_now_us() + RENEW_US;
+    lock->guard_fd = client && client->guard_fd >= 0 ? take_fd(&client->guard_fd)
+                                                     : start_own_guard(lock->fd, &ignored);
+    lock->guarded = lock->guard_fd >= 0;
+    lock->renew_us = lock->guarded ? 0 : halite_now_us() + RENEW_US;
 }
 
-bool halite_image_lock_check(struct halite_image_lock *image_lock,
-                             const struct halite_daemon *daemon)
+bool halite_image_lock_check(struct halite_image_lock *lock, const struct halite_daemon *daemon)
 {
-    struct pollfd guard = { image_lock->guard_fd, POLLIN, 0 };
+    struct pollfd guard = { lock->guard_fd, POLLIN, 0 };
 
     poll(&guard, 1, 0);
     if (guard.revents & POLLHUP) {
-        close_fd(&image_lock->guard_fd);
-        renew_guard(image_lock, daemon);
-    } else if (image_lock->renew_us && halite_now_us() >= image_lock->renew_us) {
-        renew_guard(image_lock, daemon);
+        close_fd(&lock->guard_fd);
+        renew_guard(lock, daemon);
+    } else if (lock->renew_us && halite_now_us() >= lock->renew_us) {
+        renew_guard(lock, daemon);
     }
-    return guard.revents == POLLIN || image_lock->renew_us ||
-           (image_lock->leased && halite_lease_is_broken(image_lock->fd));
+    return guard.revents == POLLIN || lock->renew_us ||
+           (lock->leased && halite_lease_is_broken(lock->fd));
 }

@@ -25,20 +25,17 @@ struct halite_image_lock {
 /* Takes what the client has, if there is one, and tries for the rest itself. `fd` is borrowed. */
 struct halite_image_lock *halite_image_lock_new(int fd, struct halite_client *client,
                                                 struct halite_error *err);
-void halite_image_lock_free(struct halite_image_lock *image_lock);
+void halite_image_lock_free(struct halite_image_lock *lock);
 
 /* These say why not, and the remedy. Whether a writer, if one came now, would have to wait; */
-bool halite_image_lock_is_firm(const struct halite_image_lock *image_lock,
-                               struct halite_error *why);
+bool halite_image_lock_is_firm(const struct halite_image_lock *lock, struct halite_error *why);
 /* and if so, whether it would wait for as long as the restore takes. */
-bool halite_image_lock_is_lasting(const struct halite_image_lock *image_lock,
-                                  struct halite_error *why);
+bool halite_image_lock_is_lasting(const struct halite_image_lock *lock, struct halite_error *why);
 
 /*
  * Returns whether the image is in danger: a writer waits, or the guard has died and no other is to
  * be had yet. Asking `daemon` for one can take its timeout.
  */
-bool halite_image_lock_check(struct halite_image_lock *image_lock,
-                             const struct halite_daemon *daemon);
+bool halite_image_lock_check(struct halite_image_lock *lock, const struct halite_daemon *daemon);
 
 #endif

@@ -2,13 +2,8 @@
 /* Opens the image and makes RAM ready. From there on, the restore is in the hands of life.c. */
 #include "restore-daemon/client/restore.h"
 
-#include <errno.h>
-#include <sys/mman.h>
-
 #include "halite/base/util.h"
 #include "halite/host/memfile.h"
-#include "halite/read/fd-server.h"
-#include "halite/read/source-peer.h"
 #include "restore-daemon/client/life.h"
 #include "restore-daemon/engine/stage.h"
 
@@ -43,24 +38,6 @@ static bool equip(struct halite_restore *restore, int fd, struct halite_error *e
     return true;
 }
 
-static void join_template(struct halite_restore *restore, int fd)
-{
-    const struct halite_restore_options *options = &restore->options;
-    struct halite_restore_status *draft = &restore->shared_status.draft;
-    struct halite_error why = draft->daemon_error;
-
-    restore->template_client =
-        restore->client ? halite_template_client_join(&options->daemon, fd, restore->reader,
-                                                      &options->engine, options->io_uring, &why)
-                        : NULL;
-    restore->owns_template_client = true;
-    if (!restore->template_client) {
-        draft->unshared = why;
-        halite_error_prefix(&draft->unshared, "the clone's memory is private");
-        options->warn(draft->unshared.message);
-    }
-}
-
 struct halite_restore *halite_restore_new(int fd, uint64_t base,
                                           const struct halite_restore_options *options,
                                           bool *try_eager, struct halite_error *err)
@@ -75,7 +52,8 @@ struct halite_restore *halite_restore_new(int fd, uint64_t base,
     pthread_mutex_init(&restore->discard_lock, NULL);
     restore->shared_status.started_us = halite_now_us();
     restore->options = *options;
-    restore->ram.uffd = restore->control_fd = restore->stray_pidfd = restore->uffd_holder_fd = -1;
+    restore->ram.uffd = restore->control_fd = restore->old_worker_pidfd = restore->uffd_holder_fd =
+        -1;
     if (!equip(restore, fd, err)) {
         return NULL;
     }
@@ -88,20 +66,7 @@ struct halite_restore *halite_restore_new(int fd, uint64_t base,
     halite_source_expect_random(restore->source);
     restore->reader = halite_reader_open(restore->source, err);
     halite_shared_status_publish(&restore->shared_status);
-    if (restore->reader && halite_reader_info(restore->reader)->is_index_only) {
-        halite_source_free(restore->source);
-        restore->source = halite_source_from_no_peer(err);
-        return restore->source ? TAKE(restore) : NULL;
-    }
-    if (!restore->reader || !halite_fd_server_get_ancestors(fd, restore->reader, err)) {
-        return NULL;
-    }
-    /* Again, for the ancestors. A worker shares their descriptions. */
-    halite_source_expect_random(restore->source);
-    if (options->shares) {
-        join_template(restore, fd);
-    }
-    return TAKE(restore);
+    return restore->reader && halite_life_open(restore, fd, err) ? TAKE(restore) : NULL;
 }
 
 struct halite_reader *halite_restore_reader(const struct halite_restore *restore)
@@ -109,9 +74,8 @@ struct halite_reader *halite_restore_reader(const struct halite_restore *restore
     return restore->reader;
 }
 
-/* Registering comes first, so that no stray access can put zeros in what was just emptied. */
-static bool arm(struct halite_restore *restore, const struct halite_ram *ram,
-                struct halite_error *err)
+static bool claim_ram(struct halite_restore *restore, const struct halite_ram *ram,
+                      struct halite_error *err)
 {
     if (!halite_memfile_claim(ram, err)) {
         return false;
@@ -119,39 +83,15 @@ static bool arm(struct halite_restore *restore, const struct halite_ram *ram,
     restore->claimed = *ram;
     restore->ram.machine = ram->machine;
     restore->ram.addresses = halite_ram_addresses(ram, err);
-    if (restore->ram.addresses && restore->template_client) {
-        return halite_template_client_start(restore->template_client, ram->mappings, restore->ram,
-                                            err);
-    }
-    for (size_t i = 0; restore->ram.addresses && i < ram->machine->block_count; i++) {
-        size_t bytes = ram->machine->blocks[i].page_count * HALITE_PAGE_BYTES;
-
-        if (ram->mappings[i].shared_fd >= 0) {
-            if (!halite_memfile_empty(&ram->mappings[i], bytes, restore->ram.uffd, err)) {
-                return false;
-            }
-            continue;
-        }
-        if (!halite_uffd_register(restore->ram.uffd, restore->ram.addresses[i], bytes, err)) {
-            return false;
-        }
-        if (madvise(ram->mappings[i].host, bytes, MADV_DONTNEED) < 0) {
-            return halite_fail_errno(err, errno, "cannot empty guest RAM");
-        }
-    }
-    return restore->ram.addresses;
+    return restore->ram.addresses && restore->backend->register_ram(restore, err);
 }
 
-/*
- * Others wait for shared RAM to be whole, a clone's is its template's to fill, and RAM that is
- * preallocated is to have its memory back soon.
- */
+/* Others wait for shared RAM to be whole, and preallocated RAM is to have its memory back soon. */
 static bool can_stay_packed(const struct halite_restore *restore, const struct halite_ram *ram)
 {
     const struct halite_restore_options *options = &restore->options;
-    bool suits = options->engine.fill && !restore->template_client &&
-                 (options->engine.unpack == HALITE_UNPACK_ON_DEMAND ||
-                  (options->engine.throttle && options->huge_fill));
+    bool suits = options->engine.fill && (options->engine.unpack == HALITE_UNPACK_ON_DEMAND ||
+                                          (options->engine.throttle && options->huge_fill));
 
     for (size_t i = 0; suits && i < ram->machine->block_count; i++) {
         suits = ram->mappings[i].anonymous && !ram->mappings[i].preallocated;
@@ -171,7 +111,7 @@ static void plan(struct halite_restore *restore)
         options->warn(draft->held.message);
     }
     options->engine.record = draft->recording = options->record_ms && !restore->hurried &&
-                                                !restore->template_client &&
+
                                                 (!info->trace_count || options->trace_path);
     options->engine.head_start = info->trace_count;
     halite_window_init(&restore->window, draft->recording ? options->record_ms : 0);
@@ -200,20 +140,16 @@ bool halite_restore_start(struct halite_restore *restore, const struct halite_ma
               halite_bitmap_new(DIV_UP(machine->page_count, HALITE_HUGE_PAGES), err))) {
         return false;
     }
-    if (!arm(restore, &ram, err)) {
+    if (!claim_ram(restore, &ram, err)) {
         return false;
     }
     restore->uffd_holder_fd =
         halite_client_entrust(&restore->options.daemon, restore->ram.uffd, &restore->claimed);
-    if (halite_reader_info(restore->reader)->is_index_only &&
-        !halite_life_await_feed(restore, err)) {
-        return false;
-    }
     if (halite_ram_is_hugetlb(&restore->claimed)) {
         if (!(engine->stage = halite_stage_new(restore->claimed, restore->ram, err))) {
             return false;
         }
-    } else if (restore->options.huge_fill && engine->fill && !restore->template_client) {
+    } else if (restore->options.huge_fill && engine->fill) {
         engine->stage = halite_stage_new(ram, restore->ram, &ignored);
         engine->hand_over = engine->stage;
     }
@@ -223,8 +159,7 @@ bool halite_restore_start(struct halite_restore *restore, const struct halite_ma
 
 struct halite_template_client *halite_restore_take_template_client(struct halite_restore *restore)
 {
-    restore->owns_template_client = false;
-    return restore->template_client;
+    return TAKE(restore->template_client);
 }
 
 bool halite_restore_order(struct halite_restore *restore, struct halite_trace *order,
@@ -239,7 +174,7 @@ bool halite_restore_order(struct halite_restore *restore, struct halite_trace *o
 int halite_restore_take_stray_worker(struct halite_restore *restore)
 {
     halite_life_join(restore);
-    return take_fd(&restore->stray_pidfd);
+    return take_fd(&restore->old_worker_pidfd);
 }
 
 void halite_restore_free(struct halite_restore *restore)
@@ -248,11 +183,11 @@ void halite_restore_free(struct halite_restore *restore)
         return;
     }
     halite_life_end(restore);
-    halite_template_client_free(restore->owns_template_client ? restore->template_client : NULL);
+    halite_template_client_free(restore->template_client);
     halite_reader_free(restore->reader);
     halite_trace_clear(&restore->touches);
     halite_learning_clear(&restore->learning);
-    close_fd(&restore->stray_pidfd);
+    close_fd(&restore->old_worker_pidfd);
     close_fd(&restore->wake_fd);
     pthread_mutex_destroy(&restore->shared_status.lock);
     pthread_mutex_destroy(&restore->discard_lock);

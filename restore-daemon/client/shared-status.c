@@ -21,12 +21,12 @@ static struct halite_engine_stats combine(struct halite_engine_stats earlier,
     return stats;
 }
 
-void halite_shared_status_update(struct halite_shared_status *shared_status,
+void halite_shared_status_update(struct halite_shared_status *shared,
                                  const struct halite_engine_status *status)
 {
-    struct halite_restore_status *draft = &shared_status->draft;
+    struct halite_restore_status *draft = &shared->draft;
 
-    draft->stats = combine(shared_status->earlier, status->stats);
+    draft->stats = combine(shared->earlier, status->stats);
     draft->recording = status->recording;
     draft->packed_bytes = status->packed_bytes;
     draft->loss.code = draft->waiting.code = HALITE_OK;
@@ -42,24 +42,23 @@ void halite_shared_status_update(struct halite_shared_status *shared_status,
     }
 }
 
-bool halite_shared_status_publish(struct halite_shared_status *shared_status)
+bool halite_shared_status_publish(struct halite_shared_status *shared)
 {
-    const struct halite_restore_status *draft = &shared_status->draft,
-                                       *old = &shared_status->published;
+    const struct halite_restore_status *draft = &shared->draft, *old = &shared->published;
     bool changed = draft->is_done != old->is_done || draft->is_packed != old->is_packed ||
                    !draft->loss.code != !old->loss.code;
 
-    pthread_mutex_lock(&shared_status->lock);
-    shared_status->published = *draft;
-    pthread_mutex_unlock(&shared_status->lock);
+    pthread_mutex_lock(&shared->lock);
+    shared->published = *draft;
+    pthread_mutex_unlock(&shared->lock);
     return changed;
 }
 
-void halite_shared_status_report(const struct halite_shared_status *shared_status,
+void halite_shared_status_report(const struct halite_shared_status *shared,
                                  const struct halite_image_info *info,
                                  struct halite_control_report *report)
 {
-    const struct halite_restore_status *draft = &shared_status->draft;
+    const struct halite_restore_status *draft = &shared->draft;
     const struct halite_engine_stats *stats = &draft->stats;
 
     *report = (struct halite_control_report){
@@ -69,8 +68,8 @@ void halite_shared_status_report(const struct halite_shared_status *shared_statu
         .leased = draft->leased,
         .guarded = draft->guarded,
         .recording = draft->recording,
-        .start_us = shared_status->start_us,
-        .elapsed_ms = (halite_now_us() - shared_status->started_us) / 1000,
+        .start_us = shared->start_us,
+        .elapsed_ms = (halite_now_us() - shared->started_us) / 1000,
         .total_bytes = draft->block_bytes,
         .read_bytes = stats->read_bytes,
         .reads = stats->reads,
@@ -92,10 +91,10 @@ void halite_shared_status_report(const struct halite_shared_status *shared_statu
              draft->waiting.code ? draft->waiting.message : "");
 }
 
-void halite_shared_status_get(struct halite_shared_status *shared_status,
+void halite_shared_status_get(struct halite_shared_status *shared,
                               struct halite_restore_status *status)
 {
-    pthread_mutex_lock(&shared_status->lock);
-    *status = shared_status->published;
-    pthread_mutex_unlock(&shared_status->lock);
+    pthread_mutex_lock(&shared->lock);
+    *status = shared->published;
+    pthread_mutex_unlock(&shared->lock);
 }

@@ -39,19 +39,19 @@ struct halite_shared_status {
 };
 
 /* Takes an engine's report into the draft. */
-void halite_shared_status_update(struct halite_shared_status *shared_status,
+void halite_shared_status_update(struct halite_shared_status *shared,
                                  const struct halite_engine_status *status);
 
 /* Returns whether it has become packed or done, or blocks have begun or ceased to be lost. */
-bool halite_shared_status_publish(struct halite_shared_status *shared_status);
+bool halite_shared_status_publish(struct halite_shared_status *shared);
 
 /* The draft, for the control socket. */
-void halite_shared_status_report(const struct halite_shared_status *shared_status,
+void halite_shared_status_report(const struct halite_shared_status *shared,
                                  const struct halite_image_info *info,
                                  struct halite_control_report *report);
 
 /* For any thread. */
-void halite_shared_status_get(struct halite_shared_status *shared_status,
+void halite_shared_status_get(struct halite_shared_status *shared,
                               struct halite_restore_status *status);
 
 #endif

@@ -18,7 +18,6 @@
 #include <sys/mman.h>
 
 #include "halite/base/util.h"
-#include "restore-daemon/client/worker-client.h"
 
 #define TICK_MS 10
 #define FAULT_BATCH 32u
@@ -53,7 +52,7 @@ struct halite_template_client {
     /* The owner's. */
     pthread_t thread;
     bool has_thread, told_hurry;
-    struct halite_silence silence;
+    struct halite_heartbeat heartbeat;
     uint64_t pulse, earlier_read_bytes, earlier_reads;
 
     /* Requests to the thread, and its news. Only `has_failed` publishes anything: the error. */
@@ -93,7 +92,7 @@ static bool expect(int socket, enum halite_message_type type, int timeout_ms,
     return true;
 }
 
-static bool ask(struct halite_template_client *template_client, const struct halite_daemon *daemon,
+static bool ask(struct halite_template_client *client, const struct halite_daemon *daemon,
                 const struct halite_message *join, const struct halite_fds *files,
                 struct halite_error *err)
 {
@@ -102,102 +101,99 @@ static bool ask(struct halite_template_client *template_client, const struct hal
     struct halite_message answer;
     int fd;
 
-    close_fd(&template_client->socket);
+    close_fd(&client->socket);
     /* If the daemon has refused us and hung up, its reason is still there to be read. */
     if (worker < 0 ||
         (!halite_message_send(worker, join, files, timeout_ms, err) && err->os_errno != EPIPE) ||
-        !expect(worker, HALITE_MESSAGE_JOINED, timeout_ms, &answer, &template_client->socket,
-                err) ||
-        !expect(template_client->socket, HALITE_MESSAGE_TEMPLATE, timeout_ms, &answer, &fd, err)) {
+        !expect(worker, HALITE_MESSAGE_JOINED, timeout_ms, &answer, &client->socket, err) ||
+        !expect(client->socket, HALITE_MESSAGE_TEMPLATE, timeout_ms, &answer, &fd, err)) {
         return false;
     }
-    template_client->server_pid = answer.welcome.pid;
-    template_client->tmpl = halite_template_open(fd, join->join.page_count, err);
-    return template_client->tmpl;
+    client->server_pid = answer.welcome.pid;
+    client->tmpl = halite_template_open(fd, join->join.page_count, err);
+    return client->tmpl;
 }
 
 struct halite_template_client *halite_template_client_join(
     const struct halite_daemon *daemon, int fd, const struct halite_reader *reader,
     const struct halite_engine_options *options, bool io_uring, struct halite_error *err)
 {
-    AUTO(halite_template_client) *template_client = halite_alloc(1, sizeof(*template_client), err);
+    AUTO(halite_template_client) *client = halite_alloc(1, sizeof(*client), err);
     const struct halite_source *source = halite_reader_source(reader);
     struct halite_fds files = { { fd }, 1 };
     struct halite_message join = {
         .type = HALITE_MESSAGE_JOIN,
-        .flags = halite_worker_client_pace_flags(options, io_uring),
+        .flags = halite_client_pace_flags(options, io_uring),
         .join = { .version = HALITE_PROTOCOL_VERSION,
                   .page_count = halite_reader_machine(reader)->page_count,
                   .bases = { source->base } },
     };
 
-    if (!template_client) {
+    if (!client) {
         return NULL;
     }
-    template_client->socket = template_client->wake_fd = template_client->relay_in_fd =
-        template_client->relay_out_fd = -1;
-    template_client->ram.uffd = -1;
-    pthread_mutex_init(&template_client->lock, NULL);
+    client->socket = client->wake_fd = client->relay_in_fd = client->relay_out_fd = -1;
+    client->ram.uffd = -1;
+    pthread_mutex_init(&client->lock, NULL);
     memcpy(join.join.image_id, halite_reader_info(reader)->id, HALITE_IMAGE_ID_BYTES);
     for (uint32_t i = 0; i < source->annex.ancestor_count; i++) {
         join.join.bases[files.count] = source->annex.ancestors[i]->base;
         files.fds[files.count++] = source->annex.ancestors[i]->fd;
     }
-    for (unsigned tries = 1; !ask(template_client, daemon, &join, &files, err); tries++) {
+    for (unsigned tries = 1; !ask(client, daemon, &join, &files, err); tries++) {
         if (err->code != HALITE_CANCELLED || tries == JOIN_TRIES) {
             halite_error_prefix(err, "halited gave no template");
             return NULL;
         }
     }
-    template_client->board = template_client->tmpl->board;
-    template_client->was_whole = template_client->board->is_whole;
-    template_client->is_warming = options->fill && !template_client->was_whole;
-    template_client->earlier_read_bytes = template_client->board->read_bytes;
-    template_client->earlier_reads = template_client->board->reads;
-    template_client->silence.timeout_ms = daemon->timeout_ms;
-    return TAKE(template_client);
+    client->board = client->tmpl->board;
+    client->was_whole = client->board->is_whole;
+    client->is_warming = options->fill && !client->was_whole;
+    client->earlier_read_bytes = client->board->read_bytes;
+    client->earlier_reads = client->board->reads;
+    client->heartbeat.timeout_ms = daemon->timeout_ms;
+    return TAKE(client);
 }
 
-void halite_template_client_free(struct halite_template_client *template_client)
+void halite_template_client_free(struct halite_template_client *client)
 {
-    if (!template_client) {
+    if (!client) {
         return;
     }
-    halite_template_client_stop(template_client);
-    halite_template_free(template_client->tmpl);
-    close_fd(&template_client->socket);
-    close_fd(&template_client->wake_fd);
-    close_fd(&template_client->relay_in_fd);
-    close_fd(&template_client->relay_out_fd);
-    close_fd(&template_client->ram.uffd);
-    pthread_mutex_destroy(&template_client->lock);
-    free(template_client);
+    halite_template_client_stop(client);
+    halite_template_free(client->tmpl);
+    close_fd(&client->socket);
+    close_fd(&client->wake_fd);
+    close_fd(&client->relay_in_fd);
+    close_fd(&client->relay_out_fd);
+    close_fd(&client->ram.uffd);
+    pthread_mutex_destroy(&client->lock);
+    free(client);
 }
 
 const struct halite_template *
-halite_template_client_template(const struct halite_template_client *template_client)
+halite_template_client_template(const struct halite_template_client *client)
 {
-    return template_client->tmpl;
+    return client->tmpl;
 }
 
-uint32_t halite_template_client_server_pid(const struct halite_template_client *template_client)
+uint32_t halite_template_client_server_pid(const struct halite_template_client *client)
 {
-    return template_client->server_pid;
+    return client->server_pid;
 }
 
-static uint64_t address_of(const struct halite_template_client *template_client,
+static uint64_t address_of(const struct halite_template_client *client,
                            const struct halite_ram_block *block, uint32_t page)
 {
-    return template_client->ram.addresses[block - template_client->ram.machine->blocks] +
+    return client->ram.addresses[block - client->ram.machine->blocks] +
            (page - block->first_page) * HALITE_PAGE_BYTES;
 }
 
 /* Places those pages of a word of the bitmaps that are in `mask`: data, or else zeros. */
-static bool place(const struct halite_template_client *template_client, uint32_t first_page,
-                  uint64_t mask, struct halite_error *err)
+static bool place(const struct halite_template_client *client, uint32_t first_page, uint64_t mask,
+                  struct halite_error *err)
 {
-    const struct halite_ram_block *block =
-        halite_machine_block_of(template_client->ram.machine, first_page);
+    const struct halite_ram_block *block = halite_machine_block_of(client->ram.machine, first_page);
     uint32_t limit = MIN(64, block->first_page + block->page_count - first_page);
 
     for (uint32_t start = 0, end; start < limit; start = end + 1) {
@@ -205,13 +201,13 @@ static bool place(const struct halite_template_client *template_client, uint32_t
             end++;
         }
         uint32_t page = first_page + start;
-        uint64_t address = address_of(template_client, block, page);
+        uint64_t address = address_of(client, block, page);
 
         if (halite_template_suits(block)
-                ? !halite_template_give(template_client->tmpl, page, end - start, NULL,
-                                        template_client->ram.uffd, address, err)
-                : !halite_template_copy(template_client->tmpl, page, end - start,
-                                        template_client->ram.uffd, address, err)) {
+                ? !halite_template_give(client->tmpl, page, end - start, NULL, client->ram.uffd,
+                                        address, err)
+                : !halite_template_copy(client->tmpl, page, end - start, client->ram.uffd, address,
+                                        err)) {
             return false;
         }
     }
@@ -219,23 +215,22 @@ static bool place(const struct halite_template_client *template_client, uint32_t
 }
 
 /* Whether every page that the template lacks is zero, or has been placed by the engine. */
-static bool is_complete(const struct halite_template_client *template_client)
+static bool is_complete(const struct halite_template_client *client)
 {
-    return template_client->board->is_whole || template_client->is_supplied;
+    return client->board->is_whole || client->is_supplied;
 }
 
 /* Returns whether that is all that this thread has to do for the waiter. */
-static bool pass_on(const struct halite_template_client *template_client, struct waiter *waiter)
+static bool pass_on(const struct halite_template_client *client, struct waiter *waiter)
 {
     struct halite_message message;
     struct halite_error ignored; /* It is asked for again. */
     uint64_t now_us = halite_now_us();
 
-    if (template_client->is_taken_over) {
+    if (client->is_taken_over) {
         return halite_uffd_relay(
-            template_client->relay_in_fd,
-            address_of(template_client,
-                       halite_machine_block_of(template_client->ram.machine, waiter->page),
+            client->relay_in_fd,
+            address_of(client, halite_machine_block_of(client->ram.machine, waiter->page),
                        waiter->page));
     }
     if (now_us - waiter->asked_us >= TICK_MS * UINT64_C(1000)) {
@@ -243,166 +238,160 @@ static bool pass_on(const struct halite_template_client *template_client, struct
         message.flags = 0;
         message.want.page = waiter->page;
         waiter->asked_us = now_us;
-        halite_message_send(template_client->socket, &message, NULL, 0, &ignored);
+        halite_message_send(client->socket, &message, NULL, 0, &ignored);
     }
     return false;
 }
 
-static bool answer_waiters(struct halite_template_client *template_client, struct halite_error *err)
+static bool answer_waiters(struct halite_template_client *client, struct halite_error *err)
 {
-    const struct halite_template *tmpl = template_client->tmpl;
-    bool complete = is_complete(template_client);
+    const struct halite_template *tmpl = client->tmpl;
+    bool complete = is_complete(client);
     size_t kept = 0;
 
-    for (size_t i = 0; i < template_client->waiter_count; i++) {
-        struct waiter *waiter = &template_client->waiters[i];
+    for (size_t i = 0; i < client->waiter_count; i++) {
+        struct waiter *waiter = &client->waiters[i];
         uint32_t word = waiter->page / 64;
         uint64_t known = complete ? UINT64_MAX : tmpl->data[word] | tmpl->zero[word];
 
         if (!(known >> waiter->page % 64 & 1)) {
-            if (!pass_on(template_client, waiter)) {
-                template_client->waiters[kept++] = *waiter;
+            if (!pass_on(client, waiter)) {
+                client->waiters[kept++] = *waiter;
             }
             continue;
         }
-        if (!place(template_client, word * 64, known, err)) {
+        if (!place(client, word * 64, known, err)) {
             return false;
         }
-        pthread_mutex_lock(&template_client->lock);
+        pthread_mutex_lock(&client->lock);
         if (halite_template_has_data(tmpl, waiter->page)) {
-            halite_fault_stats_add(&template_client->faults, halite_now_us() - waiter->since_us);
+            halite_fault_stats_add(&client->faults, halite_now_us() - waiter->since_us);
         } else {
-            template_client->zero_faults++;
+            client->zero_faults++;
         }
-        pthread_mutex_unlock(&template_client->lock);
+        pthread_mutex_unlock(&client->lock);
     }
-    template_client->waiter_count = kept;
-    template_client->waiting_since_us = kept ? template_client->waiters->since_us : 0;
+    client->waiter_count = kept;
+    client->waiting_since_us = kept ? client->waiters->since_us : 0;
     return true;
 }
 
-static bool is_awaited(const struct halite_template_client *template_client, uint32_t page)
+static bool is_awaited(const struct halite_template_client *client, uint32_t page)
 {
-    for (size_t i = 0; i < template_client->waiter_count; i++) {
-        if (template_client->waiters[i].page == page) {
+    for (size_t i = 0; i < client->waiter_count; i++) {
+        if (client->waiters[i].page == page) {
             return true;
         }
     }
     return false;
 }
 
-static bool take_faults(struct halite_template_client *template_client, struct halite_error *err)
+static bool take_faults(struct halite_template_client *client, struct halite_error *err)
 {
     struct halite_fault faults[FAULT_BATCH];
-    int count = halite_uffd_read(template_client->ram.uffd, faults, FAULT_BATCH, err);
+    int count = halite_uffd_read(client->ram.uffd, faults, FAULT_BATCH, err);
 
-    if (count < 0 ||
-        !halite_grow(&template_client->waiters, &template_client->waiter_capacity,
-                     template_client->waiter_count + FAULT_BATCH, sizeof(struct waiter), err)) {
+    if (count < 0 || !halite_grow(&client->waiters, &client->waiter_capacity,
+                                  client->waiter_count + FAULT_BATCH, sizeof(struct waiter), err)) {
         return false;
     }
     for (int i = 0; i < count; i++) {
-        uint32_t page = halite_machine_page_mapped(
-            template_client->ram.machine, template_client->ram.addresses, faults[i].address);
+        uint32_t page = halite_machine_page_mapped(client->ram.machine, client->ram.addresses,
+                                                   faults[i].address);
 
         if (page == HALITE_NO_PAGE) {
             return halite_fail(err, HALITE_INVALID, "a fault lies outside the image's RAM");
         }
-        if (!is_awaited(template_client, page)) {
-            template_client->waiters[template_client->waiter_count++] =
-                (struct waiter){ page, halite_now_us(), 0 };
+        if (!is_awaited(client, page)) {
+            client->waiters[client->waiter_count++] = (struct waiter){ page, halite_now_us(), 0 };
         }
     }
     return true;
 }
 
 /* What the sweep has to place of the word that it has come to. */
-static uint64_t due_in_word(const struct halite_template_client *template_client)
+static uint64_t due_in_word(const struct halite_template_client *client)
 {
-    uint32_t page = template_client->sweep.page;
-    uint64_t data = template_client->tmpl->data[page / 64];
-    uint64_t due =
-        (template_client->sweep.is_last ? UINT64_MAX : data) & ~template_client->swept[page / 64];
+    uint32_t page = client->sweep.page;
+    uint64_t data = client->tmpl->data[page / 64];
+    uint64_t due = (client->sweep.is_last ? UINT64_MAX : data) & ~client->swept[page / 64];
     const struct halite_ram_block *block =
-        due ? halite_machine_block_of(template_client->ram.machine, page) : NULL;
+        due ? halite_machine_block_of(client->ram.machine, page) : NULL;
 
     if (!block) {
         return 0;
     }
-    return template_client->was_whole && halite_template_suits(block) ? due & ~data : due;
+    return client->was_whole && halite_template_suits(block) ? due & ~data : due;
 }
 
-static bool advance_sweep(struct halite_template_client *template_client, struct halite_error *err)
+static bool advance_sweep(struct halite_template_client *client, struct halite_error *err)
 {
-    struct sweep *sweep = &template_client->sweep;
+    struct sweep *sweep = &client->sweep;
 
     if (!sweep->is_under_way && !sweep->is_last &&
-        (is_complete(template_client) || template_client->board->pulse != sweep->pulse)) {
-        *sweep = (struct sweep){ .is_under_way = true, .pulse = template_client->board->pulse };
-        sweep->has_hot = template_client->board->has_hot;
-        sweep->is_last = is_complete(template_client);
+        (is_complete(client) || client->board->pulse != sweep->pulse)) {
+        *sweep = (struct sweep){ .is_under_way = true, .pulse = client->board->pulse };
+        sweep->has_hot = client->board->has_hot;
+        sweep->is_last = is_complete(client);
     }
     for (unsigned seen = 0, busy = 0;
          sweep->is_under_way && seen < SWEEP_WORDS && busy < SWEEP_BUSY_WORDS; seen++) {
-        uint64_t due = due_in_word(template_client);
+        uint64_t due = due_in_word(client);
 
         if (due) {
-            if (!place(template_client, sweep->page, due, err)) {
+            if (!place(client, sweep->page, due, err)) {
                 return false;
             }
-            template_client->swept[sweep->page / 64] |= due;
+            client->swept[sweep->page / 64] |= due;
             busy++;
         }
         sweep->page += 64;
-        sweep->is_under_way = sweep->page < template_client->tmpl->page_count;
+        sweep->is_under_way = sweep->page < client->tmpl->page_count;
     }
     if (!sweep->is_under_way && sweep->has_hot) {
-        template_client->is_warming = false;
+        client->is_warming = false;
     }
     return true;
 }
 
-static void hear(struct halite_template_client *template_client)
+static void hear(struct halite_template_client *client)
 {
     struct halite_message message;
     struct halite_error err;
 
-    if (!halite_message_receive(template_client->socket, &message, NULL, 0, &err) &&
+    if (!halite_message_receive(client->socket, &message, NULL, 0, &err) &&
         err.os_errno != ETIMEDOUT) {
-        template_client->has_hung_up = true;
+        client->has_hung_up = true;
     }
 }
 
-static bool is_swept(const struct halite_template_client *template_client)
+static bool is_swept(const struct halite_template_client *client)
 {
-    return template_client->sweep.is_last && !template_client->sweep.is_under_way;
+    return client->sweep.is_last && !client->sweep.is_under_way;
 }
 
 /* A template that was given up on can become whole long before the engine is done with RAM. */
 static void *serve(void *opaque)
 {
-    struct halite_template_client *template_client = opaque;
-    struct pollfd fds[] = { { template_client->ram.uffd, POLLIN, 0 },
-                            { template_client->socket, POLLIN, 0 },
-                            { template_client->wake_fd, POLLIN, 0 } };
+    struct halite_template_client *client = opaque;
+    struct pollfd fds[] = { { client->ram.uffd, POLLIN, 0 },
+                            { client->socket, POLLIN, 0 },
+                            { client->wake_fd, POLLIN, 0 } };
 
-    while (!template_client->stopping &&
-           !(template_client->is_supplied && is_swept(template_client))) {
-        bool is_busy = template_client->sweep.is_under_way ||
-                       (is_complete(template_client) && !is_swept(template_client));
+    while (!client->stopping && !(client->is_supplied && is_swept(client))) {
+        bool is_busy = client->sweep.is_under_way || (is_complete(client) && !is_swept(client));
 
-        fds[1].fd = template_client->has_hung_up ? -1 : template_client->socket;
+        fds[1].fd = client->has_hung_up ? -1 : client->socket;
         poll(fds, ARRAY_COUNT(fds), is_busy ? 0 : TICK_MS);
         if (fds[1].revents) {
-            hear(template_client);
+            hear(client);
         }
         if (fds[2].revents) {
-            halite_event_clear(template_client->wake_fd);
+            halite_event_clear(client->wake_fd);
         }
-        if ((fds[0].revents && !take_faults(template_client, &template_client->error)) ||
-            !answer_waiters(template_client, &template_client->error) ||
-            !advance_sweep(template_client, &template_client->error)) {
-            template_client->has_failed = true;
+        if ((fds[0].revents && !take_faults(client, &client->error)) ||
+            !answer_waiters(client, &client->error) || !advance_sweep(client, &client->error)) {
+            client->has_failed = true;
             break;
         }
     }
@@ -410,152 +399,145 @@ static void *serve(void *opaque)
 }
 
 /* Registering comes before emptying, so that no stray access can leave a wrong page there. */
-static bool arm(const struct halite_template_client *template_client,
-                const struct halite_ram_block *block, uint8_t *host, struct halite_error *err)
+static bool arm(const struct halite_template_client *client, const struct halite_ram_block *block,
+                uint8_t *host, struct halite_error *err)
 {
     size_t bytes = block->page_count * HALITE_PAGE_BYTES;
     bool maps = halite_template_suits(block);
 
-    return (!maps || halite_template_map(template_client->tmpl, block->first_page,
-                                         block->page_count, host, err)) &&
-           (maps && !template_client->was_whole
-                ? halite_uffd_register_minor
-                : halite_uffd_register)(template_client->ram.uffd, (uintptr_t)host, bytes, err) &&
+    return (!maps ||
+            halite_template_map(client->tmpl, block->first_page, block->page_count, host, err)) &&
+           (maps && !client->was_whole ? halite_uffd_register_minor : halite_uffd_register)(
+               client->ram.uffd, (uintptr_t)host, bytes, err) &&
            (madvise(host, bytes, MADV_DONTNEED) == 0 ||
             halite_fail_errno(err, errno, "cannot empty guest RAM"));
 }
 
-bool halite_template_client_start(struct halite_template_client *template_client,
+bool halite_template_client_start(struct halite_template_client *client,
                                   const struct halite_mapping *mappings, struct halite_uffd_ram ram,
                                   struct halite_error *err)
 {
-    template_client->ram = ram;
-    if ((template_client->ram.uffd = fcntl(ram.uffd, F_DUPFD_CLOEXEC, 0)) < 0) {
+    client->ram = ram;
+    if ((client->ram.uffd = fcntl(ram.uffd, F_DUPFD_CLOEXEC, 0)) < 0) {
         return halite_fail_errno(err, errno, "cannot keep the userfaultfd");
     }
-    if ((template_client->wake_fd = halite_event_new(err)) < 0 ||
-        !halite_uffd_relay_new(&template_client->relay_out_fd, &template_client->relay_in_fd,
-                               err) ||
-        !(template_client->swept = halite_bitmap_new(ram.machine->page_count, err))) {
+    if ((client->wake_fd = halite_event_new(err)) < 0 ||
+        !halite_uffd_relay_new(&client->relay_out_fd, &client->relay_in_fd, err) ||
+        !(client->swept = halite_bitmap_new(ram.machine->page_count, err))) {
         return false;
     }
     for (size_t i = 0; i < ram.machine->block_count; i++) {
-        if (!arm(template_client, &ram.machine->blocks[i], mappings[i].host, err)) {
+        if (!arm(client, &ram.machine->blocks[i], mappings[i].host, err)) {
             return false;
         }
     }
-    template_client->silence.polled_us = halite_now_us();
-    template_client->has_thread = halite_thread_start(&template_client->thread, "halite-template",
-                                                      serve, template_client, err);
-    return template_client->has_thread;
+    client->heartbeat.polled_us = halite_now_us();
+    client->has_thread =
+        halite_thread_start(&client->thread, "halite-template", serve, client, err);
+    return client->has_thread;
 }
 
-bool halite_template_client_is_warming(const struct halite_template_client *template_client)
+bool halite_template_client_is_warming(const struct halite_template_client *client)
 {
-    return template_client->is_warming && !template_client->is_taken_over;
+    return client->is_warming && !client->is_taken_over;
 }
 
-bool halite_template_client_poll(struct halite_template_client *template_client, bool hurry,
+bool halite_template_client_poll(struct halite_template_client *client, bool hurry,
                                  struct halite_engine_status *status, struct halite_error *err)
 {
-    const struct halite_template_board *board = template_client->board;
+    const struct halite_template_board *board = client->board;
     /* Noted first, since a process that has filled the template is free to go. */
-    bool has_hung_up = template_client->has_hung_up, is_whole = board->is_whole;
-    uint64_t since_us = template_client->waiting_since_us, pulse = board->pulse;
+    bool has_hung_up = client->has_hung_up, is_whole = board->is_whole;
+    uint64_t since_us = client->waiting_since_us, pulse = board->pulse;
     struct halite_message message;
 
     *status = (struct halite_engine_status){
         .state = is_whole ? HALITE_ENGINE_DONE : HALITE_ENGINE_RUNNING,
         .waiting = since_us && halite_now_us() - since_us >= WAITING_US,
-        .stats = { .read_bytes = board->read_bytes - template_client->earlier_read_bytes,
-                   .reads = board->reads - template_client->earlier_reads,
+        .stats = { .read_bytes = board->read_bytes - client->earlier_read_bytes,
+                   .reads = board->reads - client->earlier_reads,
                    .installed_blocks = board->installed_blocks,
                    .installed_pages = board->installed_pages },
     };
-    pthread_mutex_lock(&template_client->lock);
-    status->stats.faults = template_client->faults;
-    status->stats.zero_faults = template_client->zero_faults;
-    pthread_mutex_unlock(&template_client->lock);
+    pthread_mutex_lock(&client->lock);
+    status->stats.faults = client->faults;
+    status->stats.zero_faults = client->zero_faults;
+    pthread_mutex_unlock(&client->lock);
     if (is_whole) {
         return true;
     }
     if (has_hung_up) {
-        return halite_fail(err, HALITE_IO, "it died or hung up");
+        return halite_fail(err, HALITE_IO, "it died or closed the connection");
     }
-    if (hurry && !template_client->told_hurry) {
+    if (hurry && !client->told_hurry) {
         message.type = HALITE_MESSAGE_HURRY;
         message.flags = 0;
-        template_client->told_hurry =
-            halite_message_send(template_client->socket, &message, NULL, 0, err);
+        client->told_hurry = halite_message_send(client->socket, &message, NULL, 0, err);
     }
-    bool has_spoken = pulse != template_client->pulse;
+    bool has_beaten = pulse != client->pulse;
 
-    template_client->pulse = pulse;
-    return halite_silence_check(&template_client->silence, has_spoken, err);
+    client->pulse = pulse;
+    return halite_heartbeat_check(&client->heartbeat, has_beaten, err);
 }
 
 static bool supply(void *opaque, uint32_t first_page, uint32_t count, const uint8_t *bytes,
                    struct halite_error *err)
 {
-    const struct halite_template_client *template_client = opaque;
-    const struct halite_ram_block *block =
-        halite_machine_block_of(template_client->ram.machine, first_page);
-    uint64_t address = address_of(template_client, block, first_page);
+    const struct halite_template_client *client = opaque;
+    const struct halite_ram_block *block = halite_machine_block_of(client->ram.machine, first_page);
+    uint64_t address = address_of(client, block, first_page);
 
     return halite_template_suits(block)
-               ? halite_template_give(template_client->tmpl, first_page, count, bytes,
-                                      template_client->ram.uffd, address, err)
-               : halite_uffd_fill(template_client->ram.uffd, address, bytes,
-                                  count * HALITE_PAGE_BYTES, err);
+               ? halite_template_give(client->tmpl, first_page, count, bytes, client->ram.uffd,
+                                      address, err)
+               : halite_uffd_fill(client->ram.uffd, address, bytes, count * HALITE_PAGE_BYTES, err);
 }
 
-void halite_template_client_take_over(struct halite_template_client *template_client,
-                                      struct halite_uffd_ram *ram,
-                                      struct halite_engine_options *options)
+int halite_template_client_take_over(struct halite_template_client *client,
+                                     struct halite_installer *installer)
 {
-    ram->uffd = template_client->relay_out_fd;
-    options->installer = (struct halite_installer){ supply, template_client };
-    template_client->is_taken_over = true;
-    halite_event_signal(template_client->wake_fd);
+    *installer = (struct halite_installer){ supply, client };
+    client->is_taken_over = true;
+    halite_event_signal(client->wake_fd);
+    return client->relay_out_fd;
 }
 
-bool halite_template_client_check(const struct halite_template_client *template_client,
+bool halite_template_client_check(const struct halite_template_client *client,
                                   struct halite_error *err)
 {
-    if (template_client->has_failed) {
-        *err = template_client->error;
+    if (client->has_failed) {
+        *err = client->error;
         return false;
     }
     return true;
 }
 
-static void join_thread(struct halite_template_client *template_client)
+static void join_thread(struct halite_template_client *client)
 {
-    if (template_client->has_thread) {
-        halite_event_signal(template_client->wake_fd);
-        pthread_join(template_client->thread, NULL);
-        template_client->has_thread = false;
+    if (client->has_thread) {
+        halite_event_signal(client->wake_fd);
+        pthread_join(client->thread, NULL);
+        client->has_thread = false;
     }
-    free(TAKE(template_client->waiters));
-    free(TAKE(template_client->swept));
+    free(TAKE(client->waiters));
+    free(TAKE(client->swept));
 }
 
-bool halite_template_client_settle(struct halite_template_client *template_client,
-                                   struct halite_error *err)
+bool halite_template_client_finish(struct halite_template_client *client, struct halite_error *err)
 {
-    template_client->is_supplied = true;
-    join_thread(template_client);
-    return halite_template_client_check(template_client, err);
+    client->is_supplied = true;
+    join_thread(client);
+    return halite_template_client_check(client, err);
 }
 
-void halite_template_client_stop(struct halite_template_client *template_client)
+void halite_template_client_stop(struct halite_template_client *client)
 {
-    template_client->stopping = true;
-    join_thread(template_client);
+    client->stopping = true;
+    join_thread(client);
 }
 
-void halite_template_client_discard(const struct halite_template_client *template_client,
-                                    uint8_t *host, size_t bytes)
+void halite_template_client_discard(const struct halite_template_client *client, uint8_t *host,
+                                    size_t bytes)
 {
-    halite_template_discard(template_client->ram.uffd, host, bytes);
+    halite_template_discard(client->ram.uffd, host, bytes);
 }
