@@ -34,5 +34,29 @@ libhalite_dep = declare_dependency(
 )
 
 subdir('convert')
-subdir('store')
+
+# The management code. A library apart, so that QEMU links none of it.
+libmanage_sources = []
+subdir('text')
+subdir('job')
+subdir('disk')
+subdir('catalogue')
+subdir('remote/storage')
+subdir('remote')
+subdir('virt')
+subdir('ops/history')
+subdir('ops/checkpoint')
+subdir('ops/restore')
+subdir('ops/transfer')
+subdir('ops/clone')
+subdir('ops/image')
+subdir('ops/domain')
+
+libmanage_deps = [libconvert_dep, dependency('libcurl', version: '>=7.88', include_type: 'system')]
+foreach name : ['glib-2.0', 'libnbd', 'libsodium', 'libvirt', 'libvirt-qemu', 'libxml-2.0']
+  libmanage_deps += dependency(name, include_type: 'system')
+endforeach
+libmanage = static_library('halite-manage', libmanage_sources, dependencies: libmanage_deps)
+libmanage_dep = declare_dependency(link_with: libmanage, dependencies: libmanage_deps)
+
 subdir('cli')

@@ -7,27 +7,9 @@
 #include <wchar.h>
 #include <wctype.h>
 
-void print_text(FILE *stream, const char *text)
-{
-    for (size_t left = strlen(text), length; left; text += length, left -= length) {
-        mbstate_t state = { 0 };
-        wchar_t character;
-
-        length = mbrtowc(&character, text, left, &state);
-        if (length <= left && iswprint((wint_t)character)) {
-            fwrite(text, 1, length, stream);
-        } else {
-            fprintf(stream, "\\x%02x", (unsigned char)*text);
-            length = 1;
-        }
-    }
-}
-
 int report_failure(const struct halite_error *err)
 {
-    fputs("halite: ", stderr);
-    print_text(stderr, err->message);
-    fputc('\n', stderr);
+    progress_note("%s", err->message);
     return EXIT_FAILURE;
 }
 

@@ -6,22 +6,11 @@
 #include <getopt.h>
 #include <stdio.h>
 
-#include "halite/base/error.h"
+#include "halite/cli/command.h"
 
 enum {
     EXIT_MISUSE = 2
 };
-
-struct command {
-    const char *name;
-    const char *summary; /* One line, for `halite --help`. */
-    const char *help;    /* Usage, options and examples, for `halite NAME --help`. */
-    /* argv[0] is the command's name. Returns the exit status. */
-    int (*run)(const struct command *command, int argc, char **argv);
-};
-
-/* Prints text that came from a file or a user, with control characters and bad UTF-8 escaped. */
-void print_text(FILE *stream, const char *text);
 
 /* These print to stderr and return the exit status. */
 int report_failure(const struct halite_error *err);

@@ -83,12 +83,14 @@ static int run(int argc, char **argv)
     if (!command && !(command = find_command(domain_commands, name))) {
         return report_misuse(NULL, "unknown command '%s'", name);
     }
-    return command->run(command, argc - 1, argv + 1);
+    return command->old_run ? command->old_run(command, argc - 1, argv + 1)
+                            : command_main(command, argv + 1);
 }
 
 int main(int argc, char **argv)
 {
     setlocale(LC_CTYPE, "");
+    progress_observe(&terminal_observer);
     xmlInitParser(); /* Before there are threads. */
     int status = run(argc, argv);
 

@@ -1,11 +1,37 @@
-cli_common_sources = files('cli.c', 'json.c')
-cli_sources = files('main.c')
-cli_deps = [libhalite_dep, dependency('json-c')]
+# The fuzzers link these too.
+survey_sources = files(
+  'print.c',
+  'progress-bar.c',
+  'survey-json.c',
+  'survey-map.c',
+  'survey-text.c',
+)
+cli_sources = survey_sources + files(
+  'about.c',
+  'adopt.c',
+  'checkpoint.c',
+  'cli.c',
+  'clone.c',
+  'command.c',
+  'convert.c',
+  'delete.c',
+  'doctor.c',
+  'enable.c',
+  'fetch.c',
+  'inspect.c',
+  'list-remote.c',
+  'list.c',
+  'main.c',
+  'options.c',
+  'pull.c',
+  'push.c',
+  'recover.c',
+  'removal.c',
+  'restore.c',
+  'save.c',
+  'status.c',
+  'trace.c',
+  'verify.c',
+)
 
-subdir('image')
-subdir('domain')
-subdir('history')
-subdir('clone')
-subdir('transfer')
-
-halite_cli = executable('halite', cli_sources, dependencies: cli_deps, install: true)
+halite_cli = executable('halite', cli_sources, dependencies: libmanage_dep, install: true)

@@ -23,7 +23,7 @@ foreach name, sources : fuzz_targets
   program = executable(
     'fuzz-' + name,
     ['fuzz-' + name + '.c', sources, is_fuzzing ? [] : 'replay.c'],
-    dependencies: [libconvert_dep, librestore_dep],
+    dependencies: [libmanage_dep, librestore_dep],
     link_args: is_fuzzing ? '-fsanitize=fuzzer' : [],
     build_by_default: false,
   )

@@ -52,33 +52,24 @@ if is_tsan
   subdir_done()
 endif
 
-# Those linked with libconvert too, and their other sources.
-convert_tests = {
-  'convert/test-libvirt-file': [],
-  'guest/test-page-set': [],
-  'guest/test-pagewalk': [],
-  'cli/test-sizes': files('../../halite/cli/image/sizes.c'),
-  'guest/test-trace-aging': [],
-  'guest/test-trace-file': [],
-}
-
-foreach name, sources : convert_tests
-  program = executable(
-    name.split('/')[1],
-    [name + '.c', sources],
-    dependencies: [libconvert_dep, criterion],
-    build_by_default: false,
-  )
-  test(name, program, suite: 'unit', timeout: 300)
-endforeach
-
-# Those linked with libstore. Some run QEMU's tools on disk images.
-foreach name : ['store/test-catalogue', 'store/test-digest', 'store/test-s3-settings', 'store/test-transfer']
+# Those linked with the management code. Some run QEMU's tools on disk images.
+foreach name : [
+  'catalogue/test-catalogue',
+  'convert/test-libvirt-file',
+  'disk/test-digest',
+  'guest/test-page-set',
+  'guest/test-pagewalk',
+  'guest/test-trace-aging',
+  'guest/test-trace-file',
+  'remote/test-s3-settings',
+  'remote/test-transfer',
+  'text/test-sizes',
+]
   program = executable(
     name.split('/')[1],
     name + '.c',
     c_args: '-DGOLDEN_DIR="@0@"'.format(meson.project_source_root() / 'tests/golden'),
-    dependencies: [libstore_dep, criterion],
+    dependencies: [libmanage_dep, criterion],
     build_by_default: false,
   )
   test(name, program, suite: 'unit', timeout: 300)

@@ -11,9 +11,10 @@ CLEAN = {
     "halite/base/a.h": "void a(void);",
     "halite/base/a.c": "void a(void)\n{\n}",
     "halite/base/b.c": '#include "halite/base/a.h"\nvoid b(void)\n{\n    a();\n}',
+    "halite/ops/clone/g.h": "",
     "restore-daemon/engine/c.h": "",
-    "qemu-patches/src/d.h": "#include <restore-daemon/engine/c.h>",
-    "qemu-patches/src/e.h": '#include "d.h"',
+    "qemu-patches/src/migration/halite/d.h": "#include <restore-daemon/engine/c.h>",
+    "qemu-patches/src/migration/halite/e.h": '#include "d.h"',
 }
 
 
@@ -23,7 +24,9 @@ CLEAN = {
         ({}, None),
         ({"halite/base/a.h": '#include "restore-daemon/engine/c.h"'}, "below its own"),
         ({"halite/base/a.c": "void a(void)\n{\n    b();\n}"}, "circle"),
-        ({"qemu-patches/src/d.h": '#include "e.h"'}, "circle"),
+        ({"qemu-patches/src/migration/halite/d.h": '#include "e.h"'}, "circle"),
+        ({"halite/ops/history/f.h": '#include "halite/ops/clone/g.h"'}, "below its own"),
+        ({"halite/base/unlisted/f.c": "int x;"}, "in no folder"),
         ({"halite/loose.c": "int x;"}, "in no folder"),
     ],
 )

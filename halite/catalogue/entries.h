@@ -1,0 +1,110 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* What a catalogue records, in memory. All strings are GLib's, and owned. */
+#ifndef HALITE_CATALOGUE_ENTRIES_H
+#define HALITE_CATALOGUE_ENTRIES_H
+
+#include "halite/disk/model.h"
+
+struct halite_checkpoint {
+    char *id; /* Never changes, and is fit for a file's name. */
+    char *name;
+    char *description; /* Or NULL. */
+    char *parent;      /* The id of the checkpoint that the domain came from, or NULL. */
+    uint64_t created_us;
+    bool was_running;     /* Rather than paused, if it has memory. */
+    char *memory;         /* A file in memory/, or NULL if the domain was shut off. */
+    GPtrArray *ancestors; /* The other files in memory/ that hold pages of it. */
+    GPtrArray *disks;     /* Of struct halite_disk. */
+    GPtrArray *left_out;  /* Targets of the disks that a restore leaves as they are. */
+    GPtrArray *clones;    /* UUIDs of the domains that keep it from being deleted. */
+};
+
+/* A layer that the catalogue may change. It never writes or deletes any other. */
+struct halite_claim {
+    char *path;
+    bool is_original; /* The domain had it before: it may be merged into, but is never deleted. */
+    char *source;     /* Then the <disk> that named it, if that was by more than its path. */
+    char *target;     /* Set while a guest may be writing to it, which keeps it. */
+    bool is_detached; /* That disk has since been another's. */
+};
+
+/* A file outside the catalogue that needs a layer, and all beneath it, as they are. */
+struct halite_hold {
+    char *file, *layer;
+};
+
+/* A disk that is being moved from one top layer to another. */
+struct halite_switch {
+    char *target;
+    char *from, *to; /* `from` may be NULL. */
+};
+
+/* The step that is under way. All empty if there is none. */
+struct halite_intent {
+    char *kind;          /* "checkpoint", "restore", "merge", "pull" or "rewrite". */
+    GPtrArray *switches; /* Of struct halite_switch. */
+    bool resumes;        /* A checkpoint pauses a guest that was running. */
+    char *checkpoint;    /* The id that a restore leads to. */
+    char *definition;    /* The XML that a restore replaces. */
+    bool saves;          /* A restore stops the running guest with a managed save. */
+    bool is_powered_off; /* It has stopped the guest that was on the old layers. */
+    bool discards;       /* What that guest had written to them. */
+    char *firmware;      /* Its UEFI variables and TPM state, unless its save has them. */
+    char *kept;          /* The id of the checkpoint that it has made of all this. */
+    /* A rewrite gives `layer` this backing image; it has happened once it has this stamp. */
+    char *layer, *backing, *stamp;
+};
+
+struct halite_catalogue {
+    char *directory, *uuid;
+    char *domain;           /* Its name when last seen. */
+    char *current;          /* The id of the checkpoint that the domain went on from, or NULL. */
+    GPtrArray *checkpoints; /* Of struct halite_checkpoint, oldest first. */
+    GPtrArray *claims;      /* Of struct halite_claim. */
+    GPtrArray *holds;       /* Of struct halite_hold. */
+    struct halite_intent intent;
+    int lock_fd;
+};
+
+/* Makes the record empty; frees it. Neither touches the directory, the UUID or the lock. */
+void halite_catalogue_reset(struct halite_catalogue *catalogue);
+void halite_catalogue_clear(struct halite_catalogue *catalogue);
+
+/* These give NULL if there is none. */
+struct halite_checkpoint *halite_catalogue_named(const struct halite_catalogue *catalogue,
+                                                 const char *name);
+struct halite_checkpoint *halite_catalogue_find(const struct halite_catalogue *catalogue,
+                                                const char *id);
+struct halite_claim *halite_catalogue_claim_of(const struct halite_catalogue *catalogue,
+                                               const char *path);
+
+/* Fails unless a new checkpoint can have this name. */
+bool halite_catalogue_check_name(const struct halite_catalogue *catalogue, const char *name,
+                                 struct halite_error *err);
+
+/* Takes the checkpoint over, and puts it in its place by date. */
+void halite_catalogue_add(struct halite_catalogue *catalogue, struct halite_checkpoint *checkpoint);
+/* Frees it, and gives its children to its parent. Its files go when nothing else needs them. */
+void halite_catalogue_remove(struct halite_catalogue *catalogue,
+                             struct halite_checkpoint *checkpoint);
+
+/* Claim a layer, and commit that, before making its file. Returns the claim that it has. */
+struct halite_claim *halite_catalogue_claim(struct halite_catalogue *catalogue, const char *path);
+/* For the top of a disk. One that the catalogue has not made is an original. */
+void halite_catalogue_claim_top(struct halite_catalogue *catalogue, const char *path,
+                                const char *target);
+void halite_catalogue_hold(struct halite_catalogue *catalogue, const char *file, const char *layer);
+
+void halite_intent_add_switch(struct halite_intent *intent, const char *target, const char *from,
+                              const char *to);
+/* Empties it, and gives it a kind, which may be NULL. */
+void halite_intent_reset(struct halite_intent *intent, const char *kind);
+
+/* With a fresh id, the present time and empty arrays. */
+struct halite_checkpoint *halite_checkpoint_new(const char *name);
+struct halite_disk *halite_checkpoint_add_disk(struct halite_checkpoint *checkpoint,
+                                               const char *target, uint64_t capacity_bytes);
+void halite_checkpoint_free(struct halite_checkpoint *checkpoint);
+DEFINE_AUTO(halite_checkpoint)
+
+#endif

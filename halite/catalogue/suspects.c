@@ -1,0 +1,139 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/catalogue/suspects.h"
+
+#include "halite/disk/layer-file.h"
+
+char *halite_disk_file_name(const char *kind, const struct halite_disk *disk)
+{
+    /* That of a pulled checkpoint is the remote's text. */
+    g_autofree char *target = g_uri_escape_string(disk->target, NULL, false);
+
+    return g_strconcat(kind, "-", target, NULL);
+}
+
+static char *mark_name(const struct halite_disk *disk)
+{
+    return disk ? halite_disk_file_name("suspect-disk", disk) : g_strdup("suspect-memory");
+}
+
+static void add_identity(GHashTable *set, const char *path)
+{
+    g_hash_table_add(set, halite_layer_identity(path) ?: g_strdup(path));
+}
+
+static GHashTable *new_set(void)
+{
+    return g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+}
+
+static GHashTable *files_of(const struct halite_catalogue *catalogue,
+                            const struct halite_checkpoint *checkpoint,
+                            const struct halite_disk *disk)
+{
+    const GPtrArray *ancestors = checkpoint->ancestors;
+    GHashTable *files = new_set();
+
+    for (guint i = 0; disk && i < disk->layers->len; i++) {
+        add_identity(files, ((const struct halite_layer *)disk->layers->pdata[i])->path);
+    }
+    for (guint i = 0; !disk && checkpoint->memory && i <= ancestors->len; i++) {
+        g_autofree char *path =
+            halite_memory_path(catalogue, i ? ancestors->pdata[i - 1] : checkpoint->memory);
+
+        add_identity(files, path);
+    }
+    return files;
+}
+
+static gboolean is_in(void *file, G_GNUC_UNUSED void *value, void *set)
+{
+    return g_hash_table_contains(set, file);
+}
+
+static bool mark_parts(const struct halite_catalogue *catalogue,
+                       const struct halite_checkpoint *checkpoint, GHashTable *damaged,
+                       struct halite_error *err)
+{
+    for (guint i = 0; i <= checkpoint->disks->len; i++) {
+        const struct halite_disk *disk = i ? checkpoint->disks->pdata[i - 1] : NULL;
+        g_autoptr(GHashTable) files = files_of(catalogue, checkpoint, disk);
+        g_autofree char *name = mark_name(disk);
+
+        if (g_hash_table_find(files, is_in, damaged) &&
+            !halite_suspects_have(catalogue, checkpoint, disk) &&
+            !halite_checkpoint_write(catalogue, checkpoint, name, "", err)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool mark_users(const struct halite_catalogue *beside, GHashTable *damaged,
+                       struct halite_error *err)
+{
+    g_autofree char *root = g_path_get_dirname(beside->directory);
+    g_autoptr(GPtrArray) uuids = halite_catalogue_list(root, err);
+    bool is_done = uuids;
+
+    for (guint i = 0; uuids && i < uuids->len; i++) {
+        struct halite_error ignored; /* Nothing can be restored from it either. */
+        AUTO(halite_catalogue) *catalogue =
+            halite_catalogue_open(root, uuids->pdata[i], HALITE_PEEK, &ignored);
+
+        for (guint j = 0; catalogue && j < catalogue->checkpoints->len; j++) {
+            is_done &= mark_parts(catalogue, catalogue->checkpoints->pdata[j], damaged, err);
+        }
+    }
+    return is_done || halite_fail_prefix(err, "cannot record the damage");
+}
+
+bool halite_suspects_add(const struct halite_catalogue *catalogue,
+                         const struct halite_checkpoint *damaged, const struct halite_disk *disk,
+                         struct halite_error *err)
+{
+    g_autoptr(GHashTable) files = files_of(catalogue, damaged, disk);
+
+    return mark_users(catalogue, files, err);
+}
+
+bool halite_suspects_add_image(const char *path, struct halite_error *err)
+{
+    AUTO(halite_catalogue) *catalogue = halite_catalogue_around(path);
+    const struct halite_checkpoint *owner =
+        catalogue ? halite_catalogue_owner(catalogue, path) : NULL;
+    g_autoptr(GHashTable) files = owner ? files_of(catalogue, owner, NULL) : new_set();
+
+    add_identity(files, path);
+    return !catalogue || mark_users(catalogue, files, err);
+}
+
+bool halite_suspects_have(const struct halite_catalogue *catalogue,
+                          const struct halite_checkpoint *checkpoint,
+                          const struct halite_disk *disk)
+{
+    g_autofree char *name = mark_name(disk);
+    g_autofree char *path = halite_checkpoint_path(catalogue, checkpoint, name);
+
+    return access(path, F_OK) == 0;
+}
+
+bool halite_suspects_have_any(const struct halite_catalogue *catalogue,
+                              const struct halite_checkpoint *checkpoint)
+{
+    bool has_any = halite_suspects_have(catalogue, checkpoint, NULL);
+
+    for (guint i = 0; i < checkpoint->disks->len; i++) {
+        has_any |= halite_suspects_have(catalogue, checkpoint, checkpoint->disks->pdata[i]);
+    }
+    return has_any;
+}
+
+void halite_suspects_remove(const struct halite_catalogue *catalogue,
+                            const struct halite_checkpoint *checkpoint,
+                            const struct halite_disk *disk)
+{
+    g_autofree char *name = mark_name(disk);
+    g_autofree char *path = halite_checkpoint_path(catalogue, checkpoint, name);
+
+    unlink(path);
+}

@@ -1,0 +1,193 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/cli/command.h"
+
+#include "halite/cli/progress-bar.h"
+#include "halite/job/interrupt.h"
+#include "halite/text/sizes.h"
+
+enum {
+    EXIT_MISUSE = 2,
+    MAX_OPTIONS = 32
+};
+
+struct common_options common;
+
+static bool wants_help;
+
+static const struct command_option common_options[] = {
+    { "json", .help = "print JSON, the stable form for scripts", .flag = &common.json },
+    { "connect", "URI", "the libvirt to use (default: LIBVIRT_DEFAULT_URI)", .text = &common.uri },
+    { "help", .help = "show this help", .flag = &wants_help },
+    { 0 },
+};
+
+/* What GLib makes of a command line. Texts are taken as file names, so that they stay bytes. */
+static struct {
+    const struct command_option *option;
+    gboolean is_set;
+    char **values;
+} given[MAX_OPTIONS];
+static unsigned given_count;
+static char **operands;
+
+int command_misuse(const struct command *command, const char *format, ...)
+{
+    va_list args;
+
+    va_start(args, format);
+    g_autofree char *complaint = g_strdup_vprintf(format, args);
+    va_end(args);
+    progress_note("%s", complaint);
+    fprintf(stderr, "Try 'halite %s%s--help'.\n", command ? command->name : "", command ? " " : "");
+    return EXIT_MISUSE;
+}
+
+static void add_options(GOptionContext *context, const struct command_option *option)
+{
+    for (; option && option->name; option++, given_count++) {
+        g_assert(given_count < MAX_OPTIONS);
+        given[given_count].option = option;
+        GOptionEntry entries[2] = { {
+            .long_name = option->name,
+            .short_name = option->text == &common.uri   ? 'c'
+                          : option->flag == &wants_help ? 'h'
+                                                        : 0,
+            .arg = option->flag ? G_OPTION_ARG_NONE : G_OPTION_ARG_FILENAME_ARRAY,
+            .arg_data = option->flag ? (void *)&given[given_count].is_set
+                                     : (void *)&given[given_count].values,
+            .description = option->help,
+            .arg_description = option->value_name,
+        } };
+
+        g_option_context_add_main_entries(context, entries, NULL);
+    }
+}
+
+static GOptionContext *context_new(const struct command *command)
+{
+    GOptionContext *context = g_option_context_new(command->operands);
+    GOptionEntry rest[2] = { { G_OPTION_REMAINING, .arg = G_OPTION_ARG_FILENAME_ARRAY,
+                               .arg_data = (void *)&operands } };
+    g_autofree char *name = g_strconcat("halite ", command->name, NULL);
+    g_autofree char *examples = g_strconcat("Examples:\n", command->examples, NULL);
+
+    g_set_prgname(name);
+    g_option_context_set_help_enabled(context, FALSE);
+    g_option_context_set_summary(context, command->description);
+    g_option_context_set_description(context, examples);
+    add_options(context, command->options);
+    add_options(context, common_options);
+    g_option_context_add_main_entries(context, rest, NULL);
+    return context;
+}
+
+static bool take_value(const struct command_option *option, const char *value,
+                       struct halite_error *err)
+{
+    g_autofree char *word = g_strstrip(g_strdup(value));
+    g_auto(GStrv) choices = option->choices ? g_strsplit(option->choices, ", ", -1) : NULL;
+    guint64 number;
+
+    if (option->size) {
+        return parse_size(value, option->size) ||
+               halite_fail(err, HALITE_INVALID, "a size, such as 64K");
+    }
+    if (option->number) {
+        if (!g_ascii_string_to_unsigned(word, 10, option->least, option->most, &number, NULL)) {
+            return halite_fail(err, HALITE_INVALID, "a whole number from %u to %u", option->least,
+                               option->most);
+        }
+        *option->number = number;
+        return true;
+    }
+    *option->text = value;
+    return !choices || g_strv_contains((const char *const *)choices, value) ||
+           halite_fail(err, HALITE_INVALID, "one of %s", option->choices);
+}
+
+static bool take_options(struct halite_error *err)
+{
+    for (unsigned i = 0; i < given_count; i++) {
+        const struct command_option *option = given[i].option;
+        struct halite_error wanted;
+
+        if (given[i].is_set) {
+            *option->flag = true;
+        } else if (given[i].values && option->texts) {
+            *option->texts = (const char *const *)given[i].values;
+            continue;
+        }
+        for (char **value = given[i].values; value && *value; value++) {
+            if (!take_value(option, *value, &wanted)) {
+                return halite_fail(err, HALITE_INVALID, "--%s takes %s, not '%s'", option->name,
+                                   wanted.message, *value);
+            }
+        }
+    }
+    return true;
+}
+
+static bool check_operands(const struct command *command, struct halite_error *err)
+{
+    unsigned count = g_strv_length(operands);
+
+    if (count < command->min_operands) {
+        return halite_fail(err, HALITE_INVALID, "%s needs %s", command->name, command->operands);
+    }
+    if (count > command->max_operands) {
+        return halite_fail(err, HALITE_INVALID, "unexpected argument '%s'",
+                           operands[command->max_operands]);
+    }
+    if (g_strv_contains((const char *const *)operands, "")) {
+        return halite_fail(err, HALITE_INVALID, "an argument is empty");
+    }
+    const char *misuse = command->find_misuse ? command->find_misuse(operands) : NULL;
+
+    return !misuse || halite_fail(err, HALITE_INVALID, "%s", misuse);
+}
+
+/* virsh takes -cURI as one word, and GLib does not. */
+static char **spell_out_connection(char **argv)
+{
+    char **words = g_strdupv(argv);
+
+    for (char **word = words + 1; *word && !g_str_equal(*word, "--"); word++) {
+        if (g_str_has_prefix(*word, "-c") && strstr(*word, "://")) {
+            g_autofree char *joined = *word;
+
+            *word = g_strconcat("--connect=", joined + 2, NULL);
+        }
+    }
+    return words;
+}
+
+int command_main(const struct command *command, char **argv)
+{
+    static char *none[] = { NULL };
+    g_autoptr(GOptionContext) context = context_new(command);
+    g_auto(GStrv) words = spell_out_connection(argv);
+    g_autoptr(GError) error = NULL;
+    struct halite_error err = { 0 };
+
+    if (!g_option_context_parse_strv(context, &words, &error)) {
+        return command_misuse(command, "%c%s", g_ascii_tolower(*error->message),
+                              error->message + 1);
+    }
+    operands = operands ?: none;
+    if (!take_options(&err) || (!wants_help && !check_operands(command, &err))) {
+        return command_misuse(command, "%s", err.message);
+    }
+    if (wants_help) {
+        g_autofree char *help = g_option_context_get_help(context, TRUE, NULL);
+
+        fputs(help, stdout);
+        return EXIT_SUCCESS;
+    }
+    bool has_worked = (!command->is_job || interrupt_guard(&err)) && command->run(operands, &err);
+
+    progress_bar_clear();
+    if (!has_worked && err.code != HALITE_OK) {
+        progress_note("%s", err.message);
+    }
+    return has_worked ? EXIT_SUCCESS : EXIT_FAILURE;
+}

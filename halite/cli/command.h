@@ -1,0 +1,74 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* A command of the halite program: its syntax as data, and a function that calls and prints. */
+#ifndef HALITE_CLI_COMMAND_H
+#define HALITE_CLI_COMMAND_H
+
+#include "halite/cli/print.h"
+
+/* One of the pointers is set. What it points to keeps its value unless the option is given. */
+struct command_option {
+    const char *name;
+    const char *value_name; /* As in "--name=NAME". */
+    const char *help;       /* One short line. */
+    bool *flag;
+    const char **text;
+    const char *const **texts; /* May be repeated. They end with NULL. */
+    uint32_t *number;
+    uint64_t *size;
+    uint32_t least, most; /* Of a number. */
+    const char *choices;  /* For a text: such as "auto, lazy, eager". */
+};
+
+/* What every command takes. */
+extern struct common_options {
+    const char *uri; /* Or NULL. */
+    bool json;
+} common;
+
+struct command {
+    const char *name;
+    const char *summary;  /* One line, for `halite --help`. */
+    const char *operands; /* As the usage line names them. */
+    unsigned min_operands, max_operands;
+    const char *description, *examples;
+    const struct command_option *options; /* They end with one of zeros. May be NULL. */
+
+    /* It changes a domain or a store, and an interrupt has it finish or undo that. */
+    bool is_job;
+
+    /* Optional: what is wrong with the options and operands together, or NULL. */
+    const char *(*find_misuse)(char **operands);
+
+    /* If it fails with HALITE_OK, what it has printed says why. */
+    bool (*run)(char **operands, struct halite_error *err);
+
+    const char *help;                                                     /* OLD */
+    int (*old_run)(const struct command *command, int argc, char **argv); /* OLD */
+};
+
+#define ANY_NUMBER UINT_MAX
+
+/* Options that mean the same in several commands. Each takes a pointer. */
+#define WAIT_OPTION(to)                                                                            \
+    {                                                                                              \
+        "wait", .help = "return only when all lazy work is over", .flag = (to)                     \
+    }
+#define KEY_FILE_OPTION(to)                                                                        \
+    {                                                                                              \
+        "key-file", "FILE", "the key that the checkpoints at URL are encrypted with", .text = (to) \
+    }
+
+#define DEFAULT_TRACE_MS 2000
+#define TRACE_MS_OPTION(to)                                                                        \
+    {                                                                                              \
+        "trace-ms", "N", "how long to trace the guest's accesses (default: 2000)",                 \
+            .number = (to), .most = 3600 * 1000                                                    \
+    }
+
+/* argv[0] is the command's name. Returns the exit status. */
+int command_main(const struct command *command, char **argv);
+
+/* Prints the complaint, and where to find help. `command` may be NULL. Returns the exit status. */
+int command_misuse(const struct command *command, const char *format, ...) HALITE_PRINTF(2);
+
+#endif

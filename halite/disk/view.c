@@ -1,0 +1,301 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/disk/view.h"
+
+#include <errno.h>
+#include <json-c/json.h>
+#include <libnbd.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include "halite/disk/layer-file.h"
+
+#define CONTEXT_DEPTH "qemu:allocation-depth"
+#define END_OF_QUOTED_CHAIN "}': "
+#define MAX_LOG_BYTES (256 * KIB)
+/* For a larger read, qemu-nbd maps and clears fresh memory each time. */
+#define READ_BYTES (512 * KIB)
+/* Ranges are widened to this, so that small clusters do not make for many requests. */
+#define RANGE_BYTES (64 * MIB)
+
+struct halite_view {
+    struct nbd_handle *nbd;
+    char *path; /* Of the top layer. */
+    uint64_t bytes;
+    struct halite_disk *owner; /* Of a copy of the chain. */
+    const GPtrArray *layers;
+    int log_fd; /* qemu-nbd's standard error. */
+};
+
+/* qemu-nbd's own words say more than that it hung up. */
+static bool fail(const struct halite_view *view, const char *verb, struct halite_error *err)
+{
+    g_autofree char *log = g_malloc0(MAX_LOG_BYTES + 1);
+    int os_errno = nbd_get_errno();
+    bool has_spoken = pread(view->log_fd, log, MAX_LOG_BYTES, 0) > 0;
+    char *quote = g_strrstr(log, END_OF_QUOTED_CHAIN);
+    char *said = quote ? quote + strlen(END_OF_QUOTED_CHAIN) : log;
+
+    halite_error_set(err, HALITE_IO, "cannot %s %s: %s", verb, view->path,
+                     has_spoken ? g_strdelimit(g_strstrip(said), "\n", ' ')
+                     : os_errno ? g_strerror(os_errno)
+                                : nbd_get_error());
+    err->os_errno = os_errno;
+    return false;
+}
+
+static void add_text(json_object *object, const char *key, const char *text)
+{
+    json_object_object_add(object, key, json_object_new_string(text));
+}
+
+/* The chain as QEMU's "json:" file name. */
+static char *describe_chain(const GPtrArray *layers, unsigned first)
+{
+    json_object *below = NULL;
+
+    for (guint i = layers->len; i > first; i--) {
+        const struct halite_layer *layer = layers->pdata[i - 1];
+        json_object *node = json_object_new_object(), *file = json_object_new_object();
+        struct stat status;
+        bool is_device = stat(layer->path, &status) == 0 && S_ISBLK(status.st_mode);
+
+        add_text(file, "driver", is_device ? "host_device" : "file");
+        add_text(file, "filename", layer->path);
+        add_text(node, "driver", layer->format);
+        json_object_object_add(node, "file", file);
+        json_object_object_add(node, "backing", below);
+        below = node;
+    }
+    char *name = g_strconcat("json:", json_object_to_json_string(below), NULL);
+
+    json_object_put(below);
+    return name;
+}
+
+static bool connect_to_server(struct halite_view *view, char *chain, bool is_writable)
+{
+    g_autofree char *log = g_strdup_printf("/proc/%d/fd/%d", getpid(), view->log_fd);
+    /*
+     * qemu-nbd ends with its client, but would wait for ever for one that is killed before it
+     * connects. The shell is there only to redirect, which libnbd cannot.
+     */
+    char *argv[] = { "setpriv",
+                     "--pdeathsig=KILL",
+                     "sh",
+                     "-c",
+                     "exec qemu-nbd --allocation-depth \"$@\" 2>>\"$0\"",
+                     log,
+                     is_writable ? "--detect-zeroes=on" : "--read-only",
+                     chain,
+                     NULL };
+    int64_t bytes;
+
+    if (view->log_fd < 0 || !(view->nbd = nbd_create()) ||
+        nbd_add_meta_context(view->nbd, LIBNBD_CONTEXT_BASE_ALLOCATION) < 0 ||
+        nbd_add_meta_context(view->nbd, CONTEXT_DEPTH) < 0 ||
+        nbd_connect_systemd_socket_activation(view->nbd, argv) < 0 ||
+        (bytes = nbd_get_size(view->nbd)) < 0) {
+        return false;
+    }
+    view->bytes = (uint64_t)bytes;
+    return true;
+}
+
+struct halite_view *halite_view_open(const GPtrArray *layers, unsigned first, bool is_writable,
+                                     struct halite_error *err)
+{
+    AUTO(halite_view) *view = g_new0(struct halite_view, 1);
+    const struct halite_layer *top = layers->pdata[first];
+
+    view->path = g_strdup(top->path);
+    view->log_fd = memfd_create("qemu-nbd", MFD_CLOEXEC);
+    struct halite_disk *copy = view->owner = halite_disk_new(NULL, 0);
+
+    view->layers = copy->layers;
+    for (guint i = first; i < layers->len; i++) {
+        const struct halite_layer *layer = layers->pdata[i];
+
+        if (!layer->path || !layer->format) {
+            halite_error_set(err, HALITE_UNSUPPORTED,
+                             "an image beneath %s is not a local file of a known format",
+                             top->path);
+            return NULL;
+        }
+        if (access(layer->path, R_OK) < 0) {
+            halite_error_set(err, HALITE_IO, "cannot read %s: %s%s", layer->path, g_strerror(errno),
+                             errno == EACCES ? "; use sudo" : "");
+            return NULL;
+        }
+        halite_disk_add_layer(copy, layer->path, layer->format, NULL);
+    }
+    g_autofree char *chain = describe_chain(layers, first);
+
+    if (!connect_to_server(view, chain, is_writable)) {
+        fail(view, "open", err);
+        return NULL;
+    }
+    if (view->bytes > HALITE_MAX_DISK_BYTES) {
+        halite_error_set(err, HALITE_UNSUPPORTED, "%s is larger than 256 TiB", top->path);
+        return NULL;
+    }
+    return TAKE(view);
+}
+
+void halite_view_free(struct halite_view *view)
+{
+    if (!view) {
+        return;
+    }
+    if (view->nbd) {
+        nbd_shutdown(view->nbd, 0);
+        /* This waits for qemu-nbd, so its locks on the images are gone. */
+        nbd_close(view->nbd);
+    }
+    close_fd(&view->log_fd);
+    halite_disk_free(view->owner);
+    g_free(view->path);
+    g_free(view);
+}
+
+uint64_t halite_view_bytes(const struct halite_view *view)
+{
+    return view->bytes;
+}
+
+struct mapping {
+    unsigned depth; /* 0 to map data. */
+    uint64_t *grains;
+    uint64_t at, end;
+};
+
+static int mark_extents(void *opaque, const char *context, G_GNUC_UNUSED uint64_t offset,
+                        uint32_t *entries, size_t count, G_GNUC_UNUSED int *error)
+{
+    struct mapping *map = opaque;
+
+    if (strcmp(context, map->depth ? CONTEXT_DEPTH : LIBNBD_CONTEXT_BASE_ALLOCATION) != 0) {
+        return 0;
+    }
+    for (size_t i = 0; i + 1 < count; i += 2) {
+        uint64_t end = MIN(map->at + entries[i], map->end);
+        uint32_t state = entries[i + 1]; /* As a depth, 1 is the top, and 0 is no layer. */
+
+        if (map->depth ? state && state <= map->depth : !(state & LIBNBD_STATE_ZERO)) {
+            for (uint64_t grain = map->at / HALITE_GRAIN_BYTES;
+                 grain < DIV_UP(end, HALITE_GRAIN_BYTES); grain++) {
+                bit_set(map->grains, grain);
+            }
+        }
+        map->at = end;
+    }
+    return 0;
+}
+
+static int by_start(const void *a, const void *b)
+{
+    const struct halite_disk_range *left = a, *right = b;
+
+    return (left->start > right->start) - (left->start < right->start);
+}
+
+/* Where qemu-nbd need be asked at all, since it takes its time over empty space too. */
+static GArray *list_ranges(const struct halite_view *view, unsigned depth)
+{
+    GArray *ranges = g_array_new(false, false, sizeof(struct halite_disk_range));
+    g_autoptr(GArray) unused = g_array_new(false, false, sizeof(struct halite_disk_range));
+    uint64_t beneath_bytes = 0;
+
+    for (guint i = view->layers->len; i > 0; i--) {
+        bool is_mapped = !depth || i <= depth;
+        uint64_t bytes = halite_layer_add_ranges(view->layers->pdata[i - 1], !depth,
+                                                 is_mapped ? ranges : unused);
+        struct halite_disk_range cut_off = { bytes, beneath_bytes };
+
+        /* A layer hides what lies beyond its end. */
+        if (depth && is_mapped && bytes < beneath_bytes) {
+            g_array_append_val(ranges, cut_off);
+        }
+        beneath_bytes = MAX(beneath_bytes, bytes ?: UINT64_MAX);
+    }
+    g_array_sort(ranges, by_start);
+    return ranges;
+}
+
+static bool map_range(struct halite_view *view, struct mapping *map, struct halite_error *err)
+{
+    nbd_extent_callback callback = { .callback = mark_extents, .user_data = map };
+
+    while (map->at < map->end) {
+        uint64_t from = map->at;
+
+        if (nbd_block_status(view->nbd, MIN(map->end - from, GIB), from, callback, 0) < 0) {
+            return fail(view, "map", err);
+        }
+        if (map->at == from) {
+            return halite_fail(err, HALITE_UNSUPPORTED, "qemu-nbd does not map %s", view->path);
+        }
+    }
+    return true;
+}
+
+static uint64_t *map_grains(struct halite_view *view, unsigned depth, struct halite_error *err)
+{
+    AUTO_FREE uint64_t *grains = halite_bitmap_new(DIV_UP(view->bytes, HALITE_GRAIN_BYTES), err);
+    g_autoptr(GArray) ranges = list_ranges(view, depth);
+    struct mapping map = { depth, grains, 0, 0 };
+
+    for (guint i = 0; grains && i < ranges->len; i++) {
+        struct halite_disk_range range = g_array_index(ranges, struct halite_disk_range, i);
+        uint64_t end = DIV_UP(MIN(range.end, view->bytes), RANGE_BYTES) * RANGE_BYTES;
+
+        map.at = MAX(map.at, range.start - range.start % RANGE_BYTES);
+        map.end = MIN(end, view->bytes);
+        if (!map_range(view, &map, err)) {
+            return NULL;
+        }
+    }
+    return TAKE(grains);
+}
+
+uint64_t *halite_view_map_data(struct halite_view *view, struct halite_error *err)
+{
+    return map_grains(view, 0, err);
+}
+
+uint64_t *halite_view_map_top(struct halite_view *view, unsigned depth, struct halite_error *err)
+{
+    return depth ? map_grains(view, depth, err)
+                 : halite_bitmap_new(DIV_UP(view->bytes, HALITE_GRAIN_BYTES), err);
+}
+
+static size_t part_within(const struct halite_view *view, size_t length, uint64_t offset)
+{
+    return offset < view->bytes ? MIN(length, view->bytes - offset) : 0;
+}
+
+bool halite_view_read(struct halite_view *view, uint8_t *buffer, size_t length, uint64_t offset,
+                      struct halite_error *err)
+{
+    size_t part = part_within(view, length, offset);
+
+    memset(buffer + part, 0, length - part);
+    for (size_t at = 0; at < part; at += READ_BYTES) {
+        if (nbd_pread(view->nbd, buffer + at, MIN(part - at, READ_BYTES), offset + at, 0) < 0) {
+            return fail(view, "read", err);
+        }
+    }
+    return true;
+}
+
+bool halite_view_write(struct halite_view *view, const uint8_t *buffer, size_t length,
+                       uint64_t offset, struct halite_error *err)
+{
+    size_t part = part_within(view, length, offset);
+
+    return !part || nbd_pwrite(view->nbd, buffer, part, offset, 0) == 0 || fail(view, "write", err);
+}
+
+bool halite_view_flush(struct halite_view *view, struct halite_error *err)
+{
+    return nbd_flush(view->nbd, 0) == 0 || fail(view, "write", err);
+}

@@ -1,0 +1,8 @@
+libmanage_sources += files(
+  'interrupt.c',
+  'lock.c',
+  'parallel-for.c',
+  'program.c',
+  'progress.c',
+  'relay.c',
+)

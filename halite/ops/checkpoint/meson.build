@@ -1,0 +1,6 @@
+libmanage_sources += files(
+  'capture.c',
+  'destination.c',
+  'increment.c',
+  'take.c',
+)

@@ -1,0 +1,226 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * A clone passes through two pools: one starts it, which takes processors, and one finishes it,
+ * which mostly waits for the guest. It belongs to one thread at a time.
+ */
+#include "halite/ops/clone/batch.h"
+
+#include <sys/resource.h>
+
+#include "halite/job/lock.h"
+#include "halite/ops/clone/start.h"
+#include "halite/ops/clone/watch.h"
+#include "halite/ops/history/clone-list.h"
+#include "halite/virt/clone-metadata.h"
+#include "halite/virt/footprint.h"
+#include "halite/virt/idle.h"
+#include "halite/virt/monitor.h"
+
+enum {
+    /* Together these leave some of libvirtd's 20 workers to others. */
+    MAX_STARTERS = 8,
+    FINISHERS = 8,
+};
+
+struct batch {
+    const struct domain_request *request;
+    const struct clone_template *t;
+    GThreadPool *finishers;
+};
+
+static void clone_free(void *opaque)
+{
+    struct clone *clone = opaque;
+
+    domain_lock_free(clone->lock);
+    g_clear_pointer(&clone->domain, virDomainFree);
+    g_clear_pointer(&clone->connection, virConnectClose);
+    finish_clear(&clone->finish);
+    identity_free(clone->identity);
+    g_free(clone->name);
+    g_free(clone);
+}
+
+static GPtrArray *clones_new(const GPtrArray *names)
+{
+    GPtrArray *clones = g_ptr_array_new_with_free_func(clone_free);
+    struct rlimit files;
+
+    /* Each clone has a few fds until the batch is over. */
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
+        files.rlim_cur = files.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &files);
+    }
+    for (guint i = 0; i < names->len; i++) {
+        struct clone *clone = g_new0(struct clone, 1);
+
+        clone->name = g_strdup(names->pdata[i]);
+        finish_init(&clone->finish);
+        g_ptr_array_add(clones, clone);
+    }
+    return clones;
+}
+
+static void fail(struct clone *clone)
+{
+    struct halite_error err;
+
+    g_clear_pointer(&clone->domain, virDomainFree);
+    if (clone->identity && clone->lock && !start_undo(clone->connection, clone->identity, &err)) {
+        halite_error_advise(&clone->error, err.message);
+    }
+}
+
+static void check_sharing(const struct batch *batch, struct clone *clone)
+{
+    struct footprint footprint;
+    struct halite_error err;
+
+    if (!footprint_of(clone->domain, &footprint, &err)) {
+        g_ptr_array_add(clone->finish.notes,
+                        g_strdup_printf("its memory may not be shared: %s", err.message));
+        return;
+    }
+    clone->is_shared = footprint.is_shared;
+    if (clone->is_shared || !clone->identity || batch->request->is_private) {
+        return;
+    }
+    g_autoptr(json_object) info = monitor_call(clone->domain, "query-halite", NULL, -1, &err);
+
+    g_ptr_array_add(clone->finish.notes,
+                    g_strdup_printf("its memory is not shared: %s",
+                                    json_text(json_object_object_get(info, "restore"), "reason")));
+}
+
+static void finish_one(void *opaque, void *context)
+{
+    const struct batch *batch = context;
+    const struct domain_request *request = batch->request;
+    struct clone *clone = opaque;
+    int64_t started_us = g_get_monotonic_time();
+
+    check_sharing(batch, clone);
+    if ((!request->paused &&
+         !finish_clone(clone->domain, request->keep_clock, &clone->finish, &clone->error)) ||
+        (request->wait && !monitor_await_idle(clone->domain, &clone->error))) {
+        fail(clone);
+    } else if (clone->identity && !request->ephemeral) {
+        clone_list_forget(clone->connection, clone->identity->uuid);
+    }
+    clone->finish_us = g_get_monotonic_time() - started_us;
+    domain_lock_free(TAKE(clone->lock));
+}
+
+static void start_one(void *opaque, void *context)
+{
+    const struct batch *batch = context;
+    struct clone *clone = opaque;
+    int64_t started_us = g_get_monotonic_time();
+
+    if ((clone->connection = virt_connect(batch->request->uri, &clone->error)) &&
+        (clone->lock = domain_lock_take(clone->identity->uuid, &clone->error))) {
+        clone->domain = start_clone(clone->connection, batch->t, clone->identity, batch->request,
+                                    &clone->error);
+    }
+    clone->start_us = g_get_monotonic_time() - started_us;
+    if (clone->domain) {
+        g_thread_pool_push(batch->finishers, clone, NULL);
+    } else {
+        fail(clone);
+    }
+}
+
+static bool name_all(struct clone_template *t, const GPtrArray *clones, const char *overlay_dir,
+                     struct halite_error *err)
+{
+    g_autoptr(GHashTable) taken = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+    g_autoptr(GPtrArray) uuids = g_ptr_array_new();
+
+    for (guint i = 0; i < clones->len; i++) {
+        struct clone *clone = clones->pdata[i];
+
+        if (!(clone->identity = identity_new(t, clone->name, overlay_dir, taken, err))) {
+            return false;
+        }
+        g_ptr_array_add(uuids, clone->identity->uuid);
+    }
+    return template_pin(t, uuids, err);
+}
+
+static void watch_all(const struct clone_template *t, const GPtrArray *clones)
+{
+    g_autoptr(GPtrArray) uuids = g_ptr_array_new();
+    struct halite_error err;
+
+    for (guint i = 0; i < clones->len; i++) {
+        g_ptr_array_add(uuids, ((struct clone *)clones->pdata[i])->identity->uuid);
+    }
+    if (!watch_spawn(t->connection, uuids, &err)) {
+        progress_note("%s; the next 'halite clone' will do that", err.message);
+    }
+}
+
+GPtrArray *batch_make(struct clone_template *t, const GPtrArray *names,
+                      const struct domain_request *request, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) clones = clones_new(names);
+    struct batch batch = { .request = request, .t = t };
+
+    if (!name_all(t, clones, request->overlay_dir, err)) {
+        return NULL;
+    }
+    GThreadPool *starters = g_thread_pool_new(
+        start_one, &batch, (int)MIN(2 * halite_cpu_count(), MAX_STARTERS), false, NULL);
+
+    batch.finishers = g_thread_pool_new(finish_one, &batch, FINISHERS, false, NULL);
+    for (guint i = 0; i < clones->len; i++) {
+        g_thread_pool_push(starters, clones->pdata[i], NULL);
+    }
+    g_thread_pool_free(starters, false, true);
+    template_release(t);
+    if (request->ephemeral) {
+        watch_all(t, clones);
+    }
+    g_thread_pool_free(batch.finishers, false, true);
+    return g_steal_pointer(&clones);
+}
+
+static bool resume(struct clone *clone, const char *uri, struct halite_error *err)
+{
+    g_autoptr(xmlDoc) live = (clone->domain = virt_open_domain(uri, clone->name, err))
+                                 ? xml_of_domain(clone->domain, 0, err)
+                                 : NULL;
+
+    if (!live) {
+        return false;
+    }
+    if (!xml_find(live, CLONE_MARK) || !xml_find(live, "/domain/@id")) {
+        return halite_fail(err, HALITE_INVALID, "it is not a clone that is running or paused");
+    }
+    return virt_state(clone->domain) != VIR_DOMAIN_PAUSED || virDomainResume(clone->domain) == 0 ||
+           virt_fail(err, "cannot resume it");
+}
+
+static void resume_one(void *opaque, void *context)
+{
+    struct clone *clone = opaque;
+
+    if (resume(clone, ((const struct batch *)context)->request->uri, &clone->error)) {
+        finish_one(clone, context);
+    } else {
+        fail(clone);
+    }
+}
+
+GPtrArray *batch_finish(const GPtrArray *names, const struct domain_request *request)
+{
+    GPtrArray *clones = clones_new(names);
+    struct batch batch = { .request = request };
+    GThreadPool *pool = g_thread_pool_new(resume_one, &batch, FINISHERS, false, NULL);
+
+    for (guint i = 0; i < clones->len; i++) {
+        g_thread_pool_push(pool, clones->pdata[i], NULL);
+    }
+    g_thread_pool_free(pool, false, true);
+    return clones;
+}

@@ -1,0 +1,8 @@
+libmanage_sources += files(
+  'batch.c',
+  'finish.c',
+  'identity.c',
+  'start.c',
+  'template.c',
+  'watch.c',
+)

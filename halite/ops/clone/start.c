@@ -1,0 +1,148 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/ops/clone/start.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <libvirt/virterror.h>
+#include <sys/random.h>
+
+#include "halite/base/io.h"
+#include "halite/job/interrupt.h"
+#include "halite/ops/history/clone-list.h"
+#include "halite/ops/history/overlay-record.h"
+#include "halite/read/fd-server.h"
+#include "halite/virt/firmware.h"
+
+DEFINE_AUTO(halite_fd_server)
+
+static bool check_name(virConnect *connection, const char *name, struct halite_error *err)
+{
+    g_autoptr(virDomain) other = virDomainLookupByName(connection, name);
+
+    return !other ||
+           halite_fail(err, HALITE_INVALID, "a domain of that name exists; choose another name");
+}
+
+/* libvirt's header, with the clone's XML, and a ticket in place of the memory. */
+static bool write_ticket(int fd, const struct clone_template *t, const struct identity *identity,
+                         struct halite_ticket *ticket, struct halite_error *err)
+{
+    g_autoptr(xmlDoc) cookie = xml_parse(t->file->header->cookie ?: "<cookie/>", err);
+    g_autofree char *xml = xml_format(identity->machine);
+    uint8_t raw[HALITE_TICKET_BYTES];
+
+    if (!cookie) {
+        return false;
+    }
+    xml_remove(cookie, "/cookie/halite:*");
+    g_autofree char *cookie_text = xml_format(cookie);
+    struct halite_libvirt_header header = {
+        .was_running = true,
+        .format = save_file_best_format(t->connection),
+        .xml = xml,
+        .cookie = cookie_text,
+    };
+
+    if (getrandom(ticket->id, sizeof(ticket->id), 0) != sizeof(ticket->id)) {
+        return halite_fail_errno(err, errno, "cannot get random bytes");
+    }
+    halite_ticket_encode(ticket, raw);
+    return halite_libvirt_header_write(fd, &header, err) &&
+           halite_write_all(fd, raw, sizeof(raw), err);
+}
+
+/* Each clone gets a description of its own, since it finds the image by the fd's position. */
+static int open_image(const struct clone_template *t, struct halite_error *err)
+{
+    g_autofree char *path = g_strdup_printf("/proc/self/fd/%d", t->image->file->fd);
+    AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
+
+    if (fd < 0 || lseek(fd, (off_t)t->image->file->base, SEEK_SET) < 0) {
+        halite_error_set_errno(err, errno, "cannot open %s", t->file->path);
+        return -1;
+    }
+    return take_fd(&fd);
+}
+
+static bool restore(virConnect *connection, const struct clone_template *t,
+                    const struct identity *identity, const struct domain_request *request,
+                    const char *path, struct halite_error *err)
+{
+    struct halite_ticket ticket = { .shares = !request->is_private };
+    AUTO_CLOSE int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+
+    if (fd < 0) {
+        return halite_fail_errno(err, errno, "cannot make %s", path);
+    }
+    AUTO_CLOSE int image_fd = write_ticket(fd, t, identity, &ticket, err) ? open_image(t, err) : -1;
+    AUTO(halite_fd_server) *fd_server =
+        image_fd >= 0 ? halite_fd_server_start_for_ticket(fd, &ticket, image_fd, err) : NULL;
+    unsigned state = request->paused ? VIR_DOMAIN_SAVE_PAUSED : VIR_DOMAIN_SAVE_RUNNING;
+    bool is_restored = fd_server && (virDomainRestoreFlags(connection, path, NULL, state) == 0 ||
+                                     virt_fail(err, "libvirt cannot start it"));
+
+    unlink(path);
+    return is_restored;
+}
+
+/* That record outlasts the clone list's, as when the clone is saved. */
+static bool record_overlays(virConnect *connection, const GPtrArray *disks,
+                            struct halite_error *err)
+{
+    for (guint i = 0; i < disks->len; i++) {
+        const struct disk *disk = disks->pdata[i];
+
+        if (!overlay_record(connection, disk->live_overlay, disk->path, err)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+virDomain *start_clone(virConnect *connection, const struct clone_template *t,
+                       const struct identity *identity, const struct domain_request *request,
+                       struct halite_error *err)
+{
+    g_autofree char *ticket = clone_list_path(connection, identity->uuid, ".ticket");
+    g_autoptr(GPtrArray) files =
+        g_ptr_array_copy(identity->files, (GCopyFunc)(void *)g_strdup, NULL);
+    struct save_file machine = { .doc = identity->machine };
+
+    g_ptr_array_add(files, g_strdup(ticket));
+    if (!interrupt_check(err) || !check_name(connection, identity->name, err) ||
+        !clone_list_write(connection, identity->uuid, identity->name, files, err) ||
+        !record_overlays(connection, identity->disks, err) ||
+        !disks_make_overlays(identity->disks, err) ||
+        !firmware_write_variables(&machine, t->image, err) ||
+        !restore(connection, t, identity, request, ticket, err) ||
+        (!request->ephemeral && !xml_define(connection, identity->definition, err))) {
+        return NULL;
+    }
+    virDomain *domain = virDomainLookupByUUIDString(connection, identity->uuid);
+
+    if (!domain) {
+        virt_error_set(err, "it has stopped");
+    }
+    return domain;
+}
+
+bool start_undo(virConnect *connection, const struct identity *identity, struct halite_error *err)
+{
+    g_autoptr(virDomain) domain = virDomainLookupByUUIDString(connection, identity->uuid);
+
+    /* Either may have nothing to do. What counts is whether it has gone. */
+    if (domain) {
+        virDomainUndefineFlags(domain, VIR_DOMAIN_UNDEFINE_KEEP_NVRAM | VIR_DOMAIN_UNDEFINE_TPM);
+        virDomainDestroy(domain);
+    }
+    g_autoptr(virDomain) left = virDomainLookupByUUIDString(connection, identity->uuid);
+
+    if (left || virGetLastErrorCode() != VIR_ERR_NO_DOMAIN) {
+        return halite_fail(err, HALITE_IO,
+                           "libvirt has not removed '%s'; use 'virsh destroy' and 'virsh "
+                           "undefine', and the next 'halite clone' removes its files",
+                           identity->name);
+    }
+    clone_list_remove_files(connection, identity->uuid);
+    return true;
+}

@@ -1,0 +1,19 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* Has libvirt start a clone, and takes one away again. For any thread. */
+#ifndef HALITE_OPS_CLONE_START_H
+#define HALITE_OPS_CLONE_START_H
+
+#include "halite/ops/clone/identity.h"
+
+/*
+ * The caller has the clone's lock. The files are in the clone list from before they are made, and
+ * stay there. After a failure too, call start_undo().
+ */
+virDomain *start_clone(virConnect *connection, const struct clone_template *t,
+                       const struct identity *identity, const struct domain_request *request,
+                       struct halite_error *err);
+
+/* Removes the domain and its files. If libvirt will not let go of it, the files stay. */
+bool start_undo(virConnect *connection, const struct identity *identity, struct halite_error *err);
+
+#endif

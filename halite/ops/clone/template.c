@@ -1,0 +1,186 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/ops/clone/template.h"
+
+#include "halite/ops/history/cookie.h"
+#include "halite/ops/history/open.h"
+#include "halite/ops/history/recorded.h"
+#include "halite/ops/restore/return.h"
+#include "halite/ops/transfer/fetch.h"
+#include "halite/ops/transfer/location.h"
+#include "halite/read/fd-server.h"
+#include "halite/virt/definition.h"
+
+/* What two guests cannot have at once, and a clone cannot be given another of. */
+static const struct {
+    const char *xpath, *what;
+} exclusive[] = {
+    { "/domain/devices/hostdev | /domain/devices/interface[@type = 'hostdev' or @type = 'vdpa']",
+      "a device of the host's" },
+    { "/domain/devices/interface[@type = 'vhostuser'][source/@path] | "
+      "/domain/devices/disk[@type = 'vhostuser'] | /domain/devices/filesystem[source/@socket]",
+      "a vhost-user socket" },
+    { "/domain/devices/interface[target/@managed = 'no']", "a tap device of its own" },
+    { "/domain/devices/memory[@model = 'nvdimm' or @model = 'virtio-pmem']", "persistent memory" },
+    { "/domain/devices/tpm[backend/@type != 'emulator']", "a TPM that libvirt does not emulate" },
+    { "/domain/os/nvram[source[not(@file)]]", "UEFI variables that are not in a file" },
+};
+
+static bool open_file(struct clone_template *t, const char *path,
+                      const struct domain_request *request, struct halite_error *err)
+{
+    if (!(t->file = save_file_open(path, err)) ||
+        !(t->connection = virt_connect(request->uri, err)) ||
+        !virt_require_local(t->connection, err)) {
+        return false;
+    }
+    t->label = g_strdup(t->file->path);
+    t->domain = g_strdup(t->file->name);
+    t->disks = cookie_is_checkpoint(t->file->cookie)
+                   ? cookie_disks(t->file->cookie, t->file->doc, request->trust_disks, err)
+                   : disks_new();
+    return t->disks;
+}
+
+static bool open_checkpoint(struct clone_template *t, const char *reference,
+                            const struct domain_request *request, struct halite_error *err)
+{
+    struct history *h = t->history =
+        location_is_named(reference) ? fetch_checkpoint(request, reference, err)
+                                     : history_open(request->uri, reference, HALITE_CHANGE, err);
+
+    if (!h) {
+        return false;
+    }
+    virConnectRef(t->connection = h->connection);
+    t->domain = g_strdup(h->catalogue->domain);
+    t->label = g_strdup_printf("%s@%s", t->domain, h->checkpoint->name);
+    if (!h->checkpoint->memory) {
+        return halite_fail(err, HALITE_INVALID,
+                           "%s is of a domain that was shut off, and has no memory to clone; use "
+                           "virt-clone, or take a checkpoint while the domain runs",
+                           t->label);
+    }
+    g_autofree char *path = halite_memory_path(h->catalogue, h->checkpoint->memory);
+
+    t->disks = disks_new();
+    return (t->file = save_file_open(path, err)) &&
+           history_cover_disks(h, t->file, t->disks,
+                               request->trust_disks ? CHECK_PRESENT : CHECK_QUICK, err);
+}
+
+static gboolean has_target(const void *disk, const void *target)
+{
+    return g_strcmp0(((const struct disk *)disk)->target, target) == 0;
+}
+
+static bool check_machine(const struct clone_template *t, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) disks = xml_find_all(t->file->doc, WRITABLE_DISKS "[not(shareable)]");
+
+    if (!definition_has_halite(t->file->doc)) {
+        return halite_fail(err, HALITE_UNSUPPORTED,
+                           "%s was saved without Halite; use 'halite enable', and take another",
+                           t->label);
+    }
+    for (guint i = 0; i < disks->len; i++) {
+        g_autofree char *target = xml_text(disks->pdata[i], "target/@dev");
+
+        if (!g_ptr_array_find_with_equal_func(t->disks, target, has_target, NULL)) {
+            return halite_fail(err, HALITE_INVALID,
+                               "disk %s is not frozen in %s, so all clones would write to it; use "
+                               "'halite checkpoint', without --skip-disk",
+                               target, t->label);
+        }
+    }
+    for (size_t i = 0; i < G_N_ELEMENTS(exclusive); i++) {
+        if (xml_find(t->file->doc, exclusive[i].xpath)) {
+            return halite_fail(err, HALITE_UNSUPPORTED,
+                               "%s has %s, which clones cannot share; take it without", t->label,
+                               exclusive[i].what);
+        }
+    }
+    return chain_check_all_depths(t->connection, t->file->doc, err);
+}
+
+static bool open_image(struct clone_template *t, struct halite_error *err)
+{
+    if (t->file->header->format != HALITE_LIBVIRT_RAW &&
+        t->file->header->format != HALITE_LIBVIRT_SPARSE) {
+        return halite_fail(err, HALITE_UNSUPPORTED,
+                           "libvirt has compressed %s; use 'halite convert' on it first", t->label);
+    }
+    return (t->image = image_file_open(t->file->path, err)) &&
+           (t->fd_server = halite_fd_server_start(t->image->file->fd, t->image->reader, err));
+}
+
+struct clone_template *template_open(const char *operand, const struct domain_request *request,
+                                     struct halite_error *err)
+{
+    AUTO(clone_template) *t = g_new0(struct clone_template, 1);
+    g_autofree char *name = recorded_resolve(operand);
+
+    return (history_is_reference(name) || location_is_named(name) ? open_checkpoint : open_file)(
+               t, name, request, err) &&
+                   check_machine(t, err) && open_image(t, err)
+               ? TAKE(t)
+               : NULL;
+}
+
+/* Forgets the clones that have gone, so that the list does not grow with every CI job. */
+static bool prune_pins(virConnect *connection, GPtrArray *pins, struct halite_error *err)
+{
+    g_autoptr(GHashTable) known = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+    g_autofree virDomain **domains = NULL;
+    int count = virConnectListAllDomains(connection, &domains, 0);
+
+    for (int i = 0; i < count; i++) {
+        g_autoptr(virDomain) domain = domains[i];
+        char uuid[VIR_UUID_STRING_BUFLEN];
+
+        virDomainGetUUIDString(domain, uuid);
+        g_hash_table_add(known, g_strdup(uuid));
+    }
+    for (guint i = pins->len; count >= 0 && i > 0; i--) {
+        if (!g_hash_table_contains(known, pins->pdata[i - 1])) {
+            g_ptr_array_remove_index(pins, i - 1);
+        }
+    }
+    return count >= 0 || virt_fail(err, "cannot list the domains");
+}
+
+bool template_pin(struct clone_template *t, const GPtrArray *uuids, struct halite_error *err)
+{
+    if (!t->history) {
+        return true;
+    }
+    GPtrArray *pins = t->history->checkpoint->clones;
+
+    if (!prune_pins(t->connection, pins, err)) {
+        return false;
+    }
+    for (guint i = 0; i < uuids->len; i++) {
+        g_ptr_array_add(pins, g_strdup(uuids->pdata[i]));
+    }
+    return halite_catalogue_commit(t->history->catalogue, err);
+}
+
+void template_release(struct clone_template *t)
+{
+    halite_fd_server_free(TAKE(t->fd_server));
+    history_free(TAKE(t->history));
+}
+
+void clone_template_free(struct clone_template *t)
+{
+    if (!t) {
+        return;
+    }
+    template_release(t);
+    image_file_free(t->image);
+    g_clear_pointer(&t->disks, g_ptr_array_unref);
+    save_file_free(t->file);
+    g_clear_pointer(&t->connection, virConnectClose);
+    g_free(t->label);
+    g_free(t->domain);
+    g_free(t);
+}

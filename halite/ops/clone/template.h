@@ -1,0 +1,36 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* A checkpoint that clones are made from, opened and checked. */
+#ifndef HALITE_OPS_CLONE_TEMPLATE_H
+#define HALITE_OPS_CLONE_TEMPLATE_H
+
+#include "halite/catalogue/image-file.h"
+#include "halite/ops/history/history.h"
+#include "halite/ops/history/request.h"
+#include "halite/virt/save-file.h"
+
+/* Constant once opened, and then for any thread but for its XML trees. */
+struct clone_template {
+    virConnect *connection;
+    struct history *history; /* NULL for a file. Its lock is held until the release. */
+    char *label;             /* What to call it. */
+    char *domain;            /* What its domain is called. */
+    struct save_file *file; /* Each frozen disk in its XML is an overlay that is yet to be named. */
+    GPtrArray *disks;       /* Of struct disk. */
+    struct image_file *image;
+    struct halite_fd_server *fd_server; /* Of its ancestors. */
+};
+
+/* `operand` is DOMAIN@NAME, a URL or a file. */
+struct clone_template *template_open(const char *operand, const struct domain_request *request,
+                                     struct halite_error *err);
+
+/* Keeps it from being deleted while libvirt knows any of these UUIDs. */
+bool template_pin(struct clone_template *t, const GPtrArray *uuids, struct halite_error *err);
+
+/* Once libvirt has every clone that it is going to get: lets other commands at the checkpoint. */
+void template_release(struct clone_template *t);
+
+void clone_template_free(struct clone_template *t);
+DEFINE_AUTO(clone_template)
+
+#endif

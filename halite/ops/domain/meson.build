@@ -1,0 +1,4 @@
+libmanage_sources += files(
+  'examination.c',
+  'findings.c',
+)

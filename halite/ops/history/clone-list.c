@@ -1,0 +1,166 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/ops/history/clone-list.h"
+
+#include <errno.h>
+#include <libvirt/virterror.h>
+#include <string.h>
+
+#include "halite/base/io.h"
+#include "halite/base/output.h"
+#include "halite/catalogue/catalogue.h"
+#include "halite/catalogue/overlays.h"
+#include "halite/host/marks.h"
+#include "halite/job/lock.h"
+#include "halite/virt/domain-log.h"
+
+#define CLONES "clones"
+#define SUFFIX ".json"
+
+enum {
+    CLONE_LIST_VERSION = 1
+};
+
+DEFINE_AUTO(halite_output)
+
+char *clone_list_path(virConnect *connection, const char *uuid, const char *suffix)
+{
+    g_autofree char *root = halite_catalogue_root(virt_is_session(connection));
+
+    return g_strconcat(root, "/" CLONES "/", uuid, suffix, NULL);
+}
+
+bool clone_list_write(virConnect *connection, const char *uuid, const char *name,
+                      const GPtrArray *files, struct halite_error *err)
+{
+    g_autofree char *path = clone_list_path(connection, uuid, SUFFIX);
+    g_autofree char *root = halite_catalogue_root(virt_is_session(connection));
+    g_autoptr(json_object) entry = json_object_new_object();
+
+    json_add_number(entry, "version", CLONE_LIST_VERSION);
+    json_add_text(entry, "name", name);
+    json_object *list = json_add_array(entry, "files");
+
+    if (!halite_root_make_directory(root, CLONES, err)) {
+        return false;
+    }
+    for (guint i = 0; i < files->len; i++) {
+        json_object_array_add(list, json_object_new_string(files->pdata[i]));
+    }
+    AUTO(halite_output) *output = halite_output_open(path, err);
+    const char *text = json_format(entry, true);
+
+    return output && halite_write_all(halite_output_fd(output), text, strlen(text), err) &&
+           halite_output_commit(output, err);
+}
+
+void clone_list_forget(virConnect *connection, const char *uuid)
+{
+    g_autofree char *path = clone_list_path(connection, uuid, SUFFIX);
+
+    unlink(path);
+}
+
+/* NULL if there is none, or it is not one that this version wrote. */
+static json_object *read_entry(virConnect *connection, const char *uuid)
+{
+    g_autofree char *path = clone_list_path(connection, uuid, SUFFIX);
+    g_autoptr(json_object) entry = json_object_from_file(path);
+
+    return json_object_is_type(entry, json_type_object) &&
+                   json_count(entry, "version") == CLONE_LIST_VERSION &&
+                   json_object_is_type(json_object_object_get(entry, "files"), json_type_array)
+               ? g_steal_pointer(&entry)
+               : NULL;
+}
+
+void clone_list_remove_files(virConnect *connection, const char *uuid)
+{
+    g_autoptr(json_object) entry = read_entry(connection, uuid);
+    json_object *files = entry ? json_object_object_get(entry, "files") : NULL;
+    g_autofree char *root = halite_catalogue_root(virt_is_session(connection));
+    bool are_gone = files;
+
+    for (size_t i = 0; files && i < json_object_array_length(files); i++) {
+        const char *path = json_object_get_string(json_object_array_get_idx(files, i));
+
+        if (path && (unlink(path) == 0 || errno == ENOENT)) {
+            halite_overlay_forget(root, path);
+        } else {
+            are_gone &= !path;
+        }
+    }
+    if (are_gone) {
+        clone_list_forget(connection, uuid);
+    }
+}
+
+/* The mark outlasts the domain's log. */
+static bool has_saved_disk(json_object *entry)
+{
+    json_object *files = json_object_object_get(entry, "files");
+
+    for (size_t i = 0; i < json_object_array_length(files); i++) {
+        const char *path = json_object_get_string(json_object_array_get_idx(files, i));
+        AUTO_FREE char *mark = path ? halite_mark_get(path, HALITE_MARK_SAVED, NULL) : NULL;
+
+        if (mark) {
+            return true;
+        }
+    }
+    return false;
+}
+
+enum fate {
+    UNDECIDED, /* It runs as a transient domain, or libvirt does not answer. */
+    DEFINED,
+    GONE,
+};
+
+static enum fate fate_of(virConnect *connection, const char *uuid)
+{
+    g_autoptr(virDomain) domain = virDomainLookupByUUIDString(connection, uuid);
+
+    if (domain) {
+        return virDomainIsPersistent(domain) == 1 ? DEFINED : UNDECIDED;
+    }
+    return virGetLastErrorCode() == VIR_ERR_NO_DOMAIN ? GONE : UNDECIDED;
+}
+
+bool clone_list_settle(virConnect *connection, const char *uuid)
+{
+    struct halite_error ignored; /* Another command is at work on it. */
+    /* The lock of a running clone is left alone, since its checkpoint would fail for want of it. */
+    AUTO(domain_lock) *lock =
+        fate_of(connection, uuid) == UNDECIDED ? NULL : domain_lock_take(uuid, &ignored);
+    g_autoptr(json_object) entry = read_entry(connection, uuid);
+    enum fate fate = entry && lock ? fate_of(connection, uuid) : UNDECIDED;
+
+    if (fate == UNDECIDED) {
+        return entry;
+    }
+    if (fate == DEFINED || has_saved_disk(entry) ||
+        domain_log_lives_on(connection, json_text(entry, "name"), uuid)) {
+        clone_list_forget(connection, uuid);
+    } else {
+        clone_list_remove_files(connection, uuid);
+    }
+    return false;
+}
+
+void clone_list_settle_all(virConnect *connection)
+{
+    g_autofree char *directory = clone_list_path(connection, "", "");
+    g_autoptr(GDir) entries = g_dir_open(directory, 0, NULL);
+    g_autofree char *root = halite_catalogue_root(virt_is_session(connection));
+    struct halite_error ignored;
+    /* Listing them forgets those of the clones that their users have removed. */
+    G_GNUC_UNUSED g_autoptr(GPtrArray) overlays = halite_overlays_list(root, &ignored);
+
+    for (const char *name; entries && (name = g_dir_read_name(entries));) {
+        g_autofree char *uuid = g_strndup(name, strcspn(name, "."));
+
+        if (g_str_has_suffix(name, SUFFIX) && g_uuid_string_is_valid(uuid)) {
+            clone_list_settle(connection, uuid);
+        }
+    }
+}

@@ -1,0 +1,31 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * The files that are to go when a clone does: those of an ephemeral one, and of any that is still
+ * being made. An entry is written before the files that it names, so a command that is killed
+ * leaves nothing that the next will not find.
+ *
+ *   ROOT/clones/UUID.json   { "version": 1, "name": NAME, "files": [PATH...] }
+ *
+ * The domain's lock (domain/lock.h) keeps others off an entry.
+ */
+#ifndef HALITE_OPS_HISTORY_CLONE_LIST_H
+#define HALITE_OPS_HISTORY_CLONE_LIST_H
+
+#include "halite/virt/connection.h"
+
+/* A place in the clone list's directory. */
+char *clone_list_path(virConnect *connection, const char *uuid, const char *suffix);
+
+bool clone_list_write(virConnect *connection, const char *uuid, const char *name,
+                      const GPtrArray *files, struct halite_error *err);
+
+/* These two need the lock. The first leaves the files to the user; the second removes them. */
+void clone_list_forget(virConnect *connection, const char *uuid);
+void clone_list_remove_files(virConnect *connection, const char *uuid);
+
+/* Acts on the entry if its domain has gone or become persistent. Returns whether it is still due.
+ */
+bool clone_list_settle(virConnect *connection, const char *uuid);
+void clone_list_settle_all(virConnect *connection);
+
+#endif

@@ -1,0 +1,181 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/ops/history/cookie.h"
+
+#include <inttypes.h>
+
+#include "halite/disk/stamp.h"
+
+#define CHECKPOINT "/cookie/halite:checkpoint"
+
+bool cookie_digest_disks(xmlDoc *live, const GPtrArray *disks, struct halite_error *err)
+{
+    AUTO(halite_checkpoint) *chains = halite_checkpoint_new(NULL);
+
+    for (guint i = 0; i < disks->len; i++) {
+        struct disk *disk = disks->pdata[i];
+        struct halite_disk *chain = halite_checkpoint_add_disk(chains, disk->target, 0);
+
+        halite_disk_add_layer(chain, disk->path, disk->format, NULL);
+        disk_data_add_backing(chain, disk_element(live, disk->target));
+        if (!disk_data_digest(chain->layers, NULL, &disk->digest, err)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* A commit into any file beneath a frozen disk changes that disk too. */
+static void stamp_backing_files(xmlNode *entry, xmlNode *element)
+{
+    g_autoptr(GPtrArray) files =
+        xml_find_all(element, ".//backingStore/source/@*[name() = 'file' or name() = 'dev']");
+
+    for (guint i = 0; i < files->len; i++) {
+        g_autofree char *path = xml_text(files->pdata[i], ".");
+        g_autofree char *stamp = stamp_of(path);
+
+        if (stamp) {
+            xml_add(entry, "backing", "file", path, "stamp", stamp, NULL);
+        }
+    }
+}
+
+char *cookie_format(xmlDoc *live, const GPtrArray *disks)
+{
+    g_autoptr(xmlDoc) doc = xmlNewDoc(NULL);
+    xmlNode *root = xmlNewDocNode(doc, NULL, BAD_CAST "cookie", NULL);
+    xmlNode *cpu = xml_find(live, "/domain/cpu");
+    g_autoptr(GDateTime) now = g_date_time_new_now_utc();
+    g_autofree char *created = g_date_time_format_iso8601(now);
+
+    xmlDocSetRootElement(doc, root);
+    /* The CPU that the guest really has, where the XML says only what was asked for. */
+    if (cpu) {
+        xmlAddChild(root, xmlDocCopyNode(cpu, doc, 1));
+    }
+    xmlNode *checkpoint = xml_add(root, "checkpoint", "created", created, NULL);
+
+    xml_set_namespace(checkpoint, "halite", XML_NS_HALITE);
+    for (guint i = 0; i < disks->len; i++) {
+        const struct disk *disk = disks->pdata[i];
+        g_autofree char *capacity = g_strdup_printf("%" PRIu64, disk->capacity_bytes);
+        g_autofree char *stamp = stamp_of(disk->path);
+        xmlNode *entry = xml_add(checkpoint, "disk", "target", disk->target, "capacity", capacity,
+                                 "stamp", stamp, NULL);
+
+        if (disk->digest) {
+            xml_set(entry, "digest", disk->digest);
+        }
+        stamp_backing_files(entry, disk_element(live, disk->target));
+    }
+    return xml_format(doc);
+}
+
+bool cookie_is_checkpoint(xmlDoc *cookie)
+{
+    return xml_find(cookie, CHECKPOINT);
+}
+
+static void add_stamped_layer(struct halite_disk *disk, xmlNode *entry)
+{
+    g_autofree char *path = xml_text(entry, "@file"), *stamp = xml_text(entry, "@stamp");
+
+    halite_disk_add_layer(disk, path, NULL, stamp);
+}
+
+/*
+ * The XML may have been edited. With a digest, its chain is what counts, and the stamps hold only
+ * if it is as long as it was. Without one, all that can be checked is the files that were stamped.
+ */
+static void add_backing_files(struct halite_disk *disk, xmlNode *entry, xmlNode *frozen)
+{
+    g_autoptr(GPtrArray) files = xml_find_all(entry, "halite:backing[@file]");
+
+    disk_data_add_backing(disk, frozen);
+    bool is_as_long = disk->layers->len == files->len + 1;
+
+    for (guint i = 0; is_as_long && i < files->len; i++) {
+        struct halite_layer *layer = disk->layers->pdata[i + 1];
+
+        layer->stamp = xml_text(files->pdata[i], "@stamp");
+    }
+    if (!is_as_long && disk->digest) {
+        g_clear_pointer(&((struct halite_layer *)disk->layers->pdata[0])->stamp, g_free);
+    } else if (!is_as_long) {
+        g_ptr_array_set_size(disk->layers, 1);
+        for (guint i = 0; i < files->len; i++) {
+            add_stamped_layer(disk, files->pdata[i]);
+        }
+    }
+}
+
+static bool read_disk(struct halite_checkpoint *checkpoint, xmlNode *entry, xmlDoc *domain,
+                      struct halite_error *err)
+{
+    g_autofree char *target = xml_text(entry, "@target");
+    g_autofree char *capacity = xml_text(entry, "@capacity");
+    xmlNode *element = target ? disk_element(domain, target) : NULL;
+    struct halite_disk *disk = halite_checkpoint_add_disk(checkpoint, target, 0);
+
+    if (!element || !capacity ||
+        !g_ascii_string_to_unsigned(capacity, 10, 0, INT64_MAX, &disk->capacity_bytes, NULL)) {
+        return halite_fail(err, HALITE_CORRUPT, "the checkpoint's list of disks is damaged");
+    }
+    g_autofree char *path =
+        xml_text(element, "backingStore/source/@file | backingStore/source/@dev");
+    g_autofree char *format = xml_text(element, "backingStore/format/@type");
+    g_autofree char *stamp = xml_text(entry, "@stamp");
+
+    if (!path || path[0] != '/' || !format || !xml_find(element, "self::*[driver]/source/@file")) {
+        return halite_fail(err, HALITE_CORRUPT,
+                           "disk %s is no longer an overlay on a <backingStore>; put that back "
+                           "with 'virsh save-image-edit'",
+                           target);
+    }
+    disk->digest = xml_text(entry, "@digest");
+    halite_disk_add_layer(disk, path, format, stamp);
+    add_backing_files(disk, entry, xml_find(element, "backingStore"));
+    return true;
+}
+
+bool cookie_read(xmlDoc *cookie, xmlDoc *domain, struct halite_checkpoint *checkpoint,
+                 struct halite_error *err)
+{
+    g_autoptr(GPtrArray) entries = xml_find_all(cookie, CHECKPOINT "/halite:disk");
+    g_autofree char *created = xml_text(cookie, CHECKPOINT "/@created");
+    g_autoptr(GDateTime) date = created ? g_date_time_new_from_iso8601(created, NULL) : NULL;
+
+    if (date && g_date_time_to_unix(date) > 0) {
+        checkpoint->created_us =
+            g_date_time_to_unix(date) * G_USEC_PER_SEC + g_date_time_get_microsecond(date);
+    }
+    for (guint i = 0; i < entries->len; i++) {
+        if (!read_disk(checkpoint, entries->pdata[i], domain, err)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+GPtrArray *cookie_disks(xmlDoc *cookie, xmlDoc *domain, bool trusted, struct halite_error *err)
+{
+    AUTO(halite_checkpoint) *checkpoint = halite_checkpoint_new(NULL);
+
+    if (!cookie_read(cookie, domain, checkpoint, err) ||
+        !disk_data_check_all(checkpoint, trusted ? CHECK_PRESENT : CHECK_QUICK, err)) {
+        return NULL;
+    }
+    GPtrArray *disks = disks_new();
+
+    for (guint i = 0; i < checkpoint->disks->len; i++) {
+        const struct halite_disk *recorded = checkpoint->disks->pdata[i];
+        const struct halite_layer *top = recorded->layers->pdata[0];
+        struct disk *disk = disks_add(disks, recorded->target);
+
+        disk->path = g_strdup(top->path);
+        disk->format = g_strdup(top->format);
+        disk->capacity_bytes = recorded->capacity_bytes;
+        disk->digest = g_strdup(recorded->digest);
+    }
+    return disks;
+}

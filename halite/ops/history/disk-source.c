@@ -1,0 +1,67 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/ops/history/disk-source.h"
+
+#define MORE_THAN_A_PATH "[source/@*[name() != 'file' and name() != 'dev' and name() != 'index']]"
+#define ATTRIBUTES "@type | source/@*"
+
+void disk_source_remember(struct history *h, const struct halite_checkpoint *checkpoint)
+{
+    struct halite_error ignored; /* A transient domain had no definition. */
+    g_autofree char *text =
+        halite_checkpoint_read(h->catalogue, checkpoint, HALITE_DEFINITION_FILE, &ignored);
+    g_autoptr(xmlDoc) doc = text ? xml_parse(text, &ignored) : NULL;
+    g_autoptr(GPtrArray) elements = doc ? xml_find_all(doc, WRITABLE_DISKS MORE_THAN_A_PATH) : NULL;
+
+    for (guint i = 0; elements && i < elements->len; i++) {
+        g_autofree char *path = disk_element_path(h->connection, elements->pdata[i]);
+        struct halite_claim *claim = halite_catalogue_claim_of(h->catalogue, path);
+
+        if (claim && claim->is_original && !claim->source) {
+            g_autoptr(xmlDoc) own = xmlNewDoc(NULL);
+
+            xmlDocSetRootElement(own, xmlDocCopyNode(elements->pdata[i], own, 1));
+            xml_remove(own, "/disk/node()[not(self::source)] | /disk/source/node()");
+            claim->source = xml_format(own);
+        }
+    }
+}
+
+/* Returns whether it has changed the element. The volume must still be the same file. */
+static bool put_back(const struct history *h, xmlNode *element)
+{
+    g_autofree char *path = disk_element_path(h->connection, element);
+    const struct halite_claim *claim = halite_catalogue_claim_of(h->catalogue, path);
+    struct halite_error ignored;
+    g_autoptr(xmlDoc) doc = claim && claim->source ? xml_parse(claim->source, &ignored) : NULL;
+    xmlNode *old = doc ? xmlDocGetRootElement(doc) : NULL;
+    g_autofree char *named = old ? disk_element_path(h->connection, old) : NULL;
+
+    if (!halite_layer_is_same(named, path) || xml_find(element, "self::*" MORE_THAN_A_PATH)) {
+        return false;
+    }
+    g_autoptr(GPtrArray) attributes = xml_find_all(old, ATTRIBUTES);
+
+    xml_remove(element, ATTRIBUTES);
+    for (guint i = 0; i < attributes->len; i++) {
+        xmlNode *attribute = attributes->pdata[i];
+        g_autofree char *value = xml_text(attribute, ".");
+
+        xml_set(attribute->parent == old ? element : xml_find(element, "source"),
+                (const char *)attribute->name, value);
+    }
+    return true;
+}
+
+bool disk_source_put_back(struct history *h, struct halite_error *err)
+{
+    g_autoptr(xmlDoc) doc = xmlCopyDoc(h->defined, 1);
+    g_autoptr(GPtrArray) elements = doc ? xml_find_all(doc, WRITABLE_DISKS) : NULL;
+    bool has_changed = false;
+
+    for (guint i = 0; elements && i < elements->len; i++) {
+        has_changed |= put_back(h, elements->pdata[i]);
+        /* After a commit, libvirt takes a data file to be read-only until it is defined anew. */
+        has_changed |= xml_find(elements->pdata[i], "source/dataStore") != NULL;
+    }
+    return !has_changed || (xml_define(h->connection, doc, err) && history_refresh(h, err));
+}

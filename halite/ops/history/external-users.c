@@ -1,0 +1,384 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * Nothing records where checkpoint files are, but each has an overlay on its frozen disks, for
+ * virsh restore. Every overlay that can be found counts, whoever made it: those on Halite's record,
+ * those in the directories of our layers, and those in libvirt's pools.
+ */
+#include "halite/ops/history/external-users.h"
+
+#include <errno.h>
+#include <libvirt/virterror.h>
+
+#include "halite/catalogue/overlays.h"
+#include "halite/ops/history/saved.h"
+
+#define IMAGES "//disk | //backingStore | //mirror | //nvram[source]"
+
+struct external_users {
+    const struct history *history;
+    GHashTable *reasons; /* By the identity of the layer. */
+    GHashTable *seen;    /* The identities of our own layers, and of what has been looked into. */
+};
+
+/* Also keeps all that lies beneath it. */
+G_GNUC_PRINTF(3, 4)
+static void keep(struct external_users *o, const char *path, const char *format, ...)
+{
+    if (!path || external_users_reason(o, path)) {
+        return;
+    }
+    g_autoptr(GPtrArray) chain = halite_layer_chain(path);
+    va_list args;
+
+    va_start(args, format);
+    g_autofree char *reason = g_strdup_vprintf(format, args);
+    va_end(args);
+
+    for (guint i = 0; i < chain->len; i++) {
+        char *identity = halite_layer_identity(chain->pdata[i]);
+
+        if (identity && !g_hash_table_contains(o->reasons, identity)) {
+            g_hash_table_insert(o->reasons, g_steal_pointer(&identity), g_strdup(reason));
+        }
+        g_free(identity);
+    }
+}
+
+static void keep_element(struct external_users *o, xmlNode *element, const char *reason)
+{
+    virConnect *connection = o->history->connection;
+    g_autofree char *path = disk_element_path(connection, element);
+
+    keep(o, path, "%s", reason);
+    /* We cannot read the headers of other formats ourselves. */
+    if (xml_find(element, "(driver | format)/@type[. != 'qcow2' and . != 'raw']")) {
+        g_autoptr(GPtrArray) chain = chain_of(connection, element);
+
+        for (guint i = 0; i < chain->len; i++) {
+            keep(o, ((struct layer *)chain->pdata[i])->path, "%s", reason);
+        }
+    }
+}
+
+static void keep_all(struct external_users *o, void *from, const char *xpath, const char *reason)
+{
+    g_autoptr(GPtrArray) elements = xml_find_all(from, xpath);
+
+    for (guint i = 0; i < elements->len; i++) {
+        keep_element(o, elements->pdata[i], reason);
+    }
+}
+
+static bool has_vanished(void)
+{
+    return virGetLastErrorCode() == VIR_ERR_NO_DOMAIN ||
+           virGetLastErrorCode() == VIR_ERR_NO_DOMAIN_SNAPSHOT;
+}
+
+/* Consumes `text`, which libvirt has just returned. */
+static bool keep_described(struct external_users *o, char *text, const char *reason,
+                           struct halite_error *err)
+{
+    g_autofree char *owned = text;
+    g_autoptr(xmlDoc) doc = owned ? xml_parse(owned, err) : NULL;
+
+    if (!owned) {
+        return has_vanished() || virt_fail(err, "cannot tell whether %s", reason);
+    }
+    if (doc) {
+        keep_all(o, doc, IMAGES, reason);
+    }
+    return doc;
+}
+
+static bool keep_snapshots(struct external_users *o, virDomain *domain, struct halite_error *err)
+{
+    g_autofree virDomainSnapshot **snapshots = NULL;
+    int count = virDomainListAllSnapshots(domain, &snapshots, 0);
+    bool is_sure = count >= 0 || has_vanished() || virt_fail(err, "cannot list snapshots");
+
+    for (int i = 0; i < count; i++) {
+        g_autofree char *reason =
+            g_strdup_printf("the snapshot '%s' of '%s' needs it",
+                            virDomainSnapshotGetName(snapshots[i]), virDomainGetName(domain));
+
+        is_sure =
+            is_sure && keep_described(o, virDomainSnapshotGetXMLDesc(snapshots[i], 0), reason, err);
+        virDomainSnapshotFree(snapshots[i]);
+    }
+    return is_sure;
+}
+
+static bool keep_domain(struct external_users *o, virDomain *domain, struct halite_error *err)
+{
+    g_autofree char *reason = g_strdup_printf("the domain '%s' uses it", virDomainGetName(domain));
+    char uuid[VIR_UUID_STRING_BUFLEN] = "";
+
+    virDomainGetUUIDString(domain, uuid);
+    if (!keep_snapshots(o, domain, err)) {
+        return false;
+    }
+    if (g_str_equal(uuid, o->history->catalogue->uuid)) {
+        return true;
+    }
+    return keep_described(o, virDomainGetXMLDesc(domain, 0), reason, err) &&
+           keep_described(o, virDomainGetXMLDesc(domain, VIR_DOMAIN_XML_INACTIVE), reason, err) &&
+           (virDomainHasManagedSaveImage(domain, 0) != 1 ||
+            keep_described(o, virDomainManagedSaveGetXMLDesc(domain, 0), reason, err));
+}
+
+static bool keep_domains(struct external_users *o, struct halite_error *err)
+{
+    g_autofree virDomain **domains = NULL;
+    int count = virConnectListAllDomains(o->history->connection, &domains, 0);
+    bool is_sure = count >= 0 || virt_fail(err, "cannot list the domains");
+
+    for (int i = 0; i < count; i++) {
+        is_sure = is_sure && keep_domain(o, domains[i], err);
+        virDomainFree(domains[i]);
+    }
+    return is_sure;
+}
+
+static bool is_on(const struct history *h, xmlDoc *doc, const struct halite_claim *claim)
+{
+    g_autofree char *top = history_top(h, doc, claim->target);
+
+    return !doc || halite_layer_is_same(top, claim->path);
+}
+
+/* Whether the domain has this layer on top, now and at its next boot. */
+static bool is_in_place(const struct history *h, const struct halite_claim *claim)
+{
+    return claim && claim->target && h->domain && is_on(h, h->live, claim) &&
+           is_on(h, h->defined, claim);
+}
+
+/* Those of the domain's disks that we cannot move to another chain. */
+static void keep_own_disks(struct external_users *o, xmlDoc *doc)
+{
+    const struct history *h = o->history;
+    g_autoptr(GPtrArray) disks = doc ? xml_find_all(doc, DISKS_WITH_SOURCE) : NULL;
+    bool is_saved = history_is_saved(h);
+
+    for (guint i = 0; disks && i < disks->len; i++) {
+        xmlNode *element = disks->pdata[i];
+        g_autofree char *target = xml_text(element, "target/@dev");
+        g_autofree char *top = disk_element_path(h->connection, element);
+        const struct halite_claim *claim = halite_catalogue_claim_of(h->catalogue, top);
+        g_autofree char *reason = NULL;
+
+        if (is_saved) {
+            reason = g_strdup("the domain has been saved with it, and has not run since");
+        } else if (xml_find(element, "mirror")) {
+            reason = g_strdup_printf("disk %s has a block job", target);
+        } else if (!is_in_place(h, claim) || !g_str_equal(claim->target, target)) {
+            reason = g_strdup_printf("disk %s is on %s", target, top ?: "it");
+        } else {
+            continue;
+        }
+        keep_all(o, element, ". | .//backingStore | mirror", reason);
+    }
+}
+
+static void keep_special_claims(struct external_users *o)
+{
+    const struct halite_catalogue *catalogue = o->history->catalogue;
+    struct halite_error ignored;
+
+    for (guint i = 0; i < catalogue->claims->len; i++) {
+        const struct halite_claim *claim = catalogue->claims->pdata[i];
+        AUTO(halite_layer_file) *file = halite_layer_file_read(claim->path, &ignored);
+
+        if (claim->target && !is_in_place(o->history, claim)) {
+            keep(o, claim->path, "the last writes to a disk %s that the domain had are in %s",
+                 claim->target, claim->path);
+        } else if (!o->history->live && halite_layer_is_open(claim->path)) {
+            /* As when the domain has migrated to a host that shares the storage. */
+            keep(o, claim->path, "a QEMU has %s open", claim->path);
+        } else if (file && (file->snapshot_count || file->has_bitmaps)) {
+            keep(o, claim->path, "%s has %s", claim->path,
+                 file->snapshot_count ? "internal snapshots" : "the bitmaps of a backup");
+        }
+    }
+    for (guint i = 0; i < catalogue->holds->len; i++) {
+        const struct halite_hold *hold = catalogue->holds->pdata[i];
+
+        if (access(hold->file, F_OK) == 0 || errno != ENOENT) {
+            keep(o, hold->layer, "%s needs it", hold->file);
+        }
+    }
+}
+
+static void keep_catalogue(struct external_users *o, const struct halite_catalogue *other)
+{
+    for (guint i = 0; i < other->checkpoints->len; i++) {
+        const struct halite_checkpoint *checkpoint = other->checkpoints->pdata[i];
+
+        for (guint j = 0; j < checkpoint->disks->len; j++) {
+            const GPtrArray *layers = ((struct halite_disk *)checkpoint->disks->pdata[j])->layers;
+
+            for (guint k = 0; k < layers->len; k++) {
+                keep(o, ((struct halite_layer *)layers->pdata[k])->path, "%s@%s needs it",
+                     other->domain, checkpoint->name);
+            }
+        }
+    }
+    for (guint i = 0; i < other->claims->len; i++) {
+        keep(o, ((struct halite_claim *)other->claims->pdata[i])->path,
+             "the catalogue of '%s' needs it", other->domain);
+    }
+}
+
+static bool keep_other_catalogues(struct external_users *o, struct halite_error *err)
+{
+    const struct history *h = o->history;
+    g_autoptr(GPtrArray) uuids = halite_catalogue_list(h->root, err);
+
+    for (guint i = 0; uuids && i < uuids->len; i++) {
+        if (g_str_equal(uuids->pdata[i], h->catalogue->uuid)) {
+            continue;
+        }
+        AUTO(halite_catalogue) *other =
+            halite_catalogue_open(h->root, uuids->pdata[i], HALITE_PEEK, err);
+
+        if (!other) {
+            return false;
+        }
+        keep_catalogue(o, other);
+    }
+    return uuids;
+}
+
+static bool is_first_look(struct external_users *o, const char *path)
+{
+    char *identity = halite_layer_identity(path);
+
+    return identity && g_hash_table_add(o->seen, identity);
+}
+
+static void keep_beneath(struct external_users *o, const char *path, const char *whose)
+{
+    struct halite_error ignored;
+    AUTO(halite_layer_file) *file =
+        is_first_look(o, path) ? halite_layer_file_read(path, &ignored) : NULL;
+
+    if (file && file->backing && *file->backing == '/') {
+        keep(o, file->backing, "%s lies on it, and %s", path, whose);
+    }
+}
+
+/* Devices only where they are a pool's volumes: those of /dev may spin up, or wait for a medium. */
+static void keep_overlaid(struct external_users *o, const char *directory, bool has_devices)
+{
+    g_autoptr(GDir) listing = is_first_look(o, directory) ? g_dir_open(directory, 0, NULL) : NULL;
+
+    for (const char *name; listing && (name = g_dir_read_name(listing));) {
+        g_autofree char *path = g_build_filename(directory, name, NULL);
+
+        if (has_devices || g_file_test(path, G_FILE_TEST_IS_REGULAR)) {
+            keep_beneath(o, path, "may belong to a checkpoint file or to another guest");
+        }
+    }
+}
+
+/* By their directories, since libvirt lists only the volumes that it saw at its last refresh. */
+static bool keep_pools(struct external_users *o, struct halite_error *err)
+{
+    g_autofree virStoragePool **pools = NULL;
+    int count = virConnectListAllStoragePools(o->history->connection, &pools, 0);
+    /* libvirt's storage driver is optional, as a module or as a daemon. */
+    bool is_sure = count >= 0 || virGetLastErrorCode() == VIR_ERR_NO_SUPPORT ||
+                   virGetLastErrorCode() == VIR_ERR_SYSTEM_ERROR ||
+                   virt_fail(err, "cannot list the storage pools");
+
+    for (int i = 0; i < count; i++) {
+        g_autofree char *text = virStoragePoolGetXMLDesc(pools[i], 0);
+        struct halite_error ignored; /* It has just been undefined. */
+        g_autoptr(xmlDoc) doc = text ? xml_parse(text, &ignored) : NULL;
+        g_autofree char *directory = doc ? xml_text(doc, "/pool/target/path") : NULL;
+
+        if (directory) {
+            keep_overlaid(o, directory, xml_find(doc, "/pool[@type = 'logical']"));
+        }
+        virStoragePoolFree(pools[i]);
+    }
+    return is_sure;
+}
+
+static bool keep_overlays(struct external_users *o, struct halite_error *err)
+{
+    const GPtrArray *claims = o->history->catalogue->claims;
+    g_autoptr(GPtrArray) recorded = halite_overlays_list(o->history->root, err);
+
+    for (guint i = 0; i < claims->len; i++) {
+        is_first_look(o, ((struct halite_claim *)claims->pdata[i])->path);
+    }
+    for (guint i = 0; recorded && i < recorded->len; i++) {
+        const struct halite_overlay *overlay = recorded->pdata[i];
+
+        keep_beneath(o, overlay->path, "belongs to a clone or to a checkpoint file");
+        keep(o, overlay->backing,
+             "%s lay on it, and its file system is not mounted; if that is gone for good, remove "
+             "the file that names it from %s/overlays",
+             overlay->path, o->history->root);
+    }
+    for (guint i = 0; i < claims->len; i++) {
+        g_autofree char *directory =
+            g_path_get_dirname(((struct halite_claim *)claims->pdata[i])->path);
+
+        keep_overlaid(o, directory, false);
+    }
+    return recorded && (!o->history->connection || keep_pools(o, err));
+}
+
+struct external_users *external_users_find(const struct history *h, struct halite_error *err)
+{
+    AUTO(external_users) *o = g_new(struct external_users, 1);
+
+    o->history = h;
+    o->reasons = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free);
+    o->seen = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+    /* The first reason is the one that is told, so the more telling come first. */
+    if ((h->connection && !keep_domains(o, err)) || !keep_other_catalogues(o, err)) {
+        return NULL;
+    }
+    keep_special_claims(o);
+    keep_own_disks(o, h->live);
+    keep_own_disks(o, h->defined);
+    return keep_overlays(o, err) ? TAKE(o) : NULL;
+}
+
+void external_users_free(struct external_users *external_users)
+{
+    if (external_users) {
+        g_hash_table_unref(external_users->reasons);
+        g_hash_table_unref(external_users->seen);
+        g_free(external_users);
+    }
+}
+
+const char *external_users_reason(const struct external_users *external_users, const char *path)
+{
+    g_autofree char *identity = halite_layer_identity(path);
+
+    return identity ? g_hash_table_lookup(external_users->reasons, identity) : NULL;
+}
+
+bool check_no_internal_snapshot(virDomain *domain, struct halite_error *err)
+{
+    g_autofree virDomainSnapshot **snapshots = NULL;
+    int count = virDomainListAllSnapshots(domain, &snapshots, VIR_DOMAIN_SNAPSHOT_LIST_INTERNAL);
+
+    if (count > 0) {
+        halite_error_set(err, HALITE_INVALID,
+                         "'%s' has the internal snapshot '%s', which cannot be reached once the "
+                         "domain is on a new overlay, and a revert to which would write to a "
+                         "frozen disk; use 'virsh snapshot-delete' first",
+                         virDomainGetName(domain), virDomainSnapshotGetName(snapshots[0]));
+    }
+    for (int i = 0; i < count; i++) {
+        virDomainSnapshotFree(snapshots[i]);
+    }
+    return count <= 0;
+}

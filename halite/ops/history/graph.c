@@ -1,0 +1,127 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/ops/history/graph.h"
+
+static char *key_of(const char *path)
+{
+    return halite_layer_identity(path) ?: g_strdup(path);
+}
+
+struct node *graph_find(const struct graph *graph, const char *path)
+{
+    /* Each layer is in the chains of many checkpoints, and need not be looked at for each. */
+    struct node *node = g_hash_table_lookup(graph->by_path, path);
+    g_autofree char *key = node ? NULL : key_of(path);
+
+    return node ?: g_hash_table_lookup(graph->by_identity, key);
+}
+
+static void node_free(void *opaque)
+{
+    struct node *node = opaque;
+
+    g_free(node->path);
+    g_free(node->format);
+    g_free(node->target);
+    g_ptr_array_unref(node->overlays);
+    g_free(node);
+}
+
+static struct node *add_node(struct graph *graph, const struct halite_layer *layer,
+                             struct node *backing)
+{
+    struct node *node = g_new0(struct node, 1);
+
+    node->path = g_strdup(layer->path);
+    node->format = g_strdup(layer->format);
+    node->backing = backing;
+    node->overlays = g_ptr_array_new();
+    g_ptr_array_add(graph->nodes, node);
+    g_hash_table_insert(graph->by_path, node->path, node);
+    g_hash_table_insert(graph->by_identity, key_of(layer->path), node);
+    return node;
+}
+
+/* Returns its top. */
+static struct node *add_chain(struct graph *graph, const struct halite_disk *disk, bool is_listed)
+{
+    struct node *below = NULL;
+
+    for (guint i = disk->layers->len; i > 0; i--) {
+        const struct halite_layer *layer = disk->layers->pdata[i - 1];
+        struct node *node = graph_find(graph, layer->path) ?: add_node(graph, layer, below);
+
+        if (below && !g_ptr_array_find(below->overlays, node, NULL)) {
+            g_ptr_array_add(below->overlays, node);
+        }
+        node->is_listed |= is_listed;
+        below = node;
+    }
+    return below;
+}
+
+static void add_domain(struct graph *graph, const struct history *h)
+{
+    g_autoptr(GPtrArray) elements = xml_find_all(history_machine(h), WRITABLE_DISKS);
+    AUTO(halite_checkpoint) *now = halite_checkpoint_new(NULL);
+
+    for (guint i = 0; i < elements->len; i++) {
+        g_autofree char *target = xml_text(elements->pdata[i], "target/@dev");
+        struct halite_disk *disk = halite_checkpoint_add_disk(now, target, 0);
+
+        history_read_chain(h, elements->pdata[i], disk);
+        struct node *top = add_chain(graph, disk, false);
+
+        if (top && !top->target) {
+            top->target = g_steal_pointer(&target);
+        }
+    }
+}
+
+struct graph *graph_build(const struct history *h)
+{
+    const struct halite_catalogue *catalogue = h->catalogue;
+    struct graph *graph = g_new(struct graph, 1);
+
+    graph->nodes = g_ptr_array_new_with_free_func(node_free);
+    graph->by_path = g_hash_table_new(g_str_hash, g_str_equal);
+    graph->by_identity = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+    for (guint i = 0; i < catalogue->checkpoints->len; i++) {
+        const struct halite_checkpoint *checkpoint = catalogue->checkpoints->pdata[i];
+
+        for (guint j = 0; j < checkpoint->disks->len; j++) {
+            add_chain(graph, checkpoint->disks->pdata[j], true)->top_count++;
+        }
+    }
+    if (history_machine(h)) {
+        add_domain(graph, h);
+    }
+    for (guint i = 0; i < catalogue->claims->len; i++) {
+        const struct halite_claim *claim = catalogue->claims->pdata[i];
+        struct node *node = graph_find(graph, claim->path);
+
+        if (node && g_str_equal(node->path, claim->path)) {
+            node->is_claimed = true;
+            node->is_original = claim->is_original;
+        }
+    }
+    return graph;
+}
+
+void graph_free(struct graph *graph)
+{
+    if (graph) {
+        g_hash_table_unref(graph->by_path);
+        g_hash_table_unref(graph->by_identity);
+        g_ptr_array_unref(graph->nodes);
+        g_free(graph);
+    }
+}
+
+bool node_is_spare(const struct node *node)
+{
+    const struct node *overlay = node->overlays->len == 1 ? node->overlays->pdata[0] : NULL;
+
+    return node->is_claimed && !node->is_original && !node->top_count && !node->target &&
+           node->backing && overlay && overlay->backing == node && overlay->is_claimed &&
+           !overlay->is_original;
+}

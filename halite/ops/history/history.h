@@ -1,0 +1,46 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* What the history commands work on: a catalogue, and its domain as libvirt has it. */
+#ifndef HALITE_OPS_HISTORY_HISTORY_H
+#define HALITE_OPS_HISTORY_HISTORY_H
+
+#include "halite/catalogue/catalogue.h"
+#include "halite/disk/layer-file.h"
+#include "halite/virt/disks.h"
+
+struct history {
+    virConnect *connection; /* NULL if libvirt is not there, and nothing is to be changed. */
+    char *root;
+    struct halite_catalogue *catalogue;
+    struct halite_checkpoint *checkpoint; /* The one that was named, or NULL. */
+    struct halite_checkpoint *kept;       /* What a restore has made of the old state, or NULL. */
+    struct domain_lock *lock;
+
+    /* As of history_refresh(). */
+    virDomain *domain; /* NULL if libvirt knows none of this UUID. */
+    xmlDoc *live;      /* NULL unless it is running or paused. */
+    xmlDoc *defined;   /* NULL unless it is persistent. */
+};
+
+bool history_refresh(struct history *h, struct halite_error *err);
+
+/* The domain as it runs, or else as it is defined; or NULL. */
+xmlDoc *history_machine(const struct history *h);
+
+/* Gives a description from earlier the name that the domain has now. */
+void history_give_name(const struct history *h, xmlDoc *doc);
+
+/* The top layer of a disk in `doc`; NULL if it has none, or if `doc` is. */
+char *history_top(const struct history *h, xmlDoc *doc, const char *target);
+
+/*
+ * Appends the local layers of a <disk>, without stamps. A layer that has been merged into the one
+ * above it is left out, though the XML may still list it.
+ */
+void history_read_chain(const struct history *h, xmlNode *element, struct halite_disk *disk);
+bool history_lists_merged_layers(const struct history *h, xmlNode *element);
+
+/* Gives the definition's disk the chain of `model`, from `top` down, and refreshes. */
+bool history_define_disk(struct history *h, const char *target, xmlNode *model, const char *top,
+                         struct halite_error *err);
+
+#endif

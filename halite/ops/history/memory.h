@@ -1,0 +1,39 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * The memory images of a catalogue. Each may borrow blocks from others in memory/. The file of a
+ * deleted checkpoint stays for as long as it lends any, and shrinks to those.
+ */
+#ifndef HALITE_OPS_HISTORY_MEMORY_H
+#define HALITE_OPS_HISTORY_MEMORY_H
+
+#include "halite/ops/history/history.h"
+
+/* The path of the image that the domain's memory is most likely to resemble; or NULL. */
+char *memory_parent(const struct halite_catalogue *catalogue);
+
+/*
+ * Makes a new file in memory/ the checkpoint's own: renames it after its image, and notes the files
+ * that it borrows from, which must be there.
+ */
+bool memory_enter(const struct halite_catalogue *catalogue, struct halite_checkpoint *checkpoint,
+                  const char *path, struct halite_error *err);
+
+/* Frees what only deleted checkpoints needed. Commit first. */
+bool memory_tidy(struct halite_catalogue *catalogue, struct halite_error *err);
+
+/* Which image borrows from which. Good for as long as the catalogue does not change. */
+struct memory_files *memory_files_new(const struct halite_catalogue *catalogue);
+void memory_files_free(struct memory_files *files);
+DEFINE_AUTO(memory_files)
+
+/* About what deleting the checkpoint would free. */
+uint64_t memory_freed_bytes(const struct memory_files *files,
+                            const struct halite_checkpoint *checkpoint);
+
+/*
+ * For a clone that has no such image yet: links its template's, with that one's ancestors, into
+ * memory/ and returns its path. Else NULL. Links that no checkpoint comes to need are swept.
+ */
+char *memory_inherit(const struct history *h);
+
+#endif

@@ -1,0 +1,25 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * The steps that change a chain. After each, and at every moment of it, each layer that anything
+ * needs reads as it did before. None of them checks that no external user needs what it changes.
+ */
+#ifndef HALITE_OPS_HISTORY_MERGE_H
+#define HALITE_OPS_HISTORY_MERGE_H
+
+#include "halite/ops/history/graph.h"
+
+/* Puts `node` directly on `base`, by giving it the data of the layers between. */
+bool merge_up(struct history *h, const struct node *node, const struct node *base,
+              struct halite_error *err);
+bool merge_up_has_room(const struct history *h, const struct node *node, const struct node *base,
+                       struct halite_error *err);
+
+/* Writes the guest's layer, and those between, into `base`, and moves the domain onto that. */
+bool merge_down(struct history *h, const struct node *head, const struct node *base,
+                struct halite_error *err);
+bool merge_down_is_allowed(const struct history *h);
+
+/* Makes a running guest let go of frozen layers that merge_up() has replaced. */
+bool merge_reopen(struct history *h, const struct node *head, struct halite_error *err);
+
+#endif

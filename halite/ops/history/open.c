@@ -1,0 +1,214 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/ops/history/open.h"
+
+#include <errno.h>
+#include <string.h>
+
+#include "halite/job/interrupt.h"
+#include "halite/job/lock.h"
+#include "halite/ops/history/recovery.h"
+
+enum {
+    POLL_US = 50 * 1000
+};
+
+bool history_is_reference(const char *operand)
+{
+    const char *at = strrchr(operand, '@');
+
+    return at && at != operand && !strchr(operand, '/') && access(operand, F_OK) < 0;
+}
+
+static char *root_for(virConnect *connection, const char *uri)
+{
+    uri = uri ?: g_getenv("LIBVIRT_DEFAULT_URI");
+    if (connection) {
+        return halite_catalogue_root(virt_is_session(connection));
+    }
+    return halite_catalogue_root(uri ? strstr(uri, "/session") != NULL : geteuid() != 0);
+}
+
+static struct history *history_new(virConnect *connection, const char *uri)
+{
+    struct history *h = g_new0(struct history, 1);
+
+    if (connection) {
+        virConnectRef(connection);
+    }
+    h->connection = connection;
+    h->root = root_for(connection, uri);
+    return h;
+}
+
+/* Keeps the catalogue while it waits for the domain, so that of two commands one gets both. */
+static bool try_locks(struct history *h, const char *uuid, enum halite_access access,
+                      struct halite_error *err)
+{
+    return (h->catalogue || (h->catalogue = halite_catalogue_open(h->root, uuid, access, err))) &&
+           (access != HALITE_CHANGE || (h->lock = domain_lock_take(uuid, err)));
+}
+
+static bool await_catalogue(struct history *h, const char *uuid, enum halite_access access,
+                            struct halite_error *err)
+{
+    for (bool has_told = false; !try_locks(h, uuid, access, err); has_told = true) {
+        if (err->os_errno != EWOULDBLOCK || !interrupt_check(err)) {
+            return false;
+        }
+        if (!has_told) {
+            progress_note("waiting for another command on this domain's checkpoints");
+        }
+        g_usleep(POLL_US);
+    }
+    return true;
+}
+
+static bool begin_change(struct history *h, struct halite_error *err)
+{
+    halite_catalogue_sweep(h->catalogue);
+    return history_recover(h, err) && halite_catalogue_commit(h->catalogue, err);
+}
+
+static bool open_catalogue(struct history *h, const char *uuid, const char *name,
+                           enum halite_access access, struct halite_error *err)
+{
+    if (!await_catalogue(h, uuid, access, err) || !history_refresh(h, err)) {
+        return false;
+    }
+    if (!h->catalogue->domain && !(h->catalogue->domain = g_strdup(name))) {
+        return halite_fail(err, HALITE_INVALID, "there is no domain or catalogue %s", uuid);
+    }
+    return access != HALITE_CHANGE || begin_change(h, err);
+}
+
+struct history *history_open_uuid(virConnect *connection, const char *uuid, const char *name,
+                                  enum halite_access access, struct halite_error *err)
+{
+    AUTO(history) *h = history_new(connection, NULL);
+
+    return open_catalogue(h, uuid, name, access, err) ? TAKE(h) : NULL;
+}
+
+struct history *history_exclude(virConnect *connection, const char *uuid, struct halite_error *err)
+{
+    AUTO(history) *h = history_new(connection, NULL);
+    g_autofree char *canonical = g_ascii_strdown(uuid, -1);
+    g_autofree char *directory = g_build_filename(h->root, canonical, NULL);
+
+    if (!(h->lock = domain_lock_take(uuid, err))) {
+        return NULL;
+    }
+    if (!g_file_test(directory, G_FILE_TEST_EXISTS)) {
+        return TAKE(h);
+    }
+    if (!(h->catalogue = halite_catalogue_open(h->root, uuid, HALITE_CHANGE, err))) {
+        if (err->os_errno == EWOULDBLOCK) {
+            halite_error_set(
+                err, HALITE_INVALID,
+                "another command on this domain's checkpoints is under way; wait for it");
+        }
+        return NULL;
+    }
+    return history_refresh(h, err) && (!h->catalogue->domain || begin_change(h, err)) ? TAKE(h)
+                                                                                      : NULL;
+}
+
+static bool is_orphan_named(const struct history *h, const char *uuid, const char *name)
+{
+    struct halite_error ignored;
+    AUTO(halite_catalogue) *catalogue = halite_catalogue_open(h->root, uuid, HALITE_PEEK, &ignored);
+    g_autoptr(virDomain) domain =
+        h->connection ? virDomainLookupByUUIDString(h->connection, uuid) : NULL;
+
+    return g_ascii_strcasecmp(uuid, name) == 0 ||
+           (!domain && catalogue && g_strcmp0(catalogue->domain, name) == 0);
+}
+
+/* Where there is none, `err` stays as it is. */
+static char *find_orphan(const struct history *h, const char *name, struct halite_error *err)
+{
+    struct halite_error ignored;
+    g_autoptr(GPtrArray) uuids = halite_catalogue_list(h->root, &ignored);
+    const char *found = NULL;
+
+    for (guint i = 0; uuids && i < uuids->len; i++) {
+        if (!is_orphan_named(h, uuids->pdata[i], name)) {
+            continue;
+        }
+        if (found) {
+            halite_error_set(err, HALITE_INVALID,
+                             "several domains have been called '%s'; name one by its UUID, which "
+                             "'halite list' shows",
+                             name);
+            return NULL;
+        }
+        found = uuids->pdata[i];
+    }
+    return g_strdup(found);
+}
+
+static char *find_uuid(const struct history *h, const char *name, struct halite_error *err)
+{
+    g_autoptr(virDomain) domain = h->connection ? virt_lookup(h->connection, name, err) : NULL;
+    char uuid[VIR_UUID_STRING_BUFLEN];
+
+    if (domain && virDomainGetUUIDString(domain, uuid) == 0) {
+        return g_strdup(uuid);
+    }
+    return !h->connection || err->code == HALITE_INVALID ? find_orphan(h, name, err) : NULL;
+}
+
+struct history *history_open_domain(const char *uri, const char *domain, enum halite_access access,
+                                    struct halite_error *err)
+{
+    g_autoptr(virConnect) connection = virt_connect(uri, err);
+
+    if (connection ? !virt_require_local(connection, err) : access == HALITE_CHANGE) {
+        return NULL;
+    }
+    AUTO(history) *h = history_new(connection, uri);
+    g_autofree char *uuid = find_uuid(h, domain, err);
+
+    return uuid && open_catalogue(h, uuid, NULL, access, err) ? TAKE(h) : NULL;
+}
+
+struct halite_checkpoint *history_find(const struct history *h, const char *name,
+                                       struct halite_error *err)
+{
+    struct halite_checkpoint *checkpoint = halite_catalogue_named(h->catalogue, name);
+
+    if (!checkpoint) {
+        halite_error_set(err, HALITE_INVALID, "'%s' has no checkpoint '%s'; see 'halite list'",
+                         h->catalogue->domain, name);
+    }
+    return checkpoint;
+}
+
+struct history *history_open(const char *uri, const char *reference, enum halite_access access,
+                             struct halite_error *err)
+{
+    const char *at = strrchr(reference, '@');
+    g_autofree char *domain =
+        g_strndup(reference, at ? (size_t)(at - reference) : strlen(reference));
+    AUTO(history) *h = history_open_domain(uri, domain, access, err);
+
+    return h && (!at || (h->checkpoint = history_find(h, at + 1, err))) ? TAKE(h) : NULL;
+}
+
+void history_free(struct history *h)
+{
+    if (!h) {
+        return;
+    }
+    if (h->catalogue && h->lock) {
+        halite_catalogue_finish(h->catalogue);
+    }
+    domain_lock_free(h->lock);
+    halite_catalogue_free(h->catalogue);
+    xmlFreeDoc(h->live);
+    xmlFreeDoc(h->defined);
+    g_clear_pointer(&h->domain, virDomainFree);
+    g_clear_pointer(&h->connection, virConnectClose);
+    g_free(h->root);
+    g_free(h);
+}

@@ -1,0 +1,137 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/ops/history/read-only.h"
+
+#include "halite/disk/stamp.h"
+#include "halite/virt/save-file.h"
+
+#define FILE_NAME "read-only.json"
+#define RECORDED DISKS_WITH_SOURCE "[readonly][not(.//encryption | .//slices | .//@protocol)]"
+
+static json_object *load(const struct halite_catalogue *catalogue,
+                         const struct halite_checkpoint *checkpoint)
+{
+    struct halite_error ignored;
+    g_autofree char *text =
+        checkpoint ? halite_checkpoint_read(catalogue, checkpoint, FILE_NAME, &ignored) : NULL;
+    g_autoptr(json_object) record = text ? json_tokener_parse(text) : NULL;
+
+    return json_object_is_type(record, json_type_object) ? g_steal_pointer(&record)
+                                                         : json_object_new_object();
+}
+
+/* A drive of the host is not worth reading. */
+static bool is_in_files(const struct halite_disk *disk)
+{
+    bool is_so = disk->layers->len;
+
+    for (guint i = 0; i < disk->layers->len; i++) {
+        const struct halite_layer *layer = disk->layers->pdata[i];
+
+        is_so &= g_file_test(layer->path, G_FILE_TEST_IS_REGULAR);
+    }
+    return is_so;
+}
+
+static json_object *describe_layers(const struct halite_disk *disk)
+{
+    json_object *layers = json_object_new_array();
+
+    for (guint i = 0; i < disk->layers->len; i++) {
+        const struct halite_layer *layer = disk->layers->pdata[i];
+        json_object *entry = json_append_object(layers);
+        g_autofree char *stamp = stamp_of(layer->path);
+
+        json_add_text(entry, "path", layer->path);
+        json_add_text(entry, "format", layer->format);
+        json_add_text(entry, "stamp", stamp);
+    }
+    return layers;
+}
+
+static bool add_entry(const struct history *h, xmlNode *element, json_object *earlier,
+                      json_object *record, struct halite_error *err)
+{
+    g_autofree char *target = xml_text(element, "target/@dev");
+    AUTO(halite_checkpoint) *scratch = halite_checkpoint_new(NULL);
+    struct halite_disk *disk = halite_checkpoint_add_disk(scratch, target, 0);
+
+    history_read_chain(h, element, disk);
+    if (!target || !is_in_files(disk)) {
+        return true;
+    }
+    json_object *old = json_object_object_get(earlier, target);
+    g_autoptr(json_object) entry = json_pair("layers", describe_layers(disk));
+
+    disk->digest = json_object_equal(json_object_object_get(old, "layers"),
+                                     json_object_object_get(entry, "layers"))
+                       ? g_strdup(json_text(old, "digest"))
+                       : disk_data_recall(disk->layers, 0);
+    if (!disk->digest && !disk_data_digest(disk->layers, NULL, &disk->digest, err)) {
+        return false;
+    }
+    json_add_text(entry, "digest", disk->digest ?: "");
+    json_object_object_add(record, target, g_steal_pointer(&entry));
+    return true;
+}
+
+bool read_only_record(const struct history *h, const struct halite_checkpoint *checkpoint,
+                      struct halite_error *err)
+{
+    if (!checkpoint->memory) {
+        return true;
+    }
+    g_autofree char *path = halite_memory_path(h->catalogue, checkpoint->memory);
+    AUTO(save_file) *file = save_file_open(path, err);
+    g_autoptr(GPtrArray) elements = file ? xml_find_all(file->doc, RECORDED) : NULL;
+    g_autoptr(json_object) record = json_object_new_object();
+    g_autoptr(json_object) earlier =
+        load(h->catalogue, halite_catalogue_find(h->catalogue, checkpoint->parent));
+
+    for (guint i = 0; elements && i < elements->len; i++) {
+        if (!add_entry(h, elements->pdata[i], earlier, record, err)) {
+            return false;
+        }
+    }
+    return file && (!json_object_object_length(record) ||
+                    halite_checkpoint_write(h->catalogue, checkpoint, FILE_NAME,
+                                            json_format(record, true), err));
+}
+
+static bool check_entry(const char *target, json_object *entry, enum disk_check how,
+                        struct halite_error *err)
+{
+    AUTO(halite_checkpoint) *scratch = halite_checkpoint_new(NULL);
+    struct halite_disk *disk = halite_checkpoint_add_disk(scratch, target, 0);
+    json_object *layers = json_object_object_get(entry, "layers");
+    size_t count =
+        json_object_is_type(layers, json_type_array) ? json_object_array_length(layers) : 0;
+
+    for (size_t i = 0; i < count; i++) {
+        json_object *layer = json_object_array_get_idx(layers, i);
+
+        halite_disk_add_layer(disk, json_text(layer, "path"), json_text(layer, "format"),
+                              json_text(layer, "stamp"));
+    }
+    if (!is_in_files(disk) || disk_data_check_with(disk->layers, json_text(entry, "digest"), how,
+                                                   &(struct disk_memo){ 0 }, err)) {
+        return true;
+    }
+    halite_error_prefix(err, "the read-only disk %s", target);
+    return halite_fail_advise(err, "if the guest no longer uses it, restore with --trust-disks");
+}
+
+bool read_only_check(const struct halite_catalogue *catalogue,
+                     const struct halite_checkpoint *checkpoint, enum disk_check how,
+                     struct halite_error *err)
+{
+    g_autoptr(json_object) record = load(catalogue, checkpoint);
+    json_object_iter member;
+
+    json_object_object_foreachC(record, member)
+    {
+        if (!check_entry(member.key, member.val, how, err)) {
+            return false;
+        }
+    }
+    return true;
+}

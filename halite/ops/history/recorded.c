@@ -1,0 +1,88 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/ops/history/recorded.h"
+
+static bool is_under_root(const struct halite_catalogue *catalogue, bool is_session)
+{
+    g_autofree char *root = halite_catalogue_root(is_session);
+    g_autofree char *directory = g_build_filename(root, catalogue->uuid, NULL);
+
+    return halite_layer_is_same(directory, catalogue->directory);
+}
+
+char *recorded_resolve(const char *operand)
+{
+    AUTO(halite_catalogue) *catalogue = halite_catalogue_around(operand);
+    const struct halite_checkpoint *owner =
+        catalogue ? halite_catalogue_owner(catalogue, operand) : NULL;
+
+    return owner && (is_under_root(catalogue, false) || is_under_root(catalogue, true))
+               ? g_strconcat(catalogue->uuid, "@", owner->name, NULL)
+               : g_strdup(operand);
+}
+
+static void update_entry(xmlNode *entry, const struct halite_disk *recorded)
+{
+    xml_remove(entry, "@digest | halite:backing");
+    if (recorded->digest) {
+        xml_set(entry, "digest", recorded->digest);
+    }
+    for (guint i = 0; i < recorded->layers->len; i++) {
+        const struct halite_layer *layer = recorded->layers->pdata[i];
+
+        xml_set(i ? xml_add(entry, "backing", "file", layer->path, NULL) : entry, "stamp",
+                layer->stamp ?: "");
+    }
+}
+
+/* The overlay that it names does not exist, so nothing that is handed the file writes to a layer.
+ */
+static void update_disk(xmlNode *element, const struct halite_disk *recorded)
+{
+    const struct halite_layer *top = recorded->layers->pdata[0];
+    g_autofree char *overlay = xml_text(element, "source/@file");
+
+    disk_element_set_chain(element, recorded->layers);
+    struct disk disk = { .path = top->path,
+                         .format = top->format,
+                         .is_block = xml_find(element, "source/@dev") };
+
+    disk_element_cover(element, &disk, overlay ?: "");
+}
+
+bool recorded_update_header(const char *path, struct halite_libvirt_header *header,
+                            struct halite_error *err)
+{
+    AUTO(halite_catalogue) *catalogue = halite_catalogue_around(path);
+    const struct halite_checkpoint *owner =
+        catalogue ? halite_catalogue_owner(catalogue, path) : NULL;
+
+    if (!owner || !header || !header->cookie) {
+        return true;
+    }
+    g_autoptr(xmlDoc) doc = xml_parse(header->xml, err), cookie = xml_parse(header->cookie, err);
+
+    if (!doc || !cookie) {
+        return false;
+    }
+    g_autoptr(GPtrArray) entries = xml_find_all(cookie, "/cookie/halite:checkpoint/halite:disk");
+
+    for (guint i = 0; i < entries->len; i++) {
+        g_autofree char *target = xml_text(entries->pdata[i], "@target");
+        xmlNode *element = target ? disk_element(doc, target) : NULL;
+
+        for (guint j = 0; element && j < owner->disks->len; j++) {
+            const struct halite_disk *recorded = owner->disks->pdata[j];
+
+            if (g_str_equal(recorded->target, target)) {
+                update_entry(entries->pdata[i], recorded);
+                update_disk(element, recorded);
+            }
+        }
+    }
+    /* GLib allocates with malloc(). */
+    free(header->xml);
+    free(header->cookie);
+    header->xml = xml_format(doc);
+    header->cookie = xml_format(cookie);
+    return true;
+}

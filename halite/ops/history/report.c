@@ -1,0 +1,52 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/ops/history/report.h"
+
+#include "halite/ops/history/tidy.h"
+
+json_object *report_start(const struct history *h)
+{
+    json_object *object = json_object_new_object();
+
+    json_add_text(object, "domain", h->catalogue->domain);
+    json_add_text(object, "uuid", h->catalogue->uuid);
+    return object;
+}
+
+char *report_date(const struct halite_checkpoint *checkpoint)
+{
+    g_autoptr(GDateTime) time =
+        g_date_time_new_from_unix_local((gint64)(checkpoint->created_us / G_USEC_PER_SEC));
+
+    return time ? g_date_time_format(time, "%F %T") : g_strdup("?");
+}
+
+const char *report_state(const struct halite_checkpoint *checkpoint)
+{
+    return !checkpoint->memory ? "shut off" : checkpoint->was_running ? "running" : "paused";
+}
+
+void report_checkpoint(json_object *object, const struct halite_catalogue *catalogue,
+                       const struct halite_checkpoint *checkpoint)
+{
+    const struct halite_checkpoint *parent = halite_catalogue_find(catalogue, checkpoint->parent);
+    g_autoptr(GDateTime) time =
+        g_date_time_new_from_unix_utc((gint64)(checkpoint->created_us / G_USEC_PER_SEC));
+    g_autofree char *created = time ? g_date_time_format_iso8601(time) : NULL;
+
+    json_add_text(object, "name", checkpoint->name);
+    json_add_text(object, "description", checkpoint->description);
+    json_add_text(object, "created", created);
+    json_add_text(object, "parent", parent ? parent->name : NULL);
+    json_add_text(object, "state", report_state(checkpoint));
+}
+
+void report_tidying(struct history *h, GPtrArray *kept)
+{
+    struct halite_error err;
+
+    if (!tidy_disks(h, kept, &err) && err.code != HALITE_CANCELLED) {
+        progress_note("some disk layers are not yet merged, with nothing lost: %s; 'halite prune' "
+                      "tries again",
+                      err.message);
+    }
+}

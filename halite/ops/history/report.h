@@ -1,0 +1,22 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* What the history commands print alike. */
+#ifndef HALITE_OPS_HISTORY_REPORT_H
+#define HALITE_OPS_HISTORY_REPORT_H
+
+#include "halite/ops/history/history.h"
+
+/* The start of a command's JSON: an object with "domain" and "uuid". */
+json_object *report_start(const struct history *h);
+
+/* Adds "name", "description", "created", "parent" and "state". */
+void report_checkpoint(json_object *object, const struct halite_catalogue *catalogue,
+                       const struct halite_checkpoint *checkpoint);
+/* In local time, for g_free(). */
+char *report_date(const struct halite_checkpoint *checkpoint);
+/* "running", "paused" or "shut off". */
+const char *report_state(const struct halite_checkpoint *checkpoint);
+
+/* Tidies after a command that has done its own work, so a failure is only a note. */
+void report_tidying(struct history *h, GPtrArray *kept);
+
+#endif

@@ -1,0 +1,4 @@
+libmanage_sources += files(
+  'convert-xml.c',
+  'survey.c',
+)

@@ -1,0 +1,5 @@
+libmanage_sources += files(
+  'last-state.c',
+  'return.c',
+  'revert.c',
+)

@@ -1,0 +1,138 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/ops/transfer/images.h"
+
+#include "halite/base/output.h"
+#include "halite/catalogue/image-file.h"
+#include "halite/convert/lineage.h"
+#include "halite/ops/history/memory.h"
+#include "halite/ops/transfer/location.h"
+
+/* Not the name of a whole image, so that one commit of the catalogue exchanges the two. */
+#define INDEX_ONLY_SUFFIX ".hollow"
+
+DEFINE_AUTO(halite_output)
+DEFINE_AUTO(halite_source)
+
+/* What a restore has left in the cache is not fetched again. */
+static bool write_object(const struct images *images, const struct halite_part *part, int fd,
+                         struct halite_error *err)
+{
+    struct halite_cache cache;
+
+    if (!part->pieces.bytes || !images->transfer->remote->is_distant) {
+        return halite_object_fetch_file(images->transfer, &part->object, fd, err);
+    }
+    AUTO(halite_source) *mirror = location_find_cache(&cache, false, err)
+                                      ? halite_mirror_open(images->transfer, part, &cache, err)
+                                      : NULL;
+
+    return mirror && halite_mirror_copy(mirror, 0, mirror->bytes, fd, lseek(fd, 0, SEEK_CUR), err);
+}
+
+/* Its name has the id in it, for readers to find it by, and is never that of a file in use. */
+static char *fetch_image(const struct images *images, const struct halite_part *part,
+                         const struct halite_libvirt_header *header, struct halite_error *err)
+{
+    g_autofree char *name = g_strdup_printf("%s-%08x.sav", part->name, g_random_int());
+    g_autofree char *path = halite_memory_path(images->catalogue, name);
+    AUTO(halite_output) *output = halite_output_open(path, err);
+    struct halite_kinship kinship;
+    char id[HALITE_ID_TEXT_BYTES];
+
+    if (!output ||
+        (header && !halite_libvirt_header_write(halite_output_fd(output), header, err)) ||
+        !write_object(images, part, halite_output_fd(output), err) ||
+        !halite_output_commit(output, err)) {
+        halite_error_prefix(err, "its memory");
+        return NULL;
+    }
+    if (!halite_lineage_read(path, &kinship, err)) {
+        return NULL;
+    }
+    halite_id_format(kinship.id.bytes, id);
+    return g_str_equal(id, part->name) || fail_lacking("the image that it names", err)
+               ? g_steal_pointer(&path)
+               : NULL;
+}
+
+static bool provide_ancestor(const struct images *images, const struct halite_reader *reader,
+                             uint32_t index, struct halite_error *err)
+{
+    g_autofree char *directory = halite_memory_path(images->catalogue, NULL);
+    AUTO_FREE char *path = halite_lineage_find(directory, reader, index, err);
+    char id[HALITE_ID_TEXT_BYTES];
+
+    if (path) {
+        return true;
+    }
+    halite_id_format(halite_reader_info(reader)->ancestors[index].bytes, id);
+    const struct halite_part *part =
+        halite_manifest_find(images->manifest, HALITE_PART_ANCESTOR, id)
+            ?: halite_manifest_find(images->manifest, HALITE_PART_PARTIAL, id);
+    g_autofree char *fetched = part ? fetch_image(images, part, NULL, err) : NULL;
+
+    return part ? fetched != NULL : fail_lacking("an image that it borrows from", err);
+}
+
+bool images_fetch(const struct images *images, const struct halite_libvirt_header *header,
+                  struct halite_error *err)
+{
+    const struct halite_part *part =
+        halite_manifest_find(images->manifest, HALITE_PART_MEMORY, NULL);
+    g_autofree char *path = fetch_image(images, part, header, err);
+    AUTO(image_file) *image = path ? image_file_open_index(path, err) : NULL;
+
+    if (!image) {
+        return false;
+    }
+    if (halite_reader_info(image->reader)->is_index_only) {
+        return fail_lacking("its memory", err);
+    }
+    for (uint32_t i = 0; i < halite_reader_info(image->reader)->ancestor_count; i++) {
+        if (!provide_ancestor(images, image->reader, i, err)) {
+            return false;
+        }
+    }
+    return memory_enter(images->catalogue, images->checkpoint, path, err);
+}
+
+bool images_make_index_only(const struct images *images, const struct halite_libvirt_header *header,
+                            const struct halite_reader *remote, struct halite_error *err)
+{
+    struct halite_checkpoint *checkpoint = images->checkpoint;
+
+    checkpoint->memory = g_strconcat(checkpoint->id, INDEX_ONLY_SUFFIX, NULL);
+    g_autofree char *path = halite_memory_path(images->catalogue, checkpoint->memory);
+    AUTO(halite_output) *output = halite_output_open(path, err);
+
+    return output &&
+           ((halite_libvirt_header_write(halite_output_fd(output), header, err) &&
+             halite_remote_image_write_index_only(remote, halite_output_fd(output), err) &&
+             halite_output_commit(output, err)) ||
+            halite_fail_prefix(err, "its memory"));
+}
+
+bool images_are_index_only(const struct halite_checkpoint *checkpoint)
+{
+    return checkpoint->memory && g_str_has_suffix(checkpoint->memory, INDEX_ONLY_SUFFIX);
+}
+
+bool images_fill(const struct images *images, struct halite_error *err)
+{
+    const struct halite_part *part =
+        halite_manifest_find(images->manifest, HALITE_PART_MEMORY, NULL);
+    g_autofree char *path = halite_memory_path(images->catalogue, images->checkpoint->memory);
+    AUTO(image_file) *index_only = image_file_open_index(path, err);
+    char id[HALITE_ID_TEXT_BYTES];
+
+    if (!index_only) {
+        return false;
+    }
+    halite_id_format(halite_reader_info(index_only->reader)->id, id);
+    if (!part || !g_str_equal(part->name, id) || !index_only->file->libvirt) {
+        return halite_fail(
+            err, HALITE_INVALID,
+            "this host has the same checkpoint with other memory; delete that first");
+    }
+    return images_fetch(images, index_only->file->libvirt, err);
+}

@@ -1,0 +1,75 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/ops/transfer/inventory.h"
+
+#include <errno.h>
+
+#include "halite/job/progress.h"
+#include "halite/ops/history/report.h"
+#include "halite/remote/index.h"
+#include "halite/text/sizes.h"
+
+void inventory_describe(struct halite_manifest *manifest)
+{
+    for (guint i = 0; i < manifest->parts->len; i++) {
+        const struct halite_part *part = manifest->parts->pdata[i];
+
+        if (part->kind == HALITE_PART_MEMORY) {
+            manifest->checkpoint->memory = g_strdup(part->name);
+        } else if (part->kind == HALITE_PART_DISK) {
+            halite_checkpoint_add_disk(manifest->checkpoint, part->name, part->digest.disk_bytes)
+                ->digest = halite_digest_format(&part->digest);
+        }
+    }
+}
+
+char *inventory_find_parent(struct location *location, const struct halite_manifest *manifest)
+{
+    const char *id = manifest->checkpoint->parent;
+    struct halite_error ignored;
+    g_autoptr(GPtrArray) labels =
+        id ? halite_references_list(&location->transfer, manifest->domain, &ignored) : NULL;
+    g_autoptr(GPtrArray) all =
+        labels ? halite_references_read(&location->transfer, labels, NULL) : NULL;
+
+    for (guint i = 0; all && i < all->len; i++) {
+        const struct halite_checkpoint *other =
+            ((struct halite_manifest *)all->pdata[i])->checkpoint;
+
+        if (g_str_equal(other->id, id)) {
+            return g_strdup(other->name);
+        }
+    }
+    return NULL;
+}
+
+bool inventory_verify_part(struct location *location, const struct halite_part *part,
+                           struct halite_error *err)
+{
+    struct halite_transfer *transfer = &location->transfer;
+    struct halite_sent_disk disk = { part->object, part->digest };
+    bool is_intact = halite_part_is_disk(part)
+                         ? halite_disk_verify(transfer, &disk, err)
+                         : halite_object_fetch_file(transfer, &part->object, -1, err) &&
+                               (!part->pieces.bytes ||
+                                halite_object_fetch_file(transfer, &part->pieces, -1, err));
+
+    return is_intact;
+}
+
+bool inventory_verify_index(struct location *location, struct halite_error *err)
+{
+    struct halite_remote *remote = location->transfer.remote;
+
+    if (!remote->has(remote, HALITE_INDEX, &(struct halite_stored){ 0 }, err)) {
+        return err->os_errno == ENOENT;
+    }
+    AUTO(halite_index) *index = halite_index_open(&location->transfer, NULL, err);
+
+    if (!index || !halite_index_check_found(index, err)) {
+        return false;
+    }
+    if (!halite_index_check_complete(index, err)) {
+        progress_note("%s", err->message);
+    }
+    return true;
+}

@@ -1,0 +1,12 @@
+libmanage_sources += files(
+  'fetch.c',
+  'fetcher.c',
+  'images.c',
+  'inventory.c',
+  'location.c',
+  'operand.c',
+  'pull.c',
+  'pulled-media.c',
+  'push.c',
+  'relocation.c',
+)

@@ -1,0 +1,466 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * Every path is this host's choice, and is settled before the XML is judged and any data is
+ * fetched. The checkpoint appears with the last commit of the catalogue.
+ */
+#include "halite/ops/transfer/pull.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <sys/stat.h>
+
+#include "halite/base/output.h"
+#include "halite/disk/stamp.h"
+#include "halite/job/parallel-for.h"
+#include "halite/job/program.h"
+#include "halite/job/progress.h"
+#include "halite/ops/history/cookie.h"
+#include "halite/ops/history/report.h"
+#include "halite/ops/transfer/images.h"
+#include "halite/ops/transfer/pulled-media.h"
+#include "halite/ops/transfer/relocation.h"
+#include "halite/virt/host-resources.h"
+#include "halite/virt/save-file.h"
+
+enum {
+    /* With the overlays of a restore and a checkpoint, still few enough for any libvirt. */
+    MAX_LAYERS = 20,
+    MAX_STEM_CHARACTERS = 40,
+    MAX_XML_BYTES = 1 << 20
+};
+
+DEFINE_AUTO(halite_output)
+
+struct pull {
+    const struct pull_request *request;
+    struct halite_transfer *transfer;
+    struct history *history;
+    struct halite_manifest *manifest;
+    struct halite_checkpoint *checkpoint; /* The manifest's. */
+    xmlDoc *machine, *cpu, *definition;   /* Any may be NULL. */
+};
+
+static void pull_clear(struct pull *a)
+{
+    xmlFreeDoc(a->machine);
+    xmlFreeDoc(a->cpu);
+    xmlFreeDoc(a->definition);
+}
+
+struct document {
+    const struct pull *pull;
+    const char *name;
+    bool is_required;
+    xmlDoc **doc;
+};
+
+static bool fetch_document(void *opaque, uint64_t index, struct halite_error *err)
+{
+    const struct document *d = (const struct document *)opaque + index;
+    const struct pull *a = d->pull;
+    const struct halite_part *part = halite_manifest_find(a->manifest, HALITE_PART_TEXT, d->name);
+
+    if (!part) {
+        return !d->is_required || fail_lacking(d->name, err);
+    }
+    g_autofree char *text = halite_object_fetch(a->transfer, &part->object, MAX_XML_BYTES, err);
+
+    return (text && (*d->doc = xml_parse(text, err))) || halite_fail_prefix(err, "%s", d->name);
+}
+
+static bool fetch_documents(struct pull *a, struct halite_error *err)
+{
+    bool has_memory = halite_manifest_find(a->manifest, HALITE_PART_MEMORY, NULL);
+    struct document documents[] = { { a, HALITE_DEFINITION_FILE, !has_memory, &a->definition },
+                                    { a, MACHINE_TEXT, true, &a->machine },
+                                    { a, CPU_TEXT, false, &a->cpu } };
+    unsigned count = has_memory ? ARRAY_COUNT(documents) : 1;
+
+    return halite_parallel_for(count, count, fetch_document, documents, err);
+}
+
+/* The disk that the new one is likely to differ least from: its parent's, or else the newest. */
+static const struct halite_disk *find_base(const struct pull *a, const struct halite_part *part)
+{
+    const GPtrArray *all = a->history->catalogue->checkpoints;
+    const struct halite_disk *base = NULL;
+
+    for (guint i = 0; i < all->len; i++) {
+        const struct halite_checkpoint *other = all->pdata[i];
+
+        for (guint j = 0; j < other->disks->len; j++) {
+            const struct halite_disk *disk = other->disks->pdata[j];
+
+            if (!g_str_equal(disk->target, part->name)) {
+                continue;
+            }
+            if (g_strcmp0(other->id, a->checkpoint->parent) == 0) {
+                return disk;
+            }
+            base = disk;
+        }
+    }
+    return base;
+}
+
+static bool can_build_on(const struct halite_disk *base, guint first)
+{
+    struct halite_error ignored;
+    AUTO(halite_view) *view = halite_view_open(base->layers, first, false, &ignored);
+    const struct halite_layer *bottom = base->layers->pdata[base->layers->len - 1];
+    AUTO(halite_layer_file) *header =
+        g_str_equal(bottom->format, "raw") ? NULL : halite_layer_file_read(bottom->path, &ignored);
+
+    return view && !(header && header->backing);
+}
+
+static void plan_disk(const struct pull *a, const struct halite_part *part)
+{
+    const struct halite_disk *base = find_base(a, part);
+    struct halite_disk *disk =
+        halite_checkpoint_add_disk(a->checkpoint, part->name, part->digest.disk_bytes);
+    g_autofree char *own_directory = halite_disk_path(a->history->catalogue, NULL);
+    g_autofree char *stem = g_strdup_printf("%.*s-%s.qcow2", MAX_STEM_CHARACTERS,
+                                            a->history->catalogue->domain, part->name);
+    g_autofree char *path =
+        disk_overlay_name(g_strcanon(stem, G_CSET_a_2_z G_CSET_A_2_Z G_CSET_DIGITS "-.", '_'),
+                          a->request->disk_dir ?: own_directory);
+    /* Where the chain would be too long, its lowest layer still has most of the data. */
+    guint first = base && base->layers->len >= MAX_LAYERS ? base->layers->len - 1 : 0;
+
+    disk->digest = halite_digest_format(&part->digest);
+    halite_disk_add_layer(disk, path, "qcow2", NULL);
+    if (!base || !can_build_on(base, first)) {
+        return;
+    }
+    for (guint i = first; i < base->layers->len; i++) {
+        const struct halite_layer *layer = base->layers->pdata[i];
+
+        halite_disk_add_layer(disk, layer->path, layer->format, NULL);
+    }
+}
+
+static bool plan_disks(const struct pull *a, struct halite_error *err)
+{
+    for (guint i = 0; i < a->manifest->parts->len; i++) {
+        const struct halite_part *part = a->manifest->parts->pdata[i];
+
+        if (part->kind != HALITE_PART_DISK) {
+            continue;
+        }
+        xmlNode *element = disk_element(a->machine ?: a->definition, part->name);
+
+        if (!element || xml_find(element, "readonly")) {
+            return halite_fail(err, HALITE_CORRUPT, "its machine has no disk %s", part->name);
+        }
+        plan_disk(a, part);
+    }
+    return true;
+}
+
+static bool fit_documents(const struct pull *a, struct halite_error *err)
+{
+    struct relocation relocation = { a->history, a->manifest, a->request->trusts_definition,
+                                     a->request->notes };
+    xmlDoc *docs[] = { a->definition, a->machine };
+    g_autoptr(GPtrArray) host_resources = g_ptr_array_new_with_free_func(g_free);
+
+    for (size_t i = 0; i < G_N_ELEMENTS(docs); i++) {
+        if (docs[i] && !relocate(&relocation, docs[i], err)) {
+            return false;
+        }
+        if (docs[i] && !relocation.is_trusted) {
+            host_resources_list(docs[i], host_resources);
+        }
+    }
+    for (guint i = 0; i < host_resources->len; i++) {
+        progress_note("%s", (const char *)host_resources->pdata[i]);
+    }
+    return !host_resources->len ||
+           halite_fail(err, HALITE_INVALID,
+                       "its definition would give the guest the above of this host; if you mean "
+                       "that, use --trust-definition");
+}
+
+/* The file has no name until it is whole, so QEMU's tools reach it through /proc. */
+static bool fetch_layer(const struct pull *a, const struct halite_part *part,
+                        const GPtrArray *layers, struct halite_error *err)
+{
+    struct halite_layer *top = layers->pdata[0];
+    const struct halite_layer *backing = layers->len > 1 ? layers->pdata[1] : NULL;
+    AUTO(halite_output) *output = halite_output_open(top->path, err);
+
+    if (!output) {
+        return false;
+    }
+    g_autofree char *handle = g_strdup_printf("/proc/%d/fd/%d", getpid(), halite_output_fd(output));
+    g_autofree char *size = g_strdup_printf("%" PRIu64, part->digest.disk_bytes);
+    const char *argv[] = { "qemu-img",
+                           "create",
+                           "-q",
+                           "-f",
+                           "qcow2",
+                           handle,
+                           size,
+                           backing ? "-ub" : NULL,
+                           backing ? backing->path : NULL,
+                           "-F",
+                           backing ? backing->format : NULL,
+                           NULL };
+    struct halite_layer unnamed = { .path = handle, .format = top->format };
+    g_autoptr(GPtrArray) chain = g_ptr_array_new();
+    struct halite_sent_disk sent = { part->object, part->digest };
+
+    for (guint i = 0; i < layers->len; i++) {
+        g_ptr_array_add(chain, i ? layers->pdata[i] : &unnamed);
+    }
+    return (program_run(argv, NULL, err) && halite_disk_fetch(a->transfer, &sent, chain, err) &&
+            halite_output_commit(output, err)) ||
+           halite_fail_prefix(err, "%s", top->path);
+}
+
+static bool fetch_disks(const struct pull *a, struct halite_error *err)
+{
+    struct halite_catalogue *catalogue = a->history->catalogue;
+
+    for (guint i = 0; i < a->checkpoint->disks->len; i++) {
+        const struct halite_disk *disk = a->checkpoint->disks->pdata[i];
+
+        halite_catalogue_claim(catalogue, ((struct halite_layer *)disk->layers->pdata[0])->path);
+        if (!halite_catalogue_commit(catalogue, err) ||
+            !fetch_layer(a, halite_manifest_find(a->manifest, HALITE_PART_DISK, disk->target),
+                         disk->layers, err)) {
+            return false;
+        }
+        /* All that shows of the lower layers has just been read, and found right. */
+        for (guint j = 0; j < disk->layers->len; j++) {
+            struct halite_layer *layer = disk->layers->pdata[j];
+
+            layer->stamp = stamp_of(layer->path);
+        }
+    }
+    return true;
+}
+
+static bool fetch_file(const struct pull *a, const struct halite_part *part, const char *path,
+                       struct halite_error *err)
+{
+    AUTO(halite_output) *output = halite_output_open(path, err);
+
+    return output &&
+           ((halite_object_fetch_file(a->transfer, &part->object, halite_output_fd(output), err) &&
+             halite_output_commit(output, err)) ||
+            halite_fail_prefix(err, "%s", path));
+}
+
+static bool is_named(const struct pull *a, const char *path)
+{
+    g_autofree char *machine = a->machine ? xml_format(a->machine) : g_strdup("");
+    g_autofree char *definition = a->definition ? xml_format(a->definition) : g_strdup("");
+
+    return strstr(machine, strrchr(path, '/')) || strstr(definition, strrchr(path, '/'));
+}
+
+/* libvirt gives QEMU's user a kernel or a disk, but takes firmware to be readable by all. */
+static bool publish_firmware(xmlDoc *doc, const char *path, struct halite_error *err)
+{
+    g_autofree char *loader = doc ? xml_text(doc, "/domain/os/loader") : NULL;
+
+    return g_strcmp0(loader, path) != 0 || chmod(path, 0644) == 0 ||
+           halite_fail_errno(err, errno, "cannot let QEMU read %s", path);
+}
+
+static bool fetch_media(const struct pull *a, struct halite_error *err)
+{
+    for (guint i = 0; i < a->manifest->parts->len; i++) {
+        const struct halite_part *part = a->manifest->parts->pdata[i];
+
+        if (part->kind != HALITE_PART_FILE && part->kind != HALITE_PART_MEDIUM) {
+            continue;
+        }
+        g_autofree char *path = path_of_part(a->history, part);
+        struct halite_layer layer = { .path = path, .format = "qcow2" };
+        g_autoptr(GPtrArray) layers = g_ptr_array_new();
+
+        g_ptr_array_add(layers, &layer);
+        if (is_named(a, path) && !pulled_media_have(a->history, part) &&
+            !(part->kind == HALITE_PART_FILE ? fetch_file(a, part, path, err)
+                                             : fetch_layer(a, part, layers, err))) {
+            return false;
+        }
+        if (!publish_firmware(a->machine, path, err) ||
+            !publish_firmware(a->definition, path, err)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/*
+ * As a checkpoint of this host would have it. Each disk gets an overlay that does not exist, so
+ * that nothing which is handed the file can write to a frozen layer.
+ */
+static void write_header(const struct pull *a, struct halite_libvirt_header *header)
+{
+    g_autoptr(GPtrArray) disks = disks_new();
+    g_autoptr(xmlDoc) live = xmlCopyDoc(a->machine, 1), saved = xmlCopyDoc(a->machine, 1);
+    xmlNode *cpu = a->cpu ? xml_find(a->cpu, "/cpu") : NULL;
+
+    xml_remove(live, "/domain/cpu");
+    if (cpu) {
+        xmlAddChild(xmlDocGetRootElement(live), xmlDocCopyNode(cpu, live, 1));
+    }
+    for (guint i = 0; i < a->checkpoint->disks->len; i++) {
+        const struct halite_disk *pulled = a->checkpoint->disks->pdata[i];
+        const struct halite_layer *top = pulled->layers->pdata[0];
+        struct disk *disk = disks_add(disks, pulled->target);
+        g_autofree char *directory = g_path_get_dirname(top->path);
+        g_autofree char *absent = disk_overlay_name(top->path, directory);
+
+        disk->path = g_strdup(top->path);
+        disk->format = g_strdup(top->format);
+        disk->capacity_bytes = pulled->capacity_bytes;
+        disk->digest = g_strdup(pulled->digest);
+        disk_element_cover(disk_element(saved, disk->target), disk, absent);
+    }
+    header->was_running = a->checkpoint->was_running;
+    header->format = save_file_best_format(a->history->connection);
+    header->xml = xml_format(saved);
+    header->cookie = cookie_format(live, disks);
+}
+
+static bool fetch_memory(const struct pull *a, struct halite_error *err)
+{
+    struct images images = { a->transfer, a->manifest, a->history->catalogue, a->checkpoint };
+    const struct halite_reader *remote = a->request->remote_image;
+    struct halite_libvirt_header header = { 0 };
+
+    write_header(a, &header);
+    G_GNUC_UNUSED g_autofree char *xml = header.xml, *cookie = header.cookie;
+
+    return remote ? images_make_index_only(&images, &header, remote, err)
+                  : images_fetch(&images, &header, err);
+}
+
+static bool fetch_firmware(const struct pull *a, struct halite_error *err)
+{
+    const struct halite_part *part =
+        halite_manifest_find(a->manifest, HALITE_PART_TEXT, HALITE_FIRMWARE_FILE);
+
+    if (!part) {
+        return fail_lacking(HALITE_FIRMWARE_FILE, err);
+    }
+    g_autofree char *text =
+        halite_object_fetch(a->transfer, &part->object, HALITE_MAX_TEXT_BYTES, err);
+
+    return text && halite_checkpoint_write(a->history->catalogue, a->checkpoint,
+                                           HALITE_FIRMWARE_FILE, text, err);
+}
+
+static bool record(const struct pull *a, struct halite_error *err)
+{
+    struct halite_catalogue *catalogue = a->history->catalogue;
+    g_autofree char *xml = a->definition ? xml_format(a->definition) : NULL;
+
+    if (xml &&
+        !halite_checkpoint_write(catalogue, a->checkpoint, HALITE_DEFINITION_FILE, xml, err)) {
+        return false;
+    }
+    if (!halite_catalogue_find(catalogue, a->checkpoint->parent)) {
+        g_clear_pointer(&a->checkpoint->parent, g_free);
+    }
+    halite_catalogue_add(catalogue, g_steal_pointer(&a->manifest->checkpoint));
+    return halite_catalogue_commit(catalogue, err);
+}
+
+/* DOMAIN@NAME would mean the other domain, and libvirt would refuse to define this one. */
+static bool check_name_is_free(const struct history *h, struct halite_error *err)
+{
+    g_autoptr(virDomain) namesake =
+        h->domain ? NULL : virDomainLookupByName(h->connection, h->catalogue->domain);
+
+    return !namesake || halite_fail(err, HALITE_INVALID,
+                                    "this host has another domain called '%s'; use 'virsh "
+                                    "domrename' on that first",
+                                    h->catalogue->domain);
+}
+
+static bool arrive_anew(const struct pull_request *request, struct history *h,
+                        struct halite_manifest *manifest, struct halite_error *err)
+{
+    __attribute__((cleanup(pull_clear))) struct pull a = {
+        request, request->transfer, h, manifest, .checkpoint = manifest->checkpoint,
+    };
+
+    if (!check_name_is_free(h, err) ||
+        !halite_catalogue_check_name(h->catalogue, a.checkpoint->name, err) ||
+        !fetch_documents(&a, err) || !plan_disks(&a, err) || !fit_documents(&a, err)) {
+        return false;
+    }
+    G_GNUC_UNUSED AUTO_CLOSE int media = pulled_media_hold(h);
+
+    return fetch_disks(&a, err) && fetch_media(&a, err) &&
+           (a.machine ? fetch_memory : fetch_firmware)(&a, err) && record(&a, err);
+}
+
+static bool complete(const struct pull_request *request, struct history *h,
+                     const struct halite_manifest *manifest, struct halite_checkpoint *known,
+                     struct halite_error *err)
+{
+    struct images images = { request->transfer, manifest, h->catalogue, known };
+
+    return !images_are_index_only(known) || request->remote_image ||
+           (images_fill(&images, err) && halite_catalogue_commit(h->catalogue, err));
+}
+
+/* A pull that was killed may have left a disk, under its name or under its temporary one. */
+static void clear_remains(struct history *h)
+{
+    g_autofree char *directory = halite_disk_path(h->catalogue, NULL);
+    g_autoptr(GDir) listing = g_dir_open(directory, 0, NULL);
+
+    for (const char *name; listing && (name = g_dir_read_name(listing));) {
+        g_autofree char *path = g_build_filename(directory, name, NULL);
+
+        if (g_regex_match_simple("^\\.halite-[0-9a-f]{16}\\z", name, G_REGEX_RAW, 0)) {
+            unlink(path);
+        }
+    }
+    report_tidying(h, NULL);
+}
+
+bool pull_checkpoint(const struct pull_request *request, struct history *h,
+                     struct halite_manifest *manifest, const char *id, struct halite_error *err)
+{
+    struct halite_checkpoint *known = halite_catalogue_find(h->catalogue, id);
+    struct halite_error ignored;
+
+    h->checkpoint = NULL;
+    if (!known && h->catalogue->claims->len) {
+        clear_remains(h);
+    }
+    if (known ? complete(request, h, manifest, known, err)
+              : arrive_anew(request, h, manifest, err)) {
+        h->checkpoint = halite_catalogue_find(h->catalogue, id);
+        return true;
+    }
+    if (halite_catalogue_reload(h->catalogue, &ignored)) {
+        report_tidying(h, NULL);
+    }
+    return false;
+}
+
+bool pull_request_init(struct pull_request *pull, const struct domain_request *request,
+                       struct halite_transfer *transfer, struct halite_error *err)
+{
+    *pull = (struct pull_request){ transfer, NULL, request->trust_definition,
+                                   .notes = g_ptr_array_new_with_free_func(g_free) };
+    return !request->disk_dir || (pull->disk_dir = realpath(request->disk_dir, NULL)) ||
+           halite_fail_errno(err, errno, "cannot use --disk-dir %s", request->disk_dir);
+}
+
+void pull_request_clear(struct pull_request *pull)
+{
+    free(pull->disk_dir);
+    g_clear_pointer(&pull->notes, g_ptr_array_unref);
+}

@@ -1,0 +1,373 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/remote/index.h"
+
+#include <errno.h>
+
+#include "halite/job/parallel-for.h"
+
+#define MAX_INDEX_BYTES (256 * MIB)
+
+enum {
+    INDEX_VERSION = 1
+};
+
+static struct halite_index *index_new(struct halite_transfer *transfer)
+{
+    struct halite_index *index = g_new0(struct halite_index, 1);
+
+    index->transfer = transfer;
+    index->entries = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free);
+    index->referenced = halite_key_set_new();
+    index->deleted = g_array_new(false, false, sizeof(struct halite_object));
+    index->turns = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+    return index;
+}
+
+void halite_index_free(struct halite_index *index)
+{
+    if (index) {
+        halite_lock_free(index->lock);
+        g_hash_table_unref(index->entries);
+        g_hash_table_unref(index->referenced);
+        g_array_unref(index->deleted);
+        g_hash_table_unref(index->turns);
+        g_free(index);
+    }
+}
+
+void halite_index_enter(struct halite_index *index, const char *label,
+                        struct halite_index_entry entry)
+{
+    g_hash_table_insert(index->entries, g_strdup(label), g_memdup2(&entry, sizeof(entry)));
+}
+
+static json_object *member(json_object *root, const char *name, json_type type)
+{
+    json_object *value = json_object_object_get(root, name);
+
+    return json_object_is_type(value, type) ? value : NULL;
+}
+
+static bool decode(struct halite_index *index, json_object *root)
+{
+    json_object *entries = member(root, "checkpoints", json_type_object);
+    json_object *deleted = member(root, "deleted", json_type_array);
+    json_object *turns = member(root, "pushes", json_type_object);
+    bool is_good = entries && deleted && turns;
+    struct json_object_iter item;
+
+    if (!is_good) {
+        return false;
+    }
+    json_object_object_foreachC(entries, item)
+    {
+        struct halite_index_entry entry = { .expires_s = json_object_get_int64(
+                                                member(item.val, "expires_s", json_type_int)) };
+
+        is_good &= halite_object_decode(item.val, &entry.manifest);
+        halite_index_enter(index, item.key, entry);
+    }
+    for (size_t i = 0; i < json_object_array_length(deleted); i++) {
+        struct halite_object manifest = { 0 };
+
+        is_good &= halite_object_decode(json_object_array_get_idx(deleted, i), &manifest);
+        g_array_append_val(index->deleted, manifest);
+    }
+    json_object_object_foreachC(turns, item)
+    {
+        g_hash_table_insert(index->turns, g_strdup(item.key),
+                            GSIZE_TO_POINTER(json_object_get_uint64(item.val)));
+    }
+    return is_good;
+}
+
+/* One that is missing or damaged leaves it empty. */
+static bool load(struct halite_index *index, struct halite_error *err)
+{
+    struct halite_remote *remote = index->transfer->remote;
+    struct halite_stored stored;
+    /* Without the lock, it may grow between the two requests. */
+    g_autofree char *text =
+        remote->has(remote, HALITE_INDEX, &stored, err)
+            ? halite_remote_get_text(remote, HALITE_INDEX, MIN(stored.bytes + MIB, MAX_INDEX_BYTES),
+                                     err)
+            : NULL;
+    json_object *root = text ? json_tokener_parse(text) : NULL;
+    int version = json_object_get_int(member(root, "version", json_type_int));
+
+    index->is_stored = version == INDEX_VERSION && decode(index, root);
+    json_object_put(root);
+    if (!index->is_stored) {
+        g_hash_table_remove_all(index->entries);
+        g_array_set_size(index->deleted, 0);
+    }
+    if (version > INDEX_VERSION) {
+        return halite_fail(err, HALITE_UNSUPPORTED,
+                           "%s/" HALITE_INDEX " is of version %d; upgrade Halite", remote->url,
+                           version);
+    }
+    return text || halite_is_lost(err);
+}
+
+/* Of references, or of objects. */
+struct survey {
+    struct halite_index *index;
+    const GPtrArray *items;
+    GMutex mutex; /* For the index. */
+};
+
+static bool enter_reference(void *opaque, uint64_t number, struct halite_error *err)
+{
+    struct survey *s = opaque;
+    const char *label = s->items->pdata[number];
+    struct halite_reference reference = { 0 };
+    bool is_read = halite_reference_get(s->index->transfer, label, &reference, err);
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&s->mutex);
+
+    struct halite_index_entry entry = { 0 };
+
+    if (is_read) {
+        entry.manifest = reference.manifest;
+    }
+    halite_index_enter(s->index, label, entry);
+    s->index->is_identified |= is_read;
+    s->index->is_lost |= is_read && reference.is_indexed && !s->index->is_stored;
+    return is_read || halite_is_lost(err) || err->code == HALITE_UNSUPPORTED;
+}
+
+static bool enter_references(struct halite_index *index, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) labels = halite_references_list(index->transfer, NULL, err);
+    g_autoptr(GPtrArray) unknown = g_ptr_array_new();
+    struct survey survey = { index, .items = unknown };
+
+    for (guint i = 0; labels && i < labels->len; i++) {
+        const struct halite_index_entry *entry =
+            g_hash_table_lookup(index->entries, labels->pdata[i]);
+
+        g_hash_table_add(index->referenced, g_strdup(labels->pdata[i]));
+        if (!entry || !entry->manifest.bytes) {
+            g_ptr_array_add(unknown, labels->pdata[i]);
+        }
+    }
+    return labels && halite_parallel_for(index->transfer->remote->width, unknown->len,
+                                         enter_reference, &survey, err);
+}
+
+static bool enter_if_manifest(void *opaque, uint64_t number, struct halite_error *err)
+{
+    struct survey *s = opaque;
+    struct halite_transfer *transfer = s->index->transfer;
+    const struct halite_listed *listed = s->items->pdata[number];
+    g_autofree char *key = g_strconcat(HALITE_OBJECTS "/", listed->name, NULL);
+    g_autofree char *start = halite_transfer_step(transfer, NULL, 0, 0, err)
+                                 ? halite_remote_get_text(transfer->remote, key, 1, err)
+                                 : NULL;
+
+    if (start && *start != '{') {
+        return true;
+    }
+    g_autofree char *text =
+        start ? halite_remote_get_text(transfer->remote, key,
+                                       CLAMP(listed->bytes, 1, HALITE_MAX_TEXT_BYTES), err)
+              : NULL;
+    AUTO(halite_manifest) *manifest = text ? halite_manifest_decode(text, err) : NULL;
+
+    if (!manifest) {
+        return halite_is_lost(err) || err->os_errno == EACCES;
+    }
+    struct halite_object object = { .bytes = strlen(text) };
+    g_autofree char *label = halite_manifest_label(manifest);
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&s->mutex);
+    const struct halite_index_entry *entry = g_hash_table_lookup(s->index->entries, label);
+
+    halite_hash(text, object.bytes, object.hash);
+    g_autofree char *own_key = halite_key_of(transfer, HALITE_OBJECTS, object.hash);
+
+    if (!g_str_equal(key, own_key)) {
+        return true;
+    }
+    s->index->is_identified = true;
+    if (!entry || !entry->manifest.bytes) {
+        halite_index_enter(s->index, label, (struct halite_index_entry){ .manifest = object });
+    } else if (!halite_object_equal(&entry->manifest, &object)) {
+        g_array_append_val(s->index->deleted, object); /* A push has replaced it. */
+    }
+    return true;
+}
+
+/* Nothing says that a manifest without a reference was deleted, so it counts as a checkpoint. */
+static bool enter_manifests(struct halite_index *index, struct halite_error *err)
+{
+    struct halite_remote *remote = index->transfer->remote;
+    g_autoptr(GPtrArray) objects =
+        halite_remote_list_matching(remote, HALITE_OBJECTS, HALITE_HASHED_NAME, err);
+    struct survey survey = { index, .items = objects };
+
+    return objects &&
+           halite_parallel_for(remote->width, objects->len, enter_if_manifest, &survey, err);
+}
+
+static void retire_expired(struct halite_index *index)
+{
+    g_autofree const char **labels =
+        (const char **)g_hash_table_get_keys_as_array(index->entries, NULL);
+    int64_t now_s =
+        index->lock ? halite_lock_taken_s(index->lock) : g_get_real_time() / G_USEC_PER_SEC;
+
+    for (const char **label = labels; *label; label++) {
+        const struct halite_index_entry *entry = g_hash_table_lookup(index->entries, *label);
+
+        if (entry->expires_s && entry->expires_s <= now_s &&
+            !g_hash_table_contains(index->referenced, *label)) {
+            halite_index_retire(index, *label);
+        }
+    }
+}
+
+struct halite_index *halite_index_open(struct halite_transfer *transfer, void (*waits)(void),
+                                       struct halite_error *err)
+{
+    AUTO(halite_index) *index = index_new(transfer);
+
+    if ((waits && !(index->lock = halite_lock_take(transfer, HALITE_LOCK_INDEX, waits, err))) ||
+        !load(index, err) || !enter_references(index, err) ||
+        (!index->is_stored && !enter_manifests(index, err))) {
+        return NULL;
+    }
+    index->is_identified |= index->is_stored;
+    retire_expired(index);
+    return TAKE(index);
+}
+
+static GList *sorted_keys(GHashTable *table)
+{
+    return g_list_sort(g_hash_table_get_keys(table), (GCompareFunc)strcmp);
+}
+
+static json_object *encode_entries(const struct halite_index *index)
+{
+    g_autoptr(GList) labels = sorted_keys(index->entries);
+    json_object *entries = json_object_new_object();
+
+    for (const GList *label = labels; label; label = label->next) {
+        const struct halite_index_entry *entry = g_hash_table_lookup(index->entries, label->data);
+        json_object *value = halite_object_encode(&entry->manifest);
+
+        if (entry->expires_s) {
+            json_object_object_add(value, "expires_s", json_object_new_int64(entry->expires_s));
+        }
+        json_object_object_add(entries, label->data, value);
+    }
+    return entries;
+}
+
+/* Those of domains that have no checkpoint any more are dropped. */
+static json_object *encode_turns(const struct halite_index *index)
+{
+    g_autoptr(GList) labels = g_hash_table_get_keys(index->entries);
+    g_autoptr(GList) sources = sorted_keys(index->turns);
+    g_autoptr(GHashTable) domains = halite_key_set_new();
+    json_object *turns = json_object_new_object();
+
+    for (const GList *label = labels; label; label = label->next) {
+        const char *text = label->data, *at = strrchr(text, '@') ?: text;
+
+        g_hash_table_add(domains, g_strndup(text, (size_t)(at - text)));
+    }
+    for (const GList *source = sources; source; source = source->next) {
+        g_autofree char *domain = g_strndup(source->data, strcspn(source->data, "/"));
+        uint64_t turn = GPOINTER_TO_SIZE(g_hash_table_lookup(index->turns, source->data));
+
+        if (g_hash_table_contains(domains, domain)) {
+            json_object_object_add(turns, source->data, json_object_new_uint64(turn));
+        }
+    }
+    return turns;
+}
+
+bool halite_index_save(struct halite_index *index, struct halite_error *err)
+{
+    json_object *root = json_object_new_object(), *deleted = json_object_new_array();
+
+    for (guint i = 0; i < index->deleted->len; i++) {
+        json_object_array_add(
+            deleted, halite_object_encode(&g_array_index(index->deleted, struct halite_object, i)));
+    }
+    json_object_object_add(root, "version", json_object_new_int(INDEX_VERSION));
+    json_object_object_add(root, "checkpoints", encode_entries(index));
+    json_object_object_add(root, "deleted", deleted);
+    json_object_object_add(root, "pushes", encode_turns(index));
+    g_autofree char *text = halite_json_format(root);
+
+    json_object_put(root);
+    return halite_lock_confirm(index->lock, err) &&
+           halite_remote_put_bytes(index->transfer->remote, HALITE_INDEX, text, strlen(text), err);
+}
+
+bool halite_index_check_found(const struct halite_index *index, struct halite_error *err)
+{
+    return !index->is_lost ||
+           halite_fail(err, HALITE_CORRUPT,
+                       "the index of %s, " HALITE_INDEX ", is missing or has been changed; if the "
+                       "place is being copied, let that finish, or else push any checkpoint "
+                       "there, which writes it anew",
+                       index->transfer->remote->url);
+}
+
+bool halite_index_check_complete(const struct halite_index *index, struct halite_error *err)
+{
+    g_autoptr(GList) labels = sorted_keys(index->entries);
+    const char *url = index->transfer->remote->url;
+
+    for (const GList *label = labels; label; label = label->next) {
+        if (!g_hash_table_contains(index->referenced, label->data)) {
+            return halite_fail(
+                err, HALITE_CORRUPT,
+                HALITE_REFERENCES "/ lacks %u of the %u checkpoints that were pushed there; if "
+                                  "the place is being copied, let that finish, or else give them "
+                                  "up, starting with 'halite delete %s/%s'",
+                g_hash_table_size(index->entries) - g_hash_table_size(index->referenced),
+                g_hash_table_size(index->entries), url, (const char *)label->data);
+        }
+    }
+    return halite_index_check_found(index, err);
+}
+
+void halite_index_retire(struct halite_index *index, const char *label)
+{
+    const struct halite_index_entry *entry = g_hash_table_lookup(index->entries, label);
+    struct halite_reference reference;
+    struct halite_error ignored; /* The entry is what counts. */
+
+    /* They differ if either is damaged, or if a copy has replaced the reference. */
+    if (entry && g_hash_table_contains(index->referenced, label) &&
+        halite_reference_get(index->transfer, label, &reference, &ignored) &&
+        !halite_object_equal(&reference.manifest, &entry->manifest)) {
+        g_array_append_val(index->deleted, reference.manifest);
+    }
+    if (entry) {
+        g_array_append_val(index->deleted, entry->manifest);
+        g_hash_table_remove(index->referenced, label);
+        g_hash_table_remove(index->entries, label);
+    }
+}
+
+static char *source_of(const char *domain, const char *host)
+{
+    return g_strconcat(domain, "/", host, NULL);
+}
+
+uint64_t halite_index_turn(const struct halite_index *index, const char *domain, const char *host)
+{
+    g_autofree char *source = source_of(domain, host);
+
+    return GPOINTER_TO_SIZE(g_hash_table_lookup(index->turns, source));
+}
+
+void halite_index_count_push(struct halite_index *index, const char *domain, const char *host)
+{
+    uint64_t turn = halite_index_turn(index, domain, host);
+
+    g_hash_table_insert(index->turns, source_of(domain, host), GSIZE_TO_POINTER(turn + 1));
+}

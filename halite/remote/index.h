@@ -1,0 +1,52 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * A remote's own list of its checkpoints, and of those that have been deleted but not yet swept.
+ * It shows that the place is a remote, and that a listing of the references is complete. Readers of
+ * checkpoints need none of it. References change only under its lock.
+ */
+#ifndef HALITE_REMOTE_INDEX_H
+#define HALITE_REMOTE_INDEX_H
+
+#include "halite/remote/references.h"
+
+#define HALITE_INDEX "halite-index.json"
+
+struct halite_index_entry {
+    struct halite_object manifest; /* Of no bytes if its reference could never be read. */
+    int64_t expires_s;             /* When the remote's own rule removes the reference, or 0. */
+};
+
+struct halite_index {
+    struct halite_transfer *transfer;
+    struct halite_lock *lock; /* NULL if it is only read. */
+    GHashTable *entries;      /* By label. Every reference has one. */
+    GHashTable *referenced;   /* The labels that have a reference. */
+    GArray *deleted;          /* Of struct halite_object: manifests. */
+    GHashTable *turns;        /* By "DOMAIN/HOST", how many pushes there have been. */
+    bool is_stored;           /* Rather than made from what else is there. */
+    bool is_lost;             /* It is not, though a reference says that it was. */
+    bool is_identified;       /* Something shows that Halite has pushed to this place. */
+};
+
+/* With `waits`, it takes the lock, as halite_lock_take() does. */
+struct halite_index *halite_index_open(struct halite_transfer *transfer, void (*waits)(void),
+                                       struct halite_error *err);
+void halite_index_free(struct halite_index *index);
+DEFINE_AUTO(halite_index)
+
+bool halite_index_save(struct halite_index *index, struct halite_error *err);
+
+/* Fails if it is lost, or if a checkpoint's reference is missing, as in an unfinished copy. */
+bool halite_index_check_complete(const struct halite_index *index, struct halite_error *err);
+/* Only the first. */
+bool halite_index_check_found(const struct halite_index *index, struct halite_error *err);
+
+void halite_index_enter(struct halite_index *index, const char *label,
+                        struct halite_index_entry entry);
+/* Counts a checkpoint among the deleted. Save, and only then remove or replace its reference. */
+void halite_index_retire(struct halite_index *index, const char *label);
+
+uint64_t halite_index_turn(const struct halite_index *index, const char *domain, const char *host);
+void halite_index_count_push(struct halite_index *index, const char *domain, const char *host);
+
+#endif

@@ -1,0 +1,386 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * Each side puts its lock and then lists, so of two that overlap, at least one sees the other. A
+ * push that sees a sweep keeps its lock and waits. A sweep that sees a push withdraws, and tries
+ * again. Of two that want the index, the one whose name sorts later withdraws.
+ * Ages are differences between times of the remote, so no clocks need agree.
+ */
+#include "halite/remote/locks.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <time.h>
+
+#define FOLDER "locks"
+#define NAME "(push|sweep|index|lease)-[0-9a-f]{16}-[0-9]+-[0-9a-f]{8}"
+#define TEXT "Halite is at work here.\n"
+
+enum {
+    RENEW_S = 60,
+    RETRY_S = 5,
+    /* The ten minutes between these are for a request that was begun just in time. */
+    TRUSTED_S = 5 * 60,
+    ABANDONED_S = 15 * 60,
+    /* For the last requests of a holder that was killed. */
+    SETTLE_MS = 3000,
+    /* For the lease of a restore that has just ended. */
+    LINGER_MS = 1000,
+    FIRST_POLL_MS = 100,
+    MAX_POLL_MS = 5000
+};
+
+static const char *const kind_names[] = { "push", "sweep", "index", "lease" };
+static const enum halite_lock_kind rivals[] = {
+    [HALITE_LOCK_PUSH] = HALITE_LOCK_SWEEP,
+    [HALITE_LOCK_SWEEP] = HALITE_LOCK_PUSH,
+    [HALITE_LOCK_INDEX] = HALITE_LOCK_INDEX,
+};
+
+struct halite_lock {
+    struct halite_transfer *transfer;
+    struct halite_remote *remote; /* Where it is. */
+    enum halite_lock_kind kind;
+    char *host, *key;
+    int64_t taken_s;
+    pthread_t renewer;
+    bool has_renewer;
+
+    GMutex mutex; /* For the rest. */
+    GCond ended;
+    int64_t renewed_s; /* When the last put that worked was begun. */
+    bool has_lapsed, is_ending;
+};
+
+/* It goes on while this host sleeps. */
+static int64_t now_s(void)
+{
+    struct timespec now;
+
+    clock_gettime(CLOCK_BOOTTIME, &now);
+    return now.tv_sec;
+}
+
+/* Equal for processes that see each other's ids. */
+static char *identify_host(void)
+{
+    g_autofree char *boot = NULL, *space = g_file_read_link("/proc/self/ns/pid", NULL);
+
+    if (!space || !g_file_get_contents("/proc/sys/kernel/random/boot_id", &boot, NULL, NULL)) {
+        boot = g_uuid_string_random();
+    }
+    g_autofree char *all = g_strconcat(boot, g_get_host_name(), space, NULL);
+    g_autofree char *hash = g_compute_checksum_for_string(G_CHECKSUM_SHA256, all, -1);
+
+    return g_strndup(hash, 16);
+}
+
+static bool note_state(struct halite_lock *lock, bool is_lost, int64_t renewed_s,
+                       struct halite_error *err)
+{
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&lock->mutex);
+
+    lock->has_lapsed |= is_lost || now_s() - lock->renewed_s > TRUSTED_S;
+    lock->renewed_s = MAX(lock->renewed_s, renewed_s);
+    return !lock->has_lapsed ||
+           halite_fail(err, HALITE_IO,
+                       "this command's lock in %s has lapsed or been removed; run it again",
+                       lock->remote->url);
+}
+
+bool halite_lock_check(struct halite_lock *lock, struct halite_error *err)
+{
+    return note_state(lock, false, 0, err);
+}
+
+bool halite_lock_stat(struct halite_lock *lock, struct halite_stored *stored,
+                      struct halite_error *err)
+{
+    bool is_there = lock->remote->has(lock->remote, lock->key, stored, err);
+
+    return (is_there || err->os_errno == ENOENT) && note_state(lock, !is_there, 0, err);
+}
+
+bool halite_lock_confirm(struct halite_lock *lock, struct halite_error *err)
+{
+    return halite_lock_stat(lock, &(struct halite_stored){ 0 }, err);
+}
+
+int64_t halite_lock_taken_s(const struct halite_lock *lock)
+{
+    return lock->taken_s;
+}
+
+static bool put(struct halite_lock *lock, struct halite_error *err)
+{
+    return halite_remote_put_bytes(lock->remote, lock->key, TEXT, strlen(TEXT), err);
+}
+
+/* Returns false at the end. */
+static bool rest(struct halite_lock *lock, int seconds)
+{
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&lock->mutex);
+    gint64 until_us = g_get_monotonic_time() + seconds * G_TIME_SPAN_SECOND;
+
+    while (!lock->is_ending && g_cond_wait_until(&lock->ended, &lock->mutex, until_us)) {
+    }
+    return !lock->is_ending;
+}
+
+static void *renew(void *opaque)
+{
+    struct halite_lock *lock = opaque;
+    struct halite_error ignored; /* It shows as a lapse. */
+
+    for (bool is_renewed = true; rest(lock, is_renewed ? RENEW_S : RETRY_S);) {
+        int64_t begun_s = now_s();
+
+        is_renewed = lock->kind == HALITE_LOCK_LEASE
+                         ? put(lock, &ignored)
+                         : halite_lock_confirm(lock, &ignored) && put(lock, &ignored) &&
+                               note_state(lock, false, begun_s, &ignored);
+    }
+    return NULL;
+}
+
+static bool pause_for(const struct halite_lock *lock, int ms, struct halite_error *err)
+{
+    for (; ms > 0; ms -= FIRST_POLL_MS) {
+        if (!halite_transfer_step(lock->transfer, NULL, 0, 0, err)) {
+            return false;
+        }
+        g_usleep(MIN(ms, FIRST_POLL_MS) * 1000UL);
+    }
+    return true;
+}
+
+/* A name is KIND-HOST-PID-RANDOM. */
+static bool has_died_here(const struct halite_lock *lock, const char *name)
+{
+    g_auto(GStrv) words = g_strsplit(name, "-", -1);
+    guint64 pid;
+
+    return g_strv_length(words) == 4 && g_str_equal(words[1], lock->host) &&
+           g_ascii_string_to_unsigned(words[2], 10, 1, INT_MAX, &pid, NULL) &&
+           kill((pid_t)pid, 0) < 0 && errno == ESRCH;
+}
+
+/* Removing it is what tells a holder that is only slow. */
+static bool clear_away(const struct halite_lock *lock, const char *name, bool is_recent,
+                       struct halite_error *err)
+{
+    g_autofree char *key = g_strconcat(FOLDER "/", name, NULL);
+    bool settles = is_recent && (lock->kind == HALITE_LOCK_PUSH ||
+                                 (lock->kind == HALITE_LOCK_INDEX && lock->remote->is_distant));
+
+    return (!settles || pause_for(lock, SETTLE_MS, err)) &&
+           lock->remote->remove(lock->remote, key, err);
+}
+
+static bool is_of_kind(const char *name, enum halite_lock_kind kind)
+{
+    return g_str_has_prefix(name, kind_names[kind]);
+}
+
+static const char *name_of(const struct halite_lock *lock)
+{
+    return lock->key + strlen(FOLDER "/");
+}
+
+/* The names of the others of that kind. It clears away the abandoned; a sweep, those of any kind.
+ */
+static GPtrArray *look_around(struct halite_lock *lock, enum halite_lock_kind kind,
+                              struct halite_error *err)
+{
+    g_autoptr(GPtrArray) all = halite_remote_list_matching(lock->remote, FOLDER, NAME, err);
+    g_autoptr(GPtrArray) names = g_ptr_array_new_with_free_func(g_free);
+    const struct halite_listed *own = NULL;
+
+    for (guint i = 0; all && i < all->len; i++) {
+        const struct halite_listed *listed = all->pdata[i];
+
+        own = g_str_equal(listed->name, name_of(lock)) ? listed : own;
+    }
+    if (all && !own) {
+        halite_error_set(err, HALITE_UNSUPPORTED,
+                         "%s does not list what has just been put in it, so pushing and "
+                         "deleting there are not safe",
+                         lock->remote->url);
+    }
+    for (guint i = 0; own && i < all->len; i++) {
+        const struct halite_listed *other = all->pdata[i];
+        bool is_old = other->written_s && own->written_s - other->written_s > ABANDONED_S;
+        bool is_wanted = is_of_kind(other->name, kind);
+
+        lock->taken_s = own->written_s;
+        if (other == own || (!is_wanted && (lock->kind != HALITE_LOCK_SWEEP ||
+                                            is_of_kind(other->name, HALITE_LOCK_INDEX)))) {
+            continue;
+        }
+        if (is_old || has_died_here(lock, other->name)) {
+            if (!clear_away(lock, other->name, !is_old, err)) {
+                return NULL;
+            }
+        } else if (is_wanted) {
+            g_ptr_array_add(names, g_strdup(other->name));
+        }
+    }
+    return own ? g_steal_pointer(&names) : NULL;
+}
+
+static bool must_withdraw(const struct halite_lock *lock, const GPtrArray *others)
+{
+    for (guint i = 0; lock->kind == HALITE_LOCK_INDEX && i < others->len; i++) {
+        if (strcmp(others->pdata[i], name_of(lock)) < 0) {
+            return true;
+        }
+    }
+    return lock->kind == HALITE_LOCK_SWEEP;
+}
+
+static char *key_for(const struct halite_lock *lock, enum halite_lock_kind kind, pid_t pid,
+                     const char *tag)
+{
+    g_autofree char *random = g_strdup_printf("%08x", g_random_int());
+
+    return g_strdup_printf(FOLDER "/%s-%s-%d-%s", kind_names[kind], lock->host, pid, tag ?: random);
+}
+
+/* It comes back under another name, which a removal that is late cannot hit. */
+static bool withdraw(struct halite_lock *lock, struct halite_error *err)
+{
+    if (!lock->remote->remove(lock->remote, lock->key, err)) {
+        return false;
+    }
+    g_free(lock->key);
+    lock->key = key_for(lock, lock->kind, getpid(), NULL);
+    return true;
+}
+
+static bool contend(struct halite_lock *lock, void (*waits)(void), struct halite_error *err)
+{
+    /* The index is mostly held for a moment, which is not worth a word. */
+    int tell_ms = lock->kind == HALITE_LOCK_INDEX ? 8 * FIRST_POLL_MS : FIRST_POLL_MS;
+
+    for (int poll_ms = FIRST_POLL_MS;; poll_ms = MIN(2 * poll_ms, MAX_POLL_MS)) {
+        lock->renewed_s = now_s();
+        g_autoptr(GPtrArray) others =
+            put(lock, err) ? look_around(lock, rivals[lock->kind], err) : NULL;
+
+        if (!others || !others->len) {
+            return others;
+        }
+        if (poll_ms == tell_ms) {
+            waits();
+        }
+        if ((must_withdraw(lock, others) && !withdraw(lock, err)) ||
+            !pause_for(lock, g_random_int_range(poll_ms / 2, poll_ms), err)) {
+            return false;
+        }
+    }
+}
+
+static struct halite_lock *lock_new(struct halite_transfer *transfer, enum halite_lock_kind kind,
+                                    const char *tag)
+{
+    struct halite_lock *lock = g_new0(struct halite_lock, 1);
+
+    lock->transfer = transfer;
+    lock->remote =
+        kind == HALITE_LOCK_INDEX ? halite_remote_outermost(transfer->remote) : transfer->remote;
+    lock->kind = kind;
+    lock->host = identify_host();
+    lock->key = key_for(lock, kind, getpid(), tag);
+    g_mutex_init(&lock->mutex);
+    g_cond_init(&lock->ended);
+    return lock;
+}
+
+static bool start_renewing(struct halite_lock *lock, struct halite_error *err)
+{
+    lock->has_renewer = halite_thread_start(&lock->renewer, "halite-lock", renew, lock, err);
+    return lock->has_renewer;
+}
+
+struct halite_lock *halite_lock_take(struct halite_transfer *transfer, enum halite_lock_kind kind,
+                                     void (*waits)(void), struct halite_error *err)
+{
+    AUTO(halite_lock) *lock = lock_new(transfer, kind, NULL);
+
+    if (!contend(lock, waits, err) || !start_renewing(lock, err)) {
+        return NULL;
+    }
+    /* Only the removals that it covers matter. */
+    halite_remote_outermost(lock->remote)->has_stray_removal = false;
+    return TAKE(lock);
+}
+
+char *halite_lease_tag(const struct halite_transfer *transfer, const struct halite_object *image)
+{
+    g_autofree char *key = halite_key_of(transfer, HALITE_OBJECTS, image->hash);
+
+    return g_strndup(strrchr(key, '/') + 1, 8);
+}
+
+struct halite_lock *halite_lock_lease(struct halite_transfer *transfer,
+                                      const struct halite_object *image, struct halite_error *err)
+{
+    g_autofree char *tag = halite_lease_tag(transfer, image);
+    AUTO(halite_lock) *lock = lock_new(transfer, HALITE_LOCK_LEASE, tag);
+
+    return put(lock, err) && start_renewing(lock, err) ? TAKE(lock) : NULL;
+}
+
+GHashTable *halite_lock_list_leases(struct halite_lock *lock, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) names = look_around(lock, HALITE_LOCK_LEASE, err);
+
+    if (names && names->len) {
+        g_ptr_array_unref(names);
+        names = pause_for(lock, LINGER_MS, err) ? look_around(lock, HALITE_LOCK_LEASE, err) : NULL;
+    }
+    GHashTable *tags = names ? halite_key_set_new() : NULL;
+
+    for (guint i = 0; names && i < names->len; i++) {
+        g_hash_table_add(tags, g_strdup(strrchr(names->pdata[i], '-') + 1));
+    }
+    return tags;
+}
+
+/*
+ * A removal that got no answer could yet take what a push puts again. So a sweep's lock that is no
+ * process's stays, until it is abandoned: by then S3 refuses the request's signature as too old.
+ */
+static bool guard_against_strays(const struct halite_lock *lock)
+{
+    struct halite_remote *remote = lock->transfer->remote;
+    g_autofree char *key = key_for(lock, HALITE_LOCK_SWEEP, 0, NULL);
+    struct halite_error ignored;
+
+    return lock->kind != HALITE_LOCK_INDEX || !lock->has_renewer ||
+           !halite_remote_outermost(remote)->has_stray_removal ||
+           halite_remote_put_bytes(remote, key, TEXT, strlen(TEXT), &ignored);
+}
+
+void halite_lock_free(struct halite_lock *lock)
+{
+    struct halite_error ignored; /* Then it is abandoned. */
+
+    if (!lock) {
+        return;
+    }
+    g_mutex_lock(&lock->mutex);
+    lock->is_ending = true;
+    g_cond_signal(&lock->ended);
+    g_mutex_unlock(&lock->mutex);
+    if (lock->has_renewer) {
+        pthread_join(lock->renewer, NULL);
+    }
+    if (guard_against_strays(lock)) {
+        lock->remote->remove(lock->remote, lock->key, &ignored);
+    }
+    g_cond_clear(&lock->ended);
+    g_mutex_clear(&lock->mutex);
+    g_free(lock->host);
+    g_free(lock->key);
+    g_free(lock);
+}

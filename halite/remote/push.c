@@ -1,0 +1,203 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/remote/push.h"
+
+#include "halite/remote/index.h"
+#include "halite/remote/keys.h"
+#include "halite/remote/reserve.h"
+
+struct halite_push {
+    struct halite_transfer *transfer;
+    struct halite_manifest *manifest;
+    const char *host;
+    void (*waits)(void);
+    char *label;
+    struct halite_lock *lock;
+    GPtrArray *earlier;
+};
+
+/* Of two first pushes with different keys, the one that gets the index's lock decides. */
+static bool claim_remote(const struct halite_push *push, const struct halite_key *key,
+                         struct halite_reuse_terms *terms, struct halite_error *err)
+{
+    struct halite_remote *remote = push->transfer->remote, *plain = halite_remote_outermost(remote);
+    struct halite_error ignored; /* It comes again. */
+    bool is_marked = remote->has(remote, HALITE_INDEX, &(struct halite_stored){ 0 }, &ignored);
+    AUTO(halite_index) *index =
+        halite_index_open(push->transfer, is_marked ? NULL : push->waits, err);
+
+    if (!index || (!is_marked && !halite_key_check_for_push(plain, key, err)) ||
+        !halite_key_note(plain, key, true, err) || (!is_marked && !halite_index_save(index, err))) {
+        return false;
+    }
+    terms->turn = halite_index_turn(index, push->manifest->domain, push->host);
+    halite_reserve_keep(remote);
+    return true;
+}
+
+static bool fail_taken(const struct halite_push *push, struct halite_error *err)
+{
+    return halite_fail(err, HALITE_INVALID, "%s has another checkpoint %s; --force replaces it",
+                       push->transfer->remote->url, push->label);
+}
+
+static bool is_ours(const struct halite_push *push, const struct halite_manifest *other)
+{
+    return g_str_equal(other->checkpoint->id, push->manifest->checkpoint->id);
+}
+
+static bool survey(struct halite_push *push, struct halite_reuse_terms *terms,
+                   struct halite_error *err)
+{
+    struct halite_manifest *manifest = push->manifest;
+    g_autoptr(GPtrArray) labels = halite_references_list(push->transfer, manifest->domain, err);
+    const struct halite_manifest *latest = NULL;
+    const char *host = push->host;
+
+    if (!labels) {
+        return false;
+    }
+    push->earlier = halite_references_read(push->transfer, labels, NULL);
+    for (guint i = 0; i < push->earlier->len; i++) {
+        const struct halite_manifest *other = push->earlier->pdata[i];
+
+        if (is_ours(push, other)) {
+            host = other->host;
+        } else if (g_str_equal(other->checkpoint->name, manifest->checkpoint->name) &&
+                   !push->transfer->resends) {
+            return fail_taken(push, err);
+        }
+        latest = g_str_equal(other->uuid, manifest->uuid) ? other : latest;
+    }
+    g_autofree char *label = latest ? halite_manifest_label(latest) : NULL;
+
+    manifest->host = g_strdup(host);
+    terms->last_push_s = label ? halite_reference_stat(push->transfer, label).written_s : 0;
+    return true;
+}
+
+struct halite_push *halite_push_begin(struct halite_transfer *transfer,
+                                      const struct halite_key *key,
+                                      struct halite_manifest *manifest, const char *host,
+                                      void (*waits)(void), struct halite_error *err)
+{
+    AUTO(halite_push) *push = g_new(struct halite_push, 1);
+    struct halite_reuse_terms terms = { 0 };
+
+    *push = (struct halite_push){ transfer, manifest, host, waits,
+                                  .label = halite_manifest_label(manifest) };
+    if (!halite_key_check_for_push(halite_remote_outermost(transfer->remote), key, err) ||
+        !(push->lock = halite_lock_take(transfer, HALITE_LOCK_PUSH, waits, err)) ||
+        !claim_remote(push, key, &terms, err) || !survey(push, &terms, err) ||
+        !halite_lock_stat(push->lock, &terms.fresh, err)) {
+        return NULL;
+    }
+    transfer->reuse = halite_reuse_new(transfer->remote, terms);
+    transfer->journal = halite_journal_new(transfer->remote);
+    return TAKE(push);
+}
+
+const GPtrArray *halite_push_earlier(const struct halite_push *push)
+{
+    return push->earlier;
+}
+
+/* Takes what has the name out of the index, unless that is this manifest. */
+static bool free_name(const struct halite_push *push, struct halite_index *index,
+                      const struct halite_object *object, struct halite_error *err)
+{
+    const struct halite_index_entry *entry = g_hash_table_lookup(index->entries, push->label);
+
+    if (!entry || halite_object_equal(&entry->manifest, object)) {
+        return true;
+    }
+    if (!push->transfer->resends) {
+        bool is_referenced = g_hash_table_contains(index->referenced, push->label);
+        AUTO(halite_manifest) *other =
+            is_referenced ? halite_reference_read(push->transfer, push->label, err)
+                          : halite_manifest_fetch(push->transfer, &entry->manifest, err);
+
+        if (other ? !is_ours(push, other) : is_referenced || !halite_is_lost(err)) {
+            return other && fail_taken(push, err);
+        }
+    }
+    halite_index_retire(index, push->label);
+    return halite_index_save(index, err);
+}
+
+static bool put_reference(const struct halite_push *push, const struct halite_index *index,
+                          const struct halite_object *object, struct halite_error *err)
+{
+    struct halite_transfer *transfer = push->transfer;
+    struct halite_reference there;
+    struct halite_error ignored;
+    bool was_there = halite_reference_get(transfer, push->label, &there, &ignored) &&
+                     halite_object_equal(&there.manifest, object);
+
+    if (was_there) {
+        struct halite_stored stored = halite_reference_stat(transfer, push->label);
+
+        if (!halite_reuse_is_aging(transfer->reuse, &stored)) {
+            return true;
+        }
+    } else if (!transfer->resends && g_hash_table_contains(index->referenced, push->label)) {
+        /* The index says that the name is ours, so this is damage, unless a copy has brought it. */
+        AUTO(halite_manifest) *other = halite_reference_read(transfer, push->label, err);
+
+        if (other || !halite_is_lost(err)) {
+            return other && fail_taken(push, err);
+        }
+    }
+    if (!halite_lock_confirm(push->lock, err) || !halite_lock_confirm(index->lock, err) ||
+        !halite_reference_put(transfer, push->label, object, err)) {
+        return false;
+    }
+    /* This process may have been stopped in between, for long enough to be swept. */
+    if (!was_there && !halite_lock_check(push->lock, err)) {
+        halite_reference_remove(transfer, push->label, &ignored);
+        return false;
+    }
+    return true;
+}
+
+static bool publish(const struct halite_push *push, const struct halite_object *object,
+                    struct halite_error *err)
+{
+    AUTO(halite_index) *index = halite_index_open(push->transfer, push->waits, err);
+
+    if (!index || !free_name(push, index, object, err) ||
+        !put_reference(push, index, object, err)) {
+        return false;
+    }
+    halite_index_enter(index, push->label,
+                       (struct halite_index_entry){
+                           *object, halite_reference_stat(push->transfer, push->label).expires_s });
+    halite_index_count_push(index, push->manifest->domain, push->host);
+    return halite_index_save(index, err);
+}
+
+bool halite_push_commit(struct halite_push *push, struct halite_error *err)
+{
+    g_autofree char *text = halite_manifest_encode(push->manifest);
+    /* What could not be pulled must not seem to have been pushed. */
+    AUTO(halite_manifest) *decoded = halite_manifest_decode(text, err);
+    struct halite_object object;
+
+    if (!decoded || !halite_object_send(push->transfer, text, strlen(text), &object, err) ||
+        !publish(push, &object, err)) {
+        return false;
+    }
+    halite_journal_close(push->transfer->journal);
+    return true;
+}
+
+void halite_push_free(struct halite_push *push)
+{
+    if (push) {
+        halite_reuse_free(TAKE(push->transfer->reuse));
+        halite_journal_free(TAKE(push->transfer->journal));
+        halite_lock_free(push->lock);
+        g_clear_pointer(&push->earlier, g_ptr_array_unref);
+        g_free(push->label);
+        g_free(push);
+    }
+}

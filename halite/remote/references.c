@@ -1,0 +1,196 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/remote/references.h"
+
+#include "halite/job/parallel-for.h"
+
+#define SUFFIX ".json"
+/* Syncthing's and ownCloud's. Other programs' copies have characters that we would escape. */
+#define CONFLICT_COPY "(\\.sync-|_)conflict-[0-9]{8}-[0-9]{6}[^@]*\\z"
+
+enum {
+    MAX_REFERENCE_BYTES = 4096
+};
+
+char *halite_manifest_label(const struct halite_manifest *manifest)
+{
+    return g_strconcat(manifest->domain, "@", manifest->checkpoint->name, NULL);
+}
+
+static char *key_of(const char *label)
+{
+    bool is_hidden = *label == '.';
+    g_autofree char *escaped = g_uri_escape_string(label + is_hidden, "@", true);
+
+    return g_strconcat(HALITE_REFERENCES "/", is_hidden ? "%2E" : "", escaped, SUFFIX, NULL);
+}
+
+static int compare_labels(const void *a, const void *b)
+{
+    return strcmp(*(char *const *)a, *(char *const *)b);
+}
+
+/* NULL unless a push would give a reference just that name. */
+static char *label_of(const char *name)
+{
+    g_autofree char *label = g_str_has_suffix(name, SUFFIX)
+                                 ? g_uri_unescape_segment(name, strrchr(name, '.'), "/")
+                                 : NULL;
+    g_autofree char *key = label && g_utf8_validate(label, -1, NULL) ? key_of(label) : NULL;
+
+    return key && g_str_equal(key + strlen(HALITE_REFERENCES "/"), name) && strchr(label, '@') &&
+                   !(strstr(label, "conflict-") && g_regex_match_simple(CONFLICT_COPY, label, 0, 0))
+               ? g_steal_pointer(&label)
+               : NULL;
+}
+
+GPtrArray *halite_references_list_strays(struct halite_transfer *transfer, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) names = transfer->remote->list(transfer->remote, HALITE_REFERENCES, err);
+    GPtrArray *keys = names ? g_ptr_array_new_with_free_func(g_free) : NULL;
+
+    for (guint i = 0; names && i < names->len; i++) {
+        const char *name = ((struct halite_listed *)names->pdata[i])->name;
+        g_autofree char *label = label_of(name);
+
+        if (!label) {
+            g_ptr_array_add(keys, g_strconcat(HALITE_REFERENCES "/", name, NULL));
+        }
+    }
+    return keys;
+}
+
+GPtrArray *halite_references_list(struct halite_transfer *transfer, const char *domain,
+                                  struct halite_error *err)
+{
+    g_autoptr(GPtrArray) names = transfer->remote->list(transfer->remote, HALITE_REFERENCES, err);
+
+    if (!names) {
+        return NULL;
+    }
+    GPtrArray *labels = g_ptr_array_new_with_free_func(g_free);
+
+    for (guint i = 0; i < names->len; i++) {
+        g_autofree char *label = label_of(((struct halite_listed *)names->pdata[i])->name);
+        const char *at = label ? strrchr(label, '@') : NULL;
+
+        if (at && (!domain || (g_str_has_prefix(label, domain) && label + strlen(domain) == at))) {
+            g_ptr_array_add(labels, g_steal_pointer(&label));
+        }
+    }
+    g_ptr_array_sort(labels, compare_labels);
+    return labels;
+}
+
+bool halite_reference_get_key(struct halite_transfer *transfer, const char *key,
+                              struct halite_reference *reference, struct halite_error *err)
+{
+    g_autofree char *text = halite_remote_get_text(transfer->remote, key, MAX_REFERENCE_BYTES, err);
+
+    return text &&
+           (halite_reference_decode(text, reference, err) || halite_fail_prefix(err, "%s", key));
+}
+
+bool halite_reference_get(struct halite_transfer *transfer, const char *label,
+                          struct halite_reference *reference, struct halite_error *err)
+{
+    g_autofree char *key = key_of(label);
+
+    return halite_reference_get_key(transfer, key, reference, err);
+}
+
+struct halite_stored halite_reference_stat(struct halite_transfer *transfer, const char *label)
+{
+    g_autofree char *key = key_of(label);
+    struct halite_stored stored;
+    struct halite_error ignored;
+
+    return transfer->remote->has(transfer->remote, key, &stored, &ignored)
+               ? stored
+               : (struct halite_stored){ 0 };
+}
+
+struct halite_manifest *halite_reference_read(struct halite_transfer *transfer, const char *label,
+                                              struct halite_error *err)
+{
+    g_autofree char *key = key_of(label);
+    struct halite_reference reference;
+
+    if (!halite_reference_get_key(transfer, key, &reference, err)) {
+        return NULL;
+    }
+    AUTO(halite_manifest) *manifest = halite_manifest_fetch(transfer, &reference.manifest, err);
+    g_autofree char *found = manifest ? halite_manifest_label(manifest) : NULL;
+
+    if (found && g_str_equal(found, label)) {
+        return TAKE(manifest);
+    }
+    if (found) {
+        halite_error_set(err, HALITE_CORRUPT, "it holds %s; give the file that name again", found);
+    }
+    halite_error_prefix(err, "%s", key);
+    return NULL;
+}
+
+struct reading {
+    struct halite_transfer *transfer;
+    const GPtrArray *labels;
+    GPtrArray *manifests;
+    struct halite_error *failures;
+};
+
+static bool read_one(void *opaque, uint64_t index, G_GNUC_UNUSED struct halite_error *err)
+{
+    const struct reading *r = opaque;
+
+    if (halite_transfer_step(r->transfer, NULL, 0, 0, &r->failures[index])) {
+        r->manifests->pdata[index] =
+            halite_reference_read(r->transfer, r->labels->pdata[index], &r->failures[index]);
+    }
+    return true;
+}
+
+static int compare_dates(const void *a, const void *b)
+{
+    uint64_t first = (*(struct halite_manifest *const *)a)->checkpoint->created_us;
+    uint64_t second = (*(struct halite_manifest *const *)b)->checkpoint->created_us;
+
+    return (first > second) - (first < second);
+}
+
+GPtrArray *halite_references_read(struct halite_transfer *transfer, const GPtrArray *labels,
+                                  int (*report)(const struct halite_error *failure))
+{
+    g_autoptr(GPtrArray) found = g_ptr_array_new();
+    g_autofree struct halite_error *failures = g_new(struct halite_error, labels->len);
+    struct reading reading = { transfer, labels, found, failures };
+    GPtrArray *manifests = halite_manifests_new();
+    struct halite_error never;
+
+    g_ptr_array_set_size(found, (int)labels->len);
+    halite_parallel_for(transfer->remote->width, labels->len, read_one, &reading, &never);
+    for (guint i = 0; i < labels->len; i++) {
+        if (found->pdata[i]) {
+            g_ptr_array_add(manifests, found->pdata[i]);
+        } else if (report && failures[i].code != HALITE_CANCELLED) {
+            report(&failures[i]);
+        }
+    }
+    g_ptr_array_sort(manifests, compare_dates);
+    return manifests;
+}
+
+bool halite_reference_remove(struct halite_transfer *transfer, const char *label,
+                             struct halite_error *err)
+{
+    g_autofree char *key = key_of(label);
+
+    return transfer->remote->remove(transfer->remote, key, err);
+}
+
+bool halite_reference_put(struct halite_transfer *transfer, const char *label,
+                          const struct halite_object *manifest, struct halite_error *err)
+{
+    g_autofree char *key = key_of(label), *text = halite_reference_encode(manifest);
+
+    return halite_remote_put_bytes(transfer->remote, key, text, strlen(text), err);
+}

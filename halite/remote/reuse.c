@@ -1,0 +1,134 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/remote/reuse.h"
+
+#include "halite/remote/damage.h"
+
+/* What a push reads again beyond its turn, so that a small checkpoint is checked whole. */
+#define NEAR_ALLOWANCE_BYTES (256 * MIB)
+#define DISTANT_ALLOWANCE_BYTES (64 * MIB)
+#define DAY_S (G_TIME_SPAN_DAY / G_TIME_SPAN_SECOND)
+
+struct halite_reuse {
+    struct halite_remote *remote;
+    struct halite_reuse_terms terms;
+    bool archives;
+    bool reads_all; /* The notes of damage cannot be read. */
+
+    GMutex mutex; /* For the rest. */
+    GHashTable *good, *damaged;
+    uint64_t allowance_bytes;
+};
+
+struct halite_reuse *halite_reuse_new(struct halite_remote *remote, struct halite_reuse_terms terms)
+{
+    struct halite_reuse *reuse = g_new0(struct halite_reuse, 1);
+    struct halite_error ignored;
+
+    reuse->remote = remote;
+    reuse->terms = terms;
+    reuse->archives = remote->archives && remote->archives(remote);
+    reuse->damaged = halite_damage_list(remote, &ignored);
+    reuse->reads_all = !reuse->damaged;
+    reuse->damaged = reuse->damaged ?: halite_key_set_new();
+    reuse->good = halite_key_set_new();
+    reuse->allowance_bytes = remote->is_distant ? DISTANT_ALLOWANCE_BYTES : NEAR_ALLOWANCE_BYTES;
+    g_mutex_init(&reuse->mutex);
+    return reuse;
+}
+
+void halite_reuse_free(struct halite_reuse *reuse)
+{
+    if (reuse) {
+        g_mutex_clear(&reuse->mutex);
+        g_hash_table_unref(reuse->good);
+        g_hash_table_unref(reuse->damaged);
+        g_free(reuse);
+    }
+}
+
+static bool contains(struct halite_reuse *reuse, GHashTable *set, const char *key)
+{
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&reuse->mutex);
+
+    return g_hash_table_contains(set, key);
+}
+
+static void add(struct halite_reuse *reuse, GHashTable *set, const char *key)
+{
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&reuse->mutex);
+
+    g_hash_table_add(set, g_strdup(key));
+}
+
+static bool spend_allowance(struct halite_reuse *reuse, uint64_t bytes)
+{
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&reuse->mutex);
+
+    if (bytes > reuse->allowance_bytes) {
+        return false;
+    }
+    reuse->allowance_bytes -= bytes;
+    return true;
+}
+
+/* A key ends with a hash, so its last two digits share the keys out evenly among the turns. */
+static bool is_due(struct halite_reuse *reuse, const struct halite_reusable *value,
+                   const struct halite_stored *stored)
+{
+    const struct halite_reuse_terms *terms = &reuse->terms;
+    uint64_t lot = g_ascii_strtoull(value->key + strlen(value->key) - 2, NULL, 16);
+
+    return reuse->reads_all || value->bytes <= HALITE_SMALL_BYTES ||
+           lot % HALITE_ROTATION_PUSHES == terms->turn % HALITE_ROTATION_PUSHES ||
+           (terms->last_push_s && stored->written_s > terms->last_push_s) ||
+           spend_allowance(reuse, value->bytes);
+}
+
+/* S3 counts in days, which end at midnight UTC. */
+bool halite_reuse_is_aging(const struct halite_reuse *reuse, const struct halite_stored *stored)
+{
+    const struct halite_stored *fresh = &reuse->terms.fresh;
+    bool is_of_today = stored->written_s && stored->written_s / DAY_S >= fresh->written_s / DAY_S;
+
+    if (stored->expires_s) {
+        return !is_of_today || !fresh->expires_s || stored->expires_s < fresh->expires_s;
+    }
+    return reuse->archives && !is_of_today;
+}
+
+bool halite_reuse_allows(struct halite_reuse *reuse, const struct halite_reusable *value)
+{
+    struct halite_remote *remote = reuse->remote;
+    struct halite_stored stored;
+    struct halite_error ignored; /* Where asking fails, so will putting, which reports why. */
+
+    if (contains(reuse, reuse->good, value->key)) {
+        return true;
+    }
+    if (contains(reuse, reuse->damaged, value->key) ||
+        !remote->has(remote, value->key, &stored, &ignored) || stored.is_archived ||
+        !stored.bytes || (!value->is_packed && stored.bytes != value->bytes)) {
+        return false;
+    }
+    if (is_due(reuse, value, &stored) && !value->is_intact(value->opaque)) {
+        return false;
+    }
+    if (halite_reuse_is_aging(reuse, &stored) && !remote->renew(remote, value->key, &ignored)) {
+        return false;
+    }
+    add(reuse, reuse->good, value->key);
+    return true;
+}
+
+void halite_reuse_bar(struct halite_reuse *reuse, const char *key)
+{
+    add(reuse, reuse->damaged, key);
+}
+
+void halite_reuse_admit(struct halite_reuse *reuse, const char *key)
+{
+    add(reuse, reuse->good, key);
+    if (contains(reuse, reuse->damaged, key)) {
+        halite_damage_forget(reuse->remote, key);
+    }
+}

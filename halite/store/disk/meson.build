@@ -1,2 +1,0 @@
-libstore_sources += files('copy.c', 'digest.c', 'scrub.c', 'view.c')
-libstore_deps += dependency('libnbd', include_type: 'system')

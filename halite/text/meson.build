@@ -1,0 +1,4 @@
+libmanage_sources += files(
+  'json.c',
+  'sizes.c',
+)

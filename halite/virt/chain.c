@@ -1,0 +1,248 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/virt/chain.h"
+
+#include <errno.h>
+#include <string.h>
+
+#include "halite/disk/layer-file.h"
+#include "halite/job/program.h"
+
+enum {
+    MAX_LAYERS = 200,
+    /*
+     * QEMU describes a backing image inside the description of its overlay, and libvirt 10.8 to
+     * 11.10 parses only 32 levels of JSON. It lets a chain grow past that, and then cannot start,
+     * restore or reconnect to the domain. Bitmaps, key slots and extents take levels too.
+     */
+    MAX_LAYERS_IN_SHALLOW_JSON = 25,
+    LEVELS_OF_DETAILS = 3
+};
+
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(virStoragePool, virStoragePoolFree)
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(virStorageVol, virStorageVolFree)
+
+char *disk_element_path(virConnect *connection, xmlNode *element)
+{
+    g_autofree char *pool_name = xml_text(element, "source/@pool");
+    g_autofree char *volume_name = xml_text(element, "source/@volume");
+
+    if (!pool_name || !volume_name) {
+        return xml_text(element, "source/@file | source/@dev");
+    }
+    g_autoptr(virStoragePool) pool =
+        connection ? virStoragePoolLookupByName(connection, pool_name) : NULL;
+    g_autoptr(virStorageVol) volume = pool ? virStorageVolLookupByName(pool, volume_name) : NULL;
+
+    return volume ? virStorageVolGetPath(volume) : NULL;
+}
+
+static void layer_free(void *opaque)
+{
+    struct layer *layer = opaque;
+
+    g_free(layer->path);
+    g_free(layer->protocol);
+    g_free(layer->format);
+    g_free(layer);
+}
+
+static struct layer *add_layer(GPtrArray *chain)
+{
+    struct layer *layer = g_new0(struct layer, 1);
+
+    g_ptr_array_add(chain, layer);
+    return layer;
+}
+
+/* What qemu-img says of this image alone, or NULL. */
+static json_object *read_header(struct layer *layer)
+{
+    const char *argv[] = { "qemu-img", "info",        "--output=json", "--force-share",
+                           "-f",       layer->format, layer->path,     NULL };
+    g_autofree char *text = NULL;
+    struct halite_error ignored;
+
+    if (!layer->path || layer->path[0] != '/' || !layer->format ||
+        g_str_equal(layer->format, "raw")) {
+        return NULL;
+    }
+    layer->is_unread = access(layer->path, R_OK) < 0 && errno == EACCES;
+    return program_run(argv, &text, &ignored) ? json_tokener_parse(text) : NULL;
+}
+
+static struct layer *add_backing_layer(GPtrArray *chain, struct layer *overlay)
+{
+    g_autoptr(json_object) header = read_header(overlay);
+    const char *name = json_text(header, "full-backing-filename");
+    const char *format = json_text(header, "backing-filename-format");
+
+    if (!*name) {
+        return NULL;
+    }
+    struct layer *layer = add_layer(chain);
+
+    layer->format = *format ? g_strdup(format) : NULL;
+    if (name[0] == '/') {
+        layer->path = g_strdup(name);
+    } else if (!g_str_has_prefix(name, "json:")) {
+        layer->protocol = g_strndup(name, strcspn(name, "+:"));
+    }
+    return layer;
+}
+
+GPtrArray *chain_of(virConnect *connection, xmlNode *disk)
+{
+    GPtrArray *chain = g_ptr_array_new_with_free_func(layer_free);
+    struct layer *layer = NULL;
+
+    for (xmlNode *node = disk; node; node = xml_find(node, "backingStore")) {
+        if (!xml_find(node, "source")) {
+            return chain;
+        }
+        layer = add_layer(chain);
+        layer->path = disk_element_path(connection, node);
+        layer->protocol = xml_text(node, "source/@protocol");
+        layer->format = xml_text(node, "driver/@type | format/@type");
+    }
+    /* The bound also ends a chain that is its own backing file. */
+    for (bool is_local = !connection || virt_is_local(connection);
+         is_local && layer && chain->len <= MAX_LAYERS;) {
+        layer = add_backing_layer(chain, layer);
+    }
+    return chain;
+}
+
+static json_object *details_of(json_object *header)
+{
+    return json_object_object_get(json_object_object_get(header, "format-specific"), "data");
+}
+
+static bool check_extents(struct layer *layer, struct halite_error *err)
+{
+    g_autoptr(json_object) header = read_header(layer);
+    json_object *extents = json_object_object_get(details_of(header), "extents");
+
+    for (size_t i = 0; extents && i < json_object_array_length(extents); i++) {
+        const char *name = json_text(json_object_array_get_idx(extents, i), "filename");
+
+        if (!halite_layer_is_same(name, layer->path)) {
+            return halite_fail(err, HALITE_UNSUPPORTED,
+                               "%s keeps its data in other files, such as %s; make it one file "
+                               "with 'qemu-img convert -O qcow2'",
+                               layer->path, name);
+        }
+    }
+    return true;
+}
+
+/* QEMU takes a relative name from its working directory, and newer libvirts from the image's. */
+static bool check_data_file(const struct layer *layer, struct halite_error *err)
+{
+    struct halite_error ignored;
+    AUTO(halite_layer_file) *file = halite_layer_file_read(layer->path, &ignored);
+
+    return !file || !file->data_file || *file->data_file == '/' ||
+           halite_fail(err, HALITE_UNSUPPORTED,
+                       "%s does not name its data file '%s' by an absolute path; give it one with "
+                       "'qemu-img amend -o data_file=PATH'",
+                       layer->path, file->data_file);
+}
+
+/* A <dataStore> overrides the header, which is all that QEMU's tools go by. */
+static bool check_data_store(virConnect *connection, xmlNode *element, struct halite_error *err)
+{
+    xmlNode *store = xml_find(element, "source/dataStore");
+    g_autofree char *path = disk_element_path(connection, element);
+    g_autofree char *listed = disk_element_path(connection, store);
+    g_autofree char *named = halite_layer_data_file(path, "qcow2");
+
+    return halite_layer_is_same(listed, named) ||
+           halite_fail(err, HALITE_UNSUPPORTED,
+                       "the <dataStore> of %s is not the local file that its header names; "
+                       "correct that with 'qemu-img amend -o data_file=PATH'",
+                       path ?: "an image");
+}
+
+bool chain_check_parts(virConnect *connection, xmlNode *disk, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) chain = chain_of(connection, disk);
+    g_autoptr(GPtrArray) with_stores =
+        xml_find_all(disk, "descendant-or-self::*[source/dataStore]");
+
+    for (guint i = 0; i < with_stores->len; i++) {
+        if (!check_data_store(connection, with_stores->pdata[i], err)) {
+            return false;
+        }
+    }
+    for (guint i = 0; i < chain->len; i++) {
+        struct layer *layer = chain->pdata[i];
+
+        if (layer->path && (g_strcmp0(layer->format, "qcow2") == 0 ? !check_data_file(layer, err)
+                                                                   : !check_extents(layer, err))) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool has_details(struct layer *layer)
+{
+    g_autoptr(json_object) header = read_header(layer);
+    json_object *data = details_of(header);
+
+    return layer->is_unread || json_object_object_get(data, "bitmaps") ||
+           json_object_object_get(data, "slots") || json_object_object_get(data, "encrypt") ||
+           json_object_object_get(data, "extents");
+}
+
+static unsigned max_layers(virConnect *connection, GPtrArray *chain, unsigned added)
+{
+    unsigned long version = virt_version(connection);
+
+    if (version < VERSION(10, 8) || version >= VERSION(12, 0)) {
+        return MAX_LAYERS;
+    }
+    for (unsigned below = 0; below < MIN(LEVELS_OF_DETAILS, chain->len); below++) {
+        unsigned limit = MAX_LAYERS_IN_SHALLOW_JSON - LEVELS_OF_DETAILS + below;
+
+        if (chain->len + added > limit && has_details(chain->pdata[chain->len - 1 - below])) {
+            return limit;
+        }
+    }
+    return MAX_LAYERS_IN_SHALLOW_JSON;
+}
+
+bool chain_check_depth(virConnect *connection, xmlNode *disk, unsigned added,
+                       struct halite_error *err)
+{
+    g_autoptr(GPtrArray) chain = chain_of(connection, disk);
+    g_autofree char *target = xml_text(disk, "target/@dev");
+    unsigned limit = max_layers(connection, chain, added);
+
+    if (chain->len > limit) {
+        return halite_fail(
+            err, HALITE_UNSUPPORTED,
+            "disk %s is a chain of %u images, and this libvirt cannot start, restore "
+            "or reconnect to a domain with more than %u; see LONG CHAINS in "
+            "'man halite-checkpoint'",
+            target, chain->len, limit);
+    }
+    return chain->len + added <= limit ||
+           halite_fail(err, HALITE_UNSUPPORTED,
+                       "disk %s is a chain of %u images, the most that this libvirt can handle; "
+                       "shorten it with 'virsh blockpull DOMAIN %s --wait', which keeps every "
+                       "checkpoint",
+                       target, chain->len, target);
+}
+
+bool chain_check_all_depths(virConnect *connection, xmlDoc *doc, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) disks = xml_find_all(doc, DISKS_WITH_SOURCE);
+
+    for (guint i = 0; i < disks->len; i++) {
+        if (!chain_check_depth(connection, disks->pdata[i], 0, err)) {
+            return false;
+        }
+    }
+    return true;
+}

@@ -1,0 +1,44 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* Connections and domains, with errors that say what to do. */
+#ifndef HALITE_VIRT_CONNECTION_H
+#define HALITE_VIRT_CONNECTION_H
+
+#include <libvirt/libvirt.h>
+
+#include "halite/job/progress.h"
+#include "halite/text/json.h"
+
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(virConnect, virConnectClose)
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(virDomain, virDomainFree)
+
+/* Sets the error to the message, followed by libvirt's last one. */
+void virt_error_set(struct halite_error *err, const char *format, ...) HALITE_PRINTF(2);
+#define virt_fail(...) (virt_error_set(__VA_ARGS__), halite_false())
+
+/* A NULL URI leaves the choice to libvirt, which honours LIBVIRT_DEFAULT_URI. */
+virConnect *virt_connect(const char *uri, struct halite_error *err);
+
+/* Whether libvirt sees the same files as we do. */
+bool virt_is_local(virConnect *connection);
+bool virt_require_local(virConnect *connection, struct halite_error *err);
+
+/* Whether it is one user's libvirt, qemu:///session. */
+bool virt_is_session(virConnect *connection);
+
+/* libvirt's version, in its own way of numbering. */
+#define VERSION(major, minor) ((major)*1000000UL + (minor)*1000UL)
+unsigned long virt_version(virConnect *connection);
+
+/* Finds a domain by id, UUID or name, as virsh does. */
+virDomain *virt_lookup(virConnect *connection, const char *name, struct halite_error *err);
+
+/* Connects and looks up. The domain keeps the connection open. */
+virDomain *virt_open_domain(const char *uri, const char *name, struct halite_error *err);
+
+/* A virDomainState; VIR_DOMAIN_NOSTATE if libvirt does not answer. */
+int virt_state(virDomain *domain);
+
+/* The start of a command's JSON: an object with "domain", the name, and "uuid". */
+json_object *virt_describe(virDomain *domain);
+
+#endif

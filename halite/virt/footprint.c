@@ -1,0 +1,50 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/virt/footprint.h"
+
+#include <string.h>
+
+#include "halite/host/template.h"
+#include "halite/virt/restore-socket.h"
+
+bool footprint_of(virDomain *domain, struct footprint *footprint, struct halite_error *err)
+{
+    pid_t pid = virt_qemu_pid(domain, err);
+    g_autofree char *path = g_strdup_printf("/proc/%d/smaps", pid), *text = NULL;
+    g_autoptr(GError) error = NULL;
+    bool is_template = false;
+
+    if (!pid || !g_file_get_contents(path, &text, NULL, &error)) {
+        return pid && halite_fail(err, HALITE_IO, "%s", error->message);
+    }
+    *footprint = (struct footprint){ 0 };
+    for (char *rest = text, *line; (line = strsep(&rest, "\n"));) {
+        const char *value = strchr(line, ' ');
+        uint64_t bytes = value ? g_ascii_strtoull(value, NULL, 10) * KIB : 0;
+
+        if (value && value[-1] != ':') {
+            is_template =
+                g_str_has_prefix(value, " rw-p ") && strstr(value, "/memfd:" HALITE_TEMPLATE_NAME);
+            footprint->is_shared |= is_template;
+        } else if (g_str_has_prefix(line, "Rss:") && is_template) {
+            footprint->shared_bytes += bytes;
+        } else if (g_str_has_prefix(line, "Anonymous:")) {
+            footprint->shared_bytes -= is_template ? bytes : 0;
+            footprint->private_bytes += bytes;
+        }
+    }
+    return true;
+}
+
+void footprint_report(json_object *object, virDomain *domain)
+{
+    struct footprint footprint;
+    struct halite_error ignored;
+
+    if (footprint_of(domain, &footprint, &ignored)) {
+        json_object *memory = json_add_object(object, "memory");
+
+        json_add_flag(memory, "shared", footprint.is_shared);
+        json_add_number(memory, "shared-bytes", footprint.shared_bytes);
+        json_add_number(memory, "private-bytes", footprint.private_bytes);
+    }
+}

@@ -1,0 +1,121 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/virt/monitor.h"
+
+#include <libvirt/libvirt-qemu.h>
+
+#include "halite/job/interrupt.h"
+#include "halite/virt/definition.h"
+
+enum {
+    POLL_US = 25 * 1000
+};
+
+bool monitor_require_halite(virDomain *domain, struct halite_error *err)
+{
+    const char *name = virDomainGetName(domain);
+    g_autoptr(xmlDoc) live = xml_of_domain(domain, 0, err);
+
+    if (!live) {
+        return false;
+    }
+    if (virDomainIsActive(domain) != 1) {
+        return halite_fail(err, HALITE_INVALID, "'%s' is shut off; start it with 'virsh start'",
+                           name);
+    }
+    if (definition_has_halite(live)) {
+        return true;
+    }
+    g_autoptr(xmlDoc) next = xml_of_domain(domain, VIR_DOMAIN_XML_INACTIVE, err);
+
+    return next &&
+           halite_fail(err, HALITE_INVALID,
+                       "'%s' was started without Halite; %sshut it down and start it again", name,
+                       definition_has_halite(next) ? "" : "run 'halite enable', then ");
+}
+
+json_object *monitor_call(virDomain *domain, const char *command, json_object *arguments, int fd,
+                          struct halite_error *err)
+{
+    g_autoptr(json_object) request = json_pair("execute", json_object_new_string(command));
+    g_autofree char *text = NULL;
+
+    if (arguments) {
+        json_object_object_add(request, "arguments", arguments);
+    }
+    const char *line = json_object_to_json_string(request);
+    /* Only a local connection can carry the second form. */
+    int result =
+        fd < 0 ? virDomainQemuMonitorCommand(domain, line, &text, 0)
+               : virDomainQemuMonitorCommandWithFiles(domain, line, 1, &fd, NULL, NULL, &text, 0);
+
+    if (result < 0) {
+        virt_error_set(err, "cannot send %s to QEMU", command);
+        return NULL;
+    }
+    g_autoptr(json_object) reply = json_tokener_parse(text);
+    json_object *value = json_object_object_get(reply, "return");
+
+    if (!value) {
+        halite_error_set(err, HALITE_IO, "QEMU refuses %s: %s", command,
+                         json_text(json_object_object_get(reply, "error"), "desc"));
+    }
+    return json_object_get(value);
+}
+
+bool monitor_run(virDomain *domain, const char *command, json_object *arguments, int fd,
+                 struct halite_error *err)
+{
+    g_autoptr(json_object) result = monitor_call(domain, command, arguments, fd, err);
+
+    return result;
+}
+
+json_object *monitor_query_save(virDomain *domain, struct halite_error *err)
+{
+    g_autoptr(json_object) info = monitor_call(domain, "query-halite", NULL, -1, err);
+    json_object *value = json_object_object_get(info, "save");
+
+    if (info && !value) {
+        halite_error_set(err, HALITE_UNSUPPORTED, "query-halite says nothing of the save");
+    }
+    return json_object_get(value);
+}
+
+void monitor_cancel_save(virDomain *domain)
+{
+    struct halite_error ignored;
+
+    for (bool active = monitor_run(domain, "halite-cancel", NULL, -1, &ignored); active;) {
+        g_autoptr(json_object) save = monitor_query_save(domain, &ignored);
+
+        active = json_is(save, "status", "active");
+        g_usleep(active ? POLL_US : 0);
+    }
+}
+
+json_object *monitor_await_save(virDomain *domain, struct halite_error *err)
+{
+    for (; interrupt_check(err); g_usleep(POLL_US)) {
+        g_autoptr(json_object) save = monitor_query_save(domain, err);
+
+        if (!save || json_is(save, "status", "completed")) {
+            return g_steal_pointer(&save);
+        }
+        if (!json_is(save, "status", "active")) {
+            halite_error_set(err, HALITE_IO, "QEMU gave up: %s", json_text(save, "cause"));
+            return NULL;
+        }
+    }
+    monitor_cancel_save(domain);
+    return NULL;
+}
+
+json_object *monitor_trace(virDomain *domain, uint32_t trace_ms, struct halite_error *err)
+{
+    json_object *arguments = json_pair("trace-ms", json_object_new_int64(trace_ms));
+
+    if (!monitor_run(domain, "halite-trace", arguments, -1, err)) {
+        return NULL;
+    }
+    return monitor_await_save(domain, err);
+}

@@ -1,0 +1,67 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/virt/nics.h"
+
+#include "halite/job/interrupt.h"
+#include "halite/virt/monitor.h"
+
+enum {
+    POLL_US = 100 * 1000
+};
+
+/* The element by itself, without the parts that `unwanted` finds. */
+static char *format_nic(xmlNode *nic, const char *unwanted)
+{
+    g_autoptr(xmlDoc) doc = xmlNewDoc(NULL);
+    xmlNode *copy = xmlDocCopyNode(nic, doc, 1);
+
+    xmlDocSetRootElement(doc, copy);
+    xml_remove(copy, unwanted);
+    return xml_format(doc);
+}
+
+/* Until then QEMU keeps the NIC, whatever the guest does, since its ROM is part of the image. */
+static bool is_restored(virDomain *domain)
+{
+    struct halite_error ignored;
+    g_autoptr(json_object) info = monitor_call(domain, "query-halite", NULL, -1, &ignored);
+
+    json_object *restore = json_object_object_get(info, "restore");
+
+    return !json_is(restore, "status", "active") &&
+           !(json_count(restore, "packed-bytes") && json_flag(info, "collapsing"));
+}
+
+bool nic_unplug(virDomain *domain, xmlNode *nic, unsigned timeout_s, struct halite_error *err)
+{
+    int64_t since_us = g_get_monotonic_time();
+    g_autofree char *xml = format_nic(nic, "link"), *mac = xml_text(nic, "mac/@address");
+    /* libvirt has formatted the address, so it has no quotes. */
+    g_autofree char *xpath = g_strdup_printf("/domain/devices/interface[mac/@address = '%s']", mac);
+
+    /* This only asks the guest, and succeeds after a while whatever that does. */
+    if (virDomainDetachDeviceFlags(domain, xml, VIR_DOMAIN_AFFECT_LIVE) < 0) {
+        return virt_fail(err, "libvirt cannot unplug it");
+    }
+    for (; interrupt_check(err); g_usleep(POLL_US)) {
+        g_autoptr(xmlDoc) live = xml_of_domain(domain, 0, err);
+
+        if (!live || !xml_find(live, xpath)) {
+            return live;
+        }
+        if (!is_restored(domain)) {
+            since_us = g_get_monotonic_time();
+        } else if (g_get_monotonic_time() - since_us > (int64_t)timeout_s * G_USEC_PER_SEC) {
+            return halite_fail(err, HALITE_IO, "the guest did not let it be unplugged");
+        }
+    }
+    return false;
+}
+
+bool nic_plug(virDomain *domain, xmlNode *nic, struct halite_error *err)
+{
+    g_autofree char *xml = format_nic(
+        nic, "link | target/@dev | source/@portid | alias[not(starts-with(@name, 'ua-'))]");
+
+    return virDomainAttachDeviceFlags(domain, xml, VIR_DOMAIN_AFFECT_LIVE) == 0 ||
+           virt_fail(err, "cannot plug its NIC again");
+}

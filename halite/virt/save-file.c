@@ -1,0 +1,118 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/virt/save-file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/sendfile.h>
+#include <sys/stat.h>
+
+#include "halite/base/output.h"
+
+#define LIBVIRT_WITH_SPARSE VERSION(11, 2)
+
+static struct halite_libvirt_header *read_header(const char *path, struct halite_error *err)
+{
+    AUTO_CLOSE int fd = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+    struct halite_input input = halite_input_from_fd(&fd);
+    uint8_t magic[HALITE_LIBVIRT_MAGIC_BYTES];
+    struct stat status;
+
+    if (fd < 0) {
+        halite_error_set(err, HALITE_IO, "cannot open %s: %s%s", path, g_strerror(errno),
+                         errno == EACCES ? "; use sudo" : "");
+        return NULL;
+    }
+    if (fstat(fd, &status) < 0 || !S_ISREG(status.st_mode) ||
+        !halite_read_at(fd, magic, sizeof(magic), 0, err) ||
+        !halite_libvirt_has_magic(magic, sizeof(magic))) {
+        halite_error_set(err, HALITE_FOREIGN,
+                         "%s is not a libvirt save file; name one from 'virsh save', 'halite save' "
+                         "or 'halite checkpoint'",
+                         path);
+        return NULL;
+    }
+    struct halite_libvirt_header *header = halite_libvirt_header_read(&input, err);
+
+    if (!header) {
+        halite_error_prefix(err, "%s", path);
+    }
+    return header;
+}
+
+static bool parse(struct save_file *file, struct halite_error *err)
+{
+    if (!(file->doc = xml_parse(file->header->xml, err)) ||
+        !(file->cookie = xml_parse(file->header->cookie ?: "<cookie/>", err))) {
+        return false;
+    }
+    file->name = xml_text(file->doc, "/domain/name");
+    file->uuid = xml_text(file->doc, "/domain/uuid");
+    return (file->name && file->uuid && g_uuid_string_is_valid(file->uuid)) ||
+           halite_fail(err, HALITE_CORRUPT, "its XML names no domain");
+}
+
+struct save_file *save_file_open(const char *path, struct halite_error *err)
+{
+    AUTO(save_file) *file = g_new0(struct save_file, 1);
+
+    if (!(file->header = read_header(path, err))) {
+        return NULL;
+    }
+    if (!parse(file, err)) {
+        halite_error_prefix(err, "%s is damaged", path);
+        return NULL;
+    }
+    if (!(file->path = realpath(path, NULL))) {
+        halite_error_set(err, HALITE_INVALID, "libvirt cannot open %s; name the file itself", path);
+        return NULL;
+    }
+    return TAKE(file);
+}
+
+void save_file_free(struct save_file *file)
+{
+    if (file) {
+        free(file->path);
+        halite_libvirt_header_free(file->header);
+        xmlFreeDoc(file->doc);
+        xmlFreeDoc(file->cookie);
+        g_free(file->name);
+        g_free(file->uuid);
+        g_free(file);
+    }
+}
+
+bool save_file_copy(const struct save_file *file, const char *path, struct halite_error *err)
+{
+    AUTO_CLOSE int from = open(file->path, O_RDONLY | O_CLOEXEC);
+    off_t offset = (off_t)halite_libvirt_payload_offset(file->header);
+    struct halite_libvirt_header header = *file->header;
+    g_autofree char *xml = xml_format(file->doc);
+
+    if (from < 0) {
+        return halite_fail_errno(err, errno, "cannot open %s", file->path);
+    }
+    struct halite_output *output = halite_output_open(path, err);
+
+    header.xml = xml;
+    bool is_copied = output && halite_libvirt_header_write(halite_output_fd(output), &header, err);
+
+    for (ssize_t count = 1; is_copied && count > 0;) {
+        count = sendfile(halite_output_fd(output), from, &offset, GIB);
+        is_copied = count >= 0 || halite_fail_errno(err, errno, "cannot copy %s", file->path);
+    }
+    is_copied = is_copied && halite_output_commit(output, err);
+    halite_output_free(output);
+    return is_copied;
+}
+
+enum halite_libvirt_format save_file_best_format(virConnect *connection)
+{
+    return virt_version(connection) >= LIBVIRT_WITH_SPARSE ? HALITE_LIBVIRT_SPARSE
+                                                           : HALITE_LIBVIRT_RAW;
+}
+
+virDomain *save_file_domain(const struct save_file *file, virConnect *connection)
+{
+    return virDomainLookupByUUIDString(connection, file->uuid);
+}
