@@ -19,12 +19,11 @@ class Halited(Process):
         *arguments: str,
         socket: Path | None = None,
         prefix: Sequence[str] = (),
-        program: Path = host.HALITED,
     ) -> None:
         super().__init__()
         self.socket = socket or self.directory / "halited.sock"
         try:
-            self._spawn([*prefix, program, "--socket", self.socket, *arguments])
+            self._spawn([*prefix, host.HALITED, "--socket", self.socket, *arguments])
             host.wait_for(self._listening, "halited to listen")
         except BaseException:
             self.close()

@@ -45,11 +45,6 @@ static bool start_worker(struct halite_restore *restore, struct halite_error *er
     if (!worker) {
         return false;
     }
-    if (halite_reader_info(restore->reader)->ancestor_count && !restore->client->takes_ancestors) {
-        return halite_fail(
-            err, HALITE_UNSUPPORTED,
-            "halited is too old for an incremental image; restart it after an upgrade");
-    }
     struct halite_message *message = &worker->message;
 
     halite_ancestors_to_fds(restore->reader, &fds);

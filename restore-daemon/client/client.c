@@ -73,7 +73,6 @@ static bool greet(struct halite_client *client, int image_fd, int timeout_ms,
 {
     struct halite_message message = {
         .type = HALITE_MESSAGE_HELLO,
-        .flags = HALITE_HELLO_GUARD,
         .hello = { HALITE_PROTOCOL_VERSION },
     };
     struct halite_fds image = { { image_fd }, image_fd >= 0 };
@@ -99,7 +98,6 @@ static bool greet(struct halite_client *client, int image_fd, int timeout_ms,
     }
     client->pid = message.welcome.pid;
     client->lease_errno = (int)message.welcome.lease_errno;
-    client->takes_ancestors = message.flags & HALITE_WELCOME_ANCESTORS;
     client->pidfd = take_fd(&fds.fds[0]);
     client->leased_fd = leased ? take_fd(&fds.fds[1]) : -1;
     client->device_fd = device ? take_fd(&fds.fds[1 + leased]) : -1;

@@ -22,7 +22,6 @@ struct halite_client {
     int guard_fd;
     uint32_t pid;
     int lease_errno;
-    bool takes_ancestors;
 };
 
 /* Before its first report a process of halited must build its sandbox and open the image. */

@@ -98,7 +98,7 @@ struct halite_image_lock *halite_image_lock_new(int fd, struct halite_client *cl
     lock->guarded = lock->guard_fd >= 0;
     if (client && !lock->guarded) {
         halite_error_set(&lock->guard_error, HALITE_UNSUPPORTED,
-                         "halited gave no guard; restart it after an upgrade, and see its log");
+                         "halited could not block writers; see its log, and restart it");
     } else if (!lock->guarded && lock->guard_error.os_errno == EPERM) {
         halite_error_set(&lock->guard_error, HALITE_UNSUPPORTED, "run halited");
     }

@@ -82,8 +82,7 @@ static bool expect(int socket, enum halite_message_type type, int timeout_ms,
         return false;
     }
     if (message->type == HALITE_MESSAGE_FAILURE) {
-        return halite_fail(err, HALITE_UNSUPPORTED, "%s; if it has been upgraded, restart it",
-                           message->failure.text);
+        return halite_fail(err, HALITE_UNSUPPORTED, "%s", message->failure.text);
     }
     if (message->type != type || fds.count != 1) {
         return halite_fail(err, HALITE_CORRUPT, "its answer is malformed");

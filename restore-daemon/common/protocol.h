@@ -1,7 +1,10 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
  * What QEMU and a worker of halited say to each other, over a SOCK_SEQPACKET Unix socket. Both are
- * on one host, so fields are in its byte order. docs/daemon.md describes the exchange.
+ * on one host, so fields are in its byte order. docs/internals/daemon.md describes the exchange.
+ *
+ * Neither side adapts to another release. halited refuses a QEMU of another protocol version, and a
+ * QEMU that is refused does as it would without halited.
  */
 #ifndef HALITE_PROTOCOL_H
 #define HALITE_PROTOCOL_H
@@ -40,12 +43,9 @@ enum halite_message_type {
 };
 
 enum {
-    HALITE_HELLO_GUARD = 1 << 0, /* The client wants a guard on the image. */
-
-    HALITE_WELCOME_LEASE = 1 << 0,     /* A description of the image, with a read lease on it. */
-    HALITE_WELCOME_DEVICE = 1 << 1,    /* An open /dev/userfaultfd. */
-    HALITE_WELCOME_GUARD = 1 << 2,     /* If asked for: the socket of a guard (guard.h). */
-    HALITE_WELCOME_ANCESTORS = 1 << 3, /* No fd: it can restore an incremental image. */
+    HALITE_WELCOME_LEASE = 1 << 0,  /* A description of the image, with a read lease on it. */
+    HALITE_WELCOME_DEVICE = 1 << 1, /* An open /dev/userfaultfd. */
+    HALITE_WELCOME_GUARD = 1 << 2,  /* The socket of a guard (guard.h). */
 
     HALITE_START_FILL = 1 << 0,
     HALITE_START_READAHEAD = 1 << 1,
@@ -65,7 +65,7 @@ enum {
 /* On the wire, a message ends with the last element in use of its last field. */
 struct halite_message {
     uint32_t type;
-    uint32_t flags; /* Unknown ones are ignored. */
+    uint32_t flags;
     union {
         struct {
             uint32_t version;

@@ -35,7 +35,6 @@
 
 struct worker {
     int socket, image_fd, uffd, shares_fd;
-    bool wants_guard;
     struct halite_message start;
     struct halite_source *source;
     struct halite_sources ancestors;
@@ -76,8 +75,8 @@ static bool receive_greeting(int socket, struct halite_message *message, struct 
     /* All begin with it. */
     if (message->hello.version != HALITE_PROTOCOL_VERSION) {
         return halite_fail(err, HALITE_UNSUPPORTED,
-                           "the client speaks protocol %u and halited %u; restart halited after "
-                           "an upgrade",
+                           "QEMU speaks protocol %u and halited %u; restart halited, and save and "
+                           "restore any guest that was started before Halite was upgraded",
                            message->hello.version, HALITE_PROTOCOL_VERSION);
     }
     return true;
@@ -121,16 +120,14 @@ static bool send_welcome(struct worker *worker, struct identity identity, struct
     bool guardable =
         !objection && (leased >= 0 || halite_lease_is_withheld(worker->image_fd, -leased));
     AUTO_CLOSE int guard_fd =
-        guardable && worker->wants_guard
-            ? guard_image(worker->image_fd,
-                          !halite_lease_is_withheld(worker->image_fd, MAX(-leased, 0)))
-            : -1;
+        guardable ? guard_image(worker->image_fd,
+                                !halite_lease_is_withheld(worker->image_fd, MAX(-leased, 0)))
+                  : -1;
     AUTO_CLOSE int device_fd = open(HALITE_UFFD_DEVICE, O_RDWR | O_CLOEXEC);
     AUTO_CLOSE int pidfd = (int)syscall(SYS_pidfd_open, getpid(), 0);
     struct halite_fds fds = { { pidfd }, 1 };
     struct halite_message message = {
         .type = HALITE_MESSAGE_WELCOME,
-        .flags = HALITE_WELCOME_ANCESTORS,
         .welcome = { HALITE_PROTOCOL_VERSION, (uint32_t)getpid(), (uint32_t)MAX(-leased, 0) },
     };
 
@@ -379,7 +376,6 @@ static bool serve_client(struct worker *worker, struct identity identity, struct
                    ? uffd_holder_start(worker->socket, fds.fds[0], &message, identity, err)
                    : halite_fail(err, HALITE_INVALID, "the client did not entrust a userfaultfd");
     }
-    worker->wants_guard = message.flags & HALITE_HELLO_GUARD;
     worker->image_fd = fds.count ? take_fd(&fds.fds[0]) : -1;
     return send_welcome(worker, identity, err) && (worker->image_fd < 0 || restore(worker, err));
 }
