@@ -3,8 +3,9 @@
 
 #include <errno.h>
 #include <poll.h>
+#include <stdarg.h>
+#include <stdio.h>
 #include <string.h>
-#include <sys/socket.h>
 
 #include "halite/base/util.h"
 
@@ -100,8 +101,48 @@ bool halite_packet_receive(int socket, void *bytes, size_t *length, struct halit
     }
     take_fds(&header, fds);
     if (!count) {
-        return halite_fail(err, HALITE_CANCELLED, "the other side has gone");
+        return halite_fail(err, HALITE_CANCELLED, "the other process has closed the connection");
     }
     *length = header.msg_flags & MSG_TRUNC ? 0 : (size_t)count;
     return true;
+}
+
+struct halite_address halite_abstract_address(const char *format, ...)
+{
+    struct halite_address address = { .un.sun_family = AF_UNIX };
+    char *name = address.un.sun_path + 1;
+    va_list args;
+
+    va_start(args, format);
+    vsnprintf(name, sizeof(address.un.sun_path) - 1, format, args);
+    va_end(args);
+    address.length = offsetof(struct sockaddr_un, sun_path) + 1 + strlen(name);
+    return address;
+}
+
+int halite_socket_listen(struct halite_address address, int type)
+{
+    AUTO_CLOSE int fd = socket(AF_UNIX, type | SOCK_CLOEXEC, 0);
+
+    return fd >= 0 && bind(fd, (struct sockaddr *)&address.un, address.length) == 0 &&
+                   listen(fd, SOMAXCONN) == 0
+               ? take_fd(&fd)
+               : -1;
+}
+
+int halite_socket_connect(struct halite_address address, int type)
+{
+    AUTO_CLOSE int fd = socket(AF_UNIX, type | SOCK_CLOEXEC, 0);
+
+    return fd >= 0 && connect(fd, (struct sockaddr *)&address.un, address.length) == 0
+               ? take_fd(&fd)
+               : -1;
+}
+
+struct ucred halite_socket_peer(int socket)
+{
+    struct ucred peer = { 0, (uid_t)-1, (gid_t)-1 };
+
+    getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){ sizeof(peer) });
+    return peer;
 }

@@ -1,9 +1,11 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* Packets that carry fds, over a SOCK_SEQPACKET Unix socket. */
+/* Unix sockets, and packets that carry fds over those of the type SOCK_SEQPACKET. */
 #ifndef HALITE_FDS_H
 #define HALITE_FDS_H
 
 #include <stddef.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 
 #include "halite/base/error.h"
 
@@ -27,5 +29,20 @@ bool halite_packet_send(int socket, const void *bytes, size_t length, const stru
                         int timeout_ms, struct halite_error *err);
 bool halite_packet_receive(int socket, void *bytes, size_t *length, struct halite_fds *fds,
                            int timeout_ms, struct halite_error *err);
+
+struct halite_address {
+    struct sockaddr_un un;
+    socklen_t length;
+};
+
+/* A name in the abstract namespace. Any process can take it, so a client has to check its peer. */
+struct halite_address halite_abstract_address(const char *format, ...) HALITE_PRINTF(1);
+
+/* These return a socket that closes on exec, or -1 with errno set. `type` may have flags. */
+int halite_socket_listen(struct halite_address address, int type);
+int halite_socket_connect(struct halite_address address, int type);
+
+/* Who made the other end. If that cannot be told, the pid is 0 and the ids are nobody's: -1. */
+struct ucred halite_socket_peer(int socket);
 
 #endif

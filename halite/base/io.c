@@ -2,6 +2,7 @@
 #include "halite/base/io.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <poll.h>
 
@@ -73,6 +74,15 @@ bool halite_read_at(int fd, void *buffer, size_t length, uint64_t offset, struct
         }
     }
     return true;
+}
+
+bool halite_read_text(const char *path, char *text, size_t size)
+{
+    AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
+    ssize_t count = fd >= 0 ? read(fd, text, size - 1) : 0;
+
+    text[MAX(count, 0)] = '\0';
+    return count > 0;
 }
 
 bool halite_write_all(int fd, const void *buffer, size_t length, struct halite_error *err)

@@ -32,6 +32,9 @@ bool halite_read_at(int fd, void *buffer, size_t length, uint64_t offset, struct
     halite_fail(err, HALITE_CORRUPT,                                                               \
                 "the file is cut short; use a complete copy, or save the guest again")
 
+/* One read of a file of /proc or /sys, as a string, which is empty on failure. */
+bool halite_read_text(const char *path, char *text, size_t size);
+
 bool halite_write_all(int fd, const void *buffer, size_t length, struct halite_error *err);
 
 /* fdatasync() that accepts pipes and other things that cannot be synced. */

@@ -12,8 +12,7 @@
  */
 struct halite_output;
 struct halite_output *halite_output_open(const char *path, struct halite_error *err);
-/* The same for a name in a directory that others may write: a link there is replaced, not followed.
- */
+/* The same in a directory that others may write to: a link there is replaced, not followed. */
 struct halite_output *halite_output_open_at(int directory_fd, const char *name,
                                             struct halite_error *err);
 int halite_output_fd(const struct halite_output *output);

@@ -17,7 +17,7 @@ unsigned halite_threads_default_count(void)
     return MIN(cpus, HALITE_MAX_THREADS);
 }
 
-static void *run_member(void *opaque)
+static void *run_one(void *opaque)
 {
     struct group *group = opaque;
     struct halite_error err;
@@ -42,12 +42,12 @@ bool halite_threads_run_count(const char *name, unsigned size, halite_work_fn *w
     unsigned started = 0, wanted = MIN(size, HALITE_MAX_THREADS) - 1;
     struct halite_error ignored;
 
-    /* A smaller group is only slower. */
+    /* Fewer threads are only slower. */
     while (started < wanted &&
-           halite_thread_start(&threads[started], name, run_member, &group, &ignored)) {
+           halite_thread_start(&threads[started], name, run_one, &group, &ignored)) {
         started++;
     }
-    run_member(&group);
+    run_one(&group);
     while (started) {
         pthread_join(threads[--started], NULL);
     }

@@ -15,12 +15,12 @@ unsigned halite_threads_default_count(void);
 typedef bool halite_work_fn(void *opaque, const atomic_bool *stop, struct halite_error *err);
 
 /*
- * The caller is one of the group. *stop is set once any member has failed, and the others should
+ * The caller is one of the threads. *stop is set once any has failed, and the others should
  * then return true soon. The error is that of the first to fail.
  */
 bool halite_threads_run(const char *name, halite_work_fn *work, void *opaque,
                         struct halite_error *err);
-/* The same with that many members, at least one, for work that mostly waits. */
+/* The same with that many threads, at least one, for work that mostly waits. */
 bool halite_threads_run_count(const char *name, unsigned size, halite_work_fn *work, void *opaque,
                               struct halite_error *err);
 

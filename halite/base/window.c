@@ -3,13 +3,13 @@
 
 #include "halite/base/util.h"
 
-#define PATIENCE_US 5000000
+#define START_TIMEOUT_US 5000000
 
 void halite_window_init(struct halite_window *window, uint32_t length_ms)
 {
     window->length_us = length_ms * UINT64_C(1000);
     window->started = false;
-    window->end_us = length_ms ? halite_now_us() + PATIENCE_US : 0;
+    window->end_us = length_ms ? halite_now_us() + START_TIMEOUT_US : 0;
 }
 
 void halite_window_guest_runs(struct halite_window *window)

@@ -13,8 +13,7 @@
 
 #define HALITE_BRANCH_REMEDY                                                                       \
     "to go on from that run, make its image the disk's <source> with 'virsh edit', and remove "    \
-    "the "                                                                                         \
-    "disk's <backingStore>; to go back to the image in the definition, 'touch' that"
+    "the disk's <backingStore>; to go back to the image in the definition, 'touch' that"
 
 /* Whether Halite named this image, as an overlay on one that it froze. */
 bool halite_is_overlay_name(const char *path);

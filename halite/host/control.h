@@ -18,7 +18,7 @@
 enum halite_control_request {
     HALITE_CONTROL_ASK = 'a',
     HALITE_CONTROL_OFFER = 'o', /* For root: after the report it serves a copy (source-peer.h). */
-    HALITE_CONTROL_FEED = 'f',  /* The same, but it is hung up on unless the restore is hungry. */
+    HALITE_CONTROL_FEED = 'f',  /* The same for a fetcher: refused unless one is wanted. */
 };
 
 struct halite_control_report {
@@ -39,9 +39,9 @@ struct halite_control_report {
 /* Returns a non-blocking socket, or -1. */
 int halite_control_listen(struct halite_error *err);
 
-/* Answers one client. Returns its connection if it offers or feeds a copy, and otherwise -1. */
-int halite_control_answer(int listener, const struct halite_control_report *report, bool is_hungry,
-                          bool *is_feed);
+/* Answers one client. Returns its connection if it serves a copy, and otherwise -1. */
+int halite_control_answer(int listener, const struct halite_control_report *report,
+                          bool wants_fetcher, bool *is_fetcher);
 
 /* Returns the connection, or -1; with ECONNREFUSED if that process has no restore under way. */
 int halite_control_call(pid_t pid, enum halite_control_request request,

@@ -9,6 +9,7 @@
 #include <sys/socket.h>
 #include <sys/syscall.h>
 
+#include "halite/base/io.h"
 #include "halite/base/util.h"
 #include "halite/host/lease.h"
 
@@ -36,15 +37,13 @@ int halite_guard_new(int fd, int ends[2], struct halite_error *err)
 }
 
 /* Whether the thread sleeps in a call that opens a file only to read it. Takes CAP_SYS_PTRACE. */
-static bool says_it_reads(pid_t thread)
+static bool opens_to_read(pid_t thread)
 {
-    char path[32], text[256] = { 0 }, *at = text;
+    char path[32], text[256], *at = text;
     unsigned long words[4]; /* The call, and its first arguments. */
 
     snprintf(path, sizeof(path), "/proc/%d/syscall", thread);
-    AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
-
-    if (fd < 0 || read(fd, text, sizeof(text) - 1) <= 0) {
+    if (!halite_read_text(path, text, sizeof(text))) {
         return false;
     }
     for (size_t i = 0; i < ARRAY_COUNT(words); i++) {
@@ -59,7 +58,7 @@ static bool let_reader_through(int group, const struct fanotify_event_metadata *
     struct fanotify_response response = { .fd = event->fd, .response = FAN_ALLOW };
 
     /* The kernel counts a writer before it asks us, and leases no file that has one. */
-    if (halite_lease_set(event->fd, F_RDLCK) < 0 && !says_it_reads(event->pid)) {
+    if (halite_lease_set(event->fd, F_RDLCK) < 0 && !opens_to_read(event->pid)) {
         return false;
     }
     /* The probe's lease goes first. The write fails only if the opener has been killed. */

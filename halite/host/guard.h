@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
- * A guard holds whoever opens a file for writing, for as long as it likes, before any truncation.
+ * A guard blocks whoever opens a file for writing, for as long as it likes, before any truncation.
  * It is a fanotify group, which takes CAP_SYS_ADMIN. It sees only this host, and only open():
- * truncate(2) is for a lease to hold.
+ * truncate(2) is for a lease to block.
  */
 #ifndef HALITE_GUARD_H
 #define HALITE_GUARD_H
@@ -17,7 +17,7 @@
 int halite_guard_new(int fd, int ends[2], struct halite_error *err);
 
 /*
- * Lets readers through, holds writers, and sends a byte on `socket` when the first one waits. It
+ * Lets readers through, blocks writers, and sends a byte on `socket` when the first one waits. It
  * returns when the socket's other end is closed; closing the group then lets them go. It tells a
  * reader by being able to lease the file, or else by looking at the opener's system call.
  */

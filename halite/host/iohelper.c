@@ -118,7 +118,7 @@ bool halite_iohelper_finish(int pipe_fd, int file_fd, struct halite_error *err)
     for (ssize_t count = 1; count;) {
         if (lseek(file_fd, 0, SEEK_END) < 0 ||
             ((count = read(pipe_fd, discarded, sizeof(discarded))) < 0 && errno != EINTR)) {
-            return halite_fail_errno(err, errno, "cannot bring " PROGRAM " to its end");
+            return halite_fail_errno(err, errno, "cannot make " PROGRAM " finish");
         }
     }
     return true;

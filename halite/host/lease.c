@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
+#include "halite/base/io.h"
 #include "halite/base/util.h"
 
 #define USUAL_BREAK_S 45
@@ -93,10 +94,9 @@ int halite_lease_take(int fd)
 
 uint64_t halite_lease_break_us(void)
 {
-    AUTO_CLOSE int fd = open("/proc/sys/fs/lease-break-time", O_RDONLY | O_CLOEXEC);
-    char text[16] = "";
-    long seconds =
-        fd >= 0 && read(fd, text, sizeof(text) - 1) > 0 ? strtol(text, NULL, 10) : USUAL_BREAK_S;
+    char text[16];
+    bool is_known = halite_read_text("/proc/sys/fs/lease-break-time", text, sizeof(text));
+    long seconds = is_known ? strtol(text, NULL, 10) : USUAL_BREAK_S;
 
     /* Otherwise an opener waits for ever. */
     return (seconds > 0 ? (uint64_t)seconds : UINT32_MAX) * 1000000;

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
  * What the halite command and Halite's QEMU tell each other of a disk image, in its extended
- * attributes: a confined QEMU can write little else that outlasts it. docs/qemu.md has the format.
+ * attributes: a confined QEMU can write little else that outlasts it. The format is in
+ * docs/internals/libvirt.md.
  */
 #ifndef HALITE_MARKS_H
 #define HALITE_MARKS_H

@@ -33,7 +33,7 @@ static bool hugetlb_suits(struct halite_error *why)
 {
     return halite_kernel_is_at_least(FIRST_HUGETLB_KERNEL) ||
            halite_fail(why, HALITE_UNSUPPORTED,
-                       "it is hugetlb memory, which takes Linux " FIRST_HUGETLB_KERNEL);
+                       "it is hugetlb memory, which needs Linux " FIRST_HUGETLB_KERNEL " or later");
 }
 
 static bool lease(int fd, struct halite_error *why)
@@ -44,9 +44,10 @@ static bool lease(int fd, struct halite_error *why)
         return halite_fail(why, HALITE_UNSUPPORTED,
                            "it is shared with another process, which has its file open");
     }
-    return !status || halite_fail_errno(why, -status,
-                                        "it may be shared with another process (use a memfd, or "
-                                        "let QEMU own the file), and there is no lease to tell");
+    return !status ||
+           halite_fail_errno(why, -status,
+                             "it may be shared with another process (use a memfd, or let QEMU own "
+                             "the file), since no lease can be taken on its file");
 }
 
 /* Leaves a claim as it is. A lease overlooks whoever made a file that never had a name. */
@@ -55,7 +56,7 @@ static bool is_unshared(int fd, const struct stat *file, struct halite_error *wh
     if (!file->st_nlink) {
         return halite_fail(why, HALITE_UNSUPPORTED,
                            "it may be shared with another process, since its file is deleted or "
-                           "was handed in; let QEMU make a memfd");
+                           "was passed as an fd; let QEMU make a memfd");
     }
     if (fcntl(fd, F_GETLEASE) == F_WRLCK) {
         return true;
@@ -133,8 +134,8 @@ static bool renew(int fd)
             halite_lease_set(fd, F_WRLCK) == 0);
 }
 
-bool halite_memfile_hold_out(const struct halite_ram *ram, uint64_t *deadline_us,
-                             struct halite_error *err)
+bool halite_memfile_keep_claim(const struct halite_ram *ram, uint64_t *deadline_us,
+                               struct halite_error *err)
 {
     bool alone = true;
 
@@ -168,7 +169,7 @@ bool halite_memfile_hides_holes(const struct halite_ram *ram)
 bool halite_memfile_take_from_pool(uint8_t *host, size_t bytes, struct halite_error *err)
 {
     return madvise(host, bytes, MADV_POPULATE_WRITE) == 0 ||
-           halite_fail_errno(err, ENOMEM, "no hugetlb page is to be had (" HALITE_POOL_REMEDY ")");
+           halite_fail_errno(err, ENOMEM, "there is no free hugetlb page (" HALITE_POOL_REMEDY ")");
 }
 
 bool halite_memfile_read(const struct halite_mapping *mapping, uint64_t offset, uint8_t *to,

@@ -30,8 +30,8 @@ bool halite_memfile_is_still_ours(const struct halite_ram *ram, struct halite_er
  * Or instead, many times a second: keeps *deadline_us set for as long as another process waits, and
  * fails shortly before the kernel would let that in.
  */
-bool halite_memfile_hold_out(const struct halite_ram *ram, uint64_t *deadline_us,
-                             struct halite_error *err);
+bool halite_memfile_keep_claim(const struct halite_ram *ram, uint64_t *deadline_us,
+                               struct halite_error *err);
 
 /*
  * Whether there are holes in hugetlb RAM. hugetlbfs does not tell where, and reading one through a

@@ -10,6 +10,7 @@
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
+#include "halite/base/io.h"
 #include "halite/base/util.h"
 
 /* Fields of a block device's "stat" in sysfs. */
@@ -30,27 +31,17 @@ static uint64_t sectors_changed(char *statistics)
     return sectors;
 }
 
-/* `line` must be all zero. */
-static bool read_line(const char *path, char *line, size_t size)
-{
-    AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
-    bool is_read = fd >= 0 && read(fd, line, size - 1) > 0;
-
-    line[strcspn(line, "\n")] = '\0';
-    return is_read;
-}
-
 static void stamp_device(const char *path, dev_t number, struct halite_stamp *stamp)
 {
-    char name[64], boot[40] = "", statistics[512] = "";
+    char name[64], boot[sizeof("01234567-89ab-cdef-0123-456789abcdef")], statistics[512];
     AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
     uint64_t sequence;
 
     snprintf(name, sizeof(name), "/sys/dev/block/%u:%u/stat", major(number), minor(number));
     /* Writes are counted only once they leave the page cache. */
     if (fd < 0 || fdatasync(fd) < 0 || ioctl(fd, BLKGETDISKSEQ, &sequence) < 0 ||
-        !read_line("/proc/sys/kernel/random/boot_id", boot, sizeof(boot)) ||
-        !read_line(name, statistics, sizeof(statistics))) {
+        !halite_read_text("/proc/sys/kernel/random/boot_id", boot, sizeof(boot)) ||
+        !halite_read_text(name, statistics, sizeof(statistics))) {
         *stamp = (struct halite_stamp){ HALITE_STAMP_DEVICE ":unknown:" };
         return;
     }

@@ -48,7 +48,7 @@ static struct halite_template *map_tail(int fd, uint32_t page_count, int protect
         halite_error_set_errno(err, errno, "cannot map the template");
         return NULL;
     }
-    tmpl->board = tail;
+    tmpl->progress = tail;
     tmpl->data = (_Atomic uint64_t *)(tail + HALITE_PAGE_BYTES);
     tmpl->zero = tmpl->data + word_count(page_count);
     return TAKE(tmpl);
@@ -113,8 +113,8 @@ void halite_template_free(struct halite_template *tmpl)
         return;
     }
     halite_template_finish(tmpl);
-    if (tmpl->board) {
-        munmap(tmpl->board, tail_bytes(tmpl->page_count));
+    if (tmpl->progress) {
+        munmap(tmpl->progress, tail_bytes(tmpl->page_count));
     }
     close_fd(&tmpl->fd);
     free(tmpl);
@@ -234,7 +234,7 @@ bool halite_template_give(const struct halite_template *tmpl, uint32_t first_pag
 void halite_template_discard(int uffd, uint8_t *host, size_t bytes)
 {
     struct halite_error ignored;
-    /* Registering comes first, so that no stray access can map the template's page again. */
+    /* Registering comes first, so that no access meanwhile can map the template's page again. */
     bool is_zero = halite_uffd_register_minor(uffd, (uintptr_t)host, bytes, &ignored) &&
                    madvise(host, bytes, MADV_DONTNEED) == 0 &&
                    halite_uffd_fill(uffd, (uintptr_t)host, NULL, bytes, &ignored);

@@ -3,7 +3,7 @@
  * A template: the memory of one image in a memfd, which clones map privately. One process fills
  * it, through a mapping that it made before the file was sealed. Nobody else can write to it.
  *
- *   pages, by number | a page for its maker's reports | bitmap of data | bitmap of zeros
+ *   pages, by number | a page for reports of progress | bitmap of data | bitmap of zeros
  *
  * Whoever can map the file can put a page of zeros in a hole, just by reading it. So a page's
  * presence says nothing, and only its bit shows that it has been filled. Bits are never cleared.
@@ -22,9 +22,9 @@
 struct halite_template {
     int fd; /* Read-only. */
     uint32_t page_count;
-    void *board;                   /* A page, which its maker can write to. */
+    void *progress;                /* A page, which the process that fills it can write to. */
     _Atomic uint64_t *data, *zero; /* A data bit publishes its page. */
-    uint8_t *pages;                /* Its maker's, until the last is filled. */
+    uint8_t *pages;                /* That process's, until the last is filled. */
 };
 
 struct halite_template *halite_template_create(uint32_t page_count, struct halite_error *err);
@@ -32,7 +32,7 @@ struct halite_template *halite_template_create(uint32_t page_count, struct halit
 struct halite_template *halite_template_open(int fd, uint32_t page_count, struct halite_error *err);
 void halite_template_free(struct halite_template *tmpl);
 
-/* For its maker: fills pages, or with NULL notes that they are zero; and ends all filling. */
+/* For that process: fills pages, or with NULL notes that they are zero; and ends all filling. */
 void halite_template_fill(struct halite_template *tmpl, uint32_t first_page, uint32_t count,
                           const uint8_t *bytes);
 void halite_template_finish(struct halite_template *tmpl);

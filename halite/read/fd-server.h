@@ -1,9 +1,10 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
- * How a QEMU that may open no file comes by the ancestors of the image that it was given. Whoever
+ * How a QEMU that may open no file gets the ancestors of the image that it was given. Whoever
  * starts the restore listens on an abstract socket named after the image, and hands their fds to
  * any process that shows an fd with which it can read that very file, or a memfd that holds the
- * whole image, as one does that was given it through a pipe. docs/qemu.md has the protocol.
+ * whole image, as one does that was given it through a pipe. The protocol is in
+ * docs/internals/fd-server.md.
  */
 #ifndef HALITE_READ_FD_SERVER_H
 #define HALITE_READ_FD_SERVER_H
@@ -19,7 +20,7 @@
 struct halite_fd_server;
 struct halite_fd_server *halite_fd_server_start(int image_fd, const struct halite_reader *reader,
                                                 struct halite_error *err);
-void halite_fd_server_free(struct halite_fd_server *fd_server);
+void halite_fd_server_free(struct halite_fd_server *server);
 
 /* The other end: gets the reader's ancestors, if it has any, and attaches them. */
 bool halite_fd_server_get_ancestors(int image_fd, struct halite_reader *reader,
@@ -27,7 +28,7 @@ bool halite_fd_server_get_ancestors(int image_fd, struct halite_reader *reader,
 
 /*
  * The same for an image itself, which goes to whoever can read the file of a ticket. The fd's
- * position is where the image starts. Redeeming returns it, or -1.
+ * position is where the image starts. The second returns it, or -1.
  */
 struct halite_fd_server *halite_fd_server_start_for_ticket(int ticket_fd,
                                                            const struct halite_ticket *ticket,

@@ -4,7 +4,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <sys/socket.h>
 
 #include "halite/base/util.h"
 #include "halite/host/uffd.h"
@@ -53,22 +52,35 @@ uint32_t halite_client_pace_flags(const struct halite_engine_options *options, b
 
 int halite_client_dial(const struct halite_daemon *daemon, struct halite_error *err)
 {
-    struct sockaddr_un address;
+    struct halite_address address;
 
     if (!halite_socket_address(daemon->socket_path, &address, err)) {
         return -1;
     }
     /* Non-blocking, so that a daemon with a full backlog is passed over at once. */
-    AUTO_CLOSE int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    int fd = halite_socket_connect(address, SOCK_SEQPACKET | SOCK_NONBLOCK);
 
-    if (fd < 0 || connect(fd, (struct sockaddr *)&address, sizeof(address)) < 0) {
+    if (fd < 0) {
         halite_error_set_errno(err, errno, "cannot connect");
-        return -1;
     }
-    return take_fd(&fd);
+    return fd;
 }
 
-static bool greet(struct halite_client *client, int image_fd, int timeout_ms,
+bool halite_client_request(int socket, struct halite_message *message,
+                           const struct halite_fds *sent, enum halite_message_type answer,
+                           struct halite_fds *received, uint64_t timeout_ms,
+                           struct halite_error *err)
+{
+    int limit_ms = (int)MIN(timeout_ms, INT32_MAX);
+
+    /* If the daemon has refused us and hung up, its reason is still there to be read. */
+    return (!sent || halite_message_send(socket, message, sent, limit_ms, err) ||
+            err->os_errno == EPIPE) &&
+           halite_message_receive(socket, message, received, limit_ms, err) &&
+           halite_client_expect(message, answer, err);
+}
+
+static bool greet(struct halite_client *client, int image_fd, uint32_t timeout_ms,
                   struct halite_error *err)
 {
     struct halite_message message = {
@@ -78,23 +90,17 @@ static bool greet(struct halite_client *client, int image_fd, int timeout_ms,
     struct halite_fds image = { { image_fd }, image_fd >= 0 };
     HALITE_AUTO_FDS fds = { 0 };
 
-    /* If the daemon has refused us and hung up, its reason is still there to be read. */
-    if ((!halite_message_send(client->socket, &message, &image, timeout_ms, err) &&
-         err->os_errno != EPIPE) ||
-        !halite_message_receive(client->socket, &message, &fds, timeout_ms, err)) {
+    if (!halite_client_request(client->socket, &message, &image, HALITE_MESSAGE_WELCOME, &fds,
+                               timeout_ms, err)) {
         return false;
-    }
-    if (message.type == HALITE_MESSAGE_FAILURE) {
-        return halite_fail(err, HALITE_UNSUPPORTED, "%s", message.failure.text);
     }
     bool leased = message.flags & HALITE_WELCOME_LEASE;
     bool device = message.flags & HALITE_WELCOME_DEVICE;
     bool guard = message.flags & HALITE_WELCOME_GUARD;
     unsigned count = 1U + leased + device + guard;
 
-    if (message.type != HALITE_MESSAGE_WELCOME || fds.count != count ||
-        message.welcome.version != HALITE_PROTOCOL_VERSION) {
-        return halite_fail(err, HALITE_CORRUPT, "its welcome is malformed");
+    if (fds.count != count || message.welcome.version != HALITE_PROTOCOL_VERSION) {
+        return halite_fail(err, HALITE_CORRUPT, "its answer is malformed");
     }
     client->pid = message.welcome.pid;
     client->lease_errno = (int)message.welcome.lease_errno;
@@ -109,7 +115,7 @@ struct halite_client *halite_client_connect(const struct halite_daemon *daemon, 
                                             struct halite_error *err)
 {
     if (!daemon->socket_path || !*daemon->socket_path) {
-        halite_error_set(err, HALITE_UNSUPPORTED, "no daemon is configured");
+        halite_error_set(err, HALITE_UNSUPPORTED, "no socket of halited is configured");
         return NULL;
     }
     AUTO(halite_client) *client = halite_alloc(1, sizeof(*client), err);
@@ -120,7 +126,7 @@ struct halite_client *halite_client_connect(const struct halite_daemon *daemon, 
     client->socket = client->pidfd = client->leased_fd = client->device_fd = -1;
     client->guard_fd = -1;
     if ((client->socket = halite_client_dial(daemon, err)) < 0 ||
-        !greet(client, image_fd, (int)MIN(daemon->timeout_ms, INT32_MAX), err)) {
+        !greet(client, image_fd, daemon->timeout_ms, err)) {
         halite_error_prefix(err, "halited at %s", daemon->socket_path);
         return NULL;
     }
@@ -167,13 +173,13 @@ int halite_client_entrust(const struct halite_daemon *daemon, int uffd,
     if (socket < 0 || ram->machine->block_count > HALITE_MAX_RAM_BLOCKS) {
         return -1;
     }
-    message.type = HALITE_MESSAGE_ENTRUST;
+    message.type = HALITE_MESSAGE_HOLD_UFFD;
     message.flags = 0;
-    message.entrust.version = HALITE_PROTOCOL_VERSION;
-    message.entrust.range_count = (uint32_t)ram->machine->block_count;
+    message.hold.version = HALITE_PROTOCOL_VERSION;
+    message.hold.range_count = (uint32_t)ram->machine->block_count;
     for (size_t i = 0; i < ram->machine->block_count; i++) {
-        message.entrust.ranges[i].address = (uintptr_t)ram->mappings[i].host;
-        message.entrust.ranges[i].bytes = ram->machine->blocks[i].page_count * HALITE_PAGE_BYTES;
+        message.hold.ranges[i].address = (uintptr_t)ram->mappings[i].host;
+        message.hold.ranges[i].bytes = ram->machine->blocks[i].page_count * HALITE_PAGE_BYTES;
     }
     return halite_message_send(socket, &message, &(struct halite_fds){ { uffd }, 1 }, 0, &ignored)
                ? take_fd(&socket)

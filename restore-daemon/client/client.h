@@ -48,6 +48,12 @@ uint32_t halite_client_pace_flags(const struct halite_engine_options *options, b
 /* Only connects, to a daemon that has a path. Returns the socket, or -1. */
 int halite_client_dial(const struct halite_daemon *daemon, struct halite_error *err);
 
+/* Sends the message, unless `sent` is NULL, and replaces it by an answer of that type. */
+bool halite_client_request(int socket, struct halite_message *message,
+                           const struct halite_fds *sent, enum halite_message_type answer,
+                           struct halite_fds *received, uint64_t timeout_ms,
+                           struct halite_error *err);
+
 /* With an `image_fd` of -1, asks only for the userfaultfd device. */
 struct halite_client *halite_client_connect(const struct halite_daemon *daemon, int image_fd,
                                             struct halite_error *err);

@@ -27,8 +27,7 @@ struct halite_fault_relay {
 };
 DEFINE_AUTO(halite_fault_relay)
 
-/* If this line of /proc/PID/maps maps the file's `bytes` up to `file_end`: where they end. Else 0.
- */
+/* If this line of /proc/PID/maps has the file's `bytes` up to `file_end`: their end. Else 0. */
 static uint64_t end_of_mapping(char *line, const struct stat *file, uint64_t file_end,
                                uint64_t bytes)
 {
@@ -66,7 +65,8 @@ bool halite_fault_relay_locate(pid_t pid, int fd, uint64_t offset, uint64_t byte
     }
     fclose(maps);
     return found == 1 ||
-           halite_fail(err, HALITE_UNSUPPORTED, "%s shows it in %zu places", path, found);
+           halite_fail(err, HALITE_UNSUPPORTED,
+                       "%s shows guest RAM mapped in %zu places instead of one", path, found);
 }
 
 static void answer(const struct halite_fault_relay *relay, const struct halite_shared_range *range,

@@ -123,13 +123,13 @@ static const char *explain_lease(int os_errno)
 {
     switch (os_errno) {
     case EAGAIN:
-        return "something has it open for writing; close that";
+        return "another program has it open for writing; close that";
     case EACCES:
         return "QEMU does not own it, and no halited that may open it runs; run halited as root";
     case EMEDIUMTYPE:
         return "halited leases only bare images and libvirt's files; let QEMU own it";
     case EINVAL:
-        return "its file system gives none; move it";
+        return "its file system does not support leases; move it to another";
     default:
         return strerror(os_errno);
     }
@@ -140,15 +140,14 @@ bool halite_image_lock_is_firm(const struct halite_image_lock *lock, struct hali
     if (!lock->leased && halite_lease_is_withheld(lock->fd, lock->lease_errno)) {
         return lock->guarded ||
                halite_fail(why, HALITE_UNSUPPORTED,
-                           "on %s, no lease keeps writers off the image (%s, or accept the risk "
-                           "with restore=lazy)",
+                           "on %s, no lease can keep other programs from writing to the image (%s, "
+                           "or accept the risk with restore=lazy)",
                            halite_shared_fs_name(lock->fd), lock->guard_error.message);
     }
-    return lock->leased ||
-           halite_fail(why, HALITE_UNSUPPORTED,
-                       "no lease keeps writers off the image (%s, or accept the risk with "
-                       "restore=lazy)",
-                       explain_lease(lock->lease_errno));
+    return lock->leased || halite_fail(why, HALITE_UNSUPPORTED,
+                                       "no lease can keep other programs from writing to the image "
+                                       "(%s, or accept the risk with restore=lazy)",
+                                       explain_lease(lock->lease_errno));
 }
 
 bool halite_image_lock_is_lasting(const struct halite_image_lock *lock, struct halite_error *why)
@@ -157,13 +156,14 @@ bool halite_image_lock_is_lasting(const struct halite_image_lock *lock, struct h
 
     /* It may have come between the lease and the guard. */
     if (lock->leased && halite_lease_is_broken(lock->fd)) {
-        return halite_fail(why, HALITE_UNSUPPORTED, "something is about to write to the image");
+        return halite_fail(why, HALITE_UNSUPPORTED,
+                           "another program is about to write to the image");
     }
     /* Nobody can open a file that has no name. */
     return lock->guarded || (fstat(lock->fd, &status) == 0 && status.st_nlink == 0) ||
            halite_fail(why, HALITE_UNSUPPORTED,
-                       "only a lease keeps writers off the image, and that runs out (%s, or accept "
-                       "the risk with restore=lazy)",
+                       "other programs can be kept from writing to the image only for "
+                       "fs.lease-break-time (%s, or accept the risk with restore=lazy)",
                        lock->guard_error.message);
 }
 

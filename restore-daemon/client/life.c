@@ -115,7 +115,7 @@ static void *run(void *opaque)
 
         /* Whoever mapped a file of RAM now would turn its holes into the guest's zeros. */
         if (fill == HALITE_FILL_RUNNING &&
-            !halite_memfile_hold_out(&restore->claimed, &restore->claim_deadline_us, &err)) {
+            !halite_memfile_keep_claim(&restore->claimed, &restore->claim_deadline_us, &err)) {
             fill = HALITE_FILL_FATAL;
         }
         if (restore->stopping) {

@@ -14,20 +14,19 @@
 
 DEFINE_AUTO(halite_reader)
 
-static int ask_daemon(int socket, int pipe_fd, int timeout_ms, struct halite_error *err)
+static int ask_daemon(int socket, int pipe_fd, uint32_t timeout_ms, struct halite_error *err)
 {
     struct halite_message message = { .type = HALITE_MESSAGE_PIPE,
                                       .hello = { HALITE_PROTOCOL_VERSION } };
     HALITE_AUTO_FDS fds = { 0 };
 
-    if (!halite_message_send(socket, &message, &(struct halite_fds){ { pipe_fd }, 1 }, timeout_ms,
-                             err) ||
-        !halite_message_receive(socket, &message, &fds, timeout_ms, err)) {
-        halite_error_prefix(err, "halited gave none");
-    } else if (message.type == HALITE_MESSAGE_FAILURE) {
-        halite_error_set(err, HALITE_UNSUPPORTED, "halited gave none: %s", message.failure.text);
-    } else if (message.type != HALITE_MESSAGE_FILE || fds.count != 1) {
-        halite_error_set(err, HALITE_UNSUPPORTED, "QEMU was denied the one that halited gave");
+    if (!halite_client_request(socket, &message, &(struct halite_fds){ { pipe_fd }, 1 },
+                               HALITE_MESSAGE_FILE, &fds, timeout_ms, err)) {
+        halite_error_prefix(err, "halited could not get it from libvirt");
+    } else if (fds.count != 1) {
+        halite_error_set(err, HALITE_UNSUPPORTED,
+                         "QEMU was denied the file that halited passed; see the audit log of "
+                         "AppArmor or SELinux");
     } else {
         return take_fd(&fds.fds[0]);
     }
@@ -41,7 +40,7 @@ static int get_helpers_file(int pipe_fd, const struct halite_daemon *daemon,
     AUTO_CLOSE int socket = daemon->socket_path ? halite_client_dial(daemon, err) : -1;
 
     if (socket >= 0) {
-        return ask_daemon(socket, pipe_fd, (int)MIN(daemon->timeout_ms, INT32_MAX), err);
+        return ask_daemon(socket, pipe_fd, daemon->timeout_ms, err);
     }
     int fd = halite_iohelper_get_file(pipe_fd, err);
 
@@ -130,7 +129,7 @@ int halite_pipe_to_file(const struct halite_pipe *pipe, const struct halite_daem
     bool is_incremental = preamble.required_features == HALITE_FEATURE_ANCESTORS;
 
     if (!is_for_lazy && !is_incremental) {
-        halite_error_set(err, HALITE_CANCELLED, "none is needed");
+        halite_error_set(err, HALITE_CANCELLED, "no file is needed for an eager restore");
         return -1;
     }
     AUTO_CLOSE int fd =

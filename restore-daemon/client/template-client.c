@@ -25,7 +25,7 @@
 #define SWEEP_WORDS 65536u
 #define SWEEP_BUSY_WORDS 16u
 #define WAITING_US 1000000
-/* A template that ends with its last clone can take the call of the next with it. */
+/* A template that ends with its last clone can take the connection of the next with it. */
 #define JOIN_TRIES 2u
 
 struct waiter {
@@ -43,7 +43,7 @@ struct sweep {
 struct halite_template_client {
     /* Constant once the thread starts. */
     struct halite_template *tmpl;
-    const struct halite_template_board *board;
+    const struct halite_template_progress *progress;
     struct halite_uffd_ram ram; /* With a duplicate of the fd. */
     int socket, wake_fd, relay_in_fd, relay_out_fd;
     uint32_t server_pid;
@@ -55,7 +55,7 @@ struct halite_template_client {
     struct halite_heartbeat heartbeat;
     uint64_t pulse, earlier_read_bytes, earlier_reads;
 
-    /* Requests to the thread, and its news. Only `has_failed` publishes anything: the error. */
+    /* Requests to the thread, and its state. Only `has_failed` publishes anything: the error. */
     atomic_bool stopping, is_taken_over, is_supplied;
     atomic_bool is_warming, has_hung_up, has_failed;
     _Atomic uint64_t waiting_since_us; /* Of the oldest waiter, or 0. */
@@ -73,18 +73,18 @@ struct halite_template_client {
 };
 DEFINE_AUTO(halite_template_client)
 
-static bool expect(int socket, enum halite_message_type type, int timeout_ms,
-                   struct halite_message *message, int *fd, struct halite_error *err)
+/* Gives the one fd that comes with the answer. */
+static bool request_fd(int socket, struct halite_message *message, const struct halite_fds *sent,
+                       enum halite_message_type answer, const struct halite_daemon *daemon, int *fd,
+                       struct halite_error *err)
 {
     HALITE_AUTO_FDS fds = { 0 };
 
-    if (!halite_message_receive(socket, message, &fds, timeout_ms, err)) {
+    if (!halite_client_request(socket, message, sent, answer, &fds,
+                               (uint64_t)daemon->timeout_ms * HALITE_STARTING_TIMEOUTS, err)) {
         return false;
     }
-    if (message->type == HALITE_MESSAGE_FAILURE) {
-        return halite_fail(err, HALITE_UNSUPPORTED, "%s", message->failure.text);
-    }
-    if (message->type != type || fds.count != 1) {
+    if (fds.count != 1) {
         return halite_fail(err, HALITE_CORRUPT, "its answer is malformed");
     }
     *fd = take_fd(&fds.fds[0]);
@@ -96,19 +96,16 @@ static bool ask(struct halite_template_client *client, const struct halite_daemo
                 struct halite_error *err)
 {
     AUTO_CLOSE int worker = halite_client_dial(daemon, err);
-    int timeout_ms = (int)MIN((uint64_t)daemon->timeout_ms * HALITE_STARTING_TIMEOUTS, INT32_MAX);
-    struct halite_message answer;
+    struct halite_message message = *join;
     int fd;
 
     close_fd(&client->socket);
-    /* If the daemon has refused us and hung up, its reason is still there to be read. */
     if (worker < 0 ||
-        (!halite_message_send(worker, join, files, timeout_ms, err) && err->os_errno != EPIPE) ||
-        !expect(worker, HALITE_MESSAGE_JOINED, timeout_ms, &answer, &client->socket, err) ||
-        !expect(client->socket, HALITE_MESSAGE_TEMPLATE, timeout_ms, &answer, &fd, err)) {
+        !request_fd(worker, &message, files, HALITE_MESSAGE_JOINED, daemon, &client->socket, err) ||
+        !request_fd(client->socket, &message, NULL, HALITE_MESSAGE_TEMPLATE, daemon, &fd, err)) {
         return false;
     }
-    client->server_pid = answer.welcome.pid;
+    client->server_pid = message.welcome.pid;
     client->tmpl = halite_template_open(fd, join->join.page_count, err);
     return client->tmpl;
 }
@@ -141,15 +138,15 @@ struct halite_template_client *halite_template_client_join(
     }
     for (unsigned tries = 1; !ask(client, daemon, &join, &files, err); tries++) {
         if (err->code != HALITE_CANCELLED || tries == JOIN_TRIES) {
-            halite_error_prefix(err, "halited gave no template");
+            halite_error_prefix(err, "halited could not share its template's memory");
             return NULL;
         }
     }
-    client->board = client->tmpl->board;
-    client->was_whole = client->board->is_whole;
+    client->progress = client->tmpl->progress;
+    client->was_whole = client->progress->is_whole;
     client->is_warming = options->fill && !client->was_whole;
-    client->earlier_read_bytes = client->board->read_bytes;
-    client->earlier_reads = client->board->reads;
+    client->earlier_read_bytes = client->progress->read_bytes;
+    client->earlier_reads = client->progress->reads;
     client->heartbeat.timeout_ms = daemon->timeout_ms;
     return TAKE(client);
 }
@@ -216,7 +213,7 @@ static bool place(const struct halite_template_client *client, uint32_t first_pa
 /* Whether every page that the template lacks is zero, or has been placed by the engine. */
 static bool is_complete(const struct halite_template_client *client)
 {
-    return client->board->is_whole || client->is_supplied;
+    return client->progress->is_whole || client->is_supplied;
 }
 
 /* Returns whether that is all that this thread has to do for the waiter. */
@@ -299,7 +296,8 @@ static bool take_faults(struct halite_template_client *client, struct halite_err
                                                    faults[i].address);
 
         if (page == HALITE_NO_PAGE) {
-            return halite_fail(err, HALITE_INVALID, "a fault lies outside the image's RAM");
+            return halite_fail(err, HALITE_INVALID,
+                               "the guest faulted at an address outside the image's RAM");
         }
         if (!is_awaited(client, page)) {
             client->waiters[client->waiter_count++] = (struct waiter){ page, halite_now_us(), 0 };
@@ -328,9 +326,9 @@ static bool advance_sweep(struct halite_template_client *client, struct halite_e
     struct sweep *sweep = &client->sweep;
 
     if (!sweep->is_under_way && !sweep->is_last &&
-        (is_complete(client) || client->board->pulse != sweep->pulse)) {
-        *sweep = (struct sweep){ .is_under_way = true, .pulse = client->board->pulse };
-        sweep->has_hot = client->board->has_hot;
+        (is_complete(client) || client->progress->pulse != sweep->pulse)) {
+        *sweep = (struct sweep){ .is_under_way = true, .pulse = client->progress->pulse };
+        sweep->has_hot = client->progress->has_hot;
         sweep->is_last = is_complete(client);
     }
     for (unsigned seen = 0, busy = 0;
@@ -353,7 +351,7 @@ static bool advance_sweep(struct halite_template_client *client, struct halite_e
     return true;
 }
 
-static void hear(struct halite_template_client *client)
+static void read_socket(struct halite_template_client *client)
 {
     struct halite_message message;
     struct halite_error err;
@@ -383,7 +381,7 @@ static void *serve(void *opaque)
         fds[1].fd = client->has_hung_up ? -1 : client->socket;
         poll(fds, ARRAY_COUNT(fds), is_busy ? 0 : TICK_MS);
         if (fds[1].revents) {
-            hear(client);
+            read_socket(client);
         }
         if (fds[2].revents) {
             halite_event_clear(client->wake_fd);
@@ -397,9 +395,10 @@ static void *serve(void *opaque)
     return NULL;
 }
 
-/* Registering comes before emptying, so that no stray access can leave a wrong page there. */
-static bool arm(const struct halite_template_client *client, const struct halite_ram_block *block,
-                uint8_t *host, struct halite_error *err)
+/* Registering comes before emptying, so that no access meanwhile can leave a wrong page there. */
+static bool register_block(const struct halite_template_client *client,
+                           const struct halite_ram_block *block, uint8_t *host,
+                           struct halite_error *err)
 {
     size_t bytes = block->page_count * HALITE_PAGE_BYTES;
     bool maps = halite_template_suits(block);
@@ -426,7 +425,7 @@ bool halite_template_client_start(struct halite_template_client *client,
         return false;
     }
     for (size_t i = 0; i < ram.machine->block_count; i++) {
-        if (!arm(client, &ram.machine->blocks[i], mappings[i].host, err)) {
+        if (!register_block(client, &ram.machine->blocks[i], mappings[i].host, err)) {
             return false;
         }
     }
@@ -444,19 +443,19 @@ bool halite_template_client_is_warming(const struct halite_template_client *clie
 bool halite_template_client_poll(struct halite_template_client *client, bool hurry,
                                  struct halite_engine_status *status, struct halite_error *err)
 {
-    const struct halite_template_board *board = client->board;
+    const struct halite_template_progress *progress = client->progress;
     /* Noted first, since a process that has filled the template is free to go. */
-    bool has_hung_up = client->has_hung_up, is_whole = board->is_whole;
-    uint64_t since_us = client->waiting_since_us, pulse = board->pulse;
+    bool has_hung_up = client->has_hung_up, is_whole = progress->is_whole;
+    uint64_t since_us = client->waiting_since_us, pulse = progress->pulse;
     struct halite_message message;
 
     *status = (struct halite_engine_status){
         .state = is_whole ? HALITE_ENGINE_DONE : HALITE_ENGINE_RUNNING,
         .waiting = since_us && halite_now_us() - since_us >= WAITING_US,
-        .stats = { .read_bytes = board->read_bytes - client->earlier_read_bytes,
-                   .reads = board->reads - client->earlier_reads,
-                   .installed_blocks = board->installed_blocks,
-                   .installed_pages = board->installed_pages },
+        .stats = { .read_bytes = progress->read_bytes - client->earlier_read_bytes,
+                   .reads = progress->reads - client->earlier_reads,
+                   .installed_blocks = progress->installed_blocks,
+                   .installed_pages = progress->installed_pages },
     };
     pthread_mutex_lock(&client->lock);
     status->stats.faults = client->faults;

@@ -2,7 +2,6 @@
 #include "restore-daemon/common/protocol.h"
 
 #include <string.h>
-#include <sys/socket.h>
 
 #include "halite/base/util.h"
 
@@ -40,11 +39,11 @@ static size_t message_length(const struct halite_message *message)
         return END_OF(join);
     case HALITE_MESSAGE_WANT:
         return END_OF(want);
-    case HALITE_MESSAGE_ENTRUST:
-        return message->entrust.range_count > HALITE_MAX_RAM_BLOCKS
+    case HALITE_MESSAGE_HOLD_UFFD:
+        return message->hold.range_count > HALITE_MAX_RAM_BLOCKS
                    ? 0
-                   : END_OF(entrust.range_count) +
-                         message->entrust.range_count * sizeof(*message->entrust.ranges);
+                   : END_OF(hold.range_count) +
+                         message->hold.range_count * sizeof(*message->hold.ranges);
     default:
         return 0;
     }
@@ -81,15 +80,16 @@ bool halite_message_receive(int socket, struct halite_message *message, struct h
            check_message(message, length, err);
 }
 
-bool halite_socket_address(const char *path, struct sockaddr_un *address, struct halite_error *err)
+bool halite_socket_address(const char *path, struct halite_address *address,
+                           struct halite_error *err)
 {
     size_t length = strlen(path);
 
-    *address = (struct sockaddr_un){ .sun_family = AF_UNIX };
-    if (!length || length >= sizeof(address->sun_path)) {
+    *address = (struct halite_address){ .un.sun_family = AF_UNIX, .length = sizeof(address->un) };
+    if (!length || length >= sizeof(address->un.sun_path)) {
         return halite_fail(err, HALITE_INVALID, "a socket's path must have 1 to %zu bytes",
-                           sizeof(address->sun_path) - 1);
+                           sizeof(address->un.sun_path) - 1);
     }
-    memcpy(address->sun_path, path, length);
+    memcpy(address->un.sun_path, path, length);
     return true;
 }

@@ -10,7 +10,6 @@
 #define HALITE_PROTOCOL_H
 
 #include <stdatomic.h>
-#include <sys/un.h>
 
 #include "halite/base/fds.h"
 #include "halite/format/record.h"
@@ -28,7 +27,7 @@ enum halite_message_type {
     HALITE_MESSAGE_STATUS,         /* Also its heartbeat. */
     HALITE_MESSAGE_STOP_RECORDING, /* To the worker. */
     HALITE_MESSAGE_HURRY,          /* To the worker. */
-    HALITE_MESSAGE_FAILURE,        /* Its last. */
+    HALITE_MESSAGE_FAILURE,        /* The last from halited. */
 
     HALITE_MESSAGE_JOIN,     /* In place of HELLO; with the fds of an image and its ancestors. */
     HALITE_MESSAGE_JOINED,   /* With a connection to their template, which carries the rest. */
@@ -36,7 +35,7 @@ enum halite_message_type {
     HALITE_MESSAGE_WANT,     /* To the template, as HURRY may be. */
     HALITE_MESSAGE_FILLED,   /* A page that was wanted has come. */
 
-    HALITE_MESSAGE_ENTRUST, /* In place of HELLO; with a userfaultfd. It is not answered. */
+    HALITE_MESSAGE_HOLD_UFFD, /* In place of HELLO; with a userfaultfd. It is not answered. */
 
     HALITE_MESSAGE_PIPE, /* In place of HELLO; with the pipe through which libvirt sends a file. */
     HALITE_MESSAGE_FILE, /* With that file. */
@@ -104,12 +103,12 @@ struct halite_message {
             struct {
                 uint64_t address, bytes;
             } ranges[HALITE_MAX_RAM_BLOCKS];
-        } entrust;
+        } hold;
     };
 };
 
 /* What a template's process reports to its clones, in the template itself. */
-struct halite_template_board {
+struct halite_template_progress {
     _Atomic uint64_t pulse; /* Its heartbeat, until it is whole. */
     _Atomic uint64_t read_bytes, reads, installed_blocks, installed_pages;
     /* These publish the bits of the traced pages, and of all. */
@@ -122,6 +121,7 @@ bool halite_message_send(int socket, const struct halite_message *message,
 bool halite_message_receive(int socket, struct halite_message *message, struct halite_fds *fds,
                             int timeout_ms, struct halite_error *err);
 
-bool halite_socket_address(const char *path, struct sockaddr_un *address, struct halite_error *err);
+bool halite_socket_address(const char *path, struct halite_address *address,
+                           struct halite_error *err);
 
 #endif

@@ -25,20 +25,19 @@ int listener_inherited(void)
     return FIRST_INHERITED_FD;
 }
 
-static bool is_stale(const struct sockaddr_un *address)
+static bool is_stale(struct halite_address address)
 {
-    AUTO_CLOSE int probe = socket(AF_UNIX, SOCKET_TYPE, 0);
     struct stat status;
+    bool is_socket = lstat(address.un.sun_path, &status) == 0 && S_ISSOCK(status.st_mode);
+    AUTO_CLOSE int probe = is_socket ? halite_socket_connect(address, SOCKET_TYPE) : -1;
 
-    return lstat(address->sun_path, &status) == 0 && S_ISSOCK(status.st_mode) &&
-           connect(probe, (const struct sockaddr *)address, sizeof(*address)) < 0 &&
-           errno == ECONNREFUSED;
+    return is_socket && probe < 0 && errno == ECONNREFUSED;
 }
 
 int listener_open(const char *path, gid_t group, struct halite_error *err)
 {
     AUTO_CLOSE int fd = socket(AF_UNIX, SOCKET_TYPE, 0);
-    struct sockaddr_un address, copy;
+    struct halite_address address, copy;
 
     if (!halite_socket_address(path, &address, err)) {
         return -1;
@@ -46,12 +45,12 @@ int listener_open(const char *path, gid_t group, struct halite_error *err)
     mode_t old_mask = umask(0022);
 
     copy = address;
-    mkdir(dirname(copy.sun_path), 0755);
-    if (is_stale(&address)) {
+    mkdir(dirname(copy.un.sun_path), 0755);
+    if (is_stale(address)) {
         unlink(path);
     }
     umask(0117);
-    bool bound = bind(fd, (struct sockaddr *)&address, sizeof(address)) == 0;
+    bool bound = bind(fd, (struct sockaddr *)&address.un, address.length) == 0;
 
     umask(old_mask);
     if (!bound || lchown(path, (uid_t)-1, group) < 0 || listen(fd, SOMAXCONN) < 0) {
@@ -83,11 +82,7 @@ static bool has_group(int socket, gid_t group)
 
 bool listener_admits(int socket, gid_t group, struct ucred *peer, struct halite_error *err)
 {
-    socklen_t length = sizeof(*peer);
-
-    if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, peer, &length) < 0) {
-        return halite_fail_errno(err, errno, "cannot tell who the client is");
-    }
+    *peer = halite_socket_peer(socket);
     return peer->uid == 0 || peer->uid == geteuid() ||
            (group != NO_GROUP && (peer->gid == group || has_group(socket, group))) ||
            halite_fail(err, HALITE_INVALID,

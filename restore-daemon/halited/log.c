@@ -17,8 +17,7 @@
 
 /* Shared with workers. One that abuses it can cost lines, and nothing else. */
 static struct budget {
-    _Atomic uint64_t
-        paid_up_us; /* When the lines so far would have been logged at the steady rate. */
+    _Atomic uint64_t paid_up_us; /* When the lines so far would be out, at the steady rate. */
     _Atomic uint64_t dropped;
 } * budget;
 
@@ -28,7 +27,7 @@ bool log_limit_rate(struct halite_error *err)
         mmap(NULL, sizeof(*budget), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 
     if (shared == MAP_FAILED) {
-        return halite_fail_errno(err, errno, "cannot start");
+        return halite_fail_errno(err, errno, "cannot map shared memory for the log");
     }
     budget = shared;
     return true;

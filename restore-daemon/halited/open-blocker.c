@@ -2,9 +2,7 @@
 #include "restore-daemon/halited/open-blocker.h"
 
 #include <errno.h>
-#include <signal.h>
 #include <sys/fsuid.h>
-#include <sys/prctl.h>
 #include <sys/stat.h>
 
 #include "halite/base/util.h"
@@ -12,20 +10,17 @@
 #include "restore-daemon/halited/log.h"
 #include "restore-daemon/halited/sandbox.h"
 
-static _Noreturn void keep(int group, int socket, bool has_leases)
+static _Noreturn void run(int group, int socket, bool has_leases)
 {
     struct halite_error err;
 
-    /* A signal that is meant for the daemon must not cost a guest its protection. */
-    setsid();
-    signal(SIGTERM, SIG_IGN);
-    prctl(PR_SET_NAME, "halite-blocker");
+    sandbox_detach("halite-blocker");
     if (dup2(group, STDIN_FILENO) < 0 || dup2(socket, STDOUT_FILENO) < 0 ||
         close_range(STDERR_FILENO + 1, ~0U, 0) < 0) {
         _exit(EXIT_FAILURE);
     }
     if (!sandbox_seal_open_blocker(has_leases, &err)) {
-        log_line("cannot keep an image: %s", err.message);
+        log_line("cannot block writers of an image: %s", err.message);
         _exit(EXIT_FAILURE);
     }
     close(STDERR_FILENO);
@@ -45,11 +40,11 @@ static int fork_open_blocker(int image_fd, bool has_leases, struct halite_error 
     pid_t pid = fork();
 
     if (pid == 0) {
-        keep(group, ours, has_leases);
+        run(group, ours, has_leases);
     }
     if (pid < 0) {
         halite_error_set_errno(err, errno,
-                               "cannot start the process that keeps writers off the image");
+                               "cannot start the process that blocks writers of the image");
         return -1;
     }
     return take_fd(&theirs);

@@ -8,6 +8,7 @@
 #include <linux/userfaultfd.h>
 #include <sched.h>
 #include <seccomp.h>
+#include <signal.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -19,6 +20,13 @@
 /* Mostly thread stacks and index, in address space. Enough for a guest of several TiB. */
 #define DATA_LIMIT_BYTES (4 * GIB)
 #define FD_LIMIT 64
+
+void sandbox_detach(const char *name)
+{
+    setsid();
+    signal(SIGTERM, SIG_IGN);
+    prctl(PR_SET_NAME, name);
+}
 
 static bool limit(int resource, rlim_t value)
 {
@@ -80,7 +88,7 @@ static int add_open_blocker_rules(scmp_filter_ctx filter)
     return allow(filter, calls, ARRAY_COUNT(calls));
 }
 
-static int add_inquiring_open_blocker_rules(scmp_filter_ctx filter)
+static int add_leaseless_blocker_rules(scmp_filter_ctx filter)
 {
     int status = add_open_blocker_rules(filter);
 
@@ -206,12 +214,11 @@ bool sandbox_seal_uffd_holder(struct halite_error *err)
 
 bool sandbox_seal_open_blocker(bool has_leases, struct halite_error *err)
 {
-    uint32_t to_inquire = CAP_TO_MASK(CAP_SYS_PTRACE) | CAP_TO_MASK(CAP_DAC_READ_SEARCH);
+    uint32_t to_see_openers = CAP_TO_MASK(CAP_SYS_PTRACE) | CAP_TO_MASK(CAP_DAC_READ_SEARCH);
 
-    if (!drop_capabilities(CAP_TO_MASK(CAP_LEASE) | (has_leases ? 0 : to_inquire)) ||
+    if (!drop_capabilities(CAP_TO_MASK(CAP_LEASE) | (has_leases ? 0 : to_see_openers)) ||
         prctl(PR_SET_DUMPABLE, 0) < 0) {
         return halite_fail_errno(err, errno, "cannot drop privileges");
     }
-    return seal(has_leases ? add_open_blocker_rules : add_inquiring_open_blocker_rules, FD_LIMIT,
-                err);
+    return seal(has_leases ? add_open_blocker_rules : add_leaseless_blocker_rules, FD_LIMIT, err);
 }

@@ -12,6 +12,9 @@ struct identity {
     gid_t gid;
 };
 
+/* Names a process that outlives its worker. A signal that is meant for halited then misses it. */
+void sandbox_detach(const char *name);
+
 /* Sets resource limits, and takes the identity if the process is root's. */
 bool sandbox_drop_privileges(struct identity identity, struct halite_error *err);
 

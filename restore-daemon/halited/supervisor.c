@@ -69,8 +69,8 @@ static bool has_room(const struct supervisor *self, const struct ucred *peer,
         same_user += peer->uid && self->children[i].peer.uid == peer->uid;
     }
     if (same_process >= WORKERS_PER_PROCESS) {
-        return halite_fail(err, HALITE_UNSUPPORTED, "process %d has too many connections",
-                           peer->pid);
+        return halite_fail(err, HALITE_UNSUPPORTED,
+                           "process %d has too many connections to halited", peer->pid);
     }
     /* No user but root can take every place. */
     return (self->child_count < limit && same_user < limit - limit / 4) ||
@@ -142,7 +142,8 @@ static void reap(struct supervisor *self)
                 continue;
             }
             if (WIFSIGNALED(status) && connection->fd >= 0) {
-                log_line("worker died: pid=%d signal=%d", pid, WTERMSIG(status));
+                log_line("worker died, and QEMU goes on without it: pid=%d signal=%d", pid,
+                         WTERMSIG(status));
             }
             hang_up(&connection->fd);
             self->children[i] = self->children[--self->child_count];
@@ -188,7 +189,7 @@ bool supervisor_run(int listener, const struct supervisor_options *options,
     struct signalfd_siginfo signal = { .ssi_signo = SIGCHLD };
 
     if (!fds || !children || signals < 0 || shares_fd < 0) {
-        return halite_fail_errno(err, errno, "cannot start");
+        return halite_fail_errno(err, errno, "cannot set up the main loop");
     }
     raise_fd_limit();
     fds[POLL_SIGNALS] = (struct pollfd){ signals, POLLIN, 0 };

@@ -6,9 +6,9 @@
 #include "restore-daemon/halited/template.h"
 
 /*
- * Gives the client on `socket` a connection to the template. The order's listener is ignored. The
+ * Gives the client on `socket` a connection to the template. The request's listener is ignored. The
  * caller has seen that each of the fds can read its file.
  */
-bool template_connect(int socket, struct template_order order, struct halite_error *err);
+bool template_connect(int socket, struct template_request request, struct halite_error *err);
 
 #endif

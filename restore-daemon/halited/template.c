@@ -11,9 +11,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <poll.h>
-#include <signal.h>
 #include <string.h>
-#include <sys/prctl.h>
 #include <sys/socket.h>
 
 #include "halite/base/util.h"
@@ -46,8 +44,7 @@ struct server {
     atomic_bool is_awaited; /* Set before a page's bit is tested, and tested after it is set. */
 
     uid_t daemon_uid;
-    struct halite_sources
-        files; /* Open to the end, so that no other file takes an inode's place. */
+    struct halite_sources files; /* Kept open, so that no other file takes an inode's place. */
     struct halite_reader *reader;
     struct halite_engine *engine; /* NULL once all is in. */
     struct halite_uffd_ram ram;
@@ -79,18 +76,19 @@ static bool check_image(const struct server *self, const struct halite_message *
 
     if (join->join.page_count != halite_reader_machine(self->reader)->page_count ||
         memcmp(join->join.image_id, info->id, HALITE_IMAGE_ID_BYTES) != 0) {
-        return halite_fail(err, HALITE_INVALID, "the image is not the one that the client means");
+        return halite_fail(err, HALITE_INVALID,
+                           "the file does not hold the image that QEMU asked for");
     }
     return halite_image_stored_pages(info) <= host_pages ||
            halite_fail(err, HALITE_UNSUPPORTED, "the image holds more memory than the host has");
 }
 
-static bool open_files(struct server *self, const struct template_order *order,
+static bool open_files(struct server *self, const struct template_request *request,
                        struct halite_error *err)
 {
-    for (unsigned i = 0; i < order->files->count; i++) {
+    for (unsigned i = 0; i < request->files->count; i++) {
         struct halite_source *source =
-            halite_source_from_file(order->files->fds[i], order->join->join.bases[i], 0, err);
+            halite_source_from_file(request->files->fds[i], request->join->join.bases[i], 0, err);
 
         if (!source) {
             return false;
@@ -114,22 +112,23 @@ static bool place_ram(struct server *self, struct halite_error *err)
     return addresses;
 }
 
-static bool start(struct server *self, const struct template_order *order, struct halite_error *err)
+static bool start(struct server *self, const struct template_request *request,
+                  struct halite_error *err)
 {
-    const struct halite_message *join = order->join;
+    const struct halite_message *join = request->join;
     uint64_t host_pages = (uint64_t)sysconf(_SC_PHYS_PAGES);
     struct halite_engine_options options = {
         .fill = join->flags & HALITE_START_FILL,
         .readahead = join->flags & HALITE_START_READAHEAD,
         .throttle = join->flags & HALITE_START_THROTTLE,
-        .share =
-            halite_disk_share_of(halite_disk_shares_map(order->shares_fd), order->files->fds[0]),
+        .share = halite_disk_share_of(halite_disk_shares_map(request->shares_fd),
+                                      request->files->fds[0]),
         .installer = { fill, self },
     };
     struct halite_queue *queue;
 
     if (!(self->tmpl = halite_template_create(join->join.page_count, err)) ||
-        !sandbox_drop_privileges(order->identity, err) || !open_files(self, order, err) ||
+        !sandbox_drop_privileges(request->identity, err) || !open_files(self, request, err) ||
         (self->filled_fd = halite_event_new(err)) < 0 ||
         !halite_uffd_relay_new(&self->ram.uffd, &self->relay_fd, err) ||
         !(queue =
@@ -154,11 +153,9 @@ static void admit(struct server *self)
         .welcome = { .version = HALITE_PROTOCOL_VERSION, .pid = (uint32_t)getpid() },
     };
     struct halite_error ignored; /* The clone sees us hang up. */
-    struct ucred peer;
 
     if (socket >= 0 && self->clone_count < SANDBOX_MAX_CLONES &&
-        getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){ sizeof(peer) }) == 0 &&
-        peer.uid == self->daemon_uid &&
+        halite_socket_peer(socket).uid == self->daemon_uid &&
         halite_message_send(socket, &message, &(struct halite_fds){ { self->tmpl->fd }, 1 }, 0,
                             &ignored)) {
         self->fds[POLL_CLONES + self->clone_count] = (struct pollfd){ take_fd(&socket), POLLIN, 0 };
@@ -180,8 +177,8 @@ static void note_want(struct server *self, struct clone *clone, uint32_t page)
     }
 }
 
-/* Returns whether it stays. */
-static bool hear(struct server *self, unsigned number)
+/* Returns whether the clone stays connected. */
+static bool read_request(struct server *self, unsigned number)
 {
     struct halite_message message;
     struct halite_error err;
@@ -200,12 +197,12 @@ static bool hear(struct server *self, unsigned number)
     return wants || message.type == HALITE_MESSAGE_HURRY;
 }
 
-static void hear_all(struct server *self)
+static void read_requests(struct server *self)
 {
     for (unsigned i = self->clone_count; i-- > 0;) {
         struct pollfd *connection = &self->fds[POLL_CLONES + i];
 
-        if (connection->revents && !hear(self, i)) {
+        if (connection->revents && !read_request(self, i)) {
             close_fd(&connection->fd);
             self->clones[i] = self->clones[--self->clone_count];
             *connection = self->fds[POLL_CLONES + self->clone_count];
@@ -214,7 +211,7 @@ static void hear_all(struct server *self)
 }
 
 /* Tells each clone for which a page has come. One that does not listen looks again by itself. */
-static void tell_all(struct server *self)
+static void notify_clones(struct server *self)
 {
     struct halite_message message;
     struct halite_error ignored;
@@ -242,7 +239,7 @@ static void tell_all(struct server *self)
 
 static bool report(struct server *self, struct halite_error *err)
 {
-    struct halite_template_board *board = self->tmpl->board;
+    struct halite_template_progress *progress = self->tmpl->progress;
     struct halite_engine_status status;
 
     halite_event_clear(self->fds[POLL_ENGINE].fd);
@@ -251,12 +248,12 @@ static bool report(struct server *self, struct halite_error *err)
         *err = status.error;
         return false;
     }
-    board->read_bytes = status.stats.read_bytes;
-    board->reads = status.stats.reads;
-    board->installed_blocks = status.stats.installed_blocks;
-    board->installed_pages = status.stats.installed_pages;
-    board->has_hot = status.has_hot;
-    board->pulse = status.pulse;
+    progress->read_bytes = status.stats.read_bytes;
+    progress->reads = status.stats.reads;
+    progress->installed_blocks = status.stats.installed_blocks;
+    progress->installed_pages = status.stats.installed_pages;
+    progress->has_hot = status.has_hot;
+    progress->pulse = status.pulse;
     if (status.state == HALITE_ENGINE_DONE) {
         halite_engine_free(TAKE(self->engine));
         halite_template_finish(self->tmpl);
@@ -264,7 +261,7 @@ static bool report(struct server *self, struct halite_error *err)
         log_line("template filled: pages=%" PRIu64 " reads=%" PRIu64 " elapsed_ms=%" PRIu64,
                  status.stats.installed_pages, status.stats.reads,
                  (halite_now_us() - self->started_us) / 1000);
-        board->is_whole = true;
+        progress->is_whole = true;
     }
     return true;
 }
@@ -282,7 +279,7 @@ static bool serve(struct server *self, int listener, struct halite_error *err)
             continue;
         }
         halite_event_clear(self->filled_fd);
-        hear_all(self);
+        read_requests(self);
         if (self->fds[POLL_LISTENER].revents) {
             admit(self);
         }
@@ -293,26 +290,23 @@ static bool serve(struct server *self, int listener, struct halite_error *err)
                 return false;
             }
         }
-        tell_all(self);
+        notify_clones(self);
     } while (self->clone_count || poll(&self->fds[POLL_LISTENER], 1, 0) > 0);
     return true;
 }
 
-void template_run(const struct template_order *order)
+void template_run(const struct template_request *request)
 {
     static struct server self;
     struct halite_error err;
 
-    /* A signal that is meant for the daemon must not cost clones their sharing. */
-    setsid();
-    signal(SIGTERM, SIG_IGN);
-    prctl(PR_SET_NAME, HALITE_TEMPLATE_NAME);
+    sandbox_detach(HALITE_TEMPLATE_NAME);
     self.daemon_uid = geteuid();
     self.started_us = halite_now_us();
-    bool good = start(&self, order, &err) && serve(&self, order->listener, &err);
+    bool good = start(&self, request, &err) && serve(&self, request->listener, &err);
 
     if (!good) {
-        log_line("template failed: %s", err.message);
+        log_line("template failed, and its clones read the image themselves: %s", err.message);
     }
     _exit(good ? EXIT_SUCCESS : EXIT_FAILURE);
 }

@@ -6,7 +6,7 @@
 #include "restore-daemon/common/protocol.h"
 #include "restore-daemon/halited/sandbox.h"
 
-struct template_order {
+struct template_request {
     const struct halite_message *join;
     const struct halite_fds *files; /* The image, then its ancestors. */
     int listener;                   /* With the first clone's connection waiting. */
@@ -15,6 +15,6 @@ struct template_order {
 };
 
 /* Runs in a fresh child that is still privileged, and ends it. */
-_Noreturn void template_run(const struct template_order *order);
+_Noreturn void template_run(const struct template_request *request);
 
 #endif

@@ -4,10 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
-#include <signal.h>
 #include <stdio.h>
-#include <sys/prctl.h>
-#include <sys/socket.h>
 
 #include "halite/base/util.h"
 #include "halite/host/uffd.h"
@@ -18,15 +15,13 @@
 /* The file stays that process's, whichever has its pid later. */
 static int open_statm_of_peer(int socket, struct halite_error *err)
 {
-    struct ucred peer = { 0 };
     char path[32];
 
-    getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){ sizeof(peer) });
-    snprintf(path, sizeof(path), "/proc/%d/statm", peer.pid);
+    snprintf(path, sizeof(path), "/proc/%d/statm", halite_socket_peer(socket).pid);
     int fd = open(path, O_RDONLY | O_CLOEXEC);
 
     if (fd < 0) {
-        halite_error_set_errno(err, errno, "cannot watch the client");
+        halite_error_set_errno(err, errno, "cannot open %s, to see when QEMU exits", path);
     }
     return fd;
 }
@@ -39,18 +34,15 @@ static bool is_dying(int statm)
     return pread(statm, &digit, 1, 0) == 1 ? digit == '0' : errno == ESRCH;
 }
 
-static _Noreturn void watch(int socket, int uffd, int statm, const struct halite_message *entrust,
+static _Noreturn void watch(int socket, int uffd, int statm, const struct halite_message *request,
                             struct identity identity)
 {
     struct pollfd connection = { socket, POLLRDHUP, 0 };
     struct halite_error err;
 
-    /* A signal that is meant for the daemon must not cost the host its protection. */
-    setsid();
-    signal(SIGTERM, SIG_IGN);
-    prctl(PR_SET_NAME, "halite-custody");
+    sandbox_detach("halite-uffd");
     if (!sandbox_drop_privileges(identity, &err) || !sandbox_seal_uffd_holder(&err)) {
-        log_line("cannot keep a userfaultfd: %s", err.message);
+        log_line("cannot hold a guest's userfaultfd: %s", err.message);
         _exit(EXIT_FAILURE);
     }
     close(STDOUT_FILENO);
@@ -64,15 +56,15 @@ static _Noreturn void watch(int socket, int uffd, int statm, const struct halite
     }
     /* A client that lives may have registered RAM anew, and undoing that would give it zeros. */
     if (is_dying(statm)) {
-        for (uint32_t i = 0; i < entrust->entrust.range_count; i++) {
-            halite_uffd_unregister(uffd, entrust->entrust.ranges[i].address,
-                                   entrust->entrust.ranges[i].bytes);
+        for (uint32_t i = 0; i < request->hold.range_count; i++) {
+            halite_uffd_unregister(uffd, request->hold.ranges[i].address,
+                                   request->hold.ranges[i].bytes);
         }
     }
     _exit(EXIT_SUCCESS);
 }
 
-bool uffd_holder_start(int socket, int uffd, const struct halite_message *entrust,
+bool uffd_holder_start(int socket, int uffd, const struct halite_message *request,
                        struct identity identity, struct halite_error *err)
 {
     AUTO_CLOSE int statm = open_statm_of_peer(socket, err);
@@ -83,7 +75,7 @@ bool uffd_holder_start(int socket, int uffd, const struct halite_message *entrus
     pid_t pid = fork();
 
     if (pid == 0) {
-        watch(socket, uffd, statm, entrust, identity);
+        watch(socket, uffd, statm, request, identity);
     }
     return pid > 0 ||
            halite_fail_errno(err, errno,

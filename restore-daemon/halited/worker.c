@@ -1,10 +1,9 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
- * With privileges, a worker only reads a greeting, leases the fd that came with it, starts its
- * open blocker and opens the userfaultfd device; or it leads a clone to its template, starts a
+ * With privileges, a worker only reads a greeting, leases the fd that came with it, starts its open
+ * blocker and opens the userfaultfd device. Or it connects a clone to its template, starts a
  * userfaultfd holder, or gets the file behind libvirt's pipe, and ends. It waits out nothing: at
- * the first trouble it says why and exits, and QEMU's own engine, which can wait and can report,
- * takes over.
+ * the first trouble it says why and exits, and QEMU's own engine, which can wait, takes over.
  */
 #include "restore-daemon/halited/worker.h"
 
@@ -56,7 +55,7 @@ void worker_refuse(int socket, const struct halite_error *cause)
 
     strncpy(message.failure.text, cause->message, sizeof(message.failure.text));
     /* First, because a worker is killed as soon as its client hangs up. */
-    log_line("not serving: %s", cause->message);
+    log_line("not serving a client: %s", cause->message);
     halite_message_send(socket, &message, NULL, 0, &ignored);
 }
 
@@ -69,7 +68,7 @@ static bool receive_greeting(int socket, struct halite_message *message, struct 
     if (!(message->type == HALITE_MESSAGE_HELLO && fds->count <= 1) &&
         !(message->type == HALITE_MESSAGE_JOIN && fds->count) &&
         !(message->type == HALITE_MESSAGE_PIPE && fds->count == 1) &&
-        !(message->type == HALITE_MESSAGE_ENTRUST && fds->count == 1)) {
+        !(message->type == HALITE_MESSAGE_HOLD_UFFD && fds->count == 1)) {
         return halite_fail(err, HALITE_INVALID, "the client did not begin with a greeting");
     }
     /* All begin with it. */
@@ -83,7 +82,7 @@ static bool receive_greeting(int socket, struct halite_message *message, struct 
 }
 
 /* A client must not get writers held back from just any file it can read. Returns 0 or an errno. */
-static int vet_image(int fd)
+static int check_image(int fd)
 {
     static const char libvirt[] = "LibvirtQemud";
     char magic[sizeof(libvirt) - 1] = { 0 };
@@ -106,19 +105,20 @@ static int guard_image(int fd, bool has_leases)
     int guard_fd = open_blocker_start(fd, has_leases, &err);
 
     if (guard_fd < 0) {
-        log_line("no guard: %s", err.message);
+        log_line("cannot block writers of the image, so its guest will start later: %s",
+                 err.message);
     }
     return guard_fd;
 }
 
 static bool send_welcome(struct worker *worker, struct identity identity, struct halite_error *err)
 {
-    int objection = worker->image_fd >= 0 ? vet_image(worker->image_fd) : EBADF;
+    int unfit_errno = worker->image_fd >= 0 ? check_image(worker->image_fd) : EBADF;
     /* The lease first, since it opens the image. */
-    int leased = objection ? -objection : halite_lease_take(worker->image_fd);
+    int leased = unfit_errno ? -unfit_errno : halite_lease_take(worker->image_fd);
     /* No guard helps against a writer that is there already. */
     bool guardable =
-        !objection && (leased >= 0 || halite_lease_is_withheld(worker->image_fd, -leased));
+        !unfit_errno && (leased >= 0 || halite_lease_is_withheld(worker->image_fd, -leased));
     AUTO_CLOSE int guard_fd =
         guardable ? guard_image(worker->image_fd,
                                 !halite_lease_is_withheld(worker->image_fd, MAX(-leased, 0)))
@@ -210,7 +210,8 @@ static bool start_engine(struct worker *worker, struct halite_error *err)
     if (start->start.block_count != ram.machine->block_count ||
         memcmp(start->start.image_id, halite_reader_info(worker->reader)->id,
                HALITE_IMAGE_ID_BYTES) != 0) {
-        return halite_fail(err, HALITE_INVALID, "the image is not the one that the client means");
+        return halite_fail(err, HALITE_INVALID,
+                           "the file does not hold the image that QEMU asked for");
     }
     worker->engine = halite_engine_start(worker->reader, queue, ram, &options, err);
     return worker->engine;
@@ -220,7 +221,7 @@ static bool start_engine(struct worker *worker, struct halite_error *err)
 static bool send_status(struct worker *worker, bool done, struct halite_error *err)
 {
     bool has_left = worker->status.state == HALITE_ENGINE_LEFT;
-    uint32_t farewell = has_left ? HALITE_STATUS_LEFT : HALITE_STATUS_DONE;
+    uint32_t last_flag = has_left ? HALITE_STATUS_LEFT : HALITE_STATUS_DONE;
     struct halite_message message;
 
     do {
@@ -229,7 +230,7 @@ static bool send_status(struct worker *worker, bool done, struct halite_error *e
 
         message.type = HALITE_MESSAGE_STATUS;
         message.flags =
-            (last && done ? farewell : 0) | (worker->status.waiting ? HALITE_STATUS_WAITING : 0) |
+            (last && done ? last_flag : 0) | (worker->status.waiting ? HALITE_STATUS_WAITING : 0) |
             (worker->status.recording || (!last && worker->was_recording) ? HALITE_STATUS_RECORDING
                                                                           : 0);
         message.status.stats = worker->status.stats;
@@ -248,7 +249,7 @@ static bool send_status(struct worker *worker, bool done, struct halite_error *e
 }
 
 /* There are two commands, and each is sent once. */
-static bool obey(struct worker *worker, struct halite_error *err)
+static bool read_command(struct worker *worker, struct halite_error *err)
 {
     struct halite_message message;
 
@@ -260,7 +261,7 @@ static bool obey(struct worker *worker, struct halite_error *err)
     } else if (worker->command_count <= 2 && message.type == HALITE_MESSAGE_STOP_RECORDING) {
         halite_engine_stop_recording(worker->engine);
     } else {
-        return halite_fail(err, HALITE_INVALID, "the client spoke out of turn");
+        return halite_fail(err, HALITE_INVALID, "the client sent an unexpected message");
     }
     return true;
 }
@@ -289,7 +290,7 @@ static bool serve(struct worker *worker, struct halite_error *err)
         uint64_t pulse = worker->status.pulse;
 
         poll(fds, ARRAY_COUNT(fds), HEARTBEAT_MS);
-        if (fds[0].revents && !obey(worker, err)) {
+        if (fds[0].revents && !read_command(worker, err)) {
             return false;
         }
         halite_event_clear(fds[1].fd);
@@ -342,9 +343,9 @@ static bool serve_clone(const struct worker *worker, const struct halite_message
     if (!join->join.page_count || join->join.page_count > HALITE_MAX_PAGES) {
         return halite_fail(err, HALITE_INVALID, "no template can have that size");
     }
-    return template_connect(worker->socket,
-                            (struct template_order){ join, files, -1, worker->shares_fd, identity },
-                            err);
+    return template_connect(
+        worker->socket, (struct template_request){ join, files, -1, worker->shares_fd, identity },
+        err);
 }
 
 /* This changes nothing, so a client that has given up waiting can still read the pipe. */
@@ -371,10 +372,11 @@ static bool serve_client(struct worker *worker, struct identity identity, struct
     if (message.type == HALITE_MESSAGE_PIPE) {
         return send_file(worker->socket, fds.fds[0], err);
     }
-    if (message.type == HALITE_MESSAGE_ENTRUST) {
+    if (message.type == HALITE_MESSAGE_HOLD_UFFD) {
         return is_userfaultfd(fds.fds[0])
                    ? uffd_holder_start(worker->socket, fds.fds[0], &message, identity, err)
-                   : halite_fail(err, HALITE_INVALID, "the client did not entrust a userfaultfd");
+                   : halite_fail(err, HALITE_INVALID,
+                                 "the client sent an fd that is not a userfaultfd");
     }
     worker->image_fd = fds.count ? take_fd(&fds.fds[0]) : -1;
     return send_welcome(worker, identity, err) && (worker->image_fd < 0 || restore(worker, err));

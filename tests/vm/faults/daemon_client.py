@@ -13,7 +13,7 @@ from workloads import host
 
 VERSION = 1
 HELLO, WELCOME, START, STATUS, STOP_RECORDING, HURRY, FAILURE = range(1, 8)
-ENTRUST = 13
+HOLD_UFFD = 13
 WELCOME_LEASE, WELCOME_DEVICE = 1, 2
 START_FILL = 1
 MAX_RAM_BLOCKS = 4096
@@ -37,10 +37,10 @@ def start(image_id, addresses, flags=0, base=0, count=None):
     return message(START, flags, body)
 
 
-def entrust(*ranges, count=None):
+def hold_uffd(*ranges, count=None):
     """Each range is an address and a length."""
     head = struct.pack("=II", VERSION, len(ranges) if count is None else count)
-    return message(ENTRUST, body=head + b"".join(struct.pack("=QQ", *each) for each in ranges))
+    return message(HOLD_UFFD, body=head + b"".join(struct.pack("=QQ", *each) for each in ranges))
 
 
 def image_id(path):

@@ -104,9 +104,9 @@ def test_bad_greetings(halited, bystander, image, start):
         (hello(), 200, "greeting"),
         (message(HURRY), 0, "greeting"),
         (start(), 1, "greeting"),
-        (protocol.entrust(), 0, "greeting"),
-        (protocol.entrust(), 1, "did not entrust a userfaultfd"),
-        (protocol.entrust(count=1 << 28), 1, "malformed"),
+        (protocol.hold_uffd(), 0, "greeting"),
+        (protocol.hold_uffd(), 1, "not a userfaultfd"),
+        (protocol.hold_uffd(count=1 << 28), 1, "malformed"),
         (message(protocol.FAILURE, body=b"\xff" * 256), 0, "greeting|malformed"),
     ]:
         with lone_client(halited) as client:
@@ -125,9 +125,9 @@ def test_bad_starts(halited, bystander, image, start):
         (start(count=0), ["userfaultfd"], "malformed"),
         (start(count=1 << 61, addresses=[]), ["userfaultfd"], "malformed"),
         (start(addresses=[*many, 0]), ["userfaultfd"], "malformed"),
-        (start(addresses=many), ["userfaultfd"], "not the one"),
-        (start(addresses=[]), ["userfaultfd"], "not the one"),
-        (start(image_id=bytes(16)), ["userfaultfd"], "not the one"),
+        (start(addresses=many), ["userfaultfd"], "does not hold the image"),
+        (start(addresses=[]), ["userfaultfd"], "does not hold the image"),
+        (start(image_id=bytes(16)), ["userfaultfd"], "does not hold the image"),
         (start(base=1), ["userfaultfd"], "not a Halite image"),
         (start(base=(1 << 64) - 1), ["userfaultfd"], "not a Halite image"),
         (start(flags=START_FILL), ["userfaultfd"], "cannot place pages"),
@@ -146,7 +146,7 @@ def test_commands_out_of_turn(halited, bystander, image, start):
             assert client.receive().kind == protocol.STATUS
             for command in commands:
                 client.send(command)
-            assert "out of turn" in client.refusal()
+            assert "unexpected message" in client.refusal()
 
 
 def test_fd_gains_no_access_from_the_daemon(halited, bystander, image, start):

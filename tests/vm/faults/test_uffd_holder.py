@@ -26,7 +26,7 @@ def uffd_holder_of(pid):
         for other in host.pids():
             with contextlib.suppress(OSError):
                 if (
-                    Path(f"/proc/{other}/comm").read_text() == "halite-custody\n"
+                    Path(f"/proc/{other}/comm").read_text() == "halite-uffd\n"
                     and f"/proc/{pid}/statm" in usage.open_files(other)
                     and status_of(other)["CapEff"] == ["0" * 16]
                     and not Path(f"/proc/{other}/fd/2").is_symlink()  # Its last step.
@@ -52,7 +52,7 @@ def be_client(halited, address, report_fd, twin_has_socket):
     os.write(report_fd, b"%d" % libc.clone(libc.pause, top, flags, None))
     client = protocol.Client(halited.socket)
     signal.signal(signal.SIGUSR1, lambda *_: client.close())
-    client.send(protocol.entrust((address, host.MIB)), uffd)
+    client.send(protocol.hold_uffd((address, host.MIB)), uffd)
     while True:
         signal.pause()
 
