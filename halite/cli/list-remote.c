@@ -36,14 +36,14 @@ static void add_checkpoint(json_object *list, const struct halite_catalogue *kno
     json_add_texts(entry, "left_out", checkpoint->left_out);
 }
 
-static void print_json(const struct location *location, const GPtrArray *manifests)
+static void print_json(const char *url, const GPtrArray *manifests)
 {
     g_autoptr(json_object) root = json_object_new_object();
     g_autoptr(GHashTable) lists = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
     g_autoptr(GPtrArray) checkpoints = g_ptr_array_new();
     struct halite_catalogue known = { .checkpoints = checkpoints };
 
-    json_add_text(root, "url", location->plain->url);
+    json_add_text(root, "url", url);
     json_object *domains = json_add_array(root, "domains");
 
     for (guint i = 0; i < manifests->len; i++) {
@@ -70,18 +70,19 @@ static void print_table(const GPtrArray *manifests)
     int width = (int)strlen("CHECKPOINT");
 
     for (guint i = 0; i < manifests->len; i++) {
-        g_autofree char *label = halite_manifest_label(manifests->pdata[i]);
+        g_autofree char *full_name = halite_manifest_full_name(manifests->pdata[i]);
 
-        width = MAX(width, (int)g_utf8_strlen(label, -1));
+        width = MAX(width, (int)g_utf8_strlen(full_name, -1));
     }
     say("%-*s  %-19s  %-8s  %10s  DESCRIPTION", width, "CHECKPOINT", "DATE", "STATE", "MEMORY");
     for (guint i = 0; i < manifests->len; i++) {
         const struct halite_manifest *manifest = manifests->pdata[i];
         const struct halite_checkpoint *checkpoint = manifest->checkpoint;
-        g_autofree char *label = halite_manifest_label(manifest), *date = report_date(checkpoint);
+        g_autofree char *full_name = halite_manifest_full_name(manifest),
+                        *date = report_date(checkpoint);
         g_autofree char *line = g_strdup_printf(
-            "%s%*s  %-19s  %-8s  %10s  %s", label, width - (int)g_utf8_strlen(label, -1), "", date,
-            report_state(checkpoint), format_size(memory_bytes(manifest)).text,
+            "%s%*s  %-19s  %-8s  %10s  %s", full_name, width - (int)g_utf8_strlen(full_name, -1),
+            "", date, report_state(checkpoint), format_size(memory_bytes(manifest)).text,
             checkpoint->description ?: "");
 
         say("%s", g_strchomp(line));
@@ -90,27 +91,17 @@ static void print_table(const GPtrArray *manifests)
 
 bool inventory_list(const struct domain_request *request, struct halite_error *err)
 {
-    AUTO(location) *location = location_open(request->operands[0], request->key_file, false, err);
-    g_autoptr(GPtrArray) labels = !location ? NULL
-                                  : location->label
-                                      ? location_choose(location, location->label, err)
-                                      : location_list(location, err);
+    AUTO(remote_listing) *listing = remote_list(request->operands[0], request->key_file, err);
 
-    if (!labels) {
+    if (!listing) {
         return false;
     }
-    g_autoptr(GPtrArray) manifests =
-        halite_references_read(&location->transfer, labels, report_failure);
-
-    for (guint i = 0; i < manifests->len; i++) {
-        inventory_describe(manifests->pdata[i]);
-    }
     if (request->json) {
-        print_json(location, manifests);
-    } else if (labels->len) {
-        print_table(manifests);
+        print_json(listing->url, listing->manifests);
+    } else if (listing->manifests->len || listing->unread_count) {
+        print_table(listing->manifests);
     } else {
-        say("There are no checkpoints in %s.", location->plain->url);
+        say("There are no checkpoints in %s.", listing->url);
     }
-    return manifests->len == labels->len || halite_fail(err, HALITE_IO, "the list is incomplete");
+    return !listing->unread_count || halite_fail(err, HALITE_IO, "the list is incomplete");
 }

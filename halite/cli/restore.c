@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* halite restore */
+#include "halite/ops/transfer/restore.h"
 #include "halite/cli/commands.h"
 #include "halite/cli/options.h"
 #include "halite/ops/history/cookie.h"
@@ -10,7 +11,6 @@
 #include "halite/ops/history/report.h"
 #include "halite/ops/restore/last-state.h"
 #include "halite/ops/restore/return.h"
-#include "halite/ops/transfer/fetch.h"
 #include "halite/ops/transfer/location.h"
 #include "halite/virt/clock.h"
 #include "halite/virt/idle.h"
@@ -122,7 +122,10 @@ static bool from_catalogue(const struct domain_request *request, const char *ref
     AUTO(history) *h = NULL;
 
     if (location_is_named(reference)) {
-        o->news = fetch_and_restore(request, wishes_of(request, NULL), &h, err);
+        o->news = restore_from_remote(request->uri, reference,
+                                      &(struct pull_options){ request->key_file, request->disk_dir,
+                                                              request->trust_definition },
+                                      wishes_of(request, NULL), &h, err);
     } else if ((h = history_open(request->uri, reference, HALITE_CHANGE, err))) {
         o->news = history_return(h, wishes_of(request, h->connection), err);
     }

@@ -256,7 +256,7 @@ static void verify_location(const struct request *request, const char *text, jso
     struct halite_error err;
     AUTO(location) *location = location_open(text, request->key_file, false, &err);
     g_autoptr(GPtrArray) labels =
-        location ? location_choose(location, location->label, &err) : NULL;
+        location ? location_choose(location, location->full_name, &err) : NULL;
 
     if (!labels) {
         add_failure(add_result(results, text), NULL, &err);
@@ -264,7 +264,7 @@ static void verify_location(const struct request *request, const char *text, jso
     for (guint i = 0; labels && i < labels->len; i++) {
         verify_pushed(request, location, labels->pdata[i], results);
     }
-    if (labels && !location->label && !inventory_verify_index(location, &err)) {
+    if (labels && !location->full_name && !inventory_verify_index(location, &err)) {
         add_failure(add_result(results, text), NULL, &err);
     }
 }

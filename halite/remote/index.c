@@ -35,10 +35,10 @@ void halite_index_free(struct halite_index *index)
     }
 }
 
-void halite_index_enter(struct halite_index *index, const char *label,
+void halite_index_enter(struct halite_index *index, const char *full_name,
                         struct halite_index_entry entry)
 {
-    g_hash_table_insert(index->entries, g_strdup(label), g_memdup2(&entry, sizeof(entry)));
+    g_hash_table_insert(index->entries, g_strdup(full_name), g_memdup2(&entry, sizeof(entry)));
 }
 
 static json_object *member(json_object *root, const char *name, json_type type)
@@ -119,9 +119,9 @@ struct survey {
 static bool enter_reference(void *opaque, uint64_t number, struct halite_error *err)
 {
     struct survey *s = opaque;
-    const char *label = s->items->pdata[number];
+    const char *full_name = s->items->pdata[number];
     struct halite_reference reference = { 0 };
-    bool is_read = halite_reference_get(s->index->transfer, label, &reference, err);
+    bool is_read = halite_reference_get(s->index->transfer, full_name, &reference, err);
     G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&s->mutex);
 
     struct halite_index_entry entry = { 0 };
@@ -129,7 +129,7 @@ static bool enter_reference(void *opaque, uint64_t number, struct halite_error *
     if (is_read) {
         entry.manifest = reference.manifest;
     }
-    halite_index_enter(s->index, label, entry);
+    halite_index_enter(s->index, full_name, entry);
     s->index->is_identified |= is_read;
     s->index->is_lost |= is_read && reference.is_indexed && !s->index->is_stored;
     return is_read || halite_is_lost(err) || err->code == HALITE_UNSUPPORTED;
@@ -137,21 +137,21 @@ static bool enter_reference(void *opaque, uint64_t number, struct halite_error *
 
 static bool enter_references(struct halite_index *index, struct halite_error *err)
 {
-    g_autoptr(GPtrArray) labels = halite_references_list(index->transfer, NULL, err);
+    g_autoptr(GPtrArray) full_names = halite_references_list(index->transfer, NULL, err);
     g_autoptr(GPtrArray) unknown = g_ptr_array_new();
     struct survey survey = { index, .items = unknown };
 
-    for (guint i = 0; labels && i < labels->len; i++) {
+    for (guint i = 0; full_names && i < full_names->len; i++) {
         const struct halite_index_entry *entry =
-            g_hash_table_lookup(index->entries, labels->pdata[i]);
+            g_hash_table_lookup(index->entries, full_names->pdata[i]);
 
-        g_hash_table_add(index->referenced, g_strdup(labels->pdata[i]));
+        g_hash_table_add(index->referenced, g_strdup(full_names->pdata[i]));
         if (!entry || !entry->manifest.bytes) {
-            g_ptr_array_add(unknown, labels->pdata[i]);
+            g_ptr_array_add(unknown, full_names->pdata[i]);
         }
     }
-    return labels && halite_parallel_for(index->transfer->remote->width, unknown->len,
-                                         enter_reference, &survey, err);
+    return full_names && halite_parallel_for(index->transfer->remote->width, unknown->len,
+                                             enter_reference, &survey, err);
 }
 
 static bool enter_if_manifest(void *opaque, uint64_t number, struct halite_error *err)
@@ -177,9 +177,9 @@ static bool enter_if_manifest(void *opaque, uint64_t number, struct halite_error
         return halite_is_lost(err) || err->os_errno == EACCES;
     }
     struct halite_object object = { .bytes = strlen(text) };
-    g_autofree char *label = halite_manifest_label(manifest);
+    g_autofree char *full_name = halite_manifest_full_name(manifest);
     G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&s->mutex);
-    const struct halite_index_entry *entry = g_hash_table_lookup(s->index->entries, label);
+    const struct halite_index_entry *entry = g_hash_table_lookup(s->index->entries, full_name);
 
     halite_hash(text, object.bytes, object.hash);
     g_autofree char *own_key = halite_key_of(transfer, HALITE_OBJECTS, object.hash);
@@ -189,7 +189,7 @@ static bool enter_if_manifest(void *opaque, uint64_t number, struct halite_error
     }
     s->index->is_identified = true;
     if (!entry || !entry->manifest.bytes) {
-        halite_index_enter(s->index, label, (struct halite_index_entry){ .manifest = object });
+        halite_index_enter(s->index, full_name, (struct halite_index_entry){ .manifest = object });
     } else if (!halite_object_equal(&entry->manifest, &object)) {
         g_array_append_val(s->index->deleted, object); /* A push has replaced it. */
     }
@@ -210,27 +210,27 @@ static bool enter_manifests(struct halite_index *index, struct halite_error *err
 
 static void retire_expired(struct halite_index *index)
 {
-    g_autofree const char **labels =
+    g_autofree const char **full_names =
         (const char **)g_hash_table_get_keys_as_array(index->entries, NULL);
     int64_t now_s =
         index->lock ? halite_lock_taken_s(index->lock) : g_get_real_time() / G_USEC_PER_SEC;
 
-    for (const char **label = labels; *label; label++) {
-        const struct halite_index_entry *entry = g_hash_table_lookup(index->entries, *label);
+    for (const char **full_name = full_names; *full_name; full_name++) {
+        const struct halite_index_entry *entry = g_hash_table_lookup(index->entries, *full_name);
 
         if (entry->expires_s && entry->expires_s <= now_s &&
-            !g_hash_table_contains(index->referenced, *label)) {
-            halite_index_retire(index, *label);
+            !g_hash_table_contains(index->referenced, *full_name)) {
+            halite_index_retire(index, *full_name);
         }
     }
 }
 
-struct halite_index *halite_index_open(struct halite_transfer *transfer, void (*waits)(void),
+struct halite_index *halite_index_open(struct halite_transfer *transfer, bool locks,
                                        struct halite_error *err)
 {
     AUTO(halite_index) *index = index_new(transfer);
 
-    if ((waits && !(index->lock = halite_lock_take(transfer, HALITE_LOCK_INDEX, waits, err))) ||
+    if ((locks && !(index->lock = halite_lock_take(transfer, HALITE_LOCK_INDEX, err))) ||
         !load(index, err) || !enter_references(index, err) ||
         (!index->is_stored && !enter_manifests(index, err))) {
         return NULL;
@@ -247,17 +247,18 @@ static GList *sorted_keys(GHashTable *table)
 
 static json_object *encode_entries(const struct halite_index *index)
 {
-    g_autoptr(GList) labels = sorted_keys(index->entries);
+    g_autoptr(GList) full_names = sorted_keys(index->entries);
     json_object *entries = json_object_new_object();
 
-    for (const GList *label = labels; label; label = label->next) {
-        const struct halite_index_entry *entry = g_hash_table_lookup(index->entries, label->data);
+    for (const GList *full_name = full_names; full_name; full_name = full_name->next) {
+        const struct halite_index_entry *entry =
+            g_hash_table_lookup(index->entries, full_name->data);
         json_object *value = halite_object_encode(&entry->manifest);
 
         if (entry->expires_s) {
             json_object_object_add(value, "expires_s", json_object_new_int64(entry->expires_s));
         }
-        json_object_object_add(entries, label->data, value);
+        json_object_object_add(entries, full_name->data, value);
     }
     return entries;
 }
@@ -265,13 +266,13 @@ static json_object *encode_entries(const struct halite_index *index)
 /* Those of domains that have no checkpoint any more are dropped. */
 static json_object *encode_turns(const struct halite_index *index)
 {
-    g_autoptr(GList) labels = g_hash_table_get_keys(index->entries);
+    g_autoptr(GList) full_names = g_hash_table_get_keys(index->entries);
     g_autoptr(GList) sources = sorted_keys(index->turns);
     g_autoptr(GHashTable) domains = halite_key_set_new();
     json_object *turns = json_object_new_object();
 
-    for (const GList *label = labels; label; label = label->next) {
-        const char *text = label->data, *at = strrchr(text, '@') ?: text;
+    for (const GList *full_name = full_names; full_name; full_name = full_name->next) {
+        const char *text = full_name->data, *at = strrchr(text, '@') ?: text;
 
         g_hash_table_add(domains, g_strndup(text, (size_t)(at - text)));
     }
@@ -317,39 +318,39 @@ bool halite_index_check_found(const struct halite_index *index, struct halite_er
 
 bool halite_index_check_complete(const struct halite_index *index, struct halite_error *err)
 {
-    g_autoptr(GList) labels = sorted_keys(index->entries);
+    g_autoptr(GList) full_names = sorted_keys(index->entries);
     const char *url = index->transfer->remote->url;
 
-    for (const GList *label = labels; label; label = label->next) {
-        if (!g_hash_table_contains(index->referenced, label->data)) {
+    for (const GList *full_name = full_names; full_name; full_name = full_name->next) {
+        if (!g_hash_table_contains(index->referenced, full_name->data)) {
             return halite_fail(
                 err, HALITE_CORRUPT,
                 HALITE_REFERENCES "/ lacks %u of the %u checkpoints that were pushed there; if "
                                   "the place is being copied, let that finish, or else give them "
                                   "up, starting with 'halite delete %s/%s'",
                 g_hash_table_size(index->entries) - g_hash_table_size(index->referenced),
-                g_hash_table_size(index->entries), url, (const char *)label->data);
+                g_hash_table_size(index->entries), url, (const char *)full_name->data);
         }
     }
     return halite_index_check_found(index, err);
 }
 
-void halite_index_retire(struct halite_index *index, const char *label)
+void halite_index_retire(struct halite_index *index, const char *full_name)
 {
-    const struct halite_index_entry *entry = g_hash_table_lookup(index->entries, label);
+    const struct halite_index_entry *entry = g_hash_table_lookup(index->entries, full_name);
     struct halite_reference reference;
     struct halite_error ignored; /* The entry is what counts. */
 
     /* They differ if either is damaged, or if a copy has replaced the reference. */
-    if (entry && g_hash_table_contains(index->referenced, label) &&
-        halite_reference_get(index->transfer, label, &reference, &ignored) &&
+    if (entry && g_hash_table_contains(index->referenced, full_name) &&
+        halite_reference_get(index->transfer, full_name, &reference, &ignored) &&
         !halite_object_equal(&reference.manifest, &entry->manifest)) {
         g_array_append_val(index->deleted, reference.manifest);
     }
     if (entry) {
         g_array_append_val(index->deleted, entry->manifest);
-        g_hash_table_remove(index->referenced, label);
-        g_hash_table_remove(index->entries, label);
+        g_hash_table_remove(index->referenced, full_name);
+        g_hash_table_remove(index->entries, full_name);
     }
 }
 

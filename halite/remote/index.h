@@ -19,8 +19,8 @@ struct halite_index_entry {
 struct halite_index {
     struct halite_transfer *transfer;
     struct halite_lock *lock; /* NULL if it is only read. */
-    GHashTable *entries;      /* By label. Every reference has one. */
-    GHashTable *referenced;   /* The labels that have a reference. */
+    GHashTable *entries;      /* By full name. Every reference has one. */
+    GHashTable *referenced;   /* The full names that have a reference. */
     GArray *deleted;          /* Of struct halite_object: manifests. */
     GHashTable *turns;        /* By "DOMAIN/HOST", how many pushes there have been. */
     bool is_stored;           /* Rather than made from what else is there. */
@@ -28,8 +28,8 @@ struct halite_index {
     bool is_identified;       /* Something shows that Halite has pushed to this place. */
 };
 
-/* With `waits`, it takes the lock, as halite_lock_take() does. */
-struct halite_index *halite_index_open(struct halite_transfer *transfer, void (*waits)(void),
+/* With `locks`, it takes the lock and can be saved. */
+struct halite_index *halite_index_open(struct halite_transfer *transfer, bool locks,
                                        struct halite_error *err);
 void halite_index_free(struct halite_index *index);
 DEFINE_AUTO(halite_index)
@@ -41,10 +41,10 @@ bool halite_index_check_complete(const struct halite_index *index, struct halite
 /* Only the first. */
 bool halite_index_check_found(const struct halite_index *index, struct halite_error *err);
 
-void halite_index_enter(struct halite_index *index, const char *label,
+void halite_index_enter(struct halite_index *index, const char *full_name,
                         struct halite_index_entry entry);
 /* Counts a checkpoint among the deleted. Save, and only then remove or replace its reference. */
-void halite_index_retire(struct halite_index *index, const char *label);
+void halite_index_retire(struct halite_index *index, const char *full_name);
 
 uint64_t halite_index_turn(const struct halite_index *index, const char *domain, const char *host);
 void halite_index_count_push(struct halite_index *index, const char *domain, const char *host);

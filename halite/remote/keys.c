@@ -80,12 +80,12 @@ bool halite_key_fail_password(struct halite_error *err)
 
 static bool find_plain(struct halite_remote *remote, bool *is_plain, struct halite_error *err)
 {
-    g_autoptr(GPtrArray) labels =
+    g_autoptr(GPtrArray) full_names =
         halite_references_list(&(struct halite_transfer){ .remote = remote }, NULL, err);
 
-    *is_plain = labels && (labels->len ||
-                           remote->has(remote, HALITE_INDEX, &(struct halite_stored){ 0 }, err));
-    return *is_plain || (labels && err->os_errno == ENOENT);
+    *is_plain = full_names && (full_names->len || remote->has(remote, HALITE_INDEX,
+                                                              &(struct halite_stored){ 0 }, err));
+    return *is_plain || (full_names && err->os_errno == ENOENT);
 }
 
 static bool check(struct halite_remote *remote, const struct halite_key *key, bool pushes,

@@ -11,6 +11,8 @@
 #include <signal.h>
 #include <time.h>
 
+#include "halite/job/interrupt.h"
+
 #define FOLDER "locks"
 #define NAME "(push|sweep|index|lease)-[0-9a-f]{16}-[0-9]+-[0-9a-f]{8}"
 #define TEXT "Halite is at work here.\n"
@@ -142,17 +144,6 @@ static void *renew(void *opaque)
     return NULL;
 }
 
-static bool pause_for(const struct halite_lock *lock, int ms, struct halite_error *err)
-{
-    for (; ms > 0; ms -= FIRST_POLL_MS) {
-        if (!halite_transfer_step(lock->transfer, NULL, 0, 0, err)) {
-            return false;
-        }
-        g_usleep(MIN(ms, FIRST_POLL_MS) * 1000UL);
-    }
-    return true;
-}
-
 /* A name is KIND-HOST-PID-RANDOM. */
 static bool has_died_here(const struct halite_lock *lock, const char *name)
 {
@@ -172,7 +163,7 @@ static bool clear_away(const struct halite_lock *lock, const char *name, bool is
     bool settles = is_recent && (lock->kind == HALITE_LOCK_PUSH ||
                                  (lock->kind == HALITE_LOCK_INDEX && lock->remote->is_distant));
 
-    return (!settles || pause_for(lock, SETTLE_MS, err)) &&
+    return (!settles || interrupt_wait(-1, SETTLE_MS, err)) &&
            lock->remote->remove(lock->remote, key, err);
 }
 
@@ -256,7 +247,7 @@ static bool withdraw(struct halite_lock *lock, struct halite_error *err)
     return true;
 }
 
-static bool contend(struct halite_lock *lock, void (*waits)(void), struct halite_error *err)
+static bool contend(struct halite_lock *lock, struct halite_error *err)
 {
     /* The index is mostly held for a moment, which is not worth a word. */
     int tell_ms = lock->kind == HALITE_LOCK_INDEX ? 8 * FIRST_POLL_MS : FIRST_POLL_MS;
@@ -270,10 +261,13 @@ static bool contend(struct halite_lock *lock, void (*waits)(void), struct halite
             return others;
         }
         if (poll_ms == tell_ms) {
-            waits();
+            progress_note(
+                "waiting for %s in %s to end; if one was killed, its lock expires after 15 minutes",
+                lock->kind == HALITE_LOCK_SWEEP ? "pushes" : "a delete or another push",
+                halite_remote_outermost(lock->remote)->url);
         }
         if ((must_withdraw(lock, others) && !withdraw(lock, err)) ||
-            !pause_for(lock, g_random_int_range(poll_ms / 2, poll_ms), err)) {
+            !interrupt_wait(-1, g_random_int_range(poll_ms / 2, poll_ms), err)) {
             return false;
         }
     }
@@ -302,11 +296,11 @@ static bool start_renewing(struct halite_lock *lock, struct halite_error *err)
 }
 
 struct halite_lock *halite_lock_take(struct halite_transfer *transfer, enum halite_lock_kind kind,
-                                     void (*waits)(void), struct halite_error *err)
+                                     struct halite_error *err)
 {
     AUTO(halite_lock) *lock = lock_new(transfer, kind, NULL);
 
-    if (!contend(lock, waits, err) || !start_renewing(lock, err)) {
+    if (!contend(lock, err) || !start_renewing(lock, err)) {
         return NULL;
     }
     /* Only the removals that it covers matter. */
@@ -336,7 +330,8 @@ GHashTable *halite_lock_list_leases(struct halite_lock *lock, struct halite_erro
 
     if (names && names->len) {
         g_ptr_array_unref(names);
-        names = pause_for(lock, LINGER_MS, err) ? look_around(lock, HALITE_LOCK_LEASE, err) : NULL;
+        names =
+            interrupt_wait(-1, LINGER_MS, err) ? look_around(lock, HALITE_LOCK_LEASE, err) : NULL;
     }
     GHashTable *tags = names ? halite_key_set_new() : NULL;
 

@@ -16,9 +16,9 @@ enum halite_lock_kind {
     HALITE_LOCK_LEASE, /* It holds nothing up, but sweeps leave its image's checkpoints. */
 };
 
-/* Waits for its rivals, after one call of `waits`. A thread then keeps it fresh. */
+/* Waits for conflicting locks, and says so in a note. A thread then renews it. */
 struct halite_lock *halite_lock_take(struct halite_transfer *transfer, enum halite_lock_kind kind,
-                                     void (*waits)(void), struct halite_error *err);
+                                     struct halite_error *err);
 
 /* It protects the image if that has a reference after this call. */
 struct halite_lock *halite_lock_lease(struct halite_transfer *transfer,

@@ -55,10 +55,8 @@ bool halite_object_equal(const struct halite_object *a, const struct halite_obje
 bool halite_transfer_step(struct halite_transfer *transfer, const char *stage, uint64_t done_bytes,
                           uint64_t total_bytes, struct halite_error *err)
 {
-    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&transfer->step_lock);
-
     return transfer->is_abandoned ? halite_fail(err, HALITE_CANCELLED, "another part has failed")
-                                  : transfer->step(stage, done_bytes, total_bytes, err);
+                                  : progress_step(stage, done_bytes, total_bytes, err);
 }
 
 char *halite_key_of(const struct halite_transfer *transfer, const char *folder, const uint8_t *hash)

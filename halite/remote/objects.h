@@ -7,6 +7,7 @@
 #include <stdatomic.h>
 
 #include "halite/disk/view.h"
+#include "halite/job/progress.h"
 #include "halite/remote/journal.h"
 #include "halite/remote/reuse.h"
 
@@ -23,19 +24,17 @@ struct halite_object {
 /* One push or pull. */
 struct halite_transfer {
     struct halite_remote *remote;
-    halite_step_fn *step;
     bool resends;                               /* Even what the remote has. */
     _Atomic uint64_t sent_bytes, fetched_bytes; /* Counts; they publish nothing. */
     atomic_bool is_abandoned;                   /* Every step fails from then on. */
-    GMutex step_lock;
-    bool notes_damage; /* In the remote, for later pushes. */
+    bool notes_damage;                          /* In the remote, for later pushes. */
 
     /* Only while it sends. */
     struct halite_reuse *reuse;
     struct halite_journal *journal;
 };
 
-/* Calls `step`, for one thread at a time. With a NULL stage, that only asks whether to go on. */
+/* As progress_step(), and fails once the transfer is abandoned. */
 bool halite_transfer_step(struct halite_transfer *transfer, const char *stage, uint64_t done_bytes,
                           uint64_t total_bytes, struct halite_error *err);
 

@@ -3,14 +3,13 @@
 
 #include "halite/remote/index.h"
 #include "halite/remote/keys.h"
-#include "halite/remote/reserve.h"
+#include "halite/remote/spare-space.h"
 
 struct halite_push {
     struct halite_transfer *transfer;
     struct halite_manifest *manifest;
     const char *host;
-    void (*waits)(void);
-    char *label;
+    char *full_name;
     struct halite_lock *lock;
     GPtrArray *earlier;
 };
@@ -22,22 +21,21 @@ static bool claim_remote(const struct halite_push *push, const struct halite_key
     struct halite_remote *remote = push->transfer->remote, *plain = halite_remote_outermost(remote);
     struct halite_error ignored; /* It comes again. */
     bool is_marked = remote->has(remote, HALITE_INDEX, &(struct halite_stored){ 0 }, &ignored);
-    AUTO(halite_index) *index =
-        halite_index_open(push->transfer, is_marked ? NULL : push->waits, err);
+    AUTO(halite_index) *index = halite_index_open(push->transfer, !is_marked, err);
 
     if (!index || (!is_marked && !halite_key_check_for_push(plain, key, err)) ||
         !halite_key_note(plain, key, true, err) || (!is_marked && !halite_index_save(index, err))) {
         return false;
     }
     terms->turn = halite_index_turn(index, push->manifest->domain, push->host);
-    halite_reserve_keep(remote);
+    halite_spare_space_keep(remote);
     return true;
 }
 
 static bool fail_taken(const struct halite_push *push, struct halite_error *err)
 {
     return halite_fail(err, HALITE_INVALID, "%s has another checkpoint %s; --force replaces it",
-                       push->transfer->remote->url, push->label);
+                       push->transfer->remote->url, push->full_name);
 }
 
 static bool is_ours(const struct halite_push *push, const struct halite_manifest *other)
@@ -49,14 +47,14 @@ static bool survey(struct halite_push *push, struct halite_reuse_terms *terms,
                    struct halite_error *err)
 {
     struct halite_manifest *manifest = push->manifest;
-    g_autoptr(GPtrArray) labels = halite_references_list(push->transfer, manifest->domain, err);
+    g_autoptr(GPtrArray) full_names = halite_references_list(push->transfer, manifest->domain, err);
     const struct halite_manifest *latest = NULL;
     const char *host = push->host;
 
-    if (!labels) {
+    if (!full_names) {
         return false;
     }
-    push->earlier = halite_references_read(push->transfer, labels, NULL);
+    push->earlier = halite_references_read(push->transfer, full_names, false);
     for (guint i = 0; i < push->earlier->len; i++) {
         const struct halite_manifest *other = push->earlier->pdata[i];
 
@@ -68,25 +66,25 @@ static bool survey(struct halite_push *push, struct halite_reuse_terms *terms,
         }
         latest = g_str_equal(other->uuid, manifest->uuid) ? other : latest;
     }
-    g_autofree char *label = latest ? halite_manifest_label(latest) : NULL;
+    g_autofree char *full_name = latest ? halite_manifest_full_name(latest) : NULL;
 
     manifest->host = g_strdup(host);
-    terms->last_push_s = label ? halite_reference_stat(push->transfer, label).written_s : 0;
+    terms->last_push_s = full_name ? halite_reference_stat(push->transfer, full_name).written_s : 0;
     return true;
 }
 
 struct halite_push *halite_push_begin(struct halite_transfer *transfer,
                                       const struct halite_key *key,
                                       struct halite_manifest *manifest, const char *host,
-                                      void (*waits)(void), struct halite_error *err)
+                                      struct halite_error *err)
 {
     AUTO(halite_push) *push = g_new(struct halite_push, 1);
     struct halite_reuse_terms terms = { 0 };
 
-    *push = (struct halite_push){ transfer, manifest, host, waits,
-                                  .label = halite_manifest_label(manifest) };
+    *push = (struct halite_push){ transfer, manifest, host,
+                                  .full_name = halite_manifest_full_name(manifest) };
     if (!halite_key_check_for_push(halite_remote_outermost(transfer->remote), key, err) ||
-        !(push->lock = halite_lock_take(transfer, HALITE_LOCK_PUSH, waits, err)) ||
+        !(push->lock = halite_lock_take(transfer, HALITE_LOCK_PUSH, err)) ||
         !claim_remote(push, key, &terms, err) || !survey(push, &terms, err) ||
         !halite_lock_stat(push->lock, &terms.fresh, err)) {
         return NULL;
@@ -105,22 +103,22 @@ const GPtrArray *halite_push_earlier(const struct halite_push *push)
 static bool free_name(const struct halite_push *push, struct halite_index *index,
                       const struct halite_object *object, struct halite_error *err)
 {
-    const struct halite_index_entry *entry = g_hash_table_lookup(index->entries, push->label);
+    const struct halite_index_entry *entry = g_hash_table_lookup(index->entries, push->full_name);
 
     if (!entry || halite_object_equal(&entry->manifest, object)) {
         return true;
     }
     if (!push->transfer->resends) {
-        bool is_referenced = g_hash_table_contains(index->referenced, push->label);
+        bool is_referenced = g_hash_table_contains(index->referenced, push->full_name);
         AUTO(halite_manifest) *other =
-            is_referenced ? halite_reference_read(push->transfer, push->label, err)
+            is_referenced ? halite_reference_read(push->transfer, push->full_name, err)
                           : halite_manifest_fetch(push->transfer, &entry->manifest, err);
 
         if (other ? !is_ours(push, other) : is_referenced || !halite_is_lost(err)) {
             return other && fail_taken(push, err);
         }
     }
-    halite_index_retire(index, push->label);
+    halite_index_retire(index, push->full_name);
     return halite_index_save(index, err);
 }
 
@@ -130,30 +128,30 @@ static bool put_reference(const struct halite_push *push, const struct halite_in
     struct halite_transfer *transfer = push->transfer;
     struct halite_reference there;
     struct halite_error ignored;
-    bool was_there = halite_reference_get(transfer, push->label, &there, &ignored) &&
+    bool was_there = halite_reference_get(transfer, push->full_name, &there, &ignored) &&
                      halite_object_equal(&there.manifest, object);
 
     if (was_there) {
-        struct halite_stored stored = halite_reference_stat(transfer, push->label);
+        struct halite_stored stored = halite_reference_stat(transfer, push->full_name);
 
         if (!halite_reuse_is_aging(transfer->reuse, &stored)) {
             return true;
         }
-    } else if (!transfer->resends && g_hash_table_contains(index->referenced, push->label)) {
+    } else if (!transfer->resends && g_hash_table_contains(index->referenced, push->full_name)) {
         /* The index says that the name is ours, so this is damage, unless a copy has brought it. */
-        AUTO(halite_manifest) *other = halite_reference_read(transfer, push->label, err);
+        AUTO(halite_manifest) *other = halite_reference_read(transfer, push->full_name, err);
 
         if (other || !halite_is_lost(err)) {
             return other && fail_taken(push, err);
         }
     }
     if (!halite_lock_confirm(push->lock, err) || !halite_lock_confirm(index->lock, err) ||
-        !halite_reference_put(transfer, push->label, object, err)) {
+        !halite_reference_put(transfer, push->full_name, object, err)) {
         return false;
     }
     /* This process may have been stopped in between, for long enough to be swept. */
     if (!was_there && !halite_lock_check(push->lock, err)) {
-        halite_reference_remove(transfer, push->label, &ignored);
+        halite_reference_remove(transfer, push->full_name, &ignored);
         return false;
     }
     return true;
@@ -162,15 +160,16 @@ static bool put_reference(const struct halite_push *push, const struct halite_in
 static bool publish(const struct halite_push *push, const struct halite_object *object,
                     struct halite_error *err)
 {
-    AUTO(halite_index) *index = halite_index_open(push->transfer, push->waits, err);
+    AUTO(halite_index) *index = halite_index_open(push->transfer, true, err);
 
     if (!index || !free_name(push, index, object, err) ||
         !put_reference(push, index, object, err)) {
         return false;
     }
-    halite_index_enter(index, push->label,
-                       (struct halite_index_entry){
-                           *object, halite_reference_stat(push->transfer, push->label).expires_s });
+    halite_index_enter(
+        index, push->full_name,
+        (struct halite_index_entry){
+            *object, halite_reference_stat(push->transfer, push->full_name).expires_s });
     halite_index_count_push(index, push->manifest->domain, push->host);
     return halite_index_save(index, err);
 }
@@ -197,7 +196,7 @@ void halite_push_free(struct halite_push *push)
         halite_journal_free(TAKE(push->transfer->journal));
         halite_lock_free(push->lock);
         g_clear_pointer(&push->earlier, g_ptr_array_unref);
-        g_free(push->label);
+        g_free(push->full_name);
         g_free(push);
     }
 }

@@ -9,13 +9,12 @@
 /*
  * Checks the key, which may be NULL, and that the name is free; marks the place as a remote; and
  * holds off sweeps until it is freed. It gives the manifest its host: this one, unless the remote
- * has that checkpoint already. The arguments are borrowed, and `waits` is as for
- * halite_lock_take().
+ * has that checkpoint already. The arguments are borrowed.
  */
 struct halite_push *halite_push_begin(struct halite_transfer *transfer,
                                       const struct halite_key *key,
                                       struct halite_manifest *manifest, const char *host,
-                                      void (*waits)(void), struct halite_error *err);
+                                      struct halite_error *err);
 
 /* The manifests that the remote has of that domain. */
 const GPtrArray *halite_push_earlier(const struct halite_push *push);

@@ -11,35 +11,38 @@ enum {
     MAX_REFERENCE_BYTES = 4096
 };
 
-char *halite_manifest_label(const struct halite_manifest *manifest)
+char *halite_manifest_full_name(const struct halite_manifest *manifest)
 {
     return g_strconcat(manifest->domain, "@", manifest->checkpoint->name, NULL);
 }
 
-static char *key_of(const char *label)
+static char *key_of(const char *full_name)
 {
-    bool is_hidden = *label == '.';
-    g_autofree char *escaped = g_uri_escape_string(label + is_hidden, "@", true);
+    bool is_hidden = *full_name == '.';
+    g_autofree char *escaped = g_uri_escape_string(full_name + is_hidden, "@", true);
 
     return g_strconcat(HALITE_REFERENCES "/", is_hidden ? "%2E" : "", escaped, SUFFIX, NULL);
 }
 
-static int compare_labels(const void *a, const void *b)
+static int compare_full_names(const void *a, const void *b)
 {
     return strcmp(*(char *const *)a, *(char *const *)b);
 }
 
 /* NULL unless a push would give a reference just that name. */
-static char *label_of(const char *name)
+static char *full_name_of(const char *name)
 {
-    g_autofree char *label = g_str_has_suffix(name, SUFFIX)
-                                 ? g_uri_unescape_segment(name, strrchr(name, '.'), "/")
-                                 : NULL;
-    g_autofree char *key = label && g_utf8_validate(label, -1, NULL) ? key_of(label) : NULL;
+    g_autofree char *full_name = g_str_has_suffix(name, SUFFIX)
+                                     ? g_uri_unescape_segment(name, strrchr(name, '.'), "/")
+                                     : NULL;
+    g_autofree char *key =
+        full_name && g_utf8_validate(full_name, -1, NULL) ? key_of(full_name) : NULL;
 
-    return key && g_str_equal(key + strlen(HALITE_REFERENCES "/"), name) && strchr(label, '@') &&
-                   !(strstr(label, "conflict-") && g_regex_match_simple(CONFLICT_COPY, label, 0, 0))
-               ? g_steal_pointer(&label)
+    return key && g_str_equal(key + strlen(HALITE_REFERENCES "/"), name) &&
+                   strchr(full_name, '@') &&
+                   !(strstr(full_name, "conflict-") &&
+                     g_regex_match_simple(CONFLICT_COPY, full_name, 0, 0))
+               ? g_steal_pointer(&full_name)
                : NULL;
 }
 
@@ -50,9 +53,9 @@ GPtrArray *halite_references_list_strays(struct halite_transfer *transfer, struc
 
     for (guint i = 0; names && i < names->len; i++) {
         const char *name = ((struct halite_listed *)names->pdata[i])->name;
-        g_autofree char *label = label_of(name);
+        g_autofree char *full_name = full_name_of(name);
 
-        if (!label) {
+        if (!full_name) {
             g_ptr_array_add(keys, g_strconcat(HALITE_REFERENCES "/", name, NULL));
         }
     }
@@ -67,18 +70,19 @@ GPtrArray *halite_references_list(struct halite_transfer *transfer, const char *
     if (!names) {
         return NULL;
     }
-    GPtrArray *labels = g_ptr_array_new_with_free_func(g_free);
+    GPtrArray *full_names = g_ptr_array_new_with_free_func(g_free);
 
     for (guint i = 0; i < names->len; i++) {
-        g_autofree char *label = label_of(((struct halite_listed *)names->pdata[i])->name);
-        const char *at = label ? strrchr(label, '@') : NULL;
+        g_autofree char *full_name = full_name_of(((struct halite_listed *)names->pdata[i])->name);
+        const char *at = full_name ? strrchr(full_name, '@') : NULL;
 
-        if (at && (!domain || (g_str_has_prefix(label, domain) && label + strlen(domain) == at))) {
-            g_ptr_array_add(labels, g_steal_pointer(&label));
+        if (at && (!domain ||
+                   (g_str_has_prefix(full_name, domain) && full_name + strlen(domain) == at))) {
+            g_ptr_array_add(full_names, g_steal_pointer(&full_name));
         }
     }
-    g_ptr_array_sort(labels, compare_labels);
-    return labels;
+    g_ptr_array_sort(full_names, compare_full_names);
+    return full_names;
 }
 
 bool halite_reference_get_key(struct halite_transfer *transfer, const char *key,
@@ -90,17 +94,17 @@ bool halite_reference_get_key(struct halite_transfer *transfer, const char *key,
            (halite_reference_decode(text, reference, err) || halite_fail_prefix(err, "%s", key));
 }
 
-bool halite_reference_get(struct halite_transfer *transfer, const char *label,
+bool halite_reference_get(struct halite_transfer *transfer, const char *full_name,
                           struct halite_reference *reference, struct halite_error *err)
 {
-    g_autofree char *key = key_of(label);
+    g_autofree char *key = key_of(full_name);
 
     return halite_reference_get_key(transfer, key, reference, err);
 }
 
-struct halite_stored halite_reference_stat(struct halite_transfer *transfer, const char *label)
+struct halite_stored halite_reference_stat(struct halite_transfer *transfer, const char *full_name)
 {
-    g_autofree char *key = key_of(label);
+    g_autofree char *key = key_of(full_name);
     struct halite_stored stored;
     struct halite_error ignored;
 
@@ -109,19 +113,19 @@ struct halite_stored halite_reference_stat(struct halite_transfer *transfer, con
                : (struct halite_stored){ 0 };
 }
 
-struct halite_manifest *halite_reference_read(struct halite_transfer *transfer, const char *label,
-                                              struct halite_error *err)
+struct halite_manifest *halite_reference_read(struct halite_transfer *transfer,
+                                              const char *full_name, struct halite_error *err)
 {
-    g_autofree char *key = key_of(label);
+    g_autofree char *key = key_of(full_name);
     struct halite_reference reference;
 
     if (!halite_reference_get_key(transfer, key, &reference, err)) {
         return NULL;
     }
     AUTO(halite_manifest) *manifest = halite_manifest_fetch(transfer, &reference.manifest, err);
-    g_autofree char *found = manifest ? halite_manifest_label(manifest) : NULL;
+    g_autofree char *found = manifest ? halite_manifest_full_name(manifest) : NULL;
 
-    if (found && g_str_equal(found, label)) {
+    if (found && g_str_equal(found, full_name)) {
         return TAKE(manifest);
     }
     if (found) {
@@ -133,7 +137,7 @@ struct halite_manifest *halite_reference_read(struct halite_transfer *transfer, 
 
 struct reading {
     struct halite_transfer *transfer;
-    const GPtrArray *labels;
+    const GPtrArray *full_names;
     GPtrArray *manifests;
     struct halite_error *failures;
 };
@@ -144,7 +148,7 @@ static bool read_one(void *opaque, uint64_t index, G_GNUC_UNUSED struct halite_e
 
     if (halite_transfer_step(r->transfer, NULL, 0, 0, &r->failures[index])) {
         r->manifests->pdata[index] =
-            halite_reference_read(r->transfer, r->labels->pdata[index], &r->failures[index]);
+            halite_reference_read(r->transfer, r->full_names->pdata[index], &r->failures[index]);
     }
     return true;
 }
@@ -157,40 +161,40 @@ static int compare_dates(const void *a, const void *b)
     return (first > second) - (first < second);
 }
 
-GPtrArray *halite_references_read(struct halite_transfer *transfer, const GPtrArray *labels,
-                                  int (*report)(const struct halite_error *failure))
+GPtrArray *halite_references_read(struct halite_transfer *transfer, const GPtrArray *full_names,
+                                  bool notes_failures)
 {
     g_autoptr(GPtrArray) found = g_ptr_array_new();
-    g_autofree struct halite_error *failures = g_new(struct halite_error, labels->len);
-    struct reading reading = { transfer, labels, found, failures };
+    g_autofree struct halite_error *failures = g_new(struct halite_error, full_names->len);
+    struct reading reading = { transfer, full_names, found, failures };
     GPtrArray *manifests = halite_manifests_new();
     struct halite_error never;
 
-    g_ptr_array_set_size(found, (int)labels->len);
-    halite_parallel_for(transfer->remote->width, labels->len, read_one, &reading, &never);
-    for (guint i = 0; i < labels->len; i++) {
+    g_ptr_array_set_size(found, (int)full_names->len);
+    halite_parallel_for(transfer->remote->width, full_names->len, read_one, &reading, &never);
+    for (guint i = 0; i < full_names->len; i++) {
         if (found->pdata[i]) {
             g_ptr_array_add(manifests, found->pdata[i]);
-        } else if (report && failures[i].code != HALITE_CANCELLED) {
-            report(&failures[i]);
+        } else if (notes_failures && failures[i].code != HALITE_CANCELLED) {
+            progress_note("%s", failures[i].message);
         }
     }
     g_ptr_array_sort(manifests, compare_dates);
     return manifests;
 }
 
-bool halite_reference_remove(struct halite_transfer *transfer, const char *label,
+bool halite_reference_remove(struct halite_transfer *transfer, const char *full_name,
                              struct halite_error *err)
 {
-    g_autofree char *key = key_of(label);
+    g_autofree char *key = key_of(full_name);
 
     return transfer->remote->remove(transfer->remote, key, err);
 }
 
-bool halite_reference_put(struct halite_transfer *transfer, const char *label,
+bool halite_reference_put(struct halite_transfer *transfer, const char *full_name,
                           const struct halite_object *manifest, struct halite_error *err)
 {
-    g_autofree char *key = key_of(label), *text = halite_reference_encode(manifest);
+    g_autofree char *key = key_of(full_name), *text = halite_reference_encode(manifest);
 
     return halite_remote_put_bytes(transfer->remote, key, text, strlen(text), err);
 }

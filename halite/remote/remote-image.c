@@ -39,11 +39,12 @@ bool halite_remote_image_has_pieces(const struct halite_manifest *manifest)
     return halite_manifest_find(manifest, HALITE_PART_MEMORY, NULL);
 }
 
-static bool open_mirror(void *opaque, uint64_t index, struct halite_error *err)
+static bool open_object(void *opaque, uint64_t index, struct halite_error *err)
 {
     struct opening *o = opaque;
 
-    return (o->sources[index] = halite_mirror_open(o->transfer, o->parts[index], o->cache, err));
+    return (o->sources[index] =
+                halite_cached_object_open(o->transfer, o->parts[index], o->cache, err));
 }
 
 /* Reading a byte brings its piece into the cache. The last tasks are for the image's end. */
@@ -54,7 +55,7 @@ static bool touch_end(void *opaque, uint64_t index, struct halite_error *err)
     uint64_t back = index < o->count ? source->bytes : 1 + (index - o->count) * HALITE_PIECE_BYTES;
     uint8_t byte;
 
-    return !halite_mirror_is_cached(source) || back > source->bytes ||
+    return !halite_cached_object_is_kept(source) || back > source->bytes ||
            halite_source_read(source, &byte, 1, source->bytes - back, err);
 }
 
@@ -75,7 +76,7 @@ struct halite_reader *halite_remote_image_open(struct halite_transfer *transfer,
     }
     /* All at once, what the reader would ask for in turn. */
     AUTO(halite_reader) *reader =
-        halite_parallel_for(o.count, o.count, open_mirror, &o, err) &&
+        halite_parallel_for(o.count, o.count, open_object, &o, err) &&
                 halite_parallel_for(o.count + 2, o.count + 2, touch_end, &o, err)
             ? halite_reader_open(o.sources[0], err)
             : NULL;
@@ -108,9 +109,9 @@ bool halite_remote_image_write_index_only(const struct halite_reader *reader, in
     preamble.is_index_only = true;
     halite_preamble_encode(&preamble, raw);
     return halite_write_all(fd, raw, sizeof(raw), err) &&
-           halite_mirror_copy(source, sizeof(raw), head_end - sizeof(raw), fd, base, err) &&
-           halite_mirror_copy(source, info->trace_offset, info->image_bytes - info->trace_offset,
-                              fd, base, err);
+           halite_cached_object_copy(source, sizeof(raw), head_end - sizeof(raw), fd, base, err) &&
+           halite_cached_object_copy(source, info->trace_offset,
+                                     info->image_bytes - info->trace_offset, fd, base, err);
 }
 
 /* Runs are aligned in their object, so that two never share a piece. */
@@ -137,7 +138,7 @@ static bool fetch_run(void *opaque, uint64_t index, struct halite_error *err)
     const struct halite_span *run = &g_array_index((GArray *)opaque, struct halite_span, index);
     g_autofree uint8_t *bytes = g_malloc(run->bytes);
 
-    return !halite_mirror_is_cached(run->source) ||
+    return !halite_cached_object_is_kept(run->source) ||
            run->source->read(run->source, bytes, run->bytes, run->position, err) >= 0;
 }
 

@@ -4,12 +4,12 @@
 #define HALITE_REMOTE_REMOTE_IMAGE_H
 
 #include "halite/read/reader.h"
-#include "halite/remote/mirror.h"
+#include "halite/remote/cached-object.h"
 
 /* Whether it has memory, and lists of pieces for all of that. */
 bool halite_remote_image_has_pieces(const struct halite_manifest *manifest);
 
-/* With its ancestors attached. The arguments are as for halite_mirror_open(). */
+/* With its ancestors attached. The arguments are as for halite_cached_object_open(). */
 struct halite_reader *halite_remote_image_open(struct halite_transfer *transfer,
                                                const struct halite_manifest *manifest,
                                                const struct halite_cache *cache,

@@ -8,8 +8,8 @@
 
 #include "halite/format/record.h"
 #include "halite/job/parallel-for.h"
+#include "halite/remote/cached-object.h"
 #include "halite/remote/damage.h"
-#include "halite/remote/mirror.h"
 
 struct marks {
     GHashTable *keys;
@@ -96,13 +96,13 @@ static bool mark_parts(struct sweep *s, const struct marks *marks,
 static bool mark_checkpoint(void *opaque, uint64_t index, struct halite_error *err)
 {
     struct sweep *s = opaque;
-    const char *label = s->items->pdata[index];
+    const char *full_name = s->items->pdata[index];
     AUTO(halite_manifest) *manifest = halite_transfer_step(s->transfer, NULL, 0, 0, err)
-                                          ? halite_reference_read(s->transfer, label, err)
+                                          ? halite_reference_read(s->transfer, full_name, err)
                                           : NULL;
 
     return (manifest && mark_parts(s, &s->needed, manifest, err)) ||
-           halite_fail_prefix(err, "cannot tell what %s needs", label);
+           halite_fail_prefix(err, "cannot tell what %s needs", full_name);
 }
 
 /* A copy that a syncing program has set aside may be all that names one side of a conflict. */
@@ -163,17 +163,18 @@ static bool mark_deleted(void *opaque, uint64_t index, struct halite_error *err)
 static bool mark_all(struct sweep *s, struct halite_error *err)
 {
     const GArray *deleted = s->index->deleted;
-    g_autoptr(GPtrArray) labels = g_ptr_array_new();
+    g_autoptr(GPtrArray) full_names = g_ptr_array_new();
     GHashTableIter iter;
 
     g_hash_table_iter_init(&iter, s->index->referenced);
-    for (void *label; g_hash_table_iter_next(&iter, &label, NULL);) {
-        g_ptr_array_add(labels, label);
+    for (void *full_name; g_hash_table_iter_next(&iter, &full_name, NULL);) {
+        g_ptr_array_add(full_names, full_name);
     }
     for (guint i = 0; i < deleted->len; i++) {
         add(s, s->manifests, HALITE_OBJECTS, g_array_index(deleted, struct halite_object, i).hash);
     }
-    if (!halite_index_check_complete(s->index, err) || !for_each(s, labels, mark_checkpoint, err) ||
+    if (!halite_index_check_complete(s->index, err) ||
+        !for_each(s, full_names, mark_checkpoint, err) ||
         !(s->leases = halite_lock_list_leases(s->lock, err))) {
         return false;
     }
@@ -254,7 +255,7 @@ static void evict_freed(const struct sweep *s, const struct halite_cache *cache)
             g_autofree char *key = halite_key_of(s->transfer, HALITE_OBJECTS, part->object.hash);
 
             if (part->pieces.bytes && !g_hash_table_contains(s->needed.keys, key)) {
-                halite_mirror_evict(s->transfer, part, cache);
+                halite_cached_object_evict(s->transfer, part, cache);
             }
         }
     }

@@ -5,8 +5,8 @@
 #include "halite/ops/history/open.h"
 #include "halite/ops/history/recorded.h"
 #include "halite/ops/restore/return.h"
-#include "halite/ops/transfer/fetch.h"
 #include "halite/ops/transfer/location.h"
+#include "halite/ops/transfer/pull.h"
 #include "halite/read/fd-server.h"
 #include "halite/virt/definition.h"
 
@@ -45,8 +45,12 @@ static bool open_checkpoint(struct clone_template *t, const char *reference,
                             const struct domain_request *request, struct halite_error *err)
 {
     struct history *h = t->history =
-        location_is_named(reference) ? fetch_checkpoint(request, reference, err)
-                                     : history_open(request->uri, reference, HALITE_CHANGE, err);
+        location_is_named(reference)
+            ? pull_one(request->uri, reference,
+                       &(struct pull_options){ request->key_file, request->disk_dir,
+                                               request->trust_definition },
+                       err)
+            : history_open(request->uri, reference, HALITE_CHANGE, err);
 
     if (!h) {
         return false;

@@ -22,11 +22,13 @@ static bool write_object(const struct images *images, const struct halite_part *
     if (!part->pieces.bytes || !images->transfer->remote->is_distant) {
         return halite_object_fetch_file(images->transfer, &part->object, fd, err);
     }
-    AUTO(halite_source) *mirror = location_find_cache(&cache, false, err)
-                                      ? halite_mirror_open(images->transfer, part, &cache, err)
-                                      : NULL;
+    AUTO(halite_source) *cached =
+        location_find_cache(&cache, false, err)
+            ? halite_cached_object_open(images->transfer, part, &cache, err)
+            : NULL;
 
-    return mirror && halite_mirror_copy(mirror, 0, mirror->bytes, fd, lseek(fd, 0, SEEK_CUR), err);
+    return cached &&
+           halite_cached_object_copy(cached, 0, cached->bytes, fd, lseek(fd, 0, SEEK_CUR), err);
 }
 
 /* Its name has the id in it, for readers to find it by, and is never that of a file in use. */

@@ -3,10 +3,7 @@
 
 #include <errno.h>
 
-#include "halite/job/progress.h"
-#include "halite/ops/history/report.h"
 #include "halite/remote/index.h"
-#include "halite/text/sizes.h"
 
 void inventory_describe(struct halite_manifest *manifest)
 {
@@ -22,14 +19,44 @@ void inventory_describe(struct halite_manifest *manifest)
     }
 }
 
+struct remote_listing *remote_list(const char *url, const char *key_file, struct halite_error *err)
+{
+    AUTO(location) *location = location_open(url, key_file, false, err);
+    g_autoptr(GPtrArray) names = !location ? NULL
+                                 : location->full_name
+                                     ? location_choose(location, location->full_name, err)
+                                     : location_list(location, err);
+
+    if (!names) {
+        return NULL;
+    }
+    GPtrArray *manifests = halite_references_read(&location->transfer, names, true);
+    struct remote_listing listing = { g_strdup(location->plain->url), manifests,
+                                      names->len - manifests->len };
+
+    for (guint i = 0; i < manifests->len; i++) {
+        inventory_describe(manifests->pdata[i]);
+    }
+    return g_memdup2(&listing, sizeof(listing));
+}
+
+void remote_listing_free(struct remote_listing *listing)
+{
+    if (listing) {
+        g_free(listing->url);
+        g_ptr_array_unref(listing->manifests);
+        g_free(listing);
+    }
+}
+
 char *inventory_find_parent(struct location *location, const struct halite_manifest *manifest)
 {
     const char *id = manifest->checkpoint->parent;
     struct halite_error ignored;
-    g_autoptr(GPtrArray) labels =
+    g_autoptr(GPtrArray) full_names =
         id ? halite_references_list(&location->transfer, manifest->domain, &ignored) : NULL;
     g_autoptr(GPtrArray) all =
-        labels ? halite_references_read(&location->transfer, labels, NULL) : NULL;
+        full_names ? halite_references_read(&location->transfer, full_names, false) : NULL;
 
     for (guint i = 0; all && i < all->len; i++) {
         const struct halite_checkpoint *other =
@@ -63,7 +90,7 @@ bool inventory_verify_index(struct location *location, struct halite_error *err)
     if (!remote->has(remote, HALITE_INDEX, &(struct halite_stored){ 0 }, err)) {
         return err->os_errno == ENOENT;
     }
-    AUTO(halite_index) *index = halite_index_open(&location->transfer, NULL, err);
+    AUTO(halite_index) *index = halite_index_open(&location->transfer, false, err);
 
     if (!index || !halite_index_check_found(index, err)) {
         return false;

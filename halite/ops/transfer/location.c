@@ -3,8 +3,6 @@
 
 #include <errno.h>
 
-#include "halite/job/interrupt.h"
-#include "halite/ops/history/disk-data.h"
 #include "halite/remote/index.h"
 #include "halite/remote/storage/remote.h"
 #include "halite/text/sizes.h"
@@ -12,26 +10,26 @@
 #define DEFAULT_CACHE "/var/cache/halite"
 #define DEFAULT_CACHE_BYTES (10 * GIB)
 
-char *location_split(const char *text, char **label)
+char *location_split(const char *text, char **full_name)
 {
     const char *slash = strrchr(text, '/');
     bool is_url = halite_is_url(text);
 
-    *label = NULL;
+    *full_name = NULL;
     if (!slash || slash == text || !strchr(slash, '@') ||
         (is_url ? slash < strstr(text, "://") + 3 : g_file_test(text, G_FILE_TEST_EXISTS))) {
         return g_strdup(text);
     }
     if (is_url && g_ascii_strncasecmp(text, "file:", 5) == 0) {
-        *label = g_uri_unescape_string(slash + 1, "/");
+        *full_name = g_uri_unescape_string(slash + 1, "/");
     }
-    *label = *label ?: g_strdup(slash + 1);
+    *full_name = *full_name ?: g_strdup(slash + 1);
     return g_strndup(text, (size_t)(slash - text));
 }
 
 bool location_is_named(const char *text)
 {
-    g_autofree char *label = NULL, *place = location_split(text, &label);
+    g_autofree char *full_name = NULL, *place = location_split(text, &full_name);
     static const char *const signs[] = { HALITE_REFERENCES "/", HALITE_KEYS_FOLDER "/",
                                          HALITE_INDEX };
 
@@ -50,9 +48,8 @@ struct location *location_open_with_key(const char *url, const struct halite_key
 {
     AUTO(location) *location = g_new0(struct location, 1);
 
-    location->transfer.step = progress_step;
     location->key = key ? g_memdup2(key, sizeof(*key)) : NULL;
-    location->plain = halite_remote_open(url, creates, interrupt_check, err);
+    location->plain = halite_remote_open(url, creates, err);
     location->transfer.remote =
         location->plain && key ? halite_encrypted_open(location->plain, key, err) : location->plain;
     return location->transfer.remote ? TAKE(location) : NULL;
@@ -61,14 +58,14 @@ struct location *location_open_with_key(const char *url, const struct halite_key
 struct location *location_open(const char *text, const char *key_file, bool creates,
                                struct halite_error *err)
 {
-    g_autofree char *label = NULL, *url = location_split(text, &label);
+    g_autofree char *full_name = NULL, *url = location_split(text, &full_name);
     struct halite_key key = { 0 };
 
-    if (label && creates) {
+    if (full_name && creates) {
         halite_error_set(err, HALITE_INVALID,
                          "a checkpoint keeps its name, so push it to %s; if '%s' is a folder, end "
                          "it with a slash",
-                         url, label);
+                         url, full_name);
         return NULL;
     }
     struct location *location =
@@ -81,7 +78,7 @@ struct location *location_open(const char *text, const char *key_file, bool crea
     }
     explicit_bzero(&key, sizeof(key));
     if (location) {
-        location->label = g_steal_pointer(&label);
+        location->full_name = g_steal_pointer(&full_name);
         location->transfer.notes_damage = true;
     }
     return location;
@@ -98,25 +95,25 @@ void location_free(struct location *location)
     }
     halite_remote_free(location->plain);
     g_free(location->key);
-    g_free(location->label);
+    g_free(location->full_name);
     g_free(location);
 }
 
 GPtrArray *location_list(struct location *location, struct halite_error *err)
 {
-    g_autoptr(GPtrArray) labels = halite_references_list(&location->transfer, NULL, err);
+    g_autoptr(GPtrArray) full_names = halite_references_list(&location->transfer, NULL, err);
 
-    return labels && (labels->len || halite_key_check(location->plain, location->key, err))
-               ? g_steal_pointer(&labels)
+    return full_names && (full_names->len || halite_key_check(location->plain, location->key, err))
+               ? g_steal_pointer(&full_names)
                : NULL;
 }
 
-static char *join(const GPtrArray *labels)
+static char *join(const GPtrArray *full_names)
 {
     GString *text = g_string_new(NULL);
 
-    for (guint i = 0; i < labels->len; i++) {
-        g_string_append_printf(text, "%s%s", i ? ", " : "", (const char *)labels->pdata[i]);
+    for (guint i = 0; i < full_names->len; i++) {
+        g_string_append_printf(text, "%s%s", i ? ", " : "", (const char *)full_names->pdata[i]);
     }
     return g_string_free(text, false);
 }
@@ -130,11 +127,12 @@ GPtrArray *location_choose(struct location *location, const char *wanted, struct
         return NULL;
     }
     for (guint i = 0; i < all->len; i++) {
-        const char *label = all->pdata[i];
-        g_autofree char *domain = g_strndup(label, (size_t)(strrchr(label, '@') - label));
+        const char *full_name = all->pdata[i];
+        g_autofree char *domain =
+            g_strndup(full_name, (size_t)(strrchr(full_name, '@') - full_name));
 
-        if (!wanted || g_str_equal(wanted, label) || g_str_equal(wanted, domain)) {
-            g_ptr_array_add(chosen, g_strdup(label));
+        if (!wanted || g_str_equal(wanted, full_name) || g_str_equal(wanted, domain)) {
+            g_ptr_array_add(chosen, g_strdup(full_name));
         }
     }
     g_autofree char *others = join(all);
@@ -150,9 +148,9 @@ GPtrArray *location_choose(struct location *location, const char *wanted, struct
     return chosen->len ? g_steal_pointer(&chosen) : NULL;
 }
 
-bool location_settle_label(struct location *location, struct halite_error *err)
+bool location_settle_full_name(struct location *location, struct halite_error *err)
 {
-    g_autoptr(GPtrArray) all = location->label ? NULL : location_choose(location, NULL, err);
+    g_autoptr(GPtrArray) all = location->full_name ? NULL : location_choose(location, NULL, err);
     g_autofree char *names = all ? join(all) : NULL;
 
     if (all && all->len > 1) {
@@ -160,21 +158,21 @@ bool location_settle_label(struct location *location, struct halite_error *err)
                            "name one checkpoint, as %s/DOMAIN@NAME; there are %s",
                            location->plain->url, names);
     }
-    return location->label || (location->label = g_steal_pointer(&names));
+    return location->full_name || (location->full_name = g_steal_pointer(&names));
 }
 
 struct halite_manifest *location_read_manifest(struct location *location, struct halite_error *err)
 {
-    if (!location_settle_label(location, err)) {
+    if (!location_settle_full_name(location, err)) {
         return NULL;
     }
     struct halite_manifest *manifest =
-        halite_reference_read(&location->transfer, location->label, err);
+        halite_reference_read(&location->transfer, location->full_name, err);
 
     /* This says why, and what there is instead. */
     if (!manifest && err->os_errno == ENOENT) {
         G_GNUC_UNUSED g_autoptr(GPtrArray) namesakes =
-            location_choose(location, location->label, err);
+            location_choose(location, location->full_name, err);
     }
     return manifest;
 }

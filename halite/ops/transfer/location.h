@@ -11,14 +11,14 @@ struct location {
     struct halite_transfer transfer;
     struct halite_remote *plain; /* The transfer's, unless there is a key. */
     struct halite_key *key;      /* Or NULL. */
-    char *label;                 /* Or NULL. */
+    char *full_name;             /* Or NULL. */
 };
 
 /* Whether an operand that could be a file or DOMAIN@NAME is this instead. */
 bool location_is_named(const char *text);
 
-/* Returns the URL, and sets *label, perhaps to NULL. A final slash means that there is none. */
-char *location_split(const char *text, char **label);
+/* Returns the URL, and sets *full name, perhaps to NULL. A final slash means that there is none. */
+char *location_split(const char *text, char **full_name);
 
 /* `key_file` may be NULL. With `creates`, a directory is made. */
 struct location *location_open(const char *text, const char *key_file, bool creates,
@@ -28,12 +28,12 @@ struct location *location_open_with_key(const char *url, const struct halite_key
 void location_free(struct location *location);
 DEFINE_AUTO(location)
 
-/* All its labels. If there are none, it fails for a wrong key. */
+/* All its full names. If there are none, it fails for a wrong key. */
 GPtrArray *location_list(struct location *location, struct halite_error *err);
-/* Those that `wanted` means, which is NULL, a domain or a label. Fails if there are none. */
+/* Those that `wanted` means, which is NULL, a domain or a full name. Fails if there are none. */
 GPtrArray *location_choose(struct location *location, const char *wanted, struct halite_error *err);
-/* Gives it a label if it has none, and only one checkpoint. */
-bool location_settle_label(struct location *location, struct halite_error *err);
+/* Gives it a full name if it has none, and only one checkpoint. */
+bool location_settle_full_name(struct location *location, struct halite_error *err);
 /* Of that checkpoint. */
 struct halite_manifest *location_read_manifest(struct location *location, struct halite_error *err);
 

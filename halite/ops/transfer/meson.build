@@ -1,5 +1,5 @@
 libmanage_sources += files(
-  'fetch.c',
+  'delete.c',
   'fetcher.c',
   'images.c',
   'inventory.c',
@@ -9,4 +9,6 @@ libmanage_sources += files(
   'pulled-media.c',
   'push.c',
   'relocation.c',
+  'remote-memory.c',
+  'restore.c',
 )

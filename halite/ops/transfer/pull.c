@@ -11,10 +11,12 @@
 
 #include "halite/base/output.h"
 #include "halite/disk/stamp.h"
+#include "halite/job/interrupt.h"
 #include "halite/job/parallel-for.h"
 #include "halite/job/program.h"
 #include "halite/job/progress.h"
 #include "halite/ops/history/cookie.h"
+#include "halite/ops/history/open.h"
 #include "halite/ops/history/report.h"
 #include "halite/ops/transfer/images.h"
 #include "halite/ops/transfer/pulled-media.h"
@@ -32,7 +34,8 @@ enum {
 DEFINE_AUTO(halite_output)
 
 struct pull {
-    const struct pull_request *request;
+    const struct puller *puller;
+    const struct halite_reader *remote_image;
     struct halite_transfer *transfer;
     struct history *history;
     struct halite_manifest *manifest;
@@ -124,7 +127,7 @@ static void plan_disk(const struct pull *a, const struct halite_part *part)
                                             a->history->catalogue->domain, part->name);
     g_autofree char *path =
         disk_overlay_name(g_strcanon(stem, G_CSET_a_2_z G_CSET_A_2_Z G_CSET_DIGITS "-.", '_'),
-                          a->request->disk_dir ?: own_directory);
+                          a->puller->disk_dir ?: own_directory);
     /* Where the chain would be too long, its lowest layer still has most of the data. */
     guint first = base && base->layers->len >= MAX_LAYERS ? base->layers->len - 1 : 0;
 
@@ -160,8 +163,8 @@ static bool plan_disks(const struct pull *a, struct halite_error *err)
 
 static bool fit_documents(const struct pull *a, struct halite_error *err)
 {
-    struct relocation relocation = { a->history, a->manifest, a->request->trusts_definition,
-                                     a->request->notes };
+    struct relocation relocation = { a->history, a->manifest, a->puller->trusts_definition,
+                                     a->puller->notes };
     xmlDoc *docs[] = { a->definition, a->machine };
     g_autoptr(GPtrArray) host_resources = g_ptr_array_new_with_free_func(g_free);
 
@@ -332,7 +335,7 @@ static void write_header(const struct pull *a, struct halite_libvirt_header *hea
 static bool fetch_memory(const struct pull *a, struct halite_error *err)
 {
     struct images images = { a->transfer, a->manifest, a->history->catalogue, a->checkpoint };
-    const struct halite_reader *remote = a->request->remote_image;
+    const struct halite_reader *remote = a->remote_image;
     struct halite_libvirt_header header = { 0 };
 
     write_header(a, &header);
@@ -385,11 +388,13 @@ static bool check_name_is_free(const struct history *h, struct halite_error *err
                                     h->catalogue->domain);
 }
 
-static bool arrive_anew(const struct pull_request *request, struct history *h,
-                        struct halite_manifest *manifest, struct halite_error *err)
+static bool add_checkpoint(const struct puller *puller, const struct halite_reader *remote_image,
+                           struct halite_error *err)
 {
+    struct history *h = puller->history;
     __attribute__((cleanup(pull_clear))) struct pull a = {
-        request, request->transfer, h, manifest, .checkpoint = manifest->checkpoint,
+        puller, remote_image,     &puller->location->transfer,
+        h,      puller->manifest, .checkpoint = puller->manifest->checkpoint,
     };
 
     if (!check_name_is_free(h, err) ||
@@ -403,18 +408,8 @@ static bool arrive_anew(const struct pull_request *request, struct history *h,
            (a.machine ? fetch_memory : fetch_firmware)(&a, err) && record(&a, err);
 }
 
-static bool complete(const struct pull_request *request, struct history *h,
-                     const struct halite_manifest *manifest, struct halite_checkpoint *known,
-                     struct halite_error *err)
-{
-    struct images images = { request->transfer, manifest, h->catalogue, known };
-
-    return !images_are_index_only(known) || request->remote_image ||
-           (images_fill(&images, err) && halite_catalogue_commit(h->catalogue, err));
-}
-
 /* A pull that was killed may have left a disk, under its name or under its temporary one. */
-static void clear_remains(struct history *h)
+static void remove_leftovers(struct history *h)
 {
     g_autofree char *directory = halite_disk_path(h->catalogue, NULL);
     g_autoptr(GDir) listing = g_dir_open(directory, 0, NULL);
@@ -429,38 +424,158 @@ static void clear_remains(struct history *h)
     report_tidying(h, NULL);
 }
 
-bool pull_checkpoint(const struct pull_request *request, struct history *h,
-                     struct halite_manifest *manifest, const char *id, struct halite_error *err)
+bool puller_is_local(const struct puller *puller)
 {
-    struct halite_checkpoint *known = halite_catalogue_find(h->catalogue, id);
+    const struct halite_checkpoint *known =
+        halite_catalogue_find(puller->history->catalogue, puller->id);
+
+    return known && !images_are_index_only(known);
+}
+
+bool puller_fetch(struct puller *puller, const struct halite_reader *remote_image,
+                  struct halite_error *err)
+{
+    struct history *h = puller->history;
+    struct halite_checkpoint *known = halite_catalogue_find(h->catalogue, puller->id);
+    struct images images = { &puller->location->transfer, puller->manifest, h->catalogue, known };
     struct halite_error ignored;
 
     h->checkpoint = NULL;
     if (!known && h->catalogue->claims->len) {
-        clear_remains(h);
+        remove_leftovers(h);
     }
-    if (known ? complete(request, h, manifest, known, err)
-              : arrive_anew(request, h, manifest, err)) {
-        h->checkpoint = halite_catalogue_find(h->catalogue, id);
+    if (known ? !images_are_index_only(known) || remote_image ||
+                    (images_fill(&images, err) && halite_catalogue_commit(h->catalogue, err))
+              : add_checkpoint(puller, remote_image, err)) {
+        h->checkpoint = halite_catalogue_find(h->catalogue, puller->id);
         return true;
     }
     if (halite_catalogue_reload(h->catalogue, &ignored)) {
         report_tidying(h, NULL);
     }
-    return false;
+    return halite_fail_prefix(err, "%s", puller->full_name);
 }
 
-bool pull_request_init(struct pull_request *pull, const struct domain_request *request,
-                       struct halite_transfer *transfer, struct halite_error *err)
+static void deselect(struct puller *puller)
 {
-    *pull = (struct pull_request){ transfer, NULL, request->trust_definition,
-                                   .notes = g_ptr_array_new_with_free_func(g_free) };
-    return !request->disk_dir || (pull->disk_dir = realpath(request->disk_dir, NULL)) ||
-           halite_fail_errno(err, errno, "cannot use --disk-dir %s", request->disk_dir);
+    history_free(TAKE(puller->history));
+    halite_manifest_free(TAKE(puller->manifest));
+    g_clear_pointer(&puller->id, g_free);
+    g_clear_pointer(&puller->full_name, g_free);
 }
 
-void pull_request_clear(struct pull_request *pull)
+/* It takes the manifest, and fails if that is NULL. */
+static bool select_checkpoint(struct puller *puller, struct halite_manifest *manifest,
+                              struct halite_error *err)
 {
-    free(pull->disk_dir);
-    g_clear_pointer(&pull->notes, g_ptr_array_unref);
+    deselect(puller);
+    if (!(puller->manifest = manifest)) {
+        return false;
+    }
+    puller->id = g_strdup(manifest->checkpoint->id);
+    puller->full_name = halite_manifest_full_name(manifest);
+    puller->history =
+        history_open_uuid(puller->connection, manifest->uuid, manifest->domain, HALITE_CHANGE, err);
+    return puller->history || halite_fail_prefix(err, "%s", puller->full_name);
+}
+
+void puller_free(struct puller *puller)
+{
+    if (puller) {
+        deselect(puller);
+        location_free(puller->location);
+        g_clear_pointer(&puller->connection, virConnectClose);
+        g_clear_pointer(&puller->notes, g_ptr_array_unref);
+        free(puller->disk_dir);
+        g_free(puller);
+    }
+}
+
+static struct puller *puller_new(const char *uri, const char *url,
+                                 const struct pull_options *options, struct halite_error *err)
+{
+    AUTO(puller) *puller = g_new0(struct puller, 1);
+
+    puller->trusts_definition = options->trust_definition;
+    puller->notes = g_ptr_array_new_with_free_func(g_free);
+    if (options->disk_dir && !(puller->disk_dir = realpath(options->disk_dir, NULL))) {
+        halite_error_set_errno(err, errno, "cannot use --disk-dir %s", options->disk_dir);
+        return NULL;
+    }
+    return (puller->location = location_open(url, options->key_file, false, err)) &&
+                   (puller->connection = virt_connect(uri, err)) &&
+                   virt_require_local(puller->connection, err)
+               ? TAKE(puller)
+               : NULL;
+}
+
+struct puller *puller_open(const char *uri, const char *url, const struct pull_options *options,
+                           struct halite_error *err)
+{
+    AUTO(puller) *puller = puller_new(uri, url, options, err);
+
+    return puller && select_checkpoint(puller, location_read_manifest(puller->location, err), err)
+               ? TAKE(puller)
+               : NULL;
+}
+
+struct history *pull_one(const char *uri, const char *url, const struct pull_options *options,
+                         struct halite_error *err)
+{
+    AUTO(puller) *puller = puller_open(uri, url, options, err);
+
+    return puller && puller_fetch(puller, NULL, err) ? TAKE(puller->history) : NULL;
+}
+
+static bool pull_and_report(struct puller *puller, const struct pull_request *request,
+                            struct halite_error *err)
+{
+    struct pull_result result = { puller->history, !puller_is_local(puller),
+                                  .notes = puller->notes };
+
+    puller->location->transfer.fetched_bytes = 0;
+    g_ptr_array_set_size(puller->notes, 0);
+    if (!puller_fetch(puller, NULL, err)) {
+        return false;
+    }
+    result.fetched_bytes = puller->location->transfer.fetched_bytes;
+    request->pulled(&result);
+    return true;
+}
+
+bool pull_checkpoints(const struct pull_request *request, struct halite_error *err)
+{
+    AUTO(puller) *puller = puller_new(request->uri, request->url, &request->options, err);
+    struct location *location = puller ? puller->location : NULL;
+
+    if (location && location->full_name && request->only) {
+        return halite_fail(err, HALITE_INVALID,
+                           "the URL names a checkpoint already; if '%s' is a folder, end it with "
+                           "a slash",
+                           location->full_name);
+    }
+    g_autoptr(GPtrArray) names =
+        location ? location_choose(location, location->full_name ?: request->only, err) : NULL;
+
+    if (!names) {
+        return false;
+    }
+    /* Oldest first, so that each can build on its parent. */
+    g_autoptr(GPtrArray) manifests = halite_references_read(&location->transfer, names, true);
+    unsigned failure_count = names->len - manifests->len;
+
+    while (manifests->len) {
+        if (select_checkpoint(puller, g_ptr_array_steal_index(manifests, 0), err) &&
+            pull_and_report(puller, request, err)) {
+            continue;
+        }
+        if (err->code == HALITE_CANCELLED || names->len == 1) {
+            return false;
+        }
+        progress_note("%s", err->message);
+        failure_count++;
+    }
+    return !failure_count || (interrupt_check(err) &&
+                              halite_fail(err, HALITE_IO, "%u of %u checkpoints were not pulled",
+                                          failure_count, names->len));
 }

@@ -12,9 +12,10 @@
 #include "halite/convert/lineage.h"
 #include "halite/job/parallel-for.h"
 #include "halite/ops/history/integrity.h"
+#include "halite/ops/transfer/operand.h"
 #include "halite/ops/transfer/relocation.h"
 #include "halite/read/verify.h"
-#include "halite/remote/mirror.h"
+#include "halite/remote/cached-object.h"
 #include "halite/remote/push.h"
 
 struct push {
@@ -426,23 +427,15 @@ static char *identify_host(virConnect *connection)
     return g_strdup_printf("%s-%.16s", name, hash);
 }
 
-static void tell_of_waiting(void)
-{
-    progress_note(
-        "waiting for a delete or another push there; one that was cut off counts for up to 15 "
-        "minutes");
-}
-
-bool push_checkpoint(struct location *location, virConnect *connection,
-                     const struct operand *operand, struct halite_error *err)
+static bool send_checkpoint(struct location *location, virConnect *connection,
+                            const struct operand *operand, struct halite_error *err)
 {
     AUTO(halite_manifest) *manifest =
         halite_manifest_new(operand->domain, operand->uuid, operand->checkpoint);
     g_autofree char *host = identify_host(connection);
     g_autoptr(GHashTable) earlier = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free);
     struct push d = { &location->transfer, connection, operand, manifest, .earlier = earlier };
-    AUTO(halite_push) *push =
-        halite_push_begin(d.transfer, location->key, manifest, host, tell_of_waiting, err);
+    AUTO(halite_push) *push = halite_push_begin(d.transfer, location->key, manifest, host, err);
 
     for (guint i = 0; push && i < halite_push_earlier(push)->len; i++) {
         const struct halite_manifest *other = halite_push_earlier(push)->pdata[i];
@@ -452,4 +445,91 @@ bool push_checkpoint(struct location *location, virConnect *connection,
         }
     }
     return push && send_parts(&d, err) && halite_push_commit(push, err);
+}
+
+/* The same at each push, so that the file is known again. */
+static char *id_of_image(const struct image_file *image)
+{
+    char hex[HALITE_ID_TEXT_BYTES];
+
+    halite_id_format(halite_reader_info(image->reader)->id, hex);
+    return g_strdup_printf("%.8s-%.4s-%.4s-%.4s-%s", hex, hex + 8, hex + 12, hex + 16, hex + 20);
+}
+
+/* Gives the checkpoint of a file what one in the catalogue has. */
+static bool name_file(const struct operand *operand, const char *name, struct halite_error *err)
+{
+    struct halite_checkpoint *checkpoint = operand->checkpoint;
+    g_autoptr(GPtrArray) none = g_ptr_array_new();
+    struct halite_catalogue empty = { .checkpoints = none };
+    struct stat status;
+
+    g_free(checkpoint->id);
+    checkpoint->id = id_of_image(operand->image);
+    checkpoint->name = name ? g_strdup(name) : g_path_get_basename(operand->path);
+    if (!name && strrchr(checkpoint->name, '.') > checkpoint->name) {
+        *strrchr(checkpoint->name, '.') = '\0';
+    }
+    if (!checkpoint->created_us && fstat(operand->image->file->fd, &status) == 0) {
+        checkpoint->created_us = MAX(status.st_mtime, 0) * G_USEC_PER_SEC;
+    }
+    return halite_catalogue_check_name(&empty, checkpoint->name, err) ||
+           halite_fail_advise(err, "--name gives it one");
+}
+
+static bool check_operand(const struct operand *operand, const char *name, struct halite_error *err)
+{
+    if (!operand->checkpoint) {
+        return halite_fail(err, HALITE_INVALID,
+                           "%s is not a checkpoint, so no disks belong to it; make one with "
+                           "'halite checkpoint'",
+                           input_name(operand->path));
+    }
+    if (!operand->history) {
+        return name_file(operand, name, err);
+    }
+    return !name || halite_fail(err, HALITE_INVALID,
+                                "a checkpoint in the catalogue keeps its name; leave out --name");
+}
+
+struct push_result *push_checkpoint(const struct push_request *request, struct halite_error *err)
+{
+    if (location_is_named(request->checkpoint)) {
+        halite_error_set(err, HALITE_INVALID,
+                         "name the checkpoint first, and then where it goes; one that has been "
+                         "pushed must be pulled before it can go elsewhere");
+        return NULL;
+    }
+    g_autoptr(virConnect) connection = virt_connect(request->uri, err);
+    AUTO(operand) *operand = connection && virt_require_local(connection, err)
+                                 ? operand_open(request->uri, NULL, request->checkpoint, true, err)
+                                 : NULL;
+    AUTO(location) *location = operand && check_operand(operand, request->name, err)
+                                   ? location_open(request->url, request->key_file, true, err)
+                                   : NULL;
+
+    if (!location) {
+        return NULL;
+    }
+    location->transfer.resends = request->force;
+    if (!send_checkpoint(location, connection, operand, err)) {
+        return NULL;
+    }
+    struct push_result result = { g_strdup(operand->domain), g_strdup(operand->uuid),
+                                  g_strdup(operand->checkpoint->name),
+                                  g_strdup(location->transfer.remote->url),
+                                  location->transfer.sent_bytes };
+
+    return g_memdup2(&result, sizeof(result));
+}
+
+void push_result_free(struct push_result *result)
+{
+    if (result) {
+        g_free(result->domain);
+        g_free(result->uuid);
+        g_free(result->name);
+        g_free(result->url);
+        g_free(result);
+    }
 }

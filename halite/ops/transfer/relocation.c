@@ -85,7 +85,7 @@ static void set_own(xmlNode *node, const char *text)
 
 static void set_own_chain(xmlNode *element, const GPtrArray *layers)
 {
-    xml_remove(element, "source | backingStore | mirror");
+    xml_remove(element, "source | backingStore | cached");
     disk_element_set_chain(element, layers);
     host_resource_accept(xml_find(element, "source"));
     host_resource_accept(xml_find(element, "backingStore"));

@@ -209,9 +209,19 @@ static void directory_free(struct halite_remote *remote)
     g_free(remote);
 }
 
-struct halite_remote *halite_directory_open(const char *path, bool creates,
-                                            struct halite_error *err)
+struct halite_remote *halite_directory_open(const char *url, bool creates, struct halite_error *err)
 {
+    g_autofree char *host = NULL;
+    g_autofree char *path =
+        halite_is_url(url) ? g_filename_from_uri(url, &host, NULL) : g_strdup(url);
+
+    if (!path || (host && !g_str_equal(host, "localhost"))) {
+        halite_error_set(err, HALITE_UNSUPPORTED,
+                         "%s is neither s3://BUCKET/PATH nor a directory of this host; mount it, "
+                         "and name the mount point",
+                         url);
+        return NULL;
+    }
     bool is_new = creates && mkdir(path, 0700) == 0;
     AUTO_CLOSE int fd =
         creates && !is_new && errno != EEXIST ? -1 : open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);

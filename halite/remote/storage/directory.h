@@ -5,8 +5,9 @@
 
 #include "halite/remote/storage/remote-kind.h"
 
-/* With `creates`, only its parent must exist: a missing one is likely a missing mount. */
-struct halite_remote *halite_directory_open(const char *path, bool creates,
+/* Takes a path or a file:// URL. With `creates`, only its parent must exist: a missing one is
+ * likely a missing mount. */
+struct halite_remote *halite_directory_open(const char *url, bool creates,
                                             struct halite_error *err);
 
 #endif

@@ -13,9 +13,6 @@
 
 #define HALITE_HASH_BYTES 32
 
-/* Asked, from any thread, while a remote keeps us waiting. Failing ends the wait. */
-typedef bool halite_go_on_fn(struct halite_error *err);
-
 /* What is to be put. Parts may be read in any order, by several threads, and more than once. */
 struct halite_body {
     uint64_t bytes;
@@ -102,6 +99,8 @@ struct halite_remote *halite_remote_outermost(struct halite_remote *remote);
 
 /* Whether a read failed over what is stored, or is not, so that trying again would not help. */
 bool halite_is_lost(const struct halite_error *err);
+
+bool halite_is_url(const char *text);
 
 /* It owns its strings. */
 GHashTable *halite_key_set_new(void);

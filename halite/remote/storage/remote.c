@@ -4,27 +4,34 @@
 #include "halite/remote/storage/directory.h"
 #include "halite/remote/storage/s3-bucket.h"
 
-bool halite_is_url(const char *text)
+/* The last one takes whatever the others do not. */
+static const struct kind {
+    const char *scheme;
+    struct halite_remote *(*open)(const char *url, bool creates, struct halite_error *err);
+    const char *variables; /* A regular expression for those that hold its settings. */
+} kinds[] = {
+    { HALITE_S3_SCHEME, halite_bucket_open, "^(AWS_\\w+|HOME|(?i)[a-z]+_proxy)=" },
+    { "", halite_directory_open, NULL },
+};
+
+static const struct kind *kind_of(const char *url)
 {
-    return g_regex_match_simple("^[a-z][a-z0-9+.-]*://", text, G_REGEX_CASELESS | G_REGEX_RAW, 0);
+    const struct kind *kind = kinds;
+
+    while (g_ascii_strncasecmp(url, kind->scheme, strlen(kind->scheme)) != 0) {
+        kind++;
+    }
+    return kind;
 }
 
-struct halite_remote *halite_remote_open(const char *url, bool creates, halite_go_on_fn *goes_on,
-                                         struct halite_error *err)
+struct halite_remote *halite_remote_open(const char *url, bool creates, struct halite_error *err)
 {
-    if (g_ascii_strncasecmp(url, HALITE_S3_SCHEME, strlen(HALITE_S3_SCHEME)) == 0) {
-        return halite_bucket_open(url, goes_on, err);
-    }
-    g_autofree char *host = NULL;
-    g_autofree char *path =
-        halite_is_url(url) ? g_filename_from_uri(url, &host, NULL) : g_strdup(url);
+    return kind_of(url)->open(url, creates, err);
+}
 
-    if (!path || (host && !g_str_equal(host, "localhost"))) {
-        halite_error_set(err, HALITE_UNSUPPORTED,
-                         "%s is neither s3://BUCKET/PATH nor a directory of this host; mount it, "
-                         "and name the mount point",
-                         url);
-        return NULL;
-    }
-    return halite_directory_open(path, creates, err);
+bool halite_remote_needs_variable(const char *url, const char *variable)
+{
+    const char *pattern = kind_of(url)->variables;
+
+    return pattern && g_regex_match_simple(pattern, variable, G_REGEX_RAW, 0);
 }

@@ -188,7 +188,7 @@ static void bucket_free(struct halite_remote *remote)
     g_free(remote);
 }
 
-struct halite_remote *halite_bucket_open(const char *url, halite_go_on_fn *goes_on,
+struct halite_remote *halite_bucket_open(const char *url, G_GNUC_UNUSED bool creates,
                                          struct halite_error *err)
 {
     g_autofree char *place = g_strdup(url + strlen(HALITE_S3_SCHEME));
@@ -207,7 +207,7 @@ struct halite_remote *halite_bucket_open(const char *url, halite_go_on_fn *goes_
     }
     const char *slash = strchrnul(place, '/');
     g_autofree char *name = g_strndup(place, (size_t)(slash - place));
-    struct halite_s3 *s3 = halite_s3_new(name, goes_on, err);
+    struct halite_s3 *s3 = halite_s3_new(name, err);
 
     if (!s3) {
         return NULL;

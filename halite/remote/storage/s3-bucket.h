@@ -7,8 +7,7 @@
 
 #define HALITE_S3_SCHEME "s3://"
 
-/* It makes no request. */
-struct halite_remote *halite_bucket_open(const char *url, halite_go_on_fn *goes_on,
-                                         struct halite_error *err);
+/* It makes no request, and never a bucket. */
+struct halite_remote *halite_bucket_open(const char *url, bool creates, struct halite_error *err);
 
 #endif

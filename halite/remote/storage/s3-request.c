@@ -10,6 +10,7 @@
 #include <nettle/md5.h>
 #include <nettle/sha2.h>
 
+#include "halite/job/interrupt.h"
 #include "halite/remote/storage/s3-signature.h"
 
 #define MAX_REPLY_BYTES (16 * MIB)
@@ -36,7 +37,6 @@ enum outcome {
 
 struct halite_s3 {
     struct halite_s3_settings *settings;
-    halite_go_on_fn *goes_on;
     GAsyncQueue *idle;
 };
 
@@ -84,10 +84,9 @@ static const char *const passing_codes[] = {
     NULL,
 };
 
-struct halite_s3 *halite_s3_new(const char *bucket, halite_go_on_fn *goes_on,
-                                struct halite_error *err)
+struct halite_s3 *halite_s3_new(const char *bucket, struct halite_error *err)
 {
-    struct halite_s3 s3 = { halite_s3_settings_new(bucket, err), .goes_on = goes_on };
+    struct halite_s3 s3 = { .settings = halite_s3_settings_new(bucket, err) };
 
     if (!s3.settings) {
         return NULL;
@@ -171,7 +170,7 @@ static int watch(void *opaque, G_GNUC_UNUSED curl_off_t to_get, curl_off_t got,
         a->moved_bytes = got + sent;
         a->moved_us = now_us;
     }
-    a->is_cancelled = (now_us - a->started_us) / 1000 > GRACE_MS && !a->s3->goes_on(a->err);
+    a->is_cancelled = (now_us - a->started_us) / 1000 > GRACE_MS && !interrupt_check(a->err);
     return a->is_cancelled || (now_us - a->moved_us) / 1000 > a->stall_ms;
 }
 
@@ -411,18 +410,11 @@ static enum outcome try_once(struct halite_s3 *s3, struct halite_s3_call *call,
 }
 
 /* For a random part of the time, so that many hosts do not come back together. */
-static bool back_off(const struct halite_s3 *s3, unsigned doublings, struct halite_error *err)
+static bool back_off(unsigned doublings, struct halite_error *err)
 {
     int most_ms = MIN(FIRST_PAUSE_MS << doublings, MAX_PAUSE_MS);
 
-    for (int left_ms = g_random_int_range(most_ms / 2, most_ms); left_ms > 0;
-         left_ms -= FIRST_PAUSE_MS) {
-        g_usleep(MIN(left_ms, FIRST_PAUSE_MS) * 1000UL);
-        if (!s3->goes_on(err)) {
-            return false;
-        }
-    }
-    return true;
+    return interrupt_wait(-1, g_random_int_range(most_ms / 2, most_ms), err);
 }
 
 bool halite_s3_call(struct halite_s3 *s3, struct halite_s3_call *call, struct halite_error *err)
@@ -436,7 +428,7 @@ bool halite_s3_call(struct halite_s3 *s3, struct halite_s3_call *call, struct ha
         failed_us = failed_us ?: halite_now_us();
         if (count + 1 >= s3->settings->max_attempts ||
             (halite_now_us() - failed_us) / 1000 > MAX_FAILING_MS - MAX_PAUSE_MS ||
-            !back_off(s3, MIN(count, 8), err)) {
+            !back_off(MIN(count, 8), err)) {
             break;
         }
     }

@@ -10,8 +10,7 @@
 #define HALITE_S3_WIDTH 8u
 
 struct halite_s3;
-struct halite_s3 *halite_s3_new(const char *bucket, halite_go_on_fn *goes_on,
-                                struct halite_error *err);
+struct halite_s3 *halite_s3_new(const char *bucket, struct halite_error *err);
 void halite_s3_free(struct halite_s3 *s3);
 
 struct halite_s3_call {

@@ -3,14 +3,14 @@
 #include <errno.h>
 #include <fcntl.h>
 
+#include "halite/remote/cached-object.h"
 #include "halite/remote/chunks.h"
 #include "halite/remote/encryption.h"
 #include "halite/remote/locks.h"
-#include "halite/remote/mirror.h"
 #include "halite/remote/storage/remote.h"
 #include "tests/unit/disk/disk-fixture.h"
 
-static struct halite_transfer transfer = { .step = step };
+static struct halite_transfer transfer;
 
 static void begin_push(uint64_t turn)
 {
@@ -21,7 +21,7 @@ static void begin_push(uint64_t turn)
 static void open_remote(void)
 {
     set_up();
-    assert_ok(transfer.remote = halite_remote_open("remote", true, NULL, &err));
+    assert_ok(transfer.remote = halite_remote_open("remote", true, &err));
     transfer.journal = halite_journal_new(transfer.remote);
     begin_push(0);
 }
@@ -177,7 +177,7 @@ Test(transfer, what_is_too_much_to_read_at_once_is_read_once_in_a_rotation)
 
 static unsigned wait_count;
 
-static void grow_old(void)
+static void grow_old(G_GNUC_UNUSED const char *note)
 {
     wait_count++;
     shell("touch -d '16 minutes ago' " ELSEWHERE);
@@ -185,11 +185,14 @@ static void grow_old(void)
 
 Test(transfer, a_sweep_waits_for_a_push_until_its_lock_is_abandoned)
 {
+    static const struct progress_observer observer = { .note = grow_old };
+
+    progress_observe(&observer);
     shell("mkdir remote/locks; touch -d '14 minutes ago' " ELSEWHERE
           "; touch -d yesterday remote/locks/push-notes");
-    halite_lock_free(halite_lock_take(&transfer, HALITE_LOCK_PUSH, grow_old, &err));
+    halite_lock_free(halite_lock_take(&transfer, HALITE_LOCK_PUSH, &err));
     cr_assert_eq(wait_count, 0);
-    AUTO(halite_lock) *lock = halite_lock_take(&transfer, HALITE_LOCK_SWEEP, grow_old, &err);
+    AUTO(halite_lock) *lock = halite_lock_take(&transfer, HALITE_LOCK_SWEEP, &err);
 
     assert_ok(lock && halite_lock_confirm(lock, &err));
     cr_assert_eq(wait_count, 1);
@@ -213,12 +216,12 @@ static struct halite_part send_noise(const char *name)
 static uint64_t read_through(const struct halite_cache *cache, const struct halite_part *part,
                              const char *name)
 {
-    struct halite_source *mirror = halite_mirror_open(&transfer, part, cache, &err);
+    struct halite_source *cached = halite_cached_object_open(&transfer, part, cache, &err);
     AUTO_CLOSE int fd = open("copy", O_WRONLY | O_CREAT | O_TRUNC, 0600);
 
     transfer.fetched_bytes = 0;
-    assert_ok(mirror && halite_mirror_copy(mirror, 0, mirror->bytes, fd, 0, &err));
-    halite_source_free(mirror);
+    assert_ok(cached && halite_cached_object_copy(cached, 0, cached->bytes, fd, 0, &err));
+    halite_source_free(cached);
     shell("cmp copy %s", name);
     return transfer.fetched_bytes;
 }
@@ -232,7 +235,7 @@ Test(transfer, the_cache_mends_itself_and_evicts_what_is_old_and_idle)
     cr_assert_eq(read_through(&cache, &a, "a"), 3000000);
     shell("echo spoiled | dd of=$(echo cache/*) conv=notrunc status=none");
     cr_assert_eq(read_through(&cache, &a, "a"), HALITE_PIECE_BYTES);
-    struct halite_source *held = halite_mirror_open(&transfer, &a, &cache, &err);
+    struct halite_source *held = halite_cached_object_open(&transfer, &a, &cache, &err);
 
     shell("touch -d yesterday cache/*");
     read_through(&cache, &b, "b");
@@ -258,16 +261,16 @@ Test(transfer, the_cache_of_an_encrypted_remote_is_encrypted)
     cr_assert_eq(read_through(&cache, &a, "a"), 3000000);
     shell("test $(cmp -l a cache/* 2>/dev/null | wc -l) -gt 2980000");
     cr_assert_eq(read_through(&cache, &a, "a"), 0);
-    struct halite_source *mirror = halite_mirror_open(&transfer, &a, &cache, &err);
+    struct halite_source *cached = halite_cached_object_open(&transfer, &a, &cache, &err);
     AUTO_CLOSE int fd = open("a", O_RDONLY);
 
     for (uint64_t at = 1; at < 200; at += 7) {
-        assert_ok(halite_source_read(mirror, found, at, at, &err) &&
+        assert_ok(halite_source_read(cached, found, at, at, &err) &&
                   halite_read_at(fd, wanted, at, at, &err));
         cr_assert_arr_eq(found, wanted, at);
     }
-    halite_source_free(mirror);
-    halite_mirror_evict(&transfer, &a, &cache);
+    halite_source_free(cached);
+    halite_cached_object_evict(&transfer, &a, &cache);
     shell("rmdir cache");
     transfer.remote = plain;
 }

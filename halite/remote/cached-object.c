@@ -4,7 +4,7 @@
  * a crash or a full disk costs only fetching again. Whoever fetches a range holds a lock on it.
  * What comes from an encrypted remote is encrypted again before it is written.
  */
-#include "halite/remote/mirror.h"
+#include "halite/remote/cached-object.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -27,7 +27,7 @@ enum {
 };
 
 /* One allocation, as a source must be. Its fd is the cache's file, or -1. */
-struct mirror {
+struct cached_object {
     struct halite_source source;
     struct halite_transfer *transfer;
     struct halite_object object;
@@ -76,10 +76,10 @@ bool halite_pieces_send(struct halite_transfer *transfer, int fd, uint64_t offse
 }
 
 /* Returns an fd whose closing unlocks it, or -1. Threads that shared one would share its locks. */
-static int lock_range(const struct mirror *self, uint64_t offset, uint64_t length)
+static int lock_range(const struct cached_object *self, uint64_t offset, uint64_t length)
 {
     g_autofree char *path = g_strdup_printf("/proc/self/fd/%d", self->source.fd);
-    int fd = halite_mirror_is_cached(&self->source) ? open(path, O_RDWR | O_CLOEXEC) : -1;
+    int fd = halite_cached_object_is_kept(&self->source) ? open(path, O_RDWR | O_CLOEXEC) : -1;
     struct flock lock = { .l_type = F_WRLCK, .l_start = (off_t)offset, .l_len = (off_t)length };
     uint64_t start_us = halite_now_us();
     struct halite_error ignored;
@@ -101,7 +101,7 @@ static bool has_hash(const uint8_t *bytes, size_t length, const uint8_t *wanted)
 }
 
 /* A hole is not worth hashing, and shows a file that was cut and has grown again. */
-static bool load(const struct mirror *self, uint8_t *bytes, size_t length, uint64_t offset)
+static bool load(const struct cached_object *self, uint8_t *bytes, size_t length, uint64_t offset)
 {
     struct halite_remote *remote = self->transfer->remote;
     struct halite_error ignored;
@@ -116,11 +116,11 @@ static bool load(const struct mirror *self, uint8_t *bytes, size_t length, uint6
     return true;
 }
 
-static bool store(struct mirror *self, const uint8_t *bytes, size_t length, uint64_t offset)
+static bool store(struct cached_object *self, const uint8_t *bytes, size_t length, uint64_t offset)
 {
     struct halite_remote *remote = self->transfer->remote;
 
-    if (!halite_mirror_is_cached(&self->source)) {
+    if (!halite_cached_object_is_kept(&self->source)) {
         return false;
     }
     g_autofree uint8_t *concealed = remote->conceal ? g_memdup2(bytes, length) : NULL;
@@ -135,17 +135,17 @@ static bool store(struct mirror *self, const uint8_t *bytes, size_t length, uint
 }
 
 /* Of `count` pieces from that one. */
-static size_t bytes_of(const struct mirror *self, uint64_t piece, unsigned count)
+static size_t bytes_of(const struct cached_object *self, uint64_t piece, unsigned count)
 {
     return MIN(count * HALITE_PIECE_BYTES, self->object.bytes - piece * HALITE_PIECE_BYTES);
 }
 
-static bool is_right(const struct mirror *self, uint64_t piece, const uint8_t *bytes)
+static bool is_right(const struct cached_object *self, uint64_t piece, const uint8_t *bytes)
 {
     return has_hash(bytes, bytes_of(self, piece, 1), self->hashes + piece * HALITE_HASH_BYTES);
 }
 
-static void load_run(const struct mirror *self, struct run *run)
+static void load_run(const struct cached_object *self, struct run *run)
 {
     for (unsigned i = 0; i < run->count; i++) {
         uint64_t piece = run->first + i;
@@ -159,7 +159,7 @@ static void load_run(const struct mirror *self, struct run *run)
     }
 }
 
-static bool fetch_within(struct mirror *self, struct run *run, unsigned from, unsigned to,
+static bool fetch_within(struct cached_object *self, struct run *run, unsigned from, unsigned to,
                          struct halite_error *err)
 {
     if (!halite_object_fetch_range(self->transfer, &self->object,
@@ -179,7 +179,7 @@ static bool fetch_within(struct mirror *self, struct run *run, unsigned from, un
     return true;
 }
 
-static bool fill_run(struct mirror *self, struct run *run, struct halite_error *err)
+static bool fill_run(struct cached_object *self, struct run *run, struct halite_error *err)
 {
     G_GNUC_UNUSED AUTO_CLOSE int lock =
         lock_range(self, run->first * HALITE_PIECE_BYTES, bytes_of(self, run->first, run->count));
@@ -203,7 +203,7 @@ static bool fill_run(struct mirror *self, struct run *run, struct halite_error *
     return true;
 }
 
-static bool knows_all(const struct mirror *self, const struct run *run)
+static bool knows_all(const struct cached_object *self, const struct run *run)
 {
     for (unsigned i = 0; i < run->count; i++) {
         if (!self->is_known[run->first + i]) {
@@ -213,10 +213,10 @@ static bool knows_all(const struct mirror *self, const struct run *run)
     return true;
 }
 
-static ssize_t read_mirror(struct halite_source *source, void *buffer, size_t length,
+static ssize_t read_object(struct halite_source *source, void *buffer, size_t length,
                            uint64_t offset, struct halite_error *err)
 {
-    struct mirror *self = (struct mirror *)source;
+    struct cached_object *self = (struct cached_object *)source;
     uint64_t skipped = offset % HALITE_PIECE_BYTES;
 
     length =
@@ -243,7 +243,7 @@ static ssize_t read_mirror(struct halite_source *source, void *buffer, size_t le
     return (ssize_t)length;
 }
 
-static bool get_list(struct mirror *self, const struct halite_object *list,
+static bool get_list(struct cached_object *self, const struct halite_object *list,
                      struct halite_error *err)
 {
     G_GNUC_UNUSED AUTO_CLOSE int lock = lock_range(self, self->object.bytes, list->bytes);
@@ -269,17 +269,18 @@ static char *name_in_cache(const struct halite_transfer *transfer, const struct 
     return g_strdup_printf("%s-%" PRIu64, strrchr(key, '/') + 1, part->object.bytes);
 }
 
-void halite_mirror_evict(const struct halite_transfer *transfer, const struct halite_part *part,
-                         const struct halite_cache *cache)
+void halite_cached_object_evict(const struct halite_transfer *transfer,
+                                const struct halite_part *part, const struct halite_cache *cache)
 {
     g_autofree char *name = name_in_cache(transfer, part);
 
     halite_cache_evict(cache, name);
 }
 
-struct halite_source *halite_mirror_open(struct halite_transfer *transfer,
-                                         const struct halite_part *part,
-                                         const struct halite_cache *cache, struct halite_error *err)
+struct halite_source *halite_cached_object_open(struct halite_transfer *transfer,
+                                                const struct halite_part *part,
+                                                const struct halite_cache *cache,
+                                                struct halite_error *err)
 {
     const struct halite_object *list = &part->pieces;
     uint64_t count = list->bytes ? count_pieces(part->object.bytes) : 0;
@@ -288,7 +289,7 @@ struct halite_source *halite_mirror_open(struct halite_transfer *transfer,
         halite_object_fail_damaged(transfer, list, err);
         return NULL;
     }
-    struct mirror *self = halite_alloc(1, sizeof(*self) + list->bytes + count, err);
+    struct cached_object *self = halite_alloc(1, sizeof(*self) + list->bytes + count, err);
 
     if (!self) {
         return NULL;
@@ -296,7 +297,7 @@ struct halite_source *halite_mirror_open(struct halite_transfer *transfer,
     g_autofree char *name = name_in_cache(transfer, part);
 
     g_strlcpy(self->name, name, sizeof(self->name));
-    self->source.read = read_mirror;
+    self->source.read = read_object;
     self->source.bytes = part->object.bytes;
     self->source.fd =
         cache && count ? halite_cache_open(cache, name, part->object.bytes + list->bytes) : -1;
@@ -311,13 +312,13 @@ struct halite_source *halite_mirror_open(struct halite_transfer *transfer,
     return &self->source;
 }
 
-bool halite_mirror_is_cached(const struct halite_source *mirror)
+bool halite_cached_object_is_kept(const struct halite_source *cached)
 {
-    return mirror->fd >= 0 && !((const struct mirror *)mirror)->is_full;
+    return cached->fd >= 0 && !((const struct cached_object *)cached)->is_full;
 }
 
 struct copy {
-    struct mirror *mirror;
+    struct cached_object *cached;
     uint64_t offset, end, base;
     int fd;
 };
@@ -330,9 +331,9 @@ static bool copy_run(void *opaque, uint64_t index, struct halite_error *err)
              length = MIN(start + HALITE_RUN_BYTES, c->end) - offset;
     g_autofree uint8_t *bytes = g_malloc(length);
 
-    if (!halite_transfer_step(c->mirror->transfer, "Fetching", offset - c->offset,
+    if (!halite_transfer_step(c->cached->transfer, "Fetching", offset - c->offset,
                               c->end - c->offset, err) ||
-        !halite_source_read(&c->mirror->source, bytes, length, offset, err)) {
+        !halite_source_read(&c->cached->source, bytes, length, offset, err)) {
         return false;
     }
     for (size_t done = 0; done < length;) {
@@ -347,12 +348,12 @@ static bool copy_run(void *opaque, uint64_t index, struct halite_error *err)
     return true;
 }
 
-bool halite_mirror_copy(struct halite_source *mirror, uint64_t offset, uint64_t bytes, int fd,
-                        uint64_t base, struct halite_error *err)
+bool halite_cached_object_copy(struct halite_source *cached, uint64_t offset, uint64_t bytes,
+                               int fd, uint64_t base, struct halite_error *err)
 {
-    struct copy copy = { (struct mirror *)mirror, offset, offset + bytes, base, fd };
+    struct copy copy = { (struct cached_object *)cached, offset, offset + bytes, base, fd };
 
-    return halite_parallel_for(copy.mirror->transfer->remote->width,
+    return halite_parallel_for(copy.cached->transfer->remote->width,
                                DIV_UP(copy.end, HALITE_RUN_BYTES) - offset / HALITE_RUN_BYTES,
                                copy_run, &copy, err);
 }

@@ -1,0 +1,213 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* A checkpoint is gone with its reference. Freeing its space can be left to a later command. */
+#include "halite/ops/transfer/delete.h"
+
+#include <fnmatch.h>
+
+#include "halite/catalogue/retention.h"
+#include "halite/ops/transfer/location.h"
+#include "halite/remote/spare-space.h"
+#include "halite/remote/sweep.h"
+
+/* Where nothing shows that it is a remote, not even a lock is written. */
+static struct halite_index *open_index(const struct remote_delete_request *request,
+                                       struct location *location, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) full_names = location_list(location, err);
+    AUTO(halite_index) *index =
+        full_names ? halite_index_open(&location->transfer, false, err) : NULL;
+
+    if (!index || request->dry_run ||
+        !(index->is_identified ||
+          (location->key && halite_key_is_noted(location->plain, location->key)))) {
+        return TAKE(index);
+    }
+    halite_spare_space_release(location->transfer.remote);
+    return halite_index_open(&location->transfer, true, err);
+}
+
+/* With its last checkpoint, a place stops being a remote, and may be given another key. */
+static bool save_or_remove_index(struct location *location, struct halite_index *index,
+                                 struct halite_error *err)
+{
+    struct halite_remote *remote = location->transfer.remote;
+
+    if (g_hash_table_size(index->entries) || index->deleted->len) {
+        return halite_index_save(index, err);
+    }
+    return halite_lock_confirm(index->lock, err) && halite_spare_space_remove(remote, err) &&
+           halite_key_note(location->plain, location->key, false, err) &&
+           remote->remove(remote, HALITE_INDEX, err);
+}
+
+static bool free_space(struct location *location, struct halite_swept *swept,
+                       struct halite_error *err)
+{
+    struct halite_cache cache;
+    AUTO(halite_lock) *lock = location_find_cache(&cache, false, err)
+                                  ? halite_lock_take(&location->transfer, HALITE_LOCK_SWEEP, err)
+                                  : NULL;
+    AUTO(halite_index) *index = lock ? halite_index_open(&location->transfer, true, err) : NULL;
+    bool is_swept = index && halite_sweep(index, lock, &cache, swept, err) &&
+                    save_or_remove_index(location, index, err);
+
+    if (!is_swept) {
+        halite_error_prefix(err, "not all space is free yet, with nothing lost");
+        return halite_fail_advise(err, "'halite prune URL' tries again");
+    }
+    if (swept->leased_count) {
+        progress_note(
+            "a guest is still being restored from what was deleted, so that stays for now; "
+            "'halite prune URL' frees it afterwards");
+    }
+    if (swept->foreign_count) {
+        progress_note(
+            "%u files that no checkpoint needs were left, since nothing shows that Halite "
+            "wrote them",
+            swept->foreign_count);
+    }
+    return true;
+}
+
+static bool remove_references(struct halite_index *index, const GPtrArray *full_names,
+                              struct halite_error *err)
+{
+    for (guint i = 0; i < full_names->len; i++) {
+        halite_index_retire(index, full_names->pdata[i]);
+    }
+    if (full_names->len && !halite_index_save(index, err)) {
+        return false;
+    }
+    for (guint i = 0; i < full_names->len; i++) {
+        if (!halite_lock_check(index->lock, err) ||
+            !halite_reference_remove(index->transfer, full_names->pdata[i], err)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* It frees the index, whose lock a push that the sweep waits for will want. */
+static bool remove_all(struct location *location, struct halite_index *index, GPtrArray *full_names,
+                       struct remote_delete_result **result, struct halite_error *err)
+{
+    struct halite_swept swept = { 0 };
+    bool writes = index->lock, is_removed = !writes || remove_references(index, full_names, err);
+
+    halite_index_free(index);
+    if (!is_removed) {
+        return false;
+    }
+    bool is_freed = !writes || free_space(location, &swept, err);
+
+    *result = g_new(struct remote_delete_result, 1);
+    **result = (struct remote_delete_result){ g_strdup(location->plain->url),
+                                              g_ptr_array_ref(full_names), swept.freed_bytes };
+    return is_freed;
+}
+
+void remote_delete_result_free(struct remote_delete_result *result)
+{
+    if (result) {
+        g_free(result->url);
+        g_ptr_array_unref(result->deleted);
+        g_free(result);
+    }
+}
+
+/* None need be readable, so that a damaged one can go. */
+bool remote_delete(const struct remote_delete_request *request, char **urls,
+                   struct remote_delete_result **result, struct halite_error *err)
+{
+    AUTO(location) *location = location_open(urls[0], request->key_file, false, err);
+    AUTO(halite_index) *index = location ? open_index(request, location, err) : NULL;
+    g_autoptr(GPtrArray) chosen = g_ptr_array_new_with_free_func(g_free);
+    g_autofree char *first_full_name = NULL, *first_url = location_split(urls[0], &first_full_name);
+
+    for (char **operand = urls; index && *operand; operand++) {
+        g_autofree char *wanted = NULL, *url = location_split(*operand, &wanted);
+
+        if (!wanted || !g_str_equal(url, first_url)) {
+            return halite_fail(err, HALITE_INVALID,
+                               "name the checkpoints of one place at a time, each as "
+                               "%s/DOMAIN@NAME",
+                               first_url);
+        }
+        if (!(index->is_identified || index->lock) ||
+            !g_hash_table_contains(index->entries, wanted)) {
+            return halite_fail(err, HALITE_INVALID, "%s has no '%s'; see 'halite list URL'",
+                               location->plain->url, wanted);
+        }
+        if (!g_ptr_array_find_with_equal_func(chosen, wanted, g_str_equal, NULL)) {
+            g_ptr_array_add(chosen, g_strdup(wanted));
+        }
+    }
+    return index &&
+           (halite_index_check_found(index, err) ||
+            halite_fail_prefix(err, "nothing is deleted")) &&
+           remove_all(location, TAKE(index), chosen, result, err);
+}
+
+/* Takes out of them those of the first one's domain and host, and adds the full names that no rule
+ * keeps. */
+static void expire_domain(const uint32_t *keep, GPtrArray *manifests, GPtrArray *full_names)
+{
+    const struct halite_manifest *first = manifests->pdata[0];
+    g_autoptr(GPtrArray) checkpoints = g_ptr_array_new();
+    g_autoptr(GTimeZone) zone = g_time_zone_new_local();
+    guint left = 0;
+
+    for (guint i = 0; i < manifests->len; i++) {
+        struct halite_manifest *manifest = manifests->pdata[i];
+
+        if (g_str_equal(manifest->uuid, first->uuid) &&
+            g_str_equal(manifest->domain, first->domain) &&
+            g_strcmp0(manifest->host, first->host) == 0) {
+            g_ptr_array_add(checkpoints, manifest->checkpoint);
+        } else {
+            manifests->pdata[left++] = manifest;
+        }
+    }
+    g_ptr_array_set_size(manifests, (int)left);
+    g_autoptr(GPtrArray) expired = halite_retention_expired(checkpoints, keep, zone);
+
+    for (guint i = 0; i < expired->len; i++) {
+        const struct halite_checkpoint *checkpoint = expired->pdata[i];
+
+        g_ptr_array_add(full_names, g_strconcat(first->domain, "@", checkpoint->name, NULL));
+    }
+}
+
+bool remote_prune(const struct remote_delete_request *request, const char *url,
+                  const uint32_t *keep, struct remote_delete_result **result,
+                  struct halite_error *err)
+{
+    static const uint32_t no_rules[HALITE_RETENTION_RULES];
+    AUTO(location) *location = location_open(url, request->key_file, false, err);
+    AUTO(halite_index) *index = location ? open_index(request, location, err) : NULL;
+    g_autoptr(GPtrArray) matching = g_ptr_array_new(), left = g_ptr_array_new();
+    g_autoptr(GPtrArray) chosen = g_ptr_array_new_with_free_func(g_free);
+
+    if (index && !halite_index_check_complete(index, err)) {
+        return halite_fail_prefix(err, "nothing is deleted");
+    }
+    g_autoptr(GPtrArray) all = index ? location_list(location, err) : NULL;
+
+    if (!all) {
+        return false;
+    }
+    for (guint i = 0; memcmp(keep, no_rules, sizeof(no_rules)) != 0 && i < all->len; i++) {
+        if (fnmatch(location->full_name ?: "*", all->pdata[i], 0) == 0) {
+            g_ptr_array_add(matching, all->pdata[i]);
+        }
+    }
+    g_autoptr(GPtrArray) manifests = halite_references_read(&location->transfer, matching, true);
+
+    if (manifests->len < matching->len) {
+        return halite_fail(err, HALITE_IO, "nothing is deleted, since not all dates can be read");
+    }
+    for (g_ptr_array_extend(left, manifests, NULL, NULL); left->len;) {
+        expire_domain(keep, left, chosen);
+    }
+    return remove_all(location, TAKE(index), chosen, result, err);
+}
