@@ -29,7 +29,7 @@ end. That takes *CAP_SYS_PTRACE*; without it such a restore is not lazy.
 For the clones of *halite-clone*(1), a process for each image, *halite-template*,
 holds the memory that they share. It ends with the last of them.
 
-While a KVM guest is saved or restored lazily, a process named *halite-custody* holds
+While a KVM guest is saved or restored lazily, a process named *halite-uffd* holds
 its userfaultfd, so that killing QEMU cannot hang a kernel older than Linux 6.15.
 
 It stays in the foreground and logs to standard error. It accepts a socket from
