@@ -70,45 +70,6 @@ static void hold_free(void *opaque)
     g_free(hold);
 }
 
-static void switch_free(void *opaque)
-{
-    struct halite_switch *change = opaque;
-
-    g_free(change->target);
-    g_free(change->from);
-    g_free(change->to);
-    g_free(change);
-}
-
-static void intent_clear(struct halite_intent *intent)
-{
-    g_free(intent->kind);
-    g_clear_pointer(&intent->switches, g_ptr_array_unref);
-    g_free(intent->checkpoint);
-    g_free(intent->definition);
-    g_free(intent->firmware);
-    g_free(intent->kept);
-    g_free(intent->layer);
-    g_free(intent->backing);
-    g_free(intent->stamp);
-    *intent = (struct halite_intent){ 0 };
-}
-
-void halite_intent_reset(struct halite_intent *intent, const char *kind)
-{
-    intent_clear(intent);
-    intent->kind = g_strdup(kind);
-    intent->switches = g_ptr_array_new_with_free_func(switch_free);
-}
-
-void halite_intent_add_switch(struct halite_intent *intent, const char *target, const char *from,
-                              const char *to)
-{
-    struct halite_switch change = { g_strdup(target), g_strdup(from), g_strdup(to) };
-
-    g_ptr_array_add(intent->switches, g_memdup2(&change, sizeof(change)));
-}
-
 void halite_catalogue_clear(struct halite_catalogue *catalogue)
 {
     g_clear_pointer(&catalogue->domain, g_free);
@@ -116,7 +77,7 @@ void halite_catalogue_clear(struct halite_catalogue *catalogue)
     g_clear_pointer(&catalogue->checkpoints, g_ptr_array_unref);
     g_clear_pointer(&catalogue->claims, g_ptr_array_unref);
     g_clear_pointer(&catalogue->holds, g_ptr_array_unref);
-    intent_clear(&catalogue->intent);
+    halite_intent_clear(&catalogue->intent);
 }
 
 void halite_catalogue_reset(struct halite_catalogue *catalogue)

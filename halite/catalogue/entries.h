@@ -4,6 +4,7 @@
 #define HALITE_CATALOGUE_ENTRIES_H
 
 #include "halite/disk/model.h"
+#include "halite/job/runner.h"
 
 struct halite_checkpoint {
     char *id; /* Never changes, and is fit for a file's name. */
@@ -31,28 +32,6 @@ struct halite_claim {
 /* A file outside the catalogue that needs a layer, and all beneath it, as they are. */
 struct halite_hold {
     char *file, *layer;
-};
-
-/* A disk that is being moved from one top layer to another. */
-struct halite_switch {
-    char *target;
-    char *from, *to; /* `from` may be NULL. */
-};
-
-/* The step that is under way. All empty if there is none. */
-struct halite_intent {
-    char *kind;          /* "checkpoint", "restore", "merge", "pull" or "rewrite". */
-    GPtrArray *switches; /* Of struct halite_switch. */
-    bool resumes;        /* A checkpoint pauses a guest that was running. */
-    char *checkpoint;    /* The id that a restore leads to. */
-    char *definition;    /* The XML that a restore replaces. */
-    bool saves;          /* A restore stops the running guest with a managed save. */
-    bool is_powered_off; /* It has stopped the guest that was on the old layers. */
-    bool discards;       /* What that guest had written to them. */
-    char *firmware;      /* Its UEFI variables and TPM state, unless its save has them. */
-    char *kept;          /* The id of the checkpoint that it has made of all this. */
-    /* A rewrite gives `layer` this backing image; it has happened once it has this stamp. */
-    char *layer, *backing, *stamp;
 };
 
 struct halite_catalogue {
@@ -94,11 +73,6 @@ struct halite_claim *halite_catalogue_claim(struct halite_catalogue *catalogue, 
 void halite_catalogue_claim_top(struct halite_catalogue *catalogue, const char *path,
                                 const char *target);
 void halite_catalogue_hold(struct halite_catalogue *catalogue, const char *file, const char *layer);
-
-void halite_intent_add_switch(struct halite_intent *intent, const char *target, const char *from,
-                              const char *to);
-/* Empties it, and gives it a kind, which may be NULL. */
-void halite_intent_reset(struct halite_intent *intent, const char *kind);
 
 /* With a fresh id, the present time and empty arrays. */
 struct halite_checkpoint *halite_checkpoint_new(const char *name);

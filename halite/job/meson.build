@@ -5,4 +5,5 @@ libmanage_sources += files(
   'program.c',
   'progress.c',
   'relay.c',
+  'runner.c',
 )

@@ -312,16 +312,40 @@ static void settle_rewrite(struct halite_catalogue *catalogue)
     }
 }
 
+static bool end_rewrite(void *owner, G_GNUC_UNUSED enum job_outcome outcome,
+                        G_GNUC_UNUSED struct halite_error *err)
+{
+    settle_rewrite(((struct history *)owner)->catalogue);
+    return true;
+}
+
+static bool end_switches(void *h, enum job_outcome outcome, struct halite_error *err)
+{
+    return history_refresh(h, err) && (outcome == JOB_SUCCEEDED || end_block_jobs(h, err)) &&
+           settle_switches(h, outcome == JOB_SUCCEEDED, err);
+}
+
+static bool commit(void *h, struct halite_error *err)
+{
+    return halite_catalogue_commit(((struct history *)h)->catalogue, err);
+}
+
+static const struct job_kind kinds[] = {
+    { "checkpoint", end_switches, .is_final = true }, { "restore", end_switches, .is_final = true },
+    { "merge", end_switches, .is_final = false },     { "pull", end_switches, .is_final = false },
+    { "rewrite", end_rewrite, .is_final = false },    { 0 },
+};
+
+#define RUNNER(h) (&(struct job_runner){ kinds, &(h)->catalogue->intent, commit, (h) })
+
+bool history_run_job(struct history *h, job_step_fn *step, void *opaque, struct halite_error *err)
+{
+    return job_run(RUNNER(h), step, opaque, err);
+}
+
 bool history_settle(struct history *h, bool has_worked, struct halite_error *err)
 {
-    if (is_kind(h, "rewrite")) {
-        settle_rewrite(h->catalogue);
-    } else if (!history_refresh(h, err) || (!has_worked && !end_block_jobs(h, err)) ||
-               !settle_switches(h, has_worked, err)) {
-        return false;
-    }
-    halite_intent_reset(&h->catalogue->intent, NULL);
-    return halite_catalogue_commit(h->catalogue, err);
+    return job_end(RUNNER(h), has_worked ? JOB_SUCCEEDED : JOB_FAILED, err);
 }
 
 bool history_conclude(struct history *h, bool has_worked, struct halite_error *err)

@@ -8,9 +8,11 @@
 
 #include "halite/ops/history/history.h"
 
-/* Finishes or undoes the intent, empties it and commits. `has_worked` settles any doubt. */
+/* job_run(), for the intent that the caller has put in the catalogue and not yet committed. */
+bool history_run_job(struct history *h, job_step_fn *step, void *opaque, struct halite_error *err);
+
+/* OLD: both go when all callers use history_run_job(). */
 bool history_settle(struct history *h, bool has_worked, struct halite_error *err);
-/* The same after a step, whose error has precedence. Returns whether both went well. */
 bool history_conclude(struct history *h, bool has_worked, struct halite_error *err);
 
 /* For the start of a command: settles, and takes in what others have done to the domain's disks. */
