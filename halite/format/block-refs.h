@@ -29,7 +29,7 @@ struct halite_block_refs {
 
 static inline uint32_t halite_block_ref_live_pages(const struct halite_block_ref *block_ref)
 {
-    return block_ref->record.page_count + block_ref->record.copy_count - block_ref->hidden_count;
+    return halite_block_info_pages(&block_ref->record) - block_ref->hidden_count;
 }
 
 struct halite_hidden halite_block_ref_hidden(const struct halite_block_refs *block_refs,

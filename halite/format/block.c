@@ -89,7 +89,7 @@ static struct halite_block *block_new(const struct halite_block *shape, struct h
 static bool get_pages(struct halite_decoder *in, struct halite_block *block,
                       const struct halite_machine *machine, struct halite_hidden hidden)
 {
-    uint32_t previous = 0, hidden_count = 0, count = block->page_count + block->copy_count;
+    uint32_t previous = 0, hidden_count = 0, count = halite_block_pages(block);
 
     block->copy_count = 0;
     for (uint32_t i = 0, last_slot = 0; i < count; i++) {

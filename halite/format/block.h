@@ -37,6 +37,12 @@ struct halite_block_info {
     struct halite_origin origin;
 };
 
+/* Its pages and their copies. */
+static inline uint32_t halite_block_info_pages(const struct halite_block_info *info)
+{
+    return info->page_count + info->copy_count;
+}
+
 void halite_block_info_encode(const struct halite_block_info *info, struct halite_encoder *out);
 /* For a record that starts at *offset; moves that past it. */
 struct halite_block_info halite_block_info_decode(struct halite_decoder *in, uint64_t *offset);
@@ -65,6 +71,11 @@ struct halite_block {
     struct halite_copy *copies; /* In order of slot. */
     uint32_t copy_count;
 };
+
+static inline uint32_t halite_block_pages(const struct halite_block *block)
+{
+    return block->page_count + block->copy_count;
+}
 
 /* Of page numbers, for qsort(). */
 int halite_page_compare(const void *a, const void *b);

@@ -190,7 +190,7 @@ static bool unpack(struct halite_loader *loader, const struct record_buffer *buf
         return false;
     }
     loader->block_bytes += HALITE_RECORD_HEADER_BYTES + buffer->record.length;
-    loader->page_count += block->page_count + block->copy_count;
+    loader->page_count += halite_block_pages(block);
     return true;
 }
 

@@ -47,7 +47,7 @@ static bool check_index(struct halite_reader *reader, struct halite_error *err)
 static bool check_pages(struct halite_reader *reader, uint32_t number,
                         const struct halite_block *block, struct halite_error *err)
 {
-    uint32_t count = block->page_count + block->copy_count;
+    uint32_t count = halite_block_pages(block);
     AUTO_FREE uint32_t *pages = halite_alloc(count, sizeof(*pages), err);
 
     if (!pages) {

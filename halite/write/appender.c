@@ -178,7 +178,7 @@ bool halite_appender_add(struct halite_appender *appender, struct halite_batch *
         const struct halite_block_info *block = &batch->blocks[i];
 
         directory->blocks[directory->block_count++] = *block;
-        for (uint32_t left = block->page_count + block->copy_count; left; left--) {
+        for (uint32_t left = halite_block_info_pages(block); left; left--) {
             appender->map[halite_page_set_rank(appender->pages, *member++)] =
                 directory->block_count;
         }

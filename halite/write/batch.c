@@ -104,8 +104,8 @@ static bool close_block(struct halite_cutter *cutter, struct halite_batch *batch
     if (!halite_grow(&batch->blocks, &batch->block_capacity, batch->block_count + 1,
                      sizeof(*batch->blocks), err) ||
         !halite_grow(&batch->members, &batch->member_capacity,
-                     batch->member_count + block->page_count + block->copy_count,
-                     sizeof(*batch->members), err)) {
+                     batch->member_count + halite_block_pages(block), sizeof(*batch->members),
+                     err)) {
         return false;
     }
     batch->blocks[batch->block_count++] = (struct halite_block_info){

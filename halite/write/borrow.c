@@ -90,7 +90,7 @@ static void weigh_ancestors(struct deal *deal, uint64_t bytes[static HALITE_MAX_
         const struct halite_block_ref *block = &deal->blocks->items[i];
         struct offer *offer = &deal->offers[i];
 
-        if (2 * offer->live < block->record.page_count + block->record.copy_count) {
+        if (2 * offer->live < halite_block_info_pages(&block->record)) {
             offer->live = 0;
         }
         bytes[block->ancestor] += offer->live ? block->record.bytes : 0;

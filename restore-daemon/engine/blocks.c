@@ -12,11 +12,6 @@
 #define MIN_BLOCK_CACHE_PAGES (64 * MIB / HALITE_PAGE_BYTES)
 #define MAX_BLOCK_CACHE_PAGES (GIB / HALITE_PAGE_BYTES)
 
-static uint32_t pages_of(const struct halite_block_info *info)
-{
-    return info->page_count + info->copy_count;
-}
-
 struct halite_blocks *halite_blocks_new(const struct halite_image_info *info, bool packs,
                                         struct halite_error *err)
 {
@@ -136,7 +131,7 @@ void halite_blocks_move(struct halite_blocks *blocks, uint32_t block, enum halit
     case HALITE_BLOCK_DONE:
         blocks->hot_left -= halite_blocks_is_hot(blocks, block);
         blocks->stats.installed_blocks++;
-        blocks->stats.installed_pages += pages_of(info);
+        blocks->stats.installed_pages += halite_block_info_pages(info);
         forget_failure(blocks, slot);
         drop_loaded(blocks, slot);
         if (slot->is_held) {
@@ -253,7 +248,7 @@ void halite_blocks_discard_page(struct halite_blocks *blocks, uint32_t block)
 {
     struct halite_slot *slot = &blocks->slots[block];
 
-    if (++slot->discarded_pages == pages_of(&blocks->info->blocks[block]) &&
+    if (++slot->discarded_pages == halite_block_info_pages(&blocks->info->blocks[block]) &&
         slot->state == HALITE_BLOCK_PACKED) {
         halite_blocks_move(blocks, block, HALITE_BLOCK_DONE);
     }
