@@ -91,6 +91,9 @@ mapped-ram out of a pipe or a compressor.
 	Print *input*, *output*, *format*, *ram_bytes* and *size_bytes* as JSON.
 	_OUT_ must then not be *-*.
 
+*-c*, *--connect* _URI_
+	The libvirt that knows _DOMAIN_.
+
 *-h*, *--help*
 	Show a summary of the options.
 

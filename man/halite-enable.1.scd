@@ -42,6 +42,11 @@ Running it again changes only what the options name, and the emulator.
 	be protected from writers, and is lost if the image is overwritten in mid-restore; a
 	restore that cannot be lazy fails.
 
+*--unpack* auto|on-demand
+	When a restored guest's unused memory is decompressed. With auto, the default, that is
+	done while a processor is idle. With on-demand, memory stays compressed until the guest
+	touches it, so that the host holds more guests, each with slower first accesses.
+
 *--emulator* _PATH_
 	Halite's QEMU. The default is the *qemu-system-x86_64-halite* beside *halite*,
 	or else the one on the *PATH*.

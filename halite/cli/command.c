@@ -16,8 +16,9 @@ static bool wants_help;
 
 static const struct command_option common_options[] = {
     { "json", .help = "print JSON, the stable form for scripts", .flag = &common.json },
-    { "connect", "URI", "the libvirt to use (default: LIBVIRT_DEFAULT_URI)", .text = &common.uri },
-    { "help", .help = "show this help", .flag = &wants_help },
+    { "connect", "URI", "the libvirt to use (default: LIBVIRT_DEFAULT_URI)", .text = &common.uri,
+      .letter = 'c' },
+    { "help", .help = "show this help", .flag = &wants_help, .letter = 'h' },
     { 0 },
 };
 
@@ -42,6 +43,16 @@ int command_misuse(const struct command *command, const char *format, ...)
     return EXIT_MISUSE;
 }
 
+bool command_print(json_object *result, void (*print)(json_object *result))
+{
+    g_autoptr(json_object) owned = result;
+
+    if (owned) {
+        (common.json ? json_print : print)(owned);
+    }
+    return owned;
+}
+
 static void add_options(GOptionContext *context, const struct command_option *option)
 {
     for (; option && option->name; option++, given_count++) {
@@ -49,9 +60,7 @@ static void add_options(GOptionContext *context, const struct command_option *op
         given[given_count].option = option;
         GOptionEntry entries[2] = { {
             .long_name = option->name,
-            .short_name = option->text == &common.uri   ? 'c'
-                          : option->flag == &wants_help ? 'h'
-                                                        : 0,
+            .short_name = option->letter,
             .arg = option->flag ? G_OPTION_ARG_NONE : G_OPTION_ARG_FILENAME_ARRAY,
             .arg_data = option->flag ? (void *)&given[given_count].is_set
                                      : (void *)&given[given_count].values,
@@ -81,28 +90,49 @@ static GOptionContext *context_new(const struct command *command)
     return context;
 }
 
+static bool take_choice(const struct command_option *option, const char *value,
+                        struct halite_error *err)
+{
+    g_auto(GStrv) choices = g_strsplit(option->choices, ", ", -1);
+
+    for (uint32_t i = 0; choices[i]; i++) {
+        if (g_ascii_strcasecmp(value, choices[i]) != 0) {
+            continue;
+        }
+        if (option->number) {
+            *option->number = i;
+        } else {
+            *option->text = g_intern_string(choices[i]);
+        }
+        return true;
+    }
+    return halite_fail(err, HALITE_INVALID, "one of %s", option->choices);
+}
+
+/* The error says what the option takes. */
 static bool take_value(const struct command_option *option, const char *value,
                        struct halite_error *err)
 {
     g_autofree char *word = g_strstrip(g_strdup(value));
-    g_auto(GStrv) choices = option->choices ? g_strsplit(option->choices, ", ", -1) : NULL;
     guint64 number;
 
-    if (option->size) {
-        return parse_size(value, option->size) ||
-               halite_fail(err, HALITE_INVALID, "a size, such as 64K");
+    if (option->choices) {
+        return take_choice(option, word, err);
     }
-    if (option->number) {
-        if (!g_ascii_string_to_unsigned(word, 10, option->least, option->most, &number, NULL)) {
-            return halite_fail(err, HALITE_INVALID, "a whole number from %u to %u", option->least,
-                               option->most);
-        }
-        *option->number = number;
+    if (option->size) {
+        return (parse_size(value, option->size) && *option->size >= option->least) ||
+               halite_fail(err, HALITE_INVALID, "a number of bytes, such as 64k, 1M or 0x1f000");
+    }
+    if (option->text) {
+        *option->text = value;
         return true;
     }
-    *option->text = value;
-    return !choices || g_strv_contains((const char *const *)choices, value) ||
-           halite_fail(err, HALITE_INVALID, "one of %s", option->choices);
+    if (!g_ascii_string_to_unsigned(word, 10, option->least, option->most, &number, NULL)) {
+        return halite_fail(err, HALITE_INVALID, "a whole number from %u to %u", option->least,
+                           option->most);
+    }
+    *option->number = number;
+    return true;
 }
 
 static bool take_options(struct halite_error *err)
@@ -146,29 +176,38 @@ static bool check_operands(const struct command *command, struct halite_error *e
     return !misuse || halite_fail(err, HALITE_INVALID, "%s", misuse);
 }
 
-/* virsh takes -cURI as one word, and GLib does not. */
-static char **spell_out_connection(char **argv)
+/* GLib would take --force=no for --force, and would not take -cURI as virsh does. */
+static bool prepare_words(char **words, struct halite_error *err)
 {
-    char **words = g_strdupv(argv);
+    for (; *words && !g_str_equal(*words, "--"); words++) {
+        for (unsigned i = 0; i < given_count; i++) {
+            g_autofree char *valued = g_strdup_printf("--%s=", given[i].option->name);
 
-    for (char **word = words + 1; *word && !g_str_equal(*word, "--"); word++) {
-        if (g_str_has_prefix(*word, "-c") && strstr(*word, "://")) {
-            g_autofree char *joined = *word;
+            if (given[i].option->flag && g_str_has_prefix(*words, valued)) {
+                return halite_fail(err, HALITE_INVALID, "--%s takes no value",
+                                   given[i].option->name);
+            }
+        }
+        if (g_str_has_prefix(*words, "-c") && strstr(*words, "://")) {
+            g_autofree char *joined = *words;
 
-            *word = g_strconcat("--connect=", joined + 2, NULL);
+            *words = g_strconcat("--connect=", joined + 2, NULL);
         }
     }
-    return words;
+    return true;
 }
 
 int command_main(const struct command *command, char **argv)
 {
     static char *none[] = { NULL };
     g_autoptr(GOptionContext) context = context_new(command);
-    g_auto(GStrv) words = spell_out_connection(argv);
+    g_auto(GStrv) words = g_strdupv(argv);
     g_autoptr(GError) error = NULL;
     struct halite_error err = { 0 };
 
+    if (!prepare_words(words, &err)) {
+        return command_misuse(command, "%s", err.message);
+    }
     if (!g_option_context_parse_strv(context, &words, &error)) {
         return command_misuse(command, "%c%s", g_ascii_tolower(*error->message),
                               error->message + 1);

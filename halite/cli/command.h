@@ -15,8 +15,9 @@ struct command_option {
     const char *const **texts; /* May be repeated. They end with NULL. */
     uint32_t *number;
     uint64_t *size;
-    uint32_t least, most; /* Of a number. */
-    const char *choices;  /* For a text: such as "auto, lazy, eager". */
+    uint32_t least, most; /* Of a number. A size has only the first. */
+    const char *choices;  /* Such as "auto, lazy, eager". A number gets the index. */
+    char letter;
 };
 
 /* What every command takes. */
@@ -64,6 +65,9 @@ struct command {
         "trace-ms", "N", "how long to trace the guest's accesses (default: 2000)",                 \
             .number = (to), .most = 3600 * 1000                                                    \
     }
+
+/* Prints a result, as JSON if that was asked for, and releases it. Fails if it is NULL. */
+bool command_print(json_object *result, void (*print)(json_object *result));
 
 /* argv[0] is the command's name. Returns the exit status. */
 int command_main(const struct command *command, char **argv);

@@ -1,386 +1,46 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* halite doctor: says whether saves and restores will be lazy and, if not, what to do. */
-#include <errno.h>
-#include <fcntl.h>
-#include <string.h>
-#include <sys/socket.h>
-#include <sys/un.h>
-#include <sys/utsname.h>
+/* halite doctor */
+#include "halite/ops/domain/doctor.h"
 
-#include "halite/catalogue/suspects.h"
 #include "halite/cli/commands.h"
-#include "halite/cli/options.h"
-#include "halite/host/daemon.h"
-#include "halite/host/kernel.h"
-#include "halite/host/lease.h"
-#include "halite/ops/domain/examination.h"
-#include "halite/ops/history/integrity.h"
-#include "halite/virt/definition.h"
-#include "halite/virt/emulator.h"
-#include "halite/virt/monitor.h"
-#include "halite/virt/open-files.h"
-#include "halite/virt/paths.h"
-#include "halite/virt/preflight.h"
 
-#define START_DAEMON "run 'systemctl enable --now halited.socket'"
-#define APPARMOR "/etc/apparmor.d/"
+static unsigned harm;
 
-/* The first group of the first match in a file, or NULL. */
-static char *grep(const char *path, const char *pattern)
+static void print_checks(json_object *result)
 {
-    g_autofree char *text = NULL;
-    g_autoptr(GRegex) regex = g_regex_new(pattern, G_REGEX_MULTILINE | G_REGEX_RAW, 0, NULL);
-    g_autoptr(GMatchInfo) match = NULL;
-
-    return g_file_get_contents(path, &text, NULL, NULL) && g_regex_match(regex, text, 0, &match)
-               ? g_match_info_fetch(match, 1)
-               : NULL;
-}
-
-static bool matches(const char *path, const char *pattern)
-{
-    g_autofree char *found = grep(path, pattern);
-
-    return found;
-}
-
-static bool is_session(const struct doctor *d)
-{
-    return d->connection && virt_is_session(d->connection);
-}
-
-static void check_kernel(struct doctor *d)
-{
-    struct utsname host = { 0 };
-
-    uname(&host);
-    if (halite_kernel_is_at_least("5.15")) {
-        add_finding(d, "kernel", FINE, "Linux %s", host.release);
-    } else {
-        add_finding(d, "kernel", BOTH, "Linux %s is too old; 5.15 is needed", host.release);
-    }
-}
-
-/* Returns 0 or an errno. */
-static int try_socket(const char *path)
-{
-    struct sockaddr_un address = { .sun_family = AF_UNIX };
-    AUTO_CLOSE int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-
-    g_strlcpy(address.sun_path, path, sizeof(address.sun_path));
-    return fd >= 0 && connect(fd, (struct sockaddr *)&address, sizeof(address)) == 0 ? 0 : errno;
-}
-
-/* Returns whether QEMU can be expected to reach it. */
-static bool check_daemon(struct doctor *d)
-{
-    g_autofree char *named = d->doc ? definition_get_property(d->doc, "daemon") : NULL;
-    const char *path = named ? named : HALITE_DEFAULT_SOCKET;
-
-    if (!*path) {
-        add_finding(d, "daemon", WARNING,
-                    "the domain is set to use none; remove daemon= to change that");
-        return false;
-    }
-    int error = d->probe && json_flag(d->probe, "daemon") ? 0 : try_socket(path);
-
-    if (error == EACCES && !is_session(d) && !d->probe) {
-        add_finding(d, "daemon", WARNING, "cannot try %s as this user; use sudo", path);
-        return true;
-    }
-    if (error == EACCES && is_session(d)) {
-        add_finding(d, "daemon", WARNING, "no permission for %s; join the kvm group", path);
-    } else if (error && error != EACCES) {
-        add_finding(d, "daemon", WARNING, "halited does not answer at %s (%s); " START_DAEMON, path,
-                    g_strerror(error));
-    } else if (d->probe && !json_flag(d->probe, "daemon")) {
-        add_finding(d, "daemon", WARNING, "QEMU cannot use %s; put its user in the socket's group",
-                    path);
-    } else {
-        add_finding(d, "daemon", FINE, "halited listens at %s", path);
-        return true;
-    }
-    return false;
-}
-
-static void check_userfaultfd(struct doctor *d, bool daemon)
-{
-    static const char sysctl[] = "/proc/sys/vm/unprivileged_userfaultfd";
-    bool device = access("/dev/userfaultfd", F_OK) == 0;
-
-    if (d->probe && (json_flag(d->probe, "lazy") || json_flag(d->probe, "lazy-restore"))) {
-        add_finding(d, "userfaultfd", FINE, "QEMU can make one");
-    } else if (access(sysctl, F_OK) < 0) {
-        add_finding(d, "userfaultfd", BOTH, "the kernel lacks it; use one with CONFIG_USERFAULTFD");
-    } else if (matches(sysctl, "^(1)")) {
-        add_finding(d, "userfaultfd", FINE, "open to every user");
-    } else if (device && daemon) {
-        add_finding(d, "userfaultfd", FINE, "halited passes /dev/userfaultfd to QEMU");
-    } else if (device && is_session(d) && access("/dev/userfaultfd", R_OK | W_OK) == 0) {
-        add_finding(d, "userfaultfd", FINE, "/dev/userfaultfd is open to this user");
-    } else if (device) {
-        add_finding(d, "userfaultfd", BOTH, "QEMU can get one only from halited; " START_DAEMON);
-    } else {
-        add_finding(d, "userfaultfd", BOTH,
-                    "there is no /dev/userfaultfd before Linux 6.1; "
-                    "run 'sysctl vm.unprivileged_userfaultfd=1'");
-    }
-}
-
-/* Whether every domain's profile includes `place`, and `file`, which is there, names Halite. */
-static bool has_rules_in(const char *place, const char *file)
-{
-    g_autofree char *pattern = g_strdup_printf("^\\h*#?(include).*<\\Q%s\\E>", place);
-
-    return matches(APPARMOR "abstractions/libvirt-qemu", pattern) &&
-           matches(file, "^\\h*#?(include).*halite");
-}
-
-static void check_apparmor(struct doctor *d)
-{
-    g_autofree char *capabilities = virConnectGetCapabilities(d->connection);
-
-    if (!capabilities || !strstr(capabilities, "<model>apparmor</model>")) {
-        return;
-    }
-    if (has_rules_in("abstractions/libvirt-qemu.d",
-                     APPARMOR "abstractions/libvirt-qemu.d/halite") ||
-        has_rules_in("local/abstractions/libvirt-qemu",
-                     APPARMOR "local/abstractions/libvirt-qemu")) {
-        add_finding(d, "apparmor", FINE, "QEMU's profile takes in Halite's rules");
-    } else {
-        add_finding(d, "apparmor", BOTH, "QEMU's profile lacks Halite's rules; run 'halite-setup'");
-    }
-}
-
-static void check_format(struct doctor *d, bool daemon)
-{
-    struct halite_error err;
-    bool raw_is_lazy = examination_check_raw(d->connection, daemon, &err);
-    g_autofree char *path = path_of_qemu_conf(d->connection);
-    g_autofree char *set = grep(path, "^\\s*save_image_format\\s*=\\s*[\"']([^\"']*)");
-    const char *format = set ? set : "raw", *best = raw_is_lazy ? "raw" : "sparse";
-
-    if (access(path, R_OK) < 0 && errno == EACCES) {
-        add_finding(d, "format", WARNING, "cannot read save_image_format in %s; use sudo", path);
-    } else if (strcmp(format, best) == 0 || strcmp(format, "sparse") == 0) {
-        add_finding(d, "format", FINE, "save_image_format is %s", format);
-    } else if (strcmp(format, "raw") == 0) {
-        add_finding(d, "format", RESTORES,
-                    "%s; %sset save_image_format = \"sparse\" in %s and restart libvirtd",
-                    err.message, daemon ? "" : START_DAEMON ", or ", path);
-    } else {
-        add_finding(
-            d, "format", RESTORES,
-            "libvirt restores the %s format through a pipe; set save_image_format = \"%s\" in %s "
-            "and restart libvirtd",
-            format, best, path);
-    }
-}
-
-static void check_libvirt(struct doctor *d, bool daemon)
-{
-    g_autofree char *uri = virConnectGetURI(d->connection);
-    unsigned long version = virt_version(d->connection);
-
-    add_finding(d, "libvirt", version >= VERSION(9, 0) ? FINE : WARNING, "version %lu.%lu at %s%s",
-                version / 1000000, version / 1000 % 1000, uri,
-                version >= VERSION(9, 0) ? "" : "; Halite is made for 9.0 and later");
-    check_format(d, daemon);
-    check_apparmor(d);
-}
-
-static void check_emulator(struct doctor *d)
-{
-    struct halite_error err;
-    bool enabled = d->doc && definition_has_halite(d->doc);
-    g_autofree char *path =
-        enabled ? xml_text(d->doc, "/domain/devices/emulator") : emulator_find(&err);
-    g_autoptr(xmlDoc) doc =
-        d->doc ? xmlCopyDoc(d->doc, 1) : xml_parse("<domain type='qemu'/>", &err);
-
-    if (path) {
-        definition_add_halite(doc, path);
-    }
-    /* Even a domain that runs will need its modules again, when it is restored. */
-    if (path && emulator_check_runs(d->connection, doc, &err)) {
-        add_finding(d, "qemu", FINE, "%s", path);
-    } else {
-        add_finding(d, "qemu", BOTH, "%s", err.message);
-    }
-}
-
-/* A guest starts at once only if writers can be kept off its image for as long as it takes. */
-static void check_guard(struct doctor *d, bool daemon)
-{
-    g_autofree char *mode = d->doc ? definition_get_property(d->doc, "restore") : NULL;
-    g_autofree char *save = path_of_managed_save(d->connection, "any");
-    g_autofree char *directory = g_path_get_dirname(save);
-    AUTO_CLOSE int fd = open(directory, O_PATH | O_CLOEXEC);
-    const char *shared = halite_shared_fs_name(fd);
-
-    if (g_strcmp0(mode, "lazy") == 0 && !daemon) {
-        add_finding(d, "writers", WARNING,
-                    "with restore=lazy and no halited, a save onto the image can end the guest");
-    } else if (!daemon) {
-        add_finding(d, "writers", RESTORES,
-                    "without halited to keep writers off its image, a guest waits for all its "
-                    "memory; " START_DAEMON);
-    } else if (shared) {
-        add_finding(
-            d, "writers", WARNING,
-            "halited keeps this host's off an image, but %s is on %s: no other host may write to "
-            "a save while it is being restored",
-            directory, shared);
-    } else if (matches("/proc/sys/fs/leases-enable", "^(0)") && g_strcmp0(mode, "lazy") != 0) {
-        add_finding(d, "writers", RESTORES, "file leases are off; run 'sysctl fs.leases-enable=1'");
-    } else {
-        add_finding(d, "writers", FINE,
-                    "halited keeps them off an image; on NFS and the like, only this host's");
-    }
-}
-
-static void check_files(struct doctor *d)
-{
-    struct halite_error err;
-
-    if (virDomainIsActive(d->domain) != 1) {
-        if (!preflight_check_read_only(d->connection, d->doc, "the domain", &err)) {
-            add_finding(d, "files", RESTORES_FAIL, "%s", err.message);
-        }
-        return;
-    }
-    g_autoptr(GPtrArray) lost = open_files_find_lost(d->domain, d->doc, &err);
-
-    if (!lost) {
-        add_finding(d, "files", NO_SAVES, "%s", err.message);
-    } else if (lost->len && !open_files_check(d->domain, &err)) {
-        add_finding(d, "files", RESTORES_FAIL,
-                    "the catalogue's checkpoints keep a copy, but after any other save, %s",
-                    err.message);
-    }
-}
-
-static void check_checkpoints(struct doctor *d)
-{
-    g_autofree char *root = halite_catalogue_root(is_session(d));
-    g_autofree char *uuid = xml_text(d->doc, "/domain/uuid");
-    struct halite_error err;
-    AUTO(halite_catalogue) *catalogue = halite_catalogue_open(root, uuid, HALITE_READ, &err);
-
-    for (guint i = 0; catalogue && i < catalogue->checkpoints->len; i++) {
-        const struct halite_checkpoint *checkpoint = catalogue->checkpoints->pdata[i];
-
-        if (!integrity_check_presence(d->connection, catalogue, checkpoint, &err)) {
-            add_finding(d, "checkpoints", RESTORES_FAIL, "%s@%s: %s", catalogue->domain,
-                        checkpoint->name, err.message);
-        } else if (halite_suspects_have_any(catalogue, checkpoint)) {
-            add_finding(
-                d, "checkpoints", WARNING,
-                "%s@%s is damaged, or shares files with a checkpoint that is; check it with "
-                "'halite verify'",
-                catalogue->domain, checkpoint->name);
-        }
-    }
-}
-
-static void examine(struct doctor *d, const struct halite_error *libvirt_error)
-{
-    check_kernel(d);
-    bool daemon = check_daemon(d);
-
-    check_userfaultfd(d, daemon);
-    if (!d->connection) {
-        add_finding(d, "libvirt", BOTH, "%s", libvirt_error->message);
-        return;
-    }
-    check_guard(d, daemon);
-    check_libvirt(d, daemon);
-    check_emulator(d);
-    if (d->doc) {
-        examine_domain(d);
-        check_files(d);
-        check_checkpoints(d);
-    }
-}
-
-static void report(const struct doctor *d, bool json)
-{
-    if (json) {
-        g_autoptr(json_object) result = json_pair("checks", json_object_get(d->checks));
-
-        json_add_flag(result, "lazy-save", !(d->harm & SAVES));
-        json_add_flag(result, "lazy-restore", !(d->harm & RESTORES));
-        json_add_flag(result, "can-checkpoint", !(d->harm & CHECKPOINTS_FAIL));
-        json_print(result);
-        return;
-    }
-    for (size_t i = 0; i < json_object_array_length(d->checks); i++) {
-        json_object *entry = json_object_array_get_idx(d->checks, i);
-
+    JSON_FOR_EACH (entry, result, "checks") {
         say("%-8s %-12s %s", json_text(entry, "result"), json_text(entry, "check"),
             json_text(entry, "detail"));
     }
     putchar('\n');
-    if (d->harm & SAVES_FAIL) {
+    if (harm & SAVES_FAIL) {
         say("Saves and checkpoints will fail.");
         return;
     }
     say("Checkpoints will %s. %s",
-        d->harm & CHECKPOINTS_FAIL ? "fail"
-        : d->harm & SAVES          ? "not be lazy"
-                                   : "be lazy",
-        d->harm & RESTORES_FAIL ? "Some restores will fail."
-        : d->harm & RESTORES    ? "Restores will not be lazy."
-                                : "Restores will be lazy.");
+        harm & CHECKPOINTS_FAIL ? "fail"
+        : harm & SAVES          ? "not be lazy"
+                                : "be lazy",
+        harm & RESTORES_FAIL ? "Some restores will fail."
+        : harm & RESTORES    ? "Restores will not be lazy."
+                             : "Restores will be lazy.");
 }
 
-static bool doctor(const struct domain_request *request, struct halite_error *err)
+static bool run(char **operands, struct halite_error *err)
 {
-    const char *name = request->operands[0];
-    g_autoptr(json_object) checks = json_object_new_array();
-    g_autoptr(virConnect) connection = virt_connect(request->uri, err);
-    g_autoptr(virDomain) domain = NULL;
-    g_autoptr(xmlDoc) doc = NULL;
-    g_autoptr(json_object) probe = NULL;
-
-    if (connection && !virt_require_local(connection, err)) {
-        return false;
-    }
-    if (connection && name &&
-        (!(domain = virt_lookup(connection, name, err)) ||
-         !(doc = examination_subject(domain, err)))) {
-        return false;
-    }
-    if (doc && definition_has_halite(doc) && virDomainIsActive(domain) == 1 &&
-        !(probe = monitor_call(domain, "halite-probe", NULL, -1, err))) {
-        return false;
-    }
-    struct doctor d = { checks, FINE, connection, domain, doc, probe };
-
-    examine(&d, err);
-    report(&d, request->json);
-    fflush(stdout);
-    return !(d.harm & (BOTH | RESTORES_FAIL)) ||
-           halite_fail(err, HALITE_UNSUPPORTED, "there are problems to fix");
-}
-
-static int run(const struct command *command, int argc, char **argv)
-{
-    static const struct domain_syntax syntax = { OPTION_JSON, "", 0, 1, .run = doctor };
-
-    return run_domain_command(command, &syntax, argc, argv);
+    return command_print(doctor_run(common.uri, operands[0], &harm, err), print_checks) &&
+           (!(harm & (BOTH | RESTORES_FAIL)) ||
+            halite_fail(err, HALITE_UNSUPPORTED, "there are problems to fix"));
 }
 
 const struct command doctor_command = {
     .name = "doctor",
     .summary = "check that saves and restores will be lazy",
-    .help =
-        "Usage: halite doctor [OPTIONS] [DOMAIN]\n\n"
+    .operands = "[DOMAIN]",
+    .max_operands = 1,
+    .description =
         "Checks the kernel, userfaultfd, halited, libvirt and the domain, and gives the fix for\n"
-        "each problem. Exits 0 if checkpoints and restores will work and be lazy, and 1 if not.\n\n"
-        "  --json                 print JSON, the stable form for scripts\n" HELP_CONNECT
-        "\nExample:\n"
-        "  halite doctor web\n",
-    .old_run = run,
+        "each problem. Exits 0 if checkpoints and restores will work and be lazy, and 1 if not.",
+    .examples = "  halite doctor web",
+    .run = run,
 };

@@ -7,7 +7,6 @@ survey_sources = files(
   'survey-text.c',
 )
 cli_sources = survey_sources + files(
-  'about.c',
   'adopt.c',
   'checkpoint.c',
   'cli.c',
@@ -30,7 +29,6 @@ cli_sources = survey_sources + files(
   'restore.c',
   'save.c',
   'status.c',
-  'trace.c',
   'verify.c',
 )
 

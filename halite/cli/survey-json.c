@@ -3,9 +3,8 @@
 #include <string.h>
 
 #include "halite/base/util.h"
-#include "halite/cli/print.h"
+#include "halite/cli/survey-print.h"
 #include "halite/convert/physical-map.h"
-#include "halite/ops/image/survey.h"
 #include "halite/text/json.h"
 #include "halite/text/sizes.h"
 

@@ -3,8 +3,7 @@
 #include <inttypes.h>
 
 #include "halite/base/util.h"
-#include "halite/cli/cli.h"
-#include "halite/ops/image/survey.h"
+#include "halite/cli/survey-print.h"
 #include "halite/text/sizes.h"
 
 enum {

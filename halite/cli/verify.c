@@ -1,286 +1,23 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* halite verify */
-#include "halite/read/verify.h"
+#include "halite/ops/image/verify.h"
 
-#include <getopt.h>
-
-#include "halite/catalogue/suspects.h"
+#include "halite/catalogue/image-file.h"
 #include "halite/cli/commands.h"
-#include "halite/cli/progress-bar.h"
-#include "halite/convert/lineage.h"
-#include "halite/ops/history/integrity.h"
-#include "halite/ops/history/read-only.h"
-#include "halite/ops/transfer/inventory.h"
-#include "halite/ops/transfer/operand.h"
 #include "halite/text/sizes.h"
-#include "halite/virt/preflight.h"
 
-DEFINE_AUTO(halite_source)
-
-enum {
-    LISTED_DAMAGE = 20
-};
-
-struct request {
-    const char *uri, *key_file;
-    bool quiet, json, skips_disks;
-};
-
-struct check {
-    const char *name;
-    unsigned damage_count;
-};
-
-static void report_damage(void *opaque, const struct halite_error *damage)
-{
-    struct check *check = opaque;
-    struct halite_error err = *damage;
-
-    if (check->damage_count++ < LISTED_DAMAGE) {
-        halite_error_prefix(&err, "%s", check->name);
-        progress_bar_clear();
-        report_failure(&err);
-    }
-}
-
-static bool report_progress(void *opaque, uint64_t done_bytes, uint64_t total_bytes)
-{
-    (void)opaque;
-    progress_report("Verifying", done_bytes, total_bytes);
-    return true;
-}
-
-static bool verify_memory(const struct image_file *image, const char *name, json_object *result,
-                          struct halite_error *err)
-{
-    struct check check = { .name = name };
-    struct halite_verify_observer observer = { report_damage, report_progress, &check };
-    const struct halite_image_info *info = halite_reader_info(image->reader);
-    bool is_intact = halite_verify(image->reader, &observer, err);
-
-    progress_bar_clear();
-    json_add_number(result, "image_bytes", info->image_bytes);
-    json_add_number(result, "block_count", info->block_count);
-    json_add_number(result, "damaged_block_count", check.damage_count);
-    /* The library's message would name the first block again. */
-    if (!is_intact && check.damage_count) {
-        halite_error_set(err, err->code, "%u of %u blocks cannot be used", check.damage_count,
-                         info->block_count);
-    }
-    return is_intact;
-}
-
-/* Files from before there were digests have always passed on a host that lacks their disks. */
-static bool is_from_elsewhere(const struct operand *operand, const struct halite_disk *disk)
-{
-    const struct halite_layer *top = disk->layers->pdata[0];
-    g_autofree char *directory = g_path_get_dirname(top->path);
-
-    return !operand->history && !disk->digest && access(directory, F_OK) < 0;
-}
-
-static void add_disk(json_object *entry, const char *target, const char *checked_by,
-                     const struct halite_error *failure)
-{
-    json_add_text(entry, "target", target);
-    json_add_text(entry, "checked_by", checked_by);
-    json_add_text(entry, "error", failure ? failure->message : NULL);
-}
-
-static bool verify_disk(const struct operand *operand, const struct halite_disk *disk,
-                        const char *name, json_object *entry, struct halite_error *err)
-{
-    const struct history *h = operand->history;
-    bool is_intact = h ? integrity_check_disk(h->catalogue, h->checkpoint, disk, CHECK_ALL, err)
-                       : disk_data_check(disk->layers, disk->digest, CHECK_ALL, err);
-    bool is_unchecked = !is_intact && ((!disk->digest && err->code == HALITE_UNSUPPORTED) ||
-                                       is_from_elsewhere(operand, disk));
-
-    add_disk(entry, disk->target,
-             is_unchecked   ? NULL
-             : disk->digest ? "digest"
-                            : "time",
-             is_intact ? NULL : err);
-    if (is_unchecked) {
-        progress_note("%s: disk %s is not checked: %s", name, disk->target, err->message);
-    }
-    return is_intact || is_unchecked || halite_fail_prefix(err, "disk %s", disk->target);
-}
-
-/* The first failure is the result's; each is reported as it is found. */
-static void add_failure(json_object *result, const char *name, struct halite_error *err)
-{
-    if (name) {
-        halite_error_prefix(err, "%s", name);
-    }
-    if (json_flag(result, "intact")) {
-        json_add_flag(result, "intact", false);
-        json_add_text(result, "error", err->message);
-    }
-    report_failure(err);
-}
-
-static json_object *add_result(json_object *results, const char *name)
-{
-    json_object *result = json_append_object(results);
-
-    json_add_text(result, "name", name);
-    json_add_flag(result, "intact", true);
-    json_add_null(result, "error");
-    json_add_array(result, "disks");
-    return result;
-}
-
-static void record_memory(const struct operand *operand, bool is_intact)
-{
-    const struct history *h = operand->history;
-
-    if (!is_intact) {
-        note_damaged_image(operand->path);
-    } else if (h) {
-        halite_suspects_remove(h->catalogue, h->checkpoint, NULL);
-    }
-}
-
-/* A plain save, or a file whose disks are elsewhere, need not be meant for this host. */
-static bool verify_needs(const struct operand *operand, const char *name, struct halite_error *err)
-{
-    const struct halite_checkpoint *checkpoint = operand->checkpoint;
-
-    if (!operand->machine || operand->is_left_over ||
-        preflight_check_read_only(operand->history ? operand->history->connection : NULL,
-                                  operand->machine, "a restore", err)) {
-        return true;
-    }
-    if (checkpoint &&
-        !(checkpoint->disks->len && is_from_elsewhere(operand, checkpoint->disks->pdata[0]))) {
-        return false;
-    }
-    progress_note("%s: on this host, %s", name, err->message);
-    return true;
-}
-
-/* In a catalogue, what remains of a deleted checkpoint is in its place, and is no failure. */
-static bool is_partial(const char *path)
-{
-    AUTO(halite_catalogue) *catalogue = halite_catalogue_around(path);
-    struct halite_kinship kinship;
-    struct halite_error ignored;
-
-    return catalogue && halite_lineage_read(path, &kinship, &ignored) && kinship.is_partial;
-}
-
-static void verify_partial_image(const char *path, json_object *result)
-{
-    struct halite_error err;
-    AUTO_CLOSE int fd = input_open(path, &err);
-    AUTO(halite_source) *source = fd < 0 ? NULL : halite_source_from_file(fd, 0, 0, &err);
-    uint32_t count = 0;
-
-    if (!source || !halite_verify_partial_image(source, &count, &err)) {
-        add_failure(result, path, &err);
-        note_damaged_image(path);
-        return;
-    }
-    json_add_number(result, "image_bytes", source->bytes);
-    json_add_number(result, "block_count", count);
-    json_add_number(result, "damaged_block_count", 0);
-}
-
-static void verify(const struct request *request, const char *text, json_object *result)
-{
-    const char *name = input_name(text);
-    struct halite_error err;
-    AUTO(operand) *operand = operand_open(request->uri, NULL, text, true, &err);
-    json_object *disks = json_object_object_get(result, "disks");
-
-    if (!operand) {
-        add_failure(result, NULL, &err);
-        return;
-    }
-    if (operand->image) {
-        bool is_intact = verify_memory(operand->image, name, result, &err);
-
-        record_memory(operand, is_intact);
-        if (!is_intact) {
-            add_failure(result, name, &err);
-        }
-    }
-    if (request->skips_disks) {
-        return;
-    }
-    for (guint i = 0; operand->checkpoint && i < operand->checkpoint->disks->len; i++) {
-        if (!verify_disk(operand, operand->checkpoint->disks->pdata[i], name,
-                         json_append_object(disks), &err)) {
-            add_failure(result, name, &err);
-        }
-    }
-    if (!verify_needs(operand, name, &err) ||
-        (operand->history &&
-         !read_only_check(operand->history->catalogue, operand->checkpoint, CHECK_ALL, &err))) {
-        add_failure(result, name, &err);
-    }
-}
-
-static void verify_pushed(const struct request *request, struct location *location,
-                          const char *label, json_object *results)
-{
-    g_autofree char *name = g_strconcat(location->plain->url, "/", label, NULL);
-    json_object *result = add_result(results, name);
-    struct halite_error err;
-    AUTO(halite_manifest) *manifest = halite_reference_read(&location->transfer, label, &err);
-
-    if (!manifest) {
-        add_failure(result, NULL, &err);
-    }
-    for (guint i = 0; manifest && i < manifest->parts->len; i++) {
-        const struct halite_part *part = manifest->parts->pdata[i];
-
-        if (request->skips_disks && halite_part_is_disk(part)) {
-            continue;
-        }
-        bool is_intact = inventory_verify_part(location, part, &err);
-
-        if (part->kind == HALITE_PART_DISK) {
-            add_disk(json_append_object(json_object_object_get(result, "disks")), part->name,
-                     "digest", is_intact ? NULL : &err);
-        }
-        if (!is_intact) {
-            add_failure(result, name, &err);
-        }
-    }
-}
-
-static void verify_location(const struct request *request, const char *text, json_object *results)
-{
-    struct halite_error err;
-    AUTO(location) *location = location_open(text, request->key_file, false, &err);
-    g_autoptr(GPtrArray) labels =
-        location ? location_choose(location, location->full_name, &err) : NULL;
-
-    if (!labels) {
-        add_failure(add_result(results, text), NULL, &err);
-    }
-    for (guint i = 0; labels && i < labels->len; i++) {
-        verify_pushed(request, location, labels->pdata[i], results);
-    }
-    if (labels && !location->full_name && !inventory_verify_index(location, &err)) {
-        add_failure(add_result(results, text), NULL, &err);
-    }
-}
+static struct verify_request request;
+static bool is_quiet;
 
 static void print_intact(json_object *result)
 {
-    json_object *disks = json_object_object_get(result, "disks");
     g_autoptr(GString) line = g_string_new(NULL);
 
     if (json_count(result, "image_bytes")) {
         g_string_printf(line, ", %u blocks, %s", (unsigned)json_count(result, "block_count"),
                         format_size(json_count(result, "image_bytes")).text);
     }
-    for (size_t i = 0; i < json_object_array_length(disks); i++) {
-        json_object *disk = json_object_array_get_idx(disks, i);
-
+    JSON_FOR_EACH (disk, result, "disks") {
         g_string_append_printf(line, ", disk %s%s", json_text(disk, "target"),
                                json_is(disk, "checked_by", "digest") ? ""
                                : json_is(disk, "checked_by", "time") ? " (by size and time only)"
@@ -289,97 +26,48 @@ static void print_intact(json_object *result)
     say("%s: OK%s", input_name(json_text(result, "name")), line->str);
 }
 
-static int verify_all(const struct request *request, char **operands)
+static bool run(char **operands, G_GNUC_UNUSED struct halite_error *err)
 {
     g_autoptr(json_object) root = json_object_new_object();
     json_object *results = json_add_array(root, "results");
-    int status = EXIT_SUCCESS;
+    bool is_intact = true;
 
+    request.uri = common.uri;
     for (size_t shown = 0; *operands; operands++) {
-        if (location_is_named(*operands)) {
-            verify_location(request, *operands, results);
-        } else if (is_partial(*operands)) {
-            verify_partial_image(*operands, add_result(results, *operands));
-        } else {
-            verify(request, *operands, add_result(results, *operands));
-        }
-        for (; shown < json_object_array_length(results); shown++) {
-            json_object *result = json_object_array_get_idx(results, shown);
-
-            if (!json_flag(result, "intact")) {
-                status = EXIT_FAILURE;
-            } else if (!request->quiet && !request->json) {
+        verify_run(&request, *operands, results);
+        for (json_object *result; (result = json_item(results, shown)); shown++) {
+            is_intact &= json_flag(result, "intact");
+            if (json_flag(result, "intact") && !is_quiet && !common.json) {
                 print_intact(result);
             }
         }
     }
-    if (request->json) {
+    if (common.json) {
         json_print(root);
     }
-    return status;
+    return is_intact;
 }
 
-static int run(const struct command *command, int argc, char **argv)
-{
-    static const struct option options[] = {
-        { "quiet", no_argument, NULL, 'q' },
-        { "json", no_argument, NULL, 'j' },
-        { "no-disks", no_argument, NULL, 'n' },
-        { "connect", required_argument, NULL, 'c' },
-        { "key-file", required_argument, NULL, 'k' },
-        { "help", no_argument, NULL, 'h' },
-        { 0 },
-    };
-    struct request request = { 0 };
-
-    for (int option; (option = getopt_long(argc, argv, ":qc:h", options, NULL)) != -1;) {
-        switch (option) {
-        case 'q':
-            request.quiet = true;
-            break;
-        case 'j':
-            request.json = true;
-            break;
-        case 'n':
-            request.skips_disks = true;
-            break;
-        case 'k':
-            request.key_file = optarg;
-            break;
-        case 'c':
-            request.uri = optarg;
-            break;
-        default:
-            return finish_options(command, options, option, argv);
-        }
-    }
-    if (optind == argc) {
-        return report_misuse(command, "verify needs an image or a checkpoint");
-    }
-    return verify_all(&request, argv + optind);
-}
+static const struct command_option options[] = {
+    { "no-disks", .help = "check only memory", .flag = &request.skips_disks },
+    { "quiet", .help = "say nothing of intact images", .flag = &is_quiet, .letter = 'q' },
+    KEY_FILE_OPTION(&request.key_file),
+    { 0 },
+};
 
 const struct command verify_command = {
     .name = "verify",
     .summary = "check every byte of an image or a checkpoint",
-    .help = "Usage: halite verify [OPTIONS] IMAGE|DOMAIN@NAME|URL[/DOMAIN@NAME]...\n"
-            "\n"
-            "Check every byte of a Halite image, and name up to 20 damaged blocks. For a\n"
-            "checkpoint, also read its disks as the guest would, and look for the other files\n"
-            "that a restore needs. IMAGE may be a libvirt save file, or - for standard input.\n"
-            "Exits with 0 if all are intact. What is at a URL is fetched, and held against its\n"
-            "hashes.\n"
-            "\n"
-            "      --no-disks     check only memory\n"
-            "      --json         print JSON, the stable form for scripts\n"
-            "  -q, --quiet        say nothing of intact images\n"
-            "      --key-file FILE\n"
-            "                     the key that the checkpoints at URL are encrypted with\n"
-            "  -c, --connect URI  the libvirt that knows DOMAIN\n"
-            "  -h, --help         show this help\n"
-            "\n"
-            "Examples:\n"
-            "  halite verify db@before-upgrade\n"
-            "  halite verify --quiet /var/lib/libvirt/qemu/save/*.save\n",
-    .old_run = run,
+    .operands = "IMAGE|DOMAIN@NAME|URL[/DOMAIN@NAME]...",
+    .min_operands = 1,
+    .max_operands = ANY_NUMBER,
+    .description =
+        "Checks every byte of a Halite image, and names up to 20 damaged blocks. For a\n"
+        "checkpoint, also reads its disks as the guest would, and looks for the other files\n"
+        "that a restore needs. IMAGE may be a libvirt save file, or - for standard input.\n"
+        "What is at a URL is fetched and checked against its hashes. Exits 0 if all is intact.",
+    .examples = "  halite verify db@before-upgrade\n"
+                "  halite verify --quiet /var/lib/libvirt/qemu/save/*.save",
+    .options = options,
+    .run = run,
 };

@@ -91,6 +91,7 @@ bool interrupt_wait(int fd, int timeout_ms, struct halite_error *err)
     AUTO_CLOSE int signal_fd = signalfd(-1, &signals, SFD_CLOEXEC);
     struct pollfd fds[] = { { signal_fd, POLLIN, 0 }, { fd, POLLIN, 0 } };
 
-    poll(fds, 2, timeout_ms);
+    while (poll(fds, 2, timeout_ms) < 0 && errno == EINTR) {
+    }
     return interrupt_check(err);
 }

@@ -2,15 +2,10 @@
 #include "halite/job/program.h"
 
 #include <errno.h>
-#include <poll.h>
 #include <signal.h>
 #include <sys/wait.h>
 
 #include "halite/job/interrupt.h"
-
-enum {
-    POLL_MS = 50
-};
 
 static bool fail_to_start(const char *program, const GError *error, struct halite_error *err)
 {
@@ -50,10 +45,7 @@ static bool read_to_end(int fd, GString *text, struct halite_error *err)
 {
     char buffer[1024];
 
-    while (interrupt_check(err)) {
-        if (poll(&(struct pollfd){ fd, POLLIN, 0 }, 1, POLL_MS) <= 0) {
-            continue;
-        }
+    while (interrupt_wait(fd, -1, err)) {
         ssize_t count = read(fd, buffer, sizeof(buffer));
 
         if (count <= 0) {

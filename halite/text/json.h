@@ -33,6 +33,17 @@ bool json_flag(json_object *object, const char *key);
 bool json_is(json_object *object, const char *key, const char *text);
 double json_mib(json_object *object, const char *key);
 
+/* What is not an array has no items. Past the last, they are NULL. */
+size_t json_length(json_object *array);
+json_object *json_item(json_object *array, size_t index);
+
+/* Goes through the array that is a member of `object`, if there is one. */
+#define JSON_FOR_EACH(item, object, key)                                                           \
+    for (size_t item##_index = 0, item##_again = 1; item##_again; item##_again = 0)                \
+        for (json_object * (item);                                                                 \
+             ((item) = json_item(json_object_object_get(object, key), item##_index));              \
+             item##_index++)
+
 /* Valid until the value is changed or released. */
 const char *json_format(json_object *value, bool is_indented);
 

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "halite/job/interrupt.h"
+#include "halite/virt/events.h"
 #include "halite/virt/monitor.h"
 
 #define CHANNEL "/domain/devices/channel[target/@name = 'org.qemu.guest_agent.0']"
@@ -42,15 +43,16 @@ static bool has_opened_port(virDomain *domain, xmlDoc *live)
 xmlDoc *agent_await(virDomain *domain, struct halite_error *err)
 {
     int64_t deadline_us = g_get_monotonic_time() + (int64_t)ANSWER_TIMEOUT_S * G_USEC_PER_SEC;
+    AUTO(virt_watch) *watch = virt_watch_new(virDomainGetConnect(domain), domain, VIRT_AGENT);
 
-    for (; interrupt_check(err); g_usleep(FIRST_POLL_US)) {
+    do {
         g_autoptr(xmlDoc) live = xml_of_domain(domain, 0, err);
 
         if (!live || agent_is_connected(live) || g_get_monotonic_time() > deadline_us ||
             !has_opened_port(domain, live)) {
             return g_steal_pointer(&live);
         }
-    }
+    } while (virt_watch_wait(watch, err));
     return NULL;
 }
 

@@ -102,6 +102,9 @@ char *definition_get_property(xmlDoc *doc, const char *name)
 
 void definition_set_property(xmlDoc *doc, const char *name, const char *value)
 {
+    if (!value) {
+        return;
+    }
     g_autofree char *object = xml_text(doc, OBJECT "/@value");
     g_autoptr(GRegex) pattern = property_pattern(name);
     g_autofree char *others = g_regex_replace_literal(pattern, object, -1, 0, "", 0, NULL);

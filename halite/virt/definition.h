@@ -16,7 +16,7 @@ bool definition_has_halite(xmlDoc *doc);
 void definition_add_halite(xmlDoc *doc, const char *emulator);
 void definition_remove_halite(xmlDoc *doc);
 
-/* Properties of the halite object, for values that need no quoting. get returns NULL if unset. */
+/* Properties of the halite object, for values that need no quoting. NULL is no value. */
 char *definition_get_property(xmlDoc *doc, const char *name);
 void definition_set_property(xmlDoc *doc, const char *name, const char *value);
 

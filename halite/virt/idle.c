@@ -6,8 +6,9 @@
 #include "halite/virt/monitor.h"
 #include "halite/virt/restore-socket.h"
 
+/* QEMU sends no event when huge pages are back, and none at all while its monitor is stuck. */
 enum {
-    POLL_US = 50 * 1000
+    POLL_MS = 50
 };
 
 static bool fail_restore(virDomain *domain, const char *what, struct halite_error *err)
@@ -23,7 +24,7 @@ bool monitor_await_idle(virDomain *domain, struct halite_error *err)
     if (!live || !definition_has_halite(live)) {
         return live;
     }
-    for (; interrupt_check(err); g_usleep(POLL_US)) {
+    for (int wait_ms = 0; interrupt_wait(-1, wait_ms, err); wait_ms = POLL_MS) {
         g_autoptr(json_object) info = restore_socket_query_if_waiting(domain)
                                           ?: monitor_call(domain, "query-halite", NULL, -1, err);
         json_object *restore = json_object_object_get(info, "restore");

@@ -3,12 +3,8 @@
 
 #include <libvirt/libvirt-qemu.h>
 
-#include "halite/job/interrupt.h"
 #include "halite/virt/definition.h"
-
-enum {
-    POLL_US = 25 * 1000
-};
+#include "halite/virt/events.h"
 
 bool monitor_require_halite(virDomain *domain, struct halite_error *err)
 {
@@ -54,10 +50,16 @@ json_object *monitor_call(virDomain *domain, const char *command, json_object *a
     }
     g_autoptr(json_object) reply = json_tokener_parse(text);
     json_object *value = json_object_object_get(reply, "return");
+    json_object *error = json_object_object_get(reply, "error");
 
-    if (!value) {
-        halite_error_set(err, HALITE_IO, "QEMU refuses %s: %s", command,
-                         json_text(json_object_object_get(reply, "error"), "desc"));
+    if (!value && (json_is(error, "class", "CommandNotFound") ||
+                   g_str_has_suffix(json_text(error, "desc"), "' is unexpected"))) {
+        halite_error_set(err, HALITE_UNSUPPORTED,
+                         "'%s' runs in a QEMU from before Halite was upgraded; save and restore it "
+                         "('virsh managedsave', then 'virsh start'), and try again",
+                         virDomainGetName(domain));
+    } else if (!value) {
+        halite_error_set(err, HALITE_IO, "QEMU refuses %s: %s", command, json_text(error, "desc"));
     }
     return json_object_get(value);
 }
@@ -81,32 +83,43 @@ json_object *monitor_query_save(virDomain *domain, struct halite_error *err)
     return json_object_get(value);
 }
 
+/* Returns the figures of the save once it is no longer active. */
+static json_object *await_end(virDomain *domain, bool is_interruptible, struct halite_error *err)
+{
+    AUTO(virt_watch) *watch =
+        virt_watch_new(virDomainGetConnect(domain), domain, VIRT_HALITE | VIRT_LIFECYCLE);
+
+    do {
+        g_autoptr(json_object) save = monitor_query_save(domain, err);
+
+        if (!json_is(save, "status", "active")) {
+            return g_steal_pointer(&save);
+        }
+    } while (virt_watch_wait(watch, is_interruptible ? err : NULL));
+    return NULL;
+}
+
 void monitor_cancel_save(virDomain *domain)
 {
     struct halite_error ignored;
 
-    for (bool active = monitor_run(domain, "halite-cancel", NULL, -1, &ignored); active;) {
-        g_autoptr(json_object) save = monitor_query_save(domain, &ignored);
-
-        active = json_is(save, "status", "active");
-        g_usleep(active ? POLL_US : 0);
+    if (monitor_run(domain, "halite-cancel", NULL, -1, &ignored)) {
+        json_object_put(await_end(domain, false, &ignored));
     }
 }
 
 json_object *monitor_await_save(virDomain *domain, struct halite_error *err)
 {
-    for (; interrupt_check(err); g_usleep(POLL_US)) {
-        g_autoptr(json_object) save = monitor_query_save(domain, err);
+    g_autoptr(json_object) save = await_end(domain, true, err);
 
-        if (!save || json_is(save, "status", "completed")) {
-            return g_steal_pointer(&save);
-        }
-        if (!json_is(save, "status", "active")) {
-            halite_error_set(err, HALITE_IO, "QEMU gave up: %s", json_text(save, "cause"));
-            return NULL;
-        }
+    if (json_is(save, "status", "completed")) {
+        return g_steal_pointer(&save);
     }
-    monitor_cancel_save(domain);
+    if (save) {
+        halite_error_set(err, HALITE_IO, "QEMU could not finish: %s", json_text(save, "cause"));
+    } else if (err->code == HALITE_CANCELLED) {
+        monitor_cancel_save(domain);
+    }
     return NULL;
 }
 

@@ -1,12 +1,8 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/virt/nics.h"
 
-#include "halite/job/interrupt.h"
+#include "halite/virt/events.h"
 #include "halite/virt/monitor.h"
-
-enum {
-    POLL_US = 100 * 1000
-};
 
 /* The element by itself, without the parts that `unwanted` finds. */
 static char *format_nic(xmlNode *nic, const char *unwanted)
@@ -37,12 +33,14 @@ bool nic_unplug(virDomain *domain, xmlNode *nic, unsigned timeout_s, struct hali
     g_autofree char *xml = format_nic(nic, "link"), *mac = xml_text(nic, "mac/@address");
     /* libvirt has formatted the address, so it has no quotes. */
     g_autofree char *xpath = g_strdup_printf("/domain/devices/interface[mac/@address = '%s']", mac);
+    AUTO(virt_watch) *watch =
+        virt_watch_new(virDomainGetConnect(domain), domain, VIRT_DEVICE_REMOVED | VIRT_LIFECYCLE);
 
     /* This only asks the guest, and succeeds after a while whatever that does. */
     if (virDomainDetachDeviceFlags(domain, xml, VIR_DOMAIN_AFFECT_LIVE) < 0) {
         return virt_fail(err, "libvirt cannot unplug it");
     }
-    for (; interrupt_check(err); g_usleep(POLL_US)) {
+    do {
         g_autoptr(xmlDoc) live = xml_of_domain(domain, 0, err);
 
         if (!live || !xml_find(live, xpath)) {
@@ -53,7 +51,7 @@ bool nic_unplug(virDomain *domain, xmlNode *nic, unsigned timeout_s, struct hali
         } else if (g_get_monotonic_time() - since_us > (int64_t)timeout_s * G_USEC_PER_SEC) {
             return halite_fail(err, HALITE_IO, "the guest did not let it be unplugged");
         }
-    }
+    } while (virt_watch_wait(watch, err));
     return false;
 }
 

@@ -8,7 +8,7 @@
 #include <xxhash.h>
 
 #include "halite/capture/parent.h"
-#include "halite/ops/image/survey.h"
+#include "halite/cli/survey-print.h"
 #include "halite/read/ancestors.h"
 #include "halite/read/fd-server.h"
 #include "halite/read/load.h"

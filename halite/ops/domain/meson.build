@@ -1,4 +1,8 @@
 libmanage_sources += files(
-  'examination.c',
+  'doctor-domain.c',
+  'doctor.c',
+  'enable.c',
   'findings.c',
+  'save.c',
+  'status.c',
 )

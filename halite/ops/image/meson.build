@@ -1,4 +1,6 @@
 libmanage_sources += files(
-  'convert-xml.c',
+  'convert.c',
+  'describe.c',
   'survey.c',
+  'verify.c',
 )

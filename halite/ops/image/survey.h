@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* What `halite inspect` finds out from an image's index, and its three ways of showing it. */
+/* What `halite inspect` finds out from an image's index. */
 #ifndef HALITE_OPS_IMAGE_SURVEY_H
 #define HALITE_OPS_IMAGE_SURVEY_H
 
@@ -65,9 +65,5 @@ void survey_free(struct survey *survey);
 
 bool survey_ask_address(struct survey *survey, uint64_t address, struct halite_error *err);
 bool survey_ask_trace(struct survey *survey, const char *path, struct halite_error *err);
-
-void survey_print_text(const struct survey *survey, bool with_blocks);
-bool survey_print_json(const struct survey *survey, bool with_blocks, struct halite_error *err);
-bool survey_draw_map(const struct survey *survey, FILE *out, struct halite_error *err);
 
 #endif

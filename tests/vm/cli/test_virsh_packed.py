@@ -18,3 +18,11 @@ def test_it_shows_until_a_checkpoint_unpacks_it(virt, new_domain, best_accel):
     checkpoint(domain, domain.directory / "checkpoint")
     assert "still compressed" not in domain.halite("status")
     domain.guest.check()
+
+
+def test_enable_sets_the_property(new_domain):
+    domain = new_domain().define("tcg")
+    domain.halite("enable", "--unpack", "On-Demand")
+    assert ",unpack=on-demand" in domain.definition()
+    domain.halite("enable", "--unpack=auto")
+    assert "on-demand" not in domain.definition()

@@ -1,16 +1,16 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* halite doctor's checks of a domain, running or not. */
-#ifndef HALITE_OPS_DOMAIN_EXAMINATION_H
-#define HALITE_OPS_DOMAIN_EXAMINATION_H
+#ifndef HALITE_OPS_DOMAIN_DOCTOR_DOMAIN_H
+#define HALITE_OPS_DOMAIN_DOCTOR_DOMAIN_H
 
 #include "halite/ops/domain/findings.h"
 
 /* The XML of the machine that runs, or that would at the next start: a managed save has its own. */
-xmlDoc *examination_subject(virDomain *domain, struct halite_error *err);
+xmlDoc *doctor_domain_xml(virDomain *domain, struct halite_error *err);
 
-void examine_domain(struct doctor *d);
+void doctor_check_domain(struct doctor *d);
 
 /* Whether QEMU gets the file itself when this libvirt restores one in the raw format. */
-bool examination_check_raw(virConnect *connection, bool has_daemon, struct halite_error *err);
+bool doctor_check_raw_format(virConnect *connection, bool has_daemon, struct halite_error *err);
 
 #endif

@@ -1,15 +1,19 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "halite/ops/domain/examination.h"
+#include "halite/ops/domain/doctor-domain.h"
 
 #include <errno.h>
 #include <string.h>
 
 #include "halite/catalogue/image-file.h"
+#include "halite/catalogue/suspects.h"
+#include "halite/ops/history/integrity.h"
 #include "halite/virt/clock.h"
 #include "halite/virt/definition.h"
 #include "halite/virt/disks.h"
 #include "halite/virt/monitor.h"
+#include "halite/virt/open-files.h"
 #include "halite/virt/paths.h"
+#include "halite/virt/preflight.h"
 #include "halite/virt/save-file.h"
 #include "halite/virt/suitability.h"
 
@@ -21,7 +25,7 @@ static bool will_resume(virDomain *domain)
     return virDomainIsActive(domain) != 1 && virDomainHasManagedSaveImage(domain, 0) == 1;
 }
 
-xmlDoc *examination_subject(virDomain *domain, struct halite_error *err)
+xmlDoc *doctor_domain_xml(virDomain *domain, struct halite_error *err)
 {
     g_autofree char *saved =
         will_resume(domain)
@@ -49,18 +53,20 @@ static void check_enabled(struct doctor *d)
     } else if (!definition_has_halite(d->doc)) {
         add_finding(d, "domain", BOTH, "Halite is not enabled; run 'halite enable'");
     } else if (g_strcmp0(mode, "eager") == 0) {
-        add_finding(d, "domain", RESTORES,
-                    "set to restore eagerly; run 'halite enable --restore auto'");
+        add_finding(
+            d, "domain", RESTORES,
+            "it is set to load all memory before it resumes; run 'halite enable --restore auto'");
     } else if (!boots_with_halite) {
         add_finding(d, "domain", WARNING,
-                    "with Halite only until its next boot; run 'halite enable'");
+                    "it runs with Halite, but will not after its next boot; run 'halite enable'");
     } else {
-        add_finding(d, "domain", FINE, "%s with Halite, which a host that it migrates to needs too",
-                    active ? "running" : "will start");
+        add_finding(d, "domain", FINE,
+                    "it %s with Halite; a host that it migrates to needs Halite too",
+                    active ? "runs" : "will start");
     }
 }
 
-bool examination_check_raw(virConnect *connection, bool has_daemon, struct halite_error *err)
+bool doctor_check_raw_format(virConnect *connection, bool has_daemon, struct halite_error *err)
 {
     g_autofree char *scope = NULL;
 
@@ -70,10 +76,11 @@ bool examination_check_raw(virConnect *connection, bool has_daemon, struct halit
     if (g_file_get_contents("/proc/sys/kernel/yama/ptrace_scope", &scope, NULL, NULL) &&
         *scope == '3') {
         return halite_fail(err, HALITE_UNSUPPORTED,
-                           RAW_IS_PIPED "kernel.yama.ptrace_scope = 3 keeps halited from its file");
+                           RAW_IS_PIPED
+                           "kernel.yama.ptrace_scope = 3 keeps halited from getting at the file");
     }
-    return has_daemon ||
-           halite_fail(err, HALITE_UNSUPPORTED, RAW_IS_PIPED "it takes halited to get its file");
+    return has_daemon || halite_fail(err, HALITE_UNSUPPORTED,
+                                     RAW_IS_PIPED "QEMU needs halited to get at the file");
 }
 
 /* It was written under the settings of its day, which need not be today's. */
@@ -89,7 +96,8 @@ static void check_managed_save(struct doctor *d)
         return;
     }
     /* The lack of halited is a finding of its own. */
-    if (file && format == HALITE_LIBVIRT_RAW && !examination_check_raw(d->connection, true, &err)) {
+    if (file && format == HALITE_LIBVIRT_RAW &&
+        !doctor_check_raw_format(d->connection, true, &err)) {
         add_finding(d, "managed-save", RESTORES, "%s; only the next start is affected",
                     err.message);
         return;
@@ -111,7 +119,7 @@ static void check_managed_save(struct doctor *d)
         add_finding(d, "managed-save", RESTORES,
                     "it is in QEMU's own format; only the next start is affected");
     } else {
-        add_finding(d, "managed-save", RESTORES, "%s; 'virsh managedsave-remove' gives it up",
+        add_finding(d, "managed-save", RESTORES, "%s; 'virsh managedsave-remove' discards it",
                     err.message);
     }
 }
@@ -138,7 +146,8 @@ static bool check_memory(struct doctor *d)
     } else if (!check_lazy_saves(d->doc, &err)) {
         add_finding(d, "memory", SAVES, "%s", err.message);
     } else {
-        add_finding(d, "memory", FINE, "of a kind that can be saved and restored lazily");
+        add_finding(d, "memory", FINE,
+                    "its memory is of a kind that can be saved and restored lazily");
     }
     return true;
 }
@@ -166,16 +175,61 @@ static void check_next_boot(struct doctor *d)
 
 static void check_clock(struct doctor *d)
 {
-    add_finding(
-        d, "clock", FINE,
-        "%s'halite restore' sets it; after 'virsh restore' or a managed save, use 'virsh domtime "
-        "--now', and for a reboot of the host, SYNC_TIME=1 in /etc/default/libvirt-guests",
-        clock_has_agent(d->doc) ? ""
-                                : "behind after a restore, for want of a guest agent. With "
-                                  "qemu-guest-agent and its channel, ");
+    add_finding(d, "clock", FINE,
+                "%s'halite restore' sets the guest's clock; after 'virsh restore' or a managed "
+                "save, use 'virsh domtime "
+                "--now', and for a reboot of the host, SYNC_TIME=1 in /etc/default/libvirt-guests",
+                clock_has_agent(d->doc)
+                    ? ""
+                    : "without a guest agent, the clock is behind after a restore. With "
+                      "qemu-guest-agent and its channel, ");
 }
 
-void examine_domain(struct doctor *d)
+static void check_files(struct doctor *d)
+{
+    struct halite_error err;
+
+    if (virDomainIsActive(d->domain) != 1) {
+        if (!preflight_check_read_only(d->connection, d->doc, "the domain", &err)) {
+            add_finding(d, "files", RESTORES_FAIL, "%s", err.message);
+        }
+        return;
+    }
+    g_autoptr(GPtrArray) lost = open_files_find_lost(d->domain, d->doc, &err);
+
+    if (!lost) {
+        add_finding(d, "files", NO_SAVES, "%s", err.message);
+    } else if (lost->len && !open_files_check(d->domain, &err)) {
+        add_finding(d, "files", RESTORES_FAIL,
+                    "the catalogue's checkpoints keep a copy, but after any other save, %s",
+                    err.message);
+    }
+}
+
+static void check_checkpoints(struct doctor *d)
+{
+    g_autofree char *root = halite_catalogue_root(virt_is_session(d->connection));
+    g_autofree char *uuid = xml_text(d->doc, "/domain/uuid");
+    struct halite_error err;
+    AUTO(halite_catalogue) *catalogue = halite_catalogue_open(root, uuid, HALITE_READ, &err);
+
+    for (guint i = 0; catalogue && i < catalogue->checkpoints->len; i++) {
+        const struct halite_checkpoint *checkpoint = catalogue->checkpoints->pdata[i];
+
+        if (!integrity_check_presence(d->connection, catalogue, checkpoint, &err)) {
+            add_finding(d, "checkpoints", RESTORES_FAIL, "%s@%s: %s", catalogue->domain,
+                        checkpoint->name, err.message);
+        } else if (halite_suspects_have_any(catalogue, checkpoint)) {
+            add_finding(
+                d, "checkpoints", WARNING,
+                "%s@%s is damaged, or shares files with a checkpoint that is; check it with "
+                "'halite verify'",
+                catalogue->domain, checkpoint->name);
+        }
+    }
+}
+
+void doctor_check_domain(struct doctor *d)
 {
     struct halite_error err;
 
@@ -188,4 +242,6 @@ void examine_domain(struct doctor *d)
     }
     check_next_boot(d);
     check_clock(d);
+    check_files(d);
+    check_checkpoints(d);
 }

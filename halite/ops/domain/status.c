@@ -1,0 +1,161 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/ops/domain/status.h"
+
+#include <errno.h>
+#include <string.h>
+
+#include "halite/virt/clone-metadata.h"
+#include "halite/virt/definition.h"
+#include "halite/virt/domain-log.h"
+#include "halite/virt/footprint.h"
+#include "halite/virt/idle.h"
+#include "halite/virt/monitor.h"
+#include "halite/virt/restore-socket.h"
+
+struct report {
+    virConnect *connection;
+    json_object *running, *stopped; /* Lists. */
+    bool waits;
+};
+
+static void add_clone(json_object *entry, virDomain *domain)
+{
+    struct halite_error ignored; /* It has just stopped. */
+    g_autoptr(xmlDoc) live = xml_of_domain(domain, 0, &ignored);
+    g_autofree char *label = live ? xml_text(live, CLONE_MARK "/@template") : NULL;
+
+    if (label) {
+        json_add_text(entry, "template", label);
+        footprint_report(entry, domain);
+    }
+}
+
+static bool add_domain(const struct report *report, virDomain *domain, struct halite_error *err)
+{
+    /* What makes the wait fail is in the report. */
+    if (report->waits) {
+        monitor_await_idle(domain, err);
+    }
+    json_object *entry = restore_socket_query_if_waiting(domain);
+    char uuid[VIR_UUID_STRING_BUFLEN];
+
+    if (!entry && !(entry = monitor_call(domain, "query-halite", NULL, -1, err))) {
+        return halite_fail_prefix(err, "%s", virDomainGetName(domain));
+    }
+    virDomainGetUUIDString(domain, uuid);
+    json_add_text(entry, "name", virDomainGetName(domain));
+    json_add_text(entry, "uuid", uuid);
+    add_clone(entry, domain);
+    json_object_array_add(report->running, entry);
+    return true;
+}
+
+static int compare_names(const void *a, const void *b)
+{
+    return strcmp(json_text(*(json_object *const *)a, "name"),
+                  json_text(*(json_object *const *)b, "name"));
+}
+
+/* Returns whether Halite is why this domain, which libvirt may have forgotten, is not running. */
+static bool add_if_stopped(const struct report *report, virDomain *domain, const char *name)
+{
+    int state, reason;
+    bool crashed = domain && virDomainGetState(domain, &state, &reason, 0) == 0 &&
+                   state == VIR_DOMAIN_SHUTOFF && reason == VIR_DOMAIN_SHUTOFF_CRASHED;
+    g_autofree char *cause = domain_log_cause(report->connection, name);
+
+    if (!cause && errno == EACCES && crashed) {
+        progress_note("'%s' has crashed; use sudo to see whether its image was the cause", name);
+    }
+    if (cause) {
+        json_object *entry = json_append_object(report->stopped);
+
+        json_add_text(entry, "name", name);
+        json_add_text(entry, "cause", cause);
+    }
+    return cause;
+}
+
+static bool add_all(const struct report *report, struct halite_error *err)
+{
+    g_autofree virDomain **domains = NULL;
+    int count = virConnectListAllDomains(report->connection, &domains, 0);
+
+    if (count < 0) {
+        return virt_fail(err, "cannot list the domains");
+    }
+    for (int i = 0; i < count; i++) {
+        g_autoptr(virDomain) domain = domains[i];
+        g_autoptr(xmlDoc) live =
+            virDomainIsActive(domain) == 1 ? xml_of_domain(domain, 0, err) : NULL;
+
+        if (live && (!definition_has_halite(live) || add_domain(report, domain, err))) {
+            continue;
+        }
+        /* One in trouble must not hide the rest. */
+        if (virDomainIsActive(domain) != 1) {
+            add_if_stopped(report, domain, virDomainGetName(domain));
+        } else if (live) {
+            progress_note("%s", err->message);
+        }
+    }
+    json_object_array_sort(report->running, compare_names);
+    json_object_array_sort(report->stopped, compare_names);
+    return true;
+}
+
+static bool add_named(const struct report *report, const char *name, struct halite_error *err)
+{
+    g_autoptr(virDomain) domain = virt_lookup(report->connection, name, err);
+
+    if (domain && monitor_require_halite(domain, err) && add_domain(report, domain, err)) {
+        return true;
+    }
+    return (!domain || virDomainIsActive(domain) != 1) &&
+           add_if_stopped(report, domain, domain ? virDomainGetName(domain) : name);
+}
+
+json_object *status_query(const char *uri, char **names, bool waits, struct halite_error *err)
+{
+    g_autoptr(virConnect) connection = virt_connect(uri, err);
+    g_autoptr(json_object) status = json_object_new_object();
+    struct report report = { connection, json_add_array(status, "domains"),
+                             json_add_array(status, "stopped"), waits };
+
+    if (!connection || (!*names && !add_all(&report, err))) {
+        return NULL;
+    }
+    for (; *names; names++) {
+        if (!add_named(&report, *names, err)) {
+            return NULL;
+        }
+    }
+    if (!json_length(report.stopped)) {
+        json_object_object_del(status, "stopped");
+    }
+    return g_steal_pointer(&status);
+}
+
+static bool fail_over(json_object *entry, const char *what, const char *why,
+                      struct halite_error *err)
+{
+    return halite_fail(err, HALITE_CORRUPT, "the restore of '%s' %s: %s", json_text(entry, "name"),
+                       what, why);
+}
+
+bool status_check(json_object *status, struct halite_error *err)
+{
+    JSON_FOR_EACH (entry, status, "domains") {
+        json_object *restore = json_object_object_get(entry, "restore");
+
+        if (json_is(restore, "status", "failed") || json_count(restore, "lost-blocks")) {
+            return fail_over(entry, "has failed", json_text(restore, "cause"), err);
+        }
+        if (*json_text(restore, "waiting")) {
+            return fail_over(entry, "keeps the guest waiting", json_text(restore, "waiting"), err);
+        }
+    }
+    json_object *stopped = json_item(json_object_object_get(status, "stopped"), 0);
+
+    return !stopped || fail_over(stopped, "has failed", json_text(stopped, "cause"), err);
+}
