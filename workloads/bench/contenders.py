@@ -20,6 +20,7 @@ class Contender:
     image: str  # the name of its file, which contenders may share
     # Buffered readers would otherwise be held back by a limit on requests.
     read_ahead_kib: int = LARGE_READ_AHEAD_KIB
+    args: Sequence[str] = ()  # for QEMU
 
     def qemu_args(self, image: Path, memory_mib: int) -> list[str]:
         return []
@@ -175,6 +176,7 @@ CONTENDERS = {
         Halite(name="no-throttle", image="halite", properties={"x-throttle": False}),
         Halite(name="no-readahead", image="halite", properties={"x-readahead": False}),
         Halite(name="no-daemon", image="halite", properties={"daemon": ""}),
+        Halite(name="no-mem-merge", image="halite", args=["-machine", "mem-merge=off"]),
         StoppedHalite(name="halite-stopped", image="halite", properties={"daemon": ""}),
     ]
 }

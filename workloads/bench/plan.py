@@ -2,16 +2,21 @@
 """Which samples a run takes whatever their figures, and in what order."""
 
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from workloads.bench import lost_time, restores, saves
+from workloads.bench import lost_time, restores, saves, targets
 from workloads.bench.contenders import CODECS, CONTENDERS, EAGER_PEERS, LAYOUTS, MMAP_PEERS, Halite
-from workloads.bench.interval import LEAST_PAIRS
+from workloads.bench.pairs import LEAST_PAIRS, in_turn
 from workloads.bench.results import WITH_RESIDENT, Sample
 from workloads.bench.rig import Settings, Trial
 from workloads.bench.scenarios import SCENARIOS
+from workloads.bench.verdicts import Target
 from workloads.disks import PROFILES
+
+MOST_REPEATS = 30
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,8 @@ EXPERIMENTS = {
     "restore": Experiment(restores.restore, [*_RESTORERS, "boot"]),
     "lost-time": Experiment(lost_time.lost_time, [*_HALITES, *EAGER_PEERS]),
     "footprint": Experiment(lost_time.footprint, [*_HALITES, *EAGER_PEERS]),
+    "wake": Experiment(lost_time.wake, [*_BOTH, *EAGER_PEERS]),
+    "speed": Experiment(saves.speed, _BOTH),
     "start": Experiment(restores.start, _RESTORERS),
     "fill": Experiment(restores.fill, [*_BOTH, "no-daemon", *_CODECS, *EAGER_PEERS]),
     "image": Experiment(restores.image_size, [*_BOTH, *_CODECS, *EAGER_PEERS]),
@@ -37,7 +44,7 @@ EXPERIMENTS = {
     "blocks": Experiment(restores.blocks, ["halite", *_ORDERS, *_CODECS]),
     "save": Experiment(saves.save, _SAVERS),
     "lazy-save": Experiment(saves.lazy_save, ["halite", "background-snapshot", "halite-stopped"]),
-    "pause": Experiment(saves.first_pause, ["halite"]),
+    "pause": Experiment(saves.first_pause, ["halite", "no-mem-merge"]),
     "afterwards": Experiment(saves.afterwards, ["halite"]),
     "memory": Experiment(saves.extra_memory, ["halite"]),
 }
@@ -55,8 +62,7 @@ class Group:
     brief: bool = False  # restores end at their first reply
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     experiment: str
     scenario: str
     profile: str
@@ -65,20 +71,24 @@ class Job:
     brief: bool = False
 
 
-def in_turn(jobs: Sequence[Job]) -> list[Job]:
-    """A round. Every other one runs backwards, so that no contender always follows another."""
-    first, turns = jobs[0], list(jobs if jobs[0].repeat % 2 else reversed(jobs))
+def with_yardstick(jobs: Sequence[Job]) -> list[Job]:
+    """A round of these, which the resident guest opens if they are held against it."""
+    first, turns = jobs[0], in_turn(jobs, jobs[0].repeat)
     if first.experiment in WITH_RESIDENT:
         brief = all(job.brief for job in jobs)
-        turns.insert(0, replace(first, profile="native", contender="resident", brief=brief))
+        turns.insert(0, first._replace(profile="native", contender="resident", brief=brief))
     return turns
 
 
 @dataclass(frozen=True)
 class Plan:
-    settings: Settings
     groups: Sequence[Group]
-    most_repeats: int = 0  # up to which what is undecided is repeated
+    suite: str = "paper"
+    settings: Settings = field(default_factory=Settings)
+    # What is undecided of these is repeated, one list after the other, within the two limits.
+    targets: Sequence[Sequence[Target]] = (targets.PAPER_TARGETS, targets.FURTHER_TARGETS)
+    most_repeats: int = MOST_REPEATS
+    repeat_until_s: float = math.inf
 
     def narrowed(
         self,
@@ -100,6 +110,18 @@ class Plan:
         )
         return replace(self, groups=[g for g in groups if g.profiles and g.contenders])
 
+    def smoke(self) -> "Plan":
+        """The same experiments, once and briefly, on a tiny guest. Its figures mean nothing."""
+
+        def tiny(scenario: str) -> str:
+            name = f"tiny-{scenario.partition('-')[2]}"
+            return name if name in SCENARIOS else "tiny"
+
+        groups = [replace(group, scenario=tiny(group.scenario), repeats=1) for group in self.groups]
+        settings = replace(self.settings, mmap_window_s=20, guests=2, reserve_mib=128, trace_ms=100)
+        settings = replace(settings, shortest_s=0.05, rate_s=0.1, lost_time_s=0.5, footprint_s=0.5)
+        return replace(self, groups=groups, settings=settings, most_repeats=0)
+
     def hugetlb_mib(self) -> int:
         """For one guest at a time."""
         guests = [SCENARIOS[group.scenario].guest for group in self.groups]
@@ -110,16 +132,25 @@ class Plan:
         for key in dict.fromkeys((group.experiment, group.scenario) for group in self.groups):
             groups = [g for g in self.groups if (g.experiment, g.scenario) == key]
             for repeat in range(1, max(group.repeats for group in groups) + 1):
-                jobs = [
-                    Job(*key, *pair, repeat, group.brief)
+                turns = {
+                    pair: Job(*key, *pair, repeat, group.brief)
                     for group in groups
                     if repeat <= group.repeats
                     for pair in itertools.product(group.profiles, group.contenders)
-                ]
-                yield from in_turn(sorted(jobs, key=lambda job: job.profile))
+                }
+                yield from with_yardstick(sorted(turns.values(), key=lambda job: job.profile))
+
+    def batches(self) -> Iterator[list[Job]]:
+        """Jobs that run at once. Only the bare-metal guest's footprints do: it goes through all of
+        its working set many times in the minute, however small its share of the processors."""
+        for (experiment, name), jobs in itertools.groupby(self.jobs(), lambda job: job[:2]):
+            if experiment == "footprint" and SCENARIOS[name].guest.workload:
+                while batch := list(itertools.islice(jobs, 2 * LEAST_PAIRS)):
+                    yield batch
+            else:
+                yield from ([job] for job in jobs)
 
 
-MOST_REPEATS = 30
 _NATIVE, _CLOUD, _SLOW, _ALL = ["native"], ["cloud"], ["cloud", "hdd"], list(PROFILES)
 _EAGER = ["halite", "zstd", "lzop", "raw", "mapped-ram"]
 _MMAPS = ["mmap", "mmap-512k"]
@@ -144,14 +175,36 @@ def _restores(scenario: str, native: Sequence[str], slow: Sequence[str]) -> list
     ]
 
 
+def _on_both_guests(experiment: str, debian: str, disks: Sequence[str], *names: str) -> list[Group]:
+    return [Group(experiment, guest, disks, names, LEAST_PAIRS) for guest in (debian, "synthetic")]
+
+
 _LOST_TIME = [
-    Group("lost-time", "busy", _SLOW, [*_BOTH, "zstd"], LEAST_PAIRS),
-    Group("lost-time", "busy", _NATIVE, ["halite", "mapped-ram"], LEAST_PAIRS),
-    Group("lost-time", "small", _CLOUD, ["halite", "zstd"], LEAST_PAIRS),
-    Group("lost-time", "small-cold", _CLOUD, ["halite"], LEAST_PAIRS),
-    Group("footprint", "busy", _NATIVE, ["halite-on-demand", "zstd"], LEAST_PAIRS),
+    *_on_both_guests("lost-time", "busy", _SLOW, *_BOTH, "zstd"),
+    *_on_both_guests("lost-time", "busy", _NATIVE, "halite", "mapped-ram"),
+    *(
+        Group("lost-time", name, _CLOUD, ["halite"], LEAST_PAIRS)
+        for name in ("small", "small-cold")
+    ),
 ]
-LOST_TIME = Plan(Settings(), _LOST_TIME)
+_FOOTPRINT = _on_both_guests("footprint", "busy", _NATIVE, "halite-on-demand", "zstd")
+TARGETS = Plan(
+    [
+        *(Group("image", name, _NATIVE, [*_BOTH, "zstd"]) for name in ("apache", "synthetic")),
+        *_LOST_TIME,  # which also gives the bare-metal guest's first replies
+        Group("restore", "apache", _SLOW, [*_BOTH, "zstd"], LEAST_PAIRS, brief=True),
+        *_on_both_guests("wake", "apache", _NATIVE, "halite", "zstd"),
+        *_on_both_guests("fill", "apache", _NATIVE, "halite", "zstd"),
+        *_on_both_guests("speed", "apache", _NATIVE, "halite"),
+        *_FOOTPRINT,
+    ],
+    "targets",
+    Settings(libvirt=True),
+    [targets.TARGETS],
+    repeat_until_s=20 * 60,
+)
+QUICK = replace(TARGETS, groups=[replace(g, repeats=1) for g in TARGETS.groups], most_repeats=0)
+LOST_TIME = replace(TARGETS, groups=_LOST_TIME + _FOOTPRINT, settings=Settings(), most_repeats=0)
 
 # Which eager peer is best depends on the guest and the disk, so each guest tries them all once.
 _MAIN = [
@@ -160,7 +213,7 @@ _MAIN = [
     *_restores("apache", ["zstd", "lzop", "raw", "mapped-ram", *_MMAPS], ["zstd", "lzop", "mmap"]),
     Group("save", "apache", _NATIVE, _SAVERS),
     Group("save", "apache", _CLOUD, _ZSTD_SAVERS),
-    Group("pause", "touched-2g", _NATIVE, ["halite"]),
+    Group("pause", "touched-2g", _NATIVE, ["halite", "no-mem-merge"]),
     *_restores("pgbench", ["mapped-ram"], ["zstd"]),
     Group("fill", "apache-dense", _NATIVE, ["halite", "zstd"]),
     Group("image", "apache-dense", _NATIVE, [*_BOTH, "zstd"]),
@@ -178,13 +231,11 @@ _MAIN = [
     Group("afterwards", "synthetic", _NATIVE, ["halite"]),
     Group("pause", "touched-16g", _NATIVE, ["halite"]),
 ]
-MAIN = Plan(Settings(), _MAIN, MOST_REPEATS)
+MAIN = Plan(_MAIN)
 
-FULL = Plan(
-    Settings(),
+PAPER = Plan(
     [
         *_MAIN,
-        *_LOST_TIME,
         *(Group("restore", name, _SLOW, ["4k-on-demand"]) for name in _PAPER_SCENARIOS),
         Group("restore", "apache", _SLOW, ["raw", "mapped-ram", *_OTHER_MMAPS]),
         Group("restore", "apache", _NATIVE, ["boot"]),
@@ -201,72 +252,14 @@ FULL = Plan(
         Group("restore", "synthetic-90", _CLOUD, ["halite", "zstd"]),
         Group("start", "small", _NATIVE, ["halite"], 5),
         Group("start", "small-x10", _NATIVE, ["halite"], 5),
-    ],
-    MOST_REPEATS,
-)
-
-
-def _shared(scenario: str, profiles: Sequence[str]) -> list[Group]:
-    return [
-        Group("restore", scenario, profiles, [*_BOTH, "zstd"], brief=True),
-        Group("lazy-save", scenario, _NATIVE, ["halite", "halite-stopped"]),
     ]
+)
 
 
+_BACKED = ("apache-memfd", "apache-hugetlb")
 SHARED = Plan(
-    Settings(), [*_shared("apache-memfd", _CLOUD), *_shared("apache-hugetlb", _CLOUD)], MOST_REPEATS
-)
-
-QUICK = Plan(
-    Settings(window_s=15),
-    [
-        Group("restore", "apache", _NATIVE, _EVERY),
-        Group("restore", "apache", _SLOW, [*_RIVALS, "halite-plain", "4k-on-demand"]),
-        Group("fill", "apache", _ALL, ["halite", "zstd"]),
-        Group("image", "apache", _NATIVE, [*_BOTH, "zstd"]),
-        Group("save", "apache", _NATIVE, _SAVERS),
-        Group("pause", "touched-2g", _NATIVE, ["halite"]),
-        Group("lazy-save", "pgbench", _NATIVE, _LAZY_SAVERS),
-        Group("memory", "pgbench", _NATIVE, ["halite"]),
-        Group("herd", "apache", _CLOUD, _RIVALS),
-        Group("restore", "synthetic", _CLOUD, [*_RIVALS, "4k-on-demand"]),
-        Group("restore", "synthetic-shifted", _CLOUD, _COMPRESSED),
-        Group("blocks", "synthetic", _NATIVE, ["order-physical", "order-access"]),
-        Group("afterwards", "synthetic", _NATIVE, ["halite"]),
-        Group("start", "small", _NATIVE, ["halite"], 3),
-        Group("start", "small-x10", _NATIVE, ["halite"], 3),
-    ],
-)
-
-# Runs every experiment in seconds. Its figures mean nothing.
-SMOKE = Plan(
-    Settings(
-        mmap_window_s=20,
-        shortest_s=0.05,
-        rate_s=0.1,
-        guests=2,
-        reserve_mib=128,
-        trace_ms=100,
-        lost_time_s=0.5,
-        footprint_s=0.5,
-    ),
-    [
-        Group("restore", "tiny", _NATIVE, _EVERY),
-        Group("restore", "tiny", _CLOUD, [*_BOTH, "zstd"]),
-        Group("restore", "tiny-cycled", _NATIVE, _BOTH, brief=True),
-        Group("lost-time", "tiny", _NATIVE, ["halite", "mapped-ram"]),
-        Group("footprint", "tiny", _NATIVE, ["halite-on-demand", "zstd"]),
-        Group("image", "tiny", _NATIVE, [*_BOTH, "zstd"]),
-        Group("pause", "tiny", _NATIVE, ["halite"]),
-        Group("fill", "tiny", _NATIVE, ["halite", "zstd"]),
-        Group("save", "tiny", _NATIVE, ["halite", "zstd"]),
-        Group("herd", "tiny", _NATIVE, ["halite", "zstd"]),
-        Group("blocks", "tiny", _NATIVE, ["order-physical", "order-access"]),
-        Group("lazy-save", "tiny", _NATIVE, ["halite"]),
-        Group("start", "tiny", _NATIVE, ["halite"]),
-        Group("start", "tiny-x10", _NATIVE, ["halite"]),
-        Group("lazy-save", "tiny-memfd", _NATIVE, ["halite", "halite-stopped"]),
-    ],
+    [Group("restore", name, _CLOUD, [*_BOTH, "zstd"], brief=True) for name in _BACKED]
+    + [Group("lazy-save", name, _NATIVE, ["halite", "halite-stopped"]) for name in _BACKED]
 )
 
 
@@ -277,11 +270,11 @@ def _contenders_for(scenario: str, experiment: Experiment) -> list[str]:
 
 
 EVERYTHING = Plan(
-    Settings(),
     [
         Group(name, scenario, _ALL, _contenders_for(scenario, experiment))
         for scenario in SCENARIOS
         for name, experiment in EXPERIMENTS.items()
         if (name == "pause") == scenario.startswith("touched-")
     ],
+    most_repeats=0,
 )

@@ -10,7 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from workloads.bench.contenders import CONTENDERS
-from workloads.bench.results import Case, Results, Sample, number
+from workloads.bench.pairs import number
+from workloads.bench.results import Case, Results, Sample
 
 # Text stays text, and the same results give the same bytes.
 _STYLE = {
@@ -71,8 +72,7 @@ def _plot(
     figure = Figure(figsize=(4.4 * len(cases), 3.4), layout="constrained")
     for column, case in enumerate(cases, 1):
         axes = figure.add_subplot(1, len(cases), column)
-        accel = results.run["accelerators"][case.scenario]
-        axes.set_title(f"{case.scenario} under {accel}, {case.profile} disk")
+        axes.set_title(results.label(case))
         draw_case(axes, results, case)
     figure.savefig(path, metadata={"Date": None, "Creator": None})
     return path

@@ -46,11 +46,11 @@ class Reserve:
         """Meanwhile, frees as much as the host's processes and page cache take."""
         self.cpu_s = 0
         self.free(_LEAD_MIB)
-        level_mib, over = memory.in_use_mib(), threading.Event()
+        level_mib, over = memory.host_mib(), threading.Event()
 
         def feed() -> None:
             while not over.wait(_POLL_S):
-                self.free(memory.in_use_mib() - level_mib)
+                self.free(memory.host_mib() - level_mib)
                 self.cpu_s = time.thread_time()
 
         (thread := threading.Thread(target=feed)).start()

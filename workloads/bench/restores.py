@@ -46,7 +46,7 @@ def _has_recovered(trial: Trial, vm: VM, load: Load) -> bool:
     return True
 
 
-def _curve(load: Load, began: float, ended: float) -> Curve:
+def work_curve(load: Load, began: float, ended: float) -> Curve:
     replies = sorted((when - began, work) for when, work in load.replies if when <= ended)
     totals = itertools.accumulate(work for _, work in replies)
     # The last reply of each step stands for the others.
@@ -61,7 +61,7 @@ def _watch(trial: Trial, sample: Sample, vm: VM, began: float) -> None:
         time.sleep(_POLL_S)
         over = bool(load.first_reply()) if sample.brief else _has_recovered(trial, vm, load)
     if not sample.brief:
-        sample.curve = _curve(load, began, ends)
+        sample.curve = work_curve(load, began, ends)
         if not over:
             sample.curve.append((trial.window_s, sample.curve[-1][1]))
     load.abandon()
@@ -98,7 +98,7 @@ def restore(trial: Trial, sample: Sample) -> None:
         return
     image = trial.cold_image()
     boots = isinstance(trial.contender, Boot)
-    vm = trial.enter_context(trial.scenario.guest.vm(halite=None)) if boots else trial.vm(image)
+    vm = trial.vm(fresh=True) if boots else trial.vm(image)
     with trial.limited():
         try:
             _set_going(trial, sample, vm, image)
@@ -131,14 +131,14 @@ def fill(trial: Trial, sample: Sample) -> None:
         with contextlib.suppress(TimeoutError):
             trial.resume(vm, image, trial.window_s)
             ends = vm.started + trial.window_s
-            if isinstance(trial.contender, Halite):
+            if vm.config.halite is not None and vm.query()["restore"]["status"] != "completed":
                 # Polling would add to the processor time.
                 vm.qmp.wait_event("HALITE_RESTORE", ends - time.monotonic(), status="completed")
             sample.metrics["all_in_s"] = time.monotonic() - vm.started
             wait_ordinary(vm, ends - time.monotonic())
             sample.metrics["settled_s"] = time.monotonic() - vm.started
             sample.metrics["cpu_s"] = trial.cpu_s() - before_s
-            sample.metrics["huge_mib"] = memory.usage(vm.pid, memory.guest_ram(vm)).guest_huge_mib
+            sample.metrics["huge_mib"] = memory.guest_mib(vm, "AnonHugePages")
         sample.cap(trial.cpu_s() - before_s, "cpu_s")
         if vm.config.halite is not None and "all_in_s" not in sample.metrics:
             is_ordinary(vm)  # A failure is not a timeout.
@@ -177,22 +177,21 @@ def herd(trial: Trial, sample: Sample) -> None:
         note_counters(sample, vm)
 
 
-def _record_trace(trial: Trial, sample: Sample, trace: Path) -> None:
-    image = trial.store.image(trial.scenario, HALITE)
-    record_ms = round(trial.settings.rate_s * 4000)
-    vm = trial.vm(properties={"trace-file": trace, "record-ms": record_ms})
-    vm.restore(image)
-    load = Load(trial.scenario.client, vm, trial.seed)
-    host.wait_for(trace.exists, "the restore's trace", interval=_POLL_S)
-    load.abandon()
-    note_counters(sample, vm)
+def record_trace(trial: Trial, image: Path, record_ms: int) -> Path:
+    """What a restored guest accesses under this trial's load. It is recorded once for each seed."""
+    trace = trial.scratch / f"{trial.scenario.name}-{trial.seed}.trace"
+    if not trace.exists():
+        vm = trial.vm(properties={"trace-file": trace, "record-ms": record_ms})
+        load = Load(trial.scenario.client, vm.restore(image), trial.seed)
+        host.wait_for(trace.exists, "the restore's trace", interval=_POLL_S)
+        load.abandon()
+    return trace
 
 
 def blocks(trial: Trial, sample: Sample) -> None:
     """The blocks of a layout that a real restore's accesses need. All layouts share the trace."""
-    trace = trial.scratch / f"{trial.scenario.name}-{trial.seed}.trace"
-    if not trace.exists():
-        _record_trace(trial, sample, trace)
+    traced = trial.store.image(trial.scenario, HALITE)
+    trace = record_trace(trial, traced, round(trial.settings.rate_s * 4000))
     image = trial.store.image(trial.scenario, trial.contender)
     facts = json.loads(host.run(host.HALITE, "inspect", "--json", "--trace", trace, image))
     (cost,) = facts["trace_costs"]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 FORMAT = 1
 WITH_RESIDENT = ("restore", "lost-time")  # the experiments whose rounds have that yardstick
+DERIVED = ("reply_overhead_s", "lost_s", "lost_time_s")  # the metrics that are relative to it
 Curve = list[tuple[float, float]]  # seconds, and all the work done by then
 
 
@@ -56,12 +57,7 @@ class Figure:
     median: float
     low: float
     high: float
-    count: int
     capped: bool  # the median is only a lower bound
-
-
-def number(value: float) -> str:
-    return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.3g}"
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -101,6 +97,9 @@ class Results:
     def write(self, path: Path) -> None:
         write_whole(path, json.dumps({"format": FORMAT, **vars(self)}, default=vars) + "\n")
 
+    def label(self, case: Case) -> str:
+        return f"{case.scenario} ({self.run['accelerators'][case.scenario]}), {case.profile}"
+
     def cases(self, experiment: str) -> list[Case]:
         """Those in which something other than the yardstick was measured."""
         found = (s.case for s in self.samples if s.contender != "resident")
@@ -129,7 +128,7 @@ class Results:
                 continue
             if metric == "lost_time_s" and "user_s" in sample.metrics:
                 return resident.metrics["user_s"] - sample.metrics["user_s"]
-            if metric == "reply_overhead_s":
+            if metric == "reply_overhead_s" and "first_reply_s" in sample.metrics:
                 return sample.metrics["first_reply_s"] - resident.metrics["first_reply_s"]
             if metric == "lost_s" and sample.curve and resident.curve:
                 seconds, work = sample.curve[-1]
@@ -151,4 +150,4 @@ class Results:
         values = [reading.value for reading in readings]
         capped = 2 * sum(reading.capped for reading in readings) >= len(readings)
         median = statistics.median(values)
-        return Figure(contender, median, min(values), max(values), len(values), capped)
+        return Figure(contender, median, min(values), max(values), capped)

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
-"""Takes samples one by one, saving the results after each."""
+"""Takes a plan's samples, saving the results after each."""
 
 import itertools
 import os
@@ -9,6 +9,7 @@ import shlex
 import statistics
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,9 @@ from typing import Any
 from workloads import host
 from workloads.bench import report, schedule
 from workloads.bench.contenders import CONTENDERS, STOCK_PEERS
+from workloads.bench.pairs import number
 from workloads.bench.plan import EXPERIMENTS, Job, Plan
-from workloads.bench.results import Results, Sample, final_rate, number
+from workloads.bench.results import DERIVED, Results, Sample, final_rate
 from workloads.bench.rig import Rig, Trial
 from workloads.bench.scenarios import SCENARIOS, CycledGuest
 from workloads.disks import PROFILES
@@ -30,6 +32,7 @@ def describe(plan: Plan) -> dict[str, Any]:
     memory_gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / (1 << 30)
     return {
         "command": shlex.join(["scripts/bench", *sys.argv[1:]]),
+        "suite": plan.suite,
         "date": time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()),
         "host": f"{os.cpu_count()} x {model[1] if model else 'CPU'}, {memory_gib:.0f} GiB",
         "kernel": platform.release(),
@@ -41,7 +44,7 @@ def describe(plan: Plan) -> dict[str, Any]:
 
 
 def _take_sample(rig: Rig, results: Results, job: Job) -> Sample:
-    sample = Sample(**asdict(job))
+    sample = Sample(**job._asdict())
     scenario, contender = SCENARIOS[job.scenario], CONTENDERS[job.contender]
     rates = [
         resident.metrics["rate"] for resident in results.residents(job.scenario) if resident.curve
@@ -57,10 +60,17 @@ def _take_sample(rig: Rig, results: Results, job: Job) -> Sample:
     return sample
 
 
+def _take_samples(rig: Rig, results: Results, jobs: list[Job]) -> list[Sample]:
+    if len(jobs) == 1:  # In this thread, which a signal can interrupt.
+        return [_take_sample(rig, results, jobs[0])]
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        return list(pool.map(lambda job: _take_sample(rig, results, job), jobs))
+
+
 def _summary(results: Results, sample: Sample) -> str:
     if sample.error:
         return f"FAILED: {sample.error!r}"
-    names = dict.fromkeys([*sample.metrics, "lost_s", "lost_time_s"])
+    names = dict.fromkeys([*sample.metrics, *DERIVED])
     values = ((name, results.value(sample, name)) for name in names)
     return " ".join(
         f"{name}{'>' if name in sample.capped else '='}{number(value)}"
@@ -81,24 +91,28 @@ def prepare(plan: Plan, store: Path) -> None:
 
 def run(plan: Plan, rig: Rig, results: Results, output: Path, budget_s: float) -> None:
     """The plan's samples, and then more for what they leave undecided, while there is time."""
-    planned = list(plan.jobs())
     began = reported = time.monotonic()
-    for job in itertools.chain(planned, schedule.further_jobs(results, plan.most_repeats)):
+    further = itertools.takewhile(
+        lambda _: time.monotonic() - began < plan.repeat_until_s,
+        ([job] for job in schedule.further_jobs(results, plan)),
+    )
+    planned = len(list(plan.jobs()))
+    for jobs in itertools.chain(plan.batches(), further):
         if time.monotonic() - began >= budget_s:
             results.run["stopped"] = "its time was up"
             return
         rig.trim_copies()
-        results.samples.append(sample := _take_sample(rig, results, job))
+        for sample in _take_samples(rig, results, jobs):
+            results.samples.append(sample)
+            results.run["elapsed_s"] = elapsed = round(time.monotonic() - began)
+            print(
+                f"[{len(results.samples)}/{planned} {elapsed} s]",
+                *sample.case,
+                f"{sample.contender} #{sample.repeat}: {_summary(results, sample)}",
+                file=sys.stderr,
+            )
         results.run["images_from_an_older_build"] = sorted(rig.store.stale)
-        results.run["elapsed_s"] = elapsed = round(time.monotonic() - began)
         results.write(output)
         if time.monotonic() - reported > _REPORT_EVERY_S:
             report.render(results, output.parent, with_plots=False)
             reported = time.monotonic()
-        count = len(results.samples)
-        print(
-            f"[{count}{f'/{len(planned)}' * (count <= len(planned))} {elapsed} s]",
-            *sample.case,
-            f"{job.contender} #{job.repeat}: {_summary(results, sample)}",
-            file=sys.stderr,
-        )

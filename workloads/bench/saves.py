@@ -3,9 +3,10 @@
 
 import statistics
 import time
+from pathlib import Path
 
-from workloads import host, pause
-from workloads.bench import memory
+from workloads import host, usage
+from workloads.bench import memory, pairs
 from workloads.bench.restores import note_counters
 from workloads.bench.results import Sample
 from workloads.bench.rig import Trial
@@ -16,7 +17,7 @@ from workloads.usage import is_ordinary, wait_ordinary
 from workloads.vm import VM
 
 _SPARE_MIB = 2048
-_ROUNDS = 7  # of turns that the guests take, when their speeds are compared
+_ROUNDS = 6  # of turns that the guests take, when their speeds are compared
 
 
 def save(trial: Trial, sample: Sample) -> None:
@@ -24,8 +25,7 @@ def save(trial: Trial, sample: Sample) -> None:
     vm, image = trial.resident_vm(), trial.output()
     with trial.limited():
         began, before_s = time.monotonic(), trial.cpu_s()
-        trial.contender.save(vm, image)
-        trial.sync(image)
+        trial.save(vm, image)
         sample.metrics["save_s"] = time.monotonic() - began
         sample.metrics["cpu_s"] = trial.cpu_s() - before_s
     sample.metrics["image_mib"] = size_mib(image)
@@ -35,13 +35,24 @@ def save(trial: Trial, sample: Sample) -> None:
 def first_pause(trial: Trial, sample: Sample) -> None:
     """The pause of a lazy save, for a guest that has booted and touched its memory itself."""
     trial.reserve.free(trial.settings.reserve_mib)
-    vm = _new_vm(trial)
+    vm = trial.vm(fresh=True)
     if not isinstance(vm, SyntheticVM):
         raise ValueError("it takes a bare-metal guest; lazy-save gives the pause of others")
-    if (free_mib := memory.available_mib()) < (needed_mib := vm.workload.fill_mib + _SPARE_MIB):
+    free_mib, needed_mib = memory.host_mib("MemAvailable"), vm.workload.fill_mib + _SPARE_MIB
+    if free_mib < needed_mib:
         raise MemoryError(f"it needs {needed_mib} MiB of free memory, and there are {free_mib:.0f}")
-    sample.metrics["pause_ms"] = pause.first_pause_s(vm) * 1000
+    vm.boot().guest.run()
+    vm.guest.wait_progress()
+    vm.begin_save(vm.directory / "image", trace_ms=None)
+    if (info := vm.query()["save"])["mode"] != "lazy":
+        raise RuntimeError(f"the save is not lazy: {info.get('reason')}")
+    sample.metrics["pause_ms"] = vm.last_pause_s() * 1000
     note_counters(sample, vm)
+    # QEMU is killed in mid-save, which without halited's custodian can hang an old kernel.
+    daemon = trial.daemon
+    assert daemon
+    vm.qmp("halite-probe")  # Its answer shows that halited has taken the earlier call.
+    host.wait_for(lambda: not daemon.workers(), "the custodian to start")
 
 
 def _warm_load(trial: Trial, vm: VM) -> Load:
@@ -72,20 +83,22 @@ def lazy_save(trial: Trial, sample: Sample) -> None:
     note_counters(sample, vm)
 
 
-def _restored_vm(trial: Trial) -> VM:
-    image = trial.cold_image()
-    vm = trial.vm(image)
-    trial.resume(vm, image, host.TIMEOUT_S)
-    return vm
-
-
-def _new_vm(trial: Trial) -> VM:
-    halite = {"daemon": "", **trial.settings.properties}
-    return trial.enter_context(trial.scenario.guest.vm(halite=halite))
-
-
-def _booted_vm(trial: Trial) -> VM:
-    trial.scenario.guest.prepare(vm := _new_vm(trial))
+def _settled_vm(trial: Trial, sample: Sample, history: str) -> VM:
+    """A paused guest that has worked, and for which Halite has nothing left to do."""
+    if history == "restored":
+        image = trial.cold_image()
+        trial.resume(vm := trial.vm(image), image, host.TIMEOUT_S)
+    elif history == "stock":
+        vm = trial.resident_vm()
+    else:
+        trial.scenario.guest.prepare(vm := trial.vm(fresh=True))
+    load = _warm_load(trial, vm)
+    if history == "saved":
+        trial.contender.save(vm, trial.output())
+    load.end()
+    wait_ordinary(vm)
+    _turn(trial, vm)  # Pages that were protected or moved cost the guest a fault once more.
+    note_counters(sample, vm)
     return vm
 
 
@@ -99,42 +112,36 @@ def _turn(trial: Trial, vm: VM) -> float:
     return rate
 
 
-def afterwards(trial: Trial, sample: Sample) -> None:
-    """The speed and huge pages of a guest after a restore, and after a save, under load.
+def _compare_speeds(trial: Trial, sample: Sample, *histories: str) -> None:
+    """The guests take short turns, so that the host's drift cancels."""
+    vms = {name: _settled_vm(trial, sample, name) for name in histories}
+    for name, rates in pairs.take(vms, _ROUNDS, lambda name, _: _turn(trial, vms[name])).items():
+        sample.metrics[f"{name}_rate"] = statistics.median(rates)
+        sample.metrics[f"{name}_huge_mib"] = memory.guest_mib(vms[name], "AnonHugePages")
 
-    They take short turns with a guest that was never saved, so that the host's drift cancels.
-    """
-    vms = {}
-    for name in ("never_saved", "saved", "restored"):
-        vm = vms[name] = _restored_vm(trial) if name == "restored" else _booted_vm(trial)
-        load = _warm_load(trial, vm)
-        if name == "saved":
-            trial.contender.save(vm, trial.output())
-        wait_ordinary(vm)
-        load.measure_rate(trial.settings.rate_s / 2)
-        load.end()
-        vm.stop()
-        note_counters(sample, vm)
-    rounds = [{name: _turn(trial, vm) for name, vm in vms.items()} for _ in range(_ROUNDS)]
-    for name, vm in vms.items():
-        sample.metrics[f"{name}_rate"] = statistics.median(rates[name] for rates in rounds)
-        usage = memory.usage(vm.pid, memory.guest_ram(vm))
-        sample.metrics[f"{name}_huge_mib"] = usage.guest_huge_mib
+
+def speed(trial: Trial, sample: Sample) -> None:
+    """A Debian guest that was never saved would take minutes to warm, for every sample."""
+    yardstick = "never_saved" if trial.scenario.guest.workload else "stock"
+    _compare_speeds(trial, sample, yardstick, "restored")
+
+
+def afterwards(trial: Trial, sample: Sample) -> None:
+    _compare_speeds(trial, sample, "never_saved", "saved", "restored")
 
 
 def _restore_memory_mib(trial: Trial, sample: Sample) -> float:
     image = trial.cold_image()
     vm = trial.vm(image).start("-S", "-incoming", "defer")
     assert trial.daemon
-    ram = memory.guest_ram(vm)
-    start = memory.usage(vm.pid, ram)
-    peak, worker_peak = start.total_mib, 0.0
+    peak, worker_peak = usage.memory_bytes(vm.pid, "Rss") / host.MIB, 0.0
+    own_mib = peak - memory.guest_mib(vm, "Rss")
 
     def look() -> bool:
         nonlocal peak, worker_peak
         if worker := vm.query()["restore"].get("worker-pid"):
             worker_peak = max(worker_peak, memory.status_mib(worker, "VmHWM"))
-        peak = max(peak, memory.usage(vm.pid, ram).total_mib)
+        peak = max(peak, usage.memory_bytes(vm.pid, "Rss") / host.MIB)
         return is_ordinary(vm)
 
     with trial.limited():
@@ -142,7 +149,7 @@ def _restore_memory_mib(trial: Trial, sample: Sample) -> float:
         vm.cont()
         host.wait_for(look, "the restore to end")
     # The staging area becomes the guest's memory, so only the peak of both shows what is extra.
-    needed = start.total_mib - start.guest_mib + memory.usage(vm.pid, ram).guest_mib
+    needed = own_mib + memory.guest_mib(vm, "Rss")
     note_counters(sample, vm)
     vm.kill()
     sample.metrics["worker_mib"] = worker_peak
@@ -153,7 +160,7 @@ def _save_memory_mib(trial: Trial, sample: Sample) -> float:
     vm = trial.resident_vm()
     with trial.limited():
         load = _warm_load(trial, vm)
-        memory.reset_peak(vm.pid)
+        Path(f"/proc/{vm.pid}/clear_refs").write_text("5")  # Resets the peak.
         before = memory.status_mib(vm.pid, "VmRSS")
         trial.contender.save(vm, trial.output())
         wait_ordinary(vm)

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from workloads import clients, debian, pause, synthetic
+from workloads import clients, debian, synthetic
+from workloads.bench.libvirt import LibvirtDebianVM, LibvirtSyntheticVM
 from workloads.clients import Client, Load, NetworkClient, SyntheticClient
 from workloads.debian import DebianVM, Shell
+from workloads.libvirtd import Libvirtd
 from workloads.synthetic import SyntheticVM, Workload
 from workloads.vm import VM, Config
 
@@ -35,11 +37,16 @@ class Guest:
         kernel = synthetic.kernel() if self.workload else debian.files().kernel
         return f"{self} {self.accel} {kernel} {debian.COMMAND_LINE}"
 
-    def vm(self, disk: Path | None = None, **fields: Any) -> VM:
+    def vm(self, disk: Path | None = None, virt: Libvirtd | None = None, **fields: Any) -> VM:
         config = Config(
             accel=self.accel, memory_mib=self.memory_mib, backing=self.backing, **fields
         )
-        return SyntheticVM(config, self.workload) if self.workload else DebianVM(config, disk)
+        workload = self.workload
+        if not virt:
+            return SyntheticVM(config, workload) if workload else DebianVM(config, disk)
+        vm = LibvirtSyntheticVM(config, workload) if workload else LibvirtDebianVM(config, disk)
+        vm.virt = virt
+        return vm
 
     def prepare(self, vm: VM) -> None:
         """Boot it and bring it to the state that is saved: warm, and waiting for requests."""
@@ -111,7 +118,9 @@ def _backed(base: Scenario, backing: str, memory_mib: int) -> Scenario:
 
 
 def _touched(name: str, mib: int) -> Scenario:
-    return Scenario(name, Guest(name, *pause.guest_with(mib)), SyntheticClient())
+    """It writes to this much, and then reads a part of it."""
+    workload = Workload(fill_mib=mib, working_mib=64, compressible=100, rewrite=False)
+    return Scenario(name, Guest(name, mib + mib // 128 + 32, workload), SyntheticClient())
 
 
 def _all_scenarios() -> list[Scenario]:
@@ -138,6 +147,7 @@ def _all_scenarios() -> list[Scenario]:
         _touched("touched-2g", 2 << 10),
         _touched("touched-16g", 16 << 10),
         tiny,
+        _colder(tiny),
         *(_backed(tiny, backing, 32) for backing in ("memfd", "hugetlb")),
         _cycled(tiny, SyntheticClient(rewrite=True), 4),
         _synthetic("tiny-x10", 320),

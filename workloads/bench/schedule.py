@@ -5,10 +5,9 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from workloads.bench.interval import LEAST_PAIRS
-from workloads.bench.plan import Job, in_turn
+from workloads.bench.pairs import LEAST_PAIRS
+from workloads.bench.plan import Job, Plan, with_yardstick
 from workloads.bench.results import Results
-from workloads.bench.targets import MAIN_TARGETS, TARGETS
 from workloads.bench.verdicts import Series, Target, judge
 
 _MOST_FAILURES = 2
@@ -25,14 +24,14 @@ def _wanted(
     """What the undecided targets rest on, in their order."""
     failures = Counter((s.case, s.contender) for s in results.samples if s.error)
     wanted: dict[_Topic, list[Series]] = {}
-    for verdict in (verdict for target in targets for verdict in judge(results, target)):
+    for verdict, rests_on in (found for target in targets for found in judge(results, target)):
         hopeful = all(
             results.rounds(*_topic(series)) < most_repeats
             and failures[series.case, series.contender] < _MOST_FAILURES
-            for series in verdict.rests_on
+            for series in rests_on
         )
         if verdict.outcome == "undecided" and hopeful:
-            for series in verdict.rests_on:
+            for series in rests_on:
                 wanted.setdefault(_topic(series), []).append(series)
     return wanted
 
@@ -41,10 +40,10 @@ def _round(wanted: Sequence[Series], repeat: int) -> list[Job]:
     """A restore is watched beyond its first reply only if its work is in question."""
     whole = {s[:2] for s in wanted if s.metric == "lost_s" or s.case.experiment != "restore"}
     turns = sorted(dict.fromkeys(series[:2] for series in wanted), key=lambda turn: turn[0])
-    return in_turn([Job(*case, name, repeat, (case, name) not in whole) for case, name in turns])
+    return with_yardstick([Job(*turn[0], turn[1], repeat, turn not in whole) for turn in turns])
 
 
-def further_jobs(results: Results, most_repeats: int) -> Iterator[Job]:
+def further_jobs(results: Results, plan: Plan) -> Iterator[Job]:
     """The caller adds each job's sample to `results` before it asks for the next.
 
     The main targets come first. Topics get the pairs that a verdict needs in order of importance,
@@ -55,8 +54,8 @@ def further_jobs(results: Results, most_repeats: int) -> Iterator[Job]:
     def urgency(topic: _Topic) -> tuple[int, float]:
         return min(results.rounds(*topic), LEAST_PAIRS), spent_s.get(topic, 0)
 
-    for targets in (MAIN_TARGETS, TARGETS):
-        while wanted := _wanted(results, targets, most_repeats):
+    for targets in plan.targets:
+        while wanted := _wanted(results, targets, plan.most_repeats):
             topic = min(wanted, key=urgency)
             began, repeat = time.monotonic(), results.rounds(*topic) + 1
             yield from _round(wanted[topic], repeat)

@@ -25,9 +25,10 @@ _PIECE_BYTES = 2 * host.MIB
 _DISK = "disk.qcow2"
 
 
-def copy_image(source: Path, target: Path) -> None:
+def copy_image(source: Path, target: Path, offset: int = 0) -> None:
     """Copy, leaving only large holes: small ones would split a reader's requests."""
     with open(source, "rb") as reader, open(target, "wb") as writer:
+        writer.write(bytes(offset))
         zeros = bytes(_PIECE_BYTES)
         while piece := reader.read(_PIECE_BYTES):
             if piece == zeros:
@@ -78,9 +79,12 @@ class Store:
                     vm.freeze_disk(home / _DISK)
         return home
 
+    def disk(self, guest: Guest) -> Path:
+        return self._home(guest) / _DISK
+
     def vm(self, guest: Guest, **fields: Any) -> VM:
         """A machine with the disk of the saved state, not yet started."""
-        return guest.vm(self._home(guest) / _DISK, **fields)
+        return guest.vm(self.disk(guest), **fields)
 
     def load_state(self, guest: Guest, vm: VM) -> VM:
         """Start `vm` paused in the saved state, with all of its memory resident."""

@@ -6,12 +6,13 @@ import random
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
 
-from workloads import disks, host
-from workloads.bench import interval, plan, report, schedule
+from workloads import disks, host, libvirtd
+from workloads.bench import pairs, plan, report, schedule, targets
 from workloads.bench.results import Case, Results, Sample
 
 
@@ -25,21 +26,40 @@ def bench(*args):
     )
 
 
-def test_a_smoke_run_writes_results_tables_and_plots(halite_qemu, tmp_path):
-    profiles = "native" if disks.missing() else "native,cloud"
-    out = tmp_path / "out"
-    done = bench("--smoke", "--profiles", profiles, "--store", tmp_path / "store", "--output", out)
+def smoke(tmp_path, *args):
+    done = bench(*args, "--smoke", "--store", tmp_path / "store", "--output", tmp_path / "out")
     assert done.returncode == 0, done.stderr
+    return done.stdout, Results.read(tmp_path / "out/results.json")
 
-    results = Results.read(out / "results.json")
-    assert {s.experiment for s in results.samples} == {g.experiment for g in plan.SMOKE.groups}
+
+def test_the_default_suite_has_a_verdict_for_every_line_through_libvirt(halite_qemu, tmp_path):
+    if lack := libvirtd.missing() or disks.missing():
+        pytest.skip(f"needs {lack}")
+    printed, results = smoke(tmp_path, "--profiles", "native,cloud")
+
+    # The tiny guest is bare metal, which leaves out the two lines that are only for Debian.
+    lacking = [line for line in printed.splitlines() if "not measured" in line]
+    assert len(lacking) == 2 and "to a stock restore" in lacking[0] and "Debian" in lacking[1]
+    assert all(target.measure in printed for target in targets.TARGETS)
+    for contender in ("halite", "halite-plain"):
+        (sample,) = results.select(Case("lost-time", "tiny", "cloud"), contender)
+        assert sample.metrics["before_qemu_s"] > 0
+        assert sample.halite[0]["restore"]["mode"] == "lazy"
+    (stock,) = results.select(Case("wake", "tiny", "native"), "zstd")
+    assert stock.metrics["image_mib"] < 12, "virsh save did not compress the 16 MiB"
+
+
+def test_the_paper_suite_writes_results_tables_and_plots(halite_qemu, tmp_path):
+    contenders = "halite,halite-plain,zstd,mmap,order-access"
+    _, results = smoke(tmp_path, "paper", "--profiles", "native", "--contenders", contenders)
+    out = tmp_path / "out"
+    native = {group.experiment for group in plan.PAPER.groups if "native" in group.profiles}
+    assert {sample.experiment for sample in results.samples} == native
     (ours,) = results.select(Case("restore", "tiny", "native"), "halite")
     assert ours.curve[-1][1] > 0
     assert ours.halite[0]["restore"]["status"] == "completed"
     (filled,) = results.select(Case("fill", "tiny", "native"), "halite")
     assert filled.metrics["cpu_s"] > 0
-    (cycled,) = results.select(Case("restore", "tiny-cycled", "native"), "halite-plain")
-    assert results.value(cycled, "reply_overhead_s") is not None
     verdicts = json.loads((out / "targets.json").read_text())
     assert {"measure", "target", "case", "measured", "value", "met"} < verdicts[0].keys()
     assert all(
@@ -53,7 +73,7 @@ def test_a_smoke_run_writes_results_tables_and_plots(halite_qemu, tmp_path):
 
 
 def test_an_interrupted_run_leaves_a_report(halite_qemu, tmp_path):
-    options = ["--smoke", "--experiments", "pause", "--repeats", 1000]
+    options = ["paper", "--smoke", "--experiments", "pause", "--repeats", 1000]
     options += ["--store", tmp_path / "store", "--output", tmp_path]
     with subprocess.Popen(command(*options), cwd=host.ROOT, stdout=subprocess.DEVNULL) as child:
         try:
@@ -63,7 +83,7 @@ def test_an_interrupted_run_leaves_a_report(halite_qemu, tmp_path):
     assert child.returncode == 1
     text = (tmp_path / "report.md").read_text()
     assert "it was interrupted" in text
-    assert "| halite |" in text.partition("## First lazy save")[2]
+    assert "| halite |" in text.partition("## Experiment pause")[2]
 
 
 def restore_sample(contender, profile, repeat, delay_s, capped=False):
@@ -96,7 +116,7 @@ def test_lost_work_is_judged_against_the_best_peer_by_its_interval(ours, theirs,
         samples.append(restore_sample("resident", "native", repeat, 0))
         for name, delay_s in zip(("halite", "zstd"), delays, strict=True):
             samples.append(restore_sample(name, "cloud", repeat, delay_s, name == capped))
-    table = report.targets_table(Results({"accelerators": {"apache": "tcg"}}, samples))
+    table = report.verdict_tables(Results({"accelerators": {"apache": "tcg"}}, samples))
     (line,) = (line for line in table.splitlines() if "slow disks, to the best eager" in line)
     assert row in line
 
@@ -105,10 +125,10 @@ def test_the_interval_covers_the_true_ratio_as_often_as_it_says():
     rng, covered = random.Random(1), 0
     for _ in range(2000):
         drifts = [rng.gauss(1, 0.1) for _ in range(4)]
-        pairs = [(0.6 * d + rng.gauss(0, 0.4), 2 * d + rng.gauss(0, 0.2)) for d in drifts]
-        low, high = interval.of_ratio(pairs)
+        drawn = [(0.6 * d + rng.gauss(0, 0.4), 2 * d + rng.gauss(0, 0.2)) for d in drifts]
+        low, high = pairs.ratio_interval(*zip(*drawn, strict=True))
         covered += low <= 0.3 <= high
-    assert covered / 2000 == pytest.approx(interval.CONFIDENCE, abs=0.015)
+    assert covered / 2000 == pytest.approx(pairs.CONFIDENCE, abs=0.015)
 
 
 def test_further_rounds_measure_only_what_is_undecided():
@@ -119,12 +139,12 @@ def test_further_rounds_measure_only_what_is_undecided():
         results.samples.append(restore_sample(job.contender, job.profile, job.repeat, delay_s))
         return job.contender, job.brief
 
-    results = Results({})
+    results = Results({"accelerators": {"apache": "tcg"}})
     group = plan.Group("restore", "apache", ["cloud"], ["halite", "halite-plain", "zstd", "raw"])
-    for job in plan.Plan(plan.MAIN.settings, [group]).jobs():
+    for job in plan.Plan([group]).jobs():
         take(job)
     rounds = {}
-    for job in schedule.further_jobs(results, most_repeats=5):
+    for job in schedule.further_jobs(results, replace(plan.PAPER, most_repeats=5)):
         rounds.setdefault(job.repeat, []).append(take(job))
 
     whole = [("resident", False), ("halite", False), ("zstd", False), ("halite-plain", True)]
@@ -136,9 +156,9 @@ def test_a_contender_that_keeps_failing_is_given_up():
     samples = [
         Sample("fill", "apache", "native", name, 1, {"cpu_s": 1}) for name in ("halite", "zstd")
     ]
-    results = Results({}, samples)
-    for job in schedule.further_jobs(results, most_repeats=30):
-        samples.append(Sample(**vars(job), error="no"))
+    results = Results({"accelerators": {"apache": "tcg"}}, samples)
+    for job in schedule.further_jobs(results, plan.PAPER):
+        samples.append(Sample(**job._asdict(), error="no"))
     assert results.rounds("fill", "apache") == 3
 
 

@@ -1,22 +1,19 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
-"""Starts N guests from one cold image: as clones, through zstd, and by a private mmap of RAM.
-
-docs/clones.md has the method.
-"""
+"""Starts N guests from one cold image: as clones, through zstd, and by a private mmap of RAM."""
 
 import argparse
+import itertools
 import json
 import os
 import random
 import sys
 import time
-from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from statistics import mean, median
 
 from workloads import clones, disks, host, synthetic, usage
-from workloads.bench import interval, memory
+from workloads.bench import memory, pairs, suites
 from workloads.bench.contenders import CONTENDERS, HALITE
 from workloads.bench.reserve import Reserve
 from workloads.bench.rig import Rig, Settings, Trial
@@ -29,6 +26,11 @@ from workloads.vm import VM
 COMMAND = "halite clone"
 MMAPS = ("mmap", "mmap-128k")
 _TIMEOUT_S = 1800
+# With the bounds on their ratios to zstd and to mmap.
+_TARGETS = [
+    ("last_reply_s", "Last first reply (s)", 0.2, 1),
+    ("memory_mib", "Host memory (MiB)", 0.25, 1.2),
+]
 
 Figures = dict[str, float]
 Samples = dict[tuple[str, int], list[Figures]]
@@ -41,9 +43,8 @@ def _width() -> int:
 
 def _host_mib() -> float:
     """Without this process, which holds the reserve."""
-    tables_kib = Path("/proc/meminfo").read_text().partition("\nPageTables:")[2].split()[0]
     own_mib = memory.status_mib(os.getpid(), "RssAnon")
-    return memory.in_use_mib() + int(tables_kib) / 1024 - own_mib
+    return memory.host_mib("AnonPages|Cached|PageTables") - own_mib
 
 
 def _ask(guest: synthetic.Control) -> float:
@@ -120,95 +121,75 @@ def with_libvirt(trial: Trial, count: int) -> Figures:
 def _reserve_mib(name: str, count: int, guest_mib: int) -> int:
     """About what a sample takes, since a larger reserve takes long to refill."""
     wanted_mib = (count * 0.55 if name == "zstd" else 1) * guest_mib + count * 32 + 256
-    return int(min(wanted_mib, memory.available_mib() * 0.7)) // 64 * 64
+    return int(min(wanted_mib, memory.host_mib("MemAvailable") * 0.7)) // 64 * 64
 
 
 def measure(rig: Rig, options: argparse.Namespace) -> Samples:
     scenario, profile = SCENARIOS[options.scenario], disks.PROFILES[options.profile]
-    samples: Samples = defaultdict(list)
-    for turn in range(options.rounds):
-        names = [HALITE.name, "zstd", *MMAPS, *([COMMAND] if turn < options.libvirt_rounds else [])]
-        for count in options.counts:
-            for name in names[:: -1 if turn % 2 else 1]:
-                rig.reserve = Reserve(_reserve_mib(name, count, scenario.guest.memory_mib))
-                with Trial(rig, scenario, profile, CONTENDERS.get(name, HALITE), turn) as trial:
-                    figures = (with_libvirt if name == COMMAND else without_libvirt)(trial, count)
-                samples[name, count].append(figures)
-                print(f"==> {name}, {count}: {figures}", file=sys.stderr)
-    return samples
+
+    def sample(way: tuple[str, int], seed: int) -> Figures:
+        name, count = way
+        rig.reserve = Reserve(_reserve_mib(name, count, scenario.guest.memory_mib))
+        with Trial(rig, scenario, profile, CONTENDERS.get(name, HALITE), seed) as trial:
+            figures = (with_libvirt if name == COMMAND else without_libvirt)(trial, count)
+        print(f"==> {name}, {count}: {figures}", file=sys.stderr)
+        return figures
+
+    ways = [(name, count) for count in options.counts for name in (HALITE.name, "zstd", *MMAPS)]
+    commands = [(COMMAND, count) for count in options.counts if options.libvirt_rounds]
+    samples = pairs.take(ways, options.rounds, sample)
+    return samples | pairs.take(commands, options.libvirt_rounds, sample)
 
 
-def _verdict(what: str, ours: list[float], theirs: list[float], most: float) -> str:
-    low, high = interval.of_excess(list(zip(ours, theirs, strict=True)), most)
-    outcome = "met" if high <= 0 else "missed" if low > 0 else "undecided"
-    return f"| {what} | {mean(ours) / mean(theirs):.2f} | {most} | {outcome} |"
-
-
-def report(samples: Samples, counts: list[int]) -> str:
+def report(samples: Samples, counts: list[int]) -> None:
     def values(name: str, count: int, key: str = "last_reply_s") -> list[float]:
         return [figures[key] for figures in samples[name, count]]
 
     def further(name: str, count: int) -> list[float]:
-        pairs = zip(values(name, count), values(name, counts[0]), strict=True)
-        return [(many - few) / (count - counts[0]) for many, few in pairs]
+        both = zip(values(name, count), values(name, counts[0]), strict=True)
+        return [(many - few) / (count - counts[0]) for many, few in both]
 
-    def best_mmap(count: int, key: str) -> list[float]:
-        return min((values(name, count, key) for name in MMAPS), key=mean)
+    rows = [
+        [n, name, median(values(name, n)), median(further(name, n)) if n > counts[0] else None]
+        + [median(values(name, n, "memory_mib"))]
+        for name, n in sorted(samples, key=lambda way: way[1])
+    ]
+    header = ["N", "Way", "Last first reply (s)", "Each further guest (s)", "Host memory (MiB)"]
+    print(pairs.table(header, rows))
 
-    lines = ["| N | Way | Last first reply, s | Each further guest, s | Host memory, MiB |"]
-    lines.append("|---|---|---|---|---|")
-    for name, count in sorted(samples, key=lambda key: key[1]):
-        each = f"{median(further(name, count)):.3f}" if count != counts[0] else ""
-        reply_s, mib = median(values(name, count)), median(values(name, count, "memory_mib"))
-        lines.append(f"| {count} | {name} | {reply_s:.2f} | {each} | {mib:.0f} |")
-
-    lines += ["", "| Target | Ratio | At most | Verdict |", "|---|---|---|---|"]
-    for n in counts:
-        reply, held = values(HALITE.name, n), values(HALITE.name, n, "memory_mib")
-        lines += [
-            _verdict(f"N={n}: last reply to zstd's", reply, values("zstd", n), 0.2),
-            _verdict(f"N={n}: last reply to mmap's", reply, best_mmap(n, "last_reply_s"), 1),
-            _verdict(f"N={n}: memory to zstd's", held, values("zstd", n, "memory_mib"), 0.25),
-            _verdict(f"N={n}: memory to mmap's", held, best_mmap(n, "memory_mib"), 1.2),
+    verdicts = []
+    for n, (key, what, to_zstd, to_mmap) in itertools.product(counts, _TARGETS):
+        ours, best = values(HALITE.name, n, key), min((values(m, n, key) for m in MMAPS), key=mean)
+        verdicts += [
+            pairs.judge(f"{what} of {n}, to zstd", ours, values("zstd", n, key), to_zstd),
+            pairs.judge(f"{what} of {n}, to the better mmap", ours, best, to_mmap),
         ]
-    for name in dict.fromkeys(name for name, _ in samples if name in (HALITE.name, COMMAND)):
-        for few, many in zip(counts[1:], counts[2:], strict=False):
-            what = f"{name}: each further guest, N={many} to N={few}"
-            lines.append(_verdict(what, further(name, many), further(name, few), 1))
-    for n in counts:
-        if (COMMAND, n) in samples:
-            share = 1 - median(values(HALITE.name, n)) / median(values(COMMAND, n))
-            lines += ["", f"N={n}: libvirt and the command are {share:.0%} of `{COMMAND}`."]
-    return "\n".join(lines)
+    for name, (few, many) in itertools.product((HALITE.name, COMMAND), itertools.pairwise(counts)):
+        if few > counts[0] and (name, few) in samples:
+            what = f"Each further guest (s), {name}, at {many} to at {few}"
+            verdicts.append(pairs.judge(what, further(name, many), further(name, few), 1))
+    print(pairs.verdict_table(verdicts))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="scripts/bench-clone", description=__doc__)
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     bare_metal = [name for name, scenario in SCENARIOS.items() if scenario.guest.workload]
-    parser.add_argument("--scenario", choices=bare_metal, default="small")
-    parser.add_argument("--profile", choices=disks.PROFILES, default="cloud")
-    parser.add_argument("--counts", type=int, nargs="+", default=[1, 10, 50], metavar="N")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--libvirt-rounds", type=int, default=1, help=f"how many of them run '{COMMAND}' itself"
-    )
-    parser.add_argument("--store", type=Path, default=host.CACHE / "bench", help="for the images")
-    parser.add_argument("--json", type=Path, help="a file for every sample")
-    options = parser.parse_args()
-    options.counts = sorted(set(options.counts))
-    if min(options.counts[0], options.rounds) < 1:
-        parser.error("counts and rounds start at 1")
-    host.unwind_on_signals()
+    add("--scenario", choices=bare_metal, default="small")
+    add("--profile", choices=disks.PROFILES, default="cloud")
+    add("--counts", type=suites.positive, nargs="+", default=[1, 10, 50], metavar="N")
+    suites.add_count(parser, "--rounds", 3, "without libvirt")
+    add("--libvirt-rounds", type=int, default=1, metavar="N", help=f"of '{COMMAND}' itself")
+    add("--json", type=Path, metavar="FILE", help="for every sample")
+    suites.add_store(parser)
 
-    guest = SCENARIOS[options.scenario].guest
+
+def run(options: argparse.Namespace) -> None:
+    options.counts = sorted(set(options.counts))
+    accel = SCENARIOS[options.scenario].guest.accel
+    suites.announce(f"{options.scenario}, from the {options.profile} disk,", accel)
     with Rig(options.store, Settings()) as rig:
         samples = measure(rig, options)
     if options.json:
         rows = [{"way": way, "count": n, "samples": each} for (way, n), each in samples.items()]
         options.json.write_text(json.dumps(rows, indent=1))
-    print(f"{options.scenario}, {guest.accel}, {options.profile} disk, {options.rounds} rounds\n")
-    print(report(samples, options.counts))
-
-
-if __name__ == "__main__":
-    main()
+    report(samples, options.counts)
