@@ -24,7 +24,7 @@ struct halite_checkpoint *halite_checkpoint_new(const char *name)
     checkpoint->name = g_strdup(name);
     checkpoint->created_us = g_get_real_time();
     checkpoint->ancestors = g_ptr_array_new_with_free_func(g_free);
-    checkpoint->disks = g_ptr_array_new_with_free_func((GDestroyNotify)halite_disk_free);
+    checkpoint->disks = halite_disks_new();
     checkpoint->left_out = g_ptr_array_new_with_free_func(g_free);
     checkpoint->clones = g_ptr_array_new_with_free_func(g_free);
     return checkpoint;

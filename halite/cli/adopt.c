@@ -24,7 +24,7 @@ static void add_disks(const struct history *h, const struct save_file *file, con
                       struct halite_checkpoint *entry)
 {
     for (guint i = 0; i < disks->len; i++) {
-        const struct disk *disk = disks->pdata[i];
+        const struct halite_disk *disk = disks->pdata[i];
         struct halite_disk *added =
             halite_checkpoint_add_disk(entry, disk->target, disk->capacity_bytes);
 
@@ -54,7 +54,7 @@ static char *find_parent(const struct halite_catalogue *catalogue, const GPtrArr
         for (guint i = 0; i < catalogue->checkpoints->len; i++) {
             const struct halite_checkpoint *other = catalogue->checkpoints->pdata[i];
 
-            if (halite_layer_is_same(layer_of(other, 0), chain->pdata[at])) {
+            if (halite_layer_is_same(layer_of(other, 0), halite_chain_path(chain, at))) {
                 return g_strdup(other->id);
             }
         }
@@ -73,49 +73,45 @@ static void find_parents(const struct history *h)
         struct halite_checkpoint *checkpoint = catalogue->checkpoints->pdata[i];
 
         if (!checkpoint->parent && layer_of(checkpoint, 0)) {
-            g_autoptr(GPtrArray) chain = halite_layer_chain(layer_of(checkpoint, 0));
+            g_autoptr(GPtrArray) chain = halite_chain_probe(layer_of(checkpoint, 0));
 
             checkpoint->parent = find_parent(catalogue, chain);
         }
     }
     if (top && !catalogue->current) {
-        g_autoptr(GPtrArray) chain = halite_layer_chain(top);
+        g_autoptr(GPtrArray) chain = halite_chain_probe(top);
 
         catalogue->current = find_parent(catalogue, chain);
     }
-}
-
-static bool lies_on(const char *path, const char *backing)
-{
-    g_autoptr(GPtrArray) chain = path ? halite_layer_chain(path) : NULL;
-
-    return chain && chain->len > 1 && (!backing || halite_layer_is_same(chain->pdata[1], backing));
 }
 
 /*
  * The file shows that its frozen layer was the domain's own, and so is the overlay on it that the
  * domain is on. The name only tells the first disk, which is never deleted, from later overlays.
  */
-static void claim_layers(struct history *h, const struct disk *disk)
+static void claim_layers(struct history *h, const struct halite_disk *disk)
 {
     g_autofree char *top = history_top(h, history_machine(h), disk->target);
 
-    if (!halite_catalogue_claim_of(h->catalogue, disk->path)) {
-        halite_catalogue_claim(h->catalogue, disk->path)->is_original =
-            !disk_has_overlay_name(disk->path) || !lies_on(disk->path, NULL);
+    if (!halite_catalogue_claim_of(h->catalogue, halite_disk_top(disk)->path)) {
+        halite_catalogue_claim(h->catalogue, halite_disk_top(disk)->path)->is_original =
+            !disk_has_overlay_name(halite_disk_top(disk)->path) ||
+            !halite_layer_has_backing(halite_disk_top(disk)->path, NULL);
     }
-    if (lies_on(top, disk->path) && disk_has_overlay_name(top) &&
+    if (halite_layer_has_backing(top, halite_disk_top(disk)->path) && disk_has_overlay_name(top) &&
         !halite_catalogue_claim_of(h->catalogue, top)) {
         halite_catalogue_claim(h->catalogue, top)->target = g_strdup(disk->target);
     }
 }
 
 /* Once it has been used, by virsh restore, it holds a guest's data and is none of ours. */
-static void claim_spare(struct history *h, const struct save_file *file, const struct disk *disk)
+static void claim_spare(struct history *h, const struct save_file *file,
+                        const struct halite_disk *disk)
 {
     g_autofree char *spare = spare_of(h, file, disk->target);
 
-    if (lies_on(spare, disk->path) && !halite_layer_has_data(spare)) {
+    if (halite_layer_has_backing(spare, halite_disk_top(disk)->path) &&
+        !halite_layer_has_data(spare)) {
         halite_catalogue_claim(h->catalogue, spare);
     }
 }
@@ -123,14 +119,14 @@ static void claim_spare(struct history *h, const struct save_file *file, const s
 static void take_over_disks(struct history *h, const struct save_file *file, const GPtrArray *disks)
 {
     for (guint i = 0; i < disks->len; i++) {
-        const struct disk *disk = disks->pdata[i];
+        const struct halite_disk *disk = disks->pdata[i];
         g_autofree char *spare = spare_of(h, file, disk->target);
 
         claim_layers(h, disk);
         claim_spare(h, file, disk);
         /* For as long as the file is there, should we be killed before it is removed. */
         halite_catalogue_hold(h->catalogue, file->path,
-                              spare && *spare == '/' ? spare : disk->path);
+                              spare && *spare == '/' ? spare : halite_disk_top(disk)->path);
     }
 }
 

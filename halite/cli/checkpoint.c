@@ -20,11 +20,11 @@ static void print_json(json_object *result, const char *path, const struct captu
     json_object *list = json_add_array(result, "disks");
 
     for (guint i = 0; i < capture->disks->len; i++) {
-        const struct disk *disk = capture->disks->pdata[i];
+        const struct halite_disk *disk = capture->disks->pdata[i];
         json_object *entry = json_append_object(list);
 
         json_add_text(entry, "target", disk->target);
-        json_add_text(entry, "frozen", disk->path);
+        json_add_text(entry, "frozen", halite_disk_top(disk)->path);
         json_add_text(entry, "overlay", disk->live_overlay);
     }
     json_object_object_add(result, "save", json_object_get(capture->figures));
@@ -43,10 +43,10 @@ static void print_lines(const char *what, const struct capture *capture)
         say("The guest was paused for %.0f ms.", (double)capture->pause_us / 1000);
     }
     for (guint i = 0; i < capture->disks->len; i++) {
-        const struct disk *disk = capture->disks->pdata[i];
+        const struct halite_disk *disk = capture->disks->pdata[i];
 
-        say("%s: %s is frozen; the guest now writes to %s.", disk->target, disk->path,
-            disk->live_overlay);
+        say("%s: %s is frozen; the guest now writes to %s.", disk->target,
+            halite_disk_top(disk)->path, disk->live_overlay);
     }
 }
 
@@ -54,10 +54,10 @@ static void print_lines(const char *what, const struct capture *capture)
 static void hold_disks(struct history *h, const char *path, const GPtrArray *disks)
 {
     for (guint i = 0; i < disks->len; i++) {
-        const struct disk *disk = disks->pdata[i];
+        const struct halite_disk *disk = disks->pdata[i];
 
-        halite_catalogue_hold(h->catalogue, path, disk->path);
-        halite_catalogue_hold(h->catalogue, disk->restore_overlay, disk->path);
+        halite_catalogue_hold(h->catalogue, path, halite_disk_top(disk)->path);
+        halite_catalogue_hold(h->catalogue, disk->restore_overlay, halite_disk_top(disk)->path);
     }
     history_observe(h);
 }

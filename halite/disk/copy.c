@@ -4,7 +4,7 @@
 static struct halite_view *open_target(const GPtrArray *layers, unsigned depth, const char *path,
                                        struct halite_error *err)
 {
-    struct halite_layer top = { (char *)path, "qcow2", NULL };
+    struct halite_layer top = { .path = (char *)path, .format = "qcow2" };
     g_autoptr(GPtrArray) chain = g_ptr_array_new();
 
     g_ptr_array_add(chain, &top);

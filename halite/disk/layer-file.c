@@ -13,6 +13,8 @@
 
 #define MAGIC "QFI\xfb"
 #define OFFSET_MASK UINT64_C(0x00fffffffffffe00)
+#define EXTENSION_DATA_FILE UINT32_C(0x44415441)
+#define EXTENSION_BACKING_FORMAT UINT32_C(0xe2792aca)
 #define READS_AS_ZEROS UINT64_C(1)
 #define COMPRESSED (UINT64_C(1) << 62)
 
@@ -36,13 +38,11 @@ enum {
     INCOMPATIBLE_COMPRESSION = 1 << 3,
     INCOMPATIBLE_EXTENDED_L2 = 1 << 4,
     COMPRESSION_ZSTD = 1,
-    EXTENSION_DATA_FILE = 0x44415441,
     MIN_CLUSTER_BITS = 9,
     MAX_CLUSTER_BITS = 21,
     SUBCLUSTER_COUNT = 32,
     MAX_BACKING_BYTES = 1023,
     MAX_L1_COUNT = 4 << 20,
-    MAX_CHAIN = 256,
 
     /* A shared lock on a byte says "I do this", or "nobody else may". */
     LOCKS_START = 100,
@@ -84,9 +84,11 @@ static uint32_t cluster_bytes_of(const uint8_t header[static HEADER_BYTES])
 }
 
 /* Extensions follow the header, within its cluster: a type, a length, and data padded to 8. */
-static char *read_data_file_name(int fd, const uint8_t header[static HEADER_BYTES])
+static char *read_extension(int fd, const uint8_t header[static HEADER_BYTES], uint32_t type)
 {
-    uint64_t at = load_be(header + AT_HEADER_BYTES, 4);
+    /* The header of version 2 ends where the features would be. */
+    uint64_t at = load_be(header + AT_VERSION, 4) >= 3 ? load_be(header + AT_HEADER_BYTES, 4)
+                                                       : AT_INCOMPATIBLE;
     struct halite_error ignored;
     uint8_t head[8];
 
@@ -96,13 +98,13 @@ static char *read_data_file_name(int fd, const uint8_t header[static HEADER_BYTE
         char name[PATH_MAX] = "";
 
         at += sizeof(head);
-        if (load_be(head, 4) == EXTENSION_DATA_FILE && bytes < sizeof(name) &&
+        if (load_be(head, 4) == type && bytes < sizeof(name) &&
             halite_read_at(fd, name, bytes, at, &ignored)) {
             return g_strdup(name);
         }
         at += DIV_UP(bytes, 8) * 8;
     }
-    return g_strdup("");
+    return NULL;
 }
 
 static char *resolve_backing(const char *path, const char *name)
@@ -142,6 +144,7 @@ struct halite_layer_file *halite_layer_file_read(const char *path, struct halite
     }
     file->is_qcow2 = true;
     file->backing = *name ? resolve_backing(path, name) : NULL;
+    file->backing_format = *name ? read_extension(fd, header, EXTENSION_BACKING_FORMAT) : NULL;
     file->capacity_bytes = load_be(header + AT_CAPACITY, 8);
     file->snapshot_count = load_be(header + AT_SNAPSHOT_COUNT, 4);
     file->has_bitmaps = features(header, AT_AUTOCLEAR) & AUTOCLEAR_BITMAPS;
@@ -151,8 +154,9 @@ struct halite_layer_file *halite_layer_file_read(const char *path, struct halite
     file->has_extended_l2 = incompatible & INCOMPATIBLE_EXTENDED_L2;
     file->uses_zstd =
         incompatible & INCOMPATIBLE_COMPRESSION && header[AT_COMPRESSION] == COMPRESSION_ZSTD;
-    file->data_file =
-        incompatible & INCOMPATIBLE_DATA_FILE ? read_data_file_name(fd, header) : NULL;
+    file->data_file = incompatible & INCOMPATIBLE_DATA_FILE
+                          ? read_extension(fd, header, EXTENSION_DATA_FILE) ?: g_strdup("")
+                          : NULL;
     return TAKE(file);
 }
 
@@ -160,6 +164,7 @@ void halite_layer_file_free(struct halite_layer_file *file)
 {
     if (file) {
         g_free(file->backing);
+        g_free(file->backing_format);
         g_free(file->data_file);
         g_free(file);
     }
@@ -176,23 +181,11 @@ char *halite_layer_data_file(const char *path, const char *format)
                                                               : NULL;
 }
 
-GPtrArray *halite_layer_chain(const char *path)
+bool halite_layer_is_device(const char *path)
 {
-    GPtrArray *chain = g_ptr_array_new_with_free_func(g_free);
-    struct halite_error ignored;
+    struct stat status;
 
-    g_ptr_array_add(chain, g_strdup(path));
-    /* The bound ends a chain that is its own backing file. */
-    while (chain->len < MAX_CHAIN) {
-        AUTO(halite_layer_file) *file =
-            halite_layer_file_read(chain->pdata[chain->len - 1], &ignored);
-
-        if (!file || !file->backing || *file->backing != '/') {
-            break;
-        }
-        g_ptr_array_add(chain, g_steal_pointer(&file->backing));
-    }
-    return chain;
+    return stat(path, &status) == 0 && S_ISBLK(status.st_mode);
 }
 
 char *halite_layer_identity(const char *path)

@@ -10,7 +10,8 @@
 
 /* All zero for a file that is not qcow2. */
 struct halite_layer_file {
-    char *backing; /* An absolute path if it is a local file; or NULL. */
+    char *backing;        /* An absolute path if it is a local file; or NULL. */
+    char *backing_format; /* Or NULL. */
     /* NULL unless its data is in another file. As the header names that, which may be "". */
     char *data_file;
     uint64_t capacity_bytes;
@@ -29,8 +30,7 @@ DEFINE_AUTO(halite_layer_file)
  */
 char *halite_layer_data_file(const char *path, const char *format);
 
-/* The path and those of the images beneath it, as far as their headers can be read. */
-GPtrArray *halite_layer_chain(const char *path);
+bool halite_layer_is_device(const char *path);
 
 /* Equal for all names of one file or device. NULL if there is none. */
 char *halite_layer_identity(const char *path);

@@ -8,21 +8,50 @@ static void layer_free(void *opaque)
     g_free(layer->path);
     g_free(layer->format);
     g_free(layer->stamp);
+    g_free(layer->protocol);
     g_free(layer);
+}
+
+GPtrArray *halite_chain_new(void)
+{
+    return g_ptr_array_new_with_free_func(layer_free);
+}
+
+struct halite_layer *halite_chain_add(GPtrArray *chain, const char *path, const char *format)
+{
+    struct halite_layer *layer = g_new0(struct halite_layer, 1);
+
+    layer->path = g_strdup(path);
+    layer->format = g_strdup(format);
+    g_ptr_array_add(chain, layer);
+    return layer;
+}
+
+const char *halite_chain_path(const GPtrArray *chain, guint index)
+{
+    return index < chain->len ? ((struct halite_layer *)chain->pdata[index])->path : NULL;
 }
 
 struct halite_disk *halite_disk_new(const char *target, uint64_t capacity_bytes)
 {
-    struct halite_disk disk = { .target = g_strdup(target),
-                                .capacity_bytes = capacity_bytes,
-                                .layers = g_ptr_array_new_with_free_func(layer_free) };
+    struct halite_disk disk = { g_strdup(target), capacity_bytes, .layers = halite_chain_new() };
 
     return g_memdup2(&disk, sizeof(disk));
+}
+
+static void release_overlay(const struct halite_disk *disk, char *path)
+{
+    if (path && !disk->keeps_overlays) {
+        unlink(path);
+    }
+    g_free(path);
 }
 
 void halite_disk_free(struct halite_disk *disk)
 {
     if (disk) {
+        release_overlay(disk, disk->restore_overlay);
+        release_overlay(disk, disk->live_overlay);
         g_free(disk->target);
         g_free(disk->digest);
         g_ptr_array_unref(disk->layers);
@@ -33,7 +62,36 @@ void halite_disk_free(struct halite_disk *disk)
 void halite_disk_add_layer(struct halite_disk *disk, const char *path, const char *format,
                            const char *stamp)
 {
-    struct halite_layer layer = { g_strdup(path), g_strdup(format), g_strdup(stamp) };
+    halite_chain_add(disk->layers, path, format)->stamp = g_strdup(stamp);
+}
 
-    g_ptr_array_add(disk->layers, g_memdup2(&layer, sizeof(layer)));
+static void free_disk(void *disk)
+{
+    halite_disk_free(disk);
+}
+
+GPtrArray *halite_disks_new(void)
+{
+    return g_ptr_array_new_with_free_func(free_disk);
+}
+
+struct halite_disk *halite_disks_add_copy(GPtrArray *disks, const struct halite_disk *disk)
+{
+    struct halite_disk *copy = halite_disk_new(disk->target, disk->capacity_bytes);
+
+    copy->digest = g_strdup(disk->digest);
+    for (guint i = 0; i < disk->layers->len; i++) {
+        const struct halite_layer *layer = disk->layers->pdata[i];
+
+        halite_disk_add_layer(copy, layer->path, layer->format, layer->stamp);
+    }
+    g_ptr_array_add(disks, copy);
+    return copy;
+}
+
+void halite_disks_keep_overlays(GPtrArray *disks)
+{
+    for (guint i = 0; i < disks->len; i++) {
+        ((struct halite_disk *)disks->pdata[i])->keeps_overlays = true;
+    }
 }

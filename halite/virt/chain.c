@@ -2,10 +2,8 @@
 #include "halite/virt/chain.h"
 
 #include <errno.h>
-#include <string.h>
 
-#include "halite/disk/layer-file.h"
-#include "halite/job/program.h"
+#include "halite/disk/qemu-img.h"
 
 enum {
     MAX_LAYERS = 200,
@@ -18,98 +16,16 @@ enum {
     LEVELS_OF_DETAILS = 3
 };
 
-G_DEFINE_AUTOPTR_CLEANUP_FUNC(virStoragePool, virStoragePoolFree)
-G_DEFINE_AUTOPTR_CLEANUP_FUNC(virStorageVol, virStorageVolFree)
-
-char *disk_element_path(virConnect *connection, xmlNode *element)
-{
-    g_autofree char *pool_name = xml_text(element, "source/@pool");
-    g_autofree char *volume_name = xml_text(element, "source/@volume");
-
-    if (!pool_name || !volume_name) {
-        return xml_text(element, "source/@file | source/@dev");
-    }
-    g_autoptr(virStoragePool) pool =
-        connection ? virStoragePoolLookupByName(connection, pool_name) : NULL;
-    g_autoptr(virStorageVol) volume = pool ? virStorageVolLookupByName(pool, volume_name) : NULL;
-
-    return volume ? virStorageVolGetPath(volume) : NULL;
-}
-
-static void layer_free(void *opaque)
-{
-    struct layer *layer = opaque;
-
-    g_free(layer->path);
-    g_free(layer->protocol);
-    g_free(layer->format);
-    g_free(layer);
-}
-
-static struct layer *add_layer(GPtrArray *chain)
-{
-    struct layer *layer = g_new0(struct layer, 1);
-
-    g_ptr_array_add(chain, layer);
-    return layer;
-}
-
 /* What qemu-img says of this image alone, or NULL. */
-static json_object *read_header(struct layer *layer)
+static json_object *read_header(struct halite_layer *layer)
 {
-    const char *argv[] = { "qemu-img", "info",        "--output=json", "--force-share",
-                           "-f",       layer->format, layer->path,     NULL };
-    g_autofree char *text = NULL;
     struct halite_error ignored;
 
-    if (!layer->path || layer->path[0] != '/' || !layer->format ||
-        g_str_equal(layer->format, "raw")) {
+    if (!layer->path || layer->path[0] != '/' || g_str_equal(layer->format ?: "raw", "raw")) {
         return NULL;
     }
     layer->is_unread = access(layer->path, R_OK) < 0 && errno == EACCES;
-    return program_run(argv, &text, &ignored) ? json_tokener_parse(text) : NULL;
-}
-
-static struct layer *add_backing_layer(GPtrArray *chain, struct layer *overlay)
-{
-    g_autoptr(json_object) header = read_header(overlay);
-    const char *name = json_text(header, "full-backing-filename");
-    const char *format = json_text(header, "backing-filename-format");
-
-    if (!*name) {
-        return NULL;
-    }
-    struct layer *layer = add_layer(chain);
-
-    layer->format = *format ? g_strdup(format) : NULL;
-    if (name[0] == '/') {
-        layer->path = g_strdup(name);
-    } else if (!g_str_has_prefix(name, "json:")) {
-        layer->protocol = g_strndup(name, strcspn(name, "+:"));
-    }
-    return layer;
-}
-
-GPtrArray *chain_of(virConnect *connection, xmlNode *disk)
-{
-    GPtrArray *chain = g_ptr_array_new_with_free_func(layer_free);
-    struct layer *layer = NULL;
-
-    for (xmlNode *node = disk; node; node = xml_find(node, "backingStore")) {
-        if (!xml_find(node, "source")) {
-            return chain;
-        }
-        layer = add_layer(chain);
-        layer->path = disk_element_path(connection, node);
-        layer->protocol = xml_text(node, "source/@protocol");
-        layer->format = xml_text(node, "driver/@type | format/@type");
-    }
-    /* The bound also ends a chain that is its own backing file. */
-    for (bool is_local = !connection || virt_is_local(connection);
-         is_local && layer && chain->len <= MAX_LAYERS;) {
-        layer = add_backing_layer(chain, layer);
-    }
-    return chain;
+    return qemu_img_info(layer, &ignored);
 }
 
 static json_object *details_of(json_object *header)
@@ -117,7 +33,7 @@ static json_object *details_of(json_object *header)
     return json_object_object_get(json_object_object_get(header, "format-specific"), "data");
 }
 
-static bool check_extents(struct layer *layer, struct halite_error *err)
+static bool check_extents(struct halite_layer *layer, struct halite_error *err)
 {
     g_autoptr(json_object) header = read_header(layer);
     json_object *extents = json_object_object_get(details_of(header), "extents");
@@ -136,7 +52,7 @@ static bool check_extents(struct layer *layer, struct halite_error *err)
 }
 
 /* QEMU takes a relative name from its working directory, and newer libvirts from the image's. */
-static bool check_data_file(const struct layer *layer, struct halite_error *err)
+static bool check_data_file(const struct halite_layer *layer, struct halite_error *err)
 {
     struct halite_error ignored;
     AUTO(halite_layer_file) *file = halite_layer_file_read(layer->path, &ignored);
@@ -165,7 +81,7 @@ static bool check_data_store(virConnect *connection, xmlNode *element, struct ha
 
 bool chain_check_parts(virConnect *connection, xmlNode *disk, struct halite_error *err)
 {
-    g_autoptr(GPtrArray) chain = chain_of(connection, disk);
+    g_autoptr(GPtrArray) chain = disk_element_chain(connection, disk);
     g_autoptr(GPtrArray) with_stores =
         xml_find_all(disk, "descendant-or-self::*[source/dataStore]");
 
@@ -175,7 +91,7 @@ bool chain_check_parts(virConnect *connection, xmlNode *disk, struct halite_erro
         }
     }
     for (guint i = 0; i < chain->len; i++) {
-        struct layer *layer = chain->pdata[i];
+        struct halite_layer *layer = chain->pdata[i];
 
         if (layer->path && (g_strcmp0(layer->format, "qcow2") == 0 ? !check_data_file(layer, err)
                                                                    : !check_extents(layer, err))) {
@@ -185,7 +101,7 @@ bool chain_check_parts(virConnect *connection, xmlNode *disk, struct halite_erro
     return true;
 }
 
-static bool has_details(struct layer *layer)
+static bool has_details(struct halite_layer *layer)
 {
     g_autoptr(json_object) header = read_header(layer);
     json_object *data = details_of(header);
@@ -215,7 +131,7 @@ static unsigned max_layers(virConnect *connection, GPtrArray *chain, unsigned ad
 bool chain_check_depth(virConnect *connection, xmlNode *disk, unsigned added,
                        struct halite_error *err)
 {
-    g_autoptr(GPtrArray) chain = chain_of(connection, disk);
+    g_autoptr(GPtrArray) chain = disk_element_chain(connection, disk);
     g_autofree char *target = xml_text(disk, "target/@dev");
     unsigned limit = max_layers(connection, chain, added);
 

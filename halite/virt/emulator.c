@@ -124,11 +124,11 @@ static bool has_block_driver(const char *emulator, const char *name, GHashTable 
 static bool check_disk(virConnect *connection, xmlNode *disk, const char *emulator,
                        GHashTable *known, struct halite_error *err)
 {
-    g_autoptr(GPtrArray) chain = chain_of(connection, disk);
+    g_autoptr(GPtrArray) chain = disk_element_chain(connection, disk);
     g_autofree char *target = xml_text(disk, "target/@dev");
 
     for (guint i = 0; i < chain->len; i++) {
-        const struct layer *layer = chain->pdata[i];
+        const struct halite_layer *layer = chain->pdata[i];
         const char *part = i ? "a backing image of " : "";
 
         if (layer->protocol && !has_block_driver(emulator, layer->protocol, known)) {
@@ -238,7 +238,7 @@ bool emulator_check_runs(virConnect *connection, xmlDoc *doc, struct halite_erro
 }
 
 /* With -only-migratable, QEMU refuses to open what would block a save. */
-static bool blocks_saves(const char *emulator, const struct layer *layer)
+static bool blocks_saves(const char *emulator, const struct halite_layer *layer)
 {
     if (!layer->path || layer->path[0] != '/' || !layer->format ||
         g_str_equal(layer->format, "raw") || g_str_equal(layer->format, "qcow2")) {
@@ -261,10 +261,10 @@ bool emulator_check_saves(virConnect *connection, xmlDoc *doc, struct halite_err
     g_autoptr(GPtrArray) disks = xml_find_all(doc, DISKS_WITH_SOURCE);
 
     for (guint i = 0; emulator && i < disks->len; i++) {
-        g_autoptr(GPtrArray) chain = chain_of(connection, disks->pdata[i]);
+        g_autoptr(GPtrArray) chain = disk_element_chain(connection, disks->pdata[i]);
 
         for (guint j = 0; j < chain->len; j++) {
-            const struct layer *layer = chain->pdata[j];
+            const struct halite_layer *layer = chain->pdata[j];
 
             if (blocks_saves(emulator, layer)) {
                 return halite_fail(err, HALITE_UNSUPPORTED,

@@ -7,7 +7,8 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-#include "halite/job/program.h"
+#include "halite/disk/qemu-img.h"
+#include "halite/job/progress.h"
 #include "halite/virt/paths.h"
 
 #define VARIABLES_RAM_BLOCK "system.flash1"
@@ -352,13 +353,11 @@ bool firmware_write_variables(const struct save_file *file, const struct image_f
     AUTO_CLOSE int fd = contents < 0 ? -1 : open_to_write(path);
     g_autofree char *target = g_strdup_printf("/proc/%d/fd/%d", getpid(), fd);
     g_autofree char *source = g_strdup_printf("/proc/%d/fd/%d", getpid(), contents);
-    const char *argv[] = { "qemu-img",      "convert", "-f",   "raw", "-O",
-                           format ?: "raw", source,    target, NULL };
 
     if (fd < 0) {
         return halite_fail_errno(err, errno, "cannot write the UEFI variables to %s", path);
     }
-    return (image_file_copy_ram(image, flash, contents, err) && program_run(argv, NULL, err) &&
-            halite_sync(fd, err)) ||
+    return (image_file_copy_ram(image, flash, contents, err) &&
+            qemu_img_convert_raw(source, target, format ?: "raw", err) && halite_sync(fd, err)) ||
            halite_fail_prefix(err, "cannot write the UEFI variables to %s", path);
 }

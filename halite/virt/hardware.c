@@ -140,7 +140,7 @@ void hardware_follow(xmlDoc *definition, xmlDoc *machine, const GPtrArray *disks
         add_missing(defined, present, &kinds[i], news);
     }
     for (guint i = 0; i < disks->len; i++) {
-        const struct disk *disk = disks->pdata[i];
+        const struct halite_disk *disk = disks->pdata[i];
 
         copy_storage(disk_element(definition, disk->target), disk_element(machine, disk->target));
     }

@@ -6,6 +6,7 @@ libmanage_sources += files(
   'clone-metadata.c',
   'connection.c',
   'definition.c',
+  'disk-element.c',
   'disks.c',
   'domain-log.c',
   'emulator.c',

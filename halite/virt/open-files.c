@@ -114,17 +114,8 @@ static bool have_same_bytes(const char *a, const char *b)
 /* Whether a merge has given its name to a file that reads the same, and skips the next layer. */
 static bool is_merged(const GPtrArray *chain, guint at)
 {
-    const struct layer *layer = chain->pdata[at];
-    struct halite_error ignored;
-    AUTO(halite_layer_file) *file =
-        disk_has_overlay_name(layer->path) ? halite_layer_file_read(layer->path, &ignored) : NULL;
-
-    for (guint i = at + 2; file && i < chain->len; i++) {
-        if (halite_layer_is_same(file->backing, ((struct layer *)chain->pdata[i])->path)) {
-            return true;
-        }
-    }
-    return false;
+    return disk_has_overlay_name(halite_chain_path(chain, at)) &&
+           halite_chain_find_backing(chain, at) > at + 1;
 }
 
 static bool fail_lost(xmlNode *element, const char *path, struct halite_error *err)
@@ -159,7 +150,7 @@ static void lost_image_free(void *opaque)
 static bool search_layer(const struct search *s, xmlNode *element, const GPtrArray *chain, guint at,
                          struct halite_error *err)
 {
-    const struct layer *layer = chain->pdata[at];
+    const struct halite_layer *layer = chain->pdata[at];
     g_autofree char *data_file = halite_layer_data_file(layer->path, layer->format);
     bool is_read_only = xml_find(element, "readonly");
 
@@ -183,11 +174,11 @@ static bool search_layer(const struct search *s, xmlNode *element, const GPtrArr
 
 static bool search_disk(const struct search *s, xmlNode *element, struct halite_error *err)
 {
-    g_autoptr(GPtrArray) chain = chain_of(virDomainGetConnect(s->domain), element);
+    g_autoptr(GPtrArray) chain = disk_element_chain(virDomainGetConnect(s->domain), element);
     g_autofree char *volume = xml_text(element, "source/@volume");
 
     for (guint i = 0; i < chain->len; i++) {
-        const struct layer *layer = chain->pdata[i];
+        const struct halite_layer *layer = chain->pdata[i];
 
         if (i == 0 && volume && !layer->path) {
             return fail_lost(element, volume, err);

@@ -190,11 +190,11 @@ static bool check_needs(const struct host *host, xmlDoc *doc, const struct need 
 
 static bool check_disk(const struct host *host, xmlNode *disk, struct halite_error *err)
 {
-    g_autoptr(GPtrArray) chain = chain_of(host->connection, disk);
+    g_autoptr(GPtrArray) chain = disk_element_chain(host->connection, disk);
     g_autofree char *volume = xml_text(disk, "source/@volume");
 
     for (guint i = 0; i < chain->len; i++) {
-        const struct layer *layer = chain->pdata[i];
+        const struct halite_layer *layer = chain->pdata[i];
         g_autofree char *data_file = halite_layer_data_file(layer->path, layer->format);
 
         if ((layer->path && !check_file(host, layer->path, err)) ||

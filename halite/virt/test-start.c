@@ -45,7 +45,8 @@ static void remove_unfrozen_disks(xmlDoc *doc, const GPtrArray *disks)
     g_autoptr(GPtrArray) unfrozen = xml_find_all(doc, WRITABLE_DISKS);
 
     for (guint i = 0; i < disks->len; i++) {
-        g_ptr_array_remove(unfrozen, disk_element(doc, ((struct disk *)disks->pdata[i])->target));
+        g_ptr_array_remove(unfrozen,
+                           disk_element(doc, ((struct halite_disk *)disks->pdata[i])->target));
     }
     for (guint i = 0; i < unfrozen->len; i++) {
         xml_remove(unfrozen->pdata[i], ".");

@@ -10,8 +10,8 @@
 #include "halite/virt/xml.h"
 
 /*
- * `disks` are the machine's struct disk that are on new overlays, which stay empty. It passes if
- * the copy fails only for want of something that the running guest holds.
+ * `disks` are the machine's struct halite_disk that are on new overlays, which stay empty. It
+ * passes if the copy fails only for want of something that the running guest holds.
  */
 bool test_start(virConnect *connection, xmlDoc *machine, const GPtrArray *disks,
                 struct halite_error *err);

@@ -99,13 +99,13 @@ static bool name_overlays(struct checkpoint *c, struct halite_error *err)
 }
 
 /* No catalogue claims the overlays of a checkpoint file. */
-static bool make_for_file(const struct checkpoint *c, const struct disk *disk,
+static bool make_for_file(const struct checkpoint *c, const struct halite_disk *disk,
                           struct halite_error *err)
 {
     virConnect *connection = virDomainGetConnect(c->domain);
 
-    return overlay_record(connection, disk->live_overlay, disk->path, err) &&
-           overlay_record(connection, disk->restore_overlay, disk->path, err) &&
+    return overlay_record(connection, disk->live_overlay, halite_disk_top(disk)->path, err) &&
+           overlay_record(connection, disk->restore_overlay, halite_disk_top(disk)->path, err) &&
            disk_make_overlay(disk, disk->restore_overlay, err);
 }
 
@@ -118,14 +118,14 @@ static bool make_overlays(struct checkpoint *c, struct halite_error *err)
         return false;
     }
     for (guint i = 0; i < c->disks->len; i++) {
-        struct disk *disk = c->disks->pdata[i];
+        struct halite_disk *disk = c->disks->pdata[i];
         g_autofree char *directory = g_path_get_dirname(disk->live_overlay);
         xmlNode *element = disk_element(saved, disk->target);
 
         if (!element) {
             return halite_fail(err, HALITE_IO, "the domain's disks are changing; try again");
         }
-        disk->restore_overlay = disk_overlay_name(disk->path, directory);
+        disk->restore_overlay = disk_overlay_name(halite_disk_top(disk)->path, directory);
         if (!c->request->journal && !make_for_file(c, disk, err)) {
             return false;
         }
@@ -270,7 +270,7 @@ static bool ask_qemu_to_pause(const struct checkpoint *c)
     if (c->disks->len == 0) {
         return false;
     }
-    const struct disk *disk = c->disks->pdata[0];
+    const struct halite_disk *disk = c->disks->pdata[0];
 
     return monitor_run(c->domain, "halite-pause-at-snapshot",
                        json_pair("overlay", json_object_new_string(disk->live_overlay)), -1,
@@ -323,7 +323,7 @@ static bool update_definition(const struct checkpoint *c, struct halite_error *e
     bool changed = false;
 
     for (guint i = 0; doc && i < c->disks->len; i++) {
-        const struct disk *disk = c->disks->pdata[i];
+        const struct halite_disk *disk = c->disks->pdata[i];
         xmlNode *element = disk_element(doc, disk->target);
         g_autofree char *path = element ? disk_element_path(connection, element) : NULL;
         xmlNode *live = disk_element(c->live, disk->target);
@@ -334,7 +334,7 @@ static bool update_definition(const struct checkpoint *c, struct halite_error *e
             changed |= frozen &&
                        disk_element_listed_depth(frozen) < disk_element_listed_depth(live) &&
                        disk_element_list_chain(frozen, live);
-        } else if (g_strcmp0(path, disk->path) == 0) {
+        } else if (g_strcmp0(path, halite_disk_top(disk)->path) == 0) {
             disk_element_list_chain(element, live);
             disk_element_cover(element, disk, disk->live_overlay);
             changed = true;
@@ -407,7 +407,7 @@ struct capture *capture_take(const struct capture_request *request, struct halit
     if (c.increment) {
         increment_keep(c.increment);
     }
-    disks_keep_overlays(c.disks);
+    halite_disks_keep_overlays(c.disks);
     /* The checkpoint needs the files of an ephemeral clone. */
     char uuid[VIR_UUID_STRING_BUFLEN];
 

@@ -23,7 +23,7 @@ struct capture_request {
 };
 
 struct capture {
-    GPtrArray *disks;     /* Of struct disk. */
+    GPtrArray *disks;     /* Of struct halite_disk. */
     json_object *figures; /* The "save" part of query-halite. */
     bool was_running;
     int64_t pause_us;

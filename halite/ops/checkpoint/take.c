@@ -152,18 +152,19 @@ static bool announce(void *opaque, const GPtrArray *disks, struct halite_error *
     halite_intent_reset(&catalogue->intent, "checkpoint");
     catalogue->intent.resumes = virt_state(h->domain) == VIR_DOMAIN_RUNNING;
     for (guint i = 0; i < disks->len; i++) {
-        const struct disk *disk = disks->pdata[i];
+        const struct halite_disk *disk = disks->pdata[i];
         g_autofree char *top = history_top(h, history_machine(h), disk->target);
 
-        if (g_strcmp0(top, disk->path) != 0) {
+        if (g_strcmp0(top, halite_disk_top(disk)->path) != 0) {
             return halite_fail(err, HALITE_IO, "the domain's disks are changing; try again");
         }
         history_read_chain(
             h, disk_element(history_machine(h), disk->target),
             halite_checkpoint_add_disk(t->entry, disk->target, disk->capacity_bytes));
-        halite_catalogue_claim_top(catalogue, disk->path, disk->target);
+        halite_catalogue_claim_top(catalogue, halite_disk_top(disk)->path, disk->target);
         halite_catalogue_claim(catalogue, disk->live_overlay);
-        halite_intent_add_switch(&catalogue->intent, disk->target, disk->path, disk->live_overlay);
+        halite_intent_add_switch(&catalogue->intent, disk->target, halite_disk_top(disk)->path,
+                                 disk->live_overlay);
     }
     return halite_catalogue_commit(catalogue, err);
 }
@@ -209,7 +210,7 @@ static GPtrArray *guard_disks(const GPtrArray *disks, struct halite_error *err)
     g_autoptr(GPtrArray) guards = g_ptr_array_new_with_free_func(close_guard);
 
     for (guint i = 0; i < disks->len; i++) {
-        int fd = halite_layer_guard(((struct disk *)disks->pdata[i])->path, err);
+        int fd = halite_layer_guard(halite_disk_top(disks->pdata[i])->path, err);
 
         if (fd < 0) {
             return NULL;
@@ -226,7 +227,7 @@ static bool define_overlays(const struct taking *t, const GPtrArray *disks,
     g_autoptr(xmlDoc) doc = xmlCopyDoc(h->defined, 1);
 
     for (guint i = 0; i < disks->len; i++) {
-        const struct disk *disk = disks->pdata[i];
+        const struct halite_disk *disk = disks->pdata[i];
         xmlNode *element = disk_element(doc, disk->target);
 
         disk_element_set_chain(element, ((struct halite_disk *)t->entry->disks->pdata[i])->layers);
@@ -251,7 +252,7 @@ static struct capture *take_shut_off(struct taking *t, struct halite_error *err)
         return NULL;
     }
     disks_name_overlays(disks, t->request->overlay_dir, for_devices);
-    disks_keep_overlays(disks);
+    halite_disks_keep_overlays(disks);
     disks_flush(disks);
     if (!announce(t, disks, err) || !disks_make_overlays(disks, err) || !interrupt_check(err) ||
         !define_overlays(t, disks, err)) {

@@ -231,18 +231,14 @@ static void mend_links(xmlDoc *doc)
 static void renew_disks(const struct renewal *r, const char *overlay_dir)
 {
     for (guint i = 0; i < r->t->disks->len; i++) {
-        const struct disk *frozen = r->t->disks->pdata[i];
-        struct disk *disk = disks_add(r->identity->disks, frozen->target);
+        const struct halite_disk *frozen = r->t->disks->pdata[i];
+        struct halite_disk *disk = halite_disks_add_copy(r->identity->disks, frozen);
         xmlNode *element = disk_element(r->identity->machine, disk->target);
         g_autofree char *named = xml_text(element, "source/@file");
         g_autofree char *directory =
             overlay_dir ? g_canonicalize_filename(overlay_dir, NULL) : g_path_get_dirname(named);
         g_autofree char *stem = g_strdup_printf("%s-%s.qcow2", r->identity->name, disk->target);
 
-        disk->path = g_strdup(frozen->path);
-        disk->format = g_strdup(frozen->format);
-        disk->is_block = frozen->is_block;
-        disk->capacity_bytes = frozen->capacity_bytes;
         disk->live_overlay = disk_overlay_name(stem, directory);
         disk->keeps_overlays = true;
         g_ptr_array_add(r->identity->files, g_strdup(disk->live_overlay));
@@ -273,7 +269,7 @@ struct identity *identity_new(const struct clone_template *t, const char *name,
     identity->name = g_strdup(name);
     identity->uuid = g_uuid_string_random();
     identity->machine = xmlCopyDoc(t->file->doc, 1);
-    identity->disks = disks_new();
+    identity->disks = halite_disks_new();
     identity->files = g_ptr_array_new_with_free_func(g_free);
     xml_remove(identity->machine, CHOSEN_BY_LIBVIRT);
     mend_links(identity->machine);

@@ -10,7 +10,7 @@ struct identity {
     char *name, *uuid;
     xmlDoc *machine;    /* To restore. Its links are down. */
     xmlDoc *definition; /* To boot from. */
-    GPtrArray *disks;   /* Of struct disk, with the overlays named and not made. */
+    GPtrArray *disks;   /* Of struct halite_disk, with the overlays named and not made. */
     GPtrArray *files;   /* The paths of all that the clone will have, overlays included. */
 };
 

@@ -90,9 +90,9 @@ static bool record_overlays(virConnect *connection, const GPtrArray *disks,
                             struct halite_error *err)
 {
     for (guint i = 0; i < disks->len; i++) {
-        const struct disk *disk = disks->pdata[i];
+        const struct halite_disk *disk = disks->pdata[i];
 
-        if (!overlay_record(connection, disk->live_overlay, disk->path, err)) {
+        if (!overlay_record(connection, disk->live_overlay, halite_disk_top(disk)->path, err)) {
             return false;
         }
     }

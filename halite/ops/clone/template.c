@@ -37,7 +37,7 @@ static bool open_file(struct clone_template *t, const char *path,
     t->domain = g_strdup(t->file->name);
     t->disks = cookie_is_checkpoint(t->file->cookie)
                    ? cookie_disks(t->file->cookie, t->file->doc, request->trust_disks, err)
-                   : disks_new();
+                   : halite_disks_new();
     return t->disks;
 }
 
@@ -66,7 +66,7 @@ static bool open_checkpoint(struct clone_template *t, const char *reference,
     }
     g_autofree char *path = halite_memory_path(h->catalogue, h->checkpoint->memory);
 
-    t->disks = disks_new();
+    t->disks = halite_disks_new();
     return (t->file = save_file_open(path, err)) &&
            history_cover_disks(h, t->file, t->disks,
                                request->trust_disks ? CHECK_PRESENT : CHECK_QUICK, err);
@@ -74,7 +74,7 @@ static bool open_checkpoint(struct clone_template *t, const char *reference,
 
 static gboolean has_target(const void *disk, const void *target)
 {
-    return g_strcmp0(((const struct disk *)disk)->target, target) == 0;
+    return g_strcmp0(((const struct halite_disk *)disk)->target, target) == 0;
 }
 
 static bool check_machine(const struct clone_template *t, struct halite_error *err)

@@ -15,7 +15,7 @@ struct clone_template {
     char *label;             /* What to call it. */
     char *domain;            /* What its domain is called. */
     struct save_file *file; /* Each frozen disk in its XML is an overlay that is yet to be named. */
-    GPtrArray *disks;       /* Of struct disk. */
+    GPtrArray *disks;       /* Of struct halite_disk. */
     struct image_file *image;
     struct halite_fd_server *fd_server; /* Of its ancestors. */
 };

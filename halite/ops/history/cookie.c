@@ -9,15 +9,11 @@
 
 bool cookie_digest_disks(xmlDoc *live, const GPtrArray *disks, struct halite_error *err)
 {
-    AUTO(halite_checkpoint) *chains = halite_checkpoint_new(NULL);
-
     for (guint i = 0; i < disks->len; i++) {
-        struct disk *disk = disks->pdata[i];
-        struct halite_disk *chain = halite_checkpoint_add_disk(chains, disk->target, 0);
+        struct halite_disk *disk = disks->pdata[i];
 
-        halite_disk_add_layer(chain, disk->path, disk->format, NULL);
-        disk_data_add_backing(chain, disk_element(live, disk->target));
-        if (!disk_data_digest(chain->layers, NULL, &disk->digest, err)) {
+        disk_element_add_backing(disk_element(live, disk->target), disk);
+        if (!disk_data_digest(disk->layers, NULL, &disk->digest, err)) {
             return false;
         }
     }
@@ -57,9 +53,9 @@ char *cookie_format(xmlDoc *live, const GPtrArray *disks)
 
     xml_set_namespace(checkpoint, "halite", XML_NS_HALITE);
     for (guint i = 0; i < disks->len; i++) {
-        const struct disk *disk = disks->pdata[i];
+        const struct halite_disk *disk = disks->pdata[i];
         g_autofree char *capacity = g_strdup_printf("%" PRIu64, disk->capacity_bytes);
-        g_autofree char *stamp = stamp_of(disk->path);
+        g_autofree char *stamp = stamp_of(halite_disk_top(disk)->path);
         xmlNode *entry = xml_add(checkpoint, "disk", "target", disk->target, "capacity", capacity,
                                  "stamp", stamp, NULL);
 
@@ -91,7 +87,7 @@ static void add_backing_files(struct halite_disk *disk, xmlNode *entry, xmlNode 
 {
     g_autoptr(GPtrArray) files = xml_find_all(entry, "halite:backing[@file]");
 
-    disk_data_add_backing(disk, frozen);
+    disk_element_add_backing(frozen, disk);
     bool is_as_long = disk->layers->len == files->len + 1;
 
     for (guint i = 0; is_as_long && i < files->len; i++) {
@@ -165,17 +161,5 @@ GPtrArray *cookie_disks(xmlDoc *cookie, xmlDoc *domain, bool trusted, struct hal
         !disk_data_check_all(checkpoint, trusted ? CHECK_PRESENT : CHECK_QUICK, err)) {
         return NULL;
     }
-    GPtrArray *disks = disks_new();
-
-    for (guint i = 0; i < checkpoint->disks->len; i++) {
-        const struct halite_disk *recorded = checkpoint->disks->pdata[i];
-        const struct halite_layer *top = recorded->layers->pdata[0];
-        struct disk *disk = disks_add(disks, recorded->target);
-
-        disk->path = g_strdup(top->path);
-        disk->format = g_strdup(top->format);
-        disk->capacity_bytes = recorded->capacity_bytes;
-        disk->digest = g_strdup(recorded->digest);
-    }
-    return disks;
+    return g_ptr_array_ref(checkpoint->disks);
 }

@@ -44,21 +44,6 @@ void note_damaged_image(const char *path)
     }
 }
 
-void disk_data_add_backing(struct halite_disk *disk, xmlNode *element)
-{
-    while ((element = xml_find(element, "backingStore[source]"))) {
-        g_autofree char *path = xml_text(element, "source/@file | source/@dev");
-        g_autofree char *format = xml_text(element, "self::*[not(source/slices)]/format/@type");
-
-        halite_disk_add_layer(disk, path, format, NULL);
-    }
-}
-
-static const char *path_of(const GPtrArray *layers, unsigned index)
-{
-    return ((const struct halite_layer *)layers->pdata[index])->path;
-}
-
 static char *get_note(const char *path, const char *name)
 {
     char note[MAX_NOTE_BYTES + 1] = "";
@@ -91,7 +76,7 @@ static char *note_prefix(const GPtrArray *layers, unsigned first)
 
 char *disk_data_recall(const GPtrArray *layers, unsigned first)
 {
-    g_autofree char *note = get_note(path_of(layers, first), DIGEST);
+    g_autofree char *note = get_note(halite_chain_path(layers, first), DIGEST);
     g_autofree char *prefix = note ? note_prefix(layers, first) : NULL;
 
     return prefix && g_str_has_prefix(note, prefix) ? g_strdup(note + strlen(prefix)) : NULL;
@@ -116,9 +101,9 @@ static void note_digest(const GPtrArray *layers, const char *prefix,
     g_autofree char *note = g_strconcat(prefix ?: "", digest, NULL);
 
     if (prefix) {
-        set_note(path_of(layers, 0), DIGEST, note);
+        set_note(halite_chain_path(layers, 0), DIGEST, note);
     }
-    set_note(path_of(layers, 0), SCRUB, text);
+    set_note(halite_chain_path(layers, 0), SCRUB, text);
 }
 
 /*
@@ -139,7 +124,7 @@ static char *read_whole(const GPtrArray *layers, const char *expected, unsigned 
 
     if (expected && !g_str_equal(digest, expected) && g_strcmp0(prefix, after) == 0) {
         for (guint i = first; i < layers->len; i++) {
-            set_note(path_of(layers, i), DAMAGE, digest);
+            set_note(halite_chain_path(layers, i), DAMAGE, digest);
         }
         g_free(prefix);
         prefix = note_prefix(layers, 0);
@@ -170,7 +155,7 @@ static char *build_on(const GPtrArray *layers, unsigned depth, const char *known
     struct halite_scrub *scrub = &memo->scrub;
     struct halite_error ignored; /* If it matters, reading all will meet it. */
 
-    if (!find_scrub(path_of(layers, depth), known, scrub)) {
+    if (!find_scrub(halite_chain_path(layers, depth), known, scrub)) {
         expected = halite_digest_of(layers, depth, known, progress_step, &ignored);
     } else if (halite_sums_advance(layers, depth, &scrub->sums, progress_step, &ignored)) {
         expected = halite_sums_format(&scrub->sums);
@@ -188,7 +173,8 @@ static char *build_on(const GPtrArray *layers, unsigned depth, const char *known
             "on it may not restore. The guest may be reading wrong data too, and this "
             "checkpoint holds the disk as it is now. 'halite verify' shows which checkpoints "
             "are intact",
-            path_of(layers, depth), depth + 1 < layers->len ? ", or an image beneath it," : "");
+            halite_chain_path(layers, depth),
+            depth + 1 < layers->len ? ", or an image beneath it," : "");
     }
     return digest;
 }
@@ -292,7 +278,7 @@ bool disk_data_seems_intact(const GPtrArray *layers, const char *digest)
         return g_str_equal(noted, digest);
     }
     for (guint i = 0; i < layers->len; i++) {
-        g_autofree char *damage = get_note(path_of(layers, i), DAMAGE);
+        g_autofree char *damage = get_note(halite_chain_path(layers, i), DAMAGE);
 
         if (damage) {
             return false;
@@ -316,7 +302,7 @@ static bool pass_in_part(const GPtrArray *layers, const char *digest, enum disk_
     if (disk_data_is_small(layers)) {
         return false;
     }
-    if (!count || !find_scrub(path_of(layers, 0), digest, scrub)) {
+    if (!count || !find_scrub(halite_chain_path(layers, 0), digest, scrub)) {
         return true;
     }
     if (!pass_turn(layers, count, scrub)) {
@@ -324,7 +310,7 @@ static bool pass_in_part(const GPtrArray *layers, const char *digest, enum disk_
     }
     g_autofree char *text = halite_scrub_encode(scrub);
 
-    set_note(path_of(layers, 0), SCRUB, text);
+    set_note(halite_chain_path(layers, 0), SCRUB, text);
     return true;
 }
 
@@ -368,7 +354,7 @@ bool disk_data_check(const GPtrArray *layers, const char *digest, enum disk_chec
     }
     /* No note could be made, and there is no other place. A new time has the disk read again. */
     if (memo.is_suspect && err->code == HALITE_CORRUPT && disk_data_seems_intact(layers, digest)) {
-        utimensat(AT_FDCWD, path_of(layers, 0), NULL, 0);
+        utimensat(AT_FDCWD, halite_chain_path(layers, 0), NULL, 0);
     }
     return false;
 }

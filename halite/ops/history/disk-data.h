@@ -17,9 +17,6 @@ bool show_verifying(void *opaque, uint64_t done_bytes, uint64_t total_bytes);
 /* If the image is in a catalogue, makes suspects of those that share it; or says that it cannot. */
 void note_damaged_image(const char *path);
 
-/* Adds the chain that a <disk> or <backingStore> lists beneath itself, without stamps. */
-void disk_data_add_backing(struct halite_disk *disk, xmlNode *element);
-
 /* The digest that was last found for the chain from layer `first` down, if it has not changed. */
 char *disk_data_recall(const GPtrArray *layers, unsigned first);
 

@@ -27,7 +27,7 @@ static void keep(struct external_users *o, const char *path, const char *format,
     if (!path || external_users_reason(o, path)) {
         return;
     }
-    g_autoptr(GPtrArray) chain = halite_layer_chain(path);
+    g_autoptr(GPtrArray) chain = halite_chain_probe(path);
     va_list args;
 
     va_start(args, format);
@@ -35,7 +35,7 @@ static void keep(struct external_users *o, const char *path, const char *format,
     va_end(args);
 
     for (guint i = 0; i < chain->len; i++) {
-        char *identity = halite_layer_identity(chain->pdata[i]);
+        char *identity = halite_layer_identity(halite_chain_path(chain, i));
 
         if (identity && !g_hash_table_contains(o->reasons, identity)) {
             g_hash_table_insert(o->reasons, g_steal_pointer(&identity), g_strdup(reason));
@@ -52,10 +52,10 @@ static void keep_element(struct external_users *o, xmlNode *element, const char 
     keep(o, path, "%s", reason);
     /* We cannot read the headers of other formats ourselves. */
     if (xml_find(element, "(driver | format)/@type[. != 'qcow2' and . != 'raw']")) {
-        g_autoptr(GPtrArray) chain = chain_of(connection, element);
+        g_autoptr(GPtrArray) chain = disk_element_chain(connection, element);
 
         for (guint i = 0; i < chain->len; i++) {
-            keep(o, ((struct layer *)chain->pdata[i])->path, "%s", reason);
+            keep(o, halite_chain_path(chain, i), "%s", reason);
         }
     }
 }

@@ -52,33 +52,14 @@ char *history_top(const struct history *h, xmlDoc *doc, const char *target)
     return element ? disk_element_path(h->connection, element) : NULL;
 }
 
-/* The place in the chain of the layer that is truly beneath this one. */
-static guint next_layer(const struct history *h, const GPtrArray *chain, guint at)
-{
-    const struct layer *layer = chain->pdata[at];
-    struct halite_error ignored;
-    AUTO(halite_layer_file) *file = halite_catalogue_claim_of(h->catalogue, layer->path)
-                                        ? halite_layer_file_read(layer->path, &ignored)
-                                        : NULL;
-
-    for (guint i = at + 1; file && file->backing && i < chain->len; i++) {
-        const struct layer *lower = chain->pdata[i];
-
-        if (halite_layer_is_same(file->backing, lower->path)) {
-            return i;
-        }
-    }
-    return at + 1;
-}
-
 /* Returns how many it left out. */
 static guint read_chain(const struct history *h, xmlNode *element, struct halite_disk *disk)
 {
-    g_autoptr(GPtrArray) chain = chain_of(h->connection, element);
+    g_autoptr(GPtrArray) chain = disk_element_chain(h->connection, element);
     guint left_out = 0;
 
     for (guint i = 0, next; i < chain->len; i = next) {
-        const struct layer *layer = chain->pdata[i];
+        const struct halite_layer *layer = chain->pdata[i];
 
         if (!layer->path || layer->path[0] != '/') {
             break;
@@ -86,7 +67,9 @@ static guint read_chain(const struct history *h, xmlNode *element, struct halite
         if (disk) {
             halite_disk_add_layer(disk, layer->path, layer->format ?: "raw", NULL);
         }
-        next = next_layer(h, chain, i);
+        next = halite_catalogue_claim_of(h->catalogue, layer->path)
+                   ? halite_chain_find_backing(chain, i)
+                   : i + 1;
         left_out += next - i - 1;
     }
     return left_out;
@@ -123,10 +106,10 @@ bool history_define_disk(struct history *h, const char *target, xmlNode *model, 
     }
     if (at == disk->layers->len) {
         /* A new layer, which says itself what it lies on. */
-        g_autoptr(GPtrArray) beneath = halite_layer_chain(top);
+        g_autoptr(GPtrArray) beneath = halite_chain_probe(top);
 
         for (at = 0; at < disk->layers->len && beneath->len > 1 &&
-                     !starts_with(disk, at, beneath->pdata[1]);) {
+                     !starts_with(disk, at, halite_chain_path(beneath, 1));) {
             at++;
         }
         if (beneath->len < 2 || at == disk->layers->len) {

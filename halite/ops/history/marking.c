@@ -16,10 +16,13 @@ enum {
 
 static GStrv chain_from(const char *top)
 {
-    GPtrArray *chain = halite_layer_chain(top);
+    g_autoptr(GPtrArray) chain = halite_chain_probe(top);
+    GStrv paths = g_new0(char *, chain->len + 1);
 
-    g_ptr_array_add(chain, NULL);
-    return (GStrv)g_ptr_array_free(chain, false);
+    for (guint i = 0; i < chain->len; i++) {
+        paths[i] = g_strdup(halite_chain_path(chain, i));
+    }
+    return paths;
 }
 
 /* The mark goes with `owner`, so that whatever ends the checkpoint need not know of it. */
@@ -32,7 +35,7 @@ static void freeze(const char *path, const char *owner)
 void marking_follow(const GPtrArray *disks, const char *uuid)
 {
     for (guint i = 0; i < disks->len; i++) {
-        g_auto(GStrv) chain = chain_from(((struct disk *)disks->pdata[i])->live_overlay);
+        g_auto(GStrv) chain = chain_from(((struct halite_disk *)disks->pdata[i])->live_overlay);
 
         halite_branch_follow(chain, uuid);
     }
@@ -68,9 +71,9 @@ void marking_add_for_file(const char *path, const GPtrArray *disks)
     }
     halite_id_format(halite_reader_info(image->reader)->id, id);
     for (guint i = 0; i < disks->len; i++) {
-        const struct disk *disk = disks->pdata[i];
+        const struct halite_disk *disk = disks->pdata[i];
 
-        freeze(disk->path, disk->restore_overlay);
+        freeze(halite_disk_top(disk)->path, disk->restore_overlay);
         copy_stamps(disk->restore_overlay, id, recorded->disks->pdata[i]);
         /* QEMU marks the frozen image itself, but cannot if that is a block device. */
         halite_branch_prefer(disk->live_overlay);

@@ -8,13 +8,13 @@
 
 #include "halite/ops/history/history.h"
 
-/* For the checkpoint file at `path`, with the struct disk that were frozen for it. */
+/* For the checkpoint file at `path`, with the struct halite_disk that were frozen for it. */
 void marking_add_for_file(const char *path, const GPtrArray *disks);
 
 /* For a checkpoint that the catalogue has just recorded. */
 void marking_add_for_entry(const struct history *h, const struct halite_checkpoint *entry);
 
-/* After either: the domain has gone on in the live overlays of these struct disk. */
+/* After either: the domain has gone on in the live overlays of these struct halite_disk. */
 void marking_follow(const GPtrArray *disks, const char *uuid);
 
 /* Fails if the domain is shut off, and last ran on other disks than its definition has. */

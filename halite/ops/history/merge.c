@@ -13,8 +13,8 @@
 #include <sys/statvfs.h>
 
 #include "halite/disk/copy.h"
+#include "halite/disk/qemu-img.h"
 #include "halite/disk/stamp.h"
-#include "halite/job/program.h"
 #include "halite/ops/history/disk-data.h"
 #include "halite/ops/history/recovery.h"
 #include "halite/text/sizes.h"
@@ -28,10 +28,10 @@
 static bool check_headers(const struct node *node, const struct node *base,
                           struct halite_error *err)
 {
-    g_autoptr(GPtrArray) chain = halite_layer_chain(node->path);
+    g_autoptr(GPtrArray) chain = halite_chain_probe(node->path);
 
     for (guint i = 1; node != base; i++, node = node->backing) {
-        if (i == chain->len || !halite_layer_is_same(chain->pdata[i], node->backing->path)) {
+        if (!halite_layer_is_same(halite_chain_path(chain, i), node->backing->path)) {
             return halite_fail(err, HALITE_CORRUPT,
                                "%s is missing, or no longer lies on %s; put it back", node->path,
                                node->backing->path);
@@ -104,16 +104,11 @@ static bool make_like(const char *path, const struct node *model, const struct n
                       struct halite_error *err)
 {
     AUTO(halite_layer_file) *file = halite_layer_file_read(model->path, err);
-    struct disk disk = { .target = model->target ?: "",
-                         .path = backing->path,
-                         .format = backing->format };
+    AUTO(halite_disk) *disk = halite_disk_new(model->target ?: "", file ? file->capacity_bytes : 0);
     struct stat status;
 
-    if (!file) {
-        return false;
-    }
-    disk.capacity_bytes = file->capacity_bytes;
-    if (!disk_make_overlay(&disk, path, err)) {
+    halite_chain_add(disk->layers, backing->path, backing->format);
+    if (!file || !disk_make_overlay(disk, path, err)) {
         return false;
     }
     AUTO_CLOSE int fd = open(path, O_RDONLY | O_NOFOLLOW | O_CLOEXEC);
@@ -128,20 +123,11 @@ static bool make_like(const char *path, const struct node *model, const struct n
 static bool merge_by_rebase(const char *path, const struct node *node, const struct node *base,
                             struct halite_error *err)
 {
-    g_autoptr(json_object) file = json_pair("filename", json_object_new_string(path));
-    g_autoptr(json_object) image = json_pair("file", json_object_get(file));
-
-    /* Or what the guest has discarded would take space again. */
-    json_add_text(image, "detect-zeroes", "on");
-    json_add_text(image, "driver", "qcow2");
-    g_autofree char *name = g_strconcat("json:", json_format(image, false), NULL);
-    const char *copy[] = { "qemu-img", "convert", "-qn",      "-f",       node->format, "-O",
-                           "qcow2",    "-B",      node->path, node->path, path,         NULL };
-    const char *rebase[] = { "qemu-img", "rebase",     "-q", "-b", base->path,
-                             "-F",       base->format, name, NULL };
-
-    return make_like(path, node, node, err) && program_run_long(copy, err) &&
-           program_run_long(rebase, err);
+    return make_like(path, node, node, err) &&
+           qemu_img_copy_layer(&(struct halite_layer){ .path = node->path, .format = node->format },
+                               path, err) &&
+           qemu_img_rebase(
+               path, &(struct halite_layer){ .path = base->path, .format = base->format }, err);
 }
 
 /* Appends the layers from `node` down, and returns how many lie above `base`. */
@@ -297,9 +283,7 @@ static bool pull(struct history *h, const struct node *head, const struct node *
     if (!block_job_await(h->domain, head->target, err)) {
         return false;
     }
-    g_autoptr(GPtrArray) chain = halite_layer_chain(head->path);
-
-    return (chain->len > 1 && halite_layer_is_same(chain->pdata[1], base->path)) ||
+    return halite_layer_has_backing(head->path, base->path) ||
            halite_fail(err, HALITE_IO, "the pull into %s failed; is its file system full?",
                        head->path);
 }
@@ -337,11 +321,9 @@ static bool commit_live(struct history *h, const struct node *head, const struct
 static bool commit_offline(struct history *h, const struct node *head, const struct node *base,
                            struct halite_error *err)
 {
-    const char *argv[] = { "qemu-img", "commit", "-q",       "-f",       "qcow2",
-                           "-d",       "-b",     base->path, head->path, NULL };
     g_autofree char *before = stamp_of(head->path);
 
-    if (!check_headers(head, base, err) || !program_run_long(argv, err) ||
+    if (!check_headers(head, base, err) || !qemu_img_commit(head->path, base->path, err) ||
         !halite_layer_sync(base->path, err)) {
         return false;
     }

@@ -38,15 +38,10 @@ static void update_entry(xmlNode *entry, const struct halite_disk *recorded)
  */
 static void update_disk(xmlNode *element, const struct halite_disk *recorded)
 {
-    const struct halite_layer *top = recorded->layers->pdata[0];
     g_autofree char *overlay = xml_text(element, "source/@file");
 
     disk_element_set_chain(element, recorded->layers);
-    struct disk disk = { .path = top->path,
-                         .format = top->format,
-                         .is_block = xml_find(element, "source/@dev") };
-
-    disk_element_cover(element, &disk, overlay ?: "");
+    disk_element_cover(element, recorded, overlay ?: "");
 }
 
 bool recorded_update_header(const char *path, struct halite_libvirt_header *header,

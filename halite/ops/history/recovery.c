@@ -398,7 +398,7 @@ static void observe_disk(struct history *h, xmlNode *element)
 {
     g_autofree char *target = xml_text(element, "target/@dev");
     g_autofree char *top = disk_element_path(h->connection, element);
-    g_autoptr(GPtrArray) chain = top ? halite_layer_chain(top) : g_ptr_array_new();
+    g_autoptr(GPtrArray) chain = halite_chain_probe(top);
 
     /* So that its writes are not forgotten with the domain. */
     if (top && h->catalogue->checkpoints->len && halite_overlay_is_recorded(h->root, top)) {
@@ -414,10 +414,11 @@ static void observe_disk(struct history *h, xmlNode *element)
         }
     }
     for (guint i = 1; i < chain->len; i++) {
-        struct halite_claim *claim = halite_catalogue_claim_of(h->catalogue, chain->pdata[i]);
+        struct halite_claim *claim =
+            halite_catalogue_claim_of(h->catalogue, halite_chain_path(chain, i));
 
         if (claim && claim->target) {
-            halite_catalogue_hold(h->catalogue, chain->pdata[i - 1], claim->path);
+            halite_catalogue_hold(h->catalogue, halite_chain_path(chain, i - 1), claim->path);
             set_target(claim, NULL, false);
         }
     }

@@ -190,11 +190,11 @@ static GHashTable *find_needed(const struct survey *s)
     add_named(needed, s->history, s->history->defined);
     for (guint i = 0; i < s->graph->nodes->len; i++) {
         const struct node *node = s->graph->nodes->pdata[i];
-        g_autoptr(GPtrArray) chain = node->overlays->len ? NULL : halite_layer_chain(node->path);
+        g_autoptr(GPtrArray) chain = node->overlays->len ? NULL : halite_chain_probe(node->path);
 
         add_identity(needed, node->path);
         for (guint j = 0; chain && j < chain->len; j++) {
-            add_identity(needed, chain->pdata[j]);
+            add_identity(needed, halite_chain_path(chain, j));
         }
     }
     return needed;

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/ops/restore/last-state.h"
 
+#include "halite/disk/qemu-img.h"
 #include "halite/disk/stamp.h"
 #include "halite/ops/checkpoint/take.h"
 #include "halite/text/sizes.h"
@@ -47,7 +48,8 @@ static xmlDoc *describe_forgotten(const struct history *h, xmlDoc *fallback)
     for (guint i = 0; i < elements->len; i++) {
         xmlNode *element = elements->pdata[i];
         g_autofree char *target = xml_text(element, "target/@dev");
-        struct halite_layer top = { (char *)last_overlay(h->catalogue, target), "qcow2", NULL };
+        struct halite_layer top = { .path = (char *)last_overlay(h->catalogue, target),
+                                    .format = "qcow2" };
         g_autoptr(GPtrArray) layers = g_ptr_array_new();
 
         g_ptr_array_add(layers, &top);
@@ -158,7 +160,7 @@ static bool freeze(struct halite_catalogue *catalogue, struct halite_disk *disk,
 {
     const struct halite_layer *top = disk->layers->pdata[0];
 
-    if (!disk_image_capacity(top->path, top->format, &disk->capacity_bytes, err)) {
+    if (!qemu_img_capacity(top, &disk->capacity_bytes, err)) {
         return false;
     }
     halite_catalogue_claim_top(catalogue, top->path, disk->target);

@@ -77,7 +77,7 @@ static bool check_data(const struct history *h, enum disk_check how, struct hali
 }
 
 /* Beside the guest's present overlay, which is where it was asked to be. */
-static char *overlay_directory(const struct history *h, const struct disk *disk)
+static char *overlay_directory(const struct history *h, const struct halite_disk *disk)
 {
     g_autofree char *top = history_top(h, history_machine(h), disk->target);
     const struct halite_claim *claim = halite_catalogue_claim_of(h->catalogue, top);
@@ -85,27 +85,24 @@ static char *overlay_directory(const struct history *h, const struct disk *disk)
     if (claim && !claim->is_original) {
         return g_path_get_dirname(top);
     }
-    return disk->is_block ? halite_disk_path(h->catalogue, NULL) : g_path_get_dirname(disk->path);
+    return halite_layer_is_device(halite_disk_top(disk)->path)
+               ? halite_disk_path(h->catalogue, NULL)
+               : g_path_get_dirname(halite_disk_top(disk)->path);
 }
 
 static bool add_disk(const struct history *h, const struct halite_disk *recorded, xmlDoc *doc,
                      GPtrArray *disks, struct halite_error *err)
 {
-    const struct halite_layer *top = recorded->layers->pdata[0];
     xmlNode *element = disk_element(doc, recorded->target);
-    struct disk *disk = disks_add(disks, recorded->target);
+    const struct halite_disk *disk = halite_disks_add_copy(disks, recorded);
 
     if (!element) {
         return halite_fail(err, HALITE_CORRUPT, "the checkpoint's machine has no disk %s",
                            recorded->target);
     }
     disk_element_set_chain(element, recorded->layers);
-    disk->path = g_strdup(top->path);
-    disk->format = g_strdup(top->format);
-    disk->capacity_bytes = recorded->capacity_bytes;
-    disk->is_block = xml_find(element, "source/@dev");
     g_autofree char *directory = overlay_directory(h, disk);
-    g_autofree char *placeholder = disk_overlay_name(disk->path, directory);
+    g_autofree char *placeholder = disk_overlay_name(halite_disk_top(disk)->path, directory);
 
     disk_element_cover(element, disk, placeholder);
     return true;
@@ -204,7 +201,7 @@ static bool announce(void *opaque, const GPtrArray *disks, struct halite_error *
     intent->checkpoint = h->checkpoint ? g_strdup(h->checkpoint->id) : NULL;
     intent->definition = h->defined ? xml_format(h->defined) : NULL;
     for (guint i = 0; i < disks->len; i++) {
-        const struct disk *disk = disks->pdata[i];
+        const struct halite_disk *disk = disks->pdata[i];
         g_autofree char *top = history_top(h, r->machine, disk->target);
 
         if (!h->live && halite_catalogue_claim_of(h->catalogue, top) && access(top, F_OK) == 0) {
@@ -318,7 +315,7 @@ GPtrArray *history_return(struct history *h, struct revert_request request,
                           struct halite_error *err)
 {
     const struct halite_checkpoint *checkpoint = h->checkpoint;
-    g_autoptr(GPtrArray) disks = disks_new();
+    g_autoptr(GPtrArray) disks = halite_disks_new();
     g_autoptr(xmlDoc) definition = NULL;
     g_autofree char *firmware = NULL;
 

@@ -97,7 +97,7 @@ static bool check_may_replace(const struct attempt *a, struct halite_error *err)
     return !a->replaces || a->request->may_replace || revert_fail_running(a->domain, err);
 }
 
-static xmlNode *source_of(const struct attempt *a, const struct disk *disk)
+static xmlNode *source_of(const struct attempt *a, const struct halite_disk *disk)
 {
     return xml_find(disk_element(a->file->doc, disk->target), "source[@file]");
 }
@@ -108,14 +108,14 @@ static bool make_overlays(const struct attempt *a, struct halite_error *err)
     const char *chosen = a->request->overlay_dir;
 
     for (guint i = 0; i < a->disks->len; i++) {
-        struct disk *disk = a->disks->pdata[i];
+        struct halite_disk *disk = a->disks->pdata[i];
         g_autofree char *named = xml_text(source_of(a, disk), "@file");
         g_autofree char *directory =
             chosen ? g_canonicalize_filename(chosen, NULL) : g_path_get_dirname(named);
 
-        disk->live_overlay = disk_overlay_name(disk->path, directory);
+        disk->live_overlay = disk_overlay_name(halite_disk_top(disk)->path, directory);
         if (!a->request->disks &&
-            !overlay_record(a->connection, disk->live_overlay, disk->path, err)) {
+            !overlay_record(a->connection, disk->live_overlay, halite_disk_top(disk)->path, err)) {
             return false;
         }
     }
@@ -124,7 +124,7 @@ static bool make_overlays(const struct attempt *a, struct halite_error *err)
         return false;
     }
     for (guint i = 0; i < a->disks->len; i++) {
-        const struct disk *disk = a->disks->pdata[i];
+        const struct halite_disk *disk = a->disks->pdata[i];
 
         xml_set(source_of(a, disk), "file", disk->live_overlay);
         disk_element_forget_partial_chain(a->connection, source_of(a, disk)->parent);
@@ -173,7 +173,7 @@ static void describe_disks(const struct attempt *a)
         a->domain && !a->request->disks ? xml_of_domain(a->domain, 0, &ignored) : NULL;
 
     for (guint i = 0; i < a->disks->len; i++) {
-        const struct disk *disk = a->disks->pdata[i];
+        const struct halite_disk *disk = a->disks->pdata[i];
         xmlNode *element = before ? disk_element(before, disk->target) : NULL;
         g_autofree char *old = element ? disk_element_path(a->connection, element) : NULL;
 
@@ -283,7 +283,7 @@ static bool stop_guest(struct attempt *a, struct halite_error *err)
 static void touch_overlays(const GPtrArray *disks)
 {
     for (guint i = 0; i < disks->len; i++) {
-        utimensat(AT_FDCWD, ((struct disk *)disks->pdata[i])->live_overlay, NULL, 0);
+        utimensat(AT_FDCWD, ((struct halite_disk *)disks->pdata[i])->live_overlay, NULL, 0);
     }
 }
 
@@ -380,7 +380,7 @@ static void roll_back(const struct attempt *a)
     bool is_whole = true;
 
     if (may_have_started(a)) {
-        disks_keep_overlays(a->disks);
+        halite_disks_keep_overlays(a->disks);
         progress_note(
             "cannot tell what became of '%s'; see 'virsh domstate' and 'virsh domblklist'",
             a->file->name);
@@ -404,7 +404,7 @@ static void roll_back(const struct attempt *a)
         is_whole = false;
     }
     if (!put_back_definition(a, &err)) {
-        disks_keep_overlays(a->disks);
+        halite_disks_keep_overlays(a->disks);
         progress_note("cannot put back the definition: %s", err.message);
         for (guint i = 0; i < a->news->len; i++) {
             progress_note("undo this with 'virsh edit': %s", (const char *)a->news->pdata[i]);
@@ -432,7 +432,7 @@ static bool restore_checkpoint(struct attempt *a, struct halite_error *err)
         roll_back(a);
         return false;
     }
-    disks_keep_overlays(a->disks);
+    halite_disks_keep_overlays(a->disks);
     if (a->replaces) {
         g_ptr_array_add(a->news, g_strdup("Discarded the memory of the guest that was running."));
     }

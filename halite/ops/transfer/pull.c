@@ -10,10 +10,10 @@
 #include <sys/stat.h>
 
 #include "halite/base/output.h"
+#include "halite/disk/qemu-img.h"
 #include "halite/disk/stamp.h"
 #include "halite/job/interrupt.h"
 #include "halite/job/parallel-for.h"
-#include "halite/job/program.h"
 #include "halite/job/progress.h"
 #include "halite/ops/history/cookie.h"
 #include "halite/ops/history/open.h"
@@ -197,19 +197,6 @@ static bool fetch_layer(const struct pull *a, const struct halite_part *part,
         return false;
     }
     g_autofree char *handle = g_strdup_printf("/proc/%d/fd/%d", getpid(), halite_output_fd(output));
-    g_autofree char *size = g_strdup_printf("%" PRIu64, part->digest.disk_bytes);
-    const char *argv[] = { "qemu-img",
-                           "create",
-                           "-q",
-                           "-f",
-                           "qcow2",
-                           handle,
-                           size,
-                           backing ? "-ub" : NULL,
-                           backing ? backing->path : NULL,
-                           "-F",
-                           backing ? backing->format : NULL,
-                           NULL };
     struct halite_layer unnamed = { .path = handle, .format = top->format };
     g_autoptr(GPtrArray) chain = g_ptr_array_new();
     struct halite_sent_disk sent = { part->object, part->digest };
@@ -217,7 +204,8 @@ static bool fetch_layer(const struct pull *a, const struct halite_part *part,
     for (guint i = 0; i < layers->len; i++) {
         g_ptr_array_add(chain, i ? layers->pdata[i] : &unnamed);
     }
-    return (program_run(argv, NULL, err) && halite_disk_fetch(a->transfer, &sent, chain, err) &&
+    return (qemu_img_create(handle, part->digest.disk_bytes, backing, "", err) &&
+            halite_disk_fetch(a->transfer, &sent, chain, err) &&
             halite_output_commit(output, err)) ||
            halite_fail_prefix(err, "%s", top->path);
 }
@@ -305,7 +293,7 @@ static bool fetch_media(const struct pull *a, struct halite_error *err)
  */
 static void write_header(const struct pull *a, struct halite_libvirt_header *header)
 {
-    g_autoptr(GPtrArray) disks = disks_new();
+    g_autoptr(GPtrArray) disks = halite_disks_new();
     g_autoptr(xmlDoc) live = xmlCopyDoc(a->machine, 1), saved = xmlCopyDoc(a->machine, 1);
     xmlNode *cpu = a->cpu ? xml_find(a->cpu, "/cpu") : NULL;
 
@@ -316,14 +304,10 @@ static void write_header(const struct pull *a, struct halite_libvirt_header *hea
     for (guint i = 0; i < a->checkpoint->disks->len; i++) {
         const struct halite_disk *pulled = a->checkpoint->disks->pdata[i];
         const struct halite_layer *top = pulled->layers->pdata[0];
-        struct disk *disk = disks_add(disks, pulled->target);
+        const struct halite_disk *disk = halite_disks_add_copy(disks, pulled);
         g_autofree char *directory = g_path_get_dirname(top->path);
         g_autofree char *absent = disk_overlay_name(top->path, directory);
 
-        disk->path = g_strdup(top->path);
-        disk->format = g_strdup(top->format);
-        disk->capacity_bytes = pulled->capacity_bytes;
-        disk->digest = g_strdup(pulled->digest);
         disk_element_cover(disk_element(saved, disk->target), disk, absent);
     }
     header->was_running = a->checkpoint->was_running;

@@ -238,12 +238,12 @@ static bool send_medium(const struct push *d, xmlNode *element, struct halite_er
         halite_manifest_find(d->manifest, HALITE_PART_MEDIUM, name)) {
         return true;
     }
-    g_autoptr(GPtrArray) chain = chain_of(d->connection, element);
+    g_autoptr(GPtrArray) chain = disk_element_chain(d->connection, element);
     AUTO(halite_checkpoint) *owner = halite_checkpoint_new(NULL);
     struct halite_disk *disk = halite_checkpoint_add_disk(owner, NULL, 0);
 
     for (guint i = 0; i < chain->len; i++) {
-        const struct layer *layer = chain->pdata[i];
+        const struct halite_layer *layer = chain->pdata[i];
 
         if (layer->path && access(layer->path, F_OK) < 0 && errno == ENOENT) {
             return pass_over(d, element, layer->path, err);

@@ -1,0 +1,122 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/disk/overlay.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "halite/base/io.h"
+#include "halite/disk/layer-file.h"
+#include "halite/disk/qemu-img.h"
+
+enum {
+    RANDOM_LETTERS = 6
+};
+
+/* web.qcow2, and any overlay on it, give web.halite-XXXXXX.qcow2. */
+char *disk_overlay_name(const char *path, const char *directory)
+{
+    static const char letters[] = G_CSET_A_2_Z G_CSET_a_2_z G_CSET_DIGITS;
+    g_autofree char *stem = g_path_get_basename(path);
+    char *end = strstr(stem, OVERLAY_MARK), random[RANDOM_LETTERS + 1] = "";
+    struct stat status;
+
+    if (end || (end = strrchr(stem, '.'))) {
+        *end = '\0';
+    }
+    for (;;) {
+        for (int i = 0; i < RANDOM_LETTERS; i++) {
+            random[i] = letters[g_random_int_range(0, sizeof(letters) - 1)];
+        }
+        g_autofree char *name = g_strdup_printf("%s" OVERLAY_MARK "%s.qcow2", stem, random);
+        g_autofree char *overlay = g_build_filename(directory, name, NULL);
+
+        if (lstat(overlay, &status) < 0) {
+            return g_steal_pointer(&overlay);
+        }
+    }
+}
+
+bool disk_has_overlay_name(const char *path)
+{
+    g_autofree char *name = g_path_get_basename(path);
+
+    return g_pattern_match_simple("*" OVERLAY_MARK "??????.qcow2", name);
+}
+
+void disks_name_overlays(GPtrArray *disks, const char *chosen, const char *for_devices)
+{
+    for (guint i = 0; i < disks->len; i++) {
+        struct halite_disk *disk = disks->pdata[i];
+        g_autofree char *directory = chosen ? g_canonicalize_filename(chosen, NULL)
+                                     : halite_layer_is_device(halite_disk_top(disk)->path)
+                                         ? g_strdup(for_devices)
+                                         : g_path_get_dirname(halite_disk_top(disk)->path);
+
+        disk->live_overlay = disk_overlay_name(halite_disk_top(disk)->path, directory);
+    }
+}
+
+static bool format_overlay(const struct halite_disk *disk, const char *path,
+                           struct halite_error *err)
+{
+    const struct halite_layer *top = halite_disk_top(disk);
+    struct halite_error ignored;
+    AUTO(halite_layer_file) *file =
+        g_str_equal(top->format, "qcow2") ? halite_layer_file_read(top->path, &ignored) : NULL;
+    /* Whoever chose these for a disk chose them for what the guest writes to it. */
+    g_autofree char *options =
+        file && file->cluster_bytes
+            ? g_strdup_printf(",cluster_size=%" PRIu32 "%s%s", file->cluster_bytes,
+                              file->has_extended_l2 ? ",extended_l2=on" : "",
+                              file->uses_zstd ? ",compression_type=zstd" : "")
+            : NULL;
+
+    return qemu_img_create(path, disk->capacity_bytes, top, options ?: "", err) ||
+           halite_fail_prefix(err, "cannot make an overlay");
+}
+
+/* Where libvirt does not change owners, QEMU can open the overlay if it could open the disk. */
+static void copy_ownership(const struct halite_disk *disk, int fd)
+{
+    struct stat status;
+
+    if (stat(halite_disk_top(disk)->path, &status) == 0 &&
+        fchown(fd, status.st_uid, status.st_gid) == 0) {
+        fchmod(fd, 0600 | (status.st_mode & S_IWGRP ? 0060 : 0));
+    }
+}
+
+bool disk_make_overlay(const struct halite_disk *disk, const char *path, struct halite_error *err)
+{
+    g_autofree char *directory = g_path_get_dirname(path);
+    AUTO_CLOSE int fd = open(path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    AUTO_CLOSE int directory_fd = fd < 0 ? -1 : open(directory, O_RDONLY | O_CLOEXEC);
+
+    if (fd < 0) {
+        return halite_fail(
+            err, HALITE_IO, "cannot make an overlay for disk %s in %s: %s; use %s--overlay-dir",
+            disk->target, directory, g_strerror(errno), errno == EACCES ? "sudo, or " : "");
+    }
+    if (!format_overlay(disk, path, err) || !halite_sync(fd, err) ||
+        (directory_fd >= 0 && !halite_sync(directory_fd, err))) {
+        unlink(path);
+        return false;
+    }
+    copy_ownership(disk, fd);
+    return true;
+}
+
+bool disks_make_overlays(const GPtrArray *disks, struct halite_error *err)
+{
+    for (guint i = 0; i < disks->len; i++) {
+        const struct halite_disk *disk = disks->pdata[i];
+
+        if (!disk_make_overlay(disk, disk->live_overlay, err)) {
+            return false;
+        }
+    }
+    return true;
+}
