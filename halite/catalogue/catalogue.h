@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
  * The catalogue of one domain: its checkpoints, and which files they need. It knows nothing of
- * libvirt. docs/history.md has the format.
+ * libvirt. docs/internals/catalogue.md has the format.
  *
  *   ROOT/UUID/catalogue.json   replaced whole at each change
  *            /hashes           of the pages of the image that was saved last; only a cache

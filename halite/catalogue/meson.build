@@ -1,8 +1,12 @@
 libmanage_sources += files(
   'catalogue.c',
   'entries.c',
+  'graph.c',
   'image-file.c',
+  'integrity.c',
+  'memory.c',
   'overlays.c',
+  'read-only.c',
   'record.c',
   'retention.c',
   'suspects.c',

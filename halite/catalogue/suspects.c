@@ -2,6 +2,7 @@
 #include "halite/catalogue/suspects.h"
 
 #include "halite/disk/layer-file.h"
+#include "halite/job/progress.h"
 
 char *halite_disk_file_name(const char *kind, const struct halite_disk *disk)
 {
@@ -68,11 +69,11 @@ static bool mark_parts(const struct halite_catalogue *catalogue,
     return true;
 }
 
-static bool mark_users(const struct halite_catalogue *beside, GHashTable *damaged,
-                       struct halite_error *err)
+static void mark_users(const struct halite_catalogue *beside, GHashTable *damaged)
 {
     g_autofree char *root = g_path_get_dirname(beside->directory);
-    g_autoptr(GPtrArray) uuids = halite_catalogue_list(root, err);
+    struct halite_error err;
+    g_autoptr(GPtrArray) uuids = halite_catalogue_list(root, &err);
     bool is_done = uuids;
 
     for (guint i = 0; uuids && i < uuids->len; i++) {
@@ -81,22 +82,23 @@ static bool mark_users(const struct halite_catalogue *beside, GHashTable *damage
             halite_catalogue_open(root, uuids->pdata[i], HALITE_PEEK, &ignored);
 
         for (guint j = 0; catalogue && j < catalogue->checkpoints->len; j++) {
-            is_done &= mark_parts(catalogue, catalogue->checkpoints->pdata[j], damaged, err);
+            is_done &= mark_parts(catalogue, catalogue->checkpoints->pdata[j], damaged, &err);
         }
     }
-    return is_done || halite_fail_prefix(err, "cannot record the damage");
+    if (!is_done) {
+        progress_note("cannot record the damage: %s", err.message);
+    }
 }
 
-bool halite_suspects_add(const struct halite_catalogue *catalogue,
-                         const struct halite_checkpoint *damaged, const struct halite_disk *disk,
-                         struct halite_error *err)
+void halite_suspects_add(const struct halite_catalogue *catalogue,
+                         const struct halite_checkpoint *damaged, const struct halite_disk *disk)
 {
     g_autoptr(GHashTable) files = files_of(catalogue, damaged, disk);
 
-    return mark_users(catalogue, files, err);
+    mark_users(catalogue, files);
 }
 
-bool halite_suspects_add_image(const char *path, struct halite_error *err)
+void halite_suspects_add_image(const char *path)
 {
     AUTO(halite_catalogue) *catalogue = halite_catalogue_around(path);
     const struct halite_checkpoint *owner =
@@ -104,7 +106,9 @@ bool halite_suspects_add_image(const char *path, struct halite_error *err)
     g_autoptr(GHashTable) files = owner ? files_of(catalogue, owner, NULL) : new_set();
 
     add_identity(files, path);
-    return !catalogue || mark_users(catalogue, files, err);
+    if (catalogue) {
+        mark_users(catalogue, files);
+    }
 }
 
 bool halite_suspects_have(const struct halite_catalogue *catalogue,

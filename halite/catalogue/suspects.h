@@ -12,12 +12,14 @@
 
 #include "halite/catalogue/catalogue.h"
 
-/* These mark checkpoints in every catalogue under the same root. A NULL `disk` is the memory. */
-bool halite_suspects_add(const struct halite_catalogue *catalogue,
-                         const struct halite_checkpoint *damaged, const struct halite_disk *disk,
-                         struct halite_error *err);
+/*
+ * These mark checkpoints in every catalogue under the same root, or warn that they cannot. A NULL
+ * `disk` is the memory.
+ */
+void halite_suspects_add(const struct halite_catalogue *catalogue,
+                         const struct halite_checkpoint *damaged, const struct halite_disk *disk);
 /* For whoever has only the path of a damaged image. It does nothing outside a catalogue. */
-bool halite_suspects_add_image(const char *path, struct halite_error *err);
+void halite_suspects_add_image(const char *path);
 
 bool halite_suspects_have(const struct halite_catalogue *catalogue,
                           const struct halite_checkpoint *checkpoint,

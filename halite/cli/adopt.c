@@ -4,14 +4,15 @@
 #include <sys/stat.h>
 
 #include "halite/catalogue/image-file.h"
+#include "halite/catalogue/memory.h"
 #include "halite/cli/commands.h"
 #include "halite/cli/options.h"
 #include "halite/disk/stamp.h"
 #include "halite/ops/checkpoint/take.h"
 #include "halite/ops/history/cookie.h"
-#include "halite/ops/history/memory.h"
 #include "halite/ops/history/open.h"
 #include "halite/ops/history/report.h"
+#include "halite/ops/merge/cleanup.h"
 #include "halite/read/verify.h"
 #include "halite/virt/save-file.h"
 
@@ -208,7 +209,7 @@ static bool adopt(const struct domain_request *request, struct halite_error *err
         progress_note("cannot remove %s: %s; its disks stay until you do", file->path,
                       g_strerror(errno));
     }
-    report_tidying(h, NULL);
+    cleanup_after_job(h, NULL);
     g_autoptr(json_object) result = report_start(h);
 
     report_checkpoint(result, h->catalogue, h->checkpoint);

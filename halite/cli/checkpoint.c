@@ -4,11 +4,12 @@
 #include "halite/cli/options.h"
 #include "halite/ops/checkpoint/destination.h"
 #include "halite/ops/checkpoint/take.h"
-#include "halite/ops/history/external-users.h"
 #include "halite/ops/history/marking.h"
 #include "halite/ops/history/open.h"
 #include "halite/ops/history/recovery.h"
 #include "halite/ops/history/report.h"
+#include "halite/ops/merge/cleanup.h"
+#include "halite/ops/merge/external-users.h"
 #include "halite/virt/idle.h"
 #include "halite/virt/monitor.h"
 #include "halite/virt/open-files.h"
@@ -120,7 +121,7 @@ static bool to_catalogue(const struct domain_request *request, struct halite_err
         marking_add_for_entry(h, h->checkpoint);
         marking_follow(capture->disks, h->catalogue->uuid);
     }
-    report_tidying(h, NULL);
+    cleanup_after_job(h, NULL);
     if (!capture) {
         return false;
     }

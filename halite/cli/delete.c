@@ -6,16 +6,16 @@
 #include <fnmatch.h>
 #include <libvirt/virterror.h>
 
+#include "halite/catalogue/memory.h"
 #include "halite/catalogue/retention.h"
 #include "halite/cli/commands.h"
 #include "halite/cli/options.h"
 #include "halite/cli/removal.h"
-#include "halite/ops/history/disk-source.h"
-#include "halite/ops/history/memory.h"
 #include "halite/ops/history/open.h"
 #include "halite/ops/history/report.h"
-#include "halite/ops/history/space.h"
-#include "halite/ops/history/tidy.h"
+#include "halite/ops/merge/cleanup.h"
+#include "halite/ops/merge/disk-source.h"
+#include "halite/ops/merge/space.h"
 #include "halite/ops/transfer/pulled-media.h"
 #include "halite/text/sizes.h"
 
@@ -98,9 +98,9 @@ static void print_outcome(const struct history *h, const struct domain_request *
 static bool reclaim(struct history *h, GPtrArray *kept, struct halite_error *err)
 {
     struct halite_error later;
-    bool is_memory_tidy = memory_tidy(h->catalogue, err);
+    bool is_memory_tidy = memory_free_unused(h->catalogue, err);
 
-    if (!tidy_disks(h, kept, is_memory_tidy ? err : &later) || !is_memory_tidy) {
+    if (!cleanup_layers(h, kept, is_memory_tidy ? err : &later) || !is_memory_tidy) {
         halite_error_prefix(err, "not all space is free yet, with nothing lost");
         return halite_fail_advise(err, "'halite prune' tries again");
     }

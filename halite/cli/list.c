@@ -5,7 +5,8 @@
 #include "halite/cli/options.h"
 #include "halite/ops/history/open.h"
 #include "halite/ops/history/report.h"
-#include "halite/ops/history/space.h"
+#include "halite/ops/merge/merge.h"
+#include "halite/ops/merge/space.h"
 #include "halite/ops/transfer/inventory.h"
 #include "halite/text/sizes.h"
 
@@ -169,7 +170,7 @@ static json_object *describe(const struct listing *l)
 static void show(const struct history *h, json_object *domains)
 {
     struct halite_error ignored;
-    AUTO(graph) *graph = graph_build(h);
+    AUTO(graph) *graph = history_graph(h);
     AUTO(external_users) *external_users =
         h->catalogue->claims->len ? external_users_find(h, &ignored) : NULL;
     AUTO(memory_files) *memory = memory_files_new(h->catalogue);

@@ -4,11 +4,12 @@
 #include "halite/cli/commands.h"
 #include "halite/cli/options.h"
 #include "halite/ops/history/cookie.h"
-#include "halite/ops/history/external-users.h"
 #include "halite/ops/history/open.h"
 #include "halite/ops/history/recorded.h"
 #include "halite/ops/history/recovery.h"
 #include "halite/ops/history/report.h"
+#include "halite/ops/merge/cleanup.h"
+#include "halite/ops/merge/external-users.h"
 #include "halite/ops/restore/last-state.h"
 #include "halite/ops/restore/return.h"
 #include "halite/ops/transfer/location.h"
@@ -136,7 +137,7 @@ static bool from_catalogue(const struct domain_request *request, const char *ref
     o->result = report_start(h);
     json_add_text(o->result, "name", h->checkpoint->name);
     add_kept(o->result, h);
-    report_tidying(h, o->news);
+    cleanup_after_job(h, o->news);
     o->domain = virDomainLookupByUUIDString(h->connection, h->catalogue->uuid);
     return o->news;
 }

@@ -1,12 +1,13 @@
 libmanage_sources += files(
   'chain.c',
+  'check.c',
   'copy.c',
   'digest.c',
   'layer-file.c',
   'model.c',
+  'nbd.c',
   'overlay.c',
   'qemu-img.c',
   'scrub.c',
   'stamp.c',
-  'view.c',
 )

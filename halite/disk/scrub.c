@@ -25,7 +25,7 @@ static uint64_t stored_bytes(const char *path)
     return ioctl(fd, BLKGETSIZE64, &bytes) == 0 ? bytes : halite_layer_size_bytes(path);
 }
 
-unsigned halite_scrub_count_shares(const GPtrArray *layers, uint64_t bytes)
+unsigned halite_scrub_count_parts(const GPtrArray *layers, uint64_t bytes)
 {
     uint64_t total = 1;
 
@@ -39,28 +39,28 @@ unsigned halite_scrub_count_shares(const GPtrArray *layers, uint64_t bytes)
 
         total += stored_bytes(data_file ?: layer->path);
     }
-    return MIN(HALITE_SHARE_COUNT, bytes * HALITE_SHARE_COUNT / total);
+    return MIN(HALITE_PART_COUNT, bytes * HALITE_PART_COUNT / total);
 }
 
 bool halite_scrub_run(struct halite_scrub *scrub, const GPtrArray *layers, unsigned count,
-                      halite_step_fn *step, struct halite_error *err)
+                      struct halite_error *err)
 {
     struct halite_sums found;
-    uint32_t shares = 0;
+    uint32_t parts = 0;
 
     for (unsigned i = 0; i < count; i++) {
-        shares |= UINT32_C(1) << (scrub->next + i) % HALITE_SHARE_COUNT;
+        parts |= UINT32_C(1) << (scrub->next + i) % HALITE_PART_COUNT;
     }
-    if (!halite_sums_read(layers, shares, &found, step, err)) {
+    if (!halite_sums_read(layers, parts, &found, err)) {
         return false;
     }
-    for (unsigned i = 0; i < HALITE_SHARE_COUNT; i++) {
+    for (unsigned i = 0; i < HALITE_PART_COUNT; i++) {
         if (found.disk_bytes != scrub->sums.disk_bytes ||
-            (shares >> i & 1 && found.shares[i] != scrub->sums.shares[i])) {
+            (parts >> i & 1 && found.parts[i] != scrub->sums.parts[i])) {
             return halite_fail(err, HALITE_CORRUPT, "the disk holds other data than it did");
         }
     }
-    scrub->next = (scrub->next + count) % HALITE_SHARE_COUNT;
+    scrub->next = (scrub->next + count) % HALITE_PART_COUNT;
     return true;
 }
 
@@ -69,9 +69,9 @@ char *halite_scrub_encode(const struct halite_scrub *scrub)
     GString *text = g_string_new(NULL);
 
     g_string_printf(text, FIRST_WORDS "%u\n", scrub->next);
-    for (unsigned i = 0; i < HALITE_SHARE_COUNT; i++) {
+    for (unsigned i = 0; i < HALITE_PART_COUNT; i++) {
         g_autofree char *line = halite_digest_format(
-            &(struct halite_digest){ scrub->sums.disk_bytes, scrub->sums.shares[i] });
+            &(struct halite_digest){ scrub->sums.disk_bytes, scrub->sums.parts[i] });
 
         g_string_append_printf(text, "%s\n", line);
     }
@@ -84,20 +84,20 @@ struct halite_scrub halite_scrub_decode(const char *text)
     struct halite_scrub scrub = { 0 }, none = { 0 };
     guint64 next;
 
-    if (g_strv_length(lines) <= HALITE_SHARE_COUNT || !g_str_has_prefix(lines[0], FIRST_WORDS) ||
-        !g_ascii_string_to_unsigned(lines[0] + strlen(FIRST_WORDS), 10, 0, HALITE_SHARE_COUNT - 1,
+    if (g_strv_length(lines) <= HALITE_PART_COUNT || !g_str_has_prefix(lines[0], FIRST_WORDS) ||
+        !g_ascii_string_to_unsigned(lines[0] + strlen(FIRST_WORDS), 10, 0, HALITE_PART_COUNT - 1,
                                     &next, NULL)) {
         return none;
     }
     scrub.next = (unsigned)next;
-    for (unsigned i = 0; i < HALITE_SHARE_COUNT; i++) {
-        struct halite_digest share;
+    for (unsigned i = 0; i < HALITE_PART_COUNT; i++) {
+        struct halite_digest part;
 
-        if (!halite_digest_parse(lines[i + 1], &share)) {
+        if (!halite_digest_parse(lines[i + 1], &part)) {
             return none;
         }
-        scrub.sums.disk_bytes = share.disk_bytes;
-        scrub.sums.shares[i] = share.sum;
+        scrub.sums.disk_bytes = part.disk_bytes;
+        scrub.sums.parts[i] = part.sum;
     }
     return scrub;
 }

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
  * Decay changes no file's size or time, so only reading finds it. A disk that is too large to read
- * at every command is read a few shares at a time, in rotation. docs/inspect.md has the format.
+ * at every command is read a few parts at a time, in rotation. The format is in
+ * docs/internals/disk-checks.md.
  */
 #ifndef HALITE_DISK_SCRUB_H
 #define HALITE_DISK_SCRUB_H
@@ -11,18 +12,18 @@
 /* All zeros is none. */
 struct halite_scrub {
     struct halite_sums sums;
-    unsigned next; /* The share whose turn it is. */
+    unsigned next; /* The part to read next. */
 };
 
 /* Whether its sums are those of the disk with this digest. */
 bool halite_scrub_is_of(const struct halite_scrub *scrub, const char *digest);
 
-/* How many shares of a chain come to about so much data. 0 if we may not read it. */
-unsigned halite_scrub_count_shares(const GPtrArray *layers, uint64_t bytes);
+/* How many parts of a chain come to about so much data. 0 if we may not read it. */
+unsigned halite_scrub_count_parts(const GPtrArray *layers, uint64_t bytes);
 
-/* Reads the next `count` shares. Fails with HALITE_CORRUPT unless they have their sums. */
+/* Reads the next `count` parts. Fails with HALITE_CORRUPT unless they have their sums. */
 bool halite_scrub_run(struct halite_scrub *scrub, const GPtrArray *layers, unsigned count,
-                      halite_step_fn *step, struct halite_error *err);
+                      struct halite_error *err);
 
 /* The caller frees the text with g_free(). Text that is NULL or malformed gives none. */
 char *halite_scrub_encode(const struct halite_scrub *scrub);

@@ -16,8 +16,8 @@ enum {
     ENTRY_BYTES = AT_TERMS + 16
 };
 
-G_STATIC_ASSERT(HALITE_CHUNK_BYTES == 64 * HALITE_GRAIN_BYTES); /* A word of a bitmap of grains. */
-G_STATIC_ASSERT(HALITE_CHUNK_BYTES <= HALITE_MAX_VIEW_IO_BYTES);
+G_STATIC_ASSERT(HALITE_CHUNK_BYTES ==
+                64 * HALITE_DISK_BLOCK_BYTES); /* A word of a bitmap of grains. */
 
 struct task {
     uint64_t number;
@@ -30,7 +30,7 @@ struct task {
 struct job {
     struct halite_transfer *transfer;
     const char *stage;
-    struct halite_view *view;
+    struct halite_nbd *view;
     GArray *tasks;
     /* It has room for two chunks. */
     bool (*run)(struct job *job, struct task *task, uint8_t *room, struct halite_error *err);
@@ -124,18 +124,18 @@ static GArray *read_map(struct halite_transfer *transfer, const struct halite_se
 }
 
 /* A task for each chunk that the view may have data in, or that `sent` lists, which may be NULL. */
-static GArray *list_tasks(struct halite_transfer *transfer, struct halite_view *view,
+static GArray *list_tasks(struct halite_transfer *transfer, struct halite_nbd *view,
                           const struct halite_sent_disk *sent, struct halite_error *err)
 {
     g_autoptr(GArray) listed = sent ? read_map(transfer, sent, err) : NULL;
-    AUTO_FREE uint64_t *data = sent && !listed ? NULL : halite_view_map_data(view, err);
+    AUTO_FREE uint64_t *data = sent && !listed ? NULL : halite_nbd_map_data(view, err);
 
     if (!data) {
         return NULL;
     }
     GArray *tasks = g_array_new(false, false, sizeof(struct task));
 
-    for (uint64_t number = 0, next = 0; number < chunk_count(halite_view_bytes(view)); number++) {
+    for (uint64_t number = 0, next = 0; number < chunk_count(halite_nbd_bytes(view)); number++) {
         struct task task = { .number = number };
 
         if (listed && next < listed->len &&
@@ -170,8 +170,8 @@ static unsigned __int128 terms_of(const struct task *task, const uint8_t *chunk)
 static bool read_chunk(struct job *job, const struct task *task, uint8_t *chunk,
                        struct halite_error *err)
 {
-    return halite_view_read(job->view, chunk, HALITE_CHUNK_BYTES, task->number * HALITE_CHUNK_BYTES,
-                            err);
+    return halite_nbd_read(job->view, chunk, HALITE_CHUNK_BYTES, task->number * HALITE_CHUNK_BYTES,
+                           err);
 }
 
 static bool send_chunk(struct job *job, struct task *task, uint8_t *chunk, struct halite_error *err)
@@ -188,10 +188,10 @@ static bool send_chunk(struct job *job, struct task *task, uint8_t *chunk, struc
 }
 
 /* Leaves listed what the top layers have not touched, and to be read only what they have. */
-static bool forget_touched(GArray *tasks, struct halite_view *view, unsigned depth,
+static bool forget_touched(GArray *tasks, struct halite_nbd *view, unsigned depth,
                            struct halite_error *err)
 {
-    AUTO_FREE uint64_t *touched = halite_view_map_top(view, depth, err);
+    AUTO_FREE uint64_t *touched = halite_nbd_map_top(view, depth, err);
 
     for (guint i = 0; touched && i < tasks->len; i++) {
         struct task *task = &g_array_index(tasks, struct task, i);
@@ -224,12 +224,12 @@ bool halite_disk_send(struct halite_transfer *transfer, const GPtrArray *layers,
                       const struct halite_sent_disk *below, struct halite_sent_disk *sent,
                       struct halite_error *err)
 {
-    AUTO(halite_view) *view = halite_view_open(layers, 0, false, err);
+    AUTO(halite_nbd) *view = halite_nbd_open(layers, 0, false, err);
 
     if (!view) {
         return false;
     }
-    *sent = (struct halite_sent_disk){ .digest.disk_bytes = halite_view_bytes(view) };
+    *sent = (struct halite_sent_disk){ .digest.disk_bytes = halite_nbd_bytes(view) };
     /* A map that cannot be used only costs reading the whole disk. */
     g_autoptr(GArray) tasks = below && below->digest.disk_bytes <= sent->digest.disk_bytes
                                   ? list_tasks(transfer, view, below, err)
@@ -247,13 +247,13 @@ bool halite_disk_send(struct halite_transfer *transfer, const GPtrArray *layers,
 static bool write_differences(struct job *job, const struct task *task, const uint8_t *old,
                               const uint8_t *new, struct halite_error *err)
 {
-    for (size_t from = 0, to; from < HALITE_CHUNK_BYTES; from = to + HALITE_GRAIN_BYTES) {
+    for (size_t from = 0, to; from < HALITE_CHUNK_BYTES; from = to + HALITE_DISK_BLOCK_BYTES) {
         for (to = from;
-             to < HALITE_CHUNK_BYTES && memcmp(old + to, new + to, HALITE_GRAIN_BYTES) != 0;) {
-            to += HALITE_GRAIN_BYTES;
+             to < HALITE_CHUNK_BYTES && memcmp(old + to, new + to, HALITE_DISK_BLOCK_BYTES) != 0;) {
+            to += HALITE_DISK_BLOCK_BYTES;
         }
-        if (!halite_view_write(job->view, new + from, to - from,
-                               task->number * HALITE_CHUNK_BYTES + from, err)) {
+        if (!halite_nbd_write(job->view, new + from, to - from,
+                              task->number * HALITE_CHUNK_BYTES + from, err)) {
             return false;
         }
     }
@@ -264,7 +264,7 @@ static bool fetch_chunk(struct job *job, struct task *task, uint8_t *room, struc
 {
     uint8_t *old = room, *new = room + HALITE_CHUNK_BYTES, hash[HALITE_HASH_BYTES];
     uint64_t within =
-        MIN(halite_view_bytes(job->view) - task->number * HALITE_CHUNK_BYTES, HALITE_CHUNK_BYTES);
+        MIN(halite_nbd_bytes(job->view) - task->number * HALITE_CHUNK_BYTES, HALITE_CHUNK_BYTES);
     bool is_there = false;
 
     if (!task->has_data) {
@@ -292,15 +292,15 @@ static bool fetch_chunk(struct job *job, struct task *task, uint8_t *room, struc
 bool halite_disk_fetch(struct halite_transfer *transfer, const struct halite_sent_disk *sent,
                        const GPtrArray *layers, struct halite_error *err)
 {
-    AUTO(halite_view) *view = halite_view_open(layers, 0, true, err);
+    AUTO(halite_nbd) *view = halite_nbd_open(layers, 0, true, err);
 
-    if (view && halite_view_bytes(view) != sent->digest.disk_bytes) {
+    if (view && halite_nbd_bytes(view) != sent->digest.disk_bytes) {
         return fail_map(transfer, err);
     }
     g_autoptr(GArray) tasks = view ? list_tasks(transfer, view, sent, err) : NULL;
     struct job job = { transfer, "Fetching disk", view, tasks, .run = fetch_chunk };
 
-    return tasks && run_job(&job, err) && halite_view_flush(view, err);
+    return tasks && run_job(&job, err) && halite_nbd_flush(view, err);
 }
 
 /* It goes on after damage, so that all of that is noted. */

@@ -6,7 +6,7 @@
 
 #include <stdatomic.h>
 
-#include "halite/disk/view.h"
+#include "halite/disk/nbd.h"
 #include "halite/job/progress.h"
 #include "halite/remote/journal.h"
 #include "halite/remote/reuse.h"

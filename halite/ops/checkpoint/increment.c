@@ -8,9 +8,11 @@
 #include "halite/base/output.h"
 #include "halite/capture/parent.h"
 #include "halite/catalogue/image-file.h"
+#include "halite/catalogue/integrity.h"
+#include "halite/catalogue/suspects.h"
+#include "halite/disk/check.h"
 #include "halite/job/interrupt.h"
 #include "halite/job/progress.h"
-#include "halite/ops/history/disk-data.h"
 #include "halite/virt/monitor.h"
 
 DEFINE_AUTO(halite_output)
@@ -45,7 +47,7 @@ static bool withhold_damage(const struct image_file *image, const char *path,
             "the last checkpoint is damaged, and others may be; this one takes those pages "
             "from the guest again. %s: %s",
             path, damage.message);
-        note_damaged_image(path);
+        halite_suspects_add_image(path);
     }
     return is_read;
 }
@@ -114,7 +116,7 @@ struct increment *increment_offer(virDomain *domain, const char *parent_path,
         progress_note("all of memory is stored, because the last checkpoint cannot be used: %s",
                       why.message);
         if (why.code == HALITE_CORRUPT) {
-            note_damaged_image(parent_path);
+            halite_suspects_add_image(parent_path);
         }
     }
     return pass(increment, HASHES, err) && (!has_parent || pass(increment, PARENT, err))

@@ -1,15 +1,16 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/ops/checkpoint/take.h"
 
+#include "halite/catalogue/memory.h"
 #include "halite/disk/stamp.h"
 #include "halite/job/interrupt.h"
 #include "halite/ops/history/digests.h"
-#include "halite/ops/history/external-users.h"
 #include "halite/ops/history/media.h"
-#include "halite/ops/history/memory.h"
 #include "halite/ops/history/recovery.h"
 #include "halite/ops/history/saved.h"
-#include "halite/ops/history/tidy.h"
+#include "halite/ops/merge/cleanup.h"
+#include "halite/ops/merge/external-users.h"
+#include "halite/virt/clone-metadata.h"
 #include "halite/virt/firmware.h"
 #include "halite/virt/monitor.h"
 #include "halite/virt/open-files.h"
@@ -127,7 +128,7 @@ static bool shorten_chains(const struct taking *t, struct halite_error *err)
         g_autofree char *target = xml_text(targets->pdata[i], ".");
 
         if (!g_ptr_array_find_with_equal_func(t->entry->left_out, target, g_str_equal, NULL) &&
-            !tidy_shorten(t->history, target, err)) {
+            !cleanup_shorten_chain(t->history, target, err)) {
             return false;
         }
     }
@@ -175,7 +176,10 @@ static struct capture *take_running(struct taking *t, struct halite_error *err)
     g_autofree char *path = halite_memory_path(h->catalogue, t->entry->id);
     g_autofree char *for_devices = halite_disk_path(h->catalogue, NULL);
     g_autofree char *hashes = halite_hashes_path(h->catalogue);
-    g_autofree char *parent = memory_parent(h->catalogue) ?: memory_inherit(h);
+    g_autofree char *origin = xml_text(h->live, CLONE_MARK "/@domain");
+    g_autofree char *origin_id = xml_text(h->live, CLONE_MARK "/@checkpoint");
+    g_autofree char *parent =
+        memory_parent(h->catalogue) ?: memory_inherit(h->catalogue, origin, origin_id);
     struct overlay_journal journal = { announce, t };
     struct capture_request wanted = {
         .domain = h->domain,

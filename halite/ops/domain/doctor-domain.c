@@ -6,7 +6,7 @@
 
 #include "halite/catalogue/image-file.h"
 #include "halite/catalogue/suspects.h"
-#include "halite/ops/history/integrity.h"
+#include "halite/ops/history/presence.h"
 #include "halite/virt/clock.h"
 #include "halite/virt/definition.h"
 #include "halite/virt/disks.h"
@@ -216,7 +216,7 @@ static void check_checkpoints(struct doctor *d)
     for (guint i = 0; catalogue && i < catalogue->checkpoints->len; i++) {
         const struct halite_checkpoint *checkpoint = catalogue->checkpoints->pdata[i];
 
-        if (!integrity_check_presence(d->connection, catalogue, checkpoint, &err)) {
+        if (!checkpoint_check_presence(d->connection, catalogue, checkpoint, &err)) {
             add_finding(d, "checkpoints", RESTORES_FAIL, "%s@%s: %s", catalogue->domain,
                         checkpoint->name, err.message);
         } else if (halite_suspects_have_any(catalogue, checkpoint)) {

@@ -13,7 +13,7 @@ bool cookie_digest_disks(xmlDoc *live, const GPtrArray *disks, struct halite_err
         struct halite_disk *disk = disks->pdata[i];
 
         disk_element_add_backing(disk_element(live, disk->target), disk);
-        if (!disk_data_digest(disk->layers, NULL, &disk->digest, err)) {
+        if (!disk_data_digest(disk, err)) {
             return false;
         }
     }
@@ -158,7 +158,7 @@ GPtrArray *cookie_disks(xmlDoc *cookie, xmlDoc *domain, bool trusted, struct hal
     AUTO(halite_checkpoint) *checkpoint = halite_checkpoint_new(NULL);
 
     if (!cookie_read(cookie, domain, checkpoint, err) ||
-        !disk_data_check_all(checkpoint, trusted ? CHECK_PRESENT : CHECK_QUICK, err)) {
+        !disk_data_check_all(checkpoint->disks, trusted ? CHECK_PRESENT : CHECK_QUICK, err)) {
         return NULL;
     }
     return g_ptr_array_ref(checkpoint->disks);

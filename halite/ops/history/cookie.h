@@ -15,7 +15,8 @@
 #ifndef HALITE_OPS_HISTORY_COOKIE_H
 #define HALITE_OPS_HISTORY_COOKIE_H
 
-#include "halite/ops/history/disk-data.h"
+#include "halite/catalogue/entries.h"
+#include "halite/disk/check.h"
 #include "halite/virt/disks.h"
 
 /* Gives each frozen disk its digest. */

@@ -80,6 +80,20 @@ void history_read_chain(const struct history *h, xmlNode *element, struct halite
     read_chain(h, element, disk);
 }
 
+GPtrArray *history_read_disks(const struct history *h, xmlDoc *doc, const char *xpath)
+{
+    g_autoptr(GPtrArray) elements = doc ? xml_find_all(doc, xpath) : NULL;
+    GPtrArray *disks = halite_disks_new();
+
+    for (guint i = 0; elements && i < elements->len; i++) {
+        g_autofree char *target = xml_text(elements->pdata[i], "target/@dev");
+
+        g_ptr_array_add(disks, halite_disk_new(target, 0));
+        read_chain(h, elements->pdata[i], disks->pdata[i]);
+    }
+    return disks;
+}
+
 bool history_lists_merged_layers(const struct history *h, xmlNode *element)
 {
     return read_chain(h, element, NULL) > 0;

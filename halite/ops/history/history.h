@@ -37,6 +37,8 @@ char *history_top(const struct history *h, xmlDoc *doc, const char *target);
  * above it is left out, though the XML may still list it.
  */
 void history_read_chain(const struct history *h, xmlNode *element, struct halite_disk *disk);
+/* That for each <disk> that matches, as struct halite_disk. `doc` may be NULL. */
+GPtrArray *history_read_disks(const struct history *h, xmlDoc *doc, const char *xpath);
 bool history_lists_merged_layers(const struct history *h, xmlNode *element);
 
 /* Gives the definition's disk the chain of `model`, from `top` down, and refreshes. */

@@ -1,8 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/ops/history/report.h"
 
-#include "halite/ops/history/tidy.h"
-
 json_object *report_start(const struct history *h)
 {
     json_object *object = json_object_new_object();
@@ -38,15 +36,4 @@ void report_checkpoint(json_object *object, const struct halite_catalogue *catal
     json_add_text(object, "created", created);
     json_add_text(object, "parent", parent ? parent->name : NULL);
     json_add_text(object, "state", report_state(checkpoint));
-}
-
-void report_tidying(struct history *h, GPtrArray *kept)
-{
-    struct halite_error err;
-
-    if (!tidy_disks(h, kept, &err) && err.code != HALITE_CANCELLED) {
-        progress_note("some disk layers are not yet merged, with nothing lost: %s; 'halite prune' "
-                      "tries again",
-                      err.message);
-    }
 }

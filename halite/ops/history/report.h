@@ -16,7 +16,4 @@ char *report_date(const struct halite_checkpoint *checkpoint);
 /* "running", "paused" or "shut off". */
 const char *report_state(const struct halite_checkpoint *checkpoint);
 
-/* Tidies after a command that has done its own work, so a failure is only a note. */
-void report_tidying(struct history *h, GPtrArray *kept);
-
 #endif

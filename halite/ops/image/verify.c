@@ -1,10 +1,10 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/ops/image/verify.h"
 
+#include "halite/catalogue/integrity.h"
+#include "halite/catalogue/read-only.h"
 #include "halite/catalogue/suspects.h"
 #include "halite/convert/lineage.h"
-#include "halite/ops/history/integrity.h"
-#include "halite/ops/history/read-only.h"
 #include "halite/ops/transfer/inventory.h"
 #include "halite/ops/transfer/operand.h"
 #include "halite/read/verify.h"
@@ -71,7 +71,7 @@ static bool verify_disk(const struct operand *operand, const struct halite_disk 
 {
     const struct history *h = operand->history;
     bool is_intact = h ? integrity_check_disk(h->catalogue, h->checkpoint, disk, CHECK_ALL, err)
-                       : disk_data_check(disk->layers, disk->digest, CHECK_ALL, err);
+                       : disk_data_check(disk, CHECK_ALL, err);
     bool is_unchecked = !is_intact && ((!disk->digest && err->code == HALITE_UNSUPPORTED) ||
                                        is_from_elsewhere(operand, disk));
 
@@ -115,7 +115,7 @@ static void record_memory(const struct operand *operand, bool is_intact)
     const struct history *h = operand->history;
 
     if (!is_intact) {
-        note_damaged_image(operand->path);
+        halite_suspects_add_image(operand->path);
     } else if (h) {
         halite_suspects_remove(h->catalogue, h->checkpoint, NULL);
     }
@@ -158,7 +158,7 @@ static void verify_partial_image(const char *path, json_object *result)
 
     if (!source || !halite_verify_partial_image(source, &count, &err)) {
         add_failure(result, path, &err);
-        note_damaged_image(path);
+        halite_suspects_add_image(path);
         return;
     }
     json_add_number(result, "image_bytes", source->bytes);

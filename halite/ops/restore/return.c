@@ -4,12 +4,12 @@
 
 #include <errno.h>
 
+#include "halite/catalogue/integrity.h"
 #include "halite/ops/history/digests.h"
-#include "halite/ops/history/external-users.h"
-#include "halite/ops/history/integrity.h"
 #include "halite/ops/history/marking.h"
 #include "halite/ops/history/recovery.h"
 #include "halite/ops/history/saved.h"
+#include "halite/ops/merge/external-users.h"
 #include "halite/ops/restore/last-state.h"
 #include "halite/virt/firmware.h"
 

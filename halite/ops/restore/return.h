@@ -3,7 +3,7 @@
 #ifndef HALITE_OPS_RESTORE_RETURN_H
 #define HALITE_OPS_RESTORE_RETURN_H
 
-#include "halite/ops/history/disk-data.h"
+#include "halite/disk/check.h"
 #include "halite/ops/history/history.h"
 #include "halite/ops/restore/revert.h"
 

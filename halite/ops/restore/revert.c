@@ -14,6 +14,8 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include "halite/catalogue/integrity.h"
+#include "halite/catalogue/suspects.h"
 #include "halite/job/interrupt.h"
 #include "halite/job/progress.h"
 #include "halite/ops/history/cookie.h"
@@ -144,7 +146,7 @@ static bool check_image(struct attempt *a, struct halite_error *err)
     bool is_intact = !verifies || halite_verify(a->image->reader, &observer, err);
 
     if (!is_intact && err->code != HALITE_CANCELLED) {
-        note_damaged_image(a->file->path);
+        halite_suspects_add_image(a->file->path);
     }
     return interrupt_check(err) && (is_intact || halite_fail_prefix(err, "%s", a->file->path)) &&
            (a->fd_server = halite_fd_server_start(a->image->file->fd, a->image->reader, err));

@@ -3,8 +3,8 @@
 
 #include "halite/base/output.h"
 #include "halite/catalogue/image-file.h"
+#include "halite/catalogue/memory.h"
 #include "halite/convert/lineage.h"
-#include "halite/ops/history/memory.h"
 #include "halite/ops/transfer/location.h"
 
 /* Not the name of a whole image, so that one commit of the catalogue exchanges the two. */

@@ -18,6 +18,7 @@
 #include "halite/ops/history/cookie.h"
 #include "halite/ops/history/open.h"
 #include "halite/ops/history/report.h"
+#include "halite/ops/merge/cleanup.h"
 #include "halite/ops/transfer/images.h"
 #include "halite/ops/transfer/pulled-media.h"
 #include "halite/ops/transfer/relocation.h"
@@ -109,7 +110,7 @@ static const struct halite_disk *find_base(const struct pull *a, const struct ha
 static bool can_build_on(const struct halite_disk *base, guint first)
 {
     struct halite_error ignored;
-    AUTO(halite_view) *view = halite_view_open(base->layers, first, false, &ignored);
+    AUTO(halite_nbd) *view = halite_nbd_open(base->layers, first, false, &ignored);
     const struct halite_layer *bottom = base->layers->pdata[base->layers->len - 1];
     AUTO(halite_layer_file) *header =
         g_str_equal(bottom->format, "raw") ? NULL : halite_layer_file_read(bottom->path, &ignored);
@@ -405,7 +406,7 @@ static void remove_leftovers(struct history *h)
             unlink(path);
         }
     }
-    report_tidying(h, NULL);
+    cleanup_after_job(h, NULL);
 }
 
 bool puller_is_local(const struct puller *puller)
@@ -435,7 +436,7 @@ bool puller_fetch(struct puller *puller, const struct halite_reader *remote_imag
         return true;
     }
     if (halite_catalogue_reload(h->catalogue, &ignored)) {
-        report_tidying(h, NULL);
+        cleanup_after_job(h, NULL);
     }
     return halite_fail_prefix(err, "%s", puller->full_name);
 }

@@ -8,8 +8,8 @@
 #include <sys/file.h>
 
 #include "halite/catalogue/image-file.h"
-#include "halite/ops/history/disk-data.h"
-#include "halite/ops/history/external-users.h"
+#include "halite/disk/check.h"
+#include "halite/ops/merge/external-users.h"
 
 #define MEDIA_DIRECTORY "media"
 #define OUR_NAME "^[0-9a-f]{64}(-[0-9]+\\.qcow2)?\\z"
@@ -47,7 +47,7 @@ bool pulled_media_have(const struct history *h, const struct halite_part *part)
     g_ptr_array_add(layers, &layer);
     g_autofree char *wanted = halite_digest_format(&part->digest);
     g_autofree char *found =
-        access(path, F_OK) == 0 ? halite_digest_of(layers, 0, NULL, progress_step, &ignored) : NULL;
+        access(path, F_OK) == 0 ? halite_digest_of(layers, 0, NULL, &ignored) : NULL;
 
     return g_strcmp0(found, wanted) == 0;
 }

@@ -9,9 +9,10 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include "halite/catalogue/integrity.h"
+#include "halite/catalogue/suspects.h"
 #include "halite/convert/lineage.h"
 #include "halite/job/parallel-for.h"
-#include "halite/ops/history/integrity.h"
 #include "halite/ops/transfer/operand.h"
 #include "halite/ops/transfer/relocation.h"
 #include "halite/read/verify.h"
@@ -151,7 +152,7 @@ static char *digest_beneath(const struct push *d, const struct halite_disk *disk
             }
         }
     }
-    return disk_data_recall(disk->layers, depth);
+    return disk_data_cached_digest(disk->layers, depth);
 }
 
 static bool send_chain(const struct push *d, const struct halite_disk *disk,
@@ -190,8 +191,7 @@ static bool send_disk(const struct push *d, const struct halite_disk *disk,
 {
     struct halite_part *part = halite_manifest_add(d->manifest, HALITE_PART_DISK, disk->target);
 
-    if (!disk_data_check(disk->layers, disk->digest, disk->digest ? CHECK_PRESENT : CHECK_QUICK,
-                         err) ||
+    if (!disk_data_check(disk, disk->digest ? CHECK_PRESENT : CHECK_QUICK, err) ||
         !send_chain(d, disk, part, err)) {
         return halite_fail_prefix(err, "disk %s", disk->target);
     }
@@ -204,9 +204,9 @@ static bool send_disk(const struct push *d, const struct halite_disk *disk,
     /* This records the damage. */
     if (h) {
         integrity_record(h->catalogue, h->checkpoint, disk,
-                         &(struct disk_memo){ .is_suspect = true });
+                         &(struct disk_check_state){ .is_suspect = true });
     } else {
-        disk_data_check(disk->layers, disk->digest, CHECK_ALL, err);
+        disk_data_check(disk, CHECK_ALL, err);
     }
     return halite_fail(err, HALITE_CORRUPT,
                        "disk %s has been written or damaged since the checkpoint; see 'halite "
@@ -351,7 +351,7 @@ static bool verify_memory(const struct push *d, struct halite_error *err)
         return true;
     }
     if (err->code != HALITE_CANCELLED) {
-        note_damaged_image(d->operand->path);
+        halite_suspects_add_image(d->operand->path);
     }
     return halite_fail_prefix(err, "%s", input_name(d->operand->path));
 }

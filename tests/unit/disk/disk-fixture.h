@@ -9,7 +9,6 @@
 
 static char directory[] = "/var/tmp/halite-test-XXXXXX";
 static struct halite_error err;
-static uint64_t step_total_bytes; /* What the last job said it had to do. */
 
 #define assert_ok(condition) cr_assert((condition), "%s", err.message)
 
@@ -38,27 +37,18 @@ static void tear_down(void)
     shell("rm -r %s", directory);
 }
 
-static bool step(G_GNUC_UNUSED const char *stage, G_GNUC_UNUSED uint64_t done_bytes,
-                 uint64_t total_bytes, G_GNUC_UNUSED struct halite_error *error)
-{
-    step_total_bytes = total_bytes;
-    return true;
-}
-
 /* From names such as "top.qcow2 base.raw". It lasts until the next call. */
 static const GPtrArray *chain(const char *names)
 {
-    static struct halite_checkpoint *owner;
+    static GPtrArray *layers;
     g_auto(GStrv) paths = g_strsplit(names, " ", -1);
 
-    halite_checkpoint_free(owner);
-    owner = halite_checkpoint_new(NULL);
-    struct halite_disk *disk = halite_checkpoint_add_disk(owner, NULL, 0);
-
+    g_clear_pointer(&layers, g_ptr_array_unref);
+    layers = halite_chain_new();
     for (char **path = paths; *path; path++) {
-        halite_disk_add_layer(disk, *path, strrchr(*path, '.') + 1, NULL);
+        halite_chain_add(layers, *path, strrchr(*path, '.') + 1);
     }
-    return disk->layers;
+    return layers;
 }
 
 #endif

@@ -2,13 +2,30 @@
 /* A disk's digest depends on what the guest reads, and on nothing else. */
 #include "halite/disk/layer-file.h"
 #include "halite/disk/scrub.h"
+#include "halite/job/progress.h"
 #include "tests/unit/disk/disk-fixture.h"
 
-TestSuite(digest, .init = set_up, .fini = tear_down);
+static uint64_t step_total_bytes; /* What the last job said it had to do. */
+
+static void remember_total(G_GNUC_UNUSED const char *stage, G_GNUC_UNUSED uint64_t done_bytes,
+                           uint64_t total_bytes)
+{
+    step_total_bytes = total_bytes;
+}
+
+static void set_up_observed(void)
+{
+    static const struct progress_observer observer = { .report = remember_total };
+
+    progress_observe(&observer);
+    set_up();
+}
+
+TestSuite(digest, .init = set_up_observed, .fini = tear_down);
 
 static char *digest_of(const char *names, unsigned depth, const char *known)
 {
-    char *digest = halite_digest_of(chain(names), depth, known, step, &err);
+    char *digest = halite_digest_of(chain(names), depth, known, &err);
 
     assert_ok(digest);
     return digest;
@@ -82,7 +99,7 @@ Test(digest, reads_only_the_layers_above_a_known_one)
     cr_assert_eq(step_total_bytes, 8 * MIB);
     g_autofree char *top = digest_of("c.qcow2 b.qcow2 a.qcow2", 2, base);
 
-    cr_assert_eq(step_total_bytes, 2 * HALITE_GRAIN_BYTES);
+    cr_assert_eq(step_total_bytes, 2 * HALITE_DISK_BLOCK_BYTES);
     g_autofree char *whole = digest_of("c.qcow2 b.qcow2 a.qcow2", 0, NULL);
 
     cr_assert_str_eq(top, whole);
@@ -93,7 +110,7 @@ Test(digest, follows_no_header_and_says_why_an_image_is_bad)
     shell("head -c 1M /dev/urandom >other.raw; truncate -s 1M empty.raw; cp other.raw bad.qcow2;"
           "qemu-img create -f qcow2 -b other.raw -F raw top.qcow2");
     cr_assert(is_same("top.qcow2", "empty.raw"));
-    cr_assert_null(halite_digest_of(chain("bad.qcow2"), 0, NULL, step, &err));
+    cr_assert_null(halite_digest_of(chain("bad.qcow2"), 0, NULL, &err));
     cr_assert(strstr(err.message, "not in qcow2 format"), "%s", err.message);
 }
 
@@ -106,7 +123,7 @@ Test(digest, misses_nothing_that_is_scattered_over_a_huge_disk)
           "qemu-io -c 'write 1023G 1' c.qcow2; qemu-img create -f qcow2 flat.qcow2 1T;"
           "for at in 0 300G 307202M 1023G; do qemu-io -c \"write $at 1\" flat.qcow2; done");
     cr_assert(is_same("c.qcow2 b.qcow2 a.raw", "flat.qcow2"));
-    cr_assert_eq(step_total_bytes, 4 * HALITE_GRAIN_BYTES);
+    cr_assert_eq(step_total_bytes, 4 * HALITE_DISK_BLOCK_BYTES);
 }
 
 Test(digest, passes_over_what_is_only_preallocated)
@@ -149,7 +166,7 @@ Test(digest, scrub_has_the_golden_text)
     g_autofree char *golden = NULL;
 
     make_striped_disk();
-    assert_ok(halite_sums_read(chain("a.raw"), HALITE_ALL_SHARES, &scrub.sums, step, &err));
+    assert_ok(halite_sums_read(chain("a.raw"), HALITE_ALL_PARTS, &scrub.sums, &err));
     g_autofree char *text = halite_scrub_encode(&scrub), *digest = digest_of("a.raw", 0, NULL);
 
     cr_assert(g_file_get_contents(GOLDEN_DIR "/v1-scrub", &golden, NULL, NULL));
@@ -167,12 +184,12 @@ Test(digest, scrub_finds_damage_in_its_turn_and_follows_an_overlay)
 
     make_striped_disk();
     shell("qemu-img create -f qcow2 -b a.raw -F raw b.qcow2; qemu-io -c 'write 3M 2M' b.qcow2");
-    assert_ok(halite_sums_read(chain("a.raw"), HALITE_ALL_SHARES, &scrub.sums, step, &err));
-    assert_ok(halite_sums_advance(chain("b.qcow2 a.raw"), 1, &scrub.sums, step, &err));
-    assert_ok(halite_scrub_run(&scrub, chain("b.qcow2 a.raw"), HALITE_SHARE_COUNT, step, &err));
+    assert_ok(halite_sums_read(chain("a.raw"), HALITE_ALL_PARTS, &scrub.sums, &err));
+    assert_ok(halite_sums_advance(chain("b.qcow2 a.raw"), 1, &scrub.sums, &err));
+    assert_ok(halite_scrub_run(&scrub, chain("b.qcow2 a.raw"), HALITE_PART_COUNT, &err));
     shell("qemu-io -f raw -c 'write 133M 1' a.raw");
-    assert_ok(halite_scrub_run(&scrub, chain("b.qcow2 a.raw"), 3, step, &err));
-    cr_assert_not(halite_scrub_run(&scrub, chain("b.qcow2 a.raw"), 1, step, &err));
+    assert_ok(halite_scrub_run(&scrub, chain("b.qcow2 a.raw"), 3, &err));
+    cr_assert_not(halite_scrub_run(&scrub, chain("b.qcow2 a.raw"), 1, &err));
     cr_assert_eq(err.code, HALITE_CORRUPT);
 }
 

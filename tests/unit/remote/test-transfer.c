@@ -101,7 +101,7 @@ Test(transfer, only_the_chunks_that_differ_are_sent_fetched_and_stored)
     cr_assert_eq(send_disk("b.qcow2 a.raw", 1, &a, &b), 1);
     cr_assert_eq(send_disk("b.qcow2 a.raw", 0, NULL, &again), 0);
     cr_assert_arr_eq(again.map.hash, b.map.hash, HALITE_HASH_BYTES);
-    g_autofree char *digest = halite_digest_of(chain("b.qcow2 a.raw"), 0, NULL, step, &err);
+    g_autofree char *digest = halite_digest_of(chain("b.qcow2 a.raw"), 0, NULL, &err);
     g_autofree char *sent = halite_digest_format(&b.digest);
 
     cr_assert_str_eq(sent, digest);

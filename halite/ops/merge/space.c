@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "halite/ops/history/space.h"
+#include "halite/ops/merge/space.h"
 
 static const char *top_of(const struct halite_checkpoint *checkpoint, guint index)
 {

@@ -1,11 +1,10 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "halite/ops/history/read-only.h"
+#include "halite/catalogue/read-only.h"
 
 #include "halite/disk/stamp.h"
-#include "halite/virt/save-file.h"
+#include "halite/text/json.h"
 
 #define FILE_NAME "read-only.json"
-#define RECORDED DISKS_WITH_SOURCE "[readonly][not(.//encryption | .//slices | .//@protocol)]"
 
 static json_object *load(const struct halite_catalogue *catalogue,
                          const struct halite_checkpoint *checkpoint)
@@ -48,14 +47,11 @@ static json_object *describe_layers(const struct halite_disk *disk)
     return layers;
 }
 
-static bool add_entry(const struct history *h, xmlNode *element, json_object *earlier,
-                      json_object *record, struct halite_error *err)
+static bool add_entry(struct halite_disk *disk, json_object *earlier, json_object *record,
+                      struct halite_error *err)
 {
-    g_autofree char *target = xml_text(element, "target/@dev");
-    AUTO(halite_checkpoint) *scratch = halite_checkpoint_new(NULL);
-    struct halite_disk *disk = halite_checkpoint_add_disk(scratch, target, 0);
+    const char *target = disk->target;
 
-    history_read_chain(h, element, disk);
     if (!target || !is_in_files(disk)) {
         return true;
     }
@@ -65,8 +61,8 @@ static bool add_entry(const struct history *h, xmlNode *element, json_object *ea
     disk->digest = json_object_equal(json_object_object_get(old, "layers"),
                                      json_object_object_get(entry, "layers"))
                        ? g_strdup(json_text(old, "digest"))
-                       : disk_data_recall(disk->layers, 0);
-    if (!disk->digest && !disk_data_digest(disk->layers, NULL, &disk->digest, err)) {
+                       : disk_data_cached_digest(disk->layers, 0);
+    if (!disk->digest && !disk_data_digest(disk, err)) {
         return false;
     }
     json_add_text(entry, "digest", disk->digest ?: "");
@@ -74,34 +70,28 @@ static bool add_entry(const struct history *h, xmlNode *element, json_object *ea
     return true;
 }
 
-bool read_only_record(const struct history *h, const struct halite_checkpoint *checkpoint,
+bool read_only_record(const struct halite_catalogue *catalogue,
+                      const struct halite_checkpoint *checkpoint, GPtrArray *disks,
                       struct halite_error *err)
 {
-    if (!checkpoint->memory) {
-        return true;
-    }
-    g_autofree char *path = halite_memory_path(h->catalogue, checkpoint->memory);
-    AUTO(save_file) *file = save_file_open(path, err);
-    g_autoptr(GPtrArray) elements = file ? xml_find_all(file->doc, RECORDED) : NULL;
     g_autoptr(json_object) record = json_object_new_object();
     g_autoptr(json_object) earlier =
-        load(h->catalogue, halite_catalogue_find(h->catalogue, checkpoint->parent));
+        load(catalogue, halite_catalogue_find(catalogue, checkpoint->parent));
 
-    for (guint i = 0; elements && i < elements->len; i++) {
-        if (!add_entry(h, elements->pdata[i], earlier, record, err)) {
+    for (guint i = 0; i < disks->len; i++) {
+        if (!add_entry(disks->pdata[i], earlier, record, err)) {
             return false;
         }
     }
-    return file && (!json_object_object_length(record) ||
-                    halite_checkpoint_write(h->catalogue, checkpoint, FILE_NAME,
-                                            json_format(record, true), err));
+    return !json_object_object_length(record) ||
+           halite_checkpoint_write(catalogue, checkpoint, FILE_NAME, json_format(record, true),
+                                   err);
 }
 
 static bool check_entry(const char *target, json_object *entry, enum disk_check how,
                         struct halite_error *err)
 {
-    AUTO(halite_checkpoint) *scratch = halite_checkpoint_new(NULL);
-    struct halite_disk *disk = halite_checkpoint_add_disk(scratch, target, 0);
+    AUTO(halite_disk) *disk = halite_disk_new(target, 0);
     json_object *layers = json_object_object_get(entry, "layers");
     size_t count =
         json_object_is_type(layers, json_type_array) ? json_object_array_length(layers) : 0;
@@ -112,8 +102,9 @@ static bool check_entry(const char *target, json_object *entry, enum disk_check 
         halite_disk_add_layer(disk, json_text(layer, "path"), json_text(layer, "format"),
                               json_text(layer, "stamp"));
     }
-    if (!is_in_files(disk) || disk_data_check_with(disk->layers, json_text(entry, "digest"), how,
-                                                   &(struct disk_memo){ 0 }, err)) {
+    disk->digest = g_strdup(json_text(entry, "digest"));
+    if (!is_in_files(disk) ||
+        disk_data_check_with(disk, how, &(struct disk_check_state){ 0 }, err)) {
         return true;
     }
     halite_error_prefix(err, "the read-only disk %s", target);

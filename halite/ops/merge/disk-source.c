@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "halite/ops/history/disk-source.h"
+#include "halite/ops/merge/disk-source.h"
 
 #define MORE_THAN_A_PATH "[source/@*[name() != 'file' and name() != 'dev' and name() != 'index']]"
 #define ATTRIBUTES "@type | source/@*"

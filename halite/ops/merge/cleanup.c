@@ -1,14 +1,14 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* Each step is planned from a fresh look at the domain and the files, since steps can take long. */
-#include "halite/ops/history/tidy.h"
+#include "halite/ops/merge/cleanup.h"
 
 #include <errno.h>
 
 #include "halite/catalogue/overlays.h"
 #include "halite/job/interrupt.h"
-#include "halite/ops/history/disk-source.h"
-#include "halite/ops/history/external-users.h"
-#include "halite/ops/history/merge.h"
+#include "halite/ops/merge/disk-source.h"
+#include "halite/ops/merge/external-users.h"
+#include "halite/ops/merge/merge.h"
 
 enum {
     /* What every libvirt can run, whatever the images hold, so that a checkpoint can travel. */
@@ -42,7 +42,7 @@ static bool survey_take(struct survey *s, struct halite_error *err)
     if (!history_refresh(s->history, err) || !disk_source_put_back(s->history, err)) {
         return false;
     }
-    s->graph = graph_build(s->history);
+    s->graph = history_graph(s->history);
     return (s->external_users = external_users_find(s->history, err));
 }
 
@@ -333,7 +333,7 @@ static void explain(const struct survey *s, GPtrArray *kept)
     }
 }
 
-bool tidy_disks(struct history *h, GPtrArray *kept, struct halite_error *err)
+bool cleanup_layers(struct history *h, GPtrArray *kept, struct halite_error *err)
 {
     __attribute__((cleanup(survey_clear))) struct survey s = {
         .history = h, .tried = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL)
@@ -399,9 +399,9 @@ static struct node *find_head(const struct graph *graph, const char *target, gui
     return NULL;
 }
 
-bool tidy_shorten(struct history *h, const char *target, struct halite_error *err)
+bool cleanup_shorten_chain(struct history *h, const char *target, struct halite_error *err)
 {
-    __attribute__((cleanup(survey_clear))) struct survey s = { h, .graph = graph_build(h) };
+    __attribute__((cleanup(survey_clear))) struct survey s = { h, .graph = history_graph(h) };
     guint depth = 0;
     const struct node *head = find_head(s.graph, target, &depth);
 
@@ -419,4 +419,15 @@ bool tidy_shorten(struct history *h, const char *target, struct halite_error *er
     return (merge_up(h, head, choose_base(head, depth - MAX_LAYERS), err) ||
             halite_fail_prefix(err, "cannot shorten the chain of disk %s", target)) &&
            history_refresh(h, err);
+}
+
+void cleanup_after_job(struct history *h, GPtrArray *kept)
+{
+    struct halite_error err;
+
+    if (!cleanup_layers(h, kept, &err) && err.code != HALITE_CANCELLED) {
+        progress_note("some disk layers are not yet merged, with nothing lost: %s; 'halite prune' "
+                      "tries again",
+                      err.message);
+    }
 }

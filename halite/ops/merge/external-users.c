@@ -4,7 +4,7 @@
  * virsh restore. Every overlay that can be found counts, whoever made it: those on Halite's record,
  * those in the directories of our layers, and those in libvirt's pools.
  */
-#include "halite/ops/history/external-users.h"
+#include "halite/ops/merge/external-users.h"
 
 #include <errno.h>
 #include <libvirt/virterror.h>

@@ -3,10 +3,14 @@
  * The steps that change a chain. After each, and at every moment of it, each layer that anything
  * needs reads as it did before. None of them checks that no external user needs what it changes.
  */
-#ifndef HALITE_OPS_HISTORY_MERGE_H
-#define HALITE_OPS_HISTORY_MERGE_H
+#ifndef HALITE_OPS_MERGE_MERGE_H
+#define HALITE_OPS_MERGE_MERGE_H
 
-#include "halite/ops/history/graph.h"
+#include "halite/catalogue/graph.h"
+#include "halite/ops/history/history.h"
+
+/* Of the catalogue, and of the domain's writable disks. */
+struct graph *history_graph(const struct history *h);
 
 /* Puts `node` directly on `base`, by giving it the data of the layers between. */
 bool merge_up(struct history *h, const struct node *node, const struct node *base,

@@ -1,50 +1,53 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "halite/ops/history/integrity.h"
+#include "halite/catalogue/integrity.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <sys/stat.h>
 
 #include "halite/catalogue/image-file.h"
+#include "halite/catalogue/read-only.h"
 #include "halite/catalogue/suspects.h"
 #include "halite/disk/layer-file.h"
 #include "halite/job/progress.h"
-#include "halite/ops/history/read-only.h"
 #include "halite/read/verify.h"
-#include "halite/virt/preflight.h"
 
 #define SCRUB "scrub"
 
-struct disk_memo integrity_recall(const struct halite_catalogue *catalogue,
-                                  const struct halite_checkpoint *checkpoint,
-                                  const struct halite_disk *disk)
+bool show_verifying(G_GNUC_UNUSED void *opaque, uint64_t done_bytes, uint64_t total_bytes)
+{
+    struct halite_error ignored;
+
+    return progress_step("Verifying", done_bytes, total_bytes, &ignored);
+}
+
+static struct disk_check_state load_state(const struct halite_catalogue *catalogue,
+                                          const struct halite_checkpoint *checkpoint,
+                                          const struct halite_disk *disk)
 {
     struct halite_error ignored;
     g_autofree char *name = halite_disk_file_name(SCRUB, disk);
     g_autofree char *text = halite_checkpoint_read(catalogue, checkpoint, name, &ignored);
 
-    return (struct disk_memo){ halite_scrub_decode(text),
-                               halite_suspects_have(catalogue, checkpoint, disk) };
+    return (struct disk_check_state){ halite_scrub_decode(text),
+                                      halite_suspects_have(catalogue, checkpoint, disk) };
 }
 
 void integrity_record(const struct halite_catalogue *catalogue,
                       const struct halite_checkpoint *checkpoint, const struct halite_disk *disk,
-                      const struct disk_memo *memo)
+                      const struct disk_check_state *state)
 {
     g_autofree char *name = halite_disk_file_name(SCRUB, disk);
-    g_autofree char *text = halite_scrub_encode(&memo->scrub);
+    g_autofree char *text = halite_scrub_encode(&state->scrub);
     struct halite_error err;
     g_autofree char *old = halite_checkpoint_read(catalogue, checkpoint, name, &err);
 
-    if (memo->is_suspect) {
-        if (!halite_suspects_add(catalogue, checkpoint, disk, &err)) {
-            progress_note("%s", err.message);
-        }
+    if (state->is_suspect) {
+        halite_suspects_add(catalogue, checkpoint, disk);
         return;
     }
     halite_suspects_remove(catalogue, checkpoint, disk);
     /* Without it, the next checkpoint only reads more. */
-    if (halite_scrub_is_of(&memo->scrub, disk->digest) && g_strcmp0(text, old) != 0) {
+    if (halite_scrub_is_of(&state->scrub, disk->digest) && g_strcmp0(text, old) != 0) {
         halite_checkpoint_write(catalogue, checkpoint, name, text, &err);
     }
 }
@@ -55,14 +58,14 @@ bool integrity_check_disk(const struct halite_catalogue *catalogue,
                           struct halite_error *err)
 {
     if (how == CHECK_PRESENT) {
-        return disk_data_check(disk->layers, disk->digest, how, err);
+        return disk_data_check(disk, how, err);
     }
-    struct disk_memo memo = integrity_recall(catalogue, checkpoint, disk);
-    bool is_intact = disk_data_check_with(disk->layers, disk->digest, how, &memo, err);
+    struct disk_check_state state = load_state(catalogue, checkpoint, disk);
+    bool is_intact = disk_data_check_with(disk, how, &state, err);
 
     if (disk->digest && (is_intact || err->code != HALITE_CANCELLED)) {
-        integrity_record(catalogue, checkpoint, disk, &memo);
-    } else if (is_intact && memo.is_suspect) {
+        integrity_record(catalogue, checkpoint, disk, &state);
+    } else if (is_intact && state.is_suspect) {
         return halite_fail(err, HALITE_UNSUPPORTED,
                            "disk %s shares an image with a damaged checkpoint, and has no digest "
                            "to be checked by; --trust-disks takes it as it is",
@@ -89,7 +92,7 @@ static bool check_memory(const struct halite_catalogue *catalogue,
     return is_intact;
 }
 
-struct subject {
+struct request {
     const struct halite_catalogue *catalogue;
     const struct halite_checkpoint *checkpoint;
     enum disk_check how;
@@ -97,62 +100,71 @@ struct subject {
 
 static bool check_one(void *opaque, const struct halite_disk *disk, struct halite_error *err)
 {
-    const struct subject *subject = opaque;
+    const struct request *request = opaque;
 
-    return integrity_check_disk(subject->catalogue, subject->checkpoint, disk, subject->how, err);
+    return integrity_check_disk(request->catalogue, request->checkpoint, disk, request->how, err);
 }
 
 bool integrity_check(const struct halite_catalogue *catalogue,
                      const struct halite_checkpoint *checkpoint, enum disk_check how,
                      struct halite_error *err)
 {
-    struct subject subject = { catalogue, checkpoint, how };
+    struct request request = { catalogue, checkpoint, how };
 
     return check_memory(catalogue, checkpoint, err) &&
            read_only_check(catalogue, checkpoint, how, err) &&
-           disk_data_check_each(checkpoint, check_one, &subject, err);
+           disk_data_check_each(checkpoint->disks, check_one, &request, err);
 }
 
-static bool check_is_there(const char *path, struct halite_error *err)
+/* Whether `other` has the layers beneath the top of `disk`. */
+static bool is_backing_of(const struct halite_disk *other, const struct halite_disk *disk)
 {
-    return access(path, F_OK) == 0 || errno == EACCES ||
-           halite_fail(err, HALITE_IO, "%s: %s; put it back", path, g_strerror(errno));
+    bool is_same = other->layers->len + 1 == disk->layers->len;
+
+    for (guint i = 0; is_same && i < other->layers->len; i++) {
+        is_same = g_str_equal(halite_chain_path(other->layers, i),
+                              halite_chain_path(disk->layers, i + 1));
+    }
+    return is_same;
 }
 
-static bool check_layers_are_there(G_GNUC_UNUSED void *opaque, const struct halite_disk *disk,
-                                   struct halite_error *err)
+/* The digest of what `disk` lies on, if a checkpoint has that; and then its state. */
+static const char *find_backing(const struct halite_catalogue *catalogue,
+                                const struct halite_disk *disk, struct disk_check_state *state)
 {
-    for (guint i = 0; i < disk->layers->len; i++) {
-        const struct halite_layer *layer = disk->layers->pdata[i];
-        g_autofree char *data_file = halite_layer_data_file(layer->path, layer->format);
+    for (guint i = catalogue->checkpoints->len; i > 0; i--) {
+        const struct halite_checkpoint *checkpoint = catalogue->checkpoints->pdata[i - 1];
 
-        if (!check_is_there(layer->path, err) || (data_file && !check_is_there(data_file, err))) {
-            return halite_fail_prefix(err, "disk %s", disk->target);
+        for (guint j = 0; j < checkpoint->disks->len; j++) {
+            const struct halite_disk *other = checkpoint->disks->pdata[j];
+
+            if (other->digest && is_backing_of(other, disk)) {
+                *state = load_state(catalogue, checkpoint, other);
+                state->is_suspect |= !disk_data_seems_intact(other);
+                return other->digest;
+            }
         }
     }
-    return true;
+    return NULL;
 }
 
-bool integrity_check_presence(virConnect *connection, const struct halite_catalogue *catalogue,
-                              const struct halite_checkpoint *checkpoint, struct halite_error *err)
+bool integrity_add_digest(const struct halite_catalogue *catalogue,
+                          const struct halite_checkpoint *checkpoint, struct halite_disk *disk,
+                          struct halite_error *err)
 {
-    if (!disk_data_check_each(checkpoint, check_layers_are_there, NULL, err)) {
+    struct disk_check_state state = { 0 };
+    const char *backing = find_backing(catalogue, disk, &state);
+
+    if (!disk_data_digest_with(disk, backing, &state, err)) {
         return false;
     }
-    if (!checkpoint->memory) {
-        return true;
+    integrity_record(catalogue, checkpoint, disk, &state);
+    /* The damage is part of this one, which has just been read whole. */
+    if (disk->digest && state.is_suspect) {
+        state.is_suspect = false;
+        integrity_record(catalogue, checkpoint, disk, &state);
     }
-    for (guint i = 0; i < checkpoint->ancestors->len; i++) {
-        g_autofree char *path = halite_memory_path(catalogue, checkpoint->ancestors->pdata[i]);
-
-        if (!check_is_there(path, err)) {
-            return false;
-        }
-    }
-    g_autofree char *path = halite_memory_path(catalogue, checkpoint->memory);
-    AUTO(save_file) *file = save_file_open(path, err);
-
-    return file && preflight_check_read_only(connection, file->doc, "the checkpoint", err);
+    return true;
 }
 
 static char *scrub_path(const struct halite_catalogue *catalogue,
@@ -163,10 +175,10 @@ static char *scrub_path(const struct halite_catalogue *catalogue,
     return halite_checkpoint_path(catalogue, checkpoint, name);
 }
 
-/* When it last had a turn is the time of its scrub's file. INT64_MAX if it gets none. */
-static int64_t last_turn_ns(const struct halite_catalogue *catalogue,
-                            const struct halite_checkpoint *checkpoint,
-                            const struct halite_disk *disk)
+/* When it was last scrubbed is the time of its scrub's file. INT64_MAX if it never is. */
+static int64_t last_scrub_ns(const struct halite_catalogue *catalogue,
+                             const struct halite_checkpoint *checkpoint,
+                             const struct halite_disk *disk)
 {
     g_autofree char *path = scrub_path(catalogue, checkpoint, disk);
     struct stat status;
@@ -189,7 +201,7 @@ void integrity_scrub_oldest(const struct halite_catalogue *catalogue,
         const struct halite_checkpoint *checkpoint = catalogue->checkpoints->pdata[i];
 
         for (guint j = 0; checkpoint != except && j < checkpoint->disks->len; j++) {
-            int64_t time_ns = last_turn_ns(catalogue, checkpoint, checkpoint->disks->pdata[j]);
+            int64_t time_ns = last_scrub_ns(catalogue, checkpoint, checkpoint->disks->pdata[j]);
 
             if (time_ns < oldest_ns) {
                 oldest_ns = time_ns;
@@ -205,9 +217,8 @@ void integrity_scrub_oldest(const struct halite_catalogue *catalogue,
 
     utimensat(AT_FDCWD, path, NULL, 0);
     /* A restore will read it whole in the other cases. */
-    if (!disk_data_is_small(chosen->layers) &&
-        disk_data_seems_intact(chosen->layers, chosen->digest) &&
-        !integrity_check_disk(catalogue, owner, chosen, CHECK_TURN, &err) &&
+    if (!disk_data_is_small(chosen) && disk_data_seems_intact(chosen) &&
+        !integrity_check_disk(catalogue, owner, chosen, CHECK_SCRUB, &err) &&
         err.code != HALITE_CANCELLED) {
         progress_note("the earlier checkpoint %s@%s cannot be restored: %s", catalogue->domain,
                       owner->name, err.message);

@@ -1,10 +1,10 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "halite/ops/history/memory.h"
+#include "halite/catalogue/memory.h"
 
 #include "halite/catalogue/image-file.h"
 #include "halite/convert/lineage.h"
+#include "halite/disk/layer-file.h"
 #include "halite/job/interrupt.h"
-#include "halite/virt/clone-metadata.h"
 
 char *memory_parent(const struct halite_catalogue *catalogue)
 {
@@ -31,22 +31,20 @@ static bool link_memory(const struct halite_catalogue *from, const struct halite
     return link(old, new) == 0;
 }
 
-char *memory_inherit(const struct history *h)
+char *memory_inherit(const struct halite_catalogue *catalogue, const char *uuid, const char *id)
 {
-    g_autofree char *uuid = xml_text(h->live, CLONE_MARK "/@domain");
-    g_autofree char *id = xml_text(h->live, CLONE_MARK "/@checkpoint");
+    g_autofree char *root = g_path_get_dirname(catalogue->directory);
     struct halite_error ignored; /* The image is self-contained then. */
-    AUTO(halite_catalogue) *other =
-        uuid && id && g_uuid_string_is_valid(uuid)
-            ? halite_catalogue_open(h->root, uuid, HALITE_PEEK, &ignored)
-            : NULL;
+    AUTO(halite_catalogue) *other = uuid && id && g_uuid_string_is_valid(uuid)
+                                        ? halite_catalogue_open(root, uuid, HALITE_PEEK, &ignored)
+                                        : NULL;
     const struct halite_checkpoint *origin = other ? halite_catalogue_find(other, id) : NULL;
-    bool is_linked = origin && origin->memory && link_memory(other, h->catalogue, origin->memory);
+    bool is_linked = origin && origin->memory && link_memory(other, catalogue, origin->memory);
 
     for (guint i = 0; is_linked && i < origin->ancestors->len; i++) {
-        is_linked = link_memory(other, h->catalogue, origin->ancestors->pdata[i]);
+        is_linked = link_memory(other, catalogue, origin->ancestors->pdata[i]);
     }
-    return is_linked ? halite_memory_path(h->catalogue, origin->memory) : NULL;
+    return is_linked ? halite_memory_path(catalogue, origin->memory) : NULL;
 }
 
 bool memory_enter(const struct halite_catalogue *catalogue, struct halite_checkpoint *checkpoint,
@@ -139,7 +137,7 @@ void memory_files_free(struct memory_files *files)
     }
 }
 
-static bool retire(const struct memory_files *files, const char *name, uint64_t *freed_bytes,
+static bool shrink(const struct memory_files *files, const char *name, uint64_t *freed_bytes,
                    bool dry_run, struct halite_error *err)
 {
     const GPtrArray *names = file_named(files, name)->users;
@@ -161,28 +159,27 @@ static bool retire(const struct memory_files *files, const char *name, uint64_t 
     return halite_lineage_retire(path, users, names->len, freed_bytes, dry_run, err);
 }
 
-bool memory_tidy(struct halite_catalogue *catalogue, struct halite_error *err)
+bool memory_free_unused(struct halite_catalogue *catalogue, struct halite_error *err)
 {
     AUTO(memory_files) *files = memory_files_new(catalogue);
     g_autofree const char **names =
         (const char **)g_hash_table_get_keys_as_array(files->by_name, NULL);
     struct halite_error later;
-    bool is_tidy = true;
+    bool is_freed = true;
 
     /* First, because shrinking a file needs room. */
     halite_catalogue_sweep(catalogue);
     for (const char **name = names; *name; name++) {
-        struct halite_error *next = is_tidy ? err : &later;
+        struct halite_error *next = is_freed ? err : &later;
 
         if (!file_named(files, *name)->owner_count) {
-            is_tidy &= interrupt_check(next) && retire(files, *name, NULL, false, next);
+            is_freed &= interrupt_check(next) && shrink(files, *name, NULL, false, next);
         }
     }
-    return is_tidy;
+    return is_freed;
 }
 
-/* A partial image counts only if it would go altogether, for the rest takes the index of every
- * user. */
+/* An ancestor counts only if it would go altogether: more takes the index of every user. */
 uint64_t memory_freed_bytes(const struct memory_files *files,
                             const struct halite_checkpoint *checkpoint)
 {
@@ -192,7 +189,7 @@ uint64_t memory_freed_bytes(const struct memory_files *files,
     if (!checkpoint->memory || file_named(files, checkpoint->memory)->owner_count > 1) {
         return 0;
     }
-    retire(files, checkpoint->memory, &bytes, true, &ignored);
+    shrink(files, checkpoint->memory, &bytes, true, &ignored);
     for (guint i = 0; i < checkpoint->ancestors->len; i++) {
         const char *name = checkpoint->ancestors->pdata[i];
         const struct memory_file *file = file_named(files, name);

@@ -5,17 +5,17 @@
  * name. QEMU goes on with the old files until a shallow block copy of the guest's own layer
  * moves it onto the new ones.
  */
-#include "halite/ops/history/merge.h"
+#include "halite/ops/merge/merge.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 
+#include "halite/disk/check.h"
 #include "halite/disk/copy.h"
 #include "halite/disk/qemu-img.h"
 #include "halite/disk/stamp.h"
-#include "halite/ops/history/disk-data.h"
 #include "halite/ops/history/recovery.h"
 #include "halite/text/sizes.h"
 #include "halite/virt/block-job.h"
@@ -23,6 +23,13 @@
 
 /* The first libvirt whose AppArmor profiles let QEMU commit. */
 #define LIBVIRT_WITH_CONFINED_COMMIT VERSION(12, 1)
+
+struct graph *history_graph(const struct history *h)
+{
+    g_autoptr(GPtrArray) disks = history_read_disks(h, history_machine(h), WRITABLE_DISKS);
+
+    return graph_build(h->catalogue, disks);
+}
 
 /* qemu-img goes by the headers, and we by the record. */
 static bool check_headers(const struct node *node, const struct node *base,
@@ -163,7 +170,7 @@ static bool make_merged(const char *path, const struct node *node, const struct 
     bool is_local = g_str_equal(bottom->format, "raw") || (file->is_qcow2 && !file->backing);
 
     return (is_local ? make_like(path, node, base, err) &&
-                           halite_disk_copy_top(disk->layers, depth, path, progress_step, err)
+                           halite_disk_copy_top(disk->layers, depth, path, err)
                      : merge_by_rebase(path, node, base, err)) &&
            halite_layer_sync(path, err);
 }

@@ -1,5 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "halite/ops/history/graph.h"
+#include "halite/catalogue/graph.h"
+
+#include "halite/disk/layer-file.h"
 
 static char *key_of(const char *path)
 {
@@ -59,27 +61,8 @@ static struct node *add_chain(struct graph *graph, const struct halite_disk *dis
     return below;
 }
 
-static void add_domain(struct graph *graph, const struct history *h)
+struct graph *graph_build(const struct halite_catalogue *catalogue, const GPtrArray *domain_disks)
 {
-    g_autoptr(GPtrArray) elements = xml_find_all(history_machine(h), WRITABLE_DISKS);
-    AUTO(halite_checkpoint) *now = halite_checkpoint_new(NULL);
-
-    for (guint i = 0; i < elements->len; i++) {
-        g_autofree char *target = xml_text(elements->pdata[i], "target/@dev");
-        struct halite_disk *disk = halite_checkpoint_add_disk(now, target, 0);
-
-        history_read_chain(h, elements->pdata[i], disk);
-        struct node *top = add_chain(graph, disk, false);
-
-        if (top && !top->target) {
-            top->target = g_steal_pointer(&target);
-        }
-    }
-}
-
-struct graph *graph_build(const struct history *h)
-{
-    const struct halite_catalogue *catalogue = h->catalogue;
     struct graph *graph = g_new(struct graph, 1);
 
     graph->nodes = g_ptr_array_new_with_free_func(node_free);
@@ -92,8 +75,13 @@ struct graph *graph_build(const struct history *h)
             add_chain(graph, checkpoint->disks->pdata[j], true)->top_count++;
         }
     }
-    if (history_machine(h)) {
-        add_domain(graph, h);
+    for (guint i = 0; i < domain_disks->len; i++) {
+        const struct halite_disk *disk = domain_disks->pdata[i];
+        struct node *top = add_chain(graph, disk, false);
+
+        if (top && !top->target) {
+            top->target = g_strdup(disk->target);
+        }
     }
     for (guint i = 0; i < catalogue->claims->len; i++) {
         const struct halite_claim *claim = catalogue->claims->pdata[i];

@@ -3,10 +3,10 @@
  * The memory images of a catalogue. Each may borrow blocks from others in memory/. The file of a
  * deleted checkpoint stays for as long as it lends any, and shrinks to those.
  */
-#ifndef HALITE_OPS_HISTORY_MEMORY_H
-#define HALITE_OPS_HISTORY_MEMORY_H
+#ifndef HALITE_CATALOGUE_MEMORY_H
+#define HALITE_CATALOGUE_MEMORY_H
 
-#include "halite/ops/history/history.h"
+#include "halite/catalogue/catalogue.h"
 
 /* The path of the image that the domain's memory is most likely to resemble; or NULL. */
 char *memory_parent(const struct halite_catalogue *catalogue);
@@ -19,7 +19,7 @@ bool memory_enter(const struct halite_catalogue *catalogue, struct halite_checkp
                   const char *path, struct halite_error *err);
 
 /* Frees what only deleted checkpoints needed. Commit first. */
-bool memory_tidy(struct halite_catalogue *catalogue, struct halite_error *err);
+bool memory_free_unused(struct halite_catalogue *catalogue, struct halite_error *err);
 
 /* Which image borrows from which. Good for as long as the catalogue does not change. */
 struct memory_files *memory_files_new(const struct halite_catalogue *catalogue);
@@ -33,7 +33,8 @@ uint64_t memory_freed_bytes(const struct memory_files *files,
 /*
  * For a clone that has no such image yet: links its template's, with that one's ancestors, into
  * memory/ and returns its path. Else NULL. Links that no checkpoint comes to need are swept.
+ * The template is the checkpoint `id` of the domain `uuid`; either may be NULL.
  */
-char *memory_inherit(const struct history *h);
+char *memory_inherit(const struct halite_catalogue *catalogue, const char *uuid, const char *id);
 
 #endif

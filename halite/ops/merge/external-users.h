@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* Finds the layers that something other than the catalogue needs, which must stay as they are. */
-#ifndef HALITE_OPS_HISTORY_EXTERNAL_USERS_H
-#define HALITE_OPS_HISTORY_EXTERNAL_USERS_H
+#ifndef HALITE_OPS_MERGE_EXTERNAL_USERS_H
+#define HALITE_OPS_MERGE_EXTERNAL_USERS_H
 
 #include "halite/ops/history/history.h"
 

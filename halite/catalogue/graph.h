@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* The layers that a catalogue's checkpoints and its domain need, as trees. */
-#ifndef HALITE_OPS_HISTORY_GRAPH_H
-#define HALITE_OPS_HISTORY_GRAPH_H
+#ifndef HALITE_CATALOGUE_GRAPH_H
+#define HALITE_CATALOGUE_GRAPH_H
 
-#include "halite/ops/history/history.h"
+#include "halite/catalogue/entries.h"
 
 struct node {
     char *path, *format;
@@ -20,7 +20,7 @@ struct graph {
     GHashTable *by_path, *by_identity;
 };
 
-struct graph *graph_build(const struct history *h);
+struct graph *graph_build(const struct halite_catalogue *catalogue, const GPtrArray *domain_disks);
 void graph_free(struct graph *graph);
 DEFINE_AUTO(graph)
 

@@ -3,8 +3,8 @@
  * How the definition named a disk before it had overlays: as a pool's volume, or with a startup
  * policy. A layer beneath the top can be named only by its path, so its claim keeps the rest.
  */
-#ifndef HALITE_OPS_HISTORY_DISK_SOURCE_H
-#define HALITE_OPS_HISTORY_DISK_SOURCE_H
+#ifndef HALITE_OPS_MERGE_DISK_SOURCE_H
+#define HALITE_OPS_MERGE_DISK_SOURCE_H
 
 #include "halite/ops/history/history.h"
 

@@ -3,9 +3,9 @@
 #ifndef HALITE_OPS_HISTORY_SPACE_H
 #define HALITE_OPS_HISTORY_SPACE_H
 
-#include "halite/ops/history/external-users.h"
-#include "halite/ops/history/graph.h"
-#include "halite/ops/history/memory.h"
+#include "halite/catalogue/graph.h"
+#include "halite/catalogue/memory.h"
+#include "halite/ops/merge/external-users.h"
 
 /* Its memory's file, and the overlays that it froze. */
 uint64_t space_of_checkpoint(const struct history *h, const struct halite_checkpoint *checkpoint);

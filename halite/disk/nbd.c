@@ -1,13 +1,12 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "halite/disk/view.h"
+#include "halite/disk/nbd.h"
 
 #include <errno.h>
-#include <json-c/json.h>
 #include <libnbd.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 
 #include "halite/disk/layer-file.h"
+#include "halite/text/json.h"
 
 #define CONTEXT_DEPTH "qemu:allocation-depth"
 #define END_OF_QUOTED_CHAIN "}': "
@@ -17,35 +16,29 @@
 /* Ranges are widened to this, so that small clusters do not make for many requests. */
 #define RANGE_BYTES (64 * MIB)
 
-struct halite_view {
-    struct nbd_handle *nbd;
+struct halite_nbd {
+    struct nbd_handle *handle;
     char *path; /* Of the top layer. */
     uint64_t bytes;
-    struct halite_disk *owner; /* Of a copy of the chain. */
-    const GPtrArray *layers;
+    GPtrArray *layers;
     int log_fd; /* qemu-nbd's standard error. */
 };
 
 /* qemu-nbd's own words say more than that it hung up. */
-static bool fail(const struct halite_view *view, const char *verb, struct halite_error *err)
+static bool fail(const struct halite_nbd *nbd, const char *verb, struct halite_error *err)
 {
     g_autofree char *log = g_malloc0(MAX_LOG_BYTES + 1);
     int os_errno = nbd_get_errno();
-    bool has_spoken = pread(view->log_fd, log, MAX_LOG_BYTES, 0) > 0;
+    bool has_spoken = pread(nbd->log_fd, log, MAX_LOG_BYTES, 0) > 0;
     char *quote = g_strrstr(log, END_OF_QUOTED_CHAIN);
     char *said = quote ? quote + strlen(END_OF_QUOTED_CHAIN) : log;
 
-    halite_error_set(err, HALITE_IO, "cannot %s %s: %s", verb, view->path,
+    halite_error_set(err, HALITE_IO, "cannot %s %s: %s", verb, nbd->path,
                      has_spoken ? g_strdelimit(g_strstrip(said), "\n", ' ')
                      : os_errno ? g_strerror(os_errno)
                                 : nbd_get_error());
     err->os_errno = os_errno;
     return false;
-}
-
-static void add_text(json_object *object, const char *key, const char *text)
-{
-    json_object_object_add(object, key, json_object_new_string(text));
 }
 
 /* The chain as QEMU's "json:" file name. */
@@ -56,12 +49,10 @@ static char *describe_chain(const GPtrArray *layers, unsigned first)
     for (guint i = layers->len; i > first; i--) {
         const struct halite_layer *layer = layers->pdata[i - 1];
         json_object *node = json_object_new_object(), *file = json_object_new_object();
-        struct stat status;
-        bool is_device = stat(layer->path, &status) == 0 && S_ISBLK(status.st_mode);
 
-        add_text(file, "driver", is_device ? "host_device" : "file");
-        add_text(file, "filename", layer->path);
-        add_text(node, "driver", layer->format);
+        json_add_text(file, "driver", halite_layer_is_device(layer->path) ? "host_device" : "file");
+        json_object_object_add(file, "filename", json_object_new_string(layer->path));
+        json_add_text(node, "driver", layer->format);
         json_object_object_add(node, "file", file);
         json_object_object_add(node, "backing", below);
         below = node;
@@ -72,9 +63,9 @@ static char *describe_chain(const GPtrArray *layers, unsigned first)
     return name;
 }
 
-static bool connect_to_server(struct halite_view *view, char *chain, bool is_writable)
+static bool connect_to_server(struct halite_nbd *nbd, char *chain, bool is_writable)
 {
-    g_autofree char *log = g_strdup_printf("/proc/%d/fd/%d", getpid(), view->log_fd);
+    g_autofree char *log = g_strdup_printf("/proc/%d/fd/%d", getpid(), nbd->log_fd);
     /*
      * qemu-nbd ends with its client, but would wait for ever for one that is killed before it
      * connects. The shell is there only to redirect, which libnbd cannot.
@@ -90,28 +81,26 @@ static bool connect_to_server(struct halite_view *view, char *chain, bool is_wri
                      NULL };
     int64_t bytes;
 
-    if (view->log_fd < 0 || !(view->nbd = nbd_create()) ||
-        nbd_add_meta_context(view->nbd, LIBNBD_CONTEXT_BASE_ALLOCATION) < 0 ||
-        nbd_add_meta_context(view->nbd, CONTEXT_DEPTH) < 0 ||
-        nbd_connect_systemd_socket_activation(view->nbd, argv) < 0 ||
-        (bytes = nbd_get_size(view->nbd)) < 0) {
+    if (nbd->log_fd < 0 || !(nbd->handle = nbd_create()) ||
+        nbd_add_meta_context(nbd->handle, LIBNBD_CONTEXT_BASE_ALLOCATION) < 0 ||
+        nbd_add_meta_context(nbd->handle, CONTEXT_DEPTH) < 0 ||
+        nbd_connect_systemd_socket_activation(nbd->handle, argv) < 0 ||
+        (bytes = nbd_get_size(nbd->handle)) < 0) {
         return false;
     }
-    view->bytes = (uint64_t)bytes;
+    nbd->bytes = (uint64_t)bytes;
     return true;
 }
 
-struct halite_view *halite_view_open(const GPtrArray *layers, unsigned first, bool is_writable,
-                                     struct halite_error *err)
+struct halite_nbd *halite_nbd_open(const GPtrArray *layers, unsigned first, bool is_writable,
+                                   struct halite_error *err)
 {
-    AUTO(halite_view) *view = g_new0(struct halite_view, 1);
+    AUTO(halite_nbd) *nbd = g_new0(struct halite_nbd, 1);
     const struct halite_layer *top = layers->pdata[first];
 
-    view->path = g_strdup(top->path);
-    view->log_fd = memfd_create("qemu-nbd", MFD_CLOEXEC);
-    struct halite_disk *copy = view->owner = halite_disk_new(NULL, 0);
-
-    view->layers = copy->layers;
+    nbd->path = g_strdup(top->path);
+    nbd->log_fd = memfd_create("qemu-nbd", MFD_CLOEXEC);
+    nbd->layers = halite_chain_new();
     for (guint i = first; i < layers->len; i++) {
         const struct halite_layer *layer = layers->pdata[i];
 
@@ -126,45 +115,45 @@ struct halite_view *halite_view_open(const GPtrArray *layers, unsigned first, bo
                              errno == EACCES ? "; use sudo" : "");
             return NULL;
         }
-        halite_disk_add_layer(copy, layer->path, layer->format, NULL);
+        halite_chain_add(nbd->layers, layer->path, layer->format);
     }
     g_autofree char *chain = describe_chain(layers, first);
 
-    if (!connect_to_server(view, chain, is_writable)) {
-        fail(view, "open", err);
+    if (!connect_to_server(nbd, chain, is_writable)) {
+        fail(nbd, "open", err);
         return NULL;
     }
-    if (view->bytes > HALITE_MAX_DISK_BYTES) {
+    if (nbd->bytes > HALITE_MAX_DISK_BYTES) {
         halite_error_set(err, HALITE_UNSUPPORTED, "%s is larger than 256 TiB", top->path);
         return NULL;
     }
-    return TAKE(view);
+    return TAKE(nbd);
 }
 
-void halite_view_free(struct halite_view *view)
+void halite_nbd_free(struct halite_nbd *nbd)
 {
-    if (!view) {
+    if (!nbd) {
         return;
     }
-    if (view->nbd) {
-        nbd_shutdown(view->nbd, 0);
+    if (nbd->handle) {
+        nbd_shutdown(nbd->handle, 0);
         /* This waits for qemu-nbd, so its locks on the images are gone. */
-        nbd_close(view->nbd);
+        nbd_close(nbd->handle);
     }
-    close_fd(&view->log_fd);
-    halite_disk_free(view->owner);
-    g_free(view->path);
-    g_free(view);
+    close_fd(&nbd->log_fd);
+    g_ptr_array_unref(nbd->layers);
+    g_free(nbd->path);
+    g_free(nbd);
 }
 
-uint64_t halite_view_bytes(const struct halite_view *view)
+uint64_t halite_nbd_bytes(const struct halite_nbd *nbd)
 {
-    return view->bytes;
+    return nbd->bytes;
 }
 
 struct mapping {
     unsigned depth; /* 0 to map data. */
-    uint64_t *grains;
+    uint64_t *blocks;
     uint64_t at, end;
 };
 
@@ -181,9 +170,9 @@ static int mark_extents(void *opaque, const char *context, G_GNUC_UNUSED uint64_
         uint32_t state = entries[i + 1]; /* As a depth, 1 is the top, and 0 is no layer. */
 
         if (map->depth ? state && state <= map->depth : !(state & LIBNBD_STATE_ZERO)) {
-            for (uint64_t grain = map->at / HALITE_GRAIN_BYTES;
-                 grain < DIV_UP(end, HALITE_GRAIN_BYTES); grain++) {
-                bit_set(map->grains, grain);
+            for (uint64_t block = map->at / HALITE_DISK_BLOCK_BYTES;
+                 block < DIV_UP(end, HALITE_DISK_BLOCK_BYTES); block++) {
+                bit_set(map->blocks, block);
             }
         }
         map->at = end;
@@ -199,16 +188,16 @@ static int by_start(const void *a, const void *b)
 }
 
 /* Where qemu-nbd need be asked at all, since it takes its time over empty space too. */
-static GArray *list_ranges(const struct halite_view *view, unsigned depth)
+static GArray *list_ranges(const struct halite_nbd *nbd, unsigned depth)
 {
     GArray *ranges = g_array_new(false, false, sizeof(struct halite_disk_range));
     g_autoptr(GArray) unused = g_array_new(false, false, sizeof(struct halite_disk_range));
     uint64_t beneath_bytes = 0;
 
-    for (guint i = view->layers->len; i > 0; i--) {
+    for (guint i = nbd->layers->len; i > 0; i--) {
         bool is_mapped = !depth || i <= depth;
-        uint64_t bytes = halite_layer_add_ranges(view->layers->pdata[i - 1], !depth,
-                                                 is_mapped ? ranges : unused);
+        uint64_t bytes =
+            halite_layer_add_ranges(nbd->layers->pdata[i - 1], !depth, is_mapped ? ranges : unused);
         struct halite_disk_range cut_off = { bytes, beneath_bytes };
 
         /* A layer hides what lies beyond its end. */
@@ -221,81 +210,86 @@ static GArray *list_ranges(const struct halite_view *view, unsigned depth)
     return ranges;
 }
 
-static bool map_range(struct halite_view *view, struct mapping *map, struct halite_error *err)
+static bool map_range(struct halite_nbd *nbd, struct mapping *map, struct halite_error *err)
 {
     nbd_extent_callback callback = { .callback = mark_extents, .user_data = map };
 
     while (map->at < map->end) {
         uint64_t from = map->at;
 
-        if (nbd_block_status(view->nbd, MIN(map->end - from, GIB), from, callback, 0) < 0) {
-            return fail(view, "map", err);
+        if (nbd_block_status(nbd->handle, MIN(map->end - from, GIB), from, callback, 0) < 0) {
+            return fail(nbd, "map", err);
         }
         if (map->at == from) {
-            return halite_fail(err, HALITE_UNSUPPORTED, "qemu-nbd does not map %s", view->path);
+            return halite_fail(
+                err, HALITE_UNSUPPORTED,
+                "qemu-nbd does not report which parts of %s hold data; upgrade qemu-utils",
+                nbd->path);
         }
     }
     return true;
 }
 
-static uint64_t *map_grains(struct halite_view *view, unsigned depth, struct halite_error *err)
+static uint64_t *map_blocks(struct halite_nbd *nbd, unsigned depth, struct halite_error *err)
 {
-    AUTO_FREE uint64_t *grains = halite_bitmap_new(DIV_UP(view->bytes, HALITE_GRAIN_BYTES), err);
-    g_autoptr(GArray) ranges = list_ranges(view, depth);
-    struct mapping map = { depth, grains, 0, 0 };
+    AUTO_FREE uint64_t *blocks =
+        halite_bitmap_new(DIV_UP(nbd->bytes, HALITE_DISK_BLOCK_BYTES), err);
+    g_autoptr(GArray) ranges = list_ranges(nbd, depth);
+    struct mapping map = { depth, blocks, 0, 0 };
 
-    for (guint i = 0; grains && i < ranges->len; i++) {
+    for (guint i = 0; blocks && i < ranges->len; i++) {
         struct halite_disk_range range = g_array_index(ranges, struct halite_disk_range, i);
-        uint64_t end = DIV_UP(MIN(range.end, view->bytes), RANGE_BYTES) * RANGE_BYTES;
+        uint64_t end = DIV_UP(MIN(range.end, nbd->bytes), RANGE_BYTES) * RANGE_BYTES;
 
         map.at = MAX(map.at, range.start - range.start % RANGE_BYTES);
-        map.end = MIN(end, view->bytes);
-        if (!map_range(view, &map, err)) {
+        map.end = MIN(end, nbd->bytes);
+        if (!map_range(nbd, &map, err)) {
             return NULL;
         }
     }
-    return TAKE(grains);
+    return TAKE(blocks);
 }
 
-uint64_t *halite_view_map_data(struct halite_view *view, struct halite_error *err)
+uint64_t *halite_nbd_map_data(struct halite_nbd *nbd, struct halite_error *err)
 {
-    return map_grains(view, 0, err);
+    return map_blocks(nbd, 0, err);
 }
 
-uint64_t *halite_view_map_top(struct halite_view *view, unsigned depth, struct halite_error *err)
+uint64_t *halite_nbd_map_top(struct halite_nbd *nbd, unsigned depth, struct halite_error *err)
 {
-    return depth ? map_grains(view, depth, err)
-                 : halite_bitmap_new(DIV_UP(view->bytes, HALITE_GRAIN_BYTES), err);
+    return depth ? map_blocks(nbd, depth, err)
+                 : halite_bitmap_new(DIV_UP(nbd->bytes, HALITE_DISK_BLOCK_BYTES), err);
 }
 
-static size_t part_within(const struct halite_view *view, size_t length, uint64_t offset)
+static size_t part_within(const struct halite_nbd *nbd, size_t length, uint64_t offset)
 {
-    return offset < view->bytes ? MIN(length, view->bytes - offset) : 0;
+    return offset < nbd->bytes ? MIN(length, nbd->bytes - offset) : 0;
 }
 
-bool halite_view_read(struct halite_view *view, uint8_t *buffer, size_t length, uint64_t offset,
-                      struct halite_error *err)
+bool halite_nbd_read(struct halite_nbd *nbd, uint8_t *buffer, size_t length, uint64_t offset,
+                     struct halite_error *err)
 {
-    size_t part = part_within(view, length, offset);
+    size_t part = part_within(nbd, length, offset);
 
     memset(buffer + part, 0, length - part);
     for (size_t at = 0; at < part; at += READ_BYTES) {
-        if (nbd_pread(view->nbd, buffer + at, MIN(part - at, READ_BYTES), offset + at, 0) < 0) {
-            return fail(view, "read", err);
+        if (nbd_pread(nbd->handle, buffer + at, MIN(part - at, READ_BYTES), offset + at, 0) < 0) {
+            return fail(nbd, "read", err);
         }
     }
     return true;
 }
 
-bool halite_view_write(struct halite_view *view, const uint8_t *buffer, size_t length,
-                       uint64_t offset, struct halite_error *err)
+bool halite_nbd_write(struct halite_nbd *nbd, const uint8_t *buffer, size_t length, uint64_t offset,
+                      struct halite_error *err)
 {
-    size_t part = part_within(view, length, offset);
+    size_t part = part_within(nbd, length, offset);
 
-    return !part || nbd_pwrite(view->nbd, buffer, part, offset, 0) == 0 || fail(view, "write", err);
+    return !part || nbd_pwrite(nbd->handle, buffer, part, offset, 0) == 0 ||
+           fail(nbd, "write", err);
 }
 
-bool halite_view_flush(struct halite_view *view, struct halite_error *err)
+bool halite_nbd_flush(struct halite_nbd *nbd, struct halite_error *err)
 {
-    return nbd_flush(view->nbd, 0) == 0 || fail(view, "write", err);
+    return nbd_flush(nbd->handle, 0) == 0 || fail(nbd, "write", err);
 }

@@ -1,0 +1,7 @@
+libmanage_sources += files(
+  'cleanup.c',
+  'disk-source.c',
+  'external-users.c',
+  'merge.c',
+  'space.c',
+)
