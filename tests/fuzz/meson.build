@@ -3,11 +3,17 @@
 is_fuzzing = '-fsanitize=fuzzer-no-link' in get_option('c_args')
 
 fuzz_targets = {
+  'catalogue': [],
+  'chunk-map': 'golden-remote.c',
   'image': survey_sources,
   'libvirt-header': [],
+  'manifest': 'golden-remote.c',
   'pagewalk': [],
   'protocol': [],
+  'qcow2': [],
   'qemu-stream': [],
+  'remote-index': 'golden-remote.c',
+  's3-reply': [],
   'trace-file': [],
 }
 
@@ -23,6 +29,7 @@ foreach name, sources : fuzz_targets
   program = executable(
     'fuzz-' + name,
     ['fuzz-' + name + '.c', sources, is_fuzzing ? [] : 'replay.c'],
+    c_args: '-DGOLDEN_DIR="@0@"'.format(meson.project_source_root() / 'tests/golden'),
     dependencies: [libmanage_dep, librestore_dep],
     link_args: is_fuzzing ? '-fsanitize=fuzzer' : [],
     build_by_default: false,

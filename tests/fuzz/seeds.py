@@ -2,6 +2,7 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
 """Usage: seeds.py HALITE DIRECTORY. Writes small valid inputs, in a directory for each target."""
 
+import json
 import struct
 import subprocess
 import sys
@@ -11,7 +12,10 @@ from workloads import qemu_stream as qs
 
 PAGE = qs.PAGE
 USER, KERNEL, LARGE = 0x7, 0x3, 0x80
-INCREMENTAL = Path(__file__).parents[1] / "golden" / "v1-incremental"
+GOLDEN = Path(__file__).parents[1] / "golden"
+INCREMENTAL = GOLDEN / "v1-incremental"
+REMOTES = (GOLDEN / "v1-pushed", GOLDEN / "v1-pushed-indexed")
+REFERENCE = "golden@v1-checkpoint.json"
 FAMILY = ("child.halite", "parent.halite", "remnant.halite")
 TRACE = b"halite-trace 1\n# comment\npc.ram 0x6000 0\npc.ram 4096 -\n"
 
@@ -80,14 +84,118 @@ def messages():
     return [struct.pack("<BII", kind, kind, 0) + body for kind, body in bodies]
 
 
+def stored(remote, entry):
+    return (remote / "objects" / entry["sha256"][:2] / entry["sha256"]).read_bytes()
+
+
+def manifest(remote):
+    return stored(remote, json.loads((remote / "checkpoints" / REFERENCE).read_bytes()))
+
+
+def manifests():
+    """The golden ones, and one with every optional member and kind of part."""
+    full = json.loads(manifest(REMOTES[1]))
+    memory_part, disk = (part_of(full, kind) for kind in ("memory", "disk"))
+    full |= {"parent": full["uuid"], "description": "d\u00e9j\u00e0\n", "left_out": ["vdb"]}
+    full["parts"] = [memory_part, disk | {"kind": "medium"}]
+    full["parts"] += [memory_part | {"kind": kind} for kind in ("ancestor", "remnant")]
+    return [*map(manifest, REMOTES), json.dumps(full).encode()]
+
+
+def part_of(decoded, kind):
+    return next(part for part in decoded["parts"] if part["kind"] == kind)
+
+
+def chunk_maps():
+    disk = part_of(json.loads(manifest(REMOTES[1])), "disk")
+    entry = stored(REMOTES[1], disk)
+    others = b"".join(struct.pack("<Q48x", number) for number in (1, 7))
+    return [struct.pack("<Q", 8 << 22) + body for body in (b"", entry, others, entry + others)]
+
+
+def remote_indexes():
+    index = json.loads((REMOTES[1] / "halite-index.json").read_bytes())
+    (entry,) = index["checkpoints"].values()
+    aged = index | {"deleted": [entry], "checkpoints": {"a@b": entry | {"expires_s": 1}}}
+    return [
+        b"\0".join(
+            [text.encode(), name.encode(), (remote / "checkpoints" / REFERENCE).read_bytes()]
+        )
+        for text in (json.dumps(index), json.dumps(aged), "")
+        for name, remote in zip((REFERENCE, "%2Ea%20b@c.json"), REMOTES, strict=True)
+    ]
+
+
+def qcow2(version=3, features=0, backing=b"", data_file=b""):
+    """Clusters of 512 bytes: the header, the L1 table, an L2 table, and data."""
+    header = struct.pack(">4sIQIIQ", b"QFI\xfb", version, 256, len(backing), 9, 1 << 16)
+    header += struct.pack(">4xIQ24xQ8xQIIB7x", 2, 512, features, 1, 4, 112, 1)
+    header += struct.pack(">II8x4sI", 1, 5, b"DATA", len(data_file)) + data_file
+    l2 = struct.pack(">6Q", 1 << 63 | 1536, 1 << 32 | 2, 1, 0, 1 << 62 | 1536, 0)
+    clusters = [header.ljust(256, b"\0") + backing, struct.pack(">Q", 1 << 63 | 1024), l2, b"data"]
+    return b"".join(cluster.ljust(512, b"\0") for cluster in clusters)
+
+
+def qcow2_images():
+    return [
+        qcow2(version=2, backing=b"base.qcow2"),
+        qcow2(features=0x18, backing=b"file:/base"),
+        qcow2(features=0x4, backing=b"nbd:base"),
+        qcow2(features=0x4, data_file=b"/data"),
+    ]
+
+
+def s3_replies():
+    """As fuzz-s3-reply.c takes them: an operation, then its replies."""
+
+    def http(body="", *headers, status=200):
+        return "\r\n".join([f"HTTP/1.1 {status} X", *headers, "", body])
+
+    def xml(**elements):
+        return "".join(f"<{name}>{text}</{name}>" for name, text in elements.items())
+
+    key, date = "place/objects/key", "Sun, 23 Dec 2012 00:00:00 GMT"
+    head = ["Content-Length: 8388609", f"Last-Modified: {date}", "x-amz-storage-class: GLACIER"]
+    head.append(f'x-amz-expiration: expiry-date="{date}", rule-id="r"')
+    contents = xml(Key=key, Size=1, LastModified="2012-12-23T00:00:00.000Z")
+    page = xml(Contents=contents, IsTruncated="true", NextContinuationToken="t")
+    uploads = http(xml(ListMultipartUploadsResult=xml(Upload=xml(Key=key, UploadId="u"))))
+    parts = http(xml(ListPartsResult=xml(Part=xml(PartNumber=1, ETag="e"), IsTruncated="true")))
+    begun = http(xml(InitiateMultipartUploadResult=xml(UploadId="u")))
+    sent = [http("", 'ETag: "e"')] * 2 + [http(xml(CompleteMultipartUploadResult=""))]
+    rule = xml(Status="Enabled", Filter=xml(Prefix="p"), Transition=xml(StorageClass="GLACIER"))
+    missing = http(xml(Error=xml(Code="NoSuchKey")), status=404)
+    conversations = [
+        ("h", [http("", *head)]),
+        ("g", [http("0123456789abcdef")]),
+        ("g", [http(xml(Error=xml(Code="AccessDenied")), "x-amz-bucket-region: r", status=403)]),
+        ("o", [http("0123", "Content-Range: bytes 1-4/5", status=206)]),
+        ("l", [http(xml(ListBucketResult=page)), http(xml(ListBucketResult=""))]),
+        ("p", [http(" " + xml(Error=xml(Code="SlowDown")))]),
+        ("m", [missing, uploads, parts, missing, *sent]),
+        ("m", [http("", *head), missing, begun, *sent]),
+        ("d", [missing]),
+        ("u", [uploads, http(status=204)]),
+        ("a", [http(xml(LifecycleConfiguration=xml(Rule=rule)))]),
+        ("r", [http(xml(CopyObjectResult=""))]),
+    ]
+    return [(operation + "\0".join(replies)).encode() for operation, replies in conversations]
+
+
 def main(halite, directory):
     directory.mkdir(parents=True, exist_ok=True)
     seeds = {
+        "catalogue": [(GOLDEN / "v1-catalogue.json").read_bytes()],
+        "chunk-map": chunk_maps(),
         "image": images(halite, directory),
         "libvirt-header": [qs.libvirt_header(), qs.libvirt_header(b"<a/>", b"<cookie/>", 6)],
+        "manifest": manifests(),
         "pagewalk": walks(),
         "protocol": messages(),
+        "qcow2": qcow2_images(),
         "qemu-stream": streams(),
+        "remote-index": remote_indexes(),
+        "s3-reply": s3_replies(),
         "trace-file": [TRACE, b"\xef\xbb\xbfhalite-trace 1\r\n\r\na%20%23%FF\t0X1000 4095"],
     }
     for target, inputs in seeds.items():
