@@ -6,7 +6,7 @@
 #include "halite/read/source-peer.h"
 #include "restore-daemon/engine/stage.h"
 
-#define ORDER_IS_LOST "the next save cannot use this image's access order, and may restore slower"
+#define ORDER_IS_LOST "the image's access order is lost, so the next save may restore slower"
 
 /* The first that suits is chosen. */
 static const struct halite_backend *const backends[] = {

@@ -42,7 +42,7 @@ def address_of(memory):
 
 
 def be_client(halited, address, report_fd, twin_has_socket):
-    """Entrusts a range. A twin keeps its memory and userfaultfd alive, as KVM's workers can."""
+    """Has a range held. A twin keeps its memory and userfaultfd alive, as KVM's workers can."""
     libc, stack = ctypes.CDLL(None), ctypes.create_string_buffer(1 << 16)
     with protocol.Client(halited.socket) as first:
         uffd = os.dup(first.userfaultfd())
