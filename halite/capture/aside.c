@@ -12,6 +12,7 @@
 struct halite_aside {
     const struct halite_ram *ram;
     int uffd;
+    bool was_registered;
     struct halite_ram copy;
     struct halite_mapping *mappings;
     uint8_t *reserved; /* Holds the whole copy, laid out by page number. */
@@ -54,7 +55,7 @@ static bool read_boundaries(struct halite_aside *aside, struct halite_error *err
     return good;
 }
 
-struct halite_aside *halite_aside_new(const struct halite_ram *ram, int uffd,
+struct halite_aside *halite_aside_new(const struct halite_ram *ram, int uffd, bool is_registered,
                                       struct halite_error *err)
 {
     const struct halite_machine *machine = ram->machine;
@@ -66,6 +67,7 @@ struct halite_aside *halite_aside_new(const struct halite_ram *ram, int uffd,
     }
     aside->ram = ram;
     aside->uffd = uffd;
+    aside->was_registered = is_registered;
     aside->copy = (struct halite_ram){ machine, aside->mappings };
     aside->reserved_bytes = machine->page_count * HALITE_PAGE_BYTES + HALITE_HUGE_BYTES;
     if (halite_ram_is_shared(ram)) {
@@ -132,9 +134,15 @@ static bool move_block(struct halite_aside *aside, const struct halite_mapping *
                        size_t bytes, struct halite_error *err)
 {
     /* Registering comes first: otherwise one stray read would map zeros where data belongs. */
-    return (from->tmpl ? halite_uffd_register_minor
-                       : halite_uffd_register)(aside->uffd, (uintptr_t)from->host, bytes, err) &&
-           move_tables(aside, from->host, to, bytes, err);
+    bool moved = (from->tmpl ? halite_uffd_register_minor : halite_uffd_register)(
+                     aside->uffd, (uintptr_t)from->host, bytes, err) &&
+                 move_tables(aside, from->host, to, bytes, err);
+
+    /* Or each page that is unpacked into a hole could take 2 MiB. */
+    if (aside->was_registered) {
+        madvise(to, bytes, MADV_NOHUGEPAGE);
+    }
+    return moved;
 }
 
 static bool make_room(uint8_t *copy, size_t bytes, struct halite_error *err)
@@ -225,7 +233,7 @@ void halite_aside_free(struct halite_aside *aside)
     if (!aside) {
         return;
     }
-    for (size_t i = 0; i < aside->registered_count; i++) {
+    for (size_t i = 0; !aside->was_registered && i < aside->registered_count; i++) {
         const struct halite_ram_block *block = &aside->ram->machine->blocks[i];
 
         if (!halite_aside_is_small(block)) {

@@ -9,9 +9,9 @@
 
 #include "halite/host/ram.h"
 
-/* Everything is borrowed. */
+/* Everything is borrowed. RAM that `is_registered` with the fd already is left so. */
 struct halite_aside;
-struct halite_aside *halite_aside_new(const struct halite_ram *ram, int uffd,
+struct halite_aside *halite_aside_new(const struct halite_ram *ram, int uffd, bool is_registered,
                                       struct halite_error *err);
 
 /*

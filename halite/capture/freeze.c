@@ -13,10 +13,13 @@
  * In a clone, a page that is missing is the template's rather than zero. So every page goes back,
  * and is shared again if it equals the template's.
  *
+ * Memory that a restore has left packed is missing from the copy too. A fault, or the writer,
+ * unpacks a block into the copy, and from there its pages go the way of all others.
+ *
  * Threads: the fault thread, which takes no lock that a faulting thread can hold; the writer's
  * pool, through release(); and the owner. A chunk's state is under its lock; the other locks
- * nest inside that. Thawing sends every chunk home before it stops the fault
- * thread.
+ * nest inside that, but for the one that unpacking takes. Thawing sends every chunk home before it
+ * stops the fault thread.
  */
 #include "halite/capture/freeze.h"
 
@@ -48,6 +51,7 @@
 struct chunk {
     uint64_t returned[CHUNK_WORDS];
     uint64_t saved[CHUNK_WORDS];
+    uint64_t unpacked[CHUNK_WORDS];
     uint32_t kept; /* Pages that nobody needs, but that keep the huge page whole. */
     bool split;    /* Part of the copy has been dropped. */
     bool sparse;   /* It had holes at the instant, as a balloon leaves. */
@@ -75,11 +79,13 @@ struct halite_freeze {
     int uffd, stop_fd;
     uint32_t memory_block_pages;
     struct halite_aside *aside;
+    struct halite_packed_ram *packed_ram; /* Or NULL. */
 
     /* The owner's. `populated` is constant once surveyed, and the fault thread never reads it. */
     pthread_t fault_thread;
     bool has_thread, captured, surveyed;
     uint64_t *populated;
+    const struct halite_packed_memory *packed; /* Likewise; or NULL. */
 
     struct chunk *chunks;
     pthread_mutex_t locks[LOCK_COUNT];
@@ -167,7 +173,8 @@ static void drop(struct halite_freeze *freeze, const struct held *held, uint32_t
 
 static bool is_owed(const struct halite_freeze *freeze, const struct held *held, uint32_t index)
 {
-    return bit_test(freeze->populated, held->first_page + index) &&
+    return (bit_test(freeze->populated, held->first_page + index) ||
+            bit_test(held->chunk->unpacked, index)) &&
            !bit_test(held->chunk->returned, index);
 }
 
@@ -176,7 +183,7 @@ static bool needs_copying(const struct halite_freeze *freeze, const struct held 
                           uint32_t index)
 {
     return is_owed(freeze, held, index) &&
-           (held->preallocated || held->tmpl ||
+           (held->preallocated || held->tmpl || bit_test(held->chunk->unpacked, index) ||
             !halite_page_is_zero(held->frozen + index * HALITE_PAGE_BYTES));
 }
 
@@ -239,10 +246,11 @@ static void send_home(struct halite_freeze *freeze, const struct held *held)
 
 static bool all_saved(const struct halite_freeze *freeze, const struct held *held)
 {
-    const uint64_t *populated = freeze->populated + held->first_page / 64;
+    for (uint32_t i = 0, word = held->first_page / 64; i < DIV_UP(held->page_count, 64);
+         i++, word++) {
+        uint64_t packed = freeze->packed ? freeze->packed->pages[word] : 0;
 
-    for (uint32_t i = 0; i < DIV_UP(held->page_count, 64); i++) {
-        if (populated[i] & ~held->chunk->saved[i]) {
+        if ((freeze->populated[word] | packed) & ~held->chunk->saved[i]) {
             return false;
         }
     }
@@ -278,6 +286,26 @@ static void release(void *opaque, const uint32_t *pages, size_t count)
         end = start + halite_page_run(pages + start, count - start);
         release_run(opaque, pages[start], (uint32_t)(end - start));
     }
+}
+
+/* The pages are of one chunk. If that is home, the writer has no more use for them. */
+static bool put_unpacked(void *opaque, uint32_t page, uint32_t count, const uint8_t *bytes,
+                         struct halite_error *err)
+{
+    struct halite_freeze *freeze = opaque;
+    HELD held = hold(freeze, page);
+    uint32_t first = page - held.first_page;
+
+    (void)err;
+    memcpy(held.frozen + first * HALITE_PAGE_BYTES, bytes, count * HALITE_PAGE_BYTES);
+    for (uint32_t index = first; index < first + count; index++) {
+        bit_set(held.chunk->unpacked, index);
+    }
+    if (held.chunk->home) {
+        give(freeze, &held, first, count, false);
+        madvise(held.frozen + first * HALITE_PAGE_BYTES, count * HALITE_PAGE_BYTES, MADV_DONTNEED);
+    }
+    return true;
 }
 
 /* The save will fail, so nothing more need be copied. */
@@ -349,6 +377,36 @@ static bool answer_shared(struct halite_freeze *freeze, const struct held *held,
     return first_touch;
 }
 
+/* If this fails, the fault waits for the restore, which has a policy for lost memory. */
+static bool unpack_memory_block(struct halite_freeze *freeze, uint32_t page)
+{
+    uint32_t first = page & ~(freeze->memory_block_pages - 1);
+    struct halite_error err;
+
+    for (page = first; freeze->packed_ram && page < first + freeze->memory_block_pages; page++) {
+        if (!halite_packed_ram_unpack(freeze->packed_ram, page, &err)) {
+            lose(freeze, &err);
+            return false;
+        }
+    }
+    return true;
+}
+
+/* A guest that takes one fresh page soon takes its neighbours, if they are not packed. */
+static void give_zeros(const struct halite_freeze *freeze, const struct held *held, uint32_t page)
+{
+    uint32_t first = page & ~63U, end = MIN(first + 64, held->first_page + held->page_count);
+
+    if (freeze->packed_ram) {
+        struct halite_extent alike = halite_packed_ram_find(freeze->packed_ram, page);
+
+        first = MAX(first, alike.first_page);
+        end = MIN(end, alike.first_page + alike.page_count);
+    }
+    give(freeze, held, page - held->first_page, 1, true);
+    give(freeze, held, first - held->first_page, end - first, true);
+}
+
 /* Returns whether this is the guest's first touch of the memory block. */
 static bool answer(struct halite_freeze *freeze, uint32_t page)
 {
@@ -362,10 +420,7 @@ static bool answer(struct halite_freeze *freeze, uint32_t page)
         return answer_shared(freeze, &held, index, first, count);
     }
     if (held.chunk->home) {
-        /* A guest that takes one fresh page soon takes its neighbours. */
-        first = index & ~63U;
-        give(freeze, &held, index, 1, true);
-        give(freeze, &held, first, MIN(64, held.page_count - first), true);
+        give_zeros(freeze, &held, page);
         return false;
     }
     if (bit_test(held.chunk->returned, index)) {
@@ -404,7 +459,9 @@ static void *serve_faults(void *opaque)
                                           faults[i].thread_id };
 
             await_room(freeze);
-            bool first_touch = touch.page != HALITE_NO_PAGE && answer(freeze, touch.page);
+            bool first_touch = touch.page != HALITE_NO_PAGE &&
+                               unpack_memory_block(freeze, touch.page) &&
+                               answer(freeze, touch.page);
 
             pthread_mutex_lock(&freeze->trace_lock);
             if (first_touch) {
@@ -419,6 +476,7 @@ static void *serve_faults(void *opaque)
 }
 
 struct halite_freeze *halite_freeze_new(const struct halite_ram *ram, int uffd,
+                                        const struct halite_suspended_restore *restore,
                                         uint32_t memory_block_pages, struct halite_error *err)
 {
     AUTO(halite_freeze) *freeze = halite_alloc(1, sizeof(*freeze), err);
@@ -443,7 +501,11 @@ struct halite_freeze *halite_freeze_new(const struct halite_ram *ram, int uffd,
         !(freeze->populated = halite_bitmap_new(page_count, err)) ||
         !(freeze->chunks =
               halite_alloc(DIV_UP(page_count, HALITE_HUGE_PAGES), sizeof(struct chunk), err)) ||
-        !(freeze->aside = halite_aside_new(ram, uffd, err))) {
+        !(freeze->aside = halite_aside_new(ram, uffd, restore, err)) ||
+        (restore &&
+         !(freeze->packed_ram = halite_packed_ram_new(
+               restore, (struct halite_installer){ .put = put_unpacked, .opaque = freeze },
+               err)))) {
         return NULL;
     }
     return TAKE(freeze);
@@ -477,12 +539,22 @@ static void survey_clone(struct halite_freeze *freeze)
     }
 }
 
+/* The copy seems to have a packed page if a fault has unpacked it, or the kernel will not tell. */
+static void survey_packed(struct halite_freeze *freeze)
+{
+    freeze->packed = freeze->packed_ram ? halite_packed_ram_survey(freeze->packed_ram) : NULL;
+    for (uint32_t i = 0; freeze->packed && i < DIV_UP(freeze->ram->machine->page_count, 64); i++) {
+        freeze->populated[i] &= ~freeze->packed->pages[i];
+    }
+}
+
 /* Pages that the fault thread maps or drops meanwhile are zero or returned: either answer does. */
 static void survey(struct halite_freeze *freeze)
 {
     if (!freeze->surveyed) {
         halite_ram_find_populated(halite_aside_copy(freeze->aside), freeze->populated);
         survey_clone(freeze);
+        survey_packed(freeze);
         freeze->surveyed = true;
     }
 }
@@ -559,6 +631,11 @@ struct halite_memory halite_freeze_memory(struct halite_freeze *freeze)
     };
 }
 
+const struct halite_packed_memory *halite_freeze_packed(const struct halite_freeze *freeze)
+{
+    return freeze->packed;
+}
+
 void halite_freeze_trace_only(struct halite_freeze *freeze)
 {
     freeze->trace_only = true;
@@ -613,6 +690,7 @@ void halite_freeze_free(struct halite_freeze *freeze)
     pthread_mutex_destroy(&freeze->mover_lock);
     pthread_mutex_destroy(&freeze->trace_lock);
     halite_mover_free(freeze->mover);
+    halite_packed_ram_free(freeze->packed_ram);
     halite_trace_clear(&freeze->touches);
     close_fd(&freeze->stop_fd);
     free(freeze->addresses);

@@ -6,16 +6,19 @@
 #ifndef HALITE_FREEZE_H
 #define HALITE_FREEZE_H
 
+#include "halite/capture/packed-ram.h"
 #include "halite/guest/trace.h"
 #include "halite/host/ram.h"
 #include "halite/host/uffd.h"
 
 /*
  * RAM and the fd are borrowed. Each RAM block is anonymous, or a file in memory (memfile.h) that
- * nothing else writes to. With hugetlb pages, a memory block is one of them.
+ * nothing else writes to. With hugetlb pages, a memory block is one of them. So is the optional
+ * restore, until the thaw: it is of the same RAM, all anonymous, and the fd is then its own.
  */
 struct halite_freeze;
 struct halite_freeze *halite_freeze_new(const struct halite_ram *ram, int uffd,
+                                        const struct halite_suspended_restore *restore,
                                         uint32_t memory_block_pages, struct halite_error *err);
 
 /* Captures the instant. Nothing may write to RAM, or have I/O to it in flight, meanwhile. */
@@ -26,6 +29,9 @@ bool halite_freeze_capture(struct halite_freeze *freeze, struct halite_error *er
  * the guest, so the copy never adds much to the process.
  */
 struct halite_memory halite_freeze_memory(struct halite_freeze *freeze);
+
+/* After that: the rest of the memory, or NULL if no restore is suspended. */
+const struct halite_packed_memory *halite_freeze_packed(const struct halite_freeze *freeze);
 
 /* Instead of that: nothing will read the copy, so drop each page as the guest takes it. */
 void halite_freeze_trace_only(struct halite_freeze *freeze);

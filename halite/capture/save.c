@@ -204,6 +204,18 @@ static bool write_in_place(struct halite_save *save, struct halite_error *err)
     return write_image(save, &memory, err);
 }
 
+static void give_ram_back(struct halite_save *save)
+{
+    const struct halite_suspended_restore *restore = TAKE(save->request.restore);
+
+    if (save->freeze) {
+        halite_freeze_thaw(save->freeze);
+    }
+    if (restore) {
+        restore->resume(restore->opaque);
+    }
+}
+
 static bool run_frozen(struct halite_save *save, struct halite_error *err)
 {
     bool good;
@@ -214,6 +226,7 @@ static bool run_frozen(struct halite_save *save, struct halite_error *err)
         if (save->request.guest_stopped) {
             memory.release = NULL;
         }
+        save->request.pack.packed = halite_freeze_packed(save->freeze);
         good = write_image(save, &memory, err);
     } else {
         halite_freeze_trace_only(save->freeze);
@@ -223,7 +236,7 @@ static bool run_frozen(struct halite_save *save, struct halite_error *err)
             save->traced.count * save->request.pack.layout.memory_block_bytes / HALITE_PAGE_BYTES;
         pthread_mutex_unlock(&save->lock);
     }
-    halite_freeze_thaw(save->freeze);
+    give_ram_back(save);
     return good;
 }
 
@@ -274,6 +287,9 @@ struct halite_save *halite_save_start(const struct halite_save_request *request,
     AUTO(halite_save) *save = halite_alloc(1, sizeof(*save), err);
 
     if (!save) {
+        if (request->restore) {
+            request->restore->resume(request->restore->opaque);
+        }
         return NULL;
     }
     struct halite_layout *layout = &save->request.pack.layout;
@@ -289,8 +305,10 @@ struct halite_save *halite_save_start(const struct halite_save_request *request,
     if (!halite_layout_settle(layout, err)) {
         return NULL;
     }
-    if (request->uffd >= 0) {
-        save->freeze = halite_freeze_new(&save->request.ram, request->uffd,
+    int uffd = request->restore ? request->restore->uffd : request->uffd;
+
+    if (uffd >= 0) {
+        save->freeze = halite_freeze_new(&save->request.ram, uffd, request->restore,
                                          layout->memory_block_bytes / HALITE_PAGE_BYTES, err);
         if (!save->freeze || !halite_freeze_capture(save->freeze, err)) {
             return NULL;
@@ -343,6 +361,7 @@ void halite_save_free(struct halite_save *save)
     }
     halite_save_cancel(save);
     join(save);
+    give_ram_back(save);
     halite_freeze_free(save->freeze);
     halite_trace_clear(&save->fresh);
     halite_trace_clear(&save->traced);

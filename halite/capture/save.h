@@ -22,7 +22,9 @@ struct halite_increment {
 /* Everything is borrowed until the save is freed. */
 struct halite_save_request {
     struct halite_ram ram;
-    int uffd;           /* -1 to read RAM in place, which nothing may then write to. */
+    int uffd; /* -1 to read RAM in place, which nothing may then write to. */
+    /* Optional: the restore of this RAM, whose fd is then used. It is resumed whatever happens. */
+    const struct halite_suspended_restore *restore;
     bool guest_stopped; /* Throughout; so nothing is traced, and RAM is given back last. */
     int fd;             /* Synced at the end. -1 to trace without saving. */
     struct halite_output *output; /* Optional: what `fd` belongs to. Committed at the end. */
@@ -51,7 +53,7 @@ struct halite_save;
 struct halite_save *halite_save_start(const struct halite_save_request *request,
                                       struct halite_error *err);
 
-/* Whatever the outcome, RAM is ordinary memory again. On success, gives the aged order. */
+/* Whatever the outcome, RAM is as it was before. On success, gives the aged order. */
 bool halite_save_wait(struct halite_save *save, struct halite_trace *order,
                       struct halite_error *err);
 

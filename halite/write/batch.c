@@ -90,10 +90,9 @@ static void open_block(struct halite_cutter *cutter, struct halite_origin origin
     cutter->stored_bytes = 0;
 }
 
-static bool close_block(struct halite_cutter *cutter, struct halite_batch *batch,
-                        struct halite_error *err)
+bool halite_batch_add_block(struct halite_batch *batch, const struct halite_block *block,
+                            struct halite_error *err)
 {
-    const struct halite_block *block = &cutter->block;
     size_t position = halite_record_begin(&batch->records);
 
     halite_block_encode(block, &batch->records);
@@ -122,8 +121,16 @@ static bool close_block(struct halite_cutter *cutter, struct halite_batch *batch
         batch->members[batch->member_count++] = block->copies[i].page;
     }
     batch->copy_count += block->copy_count;
-    open_block(cutter, batch->origin);
     return true;
+}
+
+static bool close_block(struct halite_cutter *cutter, struct halite_batch *batch,
+                        struct halite_error *err)
+{
+    bool good = halite_batch_add_block(batch, &cutter->block, err);
+
+    open_block(cutter, batch->origin);
+    return good;
 }
 
 /* Moves *page on along its chain, unless it is the last. */

@@ -30,6 +30,10 @@ struct halite_batch {
 
 void halite_batch_free(struct halite_batch *batch);
 
+/* Adds a block to the results. */
+bool halite_batch_add_block(struct halite_batch *batch, const struct halite_block *block,
+                            struct halite_error *err);
+
 /* One thread's buffers and codec state. */
 struct halite_cutter;
 struct halite_cutter *halite_cutter_new(const struct halite_memory *memory,

@@ -8,6 +8,7 @@
 
 struct comparison {
     const struct halite_memory *memory;
+    const struct halite_packed_memory *packed;
     const struct halite_page_set *pages;
     const struct halite_hasher *hasher;
     _Atomic uint64_t next_rank; /* Hands out work; publishes nothing. */
@@ -25,6 +26,28 @@ void halite_parent_clear(struct halite_parent *parent)
     *parent = (struct halite_parent){ 0 };
 }
 
+static void hash_page(struct comparison *job, uint64_t rank, const uint8_t *bytes)
+{
+    if (halite_page_is_zero(bytes)) {
+        job->sources[rank] = HALITE_ZERO_PAGE;
+    } else {
+        job->hashes[rank] = halite_hasher_run(job->hasher, bytes);
+    }
+}
+
+static bool hash_unpacked(void *opaque, uint32_t page, uint32_t count, const uint8_t *bytes,
+                          struct halite_error *err)
+{
+    struct comparison *job = opaque;
+    uint32_t rank = halite_page_set_rank(job->pages, page);
+
+    (void)err;
+    for (uint32_t i = 0; i < count; i++) {
+        hash_page(job, rank + i, bytes + i * HALITE_PAGE_BYTES);
+    }
+    return true;
+}
+
 static bool hash_pages(void *opaque, const atomic_bool *stop, struct halite_error *err)
 {
     struct comparison *job = opaque;
@@ -37,16 +60,15 @@ static bool hash_pages(void *opaque, const atomic_bool *stop, struct halite_erro
 
         for (uint64_t rank = start; rank < MIN(start + SLICE_PAGES, count);
              rank++, page = halite_page_set_next(job->pages, page + 1)) {
+            if (job->packed && bit_test(job->packed->pages, page)) {
+                continue;
+            }
             const uint8_t *bytes = job->memory->page(job->memory->opaque, page, scratch, err);
 
             if (!bytes) {
                 return false;
             }
-            if (halite_page_is_zero(bytes)) {
-                job->sources[rank] = HALITE_ZERO_PAGE;
-            } else {
-                job->hashes[rank] = halite_hasher_run(job->hasher, bytes);
-            }
+            hash_page(job, rank, bytes);
         }
     }
     return true;
@@ -71,19 +93,24 @@ static void match(struct comparison *job, const struct halite_parent *parent)
     }
 }
 
-uint32_t *halite_compare(const struct halite_memory *memory, const struct halite_page_set *pages,
-                         const struct halite_parent *parent, struct halite_hashes *hashes,
-                         struct halite_error *err)
+uint32_t *halite_compare(const struct halite_memory *memory,
+                         const struct halite_packed_memory *packed,
+                         const struct halite_page_set *pages, const struct halite_parent *parent,
+                         struct halite_hashes *hashes, struct halite_error *err)
 {
     uint32_t count = halite_page_set_count(pages);
     AUTO_FREE struct halite_hasher *hasher = halite_hasher_new(&hashes->key, err);
     AUTO_FREE uint32_t *sources = halite_alloc(count, sizeof(*sources), err);
 
     hashes->items = halite_alloc(count, sizeof(*hashes->items), err);
-    struct comparison job = { memory, pages, hasher, .hashes = hashes->items, .sources = sources };
+    struct comparison job = {
+        memory, packed, pages, hasher, .hashes = hashes->items, .sources = sources
+    };
+    struct halite_installer installer = { .put = hash_unpacked, .opaque = &job };
 
     if (!hasher || !sources || !hashes->items ||
-        !halite_threads_run("halite-hash", hash_pages, &job, err)) {
+        !halite_threads_run("halite-hash", hash_pages, &job, err) ||
+        (packed && !halite_packed_memory_scan(packed, &installer, err))) {
         return NULL;
     }
     match(&job, parent);

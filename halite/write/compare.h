@@ -5,6 +5,7 @@
 
 #include "halite/format/metadata.h"
 #include "halite/guest/memory.h"
+#include "halite/write/block-reuse.h"
 #include "halite/write/hashes.h"
 
 /* The image that a save is compared with. All zeros is none. */
@@ -23,10 +24,11 @@ void halite_parent_clear(struct halite_parent *parent);
 /*
  * Reads all of `pages`, on all processors, and fills in `hashes` under the key that it has, which
  * must be the parent's if there is one. Returns, by rank, the parent's block that has the same page
- * plus 1, or HALITE_ZERO_PAGE, or else 0. The caller frees that.
+ * plus 1, or HALITE_ZERO_PAGE, or else 0. The caller frees that. `packed` is optional.
  */
-uint32_t *halite_compare(const struct halite_memory *memory, const struct halite_page_set *pages,
-                         const struct halite_parent *parent, struct halite_hashes *hashes,
-                         struct halite_error *err);
+uint32_t *halite_compare(const struct halite_memory *memory,
+                         const struct halite_packed_memory *packed,
+                         const struct halite_page_set *pages, const struct halite_parent *parent,
+                         struct halite_hashes *hashes, struct halite_error *err);
 
 #endif

@@ -1,6 +1,7 @@
 libhalite_sources += files(
   'appender.c',
   'batch.c',
+  'block-reuse.c',
   'borrow.c',
   'compare.c',
   'duplicates.c',

@@ -25,12 +25,34 @@ struct halite_packer {
     bool stepping;
     uint32_t *next_copy;
     struct halite_block_refs block_refs;
-    uint32_t *sources; /* As from halite_borrow(), or NULL. */
+    uint32_t *sources;                /* As from halite_borrow(), or NULL. */
+    struct halite_block_reuse *reuse; /* If any memory is packed. */
+    bool only_reuse_is_left;
 
     /* Statistics; they publish nothing. */
-    _Atomic uint64_t zero_pages, traced_pages, borrowed_pages;
+    _Atomic uint64_t zero_pages, traced_pages, borrowed_pages, reused_pages;
 };
 DEFINE_AUTO(halite_packer)
+DEFINE_AUTO(halite_block)
+
+static struct halite_page_set *survey_pages(const struct halite_packer *packer,
+                                            struct halite_error *err)
+{
+    const struct halite_packed_memory *packed = packer->options.packed;
+    uint32_t count = packer->machine->page_count;
+
+    if (!packed) {
+        return halite_memory_survey(packer->memory, packer->machine, err);
+    }
+    AUTO_FREE uint64_t *all = halite_bitmap_new(count, err);
+
+    for (uint32_t i = 0; all && i < DIV_UP(count, 64); i++) {
+        all[i] = packer->memory->populated[i] | packed->pages[i];
+    }
+    return all ? halite_memory_survey(&(struct halite_memory){ .populated = all }, packer->machine,
+                                      err)
+               : NULL;
+}
 
 struct halite_packer *halite_packer_new(int fd, const struct halite_machine *machine,
                                         const struct halite_memory *memory,
@@ -51,8 +73,10 @@ struct halite_packer *halite_packer_new(int fd, const struct halite_machine *mac
         return NULL;
     }
     packer->memory_block_pages = (uint32_t)(layout->memory_block_bytes / HALITE_PAGE_BYTES);
-    if (!(packer->pages = halite_memory_survey(memory, machine, err)) ||
+    if (!(packer->pages = survey_pages(packer, err)) ||
         !(packer->pending = halite_bitmap_new(halite_page_set_count(packer->pages), err)) ||
+        (options->packed && !(packer->reuse = halite_block_reuse_new(options->packed, packer->pages,
+                                                                     packer->pending, err))) ||
         !(packer->placed = halite_page_set_new(machine->page_count, err)) ||
         !(packer->writer = halite_writer_new(fd, machine, memory, packer->pages, layout, err)) ||
         (!options->hashes &&
@@ -67,6 +91,7 @@ void halite_packer_free(struct halite_packer *packer)
     if (packer) {
         halite_writer_free(packer->writer);
         halite_plan_free(packer->plan);
+        halite_block_reuse_free(packer->reuse);
         halite_trace_clear(&packer->trace);
         free(packer->pending);
         halite_page_set_free(packer->placed);
@@ -82,8 +107,11 @@ bool halite_packer_survey(struct halite_packer *packer, struct halite_error *err
 {
     uint32_t count = halite_page_set_count(packer->pages);
 
-    for (uint32_t rank = 0; rank < count; rank++) {
-        bit_set(packer->pending, rank);
+    for (uint32_t rank = 0, page = halite_page_set_next(packer->pages, 0); rank < count;
+         rank++, page = halite_page_set_next(packer->pages, page + 1)) {
+        if (halite_memory_populated(packer->memory, page)) {
+            bit_set(packer->pending, rank);
+        }
     }
     packer->zero_pages = halite_machine_ram_pages(packer->machine) - count;
     packer->plan = halite_plan_new(packer->machine, packer->memory, packer->pages,
@@ -138,6 +166,20 @@ static bool place_touch(struct halite_packer *packer, struct halite_touch touch,
     return good;
 }
 
+/* Traced memory has to come first, so it cannot stay in a block with other pages. */
+static bool take_out_of_reuse(struct halite_packer *packer, uint32_t page, struct halite_error *err)
+{
+    uint32_t first = block_start(packer, page);
+
+    for (page = first; page < first + packer->memory_block_pages; page++) {
+        if (halite_block_reuse_has(packer->reuse, page) &&
+            !halite_block_reuse_take_out(packer->reuse, page, err)) {
+            return false;
+        }
+    }
+    return true;
+}
+
 bool halite_packer_touch(struct halite_packer *packer, const struct halite_touch *touches,
                          size_t count, struct halite_error *err)
 {
@@ -147,8 +189,13 @@ bool halite_packer_touch(struct halite_packer *packer, const struct halite_touch
         struct halite_touch touch = touches[i];
 
         if (!halite_machine_block_of(packer->machine, touch.page) ||
-            is_placed(packer, touch.page)) {
+            is_placed(packer, touch.page) ||
+            (packer->reuse && packer->stepping &&
+             bit_test(packer->options.packed->pages, touch.page))) {
             continue;
+        }
+        if (packer->reuse && !packer->stepping && !take_out_of_reuse(packer, touch.page, err)) {
+            return false;
         }
         touch.cpu = halite_plan_attribute(packer->plan, touch);
         if (!halite_trace_add(&packer->trace, touch, err) ||
@@ -190,6 +237,12 @@ static void pass_over_unstored(struct halite_packer *packer)
     }
 }
 
+static bool choose_reuse(struct halite_packer *packer, struct halite_error *err)
+{
+    return !packer->reuse ||
+           halite_block_reuse_choose(packer->reuse, &packer->options.layout, packer->sources, err);
+}
+
 static bool compare_with_parent(struct halite_packer *packer, struct halite_error *err)
 {
     const struct halite_pack_options *options = &packer->options;
@@ -197,10 +250,11 @@ static bool compare_with_parent(struct halite_packer *packer, struct halite_erro
                                         packer->memory_block_pages };
 
     options->hashes->image = halite_writer_id(packer->writer);
-    packer->sources =
-        halite_compare(packer->memory, packer->pages, options->parent, options->hashes, err);
+    packer->sources = halite_compare(packer->memory, options->packed, packer->pages,
+                                     options->parent, options->hashes, err);
     if (!packer->sources || !halite_borrow(&request, packer->sources, &packer->block_refs, err) ||
-        !halite_writer_begin(packer->writer, &packer->block_refs, packer->sources, err)) {
+        !halite_writer_begin(packer->writer, &packer->block_refs, packer->sources, err) ||
+        !choose_reuse(packer, err)) {
         return false;
     }
     pass_over_unstored(packer);
@@ -228,7 +282,7 @@ static bool drop_duplicates(struct halite_packer *packer, uint32_t *signatures,
 static bool begin_steps(struct halite_packer *packer, struct halite_error *err)
 {
     packer->stepping = true;
-    if ((packer->options.hashes && !compare_with_parent(packer, err)) ||
+    if (!(packer->options.hashes ? compare_with_parent(packer, err) : choose_reuse(packer, err)) ||
         !halite_writer_flush(packer->writer, err)) {
         return false;
     }
@@ -247,11 +301,45 @@ static bool begin_steps(struct halite_packer *packer, struct halite_error *err)
            halite_plan_group(packer->plan, signatures, err);
 }
 
+static void release_block(const struct halite_memory *memory, const struct halite_block *block)
+{
+    memory->release(memory->opaque, block->pages, block->page_count);
+    for (uint32_t i = 0; i < block->copy_count; i++) {
+        memory->release(memory->opaque, &block->copies[i].page, 1);
+    }
+}
+
+/* They go last: the guest has not wanted them since it was restored. */
+static bool reuse_some(struct halite_packer *packer, bool *done, struct halite_error *err)
+{
+    for (uint64_t bytes = 0; bytes < STEP_PAGES * HALITE_PAGE_BYTES;) {
+        AUTO(halite_block) *block = NULL;
+
+        if (!halite_block_reuse_next(packer->reuse, &block, err) ||
+            (block && !halite_writer_add_block(packer->writer, block, err))) {
+            return false;
+        }
+        if (!block) {
+            *done = true;
+            break;
+        }
+        if (packer->memory->release) {
+            release_block(packer->memory, block);
+        }
+        packer->reused_pages += block->page_count + block->copy_count;
+        bytes += packer->options.layout.locality_block_bytes;
+    }
+    return true;
+}
+
 bool halite_packer_step(struct halite_packer *packer, bool *done, struct halite_error *err)
 {
     *done = false;
     if (!packer->stepping && !begin_steps(packer, err)) {
         return false;
+    }
+    if (packer->only_reuse_is_left) {
+        return reuse_some(packer, done, err);
     }
     for (uint64_t count = 0; count < STEP_PAGES && !*done;) {
         struct halite_origin origin;
@@ -262,6 +350,11 @@ bool halite_packer_step(struct halite_packer *packer, bool *done, struct halite_
             (!mark_placed(packer, page, err) || !place(packer, page, origin, &count, err))) {
             return false;
         }
+    }
+    if (*done && packer->reuse) {
+        *done = false;
+        packer->only_reuse_is_left = true;
+        return halite_writer_flush(packer->writer, err);
     }
     return true;
 }
@@ -289,6 +382,7 @@ struct halite_pack_stats halite_packer_stats(struct halite_packer *packer)
         .total_pages = halite_machine_ram_pages(packer->machine),
         .done_pages = packer->zero_pages + packer->borrowed_pages + written.done_pages,
         .borrowed_pages = packer->borrowed_pages,
+        .reused_pages = packer->reused_pages,
         .traced_pages = packer->traced_pages,
         .image_bytes = written.image_bytes,
     };

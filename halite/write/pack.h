@@ -27,12 +27,16 @@ struct halite_pack_options {
      */
     const struct halite_parent *parent;
     struct halite_hashes *hashes;
+
+    /* Optional, and borrowed: the rest of the memory, which then has a `populated` bitmap. */
+    const struct halite_packed_memory *packed;
 };
 
 struct halite_pack_stats {
     uint64_t total_pages;
-    uint64_t done_pages; /* Stored, borrowed, or found to be zero or a duplicate. */
+    uint64_t done_pages; /* Stored, borrowed, reused, or found to be zero or a duplicate. */
     uint64_t borrowed_pages;
+    uint64_t reused_pages; /* In packed blocks that were copied as they are. */
     uint64_t traced_pages;
     uint64_t image_bytes;
 };

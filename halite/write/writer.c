@@ -15,6 +15,7 @@
 #define COLD_BATCH_BLOCKS 32u
 #define HOT_BATCH_BLOCKS 16u
 #define MIN_BATCH_PAGES 256u
+#define REUSED_BATCH_BYTES (512 * KIB)
 
 struct halite_writer {
     /* Constant once the threads start. */
@@ -142,7 +143,9 @@ static bool append_batches(struct halite_writer *writer, struct halite_error *er
 
         pthread_mutex_lock(&writer->lock);
         writer->written++;
-        writer->done_pages += batch->page_count + batch->copy_count;
+        /* A batch of blocks that came compressed has no pages of its own. */
+        writer->done_pages +=
+            batch->page_count ? batch->page_count + batch->copy_count : batch->member_count;
         pthread_cond_signal(&writer->has_room);
         pthread_mutex_unlock(&writer->lock);
     }
@@ -286,6 +289,16 @@ bool halite_writer_add(struct halite_writer *writer, struct halite_origin origin
     memcpy((*open)->pages + (*open)->page_count, pages, count * sizeof(*pages));
     (*open)->page_count += count;
     return true;
+}
+
+bool halite_writer_add_block(struct halite_writer *writer, const struct halite_block *block,
+                             struct halite_error *err)
+{
+    struct halite_batch **open = &writer->open[writer->cpu_count + 1];
+
+    return (*open || (*open = halite_alloc(1, sizeof(**open), err))) &&
+           halite_batch_add_block(*open, block, err) &&
+           ((*open)->records.length < REUSED_BATCH_BYTES || submit(writer, open, err));
 }
 
 bool halite_writer_flush(struct halite_writer *writer, struct halite_error *err)

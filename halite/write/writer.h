@@ -46,6 +46,11 @@ void halite_writer_set_copies(struct halite_writer *writer, const uint32_t *next
 bool halite_writer_add(struct halite_writer *writer, struct halite_origin origin,
                        const uint32_t *pages, uint32_t count, struct halite_error *err);
 
+/* Adds a block whose units are compressed already. Flush before the first, and add no more pages.
+ */
+bool halite_writer_add_block(struct halite_writer *writer, const struct halite_block *block,
+                             struct halite_error *err);
+
 /* Closes the open blocks, so that they precede whatever is added later. */
 bool halite_writer_flush(struct halite_writer *writer, struct halite_error *err);
 

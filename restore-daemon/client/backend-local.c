@@ -9,18 +9,12 @@
 #include <poll.h>
 
 #include "halite/base/util.h"
+#include "restore-daemon/engine/suspension.h"
 
 #define PACKED_TICK_MS 250
 /* Later faults say little of what a guest needs first, and there may be no end to them. */
 #define PACKED_LEARNING_US 5000000
 #define STUCK_US 2000000
-
-/* Only a guest that is meant to stay packed does so in a hurry. */
-static bool is_to_unpack_all(const struct halite_restore *restore)
-{
-    return restore->wanted_whole ||
-           (restore->hurried && restore->options.engine.unpack != HALITE_UNPACK_ON_DEMAND);
-}
 
 static struct halite_queue *new_queue(struct halite_restore *restore, struct halite_error *err)
 {
@@ -35,7 +29,7 @@ static bool start_engine(struct halite_restore *restore, int uffd, struct halite
     struct halite_queue *queue = new_queue(restore, err);
 
     options.record = restore->shared_status.draft.recording;
-    if (is_to_unpack_all(restore)) {
+    if (restore->wanted_whole) {
         options.unpack = HALITE_UNPACK_AT_ONCE;
     }
     /* A fault on hugetlb RAM may have to wait for a pool, and so may a discard. */
@@ -117,9 +111,10 @@ enum halite_fill halite_local_poll(struct halite_restore *restore, struct halite
     struct halite_engine_status status;
 
     wait_for_engine(restore);
-    if (is_to_unpack_all(restore)) {
+    if (restore->wanted_whole) {
         halite_engine_unpack(restore->engine);
     }
+    halite_suspension_expect(halite_engine_suspension(restore->engine), restore->save_is_near);
     if (restore->hurried) {
         halite_engine_hurry(restore->engine);
     } else if (draft->recording && !halite_window_is_open(&restore->window)) {

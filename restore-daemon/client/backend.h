@@ -80,7 +80,10 @@ struct halite_restore {
     struct halite_window window;
     atomic_bool hurried;      /* The image is to be let go soon. */
     atomic_bool wanted_whole; /* So is RAM. */
+    atomic_bool save_is_near;
     atomic_bool stopping;
+
+    atomic_bool has_order; /* Publishes learning.order, which then stays as it is. */
 
     /* Under discard_lock. */
     pthread_mutex_t discard_lock;

@@ -91,15 +91,22 @@ static void enter_packed(struct halite_restore *restore)
     halite_backend_publish(restore);
 }
 
-static void enter_done(struct halite_restore *restore)
+static void conclude_order(struct halite_restore *restore)
 {
     struct halite_error err;
 
-    let_go_of_ram(restore);
-    if (!halite_learning_conclude(&restore->learning, restore->reader,
+    if (!restore->has_order &&
+        !halite_learning_conclude(&restore->learning, restore->reader,
                                   halite_backend_source(restore), restore->window.started, &err)) {
         halite_backend_warn(restore, ORDER_IS_LOST, err);
     }
+    restore->has_order = true;
+}
+
+static void enter_done(struct halite_restore *restore)
+{
+    let_go_of_ram(restore);
+    conclude_order(restore);
     finish_with_image(restore);
     restore->shared_status.draft.is_done = true;
     halite_backend_publish(restore);
@@ -131,6 +138,9 @@ static void *run(void *opaque)
         }
         if (fill == HALITE_FILL_PACKED && !restore->shared_status.draft.is_packed) {
             enter_packed(restore);
+        }
+        if (fill == HALITE_FILL_PACKED && restore->save_is_near) {
+            conclude_order(restore);
         }
     }
     return NULL;

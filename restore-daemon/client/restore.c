@@ -3,9 +3,11 @@
 #include "restore-daemon/client/restore.h"
 
 #include "halite/base/util.h"
+#include "halite/capture/aside.h"
 #include "halite/host/memfile.h"
 #include "restore-daemon/client/life.h"
 #include "restore-daemon/engine/stage.h"
+#include "restore-daemon/engine/suspension.h"
 
 DEFINE_AUTO(halite_restore)
 
@@ -167,8 +169,8 @@ bool halite_restore_order(struct halite_restore *restore, struct halite_trace *o
 {
     const struct halite_machine *machine = restore->learning.machine;
 
-    halite_life_join(restore);
-    return halite_trace_append(order, machine, &restore->learning.order, machine, err);
+    return !restore->has_order ||
+           halite_trace_append(order, machine, &restore->learning.order, machine, err);
 }
 
 int halite_restore_take_stray_worker(struct halite_restore *restore)
@@ -212,6 +214,86 @@ void halite_restore_hurry(struct halite_restore *restore)
     if (!atomic_exchange(&restore->wanted_whole, true)) {
         halite_event_signal(restore->wake_fd);
     }
+}
+
+/* Needs discard_lock. NULL unless it is packed. */
+static struct halite_suspension *suspension_of(const struct halite_restore *restore)
+{
+    return restore->packed_engine ? halite_engine_suspension(restore->packed_engine) : NULL;
+}
+
+static int set_save_is_near(struct halite_restore *restore, bool is_near, struct halite_error *err)
+{
+    if (atomic_exchange(&restore->save_is_near, is_near) != is_near) {
+        halite_event_signal(restore->wake_fd);
+    }
+    pthread_mutex_lock(&restore->discard_lock);
+    halite_suspension_expect(suspension_of(restore), is_near);
+    int result = halite_suspension_is_prepared(suspension_of(restore), err);
+
+    pthread_mutex_unlock(&restore->discard_lock);
+    return result;
+}
+
+int halite_restore_expect_save(struct halite_restore *restore, struct halite_error *err)
+{
+    restore->hurried = true;
+    int result = set_save_is_near(restore, true, err);
+
+    return result > 0 ? restore->has_order : result;
+}
+
+void halite_restore_forget_save(struct halite_restore *restore)
+{
+    set_save_is_near(restore, false, &(struct halite_error){ 0 });
+}
+
+bool halite_restore_suits_save(const struct halite_restore *restore, const struct halite_ram *ram,
+                               enum halite_codec codec)
+{
+    const struct halite_image_info *info = halite_reader_info(restore->reader);
+    const struct halite_machine *own = restore->ram.machine;
+    enum halite_codec used = HALITE_COMPRESS_NONE;
+    bool same = ram->machine->block_count == own->block_count;
+
+    for (size_t i = 0; same && i < own->block_count; i++) {
+        same = (uintptr_t)ram->mappings[i].host == restore->ram.addresses[i] &&
+               ram->machine->blocks[i].page_count == own->blocks[i].page_count;
+    }
+    for (uint32_t i = 0; i < info->block_count && used == HALITE_COMPRESS_NONE; i++) {
+        used = info->blocks[i].codec;
+    }
+    return same && used == (codec == HALITE_COMPRESS_AUTO ? HALITE_COMPRESS_ZSTD : codec);
+}
+
+const struct halite_suspended_restore *halite_restore_suspend(struct halite_restore *restore)
+{
+    const struct halite_machine *machine = restore->ram.machine;
+
+    /* A save copies small RAM blocks before it answers faults. */
+    for (size_t i = 0; i < machine->block_count; i++) {
+        const struct halite_ram_block *block = &machine->blocks[i];
+
+        for (uint32_t page = 0; halite_aside_is_small(block) && page < block->page_count; page++) {
+            (void)*(volatile const uint8_t *)(restore->claimed.mappings[i].host +
+                                              page * HALITE_PAGE_BYTES);
+        }
+    }
+    pthread_mutex_lock(&restore->discard_lock);
+    const struct halite_suspended_restore *suspended =
+        halite_suspension_begin(suspension_of(restore));
+
+    pthread_mutex_unlock(&restore->discard_lock);
+    return suspended;
+}
+
+bool halite_restore_is_suspended(struct halite_restore *restore)
+{
+    pthread_mutex_lock(&restore->discard_lock);
+    bool is_suspended = halite_suspension_is_active(suspension_of(restore));
+
+    pthread_mutex_unlock(&restore->discard_lock);
+    return is_suspended;
 }
 
 bool halite_restore_discard(struct halite_restore *restore, uint8_t *host, size_t bytes)

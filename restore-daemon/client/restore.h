@@ -7,6 +7,7 @@
 #ifndef HALITE_RESTORE_H
 #define HALITE_RESTORE_H
 
+#include "halite/capture/packed-ram.h"
 #include "halite/host/ram.h"
 #include "restore-daemon/client/options.h"
 #include "restore-daemon/client/shared-status.h"
@@ -40,7 +41,7 @@ bool halite_restore_start(struct halite_restore *restore, const struct halite_ma
  */
 struct halite_template_client *halite_restore_take_template_client(struct halite_restore *restore);
 
-/* Once it is done: the order for the next save. Call it once. */
+/* Once it is done, or prepared for a save: the order for the next save. */
 bool halite_restore_order(struct halite_restore *restore, struct halite_trace *order,
                           struct halite_error *err);
 
@@ -64,6 +65,21 @@ void halite_restore_status(struct halite_restore *restore, struct halite_restore
 
 /* Has it done as soon as can be, with nothing left packed. */
 void halite_restore_hurry(struct halite_restore *restore);
+
+/*
+ * Has it read the rest of the image as soon as can be, and unpack only what a save cannot copy.
+ * Returns 1 once it is packed and has done so, -1 if the host has no room for that, and else 0.
+ */
+int halite_restore_expect_save(struct halite_restore *restore, struct halite_error *err);
+void halite_restore_forget_save(struct halite_restore *restore);
+
+/* Whether its blocks could go as they are into an image of that RAM, made with that codec. */
+bool halite_restore_suits_save(const struct halite_restore *restore, const struct halite_ram *ram,
+                               enum halite_codec codec);
+
+/* Lets a save take its place. NULL if nothing is packed, or it is about to be done. */
+const struct halite_suspended_restore *halite_restore_suspend(struct halite_restore *restore);
+bool halite_restore_is_suspended(struct halite_restore *restore);
 
 /*
  * While it is packed, every discard has to come through here. Frees whole pages of one mapping and

@@ -19,6 +19,7 @@
 #include "restore-daemon/engine/dispatch.h"
 #include "restore-daemon/engine/faults.h"
 #include "restore-daemon/engine/frames.h"
+#include "restore-daemon/engine/suspension.h"
 
 #define TICK_MS 5
 #define WAITING_US 1000000
@@ -28,8 +29,10 @@ struct halite_engine {
     struct halite_uffd_ram ram;
     struct halite_placement placement;
     struct halite_discard_filter filter, cold_filter;
-    int event_fd; /* To the owner. */
-    int wake_fd;  /* To the loop. */
+    int event_fd;                         /* To the owner. */
+    int wake_fd;                          /* To the loop. */
+    struct halite_suspension *suspension; /* If it packs. */
+    enum halite_unpack usual_unpack;      /* While no save is near. */
 
     /*
      * The owner's. The loop is not joined: a thread that has used io_uring cannot exit while
@@ -73,6 +76,9 @@ static void obey(struct halite_engine *engine)
     }
     if (engine->unpack_all) {
         options->unpack = HALITE_UNPACK_AT_ONCE;
+    } else if (options->unpack != HALITE_UNPACK_AT_ONCE) {
+        options->unpack = halite_suspension_is_wanted(engine->suspension) ? HALITE_UNPACK_ON_DEMAND
+                                                                          : engine->usual_unpack;
     }
     if (options->record && (engine->stop_recording || engine->hurried)) {
         options->record = false;
@@ -201,6 +207,7 @@ static bool turn(struct halite_engine *engine, bool has_faults, int *timeout_ms,
         return false;
     }
     finish_reading(engine, &more, &timed);
+    more |= engine->has_all && !more_frames && halite_suspension_advance(engine->suspension);
     timed |= publish(engine, NULL);
     *timeout_ms = more || more_frames ? 0 : timed ? TICK_MS : -1;
     return true;
@@ -226,6 +233,11 @@ static bool serve(struct halite_engine *engine, struct halite_error *err)
         halite_discards_block(engine->placement.discards);
         bool good = turn(engine, fds[FAULTS].revents, &timeout_ms, err);
 
+        while (halite_suspension_holds(engine->suspension) && !engine->stopping) {
+            publish(engine, NULL);
+            poll(&fds[WAKE], 1, -1);
+            halite_event_clear(engine->wake_fd);
+        }
         halite_discards_unblock(engine->placement.discards);
         if (!good || is_time_to_leave(engine)) {
             return good && leave(engine, err);
@@ -277,7 +289,10 @@ static bool build(struct halite_engine *engine, struct halite_error *err)
     engine->wake_fd = halite_event_new(err);
     return engine->event_fd >= 0 && engine->wake_fd >= 0 &&
            (engine->blocks = halite_blocks_new(halite_reader_info(reader), packs, err)) &&
-           (!packs || allow_discards(engine, err)) &&
+           (!packs || (allow_discards(engine, err) &&
+                       (engine->suspension = halite_suspension_new(
+                            engine->blocks, &engine->placement, engine->options.stage, &engine->ram,
+                            engine->wake_fd, err)))) &&
            (engine->fetch = halite_fetch_new(engine->blocks, halite_reader_lookup(reader),
                                              &engine->options, err)) &&
            (engine->faults = halite_faults_new(&engine->ram, &engine->placement, engine->blocks,
@@ -310,6 +325,7 @@ struct halite_engine *halite_engine_start(const struct halite_reader *reader,
         engine->placement.cold_installer = halite_stage_cold_installer(options->stage);
     }
     engine->options = *options;
+    engine->usual_unpack = options->unpack;
     engine->options.record &= halite_reader_info(reader)->block_count > 0;
     engine->status.recording = engine->options.record;
     pthread_mutex_init(&engine->lock, NULL);
@@ -349,6 +365,7 @@ void halite_engine_free(struct halite_engine *engine)
     halite_frames_free(engine->frames);
     halite_faults_free(engine->faults);
     halite_fetch_free(engine->fetch);
+    halite_suspension_free(engine->suspension);
     halite_blocks_free(engine->blocks);
     halite_discards_free(engine->placement.discards);
     halite_queue_free(engine->first_queue);
@@ -422,6 +439,11 @@ void halite_engine_discard(struct halite_engine *engine, uint32_t first_page, ui
         halite_event_signal(engine->wake_fd);
     }
     halite_discards_end(engine->placement.discards);
+}
+
+struct halite_suspension *halite_engine_suspension(const struct halite_engine *engine)
+{
+    return engine->suspension;
 }
 
 void halite_engine_switch(struct halite_engine *engine, struct halite_queue *queue)

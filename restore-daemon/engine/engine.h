@@ -79,6 +79,9 @@ void halite_engine_unpack(struct halite_engine *engine);
 void halite_engine_discard(struct halite_engine *engine, uint32_t first_page, uint32_t count,
                            uint8_t *host);
 
+/* How a save takes its place for a while (suspension.h); or NULL, if it keeps nothing packed. */
+struct halite_suspension *halite_engine_suspension(const struct halite_engine *engine);
+
 /* Takes a queue on another copy of the image. From then on, faults wait out damage too. */
 void halite_engine_switch(struct halite_engine *engine, struct halite_queue *queue);
 

@@ -13,4 +13,5 @@ librestore_sources += files(
   'loaded-block.c',
   'pool.c',
   'stage.c',
+  'suspension.c',
 )

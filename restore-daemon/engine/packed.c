@@ -1,11 +1,13 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "restore-daemon/engine/packed.h"
 
+#include <inttypes.h>
 #include <string.h>
 #include <sys/mman.h>
 
 #include "halite/base/util.h"
 #include "halite/host/huge.h"
+#include "halite/host/meminfo.h"
 
 struct halite_packed {
     const struct halite_block_info *blocks;
@@ -89,4 +91,16 @@ void halite_packed_drop(struct halite_packed *packed, uint32_t block)
 uint64_t halite_packed_page_count(const struct halite_packed *packed)
 {
     return packed->page_count;
+}
+
+bool halite_packed_has_room_to_unpack(uint64_t bytes, struct halite_error *err)
+{
+    uint64_t available = halite_meminfo_available_bytes();
+
+    return bytes <= available ||
+           halite_fail(err, HALITE_IO,
+                       "decompressing the guest's memory takes %" PRIu64
+                       " MiB, and QEMU has %" PRIu64
+                       " MiB available; free some memory on the host and try again",
+                       DIV_UP(bytes, MIB), available / MIB);
 }

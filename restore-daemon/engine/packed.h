@@ -21,4 +21,7 @@ void halite_packed_drop(struct halite_packed *packed, uint32_t block);
 
 uint64_t halite_packed_page_count(const struct halite_packed *packed);
 
+/* Guests that stay packed may outnumber those that the host could hold unpacked. */
+bool halite_packed_has_room_to_unpack(uint64_t bytes, struct halite_error *err);
+
 #endif

@@ -284,6 +284,14 @@ static bool copy_frame(const struct halite_stage *stage, uint32_t first, struct 
     return true;
 }
 
+void halite_stage_forget(struct halite_stage *stage, uint32_t frame)
+{
+    madvise(staged(stage, frame * HALITE_HUGE_PAGES), HALITE_HUGE_BYTES, MADV_DONTNEED);
+    stage->frames[frame].way = DIRECT;
+    stage->spare_pages += stage->frames[frame].twice;
+    add_unfilled(stage, frame, -stage->frames[frame].unfilled);
+}
+
 bool halite_stage_settle(struct halite_stage *stage, uint32_t frame, struct halite_error *err)
 {
     uint32_t first = frame * HALITE_HUGE_PAGES;
@@ -296,9 +304,6 @@ bool halite_stage_settle(struct halite_stage *stage, uint32_t frame, struct hali
         !copy_frame(stage, first, err)) {
         return false;
     }
-    madvise(staged(stage, first), HALITE_HUGE_BYTES, MADV_DONTNEED);
-    stage->frames[frame].way = DIRECT;
-    stage->spare_pages += stage->frames[frame].twice;
-    add_unfilled(stage, frame, -stage->frames[frame].unfilled);
+    halite_stage_forget(stage, frame);
     return true;
 }

@@ -37,6 +37,9 @@ void halite_stage_limit_unfilled(struct halite_stage *stage, uint64_t pages);
 /* Forgets pages of one frame, which then comes as small pages. No other thread may be using it. */
 void halite_stage_discard(struct halite_stage *stage, uint32_t first_page, uint32_t count);
 
+/* The same for all of a frame that it holds, once the guest has what was staged. */
+void halite_stage_forget(struct halite_stage *stage, uint32_t frame);
+
 /* Whether the frame has staged pages; and whether it has to be settled, even with none. */
 bool halite_stage_holds(const struct halite_stage *stage, uint32_t frame);
 bool halite_stage_owes(const struct halite_stage *stage, uint32_t frame);

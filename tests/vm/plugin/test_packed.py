@@ -14,6 +14,7 @@ import pytest
 from steps import FOREVER_MS, SMALL, migrate_live, restores_to, runs_on, seeing
 
 from workloads import host, lineage, usage
+from workloads.held_save import HeldSave
 from workloads.qmp import QmpError
 from workloads.vm import SANDBOX, MigrationError
 
@@ -80,17 +81,104 @@ def test_a_dump_sees_it(packed):
     assert vm.digest() == digest
 
 
-@pytest.mark.parametrize("how", ["save", "migrate", "incremental"])
-def test_a_save_has_it(packed, make_vm, tmp_path, how):
-    vm, digest = packed()
-    again = tmp_path / "again"
+def saves_by_copying(vm, image, how="migrate"):
+    """The save leaves the guest's memory packed."""
+    before = packed_bytes(vm)
     if how == "incremental":
-        lineage.save(vm, again, None)
-        usage.settle(vm)
+        lineage.save(vm, image, None)
     else:
-        getattr(vm, how)(again)
-    assert packed_bytes(vm) == 0
-    restores_to(make_vm(**IDLE), again, digest)
+        getattr(vm, how)(image)
+    assert vm.query()["save"]["reused-bytes"] > vm.workload.fill_mib * host.MIB / 2
+    assert packed_bytes(vm) > before / 2 and not vm.query()["collapsing"]
+
+
+@pytest.mark.parametrize("how", ["save", "migrate", "incremental"])
+def test_a_save_copies_it(packed, make_vm, tmp_path, how):
+    vm, digest = packed()
+    saves_by_copying(vm, tmp_path / "again", how)
+    restores_to(make_vm(**IDLE), tmp_path / "again", digest)
+    vm.cont()
+    runs_on(vm)
+
+
+def test_a_live_save_holds_the_instant_while_the_guest_rewrites_it(packed, make_vm, tmp_path, accel):
+    vm, digest = packed(accel=accel)
+    with HeldSave(vm, tmp_path / "again", trace_ms=50) as save:
+        vm.cont()
+        vm.guest.touch(20)
+        save.let_through(host.MIB)
+        runs_on(vm)
+        with pytest.raises(QmpError, match="wait for the save"):
+            vm.qmp("device_add", driver="vfio-pci", sysfsdev="/no-such-device")
+        info = save.finish()
+    assert info["mode"] == "lazy" and info["reused-bytes"] > 0
+    runs_on(vm)
+    restores_to(make_vm(accel=accel, **IDLE), tmp_path / "again", digest)
+
+
+def test_a_failed_or_cancelled_save_leaves_it_packed(packed, tmp_path):
+    vm, digest = packed()
+    before = packed_bytes(vm)
+    with open("/dev/full", "wb") as full:
+        vm.qmp("halite-save", uri=vm.qmp.send_fd("full", full.fileno()), trace_ms=0)
+    assert "No space" in vm.wait_save(check=False)["cause"]
+    with HeldSave(vm, tmp_path / "again") as save:
+        save.let_through(host.MIB)
+        vm.qmp("halite-cancel")
+        assert vm.wait_save(check=False)["status"] == "failed"
+    with pytest.raises(MigrationError):
+        vm.migrate(tmp_path / "again", "pipe", ("head", "-c", "100000"))
+    assert packed_bytes(vm) > before / 2
+    assert vm.digest() == digest
+    vm.cont()
+    runs_on(vm)
+
+
+def test_a_save_onto_the_image_that_is_still_being_read(make_vm, image, halited):
+    """The worker has placed pages of cold blocks, and the guest has rewritten them."""
+    machine = {"idle": True, "memory_mib": 128, "fill_mib": 96}
+    with make_vm(**machine).boot() as source:
+        source.save(image)
+    options = {"daemon": halited.socket, "unpack": "on-demand", "record-ms": FOREVER_MS}
+    vm = make_vm(halite=options, **machine).restore(image)
+    vm.guest.touch(100)
+    vm.stop()
+    assert vm.query()["restore"]["status"] == "active"
+    vm.migrate(image)
+    assert vm.query()["save"]["reused-bytes"] > 48 * host.MIB
+    restores_to(make_vm(**machine), image, vm.digest())
+
+
+def test_many_cycles_keep_the_order_and_the_size(make_vm, image, halite):
+    machine = {**IDLE, "working_mib": 1}
+    with make_vm(**machine).boot() as source:
+        source.save(image)
+    figures = []
+    for _ in range(8):
+        with make_vm(halite={"unpack": "on-demand"}, **machine).restore(image) as vm:
+            vm.guest.touch(256)
+            vm.stop()
+            vm.migrate(image)
+            assert vm.query()["save"]["reused-bytes"] > 8 * host.MIB
+            blocks = vm.query()["restore"]["blocks"]
+            figures.append((vm.query()["save"]["traced-bytes"], image.stat().st_size, blocks))
+    for early, late in zip(figures[2], figures[-1], strict=True):
+        assert 0.95 * early <= late <= 1.05 * early
+    assert figures[-1][0] >= host.MIB
+    runs_on(make_vm(**machine).restore(image))
+
+
+@pytest.mark.parametrize("change", ["codec", "memory"])
+def test_a_save_that_cannot_copy_it_unpacks_it(packed, make_vm, tmp_path, change):
+    room = ["-m", "slots=2,maxmem=1G"]
+    vm, _ = packed({"codec": "lz4"} if change == "codec" else {}, args=room)
+    if change == "memory":
+        vm.qmp("object-add", qom_type="memory-backend-ram", id="more", size=2 * host.MIB)
+        vm.qmp("device_add", driver="pc-dimm", memdev="more")
+        room = [*room, "-object", "memory-backend-ram,id=more,size=2M"]
+        room += ["-device", "pc-dimm,memdev=more"]
+    assert vm.save(tmp_path / "again")["reused-bytes"] == 0 == packed_bytes(vm)
+    restores_to(make_vm(args=room, **IDLE), tmp_path / "again", vm.digest())
 
 
 def test_live_migration_has_it(packed, make_vm):
@@ -111,7 +199,22 @@ def test_blocks_that_are_borrowed_stay_packed_too(make_vm, tmp_path):
         vm = make_vm(halite=ON_DEMAND, **IDLE).restore(child, run=False)
     assert vm.wait_restore()["packed-bytes"] > child.stat().st_size
     parent.write_bytes(b"")
+    assert vm.save(tmp_path / "whole")["reused-bytes"] > 0
     assert vm.digest() == digest
+    restores_to(make_vm(**IDLE), tmp_path / "whole", digest)
+
+
+def test_an_incremental_save_borrows_it(make_vm, tmp_path):
+    parent, child = tmp_path / "parent", tmp_path / "child"
+    with make_vm(**IDLE).boot() as source:
+        lineage.save(source, parent, None)
+    vm = make_vm(halite=ON_DEMAND, **IDLE).restore(parent)
+    vm.guest.touch(100)
+    vm.stop()
+    assert lineage.save(vm, child, parent)["borrowed-bytes"] > 8 * host.MIB
+    assert packed_bytes(vm) > parent.stat().st_size / 2
+    with lineage.serving(child):
+        restores_to(make_vm(**IDLE), child, vm.digest())
 
 
 def test_memory_can_be_plugged_and_the_guest_reset(packed):
@@ -150,7 +253,7 @@ def test_the_probe_tells_of_what_would_follow_unpacking(packed):
 def test_a_save_fails_rather_than_use_up_the_hosts_memory(root, make_vm, image, tmp_path, how):
     saved(make_vm, image, **IDLE)
     prefix = seeing("/proc/meminfo", "MemAvailable: 1024 kB\n", tmp_path)
-    vm = make_vm(halite=ON_DEMAND, prefix=prefix, **IDLE).restore(image)
+    vm = make_vm(halite={**ON_DEMAND, "codec": "lz4"}, prefix=prefix, **IDLE).restore(image)
     vm.wait_restore()
     with pytest.raises((QmpError, MigrationError), match="has 1 MiB available"):
         getattr(vm, how)(tmp_path / "again")
@@ -206,10 +309,11 @@ def test_what_hardly_compresses_is_not_held_twice(make_vm, image):
     with make_vm(**machine).boot() as source:
         source.stop()
         source.migrate(image)
-    vm = make_vm(halite=ON_DEMAND, **machine).restore(image)
+    vm = make_vm(halite={**ON_DEMAND, "codec": "lz4"}, **machine).restore(image)
     assert vm.wait_restore()["packed-bytes"] > 300 * host.MIB
     before = peak_bytes(vm)
-    vm.qmp("halite-trace", trace_ms=FOREVER_MS)
+    vm.qmp("halite-trace", trace_ms=FOREVER_MS)  # Its codec is not this image's.
+    assert packed_bytes(vm) == 0
     assert peak_bytes(vm) < before + 128 * host.MIB
     runs_on(vm)
 

@@ -21,8 +21,9 @@ typedef void HaliteVirtioRun(void *vdev, bool running, RunState state);
 void qemu_halite_outgoing_connect(MigrationState *s);
 
 /*
- * Wait, in the migration thread, until guest RAM is ordinary memory.  If this
- * returns false, the migration has been cancelled or has failed.
+ * Wait, in the migration thread, until guest RAM is ordinary memory, or fit for
+ * a Halite save.  If this returns false, the migration has been cancelled or
+ * has failed.
  */
 bool qemu_halite_outgoing_wait(MigrationState *s);
 

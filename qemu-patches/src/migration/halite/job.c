@@ -210,23 +210,22 @@ static void save_job_capture_bh(void *opaque)
 static void coroutine_fn save_job_run(HaliteJob *job, Error **errp)
 {
     g_autoptr(HaliteGuest) prepared = NULL;
-    int whole;
+    int ready;
 
-    /* Pages that have not been restored would be set aside as zeros */
-    while (!(whole = qemu_halite_lazy_finish(errp)) && !exiting) {
+    while (!(ready = qemu_halite_lazy_prepare_save(errp)) && !exiting) {
         qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, HALITE_POLL_US * SCALE_US);
     }
-    if (whole > 0 && qemu_halite_ram_can_be_lazy(NULL)) {
+    if (ready > 0 && qemu_halite_ram_can_be_lazy(NULL)) {
         prepared = qemu_halite_guest_new(NULL);
     }
     if (prepared) {
         qemu_halite_merge_suspend(prepared);
         qemu_halite_shed_kvm_mappings(prepared);
     }
-    if (whole >= 0 && exiting) {
+    if (ready >= 0 && exiting) {
         /* monitor_cleanup() would sleep through a wake-up from the BH */
         error_setg(errp, "QEMU is exiting");
-    } else if (whole >= 0) {
+    } else if (ready >= 0) {
         /* Stopping the guest is not for coroutines */
         job->co = qemu_coroutine_self();
         aio_bh_schedule_oneshot(iohandler_get_aio_context(),
@@ -237,6 +236,7 @@ static void coroutine_fn save_job_run(HaliteJob *job, Error **errp)
     if (prepared) {
         qemu_halite_merge_resume(prepared);
     }
+    qemu_halite_lazy_end_preparing();
     if (current_job != job) {
         save_job_free(job);
     }

@@ -6,7 +6,8 @@
  *
  * It counts as completed once the image is closed, even if some memory is
  * still packed.  That may last for the guest's life, so from then on discards
- * are allowed, and go through the restore.
+ * are allowed, and go through the restore, and a save suspends it rather than
+ * wait for it.
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -23,7 +24,6 @@
 #include "qemu/error-report.h"
 #include "qemu/main-loop.h"
 #include "qemu/timer.h"
-#include "qemu/units.h"
 #include "system/runstate.h"
 #include "clone.h"
 #include "collapse.h"
@@ -33,13 +33,14 @@
 #include "guest.h"
 #include "hooks.h"
 #include "lazy.h"
+#include "obstacles.h"
 #include "order.h"
 #include "restore-info.h"
 
-#include <halite/host/meminfo.h>
 #include <halite/host/numa.h>
 #include <halite/read/verify.h>
 #include <restore-daemon/client/restore.h>
+#include <restore-daemon/engine/packed.h>
 
 #define HALITE_POLL_NS (5 * SCALE_MS)
 /* How long an exit may be held up by a guest that waits for its memory */
@@ -55,6 +56,7 @@ static struct {
     DeviceListener devices;         /* Registered with vm_state */
     bool is_packed;                 /* Changed under discard_lock */
     bool is_hurried;
+    bool has_given_order;           /* Later ones are the saves' to keep */
     bool has_lost_device;           /* One that our references keep alive */
     bool is_clone;                  /* RAM is a mapping of a template */
     struct halite_error unshared;   /* Why this machine cannot be one */
@@ -170,8 +172,13 @@ static bool device_pins_ram(const QDict *opts)
 static bool lazy_device_coming(DeviceListener *listener, const QDict *opts,
                                bool from_json, Error **errp)
 {
-    if (device_pins_ram(opts) && qemu_halite_lazy_finish(errp) == 0 &&
-        lazy.is_packed) {
+    if (!device_pins_ram(opts)) {
+        return false;
+    }
+    if (halite_restore_is_suspended(lazy.restore)) {
+        error_setg(errp, "This device cannot be plugged while the guest is "
+                   "being saved; wait for the save to end");
+    } else if (qemu_halite_lazy_finish(errp) == 0 && lazy.is_packed) {
         qemu_halite_lazy_wait(errp);
     }
     return false;
@@ -225,13 +232,21 @@ static void lazy_complete_packed(void)
     }
 }
 
-static void lazy_complete(void)
+static void lazy_give_order(void)
 {
     struct halite_trace order = { };
     struct halite_error ignored;    /* It would cost only order */
 
-    halite_restore_order(lazy.restore, &order, &ignored);
-    qemu_halite_order_set(&order, lazy.guest->machine);
+    if (!lazy.has_given_order) {
+        lazy.has_given_order = true;
+        halite_restore_order(lazy.restore, &order, &ignored);
+        qemu_halite_order_set(&order, lazy.guest->machine);
+    }
+}
+
+static void lazy_complete(void)
+{
+    lazy_give_order();
     qemu_halite_daemon_watch_stray_worker(
         halite_restore_take_stray_worker(lazy.restore));
     g_clear_pointer(&lazy.numa, halite_numa_binding_free);
@@ -350,24 +365,17 @@ bool qemu_halite_lazy_wait(Error **errp)
     return true;
 }
 
-/* Guests that stay packed may outnumber those that the host could hold. */
 static bool lazy_has_room_to_unpack(Error **errp)
 {
     struct halite_restore_status status;
-    uint64_t available = halite_meminfo_available_bytes();
+    struct halite_error err;
     int64_t needed;
 
     halite_restore_status(lazy.restore, &status);
     needed = (status.stored_pages - status.stats.installed_pages) *
              HALITE_PAGE_BYTES - status.packed_bytes;
-    if (needed > 0 && needed > available) {
-        error_setg(errp, "Decompressing the guest's memory takes %" PRId64
-                   " MiB, and the host has %" PRIu64 " MiB available; free "
-                   "some memory and try again", DIV_ROUND_UP(needed, MiB),
-                   available / MiB);
-        return false;
-    }
-    return true;
+    return halite_packed_has_room_to_unpack(MAX(needed, 0), &err) ||
+           qemu_halite_propagate(errp, &err);
 }
 
 int qemu_halite_lazy_finish(Error **errp)
@@ -386,6 +394,54 @@ int qemu_halite_lazy_finish(Error **errp)
     }
     lazy_hurry();
     return 0;
+}
+
+static bool lazy_can_be_copied(const HaliteGuest *guest)
+{
+    struct halite_ram ram = qemu_halite_guest_ram(guest);
+
+    return !lazy.is_hurried &&
+           halite_restore_suits_save(lazy.restore, &ram,
+                                     qemu_halite_get_layout(lazy.object).codec);
+}
+
+int qemu_halite_lazy_prepare_save(Error **errp)
+{
+    g_autoptr(HaliteGuest) guest =
+        lazy.is_packed ? qemu_halite_guest_new(NULL) : NULL;
+    struct halite_error err;
+    int ret;
+
+    if (!lazy.restore ||
+        qemu_halite_restore_info()->status == HALITE_STATUS_FAILED ||
+        (lazy.is_packed && !(guest && lazy_can_be_copied(guest) &&
+                             qemu_halite_ram_can_be_lazy(NULL)))) {
+        return qemu_halite_lazy_finish(errp);
+    }
+    ret = halite_restore_expect_save(lazy.restore, &err);
+    if (ret < 0) {
+        qemu_halite_propagate(errp, &err);
+        return -1;
+    }
+    if (!ret || !lazy.is_packed) {
+        return 0;
+    }
+    lazy_give_order();
+    return 1;
+}
+
+const struct halite_suspended_restore *qemu_halite_lazy_suspend(
+    const HaliteGuest *guest)
+{
+    return lazy.is_packed && lazy_can_be_copied(guest)
+           ? halite_restore_suspend(lazy.restore) : NULL;
+}
+
+void qemu_halite_lazy_end_preparing(void)
+{
+    if (lazy.restore) {
+        halite_restore_forget_save(lazy.restore);
+    }
 }
 
 static void lazy_set_text(char **text, const struct halite_error *message)

@@ -7,7 +7,10 @@
 #ifndef QEMU_MIGRATION_HALITE_LAZY_H
 #define QEMU_MIGRATION_HALITE_LAZY_H
 
+#include "guest.h"
 #include "object.h"
+
+#include <halite/capture/packed-ram.h>
 
 /*
  * With @shares, the guest is a clone that maps a template if it can.  On
@@ -31,6 +34,20 @@ int qemu_halite_lazy_finish(Error **errp);
 
 /* The same, but wait for it, with the BQL held.  For the last resort only. */
 bool qemu_halite_lazy_wait(Error **errp);
+
+/*
+ * As qemu_halite_lazy_finish(), but memory that a save can copy stays packed.
+ * Call qemu_halite_lazy_end_preparing() afterwards, whatever came of it.
+ */
+int qemu_halite_lazy_prepare_save(Error **errp);
+void qemu_halite_lazy_end_preparing(void);
+
+/*
+ * Hand @guest's RAM to a save, which must resume the restore.  If this returns
+ * NULL, the save has to wait for the restore to finish.
+ */
+const struct halite_suspended_restore *qemu_halite_lazy_suspend(
+    const HaliteGuest *guest);
 
 /* From now on, a guest that waits for its memory cannot keep QEMU alive. */
 void qemu_halite_lazy_exiting(void);

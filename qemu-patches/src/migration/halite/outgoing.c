@@ -66,7 +66,7 @@ static void outgoing_fail(MigrationState *s, MigrationStatus from, Error *err)
     error_free(err);
 }
 
-static int make_ram_whole(Error **errp)
+static int prepare_ram(Error **errp)
 {
     BQL_LOCK_GUARD();
 
@@ -75,24 +75,32 @@ static int make_ram_whole(Error **errp)
         halite_save_hurry(qemu_halite_save_current());
         return 0;
     }
-    return qemu_halite_lazy_finish(errp);
+    return outgoing_fd >= 0 ? qemu_halite_lazy_prepare_save(errp)
+                            : qemu_halite_lazy_finish(errp);
+}
+
+static void outgoing_end_preparing(void)
+{
+    BQL_LOCK_GUARD();
+    qemu_halite_lazy_end_preparing();
 }
 
 bool qemu_halite_outgoing_wait(MigrationState *s)
 {
     Error *err = NULL;
-    int whole;
+    int ready;
 
-    while (!(whole = make_ram_whole(&err))) {
-        if (qatomic_read(&s->state) != MIGRATION_STATUS_SETUP) {
-            return false;
-        }
+    while (!(ready = prepare_ram(&err)) &&
+           qatomic_read(&s->state) == MIGRATION_STATUS_SETUP) {
         g_usleep(HALITE_POLL_MS * 1000);
     }
-    if (whole < 0) {
+    if (ready < 0) {
         outgoing_fail(s, MIGRATION_STATUS_SETUP, err);
     }
-    return whole > 0;
+    if (ready <= 0) {
+        outgoing_end_preparing();
+    }
+    return ready > 0;
 }
 
 static void outgoing_done(void *opaque)
@@ -173,6 +181,7 @@ bool qemu_halite_outgoing_save(MigrationState *s)
     } else if (qatomic_read(&s->state) == MIGRATION_STATUS_ACTIVE) {
         migration_completion_end(s);
     }
+    outgoing_end_preparing();
     if (uffd >= 0) {
         close(uffd);
     }

@@ -18,6 +18,7 @@
 #include "devices.h"
 #include "error.h"
 #include "guest.h"
+#include "lazy.h"
 #include "obstacles.h"
 #include "order.h"
 #include "save.h"
@@ -103,6 +104,12 @@ int qemu_halite_save_open_uffd(Halite *h, HaliteSaveKind kind, Error **errp)
     return qemu_halite_daemon_new_uffd(h, errp);
 }
 
+/* The last resort: what changed since the save was prepared rules out more. */
+static bool finish_restore(Error **errp)
+{
+    return qemu_halite_lazy_finish(errp) >= 0 && qemu_halite_lazy_wait(errp);
+}
+
 static bool start_frozen(Halite *h, struct halite_save_request request,
                          Error **errp)
 {
@@ -117,6 +124,11 @@ static bool start_frozen(Halite *h, struct halite_save_request request,
         error_setg(errp, "a device needs to discard guest RAM");
         return false;
     }
+    request.restore = qemu_halite_lazy_suspend(state.guest);
+    if (!request.restore && !finish_restore(errp)) {
+        ram_block_discard_disable(false);
+        return false;
+    }
     state.save = halite_save_start(&request, &err);
     if (!state.save) {
         ram_block_discard_disable(false);
@@ -125,7 +137,7 @@ static bool start_frozen(Halite *h, struct halite_save_request request,
     if (request.trace_ms) {
         qemu_halite_vcpu_forget_code();
     }
-    state.uffd_holder_fd = request.guest_stopped ? -1 :
+    state.uffd_holder_fd = request.guest_stopped || request.restore ? -1 :
         halite_client_entrust(&daemon, request.uffd, &request.ram);
     state.frozen = true;
     return true;
@@ -135,7 +147,8 @@ static bool start_in_place(struct halite_save_request request, Error **errp)
 {
     struct halite_error err;
 
-    if (!memory_global_dirty_log_start(GLOBAL_DIRTY_MIGRATION, errp)) {
+    if (!finish_restore(errp) ||
+        !memory_global_dirty_log_start(GLOBAL_DIRTY_MIGRATION, errp)) {
         return false;
     }
     qemu_halite_guest_take_dirty(state.guest);
@@ -259,6 +272,7 @@ static void save_update_info(void)
     info->traced_bytes = stats.pack.traced_pages * HALITE_PAGE_BYTES;
     info->has_borrowed_bytes = stats.pack.borrowed_pages;
     info->borrowed_bytes = stats.pack.borrowed_pages * HALITE_PAGE_BYTES;
+    info->reused_bytes = stats.pack.reused_pages * HALITE_PAGE_BYTES;
     info->faults = stats.faults.count;
     info->fault_mean_us = stats.faults.total_us / MAX(stats.faults.count, 1);
     info->fault_max_us = stats.faults.max_us;
@@ -289,10 +303,11 @@ bool qemu_halite_save_end(Error **errp)
             close(state.uffd_holder_fd);
         }
         ram_block_discard_disable(false);
-        if (sparse) {
+        /* A restore that goes on will see to huge pages when it ends */
+        if (sparse && !qemu_halite_lazy_is_active()) {
             qemu_halite_collapse_start(g_steal_pointer(&state.guest), sparse);
-            free(sparse);
         }
+        free(sparse);
     } else {
         qemu_unregister_reset(save_reset, NULL);
         memory_global_dirty_log_stop(GLOBAL_DIRTY_MIGRATION);

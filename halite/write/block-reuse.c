@@ -1,0 +1,172 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/write/block-reuse.h"
+
+#include "halite/base/threads.h"
+#include "halite/base/util.h"
+#include "halite/format/unpack.h"
+
+struct halite_block_reuse {
+    const struct halite_packed_memory *packed;
+    const struct halite_page_set *pages;
+    uint64_t *pending;
+    uint32_t next_block;
+    uint64_t to_copy[]; /* By block. */
+};
+DEFINE_AUTO(halite_block)
+DEFINE_AUTO(halite_unpacker)
+
+struct scan {
+    const struct halite_packed_memory *packed;
+    const struct halite_installer *installer;
+    _Atomic uint64_t next_block; /* Hands out work; publishes nothing. */
+};
+
+static bool scan_blocks(void *opaque, const atomic_bool *stop, struct halite_error *err)
+{
+    struct scan *scan = opaque;
+    const struct halite_packed_memory *packed = scan->packed;
+    AUTO(halite_unpacker) *unpacker = halite_unpacker_new(err);
+
+    for (uint64_t i; unpacker && !*stop && (i = scan->next_block++) < packed->block_count;) {
+        if (!bit_test(packed->is_packed, i)) {
+            continue;
+        }
+        AUTO(halite_block) *block = packed->decode(packed->opaque, (uint32_t)i, err);
+
+        if (!block || !halite_unpacker_run(unpacker, block, scan->installer, err)) {
+            return false;
+        }
+    }
+    return unpacker;
+}
+
+bool halite_packed_memory_scan(const struct halite_packed_memory *packed,
+                               const struct halite_installer *installer, struct halite_error *err)
+{
+    return halite_threads_run("halite-unpack", scan_blocks, &(struct scan){ packed, installer, 0 },
+                              err);
+}
+
+struct halite_block_reuse *halite_block_reuse_new(const struct halite_packed_memory *packed,
+                                                  const struct halite_page_set *pages,
+                                                  uint64_t *pending, struct halite_error *err)
+{
+    size_t bytes = DIV_UP((size_t)packed->block_count, 64) * sizeof(uint64_t);
+    struct halite_block_reuse *reuse = halite_alloc(1, sizeof(*reuse) + bytes, err);
+
+    if (reuse) {
+        reuse->packed = packed;
+        reuse->pages = pages;
+        reuse->pending = pending;
+        memcpy(reuse->to_copy, packed->is_packed, bytes);
+    }
+    return reuse;
+}
+
+void halite_block_reuse_free(struct halite_block_reuse *reuse)
+{
+    free(reuse);
+}
+
+/* Of its pages, and then its copies. */
+static uint32_t rank_of_member(const struct halite_block_reuse *reuse,
+                               const struct halite_block *block, uint32_t index)
+{
+    return halite_page_set_rank(reuse->pages, index < block->page_count
+                                                  ? block->pages[index]
+                                                  : block->copies[index - block->page_count].page);
+}
+
+static bool unpack(struct halite_block_reuse *reuse, uint32_t number, struct halite_error *err)
+{
+    const struct halite_packed_memory *packed = reuse->packed;
+    AUTO(halite_block) *block = packed->decode(packed->opaque, number, err);
+
+    if (!block || !packed->unpack(packed->opaque, number, err)) {
+        return false;
+    }
+    for (uint32_t i = 0; i < block->page_count + block->copy_count; i++) {
+        bit_set(reuse->pending, rank_of_member(reuse, block, i));
+    }
+    bit_clear(reuse->to_copy, number);
+    return true;
+}
+
+bool halite_block_reuse_has(const struct halite_block_reuse *reuse, uint32_t page)
+{
+    const struct halite_packed_memory *packed = reuse->packed;
+
+    return halite_page_set_has(reuse->pages, page) && bit_test(packed->pages, page) &&
+           bit_test(reuse->to_copy, packed->block_of(packed->opaque, page));
+}
+
+bool halite_block_reuse_take_out(struct halite_block_reuse *reuse, uint32_t page,
+                                 struct halite_error *err)
+{
+    return unpack(reuse, reuse->packed->block_of(reuse->packed->opaque, page), err);
+}
+
+/* Each save ends every origin with a short block. Copied for ever, those would pile up. */
+static bool is_short(const struct halite_block_info *block, const struct halite_layout *layout)
+{
+    return block->bytes < layout->locality_block_bytes / 4 &&
+           block->page_count * HALITE_PAGE_BYTES < 2 * layout->locality_block_bytes;
+}
+
+static bool choose_one(struct halite_block_reuse *reuse, uint32_t number,
+                       const struct halite_layout *layout, const uint32_t *sources,
+                       struct halite_error *err)
+{
+    const struct halite_packed_memory *packed = reuse->packed;
+    const struct halite_block_info *info = &packed->blocks[number];
+    AUTO(halite_block) *block = sources ? packed->decode(packed->opaque, number, err) : NULL;
+    uint32_t members = info->page_count + info->copy_count, unstored = 0;
+
+    if (sources && !block) {
+        return false;
+    }
+    for (uint32_t i = 0; block && i < members; i++) {
+        unstored += sources[rank_of_member(reuse, block, i)] != 0;
+    }
+    if (unstored == members) {
+        bit_clear(reuse->to_copy, number);
+        return true;
+    }
+    return (!unstored && !is_short(info, layout)) || unpack(reuse, number, err);
+}
+
+bool halite_block_reuse_choose(struct halite_block_reuse *reuse, const struct halite_layout *layout,
+                               const uint32_t *sources, struct halite_error *err)
+{
+    for (uint32_t i = 0; i < reuse->packed->block_count; i++) {
+        if (bit_test(reuse->to_copy, i) && !choose_one(reuse, i, layout, sources, err)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+bool halite_block_reuse_next(struct halite_block_reuse *reuse, struct halite_block **block,
+                             struct halite_error *err)
+{
+    const struct halite_packed_memory *packed = reuse->packed;
+
+    while (reuse->next_block < packed->block_count &&
+           !bit_test(reuse->to_copy, reuse->next_block)) {
+        reuse->next_block++;
+    }
+    *block = NULL;
+    if (reuse->next_block == packed->block_count) {
+        return true;
+    }
+    struct halite_origin origin = packed->blocks[reuse->next_block].origin;
+
+    if (!(*block = packed->decode(packed->opaque, reuse->next_block++, err))) {
+        return false;
+    }
+    /* Had the order still named any of it, it would have been taken out. */
+    (*block)->origin = origin.kind == HALITE_ORIGIN_ACCESS
+                           ? (struct halite_origin){ .kind = HALITE_ORIGIN_PHYSICAL }
+                           : origin;
+    return true;
+}
