@@ -3,7 +3,8 @@
 
 For each accelerator, one QEMU and one halited live through all cycles, so that leaks add up.
 Each cycle may first spoil a save, then makes a good one, and restores it into a new QEMU under a
-fault. A seed fixes every choice and delay, though not how the threads interleave.
+fault. Some restores keep their memory packed, and are then saved like the first, spoilt saves and
+all. A seed fixes every choice and delay, though not how the threads interleave.
 
 The steps are random commands on a domain under libvirt, after which every state that was not
 discarded must restore exactly. With only one of --cycles and --steps, the other is left out.
@@ -41,7 +42,7 @@ CODECS = ("auto", "none", "lz4", "zlib", "zstd")
 SAVE_FAULTS = ("none", "cancel", "reader-leaves", "disk-full", "trace-cancelled", "migrate-fails")
 SAVES = ("lazy", "lazy-held", "migrate")
 RESTORE_FAULTS = (
-    *("none", "no-daemon", "pipe", "overwrite", "unlink", "save-again"),
+    *("none", "no-daemon", "pipe", "overwrite", "unlink", "save-again", "packed", "packed"),
     *("worker-killed", "worker-frozen", "worker-thawed", "daemon-frozen", "daemon-restarted"),
 )
 DAEMON_TIMEOUT_MS = 100
@@ -129,6 +130,14 @@ def require_nothing_left(vm: SyntheticVM, directory: Path) -> None:
     require(not leftovers(), f"QEMU still holds {leftovers()}")
 
 
+def finish_restore(vm: SyntheticVM) -> None:
+    """A save would leave memory packed, but a live migration needs all of it."""
+    vm.save(Path(os.devnull), via="fd")
+    vm.qmp("migrate-set-parameters", downtime_limit=60_000)
+    vm.migrate(Path(os.devnull))
+    vm.cont()
+
+
 def send(pid: int, number: signal.Signals) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.kill(pid, number)
@@ -183,10 +192,11 @@ class Soak:
         return choice
 
     def work(self, vm: SyntheticVM) -> None:
-        vm.guest.touch(self.random.randrange(1, PAGES))
+        """A copy mostly does little, so that some of its memory stays packed."""
+        is_light = vm is not self.source and self.random.random() < 0.8
+        vm.guest.touch(self.random.randrange(1, PAGES // 32 if is_light else PAGES))
 
-    def spoil_a_save(self, fault: str) -> None:
-        vm = self.source
+    def spoil_a_save(self, vm: SyntheticVM, fault: str) -> None:
         if fault in ("cancel", "reader-leaves"):
             with HeldSave(vm, self.image, self.random.choice((0, 5))) as save:
                 save.let_through(self.random.randrange(host.MIB))
@@ -203,13 +213,11 @@ class Soak:
             self.work(vm)
             vm.qmp("halite-cancel")
         else:
-            self.spoil_a_migrate()
+            self.spoil_a_migrate(vm)
         require(vm.wait_save(check=False)["status"] == "failed", "a spoilt save did not fail")
         require(vm.status() == "running", "a failed save left the guest stopped")
-        vm.guest.check()
 
-    def spoil_a_migrate(self) -> None:
-        vm = self.source
+    def spoil_a_migrate(self, vm: SyntheticVM) -> None:
         vm.stop()
         vm.forget_migration()
         reading, writing = os.pipe()
@@ -224,10 +232,17 @@ class Soak:
     def save(self, how: str) -> str:
         """Returns the digest of the instant."""
         vm = self.source
-        trace_ms = self.random.choice((0, 5, 30))
         vm.guest.run()
         vm.stop()
         digest = vm.digest()
+        self.save_paused(vm, how)
+        vm.guest.idle()
+        vm.guest.check()
+        return digest
+
+    def save_paused(self, vm: SyntheticVM, how: str) -> None:
+        """Leaves the guest running."""
+        trace_ms = self.random.choice((0, 5, 30))
         if how == "migrate":
             vm.migrate(self.image)
             vm.cont()
@@ -241,9 +256,6 @@ class Soak:
                 save.let_through(self.random.randrange(host.MIB))
                 self.work(vm)
                 save.finish()
-        vm.guest.idle()
-        vm.guest.check()
-        return digest
 
     def overwrite(self) -> None:
         """Blocks until the restore has given up its lease."""
@@ -298,6 +310,25 @@ class Soak:
             second.restore(self.directory / "again", run=False)
             require(second.digest() == digest, "a save during a restore has wrong bytes")
 
+    def save_packed(self, codec: str) -> None:
+        """Restores and saves in turn, each time onto the image. A digest would unpack the guest."""
+        options: Options = {"daemon": self.daemon.socket, "codec": codec}
+        for _ in range(self.random.randrange(1, 4)):
+            options["unpack"] = self.random.choice(("auto", "on-demand", "on-demand"))
+            options["record-ms"] = self.random.choice((0, 20))
+            with self.new_vm(options).restore(self.image) as copy:
+                self.work(copy)
+                if (fault := self.choose("packed save fault", SAVE_FAULTS)) != "none":
+                    self.spoil_a_save(copy, fault)
+                copy.stop()
+                how = self.choose("packed save", SAVES)
+                self.save_paused(copy, how)
+                self.tally["saves that copied blocks"] += copy.query()["save"]["reused-bytes"] > 0
+                copy.guest.check()
+                require(copy.quit() == 0, f"QEMU did not exit cleanly: {copy.stderr}")
+        with self.new_vm({}).restore(self.image) as last:
+            last.guest.check()
+
     def restore(self, fault: str, digest: str, daemon: Halited) -> None:
         via: Via = "pipe" if fault == "pipe" else "fd"
         with self.new_vm(self.restore_options(fault, daemon)) as copy:
@@ -313,7 +344,7 @@ class Soak:
             if fault == "daemon-restarted":
                 with Halited(socket=daemon.socket):
                     require(copy.qmp("halite-probe")["daemon"], "the new daemon does not answer")
-            copy.save(Path(os.devnull), via="fd")  # Finishes the restore.
+            finish_restore(copy)
             self.tally["takeovers"] += "took over" in copy.wait_restore().get("reason", "")
             copy.guest.check()
             require_nothing_left(copy, self.directory)
@@ -323,24 +354,29 @@ class Soak:
         self.random.seed(seed)
         vm = self.source
         vm.qmp.events.clear()
+        codec = self.choose("codec", CODECS)
         vm.qmp("object-del", id="halite0")
         vm.qmp(
             "object-add",
             qom_type="halite",
             id="halite0",
-            codec=self.choose("codec", CODECS),
+            codec=codec,
             daemon=str(self.daemon.socket),
         )
         vm.cont()
         if (fault := self.choose("save fault", SAVE_FAULTS)) != "none":
-            self.spoil_a_save(fault)
+            self.spoil_a_save(vm, fault)
+            vm.guest.check()
         digest = self.save(self.choose("save", SAVES))
         vm.stop()
         require_nothing_left(vm, self.directory)
 
         fault = self.choose("restore fault", RESTORE_FAULTS)
         with Halited() if fault == "daemon-restarted" else contextlib.nullcontext() as doomed:
-            self.restore(fault, digest, doomed or self.daemon)
+            if fault == "packed":
+                self.save_packed(codec)
+            else:
+                self.restore(fault, digest, doomed or self.daemon)
         host.wait_for(lambda: not self.daemon.workers(), "halited's workers to end")
 
     def run(self, seed: int, cycles: int) -> None:

@@ -8,4 +8,7 @@
 /* What can be had without swapping, not counting hugetlb pages; or UINT64_MAX if it is unknown. */
 uint64_t halite_meminfo_available_bytes(void);
 
+/* Likewise, what the limits of this process's cgroup and those above it leave. */
+uint64_t halite_meminfo_cgroup_available_bytes(void);
+
 #endif

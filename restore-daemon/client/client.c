@@ -161,8 +161,8 @@ int halite_client_new_uffd(const struct halite_daemon *daemon, const struct hali
     return uffd >= 0 ? uffd : halite_uffd_new(-1, err);
 }
 
-int halite_client_entrust(const struct halite_daemon *daemon, int uffd,
-                          const struct halite_ram *ram)
+int halite_client_hold_uffd(const struct halite_daemon *daemon, int uffd,
+                            const struct halite_ram *ram)
 {
     struct halite_error ignored; /* The guest is as safe without one. */
     AUTO_CLOSE int socket = daemon->wants_uffd_holder && daemon->socket_path

@@ -72,7 +72,7 @@ int halite_client_new_uffd(const struct halite_daemon *daemon, const struct hali
  * If that is wanted, asks for a userfaultfd holder (halited/uffd-holder.h) of RAM that is
  * registered with `uffd`. Never waits. Returns a socket to close once RAM is unregistered, or -1.
  */
-int halite_client_entrust(const struct halite_daemon *daemon, int uffd,
-                          const struct halite_ram *ram);
+int halite_client_hold_uffd(const struct halite_daemon *daemon, int uffd,
+                            const struct halite_ram *ram);
 
 #endif

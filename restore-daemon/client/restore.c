@@ -110,6 +110,7 @@ static void plan(struct halite_restore *restore)
     if (draft->held.code != HALITE_OK) {
         draft->waiting = draft->held;
         restore->hurried = true;
+        restore->wanted_whole = options->engine.unpack != HALITE_UNPACK_ON_DEMAND;
         options->warn(draft->held.message);
     }
     options->engine.record = draft->recording = options->record_ms && !restore->hurried &&
@@ -146,7 +147,7 @@ bool halite_restore_start(struct halite_restore *restore, const struct halite_ma
         return false;
     }
     restore->uffd_holder_fd =
-        halite_client_entrust(&restore->options.daemon, restore->ram.uffd, &restore->claimed);
+        halite_client_hold_uffd(&restore->options.daemon, restore->ram.uffd, &restore->claimed);
     if (halite_ram_is_hugetlb(&restore->claimed)) {
         if (!(engine->stage = halite_stage_new(restore->claimed, restore->ram, err))) {
             return false;
@@ -173,7 +174,7 @@ bool halite_restore_order(struct halite_restore *restore, struct halite_trace *o
            halite_trace_append(order, machine, &restore->learning.order, machine, err);
 }
 
-int halite_restore_take_stray_worker(struct halite_restore *restore)
+int halite_restore_take_old_worker(struct halite_restore *restore)
 {
     halite_life_join(restore);
     return take_fd(&restore->old_worker_pidfd);

@@ -50,7 +50,7 @@ bool halite_restore_order(struct halite_restore *restore, struct halite_trace *o
  * worker's userfaultfd can write into ranges that are registered to another, so until it has gone,
  * RAM must be neither registered again nor discarded.
  */
-int halite_restore_take_stray_worker(struct halite_restore *restore);
+int halite_restore_take_old_worker(struct halite_restore *restore);
 
 /* Once it is done: NULL, or a bit for each 2 MiB in which it has discarded pages. */
 const uint64_t *halite_restore_discarded_frames(const struct halite_restore *restore);

@@ -95,12 +95,14 @@ uint64_t halite_packed_page_count(const struct halite_packed *packed)
 
 bool halite_packed_has_room_to_unpack(uint64_t bytes, struct halite_error *err)
 {
-    uint64_t available = halite_meminfo_available_bytes();
+    uint64_t on_host = halite_meminfo_available_bytes();
+    uint64_t in_cgroup = halite_meminfo_cgroup_available_bytes();
 
-    return bytes <= available ||
+    return bytes <= MIN(on_host, in_cgroup) ||
            halite_fail(err, HALITE_IO,
-                       "decompressing the guest's memory takes %" PRIu64
-                       " MiB, and QEMU has %" PRIu64
-                       " MiB available; free some memory on the host and try again",
-                       DIV_UP(bytes, MIB), available / MIB);
+                       "decompressing the guest's memory takes %" PRIu64 " MiB, and %s has %" PRIu64
+                       " MiB available; %s and try again",
+                       DIV_UP(bytes, MIB), in_cgroup < on_host ? "QEMU's cgroup" : "the host",
+                       MIN(on_host, in_cgroup) / MIB,
+                       in_cgroup < on_host ? "raise its limit" : "free some memory");
 }

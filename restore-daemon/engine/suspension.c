@@ -40,7 +40,7 @@ struct halite_suspension {
     pthread_cond_t changed;
     enum phase phase;
     bool is_expected;
-    bool has_counted; /* Since that changed. */
+    bool has_counted; /* Since that changed, and since the last save. */
     enum readiness readiness;
     struct halite_error shortage;
 };
@@ -81,8 +81,10 @@ struct halite_suspension *halite_suspension_new(struct halite_blocks *blocks,
     pthread_cond_init(&self->changed, NULL);
     self->restore.records = self->records = halite_alloc(count, sizeof(*self->records), err);
     self->present_pages = halite_alloc(count, sizeof(*self->present_pages), err);
-    return self->records && self->present_pages && (self->restore.unpacked = halite_bitmap_new(count, err)) ? TAKE(self)
-                                                                                     : NULL;
+    return self->records && self->present_pages &&
+                   (self->restore.unpacked = halite_bitmap_new(count, err))
+               ? TAKE(self)
+               : NULL;
 }
 
 void halite_suspension_free(struct halite_suspension *self)
@@ -134,7 +136,8 @@ static struct halite_extent extent_at(const struct halite_suspension *self, uint
 static bool count_present_pages(struct halite_suspension *self, struct halite_error *err)
 {
     const struct halite_machine *machine = self->ram->machine;
-    AUTO_FREE struct halite_mapping *mappings = halite_alloc(machine->block_count, sizeof(*mappings), err);
+    AUTO_FREE struct halite_mapping *mappings =
+        halite_alloc(machine->block_count, sizeof(*mappings), err);
     AUTO_FREE uint64_t *present = halite_bitmap_new(machine->page_count, err);
     struct halite_extent extent = { 0 };
 
@@ -143,7 +146,8 @@ static bool count_present_pages(struct halite_suspension *self, struct halite_er
     }
     for (size_t i = 0; i < machine->block_count; i++) {
         /* NOLINTNEXTLINE(performance-no-int-to-ptr): RAM that stays packed is this process's. */
-        mappings[i] = (struct halite_mapping){ (uint8_t *)self->ram->addresses[i], .anonymous = true };
+        mappings[i] =
+            (struct halite_mapping){ (uint8_t *)self->ram->addresses[i], .anonymous = true };
     }
     halite_ram_find_populated(&(struct halite_ram){ machine, mappings }, present);
     memset(self->present_pages, 0, self->blocks->info->block_count * sizeof(*self->present_pages));
@@ -203,7 +207,8 @@ static enum readiness unpack_outdated(struct halite_suspension *self, struct hal
     }
     for (uint32_t i = 0; i < count; i++) {
         if (is_outdated(self, i)) {
-            halite_blocks_move(self->blocks, i, missing_pages(self, i) ? HALITE_BLOCK_URGENT : HALITE_BLOCK_DONE);
+            halite_blocks_move(self->blocks, i,
+                               missing_pages(self, i) ? HALITE_BLOCK_URGENT : HALITE_BLOCK_DONE);
             readiness = STEPPING;
         }
     }
@@ -323,6 +328,7 @@ bool halite_suspension_holds(struct halite_suspension *self)
         /* Faults that the save took and could not answer come again. */
         halite_uffd_for_all(self->ram, halite_uffd_wake);
         halite_event_signal(self->wake_fd);
+        self->has_counted = false;
         self->phase = RUNNING;
         pthread_cond_broadcast(&self->changed);
     }

@@ -190,8 +190,8 @@ Test(packed_save, copies_what_the_guest_has_not_touched_and_leaves_it_packed)
 
     begin(1, HALITE_UNPACK_ON_DEMAND, HALITE_ORDER_PHYSICAL);
     work(5);
-    uint64_t reused = finish_and_check(
-        start_save(fd, (struct halite_save_request){ .guest_stopped = true }), fd);
+    uint64_t reused =
+        finish_and_check(start_save(fd, (struct halite_save_request){ .guest_stopped = true }), fd);
 
     cr_assert_gt(reused, status().stored_pages / 2);
     cr_assert_leq(status().stats.installed_pages, status().stored_pages - reused);
@@ -201,7 +201,8 @@ Test(packed_save, copies_what_the_guest_has_not_touched_and_leaves_it_packed)
 Test(packed_save, holds_the_instant_while_the_guest_writes_to_packed_memory)
 {
     for (unsigned seed = 0; seed < 8; seed++) {
-        begin(seed, HALITE_UNPACK_ON_DEMAND, seed % 2 ? HALITE_ORDER_RANDOM : HALITE_ORDER_PHYSICAL);
+        begin(seed, HALITE_UNPACK_ON_DEMAND,
+              seed % 2 ? HALITE_ORDER_RANDOM : HALITE_ORDER_PHYSICAL);
         for (uint32_t round = 0; round < 3; round++) {
             AUTO_CLOSE int fd = new_file();
             struct halite_save_request request = {
@@ -238,8 +239,9 @@ Test(packed_save, a_page_that_another_engine_placed_is_not_taken_from_its_block)
         uint8_t *expected = t.guest->expected + page * HALITE_PAGE_BYTES;
 
         expected[7]++;
-        cr_assert_ok(halite_uffd_fill(suspended->uffd, (uintptr_t)halite_ram_address(&t.guest->ram, page),
-                                      expected, HALITE_PAGE_BYTES, &err));
+        cr_assert_ok(halite_uffd_fill(suspended->uffd,
+                                      (uintptr_t)halite_ram_address(&t.guest->ram, page), expected,
+                                      HALITE_PAGE_BYTES, &err));
     }
     suspended->resume(suspended->opaque);
     halite_restore_forget_save(t.restore);
@@ -262,7 +264,8 @@ Test(packed_save, a_discarded_page_is_saved_as_zero)
     end();
 }
 
-/* In random order no frame is complete before the end, so what is unpacked in idle time is staged. */
+/* In random order no frame is complete before the end, so what is unpacked in idle time is staged.
+ */
 Test(packed_save, has_the_pages_that_were_unpacked_in_idle_time)
 {
     for (unsigned seed = 0, saved = 0; saved < 3; seed++) {

@@ -6,7 +6,7 @@ from virsh_steps import checkpoint
 from workloads.synthetic import Workload
 
 
-def test_it_shows_until_a_checkpoint_unpacks_it(virt, new_domain, best_accel):
+def test_it_stays_packed_through_saves_and_a_checkpoint(virt, new_domain, best_accel):
     domain = new_domain().define(best_accel, Workload(fill_mib=32, idle=True))
     domain.enable("unpack=on-demand,record-ms=0").start()
     path = domain.directory / "saved"
@@ -15,8 +15,12 @@ def test_it_shows_until_a_checkpoint_unpacks_it(virt, new_domain, best_accel):
     said = domain.halite("status", "--wait")
     assert "restore: completed" in said and "MiB is still compressed" in said
 
+    domain.virsh("save", path)
+    virt.virsh("restore", path)
+    domain.virsh("managedsave")
+    domain.virsh("start")
     checkpoint(domain, domain.directory / "checkpoint")
-    assert "still compressed" not in domain.halite("status")
+    assert "still compressed" in domain.halite("status")
     domain.guest.check()
 
 

@@ -121,9 +121,14 @@ def during(request, idle, halited, tmp_path):
         with idle.restored(daemon=halited.socket, unpack="on-demand") as vm:
             assert vm.wait_restore()["packed-bytes"] > 0
             yield vm
-            vm.qmp("halite-trace", trace_ms=0)
-            assert vm.wait_restore()["packed-bytes"] == 0
+            instant = Checkpoint(idle.config, tmp_path / "image", tmp_path / "disk")
+            was_packed = vm.query()["restore"]["packed-bytes"] and not vm.query()["collapsing"]
+            vm.checkpoint(instant.image, instant.disk)
+            assert bool(vm.wait_save()["reused-bytes"]) == bool(was_packed)
             is_well(vm)
+        if was_packed:  # Unplugging ends that, and leaves another machine.
+            with instant.restored() as copy:
+                is_well(copy)
 
     return {"save": save, "restore": restore, "packed": packed}[request.param]
 

@@ -5,13 +5,23 @@ test_debian.py has what needs the guest's own drivers.
 """
 
 import os
+import random
 import re
 import signal
 import subprocess
 from pathlib import Path
 
 import pytest
-from steps import FOREVER_MS, SMALL, migrate_live, restores_to, runs_on, seeing
+from block_driver import READ, SLOT, WRITE, BlockDriver, qtest_args
+from steps import (
+    FOREVER_MS,
+    SMALL,
+    migrate_live,
+    migrate_through_exec,
+    restores_to,
+    runs_on,
+    seeing,
+)
 
 from workloads import host, lineage, usage
 from workloads.held_save import HeldSave
@@ -20,6 +30,7 @@ from workloads.vm import SANDBOX, MigrationError
 
 ON_DEMAND = {"unpack": "on-demand", "record-ms": 0}
 IDLE = {"idle": True, **SMALL}
+FILLED = 8 * host.MIB  # The guest has pages all over what follows.
 
 
 def packed_bytes(vm):
@@ -70,6 +81,7 @@ def test_the_guest_needs_neither_its_image_nor_halited(packed, image, halited, a
     halited.kill()
     image.write_bytes(b"")
 
+    saves_by_copying(vm, image, "save")
     before = packed_bytes(vm)
     vm.cont()
     runs_on(vm)
@@ -83,6 +95,7 @@ def test_a_dump_sees_it(packed):
 
 def saves_by_copying(vm, image, how="migrate"):
     """The save leaves the guest's memory packed."""
+    vm.wait_restore()
     before = packed_bytes(vm)
     if how == "incremental":
         lineage.save(vm, image, None)
@@ -101,7 +114,7 @@ def test_a_save_copies_it(packed, make_vm, tmp_path, how):
     runs_on(vm)
 
 
-def test_a_live_save_holds_the_instant_while_the_guest_rewrites_it(packed, make_vm, tmp_path, accel):
+def test_a_live_save_while_the_guest_rewrites_it(packed, make_vm, tmp_path, accel):
     vm, digest = packed(accel=accel)
     with HeldSave(vm, tmp_path / "again", trace_ms=50) as save:
         vm.cont()
@@ -132,6 +145,40 @@ def test_a_failed_or_cancelled_save_leaves_it_packed(packed, tmp_path):
     assert vm.digest() == digest
     vm.cont()
     runs_on(vm)
+
+
+@pytest.mark.parametrize("how", ["save", "migrate"])
+def test_a_save_with_dma_in_flight(make_vm, image, tmp_path, how):
+    """A slow disk has yet to take some packed memory, and to overwrite parts of other blocks."""
+    disk, data = tmp_path / "disk", random.Random(1).randbytes(host.MIB)
+    disk.write_bytes(data * 2)
+
+    def new(**fields):
+        drive = f"if=none,id=disk,file={disk},format=raw,file.locking=off,throttling.iops-total=2"
+        args = ["-drive", drive, "-device", f"virtio-blk-pci,drive=disk,addr={SLOT}"]
+        vm = make_vm(args=args, **IDLE, **fields)
+        args += qtest_args(vm)
+        return vm
+
+    with new().boot() as source:
+        source.save(image)
+        expected = bytearray(source.read_memory(FILLED, 9 * host.MIB))
+    vm = new(halite=ON_DEMAND).restore(image)
+    vm.wait_restore()
+    with BlockDriver(vm) as driver:
+        driver.set_up()
+        driver.submit(WRITE, host.MIB, FILLED, 8192)
+        for offset in range(host.MIB + 512, len(expected), host.MIB):
+            driver.submit(READ, offset // 16 & -512, FILLED + offset, 8192)
+            expected[offset : offset + 8192] = data[offset // 16 & -512 :][:8192]
+        assert driver.outstanding()
+    if how == "migrate":
+        vm.stop()
+    saves_by_copying(vm, tmp_path / "again", how)
+    assert disk.read_bytes()[host.MIB :][:8192] == expected[:8192]
+    assert vm.read_memory(FILLED, len(expected)) == expected
+    copy = new().restore(tmp_path / "again", run=False)
+    assert copy.read_memory(FILLED, len(expected)) == expected
 
 
 def test_a_save_onto_the_image_that_is_still_being_read(make_vm, image, halited):
@@ -259,6 +306,45 @@ def test_a_save_fails_rather_than_use_up_the_hosts_memory(root, make_vm, image, 
         getattr(vm, how)(tmp_path / "again")
     assert packed_bytes(vm) and not vm.query()["collapsing"]
     runs_on(vm)
+
+
+@pytest.fixture
+def memory_cgroup(root):
+    """Gives a new cgroup's file for its limit, and a prefix that runs a command in it."""
+    cgroups = Path("/sys/fs/cgroup")
+    controllers = cgroups / "cgroup.subtree_control"
+    if own := re.findall(r":memory:/(.*)", Path("/proc/self/cgroup").read_text()):
+        parent, limit = cgroups / "memory" / own[0], "memory.limit_in_bytes"
+    else:
+        parent, limit = cgroups, "memory.max"
+    has_controller = own or (controllers.exists() and "memory" in controllers.read_text())
+    if not has_controller or not os.access(parent, os.W_OK):
+        pytest.skip("needs a writable cgroup memory controller")
+    group = parent / f"halite-test-{os.getpid()}"
+    group.mkdir()
+    yield group / limit, ["sh", "-c", 'echo $$ >"$0" && exec "$@"', str(group / "cgroup.procs")]
+    host.wait_for(lambda: not (group / "cgroup.procs").read_text(), "the cgroup to empty")
+    group.rmdir()
+
+
+def test_a_guest_that_its_cgroup_could_not_hold_unpacked(memory_cgroup, make_vm, image, tmp_path):
+    """It runs and is saved. What would have the kernel kill it is refused."""
+    limit, prefix = memory_cgroup
+    machine = {"idle": True, "memory_mib": 288, "fill_mib": 256, "compressible": 95}
+    saved(make_vm, image, **machine)
+    limit.write_text(str(160 * host.MIB))
+    with make_vm(halite=ON_DEMAND, prefix=prefix, **machine).restore(image) as vm:
+        vm.guest.touch(200)
+        saves_by_copying(vm, tmp_path / "live", "save")
+        with pytest.raises(MigrationError, match="QEMU's cgroup has .* raise its limit"):
+            migrate_through_exec(vm, tmp_path / "stream")
+        vm.guest.touch(200)
+        vm.stop()
+        saves_by_copying(vm, tmp_path / "stopped")
+        limit.write_text(str(1024 * host.MIB))
+        vm.cont()
+        runs_on(vm)
+    runs_on(make_vm(**machine).restore(tmp_path / "stopped"))
 
 
 @pytest.mark.parametrize("mishap", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])

@@ -165,6 +165,15 @@ def test_memory_that_is_plugged_in_under_a_back_end(root, new_vm, disk, tmp_path
     runs_on(copy)
 
 
+def test_no_memory_stays_packed_that_a_back_end_maps(new_vm, disk, tmp_path):
+    with new_vm() as source:
+        memory = save_with_a_live_disk(source, tmp_path / "image")
+    vm = new_vm(halite={"unpack": "on-demand", "record-ms": 0}).restore(tmp_path / "image")
+    exchange(vm, disk, memory)
+    assert vm.wait_restore()["packed-bytes"] == 0
+    runs_on(vm)
+
+
 def test_a_back_end_that_is_plugged_in_mid_save_fails_the_save(new_vm, tmp_path):
     vm = new_vm(plugged=False).boot()
     with HeldSave(vm, tmp_path / "image"), BlockDriver(vm) as driver:

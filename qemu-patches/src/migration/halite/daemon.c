@@ -11,7 +11,7 @@
 #include "daemon.h"
 #include "error.h"
 
-static int stray_pidfd = -1;
+static int old_pidfd = -1;
 
 struct halite_daemon qemu_halite_daemon_get(const Halite *h)
 {
@@ -45,30 +45,30 @@ int qemu_halite_daemon_new_uffd(const Halite *h, Error **errp)
     return uffd;
 }
 
-static void stray_worker_gone(void *opaque)
+static void old_worker_gone(void *opaque)
 {
-    qemu_set_fd_handler(stray_pidfd, NULL, NULL, NULL);
-    close(stray_pidfd);
-    stray_pidfd = -1;
+    qemu_set_fd_handler(old_pidfd, NULL, NULL, NULL);
+    close(old_pidfd);
+    old_pidfd = -1;
     ram_block_discard_disable(false);
 }
 
-void qemu_halite_daemon_watch_stray_worker(int pidfd)
+void qemu_halite_daemon_watch_old_worker(int pidfd)
 {
-    assert(stray_pidfd < 0);
+    assert(old_pidfd < 0);
     if (pidfd >= 0) {
-        stray_pidfd = pidfd;
+        old_pidfd = pidfd;
         ram_block_discard_disable(true);
-        qemu_set_fd_handler(pidfd, stray_worker_gone, NULL, NULL);
+        qemu_set_fd_handler(pidfd, old_worker_gone, NULL, NULL);
     }
 }
 
-bool qemu_halite_daemon_has_stray_worker(void)
+bool qemu_halite_daemon_has_old_worker(void)
 {
-    GPollFD fd = { .fd = stray_pidfd, .events = G_IO_IN };
+    GPollFD fd = { .fd = old_pidfd, .events = G_IO_IN };
 
-    if (stray_pidfd >= 0 && g_poll(&fd, 1, 0) > 0) {
-        stray_worker_gone(NULL);
+    if (old_pidfd >= 0 && g_poll(&fd, 1, 0) > 0) {
+        old_worker_gone(NULL);
     }
-    return stray_pidfd >= 0;
+    return old_pidfd >= 0;
 }

@@ -22,7 +22,7 @@ int qemu_halite_daemon_new_uffd(const Halite *h, Error **errp);
  * discarding disabled, as it must be already, until then.  Takes @pidfd,
  * which is -1 if there is no such worker.
  */
-void qemu_halite_daemon_watch_stray_worker(int pidfd);
-bool qemu_halite_daemon_has_stray_worker(void);
+void qemu_halite_daemon_watch_old_worker(int pidfd);
+bool qemu_halite_daemon_has_old_worker(void);
 
 #endif

@@ -247,8 +247,8 @@ static void lazy_give_order(void)
 static void lazy_complete(void)
 {
     lazy_give_order();
-    qemu_halite_daemon_watch_stray_worker(
-        halite_restore_take_stray_worker(lazy.restore));
+    qemu_halite_daemon_watch_old_worker(
+        halite_restore_take_old_worker(lazy.restore));
     g_clear_pointer(&lazy.numa, halite_numa_binding_free);
     if (!lazy.is_clone) {
         qemu_halite_collapse_start(

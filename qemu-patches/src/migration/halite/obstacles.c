@@ -82,7 +82,7 @@ bool qemu_halite_ram_can_be_lazy(Error **errp)
     } else if (should_mlock(mlock_state)) {
         error_setg(errp, "guest RAM is locked; lazy saves and restores need "
                    "mem-lock=off");
-    } else if (qemu_halite_daemon_has_stray_worker()) {
+    } else if (qemu_halite_daemon_has_old_worker()) {
         error_setg(errp, "a frozen worker of halited could still write to "
                    "guest RAM; kill it");
     } else if (ram_block_discard_is_disabled()) {

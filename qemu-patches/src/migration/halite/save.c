@@ -138,7 +138,7 @@ static bool start_frozen(Halite *h, struct halite_save_request request,
         qemu_halite_vcpu_forget_code();
     }
     state.uffd_holder_fd = request.guest_stopped || request.restore ? -1 :
-        halite_client_entrust(&daemon, request.uffd, &request.ram);
+        halite_client_hold_uffd(&daemon, request.uffd, &request.ram);
     state.frozen = true;
     return true;
 }
