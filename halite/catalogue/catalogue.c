@@ -12,6 +12,7 @@
 #include "halite/base/io.h"
 #include "halite/base/output.h"
 #include "halite/catalogue/record.h"
+#include "halite/disk/layer-file.h"
 
 #define RECORD "catalogue.json"
 #define LOCK "lock"
@@ -25,7 +26,7 @@
 enum {
     /* QEMU's user has to reach the disks. */
     DIRECTORY_MODE = 0711,
-    SPARE_BYTES = 32 << 10
+    RESERVE_MARGIN_BYTES = 32 << 10
 };
 
 DEFINE_AUTO(halite_output)
@@ -112,6 +113,13 @@ static bool make_directory(const char *path, struct halite_error *err)
     return fd < 0 || halite_sync(fd, err);
 }
 
+bool halite_root_make_directory(const char *root, const char *name, struct halite_error *err)
+{
+    g_autofree char *directory = g_build_filename(root, name, NULL);
+
+    return make_directory(root, err) && make_directory(directory, err);
+}
+
 static char *read_text(const char *path, struct halite_error *err)
 {
     g_autoptr(GError) error = NULL;
@@ -141,7 +149,7 @@ static bool take_lock(struct halite_catalogue *catalogue, const char *root, bool
     g_autofree char *path = path_of(catalogue, LOCK);
 
     for (;;) {
-        if (changes && !(make_directory(root, err) && make_directory(catalogue->directory, err))) {
+        if (changes && !halite_root_make_directory(root, catalogue->uuid, err)) {
             return false;
         }
         AUTO_CLOSE int fd = open(path, O_RDWR | O_NOFOLLOW | O_CLOEXEC | O_CREAT, 0600);
@@ -266,9 +274,9 @@ bool halite_catalogue_commit(struct halite_catalogue *catalogue, struct halite_e
     AUTO_CLOSE int fd = open(reserve, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
 
     /* As much of it as there is room for. */
-    for (off_t bytes = (off_t)strlen(text) + SPARE_BYTES;
+    for (off_t bytes = (off_t)strlen(text) + RESERVE_MARGIN_BYTES;
          fd >= 0 && bytes > 0 && posix_fallocate(fd, 0, bytes) == ENOSPC;) {
-        bytes -= SPARE_BYTES / 4;
+        bytes -= RESERVE_MARGIN_BYTES / 4;
     }
     return true;
 }
@@ -299,6 +307,25 @@ char *halite_checkpoint_read(const struct halite_catalogue *catalogue,
     g_autofree char *path = halite_checkpoint_path(catalogue, checkpoint, name);
 
     return read_text(path, err);
+}
+
+uint64_t halite_catalogue_size_bytes(const struct halite_catalogue *catalogue)
+{
+    g_autofree char *memory = halite_memory_path(catalogue, NULL);
+    g_autoptr(GDir) directory = g_dir_open(memory, 0, NULL);
+    uint64_t bytes = 0;
+
+    for (const char *name; directory && (name = g_dir_read_name(directory));) {
+        g_autofree char *path = halite_memory_path(catalogue, name);
+
+        bytes += halite_layer_size_bytes(path);
+    }
+    for (guint i = 0; i < catalogue->claims->len; i++) {
+        const struct halite_claim *claim = catalogue->claims->pdata[i];
+
+        bytes += claim->is_original ? 0 : halite_layer_size_bytes(claim->path);
+    }
+    return bytes;
 }
 
 static int remove_one(const char *path, G_GNUC_UNUSED const struct stat *status,

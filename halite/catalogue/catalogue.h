@@ -25,11 +25,14 @@
 enum halite_access {
     HALITE_PEEK,   /* No lock: a consistent record, of files that may go at any moment. */
     HALITE_READ,   /* Keeps changes off. */
-    HALITE_CHANGE, /* Keeps everyone but peekers off, and makes the directories. */
+    HALITE_CHANGE, /* Keeps all but HALITE_PEEK off, and makes the directories. */
 };
 
 /* $HALITE_CATALOGUE; or /var/lib/halite; or for qemu:///session, ~/.local/share/halite. */
 char *halite_catalogue_root(bool is_session);
+
+/* Makes ROOT/NAME. Whatever the umask, QEMU's user can pass through the root. */
+bool halite_root_make_directory(const char *root, const char *name, struct halite_error *err);
 
 /* The UUIDs that have a catalogue, sorted. */
 GPtrArray *halite_catalogue_list(const char *root, struct halite_error *err);
@@ -40,7 +43,8 @@ GPtrArray *halite_catalogue_list(const char *root, struct halite_error *err);
  */
 struct halite_catalogue *halite_catalogue_open(const char *root, const char *uuid,
                                                enum halite_access access, struct halite_error *err);
-/* Peeks at the catalogue, under whatever root, that has this file in its memory/. Else NULL. */
+/* Opens, without a lock, the catalogue, under whatever root, that has this file in its memory/.
+ * Else NULL. */
 struct halite_catalogue *halite_catalogue_around(const char *memory_path);
 /* The checkpoint whose own memory is in this file of memory/; or NULL. */
 struct halite_checkpoint *halite_catalogue_owner(const struct halite_catalogue *catalogue,
@@ -55,6 +59,9 @@ void halite_catalogue_sweep(struct halite_catalogue *catalogue);
 void halite_catalogue_finish(struct halite_catalogue *catalogue);
 void halite_catalogue_free(struct halite_catalogue *catalogue);
 DEFINE_AUTO(halite_catalogue)
+
+/* Of all memory files, and of the layers that Halite has made. */
+uint64_t halite_catalogue_size_bytes(const struct halite_catalogue *catalogue);
 
 /* The caller frees these paths. With a NULL `name`, they are those of the directories. */
 char *halite_memory_path(const struct halite_catalogue *catalogue, const char *name);

@@ -118,7 +118,19 @@ struct halite_claim *halite_catalogue_claim_of(const struct halite_catalogue *ca
     return find(catalogue->claims, offsetof(struct halite_claim, path), path);
 }
 
-static bool is_fit_name(const char *name)
+GPtrArray *halite_catalogue_disks(const struct halite_catalogue *catalogue)
+{
+    GPtrArray *disks = g_ptr_array_new();
+
+    for (guint i = 0; i < catalogue->checkpoints->len; i++) {
+        const struct halite_checkpoint *checkpoint = catalogue->checkpoints->pdata[i];
+
+        g_ptr_array_extend(disks, checkpoint->disks, NULL, NULL);
+    }
+    return disks;
+}
+
+static bool is_valid_name(const char *name)
 {
     if (!*name || *name == '-' || *name == '.' || strlen(name) > MAX_NAME_BYTES ||
         !g_utf8_validate(name, -1, NULL)) {
@@ -137,7 +149,7 @@ static bool is_fit_name(const char *name)
 bool halite_catalogue_check_name(const struct halite_catalogue *catalogue, const char *name,
                                  struct halite_error *err)
 {
-    if (!is_fit_name(name)) {
+    if (!is_valid_name(name)) {
         return halite_fail(err, HALITE_INVALID,
                            "a checkpoint's name is up to %d bytes of UTF-8, without spaces, '@' or "
                            "'/', and does not start with '-' or '.'; choose another than '%s'",

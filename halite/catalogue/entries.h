@@ -36,8 +36,8 @@ struct halite_hold {
 
 struct halite_catalogue {
     char *directory, *uuid;
-    char *domain;           /* Its name when last seen. */
-    char *current;          /* The id of the checkpoint that the domain went on from, or NULL. */
+    char *domain;  /* Its name when last seen. */
+    char *current; /* The id of the checkpoint that the domain's state is based on, or NULL. */
     GPtrArray *checkpoints; /* Of struct halite_checkpoint, oldest first. */
     GPtrArray *claims;      /* Of struct halite_claim. */
     GPtrArray *holds;       /* Of struct halite_hold. */
@@ -56,6 +56,9 @@ struct halite_checkpoint *halite_catalogue_find(const struct halite_catalogue *c
                                                 const char *id);
 struct halite_claim *halite_catalogue_claim_of(const struct halite_catalogue *catalogue,
                                                const char *path);
+
+/* Those of all its checkpoints, oldest first. The array does not own them. */
+GPtrArray *halite_catalogue_disks(const struct halite_catalogue *catalogue);
 
 /* Fails unless a new checkpoint can have this name. */
 bool halite_catalogue_check_name(const struct halite_catalogue *catalogue, const char *name,

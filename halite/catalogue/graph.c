@@ -21,8 +21,8 @@ static void node_free(void *opaque)
 {
     struct node *node = opaque;
 
-    g_free(node->path);
-    g_free(node->format);
+    g_free(node->layer.path);
+    g_free(node->layer.format);
     g_free(node->target);
     g_ptr_array_unref(node->overlays);
     g_free(node);
@@ -33,12 +33,12 @@ static struct node *add_node(struct graph *graph, const struct halite_layer *lay
 {
     struct node *node = g_new0(struct node, 1);
 
-    node->path = g_strdup(layer->path);
-    node->format = g_strdup(layer->format);
+    node->layer.path = g_strdup(layer->path);
+    node->layer.format = g_strdup(layer->format);
     node->backing = backing;
     node->overlays = g_ptr_array_new();
     g_ptr_array_add(graph->nodes, node);
-    g_hash_table_insert(graph->by_path, node->path, node);
+    g_hash_table_insert(graph->by_path, node->layer.path, node);
     g_hash_table_insert(graph->by_identity, key_of(layer->path), node);
     return node;
 }
@@ -63,17 +63,14 @@ static struct node *add_chain(struct graph *graph, const struct halite_disk *dis
 
 struct graph *graph_build(const struct halite_catalogue *catalogue, const GPtrArray *domain_disks)
 {
+    g_autoptr(GPtrArray) disks = halite_catalogue_disks(catalogue);
     struct graph *graph = g_new(struct graph, 1);
 
     graph->nodes = g_ptr_array_new_with_free_func(node_free);
     graph->by_path = g_hash_table_new(g_str_hash, g_str_equal);
     graph->by_identity = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
-    for (guint i = 0; i < catalogue->checkpoints->len; i++) {
-        const struct halite_checkpoint *checkpoint = catalogue->checkpoints->pdata[i];
-
-        for (guint j = 0; j < checkpoint->disks->len; j++) {
-            add_chain(graph, checkpoint->disks->pdata[j], true)->top_count++;
-        }
+    for (guint i = 0; i < disks->len; i++) {
+        add_chain(graph, disks->pdata[i], true)->top_count++;
     }
     for (guint i = 0; i < domain_disks->len; i++) {
         const struct halite_disk *disk = domain_disks->pdata[i];
@@ -87,7 +84,7 @@ struct graph *graph_build(const struct halite_catalogue *catalogue, const GPtrAr
         const struct halite_claim *claim = catalogue->claims->pdata[i];
         struct node *node = graph_find(graph, claim->path);
 
-        if (node && g_str_equal(node->path, claim->path)) {
+        if (node && g_str_equal(node->layer.path, claim->path)) {
             node->is_claimed = true;
             node->is_original = claim->is_original;
         }
@@ -105,7 +102,7 @@ void graph_free(struct graph *graph)
     }
 }
 
-bool node_is_spare(const struct node *node)
+bool node_is_mergeable(const struct node *node)
 {
     const struct node *overlay = node->overlays->len == 1 ? node->overlays->pdata[0] : NULL;
 

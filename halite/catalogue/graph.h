@@ -6,13 +6,13 @@
 #include "halite/catalogue/entries.h"
 
 struct node {
-    char *path, *format;
-    struct node *backing; /* Or NULL. */
-    GPtrArray *overlays;  /* The nodes directly on it. */
-    unsigned top_count;   /* How many checkpoints have it as a disk's top. */
-    bool is_listed;       /* In any checkpoint's chain. */
-    char *target;         /* Set if it is the top of one of the domain's disks. */
-    bool is_claimed, is_original;
+    struct halite_layer layer;    /* Its path and format. */
+    struct node *backing;         /* Or NULL. */
+    GPtrArray *overlays;          /* The nodes directly on it. */
+    unsigned top_count;           /* How many checkpoints have it as a disk's top. */
+    bool is_listed;               /* In any checkpoint's chain. */
+    char *target;                 /* Set if it is the top of one of the domain's disks. */
+    bool is_claimed, is_original; /* As in struct halite_claim. */
 };
 
 struct graph {
@@ -28,6 +28,6 @@ DEFINE_AUTO(graph)
 struct node *graph_find(const struct graph *graph, const char *path);
 
 /* Whether it is ours, between two others, and only there for the sake of the one on it. */
-bool node_is_spare(const struct node *node);
+bool node_is_mergeable(const struct node *node);
 
 #endif

@@ -68,7 +68,7 @@ bool integrity_check_disk(const struct halite_catalogue *catalogue,
     } else if (is_intact && state.is_suspect) {
         return halite_fail(err, HALITE_UNSUPPORTED,
                            "disk %s shares an image with a damaged checkpoint, and has no digest "
-                           "to be checked by; --trust-disks takes it as it is",
+                           "to be checked by; use --trust-disks to accept it as it is",
                            disk->target);
     }
     return is_intact;

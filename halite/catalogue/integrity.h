@@ -29,7 +29,7 @@ bool integrity_add_digest(const struct halite_catalogue *catalogue,
 void integrity_scrub_oldest(const struct halite_catalogue *catalogue,
                             const struct halite_checkpoint *except);
 
-/* What cannot be recorded gets a warning. A suspect makes suspects of all that share its layers. */
+/* What cannot be recorded gets a warning. If it is suspect, so are all that share its layers. */
 void integrity_record(const struct halite_catalogue *catalogue,
                       const struct halite_checkpoint *checkpoint, const struct halite_disk *disk,
                       const struct disk_check_state *state);

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
  * The memory images of a catalogue. Each may borrow blocks from others in memory/. The file of a
- * deleted checkpoint stays for as long as it lends any, and shrinks to those.
+ * deleted checkpoint stays for as long as others need any, and shrinks to those.
  */
 #ifndef HALITE_CATALOGUE_MEMORY_H
 #define HALITE_CATALOGUE_MEMORY_H
@@ -12,8 +12,8 @@
 char *memory_parent(const struct halite_catalogue *catalogue);
 
 /*
- * Makes a new file in memory/ the checkpoint's own: renames it after its image, and notes the files
- * that it borrows from, which must be there.
+ * Makes a new file in memory/ the checkpoint's own: renames it after its image, and records the
+ * files that it borrows from, which must be there.
  */
 bool memory_enter(const struct halite_catalogue *catalogue, struct halite_checkpoint *checkpoint,
                   const char *path, struct halite_error *err);

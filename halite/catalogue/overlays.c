@@ -11,11 +11,8 @@
 
 #define OVERLAYS "overlays"
 
-enum {
-    /* Within this time, an overlay that is on record may be yet to be made. */
-    GRACE_S = 600,
-    DIRECTORY_MODE = 0711
-};
+/* Within this time, an overlay that is on record may be yet to be made. */
+#define GRACE_S 600
 
 enum {
     PATH,
@@ -25,19 +22,6 @@ enum {
 };
 
 DEFINE_AUTO(halite_output)
-
-bool halite_root_make_directory(const char *root, const char *name, struct halite_error *err)
-{
-    g_autofree char *directory = g_build_filename(root, name, NULL);
-    bool is_new = access(root, F_OK) < 0;
-
-    if (g_mkdir_with_parents(directory, DIRECTORY_MODE) < 0 ||
-        (is_new && chmod(root, DIRECTORY_MODE) < 0)) {
-        halite_error_set_errno(err, errno, "cannot make %s", directory);
-        return err->os_errno == EACCES && halite_fail_advise(err, "use sudo");
-    }
-    return true;
-}
 
 static char *entry_of(const char *root, const char *path)
 {

@@ -10,10 +10,7 @@
 #ifndef HALITE_CATALOGUE_OVERLAYS_H
 #define HALITE_CATALOGUE_OVERLAYS_H
 
-#include "halite/catalogue/entries.h"
-
-/* Makes ROOT/NAME. Whatever the umask, QEMU's user can pass through the root. */
-bool halite_root_make_directory(const char *root, const char *name, struct halite_error *err);
+#include "halite/catalogue/catalogue.h"
 
 /* Before the overlay is made. `backing` may be "". */
 bool halite_overlay_record(const char *root, const char *path, const char *backing,

@@ -300,11 +300,15 @@ bool halite_catalogue_decode(struct halite_catalogue *catalogue, const char *tex
     const char *bad_key = NULL;
 
     if (version < 1) {
-        return halite_fail(err, HALITE_CORRUPT, "it is not a catalogue, or is cut short");
+        return halite_fail(err, HALITE_CORRUPT,
+                           "it is not a catalogue, or is cut short; put back a copy from a backup");
     }
     if (version > RECORD_VERSION) {
-        return halite_fail(err, HALITE_UNSUPPORTED, "it is of version %d; upgrade Halite", version);
+        return halite_fail(err, HALITE_UNSUPPORTED,
+                           "its format, version %d, is too new; upgrade Halite", version);
     }
     return decode_struct(object, catalogue_fields, catalogue, &bad_key) ||
-           halite_fail(err, HALITE_CORRUPT, "a \"%s\" in it is missing or wrong", bad_key);
+           halite_fail(err, HALITE_CORRUPT,
+                       "its member \"%s\" is missing or invalid; put back a copy from a backup",
+                       bad_key);
 }

@@ -28,6 +28,13 @@ static void keep_by_rule(const GPtrArray *checkpoints, const char *format, uint3
     }
 }
 
+bool halite_retention_has_rule(const uint32_t counts[static HALITE_RETENTION_RULES])
+{
+    static const uint32_t none[HALITE_RETENTION_RULES];
+
+    return memcmp(counts, none, sizeof(none)) != 0;
+}
+
 GPtrArray *halite_retention_expired(const GPtrArray *checkpoints,
                                     const uint32_t counts[static HALITE_RETENTION_RULES],
                                     GTimeZone *zone)

@@ -8,6 +8,9 @@
 /* Last, hourly, daily, weekly, monthly and yearly, in that order. */
 #define HALITE_RETENTION_RULES 6
 
+/* Without one, a prune deletes no checkpoint. */
+bool halite_retention_has_rule(const uint32_t counts[static HALITE_RETENTION_RULES]);
+
 /*
  * Returns those of the checkpoints, given oldest first, that no rule keeps. A rule with the count N
  * keeps the newest checkpoint of each of the last N periods that have one.

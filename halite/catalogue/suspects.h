@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
  * Known damage. Checkpoints share files, with each other and with those of clones, so damage that
- * is found in one makes suspects of all that share a file with it. A suspect is read whole before
- * anything restores it or builds on it, and is one until that finds it intact.
+ * is found in one marks all that share a file with it as suspect. Such a checkpoint is read whole
+ * before anything restores it or builds on it, and keeps the mark until that finds it intact.
  *
  * The mark is an empty file in the checkpoint's directory, so it outlasts any merge or copy of the
  * damaged file, goes with the checkpoint, and needs no lock.

@@ -49,7 +49,7 @@ static char *cache_key(const GPtrArray *layers, unsigned first)
         g_autofree char *stamp = layer->path && layer->format ? stamp_of(layer->path) : NULL;
         g_autofree char *damage = get_attribute(layer->path, DAMAGE);
 
-        if (!stamp || !stamp_is_telling(stamp)) {
+        if (!stamp || !stamp_shows_writes(stamp)) {
             return NULL;
         }
         g_string_append_printf(stamps, "%s %s%s\n", layer->format, stamp, damage ?: "");
@@ -92,8 +92,8 @@ static void cache_digest(const GPtrArray *layers, const char *key, const struct 
  * Reads all data. If that is not as `expected`, which may be NULL, the layers from `first` down get
  * the DAMAGE attribute. Returns the digest that it found.
  */
-static char *read_whole(const GPtrArray *layers, const char *expected, unsigned first,
-                        struct halite_scrub *scrub, struct halite_error *err)
+static char *read_all_data(const GPtrArray *layers, const char *expected, unsigned first,
+                           struct halite_scrub *scrub, struct halite_error *err)
 {
     g_autofree char *key = cache_key(layers, 0);
 
@@ -128,8 +128,8 @@ static unsigned parts_per_scrub(const GPtrArray *layers)
 }
 
 /* `known` is the digest of the chain beneath the top `depth` layers. */
-static char *build_on(const GPtrArray *layers, unsigned depth, const char *known,
-                      struct disk_check_state *state, struct halite_error *err)
+static char *digest_from_backing(const GPtrArray *layers, unsigned depth, const char *known,
+                                 struct disk_check_state *state, struct halite_error *err)
 {
     g_autofree char *key = cache_key(layers, 0), *expected = NULL;
     struct halite_scrub *scrub = &state->scrub;
@@ -144,7 +144,7 @@ static char *build_on(const GPtrArray *layers, unsigned depth, const char *known
             return g_steal_pointer(&expected);
         }
     }
-    char *digest = read_whole(layers, expected, depth, scrub, err);
+    char *digest = read_all_data(layers, expected, depth, scrub, err);
 
     state->is_suspect = digest ? g_strcmp0(digest, expected) != 0 : err->code != HALITE_CANCELLED;
     if (digest && state->is_suspect) {
@@ -169,8 +169,8 @@ bool disk_data_digest_with(struct halite_disk *disk, const char *backing_digest,
     while (!known && depth < layers->len && !(known = disk_data_cached_digest(layers, depth))) {
         depth++;
     }
-    disk->digest = known ? build_on(layers, depth, known, state, err)
-                         : read_whole(layers, NULL, 0, &state->scrub, err);
+    disk->digest = known ? digest_from_backing(layers, depth, known, state, err)
+                         : read_all_data(layers, NULL, 0, &state->scrub, err);
     if (disk->digest) {
         return true;
     }
@@ -188,15 +188,14 @@ bool disk_data_digest(struct halite_disk *disk, struct halite_error *err)
 }
 
 /* A layer that cannot be told about must not hide one that is known to have changed. */
-static bool check_stamps(const GPtrArray *layers, enum stamp_rigour rigour,
-                         struct halite_error *err)
+static bool check_stamps(const GPtrArray *layers, enum stamp_match match, struct halite_error *err)
 {
     bool are_same = true;
 
     for (guint i = 0; i < layers->len; i++) {
         const struct halite_layer *layer = layers->pdata[i];
 
-        if (layer->path && !stamp_check(layer, rigour, err)) {
+        if (layer->path && !stamp_check(layer, match, err)) {
             are_same = false;
             if (err->code != HALITE_UNSUPPORTED) {
                 break;
@@ -229,7 +228,7 @@ static bool check_digest(const GPtrArray *layers, const char *digest, struct hal
                          struct halite_error *err)
 {
     const struct halite_layer *top = layers->pdata[0];
-    g_autofree char *now = read_whole(layers, digest, 0, scrub, err);
+    g_autofree char *now = read_all_data(layers, digest, 0, scrub, err);
 
     if (g_strcmp0(now, digest) == 0) {
         return true;
@@ -345,18 +344,18 @@ bool disk_data_check(const struct halite_disk *disk, enum disk_check how, struct
 bool disk_data_check_each(const GPtrArray *disks, disk_check_fn *check, void *opaque,
                           struct halite_error *err)
 {
-    struct halite_error doubt = { .code = HALITE_OK };
+    struct halite_error undecided = { .code = HALITE_OK };
 
     for (guint i = 0; i < disks->len; i++) {
         if (!check(opaque, disks->pdata[i], err)) {
             if (err->code != HALITE_UNSUPPORTED) {
                 return false;
             }
-            doubt = *err;
+            undecided = *err;
         }
     }
-    *err = doubt;
-    return doubt.code == HALITE_OK;
+    *err = undecided;
+    return undecided.code == HALITE_OK;
 }
 
 static bool check_one(void *how, const struct halite_disk *disk, struct halite_error *err)

@@ -374,17 +374,17 @@ uint64_t halite_layer_size_bytes(const char *path)
 }
 
 /* What an image has from an offset of the disk on, as far as `end`. */
-struct stretch {
+struct extent {
     bool takes_space, hides_backing;
     uint64_t end;
 };
 
-static struct stretch find_stretch(struct tables *t, uint64_t at)
+static struct extent find_extent(struct tables *t, uint64_t at)
 {
     const uint64_t *entry = find_entry(t, at);
     uint64_t unit_bytes = entry ? t->cluster_bytes : t->span_bytes;
     uint64_t descriptor = entry ? GUINT64_FROM_BE(entry[0]) : 0;
-    struct stretch stretch = { descriptor & OFFSET_MASK, descriptor, 0 };
+    struct extent extent = { descriptor & OFFSET_MASK, descriptor, 0 };
 
     /* The second word has a bit for each subcluster that is stored, then for each that is zeros. */
     if (entry && t->entry_words == 2 && !(descriptor & COMPRESSED)) {
@@ -392,11 +392,11 @@ static struct stretch find_stretch(struct tables *t, uint64_t at)
 
         unit_bytes /= bits ? SUBCLUSTER_COUNT : 1;
         bits >>= at % t->cluster_bytes / unit_bytes;
-        stretch.takes_space = bits & 1;
-        stretch.hides_backing = (bits | bits >> SUBCLUSTER_COUNT) & 1;
+        extent.takes_space = bits & 1;
+        extent.hides_backing = (bits | bits >> SUBCLUSTER_COUNT) & 1;
     }
-    stretch.end = at - at % unit_bytes + unit_bytes;
-    return stretch;
+    extent.end = at - at % unit_bytes + unit_bytes;
+    return extent;
 }
 
 uint64_t halite_layer_hidden_bytes(const char *path, const char *upper)
@@ -407,11 +407,11 @@ uint64_t halite_layer_hidden_bytes(const char *path, const char *upper)
     uint64_t bytes = 0;
 
     for (uint64_t at = 0, next; at < end; at = next) {
-        struct stretch above = find_stretch(high, at);
+        struct extent above = find_extent(high, at);
 
         next = above.end;
         if (above.hides_backing) {
-            struct stretch below = find_stretch(low, at);
+            struct extent below = find_extent(low, at);
 
             next = below.takes_space ? MIN(next, below.end) : below.end;
             bytes += below.takes_space ? next - at : 0;
@@ -459,7 +459,9 @@ int halite_layer_guard(const char *path, struct halite_error *err)
         return -1;
     }
     if (is_locked(fd, LOCK_WRITES, 1)) {
-        halite_error_set(err, HALITE_IO, "something is writing to %s; try again afterwards", path);
+        halite_error_set(err, HALITE_IO,
+                         "another process has %s open for writing; try again when it has finished",
+                         path);
         return -1;
     }
     return take_fd(&fd);

@@ -57,7 +57,8 @@ bool halite_scrub_run(struct halite_scrub *scrub, const GPtrArray *layers, unsig
     for (unsigned i = 0; i < HALITE_PART_COUNT; i++) {
         if (found.disk_bytes != scrub->sums.disk_bytes ||
             (parts >> i & 1 && found.parts[i] != scrub->sums.parts[i])) {
-            return halite_fail(err, HALITE_CORRUPT, "the disk holds other data than it did");
+            return halite_fail(err, HALITE_CORRUPT,
+                               "the disk's data has changed since it was last read");
         }
     }
     scrub->next = (scrub->next + count) % HALITE_PART_COUNT;

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
- * Decay changes no file's size or time, so only reading finds it. A disk that is too large to read
- * at every command is read a few parts at a time, in rotation. The format is in
+ * Silent corruption changes no file's size or time, so only reading finds it. A disk that is too
+ * large to read at every command is read a few parts at a time, in rotation. The format is in
  * docs/internals/disk-checks.md.
  */
 #ifndef HALITE_DISK_SCRUB_H

@@ -27,7 +27,7 @@ char *stamp_of(const char *path)
     return own ? g_strjoin(AND, own, of_data, NULL) : NULL;
 }
 
-bool stamp_is_telling(const char *stamp)
+bool stamp_shows_writes(const char *stamp)
 {
     return halite_stamp_is_telling(stamp) && !strstr(stamp, ":" AND);
 }
@@ -35,10 +35,11 @@ bool stamp_is_telling(const char *stamp)
 /* Whether two stamps of devices count from the same moment. */
 static bool are_comparable(const char *then, const char *now)
 {
-    return stamp_is_telling(now) && strncmp(then, now, (size_t)(strrchr(now, ':') + 1 - now)) == 0;
+    return stamp_shows_writes(now) &&
+           strncmp(then, now, (size_t)(strrchr(now, ':') + 1 - now)) == 0;
 }
 
-static bool check_file(const char *path, const char *stamp, enum stamp_rigour rigour,
+static bool check_file(const char *path, const char *stamp, enum stamp_match match,
                        struct halite_error *err)
 {
     g_autofree char *now = stamp_of_file(path);
@@ -52,8 +53,8 @@ static bool check_file(const char *path, const char *stamp, enum stamp_rigour ri
     }
     bool are_devices = stamp && g_str_has_prefix(stamp, DEVICE) && g_str_has_prefix(now, DEVICE);
 
-    if (rigour == STAMP_IGNORED ||
-        (rigour == STAMP_LENIENT && stamp && halite_stamp_is_rounded(stamp, now)) ||
+    if (match == STAMP_IGNORED ||
+        (match == STAMP_LENIENT && stamp && halite_stamp_is_rounded(stamp, now)) ||
         (are_devices && g_str_equal(stamp, DEVICE))) {
         return true;
     }
@@ -71,8 +72,7 @@ static bool check_file(const char *path, const char *stamp, enum stamp_rigour ri
                        path, are_devices ? "" : "; if it was only copied, use --trust-disks");
 }
 
-bool stamp_check(const struct halite_layer *layer, enum stamp_rigour rigour,
-                 struct halite_error *err)
+bool stamp_check(const struct halite_layer *layer, enum stamp_match match, struct halite_error *err)
 {
     g_autofree char *own = g_strdup(layer->stamp);
     char *of_data = own ? strstr(own, AND) : NULL;
@@ -82,8 +82,8 @@ bool stamp_check(const struct halite_layer *layer, enum stamp_rigour rigour,
     }
     g_autofree char *data_file = halite_layer_data_file(layer->path, layer->format);
 
-    return check_file(layer->path, own, rigour, err) &&
+    return check_file(layer->path, own, match, err) &&
            (!data_file ||
             check_file(data_file, of_data,
-                       !of_data && rigour == STAMP_LENIENT ? STAMP_IGNORED : rigour, err));
+                       !of_data && match == STAMP_LENIENT ? STAMP_IGNORED : match, err));
 }

@@ -13,10 +13,10 @@
 /* NULL, with errno set, if the path cannot be reached. */
 char *stamp_of(const char *path);
 
-/* Whether a write would change it. */
-bool stamp_is_telling(const char *stamp);
+/* Whether a write would change it, which on some devices none does. */
+bool stamp_shows_writes(const char *stamp);
 
-enum stamp_rigour {
+enum stamp_match {
     STAMP_IGNORED,
     /* Allows for the fraction of a second that tar drops, and for a data file without a stamp. */
     STAMP_LENIENT,
@@ -24,7 +24,7 @@ enum stamp_rigour {
 };
 
 /* Fails unless the layer's files are there, and are known to be as they were when stamped. */
-bool stamp_check(const struct halite_layer *layer, enum stamp_rigour rigour,
+bool stamp_check(const struct halite_layer *layer, enum stamp_match match,
                  struct halite_error *err);
 
 #endif

@@ -2,44 +2,51 @@
 #include "halite/virt/block-job.h"
 
 #include "halite/job/interrupt.h"
+#include "halite/virt/events.h"
 
-enum {
-    POLL_US = 20 * 1000,
-    PIVOT_TRIES = 500
-};
+#define PIVOT_TIMEOUT_US (10 * G_TIME_SPAN_SECOND)
+
+static struct virt_watch *watch_jobs(virDomain *domain)
+{
+    return virt_watch_new(virDomainGetConnect(domain), domain, VIRT_BLOCK_JOB | VIRT_LIFECYCLE);
+}
 
 bool block_job_await(virDomain *domain, const char *target, struct halite_error *err)
 {
+    AUTO(virt_watch) *watch = watch_jobs(domain);
     virDomainBlockJobInfo job;
     int count;
 
     while ((count = virDomainGetBlockJobInfo(domain, target, &job, 0)) == 1) {
-        if (!interrupt_check(err)) {
+        if (!virt_watch_wait(watch, err)) {
             return false;
         }
-        g_usleep(POLL_US);
     }
-    return count == 0 || virt_fail(err, "cannot follow the block job of disk %s", target);
+    return count == 0 || virt_fail(err, "cannot query the block job of disk %s", target);
 }
 
 bool block_job_pivot(virDomain *domain, const char *target, bool is_interruptible,
                      struct halite_error *err)
 {
+    AUTO(virt_watch) *watch = watch_jobs(domain);
     virDomainBlockJobInfo job;
 
-    for (int tries = 0; virDomainGetBlockJobInfo(domain, target, &job, 0) == 1; g_usleep(POLL_US)) {
+    for (int64_t deadline_us = 0; virDomainGetBlockJobInfo(domain, target, &job, 0) == 1;) {
         if (is_interruptible && !interrupt_check(err)) {
             return false;
         }
-        if (job.cur != job.end) {
-            continue;
+        if (job.cur == job.end) {
+            if (virDomainBlockJobAbort(domain, target, VIR_DOMAIN_BLOCK_JOB_ABORT_PIVOT) == 0) {
+                return true;
+            }
+            /* The figures can agree a moment before the job is ready. */
+            deadline_us = deadline_us ?: g_get_monotonic_time() + PIVOT_TIMEOUT_US;
+            if (g_get_monotonic_time() > deadline_us) {
+                return virt_fail(err, "cannot pivot disk %s to its new image", target);
+            }
         }
-        /* The figures can agree a moment before the job is ready. */
-        if (virDomainBlockJobAbort(domain, target, VIR_DOMAIN_BLOCK_JOB_ABORT_PIVOT) == 0) {
-            return true;
-        }
-        if (++tries == PIVOT_TRIES) {
-            return virt_fail(err, "cannot move disk %s", target);
+        if (!virt_watch_wait(watch, is_interruptible ? err : NULL)) {
+            return false;
         }
     }
     return halite_fail(err, HALITE_IO, "the block job of disk %s failed; is its file system full?",

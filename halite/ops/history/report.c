@@ -10,14 +10,6 @@ json_object *report_start(const struct history *h)
     return object;
 }
 
-char *report_date(const struct halite_checkpoint *checkpoint)
-{
-    g_autoptr(GDateTime) time =
-        g_date_time_new_from_unix_local((gint64)(checkpoint->created_us / G_USEC_PER_SEC));
-
-    return time ? g_date_time_format(time, "%F %T") : g_strdup("?");
-}
-
 const char *report_state(const struct halite_checkpoint *checkpoint)
 {
     return !checkpoint->memory ? "shut off" : checkpoint->was_running ? "running" : "paused";

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* What the history commands print alike. */
+/* The members that the JSON results of several operations have in common. */
 #ifndef HALITE_OPS_HISTORY_REPORT_H
 #define HALITE_OPS_HISTORY_REPORT_H
 
@@ -11,8 +11,6 @@ json_object *report_start(const struct history *h);
 /* Adds "name", "description", "created", "parent" and "state". */
 void report_checkpoint(json_object *object, const struct halite_catalogue *catalogue,
                        const struct halite_checkpoint *checkpoint);
-/* In local time, for g_free(). */
-char *report_date(const struct halite_checkpoint *checkpoint);
 /* "running", "paused" or "shut off". */
 const char *report_state(const struct halite_checkpoint *checkpoint);
 

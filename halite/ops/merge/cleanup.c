@@ -17,49 +17,45 @@ enum {
     MIN_SHORTENING = 7
 };
 
-struct survey {
+/* What needs which layer, at one moment. */
+struct usage {
     struct history *history;
     struct graph *graph;
-    struct external_users *external_users;
-    GHashTable *tried; /* Steps, so that one that fails is not repeated. */
+    struct external_users *users;
+    GHashTable *tried; /* Steps and their nodes, for once(). */
 };
 
-static void survey_forget(struct survey *s)
+static void usage_forget(struct usage *u)
 {
-    g_clear_pointer(&s->graph, graph_free);
-    g_clear_pointer(&s->external_users, external_users_free);
+    g_clear_pointer(&u->graph, graph_free);
+    g_clear_pointer(&u->users, external_users_free);
 }
 
-static void survey_clear(struct survey *s)
+static void usage_clear(struct usage *u)
 {
-    survey_forget(s);
-    g_clear_pointer(&s->tried, g_hash_table_unref);
+    usage_forget(u);
+    g_clear_pointer(&u->tried, g_hash_table_unref);
 }
 
-static bool survey_take(struct survey *s, struct halite_error *err)
+static bool usage_update(struct usage *u, struct halite_error *err)
 {
-    survey_forget(s);
-    if (!history_refresh(s->history, err) || !disk_source_put_back(s->history, err)) {
+    usage_forget(u);
+    if (!history_refresh(u->history, err) || !disk_source_put_back(u->history, err)) {
         return false;
     }
-    s->graph = history_graph(s->history);
-    return (s->external_users = external_users_find(s->history, err));
+    u->graph = history_graph(u->history);
+    return (u->users = external_users_find(u->history, err));
 }
 
-static bool is_free(const struct survey *s, const struct node *node)
+static bool may_change(const struct usage *u, const struct node *node)
 {
-    return node->is_claimed && !external_users_reason(s->external_users, node->path);
-}
-
-static bool is_first_try(struct survey *s, const char *step, const struct node *node)
-{
-    return g_hash_table_add(s->tried, g_strconcat(step, " ", node->target ?: node->path, NULL));
+    return node->is_claimed && !external_users_reason(u->users, node->layer.path);
 }
 
 /* The nearest layer beneath that has to stay. */
-static const struct node *base_of(const struct survey *s, const struct node *node)
+static const struct node *base_of(const struct usage *u, const struct node *node)
 {
-    for (node = node->backing; node && node_is_spare(node) && is_free(s, node);) {
+    for (node = node->backing; node && node_is_mergeable(node) && may_change(u, node);) {
         node = node->backing;
     }
     return node;
@@ -69,9 +65,9 @@ static const struct node *base_of(const struct survey *s, const struct node *nod
  * Whether no checkpoint is left between the guest's layer and the disk that it began with. A layer
  * that Halite has made is never written again: an overlay that we cannot see may lie on it.
  */
-static bool can_return(const struct survey *s, const struct node *head, const struct node *base)
+static bool can_commit(const struct usage *u, const struct node *head, const struct node *base)
 {
-    return base && is_free(s, base) && base->is_original && !base->is_listed && !base->target &&
+    return base && may_change(u, base) && base->is_original && !base->is_listed && !base->target &&
            base->overlays->len == 1 && !head->is_listed && !head->is_original;
 }
 
@@ -82,82 +78,65 @@ static bool lists_merged_layers(const struct history *h, xmlDoc *doc, const stru
     return element && history_lists_merged_layers(h, element);
 }
 
-enum outcome {
-    NOTHING_TO_DO,
-    DONE,
-    FAILED
-};
-
-static enum outcome outcome_of(bool has_worked)
+/* Takes the layers that have been merged away out of the definition. */
+static bool redefine(struct history *h, const struct node *head,
+                     G_GNUC_UNUSED const struct node *base, struct halite_error *err)
 {
-    return has_worked ? DONE : FAILED;
+    return history_define_disk(h, head->target, disk_element(h->defined, head->target),
+                               head->layer.path, err);
 }
 
-static enum outcome step_on_frozen(struct survey *s, const struct node *node,
-                                   struct halite_error *err)
+/* NULL if it has been tried on this node, so that a step that fails is not repeated. */
+static merge_fn *once(struct usage *u, merge_fn *step, const struct node *node)
 {
-    const struct node *base = base_of(s, node);
+    char *key = g_strdup_printf("%p %s", (void *)step, node->target ?: node->layer.path);
 
-    if (node->target || node_is_spare(node) || base == node->backing ||
-        !is_first_try(s, "up", node)) {
-        return NOTHING_TO_DO;
-    }
-    return outcome_of(merge_up(s->history, node, base, err));
+    return g_hash_table_add(u->tried, key) ? step : NULL;
 }
 
-static enum outcome step_on_head(struct survey *s, const struct node *node,
-                                 struct halite_error *err)
+static merge_fn *step_for_frozen(struct usage *u, const struct node *node)
 {
-    struct history *h = s->history;
-    const struct node *base = base_of(s, node);
+    return node->target || node_is_mergeable(node) || base_of(u, node) == node->backing
+               ? NULL
+               : once(u, merge_up, node);
+}
 
-    if (!node->target || node->is_listed) {
-        return NOTHING_TO_DO;
-    }
-    if (lists_merged_layers(h, h->live, node)) {
-        return is_first_try(s, "reopen", node) ? outcome_of(merge_reopen(h, node, err))
-                                               : NOTHING_TO_DO;
-    }
-    if (lists_merged_layers(h, h->defined, node) && is_first_try(s, "define", node)) {
-        xmlNode *element = disk_element(h->defined, node->target);
-
-        return outcome_of(history_define_disk(h, node->target, element, node->path, err));
-    }
+static merge_fn *step_for_head(struct usage *u, const struct node *node)
+{
+    struct history *h = u->history;
+    const struct node *base = base_of(u, node);
     struct halite_error ignored;
 
+    if (!node->target || node->is_listed) {
+        return NULL;
+    }
+    if (lists_merged_layers(h, h->live, node)) {
+        return once(u, merge_reopen, node);
+    }
+    if (lists_merged_layers(h, h->defined, node) && once(u, redefine, node)) {
+        return redefine;
+    }
     /* During a commit the layers between would read other data, so they go first if they can. */
-    if (can_return(s, node, base) && merge_down_is_allowed(h) &&
+    if (can_commit(u, node, base) && merge_down_is_allowed(h) &&
         (base == node->backing || !merge_up_has_room(h, node, base, &ignored))) {
-        return is_first_try(s, "down", node) ? outcome_of(merge_down(h, node, base, err))
-                                             : NOTHING_TO_DO;
+        return once(u, merge_down, node);
     }
-    if (base == node->backing || !is_first_try(s, "up", node)) {
-        return NOTHING_TO_DO;
-    }
-    return outcome_of(merge_up(h, node, base, err));
+    return base == node->backing ? NULL : once(u, merge_up, node);
 }
 
-typedef enum outcome step_fn(struct survey *s, const struct node *node, struct halite_error *err);
-
-static enum outcome step_on_any(struct survey *s, step_fn *step, struct halite_error *err)
+/* NULL if none is left. Frozen layers go first, so that a running guest is moved only once. */
+static merge_fn *choose_step(struct usage *u, const struct node **node)
 {
-    const GPtrArray *nodes = s->graph->nodes;
-    enum outcome outcome = NOTHING_TO_DO;
+    const GPtrArray *nodes = u->graph->nodes;
+    merge_fn *step = NULL;
 
-    for (guint i = 0; outcome == NOTHING_TO_DO && i < nodes->len; i++) {
-        if (is_free(s, nodes->pdata[i])) {
-            outcome = step(s, nodes->pdata[i], err);
+    for (guint i = 0; !step && i < 2 * nodes->len; i++) {
+        *node = nodes->pdata[i % nodes->len];
+        if (may_change(u, *node)) {
+            step = (i < nodes->len ? step_for_frozen : step_for_head)(u, *node);
         }
     }
-    return outcome;
-}
-
-/* Frozen layers go first, so that a running guest is moved only once. */
-static enum outcome take_step(struct survey *s, struct halite_error *err)
-{
-    enum outcome outcome = step_on_any(s, step_on_frozen, err);
-
-    return outcome == NOTHING_TO_DO ? step_on_any(s, step_on_head, err) : outcome;
+    return step;
 }
 
 static void add_identity(GHashTable *set, const char *path)
@@ -182,17 +161,18 @@ static void add_named(GHashTable *set, const struct history *h, xmlDoc *doc)
 }
 
 /* All that the record, the domain's XML or the header of a needed layer names. */
-static GHashTable *find_needed(const struct survey *s)
+static GHashTable *find_needed(const struct usage *u)
 {
     GHashTable *needed = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
 
-    add_named(needed, s->history, s->history->live);
-    add_named(needed, s->history, s->history->defined);
-    for (guint i = 0; i < s->graph->nodes->len; i++) {
-        const struct node *node = s->graph->nodes->pdata[i];
-        g_autoptr(GPtrArray) chain = node->overlays->len ? NULL : halite_chain_probe(node->path);
+    add_named(needed, u->history, u->history->live);
+    add_named(needed, u->history, u->history->defined);
+    for (guint i = 0; i < u->graph->nodes->len; i++) {
+        const struct node *node = u->graph->nodes->pdata[i];
+        g_autoptr(GPtrArray) chain =
+            node->overlays->len ? NULL : halite_chain_probe(node->layer.path);
 
-        add_identity(needed, node->path);
+        add_identity(needed, node->layer.path);
         for (guint j = 0; chain && j < chain->len; j++) {
             add_identity(needed, halite_chain_path(chain, j));
         }
@@ -207,76 +187,79 @@ static bool is_missing(const char *path)
 
 /*
  * An overlay of the domain's that can no longer be merged because the claim's file has been moved,
- * or NULL. Its name is no proof that it is ours, so it is only for telling.
+ * or NULL. Its name is no proof that it is ours, so it serves only for a message.
  */
-static const struct node *stranded_by(const struct survey *s, const struct halite_claim *claim)
+static const struct node *orphaned_by(const struct usage *u, const struct halite_claim *claim)
 {
     const char *name = strrchr(claim->path, '/');
-    bool is_last = claim->is_original && !s->history->catalogue->checkpoints->len;
+    bool is_last = claim->is_original && !u->history->catalogue->checkpoints->len;
 
-    for (guint i = is_missing(claim->path) ? s->graph->nodes->len : 0; i > 0; i--) {
-        const struct node *node = s->graph->nodes->pdata[i - 1];
+    for (guint i = is_missing(claim->path) ? u->graph->nodes->len : 0; i > 0; i--) {
+        const struct node *node = u->graph->nodes->pdata[i - 1];
 
-        if (node->backing && disk_has_overlay_name(node->path) &&
-            !g_str_equal(node->path, claim->path) &&
-            (g_str_has_suffix(node->path, name) || (is_last && node->target))) {
+        if (node->backing && disk_has_overlay_name(node->layer.path) &&
+            !g_str_equal(node->layer.path, claim->path) &&
+            (g_str_has_suffix(node->layer.path, name) || (is_last && node->target))) {
             return node;
         }
     }
     return NULL;
 }
 
-/* The top of a clone's disk, or the like, once there is nothing left to merge it with. */
-static bool hand_over(const struct survey *s, const struct node *node)
+/*
+ * Moves the top of a clone's disk, or the like, to the host's record of overlays once there is
+ * nothing left to merge it with.
+ */
+static bool move_to_host_record(const struct usage *u, const struct node *node)
 {
-    const struct history *h = s->history;
+    const struct history *h = u->history;
     struct halite_error ignored; /* Then the claim stays. */
 
     for (guint i = 0; !h->catalogue->checkpoints->len && i < h->catalogue->claims->len; i++) {
-        if (stranded_by(s, h->catalogue->claims->pdata[i])) {
+        if (orphaned_by(u, h->catalogue->claims->pdata[i])) {
             return false;
         }
     }
     return node && node->target && !h->catalogue->checkpoints->len &&
            !(node->backing && node->backing->is_claimed) &&
-           !g_str_has_prefix(node->path, h->catalogue->directory) &&
-           halite_overlay_record(h->root, node->path, node->backing ? node->backing->path : "",
-                                 &ignored);
+           !g_str_has_prefix(node->layer.path, h->catalogue->directory) &&
+           halite_overlay_record(h->root, node->layer.path,
+                                 node->backing ? node->backing->layer.path : "", &ignored);
 }
 
 /* Deletes the layer if it can go. Returns whether the claim on it can. */
-static bool release(const struct survey *s, const struct halite_claim *claim, GHashTable *needed)
+static bool release_claim(const struct usage *u, const struct halite_claim *claim,
+                          GHashTable *needed)
 {
-    const struct node *node = graph_find(s->graph, claim->path);
+    const struct node *node = graph_find(u->graph, claim->path);
     g_autofree char *identity = halite_layer_identity(claim->path);
 
     if (!identity) {
-        return !node && halite_file_is_gone(claim->path) && !stranded_by(s, claim);
+        return !node && halite_file_is_gone(claim->path) && !orphaned_by(u, claim);
     }
     if (claim->is_original) {
         return node ? node->target && !node->is_listed
-                    : !claim->target && !external_users_reason(s->external_users, claim->path);
+                    : !claim->target && !external_users_reason(u->users, claim->path);
     }
     if (claim->target) {
-        return hand_over(s, node);
+        return move_to_host_record(u, node);
     }
-    if (g_hash_table_contains(needed, identity) ||
-        external_users_reason(s->external_users, claim->path) ||
+    if (g_hash_table_contains(needed, identity) || external_users_reason(u->users, claim->path) ||
         halite_layer_is_open(claim->path) || unlink(claim->path) < 0) {
         return false;
     }
-    halite_overlay_forget(s->history->root, claim->path);
+    halite_overlay_forget(u->history->root, claim->path);
     return true;
 }
 
-static bool delete_unneeded(const struct survey *s, struct halite_error *err)
+static bool delete_unneeded(const struct usage *u, struct halite_error *err)
 {
-    struct halite_catalogue *catalogue = s->history->catalogue;
-    g_autoptr(GHashTable) needed = find_needed(s);
+    struct halite_catalogue *catalogue = u->history->catalogue;
+    g_autoptr(GHashTable) needed = find_needed(u);
     guint before = catalogue->claims->len + catalogue->holds->len;
 
     for (guint i = catalogue->claims->len; i > 0; i--) {
-        if (release(s, catalogue->claims->pdata[i - 1], needed)) {
+        if (release_claim(u, catalogue->claims->pdata[i - 1], needed)) {
             g_ptr_array_remove_index(catalogue->claims, i - 1);
         }
     }
@@ -289,78 +272,89 @@ static bool delete_unneeded(const struct survey *s, struct halite_error *err)
            halite_catalogue_commit(catalogue, err);
 }
 
-static const char *why_kept(const struct survey *s, const struct halite_claim *claim)
+static const char *why_kept(const struct usage *u, const struct halite_claim *claim)
 {
-    const struct node *node = graph_find(s->graph, claim->path);
-    const char *reason = external_users_reason(s->external_users, claim->path);
+    const struct node *node = graph_find(u->graph, claim->path);
+    const char *reason = external_users_reason(u->users, claim->path);
 
     if (claim->is_original || (node && node->top_count)) {
         return NULL;
     }
     if (!node) {
-        return reason ?: halite_layer_is_open(claim->path) ? "a QEMU still has it open" : NULL;
+        return reason
+                   ?: halite_layer_is_open(claim->path) ? "a QEMU process still has it open"
+                                                        : NULL;
     }
     if (!node->target) {
-        return node_is_spare(node) ? reason : NULL;
+        return node_is_mergeable(node) ? reason : NULL;
     }
     if (!node->backing || node->backing->is_listed) {
         return NULL;
     }
-    if (can_return(s, node, node->backing) && !merge_down_is_allowed(s->history)) {
+    if (can_commit(u, node, node->backing) && !merge_down_is_allowed(u->history)) {
         return "AppArmor keeps a running guest from merging into the disk beneath; 'halite prune' "
                "does that while the domain is shut off";
     }
-    return reason ?: external_users_reason(s->external_users, node->backing->path);
+    return reason ?: external_users_reason(u->users, node->backing->layer.path);
 }
 
-static void explain(const struct survey *s, GPtrArray *kept)
+static void explain_kept(const struct usage *u, GPtrArray *kept)
 {
-    const GPtrArray *claims = s->history->catalogue->claims;
+    const GPtrArray *claims = u->history->catalogue->claims;
 
     for (guint i = 0; i < claims->len; i++) {
         const struct halite_claim *claim = claims->pdata[i];
-        const struct node *stranded = stranded_by(s, claim);
-        const char *reason = why_kept(s, claim);
+        const struct node *orphan = orphaned_by(u, claim);
+        const char *reason = why_kept(u, claim);
 
-        if (stranded) {
+        if (orphan) {
             g_ptr_array_add(kept, g_strdup_printf("%s is not merged, because %s has been moved or "
                                                   "removed. Put that back and run 'halite prune', "
                                                   "or merge the overlays with 'virsh blockcommit'.",
-                                                  stranded->path, claim->path));
+                                                  orphan->layer.path, claim->path));
         } else if (reason) {
-            g_ptr_array_add(kept, g_strdup_printf("%s stays, because %s.", claim->path, reason));
+            g_ptr_array_add(kept, g_strdup_printf("%s is kept, because %s.", claim->path, reason));
         }
     }
 }
 
 bool cleanup_layers(struct history *h, GPtrArray *kept, struct halite_error *err)
 {
-    __attribute__((cleanup(survey_clear))) struct survey s = {
+    __attribute__((cleanup(usage_clear))) struct usage u = {
         .history = h, .tried = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL)
     };
     struct halite_error later;
-    bool is_tidy = true;
+    bool has_worked = true;
 
-    for (enum outcome outcome = DONE; outcome != NOTHING_TO_DO;) {
-        struct halite_error *next = is_tidy ? err : &later;
-
-        /* A step that could not be settled may have left anything in use. */
-        if (h->catalogue->intent.kind) {
-            return halite_fail(next, HALITE_IO, "an earlier step is not settled");
-        }
+    for (;;) {
+        struct halite_error *next = has_worked ? err : &later;
         guint hold_count = h->catalogue->holds->len;
+        const struct node *node;
 
-        if (!survey_take(&s, next) || !delete_unneeded(&s, next) || !interrupt_check(next)) {
+        /* A job that is neither finished nor undone may have left any layer in use. */
+        if (h->catalogue->intent.kind) {
+            return halite_fail(next, HALITE_IO,
+                               "an interrupted %s of '%s' has to be cleaned up first",
+                               h->catalogue->intent.kind, h->catalogue->domain);
+        }
+        if (!usage_update(&u, next) || !delete_unneeded(&u, next) || !interrupt_check(next)) {
             return false;
         }
-        /* The survey may have counted a hold that has now lapsed. */
-        outcome = h->catalogue->holds->len < hold_count ? DONE : take_step(&s, next);
-        is_tidy &= outcome != FAILED;
+        /* The usage may have counted a hold that has now lapsed. */
+        if (h->catalogue->holds->len < hold_count) {
+            continue;
+        }
+        merge_fn *step = choose_step(&u, &node);
+
+        if (!step) {
+            break;
+        }
+        has_worked &= step(h, node, base_of(&u, node), next);
     }
     if (kept) {
-        explain(&s, kept);
+        explain_kept(&u, kept);
     }
-    return is_tidy;
+    return has_worked;
 }
 
 /*
@@ -373,7 +367,7 @@ static const struct node *choose_base(const struct node *head, guint excess)
     uint64_t taken_bytes = 0;
 
     for (guint count = 0; base->backing; count++, base = base->backing) {
-        uint64_t bytes = halite_layer_size_bytes(base->path);
+        uint64_t bytes = halite_layer_size_bytes(base->layer.path);
         bool is_ours = base->is_claimed && !base->is_original;
 
         if (count >= excess + MIN_SHORTENING && (!is_ours || bytes > taken_bytes / 2)) {
@@ -401,19 +395,19 @@ static struct node *find_head(const struct graph *graph, const char *target, gui
 
 bool cleanup_shorten_chain(struct history *h, const char *target, struct halite_error *err)
 {
-    __attribute__((cleanup(survey_clear))) struct survey s = { h, .graph = history_graph(h) };
+    __attribute__((cleanup(usage_clear))) struct usage u = { h, .graph = history_graph(h) };
     guint depth = 0;
-    const struct node *head = find_head(s.graph, target, &depth);
+    const struct node *head = find_head(u.graph, target, &depth);
 
     if (depth < MAX_LAYERS || head->is_listed) {
         return true;
     }
-    halite_catalogue_claim_top(h->catalogue, head->path, target);
-    if (!(s.external_users = external_users_find(h, err))) {
+    halite_catalogue_claim_top(h->catalogue, head->layer.path, target);
+    if (!(u.users = external_users_find(h, err))) {
         return false;
     }
     /* Then the checkpoint goes ahead, as long as this libvirt can handle the chain. */
-    if (external_users_reason(s.external_users, head->path)) {
+    if (external_users_reason(u.users, head->layer.path)) {
         return true;
     }
     return (merge_up(h, head, choose_base(head, depth - MAX_LAYERS), err) ||
@@ -426,8 +420,8 @@ void cleanup_after_job(struct history *h, GPtrArray *kept)
     struct halite_error err;
 
     if (!cleanup_layers(h, kept, &err) && err.code != HALITE_CANCELLED) {
-        progress_note("some disk layers are not yet merged, with nothing lost: %s; 'halite prune' "
-                      "tries again",
+        progress_note("no data is lost, but some disk images could not be merged: %s; run 'halite "
+                      "prune' to try again",
                       err.message);
     }
 }

@@ -27,7 +27,7 @@ void disk_source_remember(struct history *h, const struct halite_checkpoint *che
 }
 
 /* Returns whether it has changed the element. The volume must still be the same file. */
-static bool put_back(const struct history *h, xmlNode *element)
+static bool restore_source(const struct history *h, xmlNode *element)
 {
     g_autofree char *path = disk_element_path(h->connection, element);
     const struct halite_claim *claim = halite_catalogue_claim_of(h->catalogue, path);
@@ -59,7 +59,7 @@ bool disk_source_put_back(struct history *h, struct halite_error *err)
     bool has_changed = false;
 
     for (guint i = 0; elements && i < elements->len; i++) {
-        has_changed |= put_back(h, elements->pdata[i]);
+        has_changed |= restore_source(h, elements->pdata[i]);
         /* After a commit, libvirt takes a data file to be read-only until it is defined anew. */
         has_changed |= xml_find(elements->pdata[i], "source/dataStore") != NULL;
     }

@@ -22,9 +22,9 @@ struct external_users {
 
 /* Also keeps all that lies beneath it. */
 G_GNUC_PRINTF(3, 4)
-static void keep(struct external_users *o, const char *path, const char *format, ...)
+static void keep(struct external_users *users, const char *path, const char *format, ...)
 {
-    if (!path || external_users_reason(o, path)) {
+    if (!path || external_users_reason(users, path)) {
         return;
     }
     g_autoptr(GPtrArray) chain = halite_chain_probe(path);
@@ -37,35 +37,36 @@ static void keep(struct external_users *o, const char *path, const char *format,
     for (guint i = 0; i < chain->len; i++) {
         char *identity = halite_layer_identity(halite_chain_path(chain, i));
 
-        if (identity && !g_hash_table_contains(o->reasons, identity)) {
-            g_hash_table_insert(o->reasons, g_steal_pointer(&identity), g_strdup(reason));
+        if (identity && !g_hash_table_contains(users->reasons, identity)) {
+            g_hash_table_insert(users->reasons, g_steal_pointer(&identity), g_strdup(reason));
         }
         g_free(identity);
     }
 }
 
-static void keep_element(struct external_users *o, xmlNode *element, const char *reason)
+static void keep_element(struct external_users *users, xmlNode *element, const char *reason)
 {
-    virConnect *connection = o->history->connection;
+    virConnect *connection = users->history->connection;
     g_autofree char *path = disk_element_path(connection, element);
 
-    keep(o, path, "%s", reason);
+    keep(users, path, "%s", reason);
     /* We cannot read the headers of other formats ourselves. */
     if (xml_find(element, "(driver | format)/@type[. != 'qcow2' and . != 'raw']")) {
         g_autoptr(GPtrArray) chain = disk_element_chain(connection, element);
 
         for (guint i = 0; i < chain->len; i++) {
-            keep(o, halite_chain_path(chain, i), "%s", reason);
+            keep(users, halite_chain_path(chain, i), "%s", reason);
         }
     }
 }
 
-static void keep_all(struct external_users *o, void *from, const char *xpath, const char *reason)
+static void keep_all(struct external_users *users, void *from, const char *xpath,
+                     const char *reason)
 {
     g_autoptr(GPtrArray) elements = xml_find_all(from, xpath);
 
     for (guint i = 0; i < elements->len; i++) {
-        keep_element(o, elements->pdata[i], reason);
+        keep_element(users, elements->pdata[i], reason);
     }
 }
 
@@ -76,7 +77,7 @@ static bool has_vanished(void)
 }
 
 /* Consumes `text`, which libvirt has just returned. */
-static bool keep_described(struct external_users *o, char *text, const char *reason,
+static bool keep_described(struct external_users *users, char *text, const char *reason,
                            struct halite_error *err)
 {
     g_autofree char *owned = text;
@@ -86,58 +87,63 @@ static bool keep_described(struct external_users *o, char *text, const char *rea
         return has_vanished() || virt_fail(err, "cannot tell whether %s", reason);
     }
     if (doc) {
-        keep_all(o, doc, IMAGES, reason);
+        keep_all(users, doc, IMAGES, reason);
     }
     return doc;
 }
 
-static bool keep_snapshots(struct external_users *o, virDomain *domain, struct halite_error *err)
+static bool keep_snapshots(struct external_users *users, virDomain *domain,
+                           struct halite_error *err)
 {
     g_autofree virDomainSnapshot **snapshots = NULL;
     int count = virDomainListAllSnapshots(domain, &snapshots, 0);
-    bool is_sure = count >= 0 || has_vanished() || virt_fail(err, "cannot list snapshots");
+    bool is_complete =
+        count >= 0 || has_vanished() ||
+        virt_fail(err, "cannot list the snapshots of '%s'", virDomainGetName(domain));
 
     for (int i = 0; i < count; i++) {
         g_autofree char *reason =
             g_strdup_printf("the snapshot '%s' of '%s' needs it",
                             virDomainSnapshotGetName(snapshots[i]), virDomainGetName(domain));
 
-        is_sure =
-            is_sure && keep_described(o, virDomainSnapshotGetXMLDesc(snapshots[i], 0), reason, err);
+        is_complete =
+            is_complete &&
+            keep_described(users, virDomainSnapshotGetXMLDesc(snapshots[i], 0), reason, err);
         virDomainSnapshotFree(snapshots[i]);
     }
-    return is_sure;
+    return is_complete;
 }
 
-static bool keep_domain(struct external_users *o, virDomain *domain, struct halite_error *err)
+static bool keep_domain(struct external_users *users, virDomain *domain, struct halite_error *err)
 {
     g_autofree char *reason = g_strdup_printf("the domain '%s' uses it", virDomainGetName(domain));
     char uuid[VIR_UUID_STRING_BUFLEN] = "";
 
     virDomainGetUUIDString(domain, uuid);
-    if (!keep_snapshots(o, domain, err)) {
+    if (!keep_snapshots(users, domain, err)) {
         return false;
     }
-    if (g_str_equal(uuid, o->history->catalogue->uuid)) {
+    if (g_str_equal(uuid, users->history->catalogue->uuid)) {
         return true;
     }
-    return keep_described(o, virDomainGetXMLDesc(domain, 0), reason, err) &&
-           keep_described(o, virDomainGetXMLDesc(domain, VIR_DOMAIN_XML_INACTIVE), reason, err) &&
+    return keep_described(users, virDomainGetXMLDesc(domain, 0), reason, err) &&
+           keep_described(users, virDomainGetXMLDesc(domain, VIR_DOMAIN_XML_INACTIVE), reason,
+                          err) &&
            (virDomainHasManagedSaveImage(domain, 0) != 1 ||
-            keep_described(o, virDomainManagedSaveGetXMLDesc(domain, 0), reason, err));
+            keep_described(users, virDomainManagedSaveGetXMLDesc(domain, 0), reason, err));
 }
 
-static bool keep_domains(struct external_users *o, struct halite_error *err)
+static bool keep_domains(struct external_users *users, struct halite_error *err)
 {
     g_autofree virDomain **domains = NULL;
-    int count = virConnectListAllDomains(o->history->connection, &domains, 0);
-    bool is_sure = count >= 0 || virt_fail(err, "cannot list the domains");
+    int count = virConnectListAllDomains(users->history->connection, &domains, 0);
+    bool is_complete = count >= 0 || virt_fail(err, "cannot list the domains");
 
     for (int i = 0; i < count; i++) {
-        is_sure = is_sure && keep_domain(o, domains[i], err);
+        is_complete = is_complete && keep_domain(users, domains[i], err);
         virDomainFree(domains[i]);
     }
-    return is_sure;
+    return is_complete;
 }
 
 static bool is_on(const struct history *h, xmlDoc *doc, const struct halite_claim *claim)
@@ -155,9 +161,9 @@ static bool is_in_place(const struct history *h, const struct halite_claim *clai
 }
 
 /* Those of the domain's disks that we cannot move to another chain. */
-static void keep_own_disks(struct external_users *o, xmlDoc *doc)
+static void keep_own_disks(struct external_users *users, xmlDoc *doc)
 {
-    const struct history *h = o->history;
+    const struct history *h = users->history;
     g_autoptr(GPtrArray) disks = doc ? xml_find_all(doc, DISKS_WITH_SOURCE) : NULL;
     bool is_saved = history_is_saved(h);
 
@@ -173,31 +179,31 @@ static void keep_own_disks(struct external_users *o, xmlDoc *doc)
         } else if (xml_find(element, "mirror")) {
             reason = g_strdup_printf("disk %s has a block job", target);
         } else if (!is_in_place(h, claim) || !g_str_equal(claim->target, target)) {
-            reason = g_strdup_printf("disk %s is on %s", target, top ?: "it");
+            reason = g_strdup_printf("the domain's disk %s uses %s", target, top ?: "it");
         } else {
             continue;
         }
-        keep_all(o, element, ". | .//backingStore | mirror", reason);
+        keep_all(users, element, ". | .//backingStore | mirror", reason);
     }
 }
 
-static void keep_special_claims(struct external_users *o)
+static void keep_pinned_claims(struct external_users *users)
 {
-    const struct halite_catalogue *catalogue = o->history->catalogue;
+    const struct halite_catalogue *catalogue = users->history->catalogue;
     struct halite_error ignored;
 
     for (guint i = 0; i < catalogue->claims->len; i++) {
         const struct halite_claim *claim = catalogue->claims->pdata[i];
         AUTO(halite_layer_file) *file = halite_layer_file_read(claim->path, &ignored);
 
-        if (claim->target && !is_in_place(o->history, claim)) {
-            keep(o, claim->path, "the last writes to a disk %s that the domain had are in %s",
+        if (claim->target && !is_in_place(users->history, claim)) {
+            keep(users, claim->path, "the domain's former disk %s has its latest data in %s",
                  claim->target, claim->path);
-        } else if (!o->history->live && halite_layer_is_open(claim->path)) {
+        } else if (!users->history->live && halite_layer_is_open(claim->path)) {
             /* As when the domain has migrated to a host that shares the storage. */
-            keep(o, claim->path, "a QEMU has %s open", claim->path);
+            keep(users, claim->path, "a QEMU has %s open", claim->path);
         } else if (file && (file->snapshot_count || file->has_bitmaps)) {
-            keep(o, claim->path, "%s has %s", claim->path,
+            keep(users, claim->path, "%s has %s", claim->path,
                  file->snapshot_count ? "internal snapshots" : "the bitmaps of a backup");
         }
     }
@@ -205,12 +211,12 @@ static void keep_special_claims(struct external_users *o)
         const struct halite_hold *hold = catalogue->holds->pdata[i];
 
         if (access(hold->file, F_OK) == 0 || errno != ENOENT) {
-            keep(o, hold->layer, "%s needs it", hold->file);
+            keep(users, hold->layer, "%s needs it", hold->file);
         }
     }
 }
 
-static void keep_catalogue(struct external_users *o, const struct halite_catalogue *other)
+static void keep_catalogue(struct external_users *users, const struct halite_catalogue *other)
 {
     for (guint i = 0; i < other->checkpoints->len; i++) {
         const struct halite_checkpoint *checkpoint = other->checkpoints->pdata[i];
@@ -219,20 +225,20 @@ static void keep_catalogue(struct external_users *o, const struct halite_catalog
             const GPtrArray *layers = ((struct halite_disk *)checkpoint->disks->pdata[j])->layers;
 
             for (guint k = 0; k < layers->len; k++) {
-                keep(o, ((struct halite_layer *)layers->pdata[k])->path, "%s@%s needs it",
-                     other->domain, checkpoint->name);
+                keep(users, halite_chain_path(layers, k), "%s@%s needs it", other->domain,
+                     checkpoint->name);
             }
         }
     }
     for (guint i = 0; i < other->claims->len; i++) {
-        keep(o, ((struct halite_claim *)other->claims->pdata[i])->path,
+        keep(users, ((struct halite_claim *)other->claims->pdata[i])->path,
              "the catalogue of '%s' needs it", other->domain);
     }
 }
 
-static bool keep_other_catalogues(struct external_users *o, struct halite_error *err)
+static bool keep_other_catalogues(struct external_users *users, struct halite_error *err)
 {
-    const struct history *h = o->history;
+    const struct history *h = users->history;
     g_autoptr(GPtrArray) uuids = halite_catalogue_list(h->root, err);
 
     for (guint i = 0; uuids && i < uuids->len; i++) {
@@ -245,52 +251,52 @@ static bool keep_other_catalogues(struct external_users *o, struct halite_error 
         if (!other) {
             return false;
         }
-        keep_catalogue(o, other);
+        keep_catalogue(users, other);
     }
     return uuids;
 }
 
-static bool is_first_look(struct external_users *o, const char *path)
+static bool mark_seen(struct external_users *users, const char *path)
 {
     char *identity = halite_layer_identity(path);
 
-    return identity && g_hash_table_add(o->seen, identity);
+    return identity && g_hash_table_add(users->seen, identity);
 }
 
-static void keep_beneath(struct external_users *o, const char *path, const char *whose)
+static void keep_backing_of(struct external_users *users, const char *path, const char *whose)
 {
     struct halite_error ignored;
     AUTO(halite_layer_file) *file =
-        is_first_look(o, path) ? halite_layer_file_read(path, &ignored) : NULL;
+        mark_seen(users, path) ? halite_layer_file_read(path, &ignored) : NULL;
 
     if (file && file->backing && *file->backing == '/') {
-        keep(o, file->backing, "%s lies on it, and %s", path, whose);
+        keep(users, file->backing, "it is the backing file of %s, which %s", path, whose);
     }
 }
 
 /* Devices only where they are a pool's volumes: those of /dev may spin up, or wait for a medium. */
-static void keep_overlaid(struct external_users *o, const char *directory, bool has_devices)
+static void keep_backing_in(struct external_users *users, const char *directory, bool has_devices)
 {
-    g_autoptr(GDir) listing = is_first_look(o, directory) ? g_dir_open(directory, 0, NULL) : NULL;
+    g_autoptr(GDir) listing = mark_seen(users, directory) ? g_dir_open(directory, 0, NULL) : NULL;
 
     for (const char *name; listing && (name = g_dir_read_name(listing));) {
         g_autofree char *path = g_build_filename(directory, name, NULL);
 
         if (has_devices || g_file_test(path, G_FILE_TEST_IS_REGULAR)) {
-            keep_beneath(o, path, "may belong to a checkpoint file or to another guest");
+            keep_backing_of(users, path, "may belong to a checkpoint file or to another guest");
         }
     }
 }
 
 /* By their directories, since libvirt lists only the volumes that it saw at its last refresh. */
-static bool keep_pools(struct external_users *o, struct halite_error *err)
+static bool keep_pools(struct external_users *users, struct halite_error *err)
 {
     g_autofree virStoragePool **pools = NULL;
-    int count = virConnectListAllStoragePools(o->history->connection, &pools, 0);
+    int count = virConnectListAllStoragePools(users->history->connection, &pools, 0);
     /* libvirt's storage driver is optional, as a module or as a daemon. */
-    bool is_sure = count >= 0 || virGetLastErrorCode() == VIR_ERR_NO_SUPPORT ||
-                   virGetLastErrorCode() == VIR_ERR_SYSTEM_ERROR ||
-                   virt_fail(err, "cannot list the storage pools");
+    bool is_complete = count >= 0 || virGetLastErrorCode() == VIR_ERR_NO_SUPPORT ||
+                       virGetLastErrorCode() == VIR_ERR_SYSTEM_ERROR ||
+                       virt_fail(err, "cannot list the storage pools");
 
     for (int i = 0; i < count; i++) {
         g_autofree char *text = virStoragePoolGetXMLDesc(pools[i], 0);
@@ -299,54 +305,55 @@ static bool keep_pools(struct external_users *o, struct halite_error *err)
         g_autofree char *directory = doc ? xml_text(doc, "/pool/target/path") : NULL;
 
         if (directory) {
-            keep_overlaid(o, directory, xml_find(doc, "/pool[@type = 'logical']"));
+            keep_backing_in(users, directory, xml_find(doc, "/pool[@type = 'logical']"));
         }
         virStoragePoolFree(pools[i]);
     }
-    return is_sure;
+    return is_complete;
 }
 
-static bool keep_overlays(struct external_users *o, struct halite_error *err)
+static bool keep_overlays(struct external_users *users, struct halite_error *err)
 {
-    const GPtrArray *claims = o->history->catalogue->claims;
-    g_autoptr(GPtrArray) recorded = halite_overlays_list(o->history->root, err);
+    const GPtrArray *claims = users->history->catalogue->claims;
+    g_autoptr(GPtrArray) recorded = halite_overlays_list(users->history->root, err);
 
     for (guint i = 0; i < claims->len; i++) {
-        is_first_look(o, ((struct halite_claim *)claims->pdata[i])->path);
+        mark_seen(users, ((struct halite_claim *)claims->pdata[i])->path);
     }
     for (guint i = 0; recorded && i < recorded->len; i++) {
         const struct halite_overlay *overlay = recorded->pdata[i];
 
-        keep_beneath(o, overlay->path, "belongs to a clone or to a checkpoint file");
-        keep(o, overlay->backing,
-             "%s lay on it, and its file system is not mounted; if that is gone for good, remove "
+        keep_backing_of(users, overlay->path, "belongs to a clone or to a checkpoint file");
+        keep(users, overlay->backing,
+             "it was the backing file of %s, whose file system is not mounted; if that is gone for "
+             "good, remove "
              "the file that names it from %s/overlays",
-             overlay->path, o->history->root);
+             overlay->path, users->history->root);
     }
     for (guint i = 0; i < claims->len; i++) {
         g_autofree char *directory =
             g_path_get_dirname(((struct halite_claim *)claims->pdata[i])->path);
 
-        keep_overlaid(o, directory, false);
+        keep_backing_in(users, directory, false);
     }
-    return recorded && (!o->history->connection || keep_pools(o, err));
+    return recorded && (!users->history->connection || keep_pools(users, err));
 }
 
 struct external_users *external_users_find(const struct history *h, struct halite_error *err)
 {
-    AUTO(external_users) *o = g_new(struct external_users, 1);
+    AUTO(external_users) *users = g_new(struct external_users, 1);
 
-    o->history = h;
-    o->reasons = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free);
-    o->seen = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
-    /* The first reason is the one that is told, so the more telling come first. */
-    if ((h->connection && !keep_domains(o, err)) || !keep_other_catalogues(o, err)) {
+    users->history = h;
+    users->reasons = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free);
+    users->seen = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+    /* The first reason is the one that is reported, so the more helpful come first. */
+    if ((h->connection && !keep_domains(users, err)) || !keep_other_catalogues(users, err)) {
         return NULL;
     }
-    keep_special_claims(o);
-    keep_own_disks(o, h->live);
-    keep_own_disks(o, h->defined);
-    return keep_overlays(o, err) ? TAKE(o) : NULL;
+    keep_pinned_claims(users);
+    keep_own_disks(users, h->live);
+    keep_own_disks(users, h->defined);
+    return keep_overlays(users, err) ? TAKE(users) : NULL;
 }
 
 void external_users_free(struct external_users *external_users)

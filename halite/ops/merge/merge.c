@@ -12,7 +12,6 @@
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 
-#include "halite/disk/check.h"
 #include "halite/disk/copy.h"
 #include "halite/disk/qemu-img.h"
 #include "halite/disk/stamp.h"
@@ -23,6 +22,14 @@
 
 /* The first libvirt whose AppArmor profiles let QEMU commit. */
 #define LIBVIRT_WITH_CONFINED_COMMIT VERSION(12, 1)
+
+/* A job that moves the domain's disk from `head` to `to`, or else gives `head` that file's data. */
+struct merge {
+    struct history *history;
+    const struct node *head, *base;
+    const char *to;
+    bool has_begun;
+};
 
 struct graph *history_graph(const struct history *h)
 {
@@ -35,13 +42,14 @@ struct graph *history_graph(const struct history *h)
 static bool check_headers(const struct node *node, const struct node *base,
                           struct halite_error *err)
 {
-    g_autoptr(GPtrArray) chain = halite_chain_probe(node->path);
+    g_autoptr(GPtrArray) chain = halite_chain_probe(node->layer.path);
 
     for (guint i = 1; node != base; i++, node = node->backing) {
-        if (!halite_layer_is_same(halite_chain_path(chain, i), node->backing->path)) {
-            return halite_fail(err, HALITE_CORRUPT,
-                               "%s is missing, or no longer lies on %s; put it back", node->path,
-                               node->backing->path);
+        if (!halite_layer_is_same(halite_chain_path(chain, i), node->backing->layer.path)) {
+            return halite_fail(
+                err, HALITE_CORRUPT,
+                "%s is missing, or its backing file is no longer %s; put it back as it was",
+                node->layer.path, node->backing->layer.path);
         }
     }
     return true;
@@ -55,8 +63,8 @@ static bool check_room_beside(const char *path, uint64_t bytes, struct halite_er
 
     return statvfs(directory, &status) < 0 || !status.f_blocks ||
            (uint64_t)status.f_bavail * status.f_frsize >= bytes ||
-           halite_fail(err, HALITE_IO, "merging needs about %s free in %s", format_size(bytes).text,
-                       directory);
+           halite_fail(err, HALITE_IO, "merging needs about %s free in %s; make room there",
+                       format_size(bytes).text, directory);
 }
 
 /* About how much data of the layers between the two shows through `node`. */
@@ -65,10 +73,10 @@ static uint64_t bytes_between(const struct node *node, const struct node *base)
     uint64_t bytes = 0;
 
     for (; node->backing != base; node = node->backing) {
-        uint64_t size_bytes = halite_layer_size_bytes(node->backing->path);
+        uint64_t size_bytes = halite_layer_size_bytes(node->backing->layer.path);
 
-        bytes += size_bytes -
-                 MIN(size_bytes, halite_layer_hidden_bytes(node->backing->path, node->path));
+        bytes += size_bytes - MIN(size_bytes, halite_layer_hidden_bytes(node->backing->layer.path,
+                                                                        node->layer.path));
     }
     return bytes;
 }
@@ -76,31 +84,31 @@ static uint64_t bytes_between(const struct node *node, const struct node *base)
 static bool check_room(const struct node *node, const struct node *base, bool is_copied,
                        struct halite_error *err)
 {
-    uint64_t own_bytes = is_copied ? halite_layer_size_bytes(node->path) : 0;
+    uint64_t own_bytes = is_copied ? halite_layer_size_bytes(node->layer.path) : 0;
 
-    return check_room_beside(node->path, own_bytes + bytes_between(node, base), err);
+    return check_room_beside(node->layer.path, own_bytes + bytes_between(node, base), err);
 }
 
 /* A base grows only where it has no data yet, and a block device not at all. */
 static bool check_room_beneath(const struct node *head, const struct node *base,
                                struct halite_error *err)
 {
-    AUTO(halite_layer_file) *file = halite_layer_file_read(head->path, err);
+    AUTO(halite_layer_file) *file = halite_layer_file_read(head->layer.path, err);
 
-    if (!file || !g_file_test(base->path, G_FILE_TEST_IS_REGULAR)) {
+    if (!file || !g_file_test(base->layer.path, G_FILE_TEST_IS_REGULAR)) {
         return file;
     }
-    uint64_t bytes = halite_layer_size_bytes(head->path) + bytes_between(head, base);
-    uint64_t used_bytes = MIN(halite_layer_size_bytes(base->path), file->capacity_bytes);
+    uint64_t bytes = halite_layer_size_bytes(head->layer.path) + bytes_between(head, base);
+    uint64_t used_bytes = MIN(halite_layer_size_bytes(base->layer.path), file->capacity_bytes);
 
-    bytes -= MIN(bytes, halite_layer_hidden_bytes(base->path, head->path));
-    return check_room_beside(base->path, MIN(bytes, file->capacity_bytes - used_bytes), err);
+    bytes -= MIN(bytes, halite_layer_hidden_bytes(base->layer.path, head->layer.path));
+    return check_room_beside(base->layer.path, MIN(bytes, file->capacity_bytes - used_bytes), err);
 }
 
 static char *claim_beside(struct history *h, const struct node *node)
 {
-    g_autofree char *directory = g_path_get_dirname(node->path);
-    char *path = disk_overlay_name(node->path, directory);
+    g_autofree char *directory = g_path_get_dirname(node->layer.path);
+    char *path = disk_overlay_name(node->layer.path, directory);
 
     halite_catalogue_claim(h->catalogue, path);
     return path;
@@ -110,41 +118,29 @@ static char *claim_beside(struct history *h, const struct node *node)
 static bool make_like(const char *path, const struct node *model, const struct node *backing,
                       struct halite_error *err)
 {
-    AUTO(halite_layer_file) *file = halite_layer_file_read(model->path, err);
+    AUTO(halite_layer_file) *file = halite_layer_file_read(model->layer.path, err);
     AUTO(halite_disk) *disk = halite_disk_new(model->target ?: "", file ? file->capacity_bytes : 0);
     struct stat status;
 
-    halite_chain_add(disk->layers, backing->path, backing->format);
+    halite_chain_add(disk->layers, backing->layer.path, backing->layer.format);
     if (!file || !disk_make_overlay(disk, path, err)) {
         return false;
     }
     AUTO_CLOSE int fd = open(path, O_RDONLY | O_NOFOLLOW | O_CLOEXEC);
 
-    return (fd >= 0 && stat(model->path, &status) == 0 &&
+    return (fd >= 0 && stat(model->layer.path, &status) == 0 &&
             fchown(fd, status.st_uid, status.st_gid) == 0 &&
             fchmod(fd, status.st_mode & ACCESSPERMS) == 0) ||
            halite_fail_errno(err, errno, "cannot set the owner of %s", path);
 }
 
-/* Only qemu-img can follow a chain onto the network. It looks at all of the disk's empty space. */
-static bool merge_by_rebase(const char *path, const struct node *node, const struct node *base,
-                            struct halite_error *err)
-{
-    return make_like(path, node, node, err) &&
-           qemu_img_copy_layer(&(struct halite_layer){ .path = node->path, .format = node->format },
-                               path, err) &&
-           qemu_img_rebase(
-               path, &(struct halite_layer){ .path = base->path, .format = base->format }, err);
-}
-
 /* Appends the layers from `node` down, and returns how many lie above `base`. */
-static unsigned add_layers(struct halite_disk *disk, const struct node *node,
-                           const struct node *base)
+static unsigned add_layers(GPtrArray *chain, const struct node *node, const struct node *base)
 {
     unsigned depth = 0;
 
     for (unsigned count = 0; node; node = node->backing, count++) {
-        halite_disk_add_layer(disk, node->path, node->format, NULL);
+        halite_chain_add(chain, node->layer.path, node->layer.format);
         depth = node == base ? count : depth;
     }
     return depth;
@@ -158,39 +154,40 @@ static unsigned add_layers(struct halite_disk *disk, const struct node *node,
 static bool make_merged(const char *path, const struct node *node, const struct node *base,
                         struct halite_error *err)
 {
-    AUTO(halite_checkpoint) *scratch = halite_checkpoint_new(NULL);
-    struct halite_disk *disk = halite_checkpoint_add_disk(scratch, NULL, 0);
-    unsigned depth = add_layers(disk, node, base);
-    const struct halite_layer *bottom = disk->layers->pdata[disk->layers->len - 1];
+    g_autoptr(GPtrArray) chain = halite_chain_new();
+    unsigned depth = add_layers(chain, node, base);
+    const struct halite_layer *bottom = chain->pdata[chain->len - 1];
     AUTO(halite_layer_file) *file = halite_layer_file_read(bottom->path, err);
 
     if (!file) {
         return false;
     }
+    /* Only qemu-img can follow a chain onto the network, but it looks at all empty space too. */
     bool is_local = g_str_equal(bottom->format, "raw") || (file->is_qcow2 && !file->backing);
 
-    return (is_local ? make_like(path, node, base, err) &&
-                           halite_disk_copy_top(disk->layers, depth, path, err)
-                     : merge_by_rebase(path, node, base, err)) &&
+    return make_like(path, node, is_local ? base : node, err) &&
+           (is_local ? halite_disk_copy_top(chain, depth, path, err)
+                     : qemu_img_copy_layer(&node->layer, path, err) &&
+                           qemu_img_rebase(path, &base->layer, err)) &&
            halite_layer_sync(path, err);
 }
 
 /* What has changed behind our back must not look unchanged once it has a new stamp. */
-static void distrust_if_changed(struct halite_disk *disk, const struct node *node,
-                                const struct node *base)
+static void drop_stamp_if_changed(struct halite_disk *disk, const struct node *node,
+                                  const struct node *base)
 {
     struct halite_layer *rewritten = NULL;
 
     for (guint i = 0; i < disk->layers->len; i++) {
         struct halite_layer *layer = disk->layers->pdata[i];
 
-        if (!rewritten && halite_layer_is_same(layer->path, node->path)) {
+        if (!rewritten && halite_layer_is_same(layer->path, node->layer.path)) {
             rewritten = layer;
         }
         if (!rewritten) {
             continue;
         }
-        if (halite_layer_is_same(layer->path, base->path)) {
+        if (halite_layer_is_same(layer->path, base->layer.path)) {
             return;
         }
         g_autofree char *stamp = stamp_of(layer->path);
@@ -201,29 +198,31 @@ static void distrust_if_changed(struct halite_disk *disk, const struct node *nod
     }
 }
 
+static bool replace_file(void *opaque, struct halite_error *err)
+{
+    const struct merge *m = opaque;
+
+    return halite_layer_rename(m->to, m->head->layer.path, err);
+}
+
 static bool rewrite_frozen(struct history *h, const struct node *node, const struct node *base,
                            struct halite_error *err)
 {
     struct halite_catalogue *catalogue = h->catalogue;
+    g_autoptr(GPtrArray) disks = halite_catalogue_disks(catalogue);
     g_autofree char *merged = claim_beside(h, node);
 
     if (!halite_catalogue_commit(catalogue, err) || !make_merged(merged, node, base, err)) {
         return false;
     }
-    for (guint i = 0; i < catalogue->checkpoints->len; i++) {
-        const struct halite_checkpoint *checkpoint = catalogue->checkpoints->pdata[i];
-
-        for (guint j = 0; j < checkpoint->disks->len; j++) {
-            distrust_if_changed(checkpoint->disks->pdata[j], node, base);
-        }
+    for (guint i = 0; i < disks->len; i++) {
+        drop_stamp_if_changed(disks->pdata[i], node, base);
     }
     halite_intent_reset(&catalogue->intent, "rewrite");
-    catalogue->intent.layer = g_strdup(node->path);
-    catalogue->intent.backing = g_strdup(base->path);
+    catalogue->intent.layer = g_strdup(node->layer.path);
+    catalogue->intent.backing = g_strdup(base->layer.path);
     catalogue->intent.stamp = stamp_of(merged);
-    return history_conclude(
-        h, halite_catalogue_commit(catalogue, err) && halite_layer_rename(merged, node->path, err),
-        err);
+    return history_run_job(h, replace_file, &(struct merge){ .head = node, .to = merged }, err);
 }
 
 /* QEMU leaves the disks of a guest that it has restored paused inactive, and so unfit for jobs. */
@@ -241,58 +240,55 @@ static void activate_disks(const struct history *h)
     }
 }
 
-static bool announce(struct history *h, const char *kind, const struct node *head, const char *to,
-                     struct halite_error *err)
+static bool run_merge(struct merge *m, const char *kind, job_step_fn *step,
+                      struct halite_error *err)
 {
-    activate_disks(h);
-    halite_intent_reset(&h->catalogue->intent, kind);
-    halite_intent_add_switch(&h->catalogue->intent, head->target, head->path, to);
-    return halite_catalogue_commit(h->catalogue, err);
+    struct halite_intent *intent = &m->history->catalogue->intent;
+
+    activate_disks(m->history);
+    halite_intent_reset(intent, kind);
+    halite_intent_add_switch(intent, m->head->target, m->head->layer.path, m->to);
+    return history_run_job(m->history, step, m, err);
 }
 
 /* The caller has kept the guest's layer from being written since `to` was made to match it. */
-static bool redefine(struct history *h, const struct node *head, const char *to,
-                     struct halite_error *err)
+static bool redefine(const struct merge *m, struct halite_error *err)
 {
+    struct history *h = m->history;
+    const char *target = m->head->target;
+
     if (!history_refresh(h, err)) {
         return false;
     }
-    g_autofree char *top = history_top(h, h->defined, head->target);
-    bool is_off = !h->live && halite_layer_is_same(top, head->path);
+    g_autofree char *top = history_top(h, h->defined, target);
+    bool is_off = !h->live && halite_layer_is_same(top, m->head->layer.path);
 
-    if (is_off &&
-        !history_define_disk(h, head->target, disk_element(h->defined, head->target), to, err)) {
+    if (is_off && !history_define_disk(h, target, disk_element(h->defined, target), m->to, err)) {
         return false;
     }
     return (is_off && !h->live) ||
-           halite_fail(err, HALITE_IO, "the domain was started or changed meanwhile");
+           halite_fail(err, HALITE_IO,
+                       "the domain was started or changed during the merge of disk %s", target);
 }
 
-static bool rewrite_head(struct history *h, const struct node *head, const struct node *base,
-                         struct halite_error *err)
+static bool pull_offline(void *opaque, struct halite_error *err)
 {
-    AUTO_CLOSE int guard = halite_layer_guard(head->path, err);
-    g_autofree char *merged = guard < 0 ? NULL : claim_beside(h, head);
+    const struct merge *m = opaque;
 
-    return merged && history_conclude(h,
-                                      announce(h, "merge", head, merged, err) &&
-                                          make_merged(merged, head, base, err) &&
-                                          redefine(h, head, merged, err),
-                                      err);
+    return make_merged(m->to, m->head, m->base, err) && redefine(m, err);
 }
 
-static bool pull(struct history *h, const struct node *head, const struct node *base,
-                 struct halite_error *err)
+static bool pull_live(void *opaque, struct halite_error *err)
 {
-    if (virDomainBlockRebase(h->domain, head->target, base->path, 0, 0) < 0) {
-        return virt_fail(err, "libvirt cannot pull into disk %s", head->target);
+    const struct merge *m = opaque;
+
+    if (virDomainBlockRebase(m->history->domain, m->head->target, m->base->layer.path, 0, 0) < 0) {
+        return virt_fail(err, "cannot start a block pull on disk %s", m->head->target);
     }
-    if (!block_job_await(h->domain, head->target, err)) {
-        return false;
-    }
-    return halite_layer_has_backing(head->path, base->path) ||
-           halite_fail(err, HALITE_IO, "the pull into %s failed; is its file system full?",
-                       head->path);
+    return block_job_await(m->history->domain, m->head->target, err) &&
+           (halite_layer_has_backing(m->to, m->base->layer.path) ||
+            halite_fail(err, HALITE_IO, "the block pull into %s failed; is its file system full?",
+                        m->to));
 }
 
 bool merge_up_has_room(const struct history *h, const struct node *node, const struct node *base,
@@ -308,51 +304,59 @@ bool merge_up(struct history *h, const struct node *node, const struct node *bas
         return false;
     }
     if (node->target && h->live) {
-        return history_conclude(
-            h, announce(h, "pull", node, node->path, err) && pull(h, node, base, err), err);
+        return run_merge(&(struct merge){ h, node, base, .to = node->layer.path }, "pull",
+                         pull_live, err);
     }
-    return check_headers(node, base, err) &&
-           (node->target ? rewrite_head : rewrite_frozen)(h, node, base, err);
+    if (!check_headers(node, base, err)) {
+        return false;
+    }
+    if (!node->target) {
+        return rewrite_frozen(h, node, base, err);
+    }
+    AUTO_CLOSE int guard = halite_layer_guard(node->layer.path, err);
+    g_autofree char *merged = guard < 0 ? NULL : claim_beside(h, node);
+
+    return merged &&
+           run_merge(&(struct merge){ h, node, base, .to = merged }, "merge", pull_offline, err);
 }
 
-static bool commit_live(struct history *h, const struct node *head, const struct node *base,
-                        struct halite_error *err)
+static bool commit_live(void *opaque, struct halite_error *err)
 {
-    return virDomainBlockCommit(h->domain, head->target, base->path, NULL, 0,
+    const struct merge *m = opaque;
+    virDomain *domain = m->history->domain;
+
+    return virDomainBlockCommit(domain, m->head->target, m->to, NULL, 0,
                                 VIR_DOMAIN_BLOCK_COMMIT_ACTIVE) < 0
-               ? virt_fail(err, "libvirt cannot commit disk %s", head->target)
-               : block_job_pivot(h->domain, head->target, true, err);
+               ? virt_fail(err, "cannot start a block commit on disk %s", m->head->target)
+               : block_job_pivot(domain, m->head->target, true, err);
 }
 
 /* qemu-img wants the layer for itself, so only its stamp shows that no guest came in between. */
-static bool commit_offline(struct history *h, const struct node *head, const struct node *base,
-                           struct halite_error *err)
+static bool commit_offline(void *opaque, struct halite_error *err)
 {
-    g_autofree char *before = stamp_of(head->path);
+    const struct merge *m = opaque;
+    const char *path = m->head->layer.path;
+    g_autofree char *before = stamp_of(path);
 
-    if (!check_headers(head, base, err) || !qemu_img_commit(head->path, base->path, err) ||
-        !halite_layer_sync(base->path, err)) {
+    if (!check_headers(m->head, m->base, err) || !qemu_img_commit(path, m->to, err) ||
+        !halite_layer_sync(m->to, err)) {
         return false;
     }
-    AUTO_CLOSE int guard = halite_layer_guard(head->path, err);
-    g_autofree char *after = stamp_of(head->path);
+    AUTO_CLOSE int guard = halite_layer_guard(path, err);
+    g_autofree char *after = stamp_of(path);
 
     if (guard >= 0 && g_strcmp0(before, after) != 0) {
-        return halite_fail(err, HALITE_IO, "%s was written meanwhile", head->path);
+        return halite_fail(err, HALITE_IO, "%s was written while it was being merged", path);
     }
-    return guard >= 0 && redefine(h, head, base->path, err);
+    return guard >= 0 && redefine(m, err);
 }
 
 bool merge_down(struct history *h, const struct node *head, const struct node *base,
                 struct halite_error *err)
 {
-    if (h->live && !check_room_beneath(head, base, err)) {
-        return false;
-    }
-    return history_conclude(h,
-                            announce(h, "merge", head, base->path, err) &&
-                                (h->live ? commit_live : commit_offline)(h, head, base, err),
-                            err);
+    return (!h->live || check_room_beneath(head, base, err)) &&
+           run_merge(&(struct merge){ h, head, base, .to = base->layer.path }, "merge",
+                     h->live ? commit_live : commit_offline, err);
 }
 
 static bool is_confined(const struct history *h)
@@ -365,65 +369,73 @@ bool merge_down_is_allowed(const struct history *h)
     return !is_confined(h) || virt_version(h->connection) >= LIBVIRT_WITH_CONFINED_COMMIT;
 }
 
-static bool copy_live(struct history *h, const struct node *head, const char *copy,
-                      struct halite_error *err)
+static bool copy_live(void *opaque, struct halite_error *err)
 {
+    const struct merge *m = opaque;
+    const struct history *h = m->history;
+    const struct node *head = m->head;
+
+    if (!make_like(m->to, head, head->backing, err)) {
+        return false;
+    }
     g_autoptr(xmlDoc) doc = xmlNewDoc(NULL);
     xmlNode *element = xmlDocCopyNode(disk_element(h->live, head->target), doc, 1);
-    AUTO(halite_checkpoint) *scratch = halite_checkpoint_new(NULL);
-    struct halite_disk *disk = halite_checkpoint_add_disk(scratch, head->target, 0);
+    g_autoptr(GPtrArray) chain = halite_chain_new();
 
     xmlDocSetRootElement(doc, element);
-    halite_disk_add_layer(disk, copy, "qcow2", NULL);
-    add_layers(disk, head->backing, NULL);
-    disk_element_set_chain(element, disk->layers);
+    halite_chain_add(chain, m->to, "qcow2");
+    add_layers(chain, head->backing, NULL);
+    disk_element_set_chain(element, chain);
     xml_remove(element, "*[not(self::driver | self::source | self::backingStore)]");
     g_autofree char *xml = xml_format(doc);
     unsigned flags = VIR_DOMAIN_BLOCK_COPY_SHALLOW | VIR_DOMAIN_BLOCK_COPY_REUSE_EXT |
                      VIR_DOMAIN_BLOCK_COPY_TRANSIENT_JOB;
 
     return virDomainBlockCopy(h->domain, head->target, xml, NULL, 0, flags) < 0
-               ? virt_fail(err, "libvirt cannot copy disk %s", head->target)
+               ? virt_fail(err, "cannot start a block copy of disk %s", head->target)
                : block_job_pivot(h->domain, head->target, true, err);
+}
+
+/* It fails in any case, which has the job runner abort the copy. */
+static bool begin_copy(void *opaque, struct halite_error *err)
+{
+    struct merge *m = opaque;
+    g_autoptr(xmlDoc) doc = xml_parse("<disk type='file'><driver type='qcow2'/></disk>", err);
+
+    xml_add(xmlDocGetRootElement(doc), "source", "file", m->to, NULL);
+    g_autofree char *xml = xml_format(doc);
+
+    m->has_begun = virDomainBlockCopy(m->history->domain, m->head->target, xml, NULL, 0,
+                                      VIR_DOMAIN_BLOCK_COPY_TRANSIENT_JOB) == 0;
+    return m->has_begun ? halite_fail(err, HALITE_IO, "cannot abort a block copy of disk %s",
+                                      m->head->target)
+                        : virt_fail(err, "cannot renew the domain's AppArmor profile");
 }
 
 /*
  * When a copy pivots, libvirt writes the AppArmor profile anew for the chain that the guest has
  * just left. QEMU could then not reopen its new layer, which the next checkpoint has it do to give
  * up writing. The end of any other copy has the profile written once more, so one is begun and
- * given up.
+ * aborted.
  */
 static bool renew_profile(struct history *h, const struct node *head, struct halite_error *err)
 {
     g_autofree char *scratch = claim_beside(h, head);
-    g_autoptr(xmlDoc) doc = xmlNewDoc(NULL);
-    xmlNode *element = xmlNewDocNode(doc, NULL, BAD_CAST "disk", NULL);
+    struct merge m = { h, head, .to = scratch };
 
-    xmlDocSetRootElement(doc, element);
-    xml_set(element, "type", "file");
-    xml_add(element, "driver", "type", "qcow2", NULL);
-    xml_add(element, "source", "file", scratch, NULL);
-    g_autofree char *xml = xml_format(doc);
-    bool has_begun = announce(h, "merge", head, scratch, err) &&
-                     (virDomainBlockCopy(h->domain, head->target, xml, NULL, 0,
-                                         VIR_DOMAIN_BLOCK_COPY_TRANSIENT_JOB) == 0 ||
-                      virt_fail(err, "cannot renew the domain's AppArmor profile"));
-
-    return has_begun ? history_settle(h, false, err) : history_conclude(h, false, err);
+    run_merge(&m, "merge", begin_copy, err);
+    return m.has_begun && !h->catalogue->intent.kind;
 }
 
-bool merge_reopen(struct history *h, const struct node *head, struct halite_error *err)
+bool merge_reopen(struct history *h, const struct node *head, G_GNUC_UNUSED const struct node *base,
+                  struct halite_error *err)
 {
     if (!check_headers(head, head->backing, err) || !check_room(head, head->backing, true, err)) {
         return false;
     }
     g_autofree char *copy = claim_beside(h, head);
-    const struct node moved = { .path = copy, .target = head->target };
+    const struct node moved = { .layer.path = copy, .target = head->target };
 
-    return history_conclude(h,
-                            announce(h, "merge", head, copy, err) &&
-                                make_like(copy, head, head->backing, err) &&
-                                copy_live(h, head, copy, err),
-                            err) &&
+    return run_merge(&(struct merge){ h, head, .to = copy }, "merge", copy_live, err) &&
            (!is_confined(h) || renew_profile(h, &moved, err));
 }

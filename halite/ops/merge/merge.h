@@ -12,18 +12,19 @@
 /* Of the catalogue, and of the domain's writable disks. */
 struct graph *history_graph(const struct history *h);
 
+typedef bool merge_fn(struct history *h, const struct node *node, const struct node *base,
+                      struct halite_error *err);
+
 /* Puts `node` directly on `base`, by giving it the data of the layers between. */
-bool merge_up(struct history *h, const struct node *node, const struct node *base,
-              struct halite_error *err);
+merge_fn merge_up;
 bool merge_up_has_room(const struct history *h, const struct node *node, const struct node *base,
                        struct halite_error *err);
 
-/* Writes the guest's layer, and those between, into `base`, and moves the domain onto that. */
-bool merge_down(struct history *h, const struct node *head, const struct node *base,
-                struct halite_error *err);
+/* Commits the guest's layer, and those between, to `base`, and moves the domain onto that. */
+merge_fn merge_down;
 bool merge_down_is_allowed(const struct history *h);
 
-/* Makes a running guest let go of frozen layers that merge_up() has replaced. */
-bool merge_reopen(struct history *h, const struct node *head, struct halite_error *err);
+/* Makes a running guest let go of frozen layers that merge_up() has replaced. Ignores `base`. */
+merge_fn merge_reopen;
 
 #endif

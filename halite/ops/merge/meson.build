@@ -3,5 +3,4 @@ libmanage_sources += files(
   'disk-source.c',
   'external-users.c',
   'merge.c',
-  'space.c',
 )

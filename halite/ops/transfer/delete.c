@@ -182,7 +182,6 @@ bool remote_prune(const struct remote_delete_request *request, const char *url,
                   const uint32_t *keep, struct remote_delete_result **result,
                   struct halite_error *err)
 {
-    static const uint32_t no_rules[HALITE_RETENTION_RULES];
     AUTO(location) *location = location_open(url, request->key_file, false, err);
     AUTO(halite_index) *index = location ? open_index(request, location, err) : NULL;
     g_autoptr(GPtrArray) matching = g_ptr_array_new(), left = g_ptr_array_new();
@@ -196,7 +195,7 @@ bool remote_prune(const struct remote_delete_request *request, const char *url,
     if (!all) {
         return false;
     }
-    for (guint i = 0; memcmp(keep, no_rules, sizeof(no_rules)) != 0 && i < all->len; i++) {
+    for (guint i = 0; halite_retention_has_rule(keep) && i < all->len; i++) {
         if (fnmatch(location->full_name ?: "*", all->pdata[i], 0) == 0) {
             g_ptr_array_add(matching, all->pdata[i]);
         }

@@ -49,7 +49,7 @@ def test_a_saved_ephemeral_clone_keeps_its_disk(virt, model, elsewhere, name):
     clone.virsh("save", elsewhere / "clone.sav")
     assert str(overlay) in made["files"]
 
-    assert f"{overlay} lies on it" in model.delete("a", "b")
+    assert f"backing file of {overlay}" in model.delete("a", "b")
     model.check_domain()
     virt.virsh("restore", elsewhere / "clone.sav")
     assert model.reads(clone.disk()) == then.disks["vda"]
@@ -83,7 +83,7 @@ def test_an_overlay_in_a_pool_keeps_its_backing_file(virt, model, elsewhere, is_
     model.take("a", "b")
     overlays = {name: overlay_on(frozen(model, name), elsewhere) for name in "ab"}
     then = dict(model.checkpoints)
-    assert "lies on it" in model.delete("a", "b")
+    assert "is the backing file of" in model.delete("a", "b")
     for name, overlay in overlays.items():
         assert model.reads(overlay) == then[name].disks["vda"]
         overlay.unlink()

@@ -1,0 +1,212 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * A checkpoint is gone once the record is committed without it. Freeing its space comes afterwards,
+ * and can be left to a later command.
+ */
+#include "halite/ops/catalogue/delete.h"
+
+#include <fnmatch.h>
+#include <libvirt/virterror.h>
+
+#include "halite/catalogue/memory.h"
+#include "halite/ops/history/open.h"
+#include "halite/ops/history/report.h"
+#include "halite/ops/merge/cleanup.h"
+#include "halite/ops/merge/disk-source.h"
+#include "halite/ops/transfer/delete.h"
+#include "halite/ops/transfer/pulled-media.h"
+
+static bool check_no_clone(const struct history *h, const struct halite_checkpoint *checkpoint,
+                           struct halite_error *err)
+{
+    for (guint i = 0; i < checkpoint->clones->len; i++) {
+        const char *uuid = checkpoint->clones->pdata[i];
+        g_autoptr(virDomain) clone =
+            h->connection ? virDomainLookupByUUIDString(h->connection, uuid) : NULL;
+
+        if (clone || virGetLastErrorCode() != VIR_ERR_NO_DOMAIN) {
+            return halite_fail(
+                err, HALITE_INVALID,
+                "cannot delete %s@%s, which has the clone '%s'; remove the clone first",
+                h->catalogue->domain, checkpoint->name, clone ? virDomainGetName(clone) : uuid);
+        }
+    }
+    return true;
+}
+
+/* A checkpoint keeps a copy of a read-only disk that was deleted, and a restore may define that. */
+static bool check_not_in_definition(const struct history *h,
+                                    const struct halite_checkpoint *checkpoint,
+                                    struct halite_error *err)
+{
+    g_autofree char *directory = halite_checkpoint_path(h->catalogue, checkpoint, NULL);
+    g_autoptr(GPtrArray) files = h->defined ? xml_find_all(h->defined, "//source/@file") : NULL;
+
+    for (guint i = 0; files && i < files->len; i++) {
+        g_autofree char *path = xml_text(files->pdata[i], ".");
+
+        if (g_str_has_prefix(path, directory)) {
+            return halite_fail(
+                err, HALITE_INVALID,
+                "cannot delete %s@%s: it holds %s, which the domain's next boot needs; copy that "
+                "elsewhere and name the copy with 'virsh edit', or detach the disk",
+                h->catalogue->domain, checkpoint->name, path);
+        }
+    }
+    return true;
+}
+
+static bool check_deletable(const struct history *h, const struct halite_checkpoint *checkpoint,
+                            struct halite_error *err)
+{
+    return check_no_clone(h, checkpoint, err) && check_not_in_definition(h, checkpoint, err);
+}
+
+/* Memory goes first, since merging disks needs room. */
+static bool free_space(struct history *h, GPtrArray *notes, struct halite_error *err)
+{
+    struct halite_error later;
+    bool is_memory_freed = memory_free_unused(h->catalogue, err);
+
+    if (!cleanup_layers(h, notes, is_memory_freed ? err : &later) || !is_memory_freed) {
+        halite_error_prefix(err, "no data is lost, but not all unused space could be freed");
+        return halite_fail_advise(err, "run 'halite prune' to try again");
+    }
+    pulled_media_tidy(h);
+    return true;
+}
+
+static void add_outcome(json_object *result, bool dry_run, const GPtrArray *names,
+                        uint64_t freed_bytes)
+{
+    json_add_flag(result, "dry_run", dry_run);
+    json_add_texts(result, "deleted", names);
+    if (!dry_run) {
+        json_add_number(result, "freed_bytes", freed_bytes);
+    }
+}
+
+static bool remove_all(struct history *h, bool dry_run, const GPtrArray *chosen,
+                       json_object **result, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) names = g_ptr_array_new_with_free_func(g_free);
+    g_autoptr(GPtrArray) notes = g_ptr_array_new_with_free_func(g_free);
+    uint64_t bytes = halite_catalogue_size_bytes(h->catalogue);
+
+    for (guint i = 0; i < chosen->len; i++) {
+        struct halite_checkpoint *checkpoint = chosen->pdata[i];
+
+        g_ptr_array_add(names, g_strdup(checkpoint->name));
+        disk_source_remember(h, checkpoint);
+        halite_catalogue_remove(h->catalogue, checkpoint);
+    }
+    h->checkpoint = NULL;
+    if (!dry_run && !halite_catalogue_commit(h->catalogue, err)) {
+        return false;
+    }
+    bool is_freed = dry_run || free_space(h, notes, err);
+    uint64_t left_bytes = halite_catalogue_size_bytes(h->catalogue);
+
+    *result = report_start(h);
+    add_outcome(*result, dry_run, names, bytes - MIN(bytes, left_bytes));
+    if (!dry_run) {
+        json_add_texts(*result, "notes", notes);
+    }
+    return is_freed;
+}
+
+/* With `keep`, it prunes the first of them. */
+static bool delete_remote(const struct delete_request *request, char **urls, const uint32_t *keep,
+                          json_object **result, struct halite_error *err)
+{
+    struct remote_delete_request remote = { request->key_file, request->dry_run };
+    AUTO(remote_delete_result) *done = NULL;
+    bool is_freed = keep ? remote_prune(&remote, urls[0], keep, &done, err)
+                         : remote_delete(&remote, urls, &done, err);
+
+    if (done) {
+        *result = json_object_new_object();
+        json_add_text(*result, "url", done->url);
+        add_outcome(*result, request->dry_run, done->deleted, done->freed_bytes);
+    }
+    return is_freed;
+}
+
+static enum halite_access access_for(const struct delete_request *request)
+{
+    return request->dry_run ? HALITE_PEEK : HALITE_CHANGE;
+}
+
+bool delete_checkpoints(const struct delete_request *request, char **operands, json_object **result,
+                        struct halite_error *err)
+{
+    const char *first = operands[0], *at = strrchr(first, '@');
+
+    if (strchr(first, '/')) {
+        return delete_remote(request, operands, NULL, result, err);
+    }
+    if (!at) {
+        return halite_fail(err, HALITE_INVALID, "name the checkpoint as %s@NAME; see 'halite list'",
+                           first);
+    }
+    AUTO(history) *h = history_open(request->uri, first, access_for(request), err);
+    g_autoptr(GPtrArray) chosen = g_ptr_array_new();
+    size_t prefix_bytes = (size_t)(at - first) + 1;
+
+    for (char **operand = operands; h && *operand; operand++) {
+        if (strncmp(*operand, first, prefix_bytes) != 0) {
+            return halite_fail(err, HALITE_INVALID,
+                               "name the checkpoints of one domain at a time, each as %.*sNAME",
+                               (int)prefix_bytes, first);
+        }
+        struct halite_checkpoint *checkpoint = history_find(h, *operand + prefix_bytes, err);
+
+        if (!checkpoint || !check_deletable(h, checkpoint, err)) {
+            return false;
+        }
+        if (!g_ptr_array_find(chosen, checkpoint, NULL)) {
+            g_ptr_array_add(chosen, checkpoint);
+        }
+    }
+    return h && remove_all(h, request->dry_run, chosen, result, err);
+}
+
+static GPtrArray *find_expired(const struct history *h, const uint32_t *keep, const char *pattern)
+{
+    g_autoptr(GPtrArray) matching = g_ptr_array_new();
+    g_autoptr(GTimeZone) zone = g_time_zone_new_local();
+    struct halite_error why;
+
+    for (guint i = 0; halite_retention_has_rule(keep) && i < h->catalogue->checkpoints->len; i++) {
+        struct halite_checkpoint *checkpoint = h->catalogue->checkpoints->pdata[i];
+
+        if (fnmatch(pattern, checkpoint->name, 0) == 0) {
+            g_ptr_array_add(matching, checkpoint);
+        }
+    }
+    GPtrArray *expired = halite_retention_expired(matching, keep, zone);
+
+    for (guint i = expired->len; i > 0; i--) {
+        if (!check_deletable(h, expired->pdata[i - 1], &why)) {
+            progress_note("%s", why.message);
+            g_ptr_array_remove_index(expired, i - 1);
+        }
+    }
+    return expired;
+}
+
+bool prune_checkpoints(const struct delete_request *request, const char *operand,
+                       const uint32_t keep[static HALITE_RETENTION_RULES], json_object **result,
+                       struct halite_error *err)
+{
+    const char *at = strrchr(operand, '@');
+
+    if (strchr(operand, '/')) {
+        return delete_remote(request, (char **)&operand, keep, result, err);
+    }
+    g_autofree char *domain = g_strndup(operand, at ? (size_t)(at - operand) : strlen(operand));
+    AUTO(history) *h = history_open_domain(request->uri, domain, access_for(request), err);
+    g_autoptr(GPtrArray) expired = h ? find_expired(h, keep, at ? at + 1 : "*") : NULL;
+
+    return h && remove_all(h, request->dry_run, expired, result, err);
+}

@@ -1,0 +1,211 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/ops/catalogue/list.h"
+
+#include "halite/catalogue/memory.h"
+#include "halite/ops/history/open.h"
+#include "halite/ops/history/report.h"
+#include "halite/ops/merge/external-users.h"
+#include "halite/ops/merge/merge.h"
+#include "halite/ops/transfer/inventory.h"
+
+/* About what is freed when its checkpoint goes. `users` may be NULL. */
+static uint64_t freed_by_layer(const struct node *node, const struct external_users *users)
+{
+    if (!node->is_claimed || node->target || node->top_count > 1 || node->overlays->len > 1 ||
+        (users && external_users_reason(users, node->layer.path))) {
+        return 0;
+    }
+    const struct node *overlay = node->overlays->len ? node->overlays->pdata[0] : NULL;
+
+    if (!overlay) {
+        return node->is_original ? 0 : halite_layer_size_bytes(node->layer.path);
+    }
+    /* The first disk takes in the layer above only when that is the guest's; a pulled one never. */
+    return (node->is_original ? !overlay->target : !node->backing)
+               ? 0
+               : halite_layer_hidden_bytes(node->layer.path, overlay->layer.path);
+}
+
+static void add_disks(json_object *entry, const struct halite_checkpoint *checkpoint,
+                      bool is_remote)
+{
+    json_object *list = json_add_array(entry, "disks");
+
+    for (guint i = 0; i < checkpoint->disks->len; i++) {
+        const struct halite_disk *disk = checkpoint->disks->pdata[i];
+        g_autoptr(GPtrArray) paths = g_ptr_array_new();
+        json_object *object = json_append_object(list);
+
+        for (guint j = 0; j < disk->layers->len; j++) {
+            g_ptr_array_add(paths, (char *)halite_chain_path(disk->layers, j));
+        }
+        json_add_text(object, "target", disk->target);
+        if (is_remote) {
+            json_add_number(object, "capacity_bytes", disk->capacity_bytes);
+        } else {
+            json_add_texts(object, "layers", paths);
+        }
+    }
+    json_add_texts(entry, "left_out", checkpoint->left_out);
+}
+
+static void add_checkpoints(json_object *list, const struct history *h)
+{
+    const struct halite_catalogue *catalogue = h->catalogue;
+    struct halite_error ignored;
+    AUTO(graph) *graph = history_graph(h);
+    AUTO(external_users) *users = catalogue->claims->len ? external_users_find(h, &ignored) : NULL;
+    AUTO(memory_files) *memory = memory_files_new(catalogue);
+
+    for (guint i = 0; i < catalogue->checkpoints->len; i++) {
+        const struct halite_checkpoint *checkpoint = catalogue->checkpoints->pdata[i];
+        g_autofree char *file =
+            checkpoint->memory ? halite_memory_path(catalogue, checkpoint->memory) : NULL;
+        uint64_t size_bytes = file ? halite_layer_size_bytes(file) : 0;
+        uint64_t frees_bytes = memory_freed_bytes(memory, checkpoint);
+        json_object *entry = json_append_object(list);
+
+        for (guint j = 0; j < checkpoint->disks->len; j++) {
+            const char *top = halite_disk_top(checkpoint->disks->pdata[j])->path;
+            const struct halite_claim *claim = halite_catalogue_claim_of(catalogue, top);
+
+            size_bytes += claim && !claim->is_original ? halite_layer_size_bytes(top) : 0;
+            frees_bytes += freed_by_layer(graph_find(graph, top), users);
+        }
+        report_checkpoint(entry, catalogue, checkpoint);
+        json_add_number(entry, "size_bytes", size_bytes);
+        json_add_number(entry, "frees_bytes", frees_bytes);
+        json_add_text(entry, "file", file);
+        add_disks(entry, checkpoint, false);
+    }
+}
+
+static const char *domain_state(const struct history *h)
+{
+    if (!h->domain) {
+        return h->connection ? "undefined" : "unknown";
+    }
+    return !h->live                                     ? "shut off"
+           : virt_state(h->domain) == VIR_DOMAIN_PAUSED ? "paused"
+                                                        : "running";
+}
+
+static void add_domain(json_object *domains, const struct history *h)
+{
+    const struct halite_checkpoint *current =
+        halite_catalogue_find(h->catalogue, h->catalogue->current);
+    json_object *object = report_start(h);
+
+    json_add_text(object, "state", domain_state(h));
+    json_add_text(object, "current", current ? current->name : NULL);
+    json_add_number(object, "size_bytes", halite_catalogue_size_bytes(h->catalogue));
+    add_checkpoints(json_add_array(object, "checkpoints"), h);
+    json_object_array_add(domains, object);
+}
+
+static bool list_domain(const struct list_request *request, struct listing *listing,
+                        struct halite_error *err)
+{
+    AUTO(history) *h = history_open_domain(request->uri, request->operand, HALITE_PEEK, err);
+
+    if (h) {
+        add_domain(json_add_array(listing->json, "domains"), h);
+    }
+    return h;
+}
+
+static bool list_host(const struct list_request *request, struct listing *listing,
+                      struct halite_error *err)
+{
+    g_autoptr(virConnect) connection = virt_connect(request->uri, err);
+
+    if (!connection || !virt_require_local(connection, err)) {
+        return false;
+    }
+    listing->place = halite_catalogue_root(virt_is_session(connection));
+    g_autoptr(GPtrArray) uuids = halite_catalogue_list(listing->place, err);
+    json_object *domains = json_add_array(listing->json, "domains");
+
+    for (guint i = 0; uuids && i < uuids->len; i++) {
+        AUTO(history) *h = history_open_uuid(connection, uuids->pdata[i], "", HALITE_PEEK, err);
+
+        if (!h) {
+            progress_note("%s", err->message);
+            listing->unread_count++;
+        } else if (h->catalogue->checkpoints->len) {
+            add_domain(domains, h);
+        }
+    }
+    return uuids;
+}
+
+/* The list of checkpoints of the manifest's domain, which is added if it is new. */
+static json_object *checkpoints_of(json_object *domains, const struct halite_manifest *manifest)
+{
+    for (size_t i = 0; i < json_object_array_length(domains); i++) {
+        json_object *domain = json_object_array_get_idx(domains, i);
+
+        if (json_is(domain, "uuid", manifest->uuid) &&
+            json_is(domain, "domain", manifest->domain)) {
+            return json_object_object_get(domain, "checkpoints");
+        }
+    }
+    json_object *domain = json_append_object(domains);
+
+    json_add_text(domain, "domain", manifest->domain);
+    json_add_text(domain, "uuid", manifest->uuid);
+    return json_add_array(domain, "checkpoints");
+}
+
+static bool list_remote(const struct list_request *request, struct listing *listing,
+                        struct halite_error *err)
+{
+    AUTO(remote_listing) *remote = remote_list(request->operand, request->key_file, err);
+    g_autoptr(GPtrArray) earlier = g_ptr_array_new();
+
+    if (!remote) {
+        return false;
+    }
+    listing->place = g_strdup(remote->url);
+    listing->unread_count = remote->unread_count;
+    json_add_text(listing->json, "url", remote->url);
+    json_object *domains = json_add_array(listing->json, "domains");
+
+    for (guint i = 0; i < remote->manifests->len; i++) {
+        const struct halite_manifest *manifest = remote->manifests->pdata[i];
+        const struct halite_part *memory = halite_manifest_find(manifest, HALITE_PART_MEMORY, NULL);
+        json_object *entry = json_append_object(checkpoints_of(domains, manifest));
+
+        report_checkpoint(entry, &(struct halite_catalogue){ .checkpoints = earlier },
+                          manifest->checkpoint);
+        if (manifest->host) {
+            json_add_text(entry, "host", manifest->host);
+        }
+        json_add_number(entry, "memory_bytes", memory ? memory->object.bytes : 0);
+        add_disks(entry, manifest->checkpoint, true);
+        g_ptr_array_add(earlier, manifest->checkpoint);
+    }
+    return true;
+}
+
+struct listing *list_checkpoints(const struct list_request *request, struct halite_error *err)
+{
+    AUTO(listing) *listing = g_new0(struct listing, 1);
+
+    listing->json = json_object_new_object();
+    /* No domain has a slash in its name. */
+    bool is_listed = !request->operand               ? list_host(request, listing, err)
+                     : strchr(request->operand, '/') ? list_remote(request, listing, err)
+                                                     : list_domain(request, listing, err);
+
+    return is_listed ? TAKE(listing) : NULL;
+}
+
+void listing_free(struct listing *listing)
+{
+    if (listing) {
+        json_object_put(listing->json);
+        g_free(listing->place);
+        g_free(listing);
+    }
+}

@@ -1,0 +1,4 @@
+libmanage_sources += files(
+  'delete.c',
+  'list.c',
+)
