@@ -53,6 +53,7 @@ subdir('ops/catalogue')
 subdir('ops/clone')
 subdir('ops/image')
 subdir('ops/domain')
+subdir('service')
 
 libmanage_deps = [libconvert_dep, dependency('libcurl', version: '>=7.88', include_type: 'system')]
 foreach name : ['glib-2.0', 'libnbd', 'libsodium', 'libvirt', 'libvirt-qemu', 'libxml-2.0']

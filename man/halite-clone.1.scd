@@ -95,10 +95,6 @@ is no agent.
 	Resume clones that were made with *--paused*, and take the steps in their guests.
 	One that fails is not removed.
 
-*--watch*
-	Wait for the ephemeral clones with these UUIDs to stop, and remove their
-	files. *--ephemeral* starts this by itself.
-
 *--keep-clock*
 	Leave the guests' clocks as they were saved.
 

@@ -13,7 +13,7 @@ halite-setup - connect an installed Halite to systemd and AppArmor
 
 Enables and starts *halited.socket*, creating the group _kvm_ if there is none.
 It also enables *halited.service*, so that guests which resume at boot find it
-running.
+running. It does the same for *halite-serve.socket* and *halite-serve.service*.
 
 Where libvirt has AppArmor profiles, it makes them include Halite's rules, and
 reloads the daemons' profiles. Domains get the rules when they next start.
@@ -24,7 +24,7 @@ or AppArmor. It needs root.
 # OPTIONS
 
 *--remove*
-	Stop and disable the daemon, stop periodic checkpoints, and take the rules out again.
+	Stop and disable both services, stop periodic checkpoints, and take the rules out again.
 
 *-h*, *--help*
 	Show a summary of the options.
@@ -46,4 +46,4 @@ _/etc/apparmor.d/local/usr.sbin.libvirtd_, _/etc/apparmor.d/local/usr.sbin.virtq
 
 # SEE ALSO
 
-*halited*(8), *halite-doctor*(1)
+*halited*(8), *halite-serve*(1), *halite-doctor*(1)

@@ -62,6 +62,9 @@ reach *halited*(8).
 *halite-push*(1), *halite-pull*(1)
 	Copy a checkpoint, with its disks, to a directory or to S3; bring it to any host.
 
+*halite-serve*(1)
+	Do the work that outlasts a command. It starts by itself.
+
 *halite-status*(1), *halite-doctor*(1)
 	Show saves and restores under way; check that they will be lazy.
 

@@ -72,7 +72,7 @@ _halite() {
         trace:0 | save:0 | recover:0 | status:*)
             _halite_offer "$word" < <(virsh "${connect[@]}" list --name 2>/dev/null)
             ;;
-        enable:* | disable:* | doctor:* | trace:* | list:* | prune:* | delete:*) ;;
+        enable:* | disable:* | doctor:* | trace:* | list:* | prune:* | delete:* | serve:*) ;;
         *) _halite_files ;;
         esac
     fi

@@ -12,6 +12,7 @@ foreach template, place : {
   'apparmor/halite-qemu.in': [datadir / 'halite/apparmor', 'rw-r--r--'],
   'halite-setup.in': [get_option('sbindir'), 'rwxr-xr-x'],
   'systemd/halite-checkpoint@.service.in': [unitdir, 'rw-r--r--'],
+  'systemd/halite-serve.service.in': [unitdir, 'rw-r--r--'],
   'systemd/halited.service.in': [unitdir, 'rw-r--r--'],
 }
   configure_file(
@@ -26,6 +27,7 @@ endforeach
 
 install_data(
   'systemd/halite-checkpoint@.timer',
+  'systemd/halite-serve.socket',
   'systemd/halited.socket',
   install_dir: unitdir,
   install_tag: 'runtime',

@@ -15,7 +15,8 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -285,6 +286,25 @@ class Libvirtd:
         if name not in ("libvirtd", "halited"):
             path = self.inside(f"/var/log/libvirt/qemu/{name}.log")
         return path.read_text(errors="replace") if path.exists() else ""
+
+    def processes(self, name: str) -> set[str]:
+        """The ids, inside, of the live processes that have this name."""
+        found = set()
+        for path in self.inside("/proc").glob("[0-9]*/stat"):
+            with suppress(OSError):
+                if f"({name}) " in (stat := path.read_text()) and ") Z" not in stat:
+                    found.add(path.parent.name)
+        return found
+
+    def kill(self, *names: str) -> None:
+        """Sends SIGKILL to those processes, in this order, and waits for their end."""
+        for name in names:
+            pids = self.processes(name)
+            self.run("sh", "-c", 'kill -KILL "$@"', "-", *pids)
+            host.wait_for(partial(self._have_ended, name, pids), f"the end of {name}")
+
+    def _have_ended(self, name: str, pids: set[str]) -> bool:
+        return not pids & self.processes(name)
 
     def share(self, path: Path) -> Path:
         """Where QEMU, inside, can read a world-readable file whose own directory it cannot enter.

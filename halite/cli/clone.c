@@ -6,7 +6,6 @@
 #include "halite/cli/options.h"
 #include "halite/job/interrupt.h"
 #include "halite/ops/clone/batch.h"
-#include "halite/ops/clone/watch.h"
 #include "halite/ops/history/clone-list.h"
 #include "halite/ops/history/report.h"
 
@@ -211,9 +210,6 @@ static bool make(const struct domain_request *request, GPtrArray *given, struct 
 
 static bool clone_domains(const struct domain_request *request, struct halite_error *err)
 {
-    if (request->watch) {
-        return watch_run(request->uri, request->operands, err);
-    }
     g_autoptr(GPtrArray) names = given_names(request->operands + !request->finish, err);
 
     if (!names || !interrupt_guard(err)) {
@@ -232,10 +228,10 @@ static const char *find_misuse(const struct domain_request *request)
 {
     guint count = g_strv_length(request->operands);
 
-    if (request->finish || request->watch) {
+    if (request->finish) {
         return request->count || request->paused || request->ephemeral || request->is_private ||
-                       request->overlay_dir || (request->finish && request->watch)
-                   ? "--finish and --watch take clones that exist, and no options for making one"
+                       request->overlay_dir
+                   ? "--finish takes clones that exist, and no options for making one"
                    : NULL;
     }
     if (request->count) {
@@ -275,8 +271,6 @@ const struct command clone_command = {
         "  --private              give each clone its own memory, in huge pages\n"
         "  --paused               leave them paused, with their links down\n"
         "  --finish               resume such clones, and make each guest its own\n"
-        "  --watch                wait for ephemeral clones, by UUID, and remove their files;\n"
-        "                         --ephemeral starts this by itself\n"
         "  --keep-clock           leave the guests' clocks as they were saved\n"
         "  --overlay-dir DIR      where overlays go (default: where the template's do)\n"
         "  --trust-disks          accept frozen disks without checking them\n" HELP_PULL HELP_WAIT

@@ -27,8 +27,6 @@ extern const struct command pull_command;
 extern const struct command recover_command;
 extern const struct command status_command;
 extern const struct command doctor_command;
-
-/* Not for users. */
-extern const struct command fetch_command;
+extern const struct command serve_command;
 
 #endif

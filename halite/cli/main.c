@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "halite/cli/commands.h"
+#include "halite/service/service.h"
 
 static const struct command *const image_commands[] = {
     &inspect_command,
@@ -16,23 +17,10 @@ static const struct command *const image_commands[] = {
 };
 
 static const struct command *const domain_commands[] = {
-    &enable_command,
-    &disable_command,
-    &trace_command,
-    &save_command,
-    &checkpoint_command,
-    &restore_command,
-    &clone_command,
-    &list_command,
-    &delete_command,
-    &prune_command,
-    &adopt_command,
-    &push_command,
-    &pull_command,
-    &recover_command,
-    &status_command,
-    &doctor_command,
-    NULL,
+    &enable_command,  &disable_command, &trace_command, &save_command,    &checkpoint_command,
+    &restore_command, &clone_command,   &list_command,  &delete_command,  &prune_command,
+    &adopt_command,   &push_command,    &pull_command,  &recover_command, &status_command,
+    &doctor_command,  &serve_command,   NULL,
 };
 
 static void list_commands(const char *title, const struct command *const *commands)
@@ -77,11 +65,13 @@ static int run(int argc, char **argv)
         puts("halite " HALITE_VERSION);
         return EXIT_SUCCESS;
     }
-    const struct command *command =
-        strcmp(name, fetch_command.name) == 0 ? &fetch_command : find_command(image_commands, name);
+    const struct command *command = find_command(image_commands, name);
 
     if (!command && !(command = find_command(domain_commands, name))) {
         return report_misuse(NULL, "unknown command '%s'", name);
+    }
+    if (command != &serve_command) {
+        service_resume();
     }
     return command->old_run ? command->old_run(command, argc - 1, argv + 1)
                             : command_main(command, argv + 1);

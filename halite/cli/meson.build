@@ -16,7 +16,6 @@ cli_sources = survey_sources + files(
   'delete.c',
   'doctor.c',
   'enable.c',
-  'fetch.c',
   'inspect.c',
   'list.c',
   'main.c',
@@ -27,6 +26,7 @@ cli_sources = survey_sources + files(
   'recover.c',
   'restore.c',
   'save.c',
+  'serve.c',
   'status.c',
   'verify.c',
 )

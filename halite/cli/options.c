@@ -23,7 +23,6 @@ enum {
     LONG_EPHEMERAL,
     LONG_PRIVATE,
     LONG_FINISH,
-    LONG_WATCH,
 };
 
 static const struct option all_options[] = {
@@ -61,7 +60,6 @@ static const struct option all_options[] = {
     { "ephemeral", no_argument, NULL, LONG_EPHEMERAL },
     { "private", no_argument, NULL, LONG_PRIVATE },
     { "finish", no_argument, NULL, LONG_FINISH },
-    { "watch", no_argument, NULL, LONG_WATCH },
     { "key-file", required_argument, NULL, LONG(OPTION_KEY_FILE) },
 };
 
@@ -144,9 +142,6 @@ static int take_option(const struct command *command, const struct option *optio
         break;
     case LONG_FINISH:
         request->finish = true;
-        break;
-    case LONG_WATCH:
-        request->watch = true;
         break;
     case LONG_COUNT:
         return take_number(command, "--count takes a whole number", 1, MAX_CLONES, &request->count);

@@ -36,11 +36,11 @@ int halite_control_answer(int listener, const struct halite_control_report *repo
     if (client < 0 || (peer.uid != 0 && peer.uid != geteuid()) ||
         poll(&(struct pollfd){ client, POLLIN, 0 }, 1, REQUEST_TIMEOUT_MS) < 1 ||
         recv(client, &request, 1, MSG_DONTWAIT) != 1 ||
-        (request == HALITE_CONTROL_FEED && !wants_fetcher) ||
+        (request == HALITE_CONTROL_FETCHER && !wants_fetcher) ||
         send(client, report, sizeof(*report), MSG_DONTWAIT | MSG_NOSIGNAL) != sizeof(*report)) {
         return -1;
     }
-    *is_fetcher = request == HALITE_CONTROL_FEED;
+    *is_fetcher = request == HALITE_CONTROL_FETCHER;
     /* Under libvirt other guests' QEMUs share our user, and must not supply its memory. */
     return (*is_fetcher || request == HALITE_CONTROL_OFFER) && peer.uid == 0 ? take_fd(&client)
                                                                              : -1;

@@ -17,8 +17,8 @@
 
 enum halite_control_request {
     HALITE_CONTROL_ASK = 'a',
-    HALITE_CONTROL_OFFER = 'o', /* For root: after the report it serves a copy (source-peer.h). */
-    HALITE_CONTROL_FEED = 'f',  /* The same for a fetcher: refused unless one is wanted. */
+    HALITE_CONTROL_OFFER = 'o',   /* For root: after the report it serves a copy (source-peer.h). */
+    HALITE_CONTROL_FETCHER = 'f', /* The same for a fetcher: refused unless one is wanted. */
 };
 
 struct halite_control_report {

@@ -5,5 +5,6 @@ libmanage_sources += files(
   'program.c',
   'progress.c',
   'relay.c',
+  'service-socket.c',
   'runner.c',
 )

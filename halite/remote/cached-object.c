@@ -30,11 +30,12 @@ enum {
 struct cached_object {
     struct halite_source source;
     struct halite_transfer *transfer;
-    struct halite_object object;
+    struct halite_object object, list;
     char name[2 * HALITE_HASH_BYTES + sizeof("-18446744073709551615")]; /* In the cache. */
     uint8_t *hashes;                                                    /* NULL without a list. */
-    atomic_uchar *is_known; /* By piece: the file has been seen to have it. */
-    atomic_bool is_full;    /* A write to the file has failed. */
+    atomic_uchar *is_known;  /* By piece: the file has been seen to have it. */
+    atomic_uchar *is_locked; /* By piece, and then for the list: a thread of ours has it. */
+    atomic_bool is_full;     /* A write to the file has failed. */
 };
 
 /* Some pieces in a row. */
@@ -75,21 +76,46 @@ bool halite_pieces_send(struct halite_transfer *transfer, int fd, uint64_t offse
     return halite_object_send(transfer, list->data, list->len, pieces, err);
 }
 
-/* Returns an fd whose closing unlocks it, or -1. Threads that shared one would share its locks. */
-static int lock_range(const struct cached_object *self, uint64_t offset, uint64_t length)
+/* Byte N of the file's lock space stands for piece N. */
+static bool set_lock(const struct cached_object *self, short type, uint64_t piece, unsigned count)
 {
-    g_autofree char *path = g_strdup_printf("/proc/self/fd/%d", self->source.fd);
-    int fd = halite_cached_object_is_kept(&self->source) ? open(path, O_RDWR | O_CLOEXEC) : -1;
-    struct flock lock = { .l_type = F_WRLCK, .l_start = (off_t)offset, .l_len = (off_t)length };
-    uint64_t start_us = halite_now_us();
+    struct flock lock = { .l_type = type, .l_start = (off_t)piece, .l_len = count };
+
+    return fcntl(self->source.fd, F_OFD_SETLK, &lock) == 0 || errno != EAGAIN;
+}
+
+static void unlock_pieces(const struct cached_object *self, uint64_t piece, unsigned count)
+{
+    if (count) {
+        set_lock(self, F_UNLCK, piece, count);
+    }
+    for (unsigned i = 0; i < count; i++) {
+        self->is_locked[piece + i] = false;
+    }
+}
+
+/* Threads share the fd, and so its locks. They cannot open it anew, since they may have lost the
+ * right. Returns how many to unlock. */
+static unsigned lock_pieces(const struct cached_object *self, uint64_t piece, unsigned count)
+{
     struct halite_error ignored;
 
-    while (fd >= 0 && fcntl(fd, F_OFD_SETLK, &lock) < 0 && errno == EAGAIN &&
-           halite_now_us() - start_us < LOCK_PATIENCE_US &&
-           halite_transfer_step(self->transfer, NULL, 0, 0, &ignored)) {
-        g_usleep(LOCK_POLL_US);
+    for (uint64_t start_us = halite_now_us();
+         halite_cached_object_is_kept(&self->source) &&
+         halite_now_us() - start_us < LOCK_PATIENCE_US &&
+         halite_transfer_step(self->transfer, NULL, 0, 0, &ignored);
+         g_usleep(LOCK_POLL_US)) {
+        unsigned held = 0;
+
+        while (held < count && !atomic_exchange(&self->is_locked[piece + held], true)) {
+            held++;
+        }
+        if (held == count && set_lock(self, F_WRLCK, piece, count)) {
+            return count;
+        }
+        unlock_pieces(self, piece, held);
     }
-    return fd;
+    return 0;
 }
 
 static bool has_hash(const uint8_t *bytes, size_t length, const uint8_t *wanted)
@@ -181,9 +207,6 @@ static bool fetch_within(struct cached_object *self, struct run *run, unsigned f
 
 static bool fill_run(struct cached_object *self, struct run *run, struct halite_error *err)
 {
-    G_GNUC_UNUSED AUTO_CLOSE int lock =
-        lock_range(self, run->first * HALITE_PIECE_BYTES, bytes_of(self, run->first, run->count));
-
     load_run(self, run);
     for (unsigned from = 0, attempts = 0; from < run->count;) {
         unsigned to = from;
@@ -236,17 +259,20 @@ static ssize_t read_object(struct halite_source *source, void *buffer, size_t le
     }
     g_autofree uint8_t *bytes = run.bytes = g_malloc(run.count * HALITE_PIECE_BYTES);
 
-    if (!fill_run(self, &run, err)) {
+    unsigned locked = lock_pieces(self, run.first, run.count);
+    bool is_filled = fill_run(self, &run, err);
+
+    unlock_pieces(self, run.first, locked);
+    if (!is_filled) {
         return -1;
     }
     memcpy(buffer, bytes + skipped, length);
     return (ssize_t)length;
 }
 
-static bool get_list(struct cached_object *self, const struct halite_object *list,
-                     struct halite_error *err)
+static bool get_list(struct cached_object *self, struct halite_error *err)
 {
-    G_GNUC_UNUSED AUTO_CLOSE int lock = lock_range(self, self->object.bytes, list->bytes);
+    const struct halite_object *list = &self->list;
 
     if (load(self, self->hashes, list->bytes, self->object.bytes) &&
         has_hash(self->hashes, list->bytes, list->hash)) {
@@ -259,6 +285,17 @@ static bool get_list(struct cached_object *self, const struct halite_object *lis
         store(self, self->hashes, list->bytes, self->object.bytes);
     }
     return fetched;
+}
+
+bool halite_cached_object_load(struct halite_source *cached, struct halite_error *err)
+{
+    struct cached_object *self = (struct cached_object *)cached;
+    uint64_t count = count_pieces(self->object.bytes);
+    unsigned locked = lock_pieces(self, count, 1);
+    bool is_loaded = !self->hashes || get_list(self, err);
+
+    unlock_pieces(self, count, locked);
+    return is_loaded;
 }
 
 /* The list is what fixes the contents, so no manifest can spoil another's file. */
@@ -289,7 +326,7 @@ struct halite_source *halite_cached_object_open(struct halite_transfer *transfer
         halite_object_fail_damaged(transfer, list, err);
         return NULL;
     }
-    struct cached_object *self = halite_alloc(1, sizeof(*self) + list->bytes + count, err);
+    struct cached_object *self = halite_alloc(1, sizeof(*self) + list->bytes + 2 * count + 1, err);
 
     if (!self) {
         return NULL;
@@ -305,10 +342,8 @@ struct halite_source *halite_cached_object_open(struct halite_transfer *transfer
     self->object = part->object;
     self->hashes = count ? (uint8_t *)(self + 1) : NULL;
     self->is_known = (atomic_uchar *)(self + 1) + list->bytes;
-    if (count && !get_list(self, list, err)) {
-        halite_source_free(&self->source);
-        return NULL;
-    }
+    self->is_locked = self->is_known + count;
+    self->list = *list;
     return &self->source;
 }
 

@@ -27,6 +27,9 @@ struct halite_source *halite_cached_object_open(struct halite_transfer *transfer
                                                 const struct halite_cache *cache,
                                                 struct halite_error *err);
 
+/* Opening makes no request. This fetches the list, and comes before any read. */
+bool halite_cached_object_load(struct halite_source *cached, struct halite_error *err);
+
 /* Takes the part out of the cache. */
 void halite_cached_object_evict(const struct halite_transfer *transfer,
                                 const struct halite_part *part, const struct halite_cache *cache);

@@ -8,6 +8,7 @@
 #include "halite/remote/locks.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <signal.h>
 #include <time.h>
 
@@ -45,7 +46,7 @@ struct halite_lock {
     char *host, *key;
     int64_t taken_s;
     pthread_t renewer;
-    bool has_renewer;
+    bool has_renewer, is_resumed;
 
     GMutex mutex; /* For the rest. */
     GCond ended;
@@ -133,13 +134,14 @@ static void *renew(void *opaque)
     struct halite_lock *lock = opaque;
     struct halite_error ignored; /* It shows as a lapse. */
 
-    for (bool is_renewed = true; rest(lock, is_renewed ? RENEW_S : RETRY_S);) {
+    for (int rest_s = lock->is_resumed ? 0 : RENEW_S; rest(lock, rest_s);) {
         int64_t begun_s = now_s();
+        bool is_renewed = lock->kind == HALITE_LOCK_LEASE
+                              ? put(lock, &ignored)
+                              : halite_lock_confirm(lock, &ignored) && put(lock, &ignored) &&
+                                    note_state(lock, false, begun_s, &ignored);
 
-        is_renewed = lock->kind == HALITE_LOCK_LEASE
-                         ? put(lock, &ignored)
-                         : halite_lock_confirm(lock, &ignored) && put(lock, &ignored) &&
-                               note_state(lock, false, begun_s, &ignored);
+        rest_s = is_renewed ? RENEW_S : RETRY_S;
     }
     return NULL;
 }
@@ -228,12 +230,13 @@ static bool must_withdraw(const struct halite_lock *lock, const GPtrArray *other
     return lock->kind == HALITE_LOCK_SWEEP;
 }
 
-static char *key_for(const struct halite_lock *lock, enum halite_lock_kind kind, pid_t pid,
+static char *key_for(const struct halite_lock *lock, enum halite_lock_kind kind, uint64_t holder,
                      const char *tag)
 {
     g_autofree char *random = g_strdup_printf("%08x", g_random_int());
 
-    return g_strdup_printf(FOLDER "/%s-%s-%d-%s", kind_names[kind], lock->host, pid, tag ?: random);
+    return g_strdup_printf(FOLDER "/%s-%s-%" PRIu64 "-%s", kind_names[kind], lock->host, holder,
+                           tag ?: random);
 }
 
 /* It comes back under another name, which a removal that is late cannot hit. */
@@ -274,7 +277,7 @@ static bool contend(struct halite_lock *lock, struct halite_error *err)
 }
 
 static struct halite_lock *lock_new(struct halite_transfer *transfer, enum halite_lock_kind kind,
-                                    const char *tag)
+                                    uint64_t holder, const char *tag)
 {
     struct halite_lock *lock = g_new0(struct halite_lock, 1);
 
@@ -283,7 +286,7 @@ static struct halite_lock *lock_new(struct halite_transfer *transfer, enum halit
         kind == HALITE_LOCK_INDEX ? halite_remote_outermost(transfer->remote) : transfer->remote;
     lock->kind = kind;
     lock->host = identify_host();
-    lock->key = key_for(lock, kind, getpid(), tag);
+    lock->key = key_for(lock, kind, holder, tag);
     g_mutex_init(&lock->mutex);
     g_cond_init(&lock->ended);
     return lock;
@@ -298,7 +301,7 @@ static bool start_renewing(struct halite_lock *lock, struct halite_error *err)
 struct halite_lock *halite_lock_take(struct halite_transfer *transfer, enum halite_lock_kind kind,
                                      struct halite_error *err)
 {
-    AUTO(halite_lock) *lock = lock_new(transfer, kind, NULL);
+    AUTO(halite_lock) *lock = lock_new(transfer, kind, getpid(), NULL);
 
     if (!contend(lock, err) || !start_renewing(lock, err)) {
         return NULL;
@@ -319,9 +322,26 @@ struct halite_lock *halite_lock_lease(struct halite_transfer *transfer,
                                       const struct halite_object *image, struct halite_error *err)
 {
     g_autofree char *tag = halite_lease_tag(transfer, image);
-    AUTO(halite_lock) *lock = lock_new(transfer, HALITE_LOCK_LEASE, tag);
+    AUTO(halite_lock) *lock = lock_new(transfer, HALITE_LOCK_LEASE, getpid(), tag);
 
     return put(lock, err) && start_renewing(lock, err) ? TAKE(lock) : NULL;
+}
+
+/* It stands where a process id would, and is too large for one, so only age ends such a lease. */
+uint64_t halite_lease_new_id(void)
+{
+    return (uint64_t)g_random_int_range(1, INT32_MAX) << 32 | g_random_int();
+}
+
+struct halite_lock *halite_lease_resume(struct halite_transfer *transfer,
+                                        const struct halite_object *image, uint64_t id,
+                                        struct halite_error *err)
+{
+    g_autofree char *tag = halite_lease_tag(transfer, image);
+    AUTO(halite_lock) *lock = lock_new(transfer, HALITE_LOCK_LEASE, id, tag);
+
+    lock->is_resumed = true;
+    return start_renewing(lock, err) ? TAKE(lock) : NULL;
 }
 
 GHashTable *halite_lock_list_leases(struct halite_lock *lock, struct halite_error *err)

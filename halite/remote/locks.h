@@ -23,6 +23,12 @@ struct halite_lock *halite_lock_take(struct halite_transfer *transfer, enum hali
 /* It protects the image if that has a reference after this call. */
 struct halite_lock *halite_lock_lease(struct halite_transfer *transfer,
                                       const struct halite_object *image, struct halite_error *err);
+/* A lease that outlives its process, for the next one with that id to go on with. It makes no
+ * request itself: its thread puts it, and keeps trying. */
+struct halite_lock *halite_lease_resume(struct halite_transfer *transfer,
+                                        const struct halite_object *image, uint64_t id,
+                                        struct halite_error *err);
+uint64_t halite_lease_new_id(void);
 /* For g_free(). */
 char *halite_lease_tag(const struct halite_transfer *transfer, const struct halite_object *image);
 /* For a sweep: the set of the tags of all leases. */

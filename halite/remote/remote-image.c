@@ -8,8 +8,6 @@ DEFINE_AUTO(halite_reader)
 
 /* The image is the first of each. */
 struct opening {
-    struct halite_transfer *transfer;
-    const struct halite_cache *cache;
     const struct halite_part *parts[1 + HALITE_MAX_ANCESTORS];
     struct halite_source *sources[1 + HALITE_MAX_ANCESTORS];
     unsigned count;
@@ -39,12 +37,9 @@ bool halite_remote_image_has_pieces(const struct halite_manifest *manifest)
     return halite_manifest_find(manifest, HALITE_PART_MEMORY, NULL);
 }
 
-static bool open_object(void *opaque, uint64_t index, struct halite_error *err)
+static bool load_object(void *opaque, uint64_t index, struct halite_error *err)
 {
-    struct opening *o = opaque;
-
-    return (o->sources[index] =
-                halite_cached_object_open(o->transfer, o->parts[index], o->cache, err));
+    return halite_cached_object_load(((struct opening *)opaque)->sources[index], err);
 }
 
 /* Reading a byte brings its piece into the cache. The last tasks are for the image's end. */
@@ -62,10 +57,10 @@ static bool touch_end(void *opaque, uint64_t index, struct halite_error *err)
 struct halite_reader *halite_remote_image_open(struct halite_transfer *transfer,
                                                const struct halite_manifest *manifest,
                                                const struct halite_cache *cache,
-                                               struct halite_error *err)
+                                               void (*files_opened)(void), struct halite_error *err)
 {
     __attribute__((cleanup(opening_clear))) struct opening o = {
-        transfer, cache, { halite_manifest_find(manifest, HALITE_PART_MEMORY, NULL) }, .count = 1
+        { halite_manifest_find(manifest, HALITE_PART_MEMORY, NULL) }, .count = 1
     };
     char id[HALITE_ID_TEXT_BYTES];
 
@@ -74,9 +69,17 @@ struct halite_reader *halite_remote_image_open(struct halite_transfer *transfer,
             o.parts[o.count++] = manifest->parts->pdata[i];
         }
     }
+    for (unsigned i = 0; i < o.count; i++) {
+        if (!(o.sources[i] = halite_cached_object_open(transfer, o.parts[i], cache, err))) {
+            return NULL;
+        }
+    }
+    if (files_opened) {
+        files_opened();
+    }
     /* All at once, what the reader would ask for in turn. */
     AUTO(halite_reader) *reader =
-        halite_parallel_for(o.count, o.count, open_object, &o, err) &&
+        halite_parallel_for(o.count, o.count, load_object, &o, err) &&
                 halite_parallel_for(o.count + 2, o.count + 2, touch_end, &o, err)
             ? halite_reader_open(o.sources[0], err)
             : NULL;

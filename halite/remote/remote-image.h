@@ -9,10 +9,12 @@
 /* Whether it has memory, and lists of pieces for all of that. */
 bool halite_remote_image_has_pieces(const struct halite_manifest *manifest);
 
-/* With its ancestors attached. The arguments are as for halite_cached_object_open(). */
+/* With its ancestors attached. The arguments are as for halite_cached_object_open().
+ * `files_opened`, unless it is NULL, is called between opening the cache and the first request. */
 struct halite_reader *halite_remote_image_open(struct halite_transfer *transfer,
                                                const struct halite_manifest *manifest,
                                                const struct halite_cache *cache,
+                                               void (*files_opened)(void),
                                                struct halite_error *err);
 
 /* Writes an index-only image of it, at the position of `fd`. */

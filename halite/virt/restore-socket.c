@@ -97,7 +97,7 @@ static bool is_unfed(pid_t pid, struct halite_control_report *report)
     struct halite_error ignored;
 
     for (int left_ms = UNFED_MS; report->reads; left_ms -= PROBE_MS) {
-        int socket = halite_control_call(pid, HALITE_CONTROL_FEED, report, &ignored);
+        int socket = halite_control_call(pid, HALITE_CONTROL_FETCHER, report, &ignored);
 
         if (socket < 0) {
             return false;

@@ -69,7 +69,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         fetch_part(transfer, manifest->parts->pdata[i]);
     }
     if (halite_manifest_find(manifest, HALITE_PART_MEMORY, NULL)) {
-        halite_reader_free(halite_remote_image_open(transfer, manifest, NULL, &err));
+        halite_reader_free(halite_remote_image_open(transfer, manifest, NULL, NULL, &err));
     }
     return 0;
 }

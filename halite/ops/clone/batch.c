@@ -9,7 +9,6 @@
 
 #include "halite/job/lock.h"
 #include "halite/ops/clone/start.h"
-#include "halite/ops/clone/watch.h"
 #include "halite/ops/history/clone-list.h"
 #include "halite/virt/clone-metadata.h"
 #include "halite/virt/footprint.h"
@@ -147,19 +146,6 @@ static bool name_all(struct clone_template *t, const GPtrArray *clones, const ch
     return template_pin(t, uuids, err);
 }
 
-static void watch_all(const struct clone_template *t, const GPtrArray *clones)
-{
-    g_autoptr(GPtrArray) uuids = g_ptr_array_new();
-    struct halite_error err;
-
-    for (guint i = 0; i < clones->len; i++) {
-        g_ptr_array_add(uuids, ((struct clone *)clones->pdata[i])->identity->uuid);
-    }
-    if (!watch_spawn(t->connection, uuids, &err)) {
-        progress_note("%s; the next 'halite clone' will do that", err.message);
-    }
-}
-
 GPtrArray *batch_make(struct clone_template *t, const GPtrArray *names,
                       const struct domain_request *request, struct halite_error *err)
 {
@@ -178,8 +164,10 @@ GPtrArray *batch_make(struct clone_template *t, const GPtrArray *names,
     }
     g_thread_pool_free(starters, false, true);
     template_release(t);
-    if (request->ephemeral) {
-        watch_all(t, clones);
+    if (request->ephemeral && !clone_list_watch(t->connection, err)) {
+        progress_note(
+            "%s; the files of clones that stop stay until a later halite command starts it",
+            err->message);
     }
     g_thread_pool_free(batch.finishers, false, true);
     return g_steal_pointer(&clones);

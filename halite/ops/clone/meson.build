@@ -4,5 +4,4 @@ libmanage_sources += files(
   'identity.c',
   'start.c',
   'template.c',
-  'watch.c',
 )

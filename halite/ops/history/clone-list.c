@@ -11,16 +11,21 @@
 #include "halite/catalogue/overlays.h"
 #include "halite/host/marks.h"
 #include "halite/job/lock.h"
+#include "halite/job/service-socket.h"
 #include "halite/virt/domain-log.h"
 
 #define CLONES "clones"
-#define SUFFIX ".json"
 
 enum {
     CLONE_LIST_VERSION = 1
 };
 
 DEFINE_AUTO(halite_output)
+
+char *clone_list_directory(const char *root)
+{
+    return g_build_filename(root, CLONES, NULL);
+}
 
 char *clone_list_path(virConnect *connection, const char *uuid, const char *suffix)
 {
@@ -32,19 +37,24 @@ char *clone_list_path(virConnect *connection, const char *uuid, const char *suff
 bool clone_list_write(virConnect *connection, const char *uuid, const char *name,
                       const GPtrArray *files, struct halite_error *err)
 {
-    g_autofree char *path = clone_list_path(connection, uuid, SUFFIX);
+    g_autofree char *path = clone_list_path(connection, uuid, CLONE_LIST_SUFFIX);
     g_autofree char *root = halite_catalogue_root(virt_is_session(connection));
+    g_autofree char *uri = virConnectGetURI(connection), *service = service_directory(root);
     g_autoptr(json_object) entry = json_object_new_object();
 
     json_add_number(entry, "version", CLONE_LIST_VERSION);
     json_add_text(entry, "name", name);
+    json_add_text(entry, "uri", uri);
+    json_add_text(entry, "service", service);
     json_object *list = json_add_array(entry, "files");
+
+    /* As they are, even if they are not UTF-8. */
+    for (guint i = 0; i < files->len; i++) {
+        json_object_array_add(list, json_object_new_string(files->pdata[i]));
+    }
 
     if (!halite_root_make_directory(root, CLONES, err)) {
         return false;
-    }
-    for (guint i = 0; i < files->len; i++) {
-        json_object_array_add(list, json_object_new_string(files->pdata[i]));
     }
     AUTO(halite_output) *output = halite_output_open(path, err);
     const char *text = json_format(entry, true);
@@ -53,9 +63,26 @@ bool clone_list_write(virConnect *connection, const char *uuid, const char *name
            halite_output_commit(output, err);
 }
 
+bool clone_list_watch(virConnect *connection, struct halite_error *err)
+{
+    g_autofree char *root = halite_catalogue_root(virt_is_session(connection));
+
+    return service_call(root, true, err);
+}
+
+/* Under another runtime directory, qemu:///session is another libvirt, which lacks the domain. */
+char *clone_list_find_uri(const char *path)
+{
+    g_autofree char *directory = g_path_get_dirname(path), *root = g_path_get_dirname(directory);
+    g_autofree char *service = service_directory(root);
+    g_autoptr(json_object) entry = json_object_from_file(path);
+
+    return json_is(entry, "service", service) ? g_strdup(json_text(entry, "uri")) : NULL;
+}
+
 void clone_list_forget(virConnect *connection, const char *uuid)
 {
-    g_autofree char *path = clone_list_path(connection, uuid, SUFFIX);
+    g_autofree char *path = clone_list_path(connection, uuid, CLONE_LIST_SUFFIX);
 
     unlink(path);
 }
@@ -63,7 +90,7 @@ void clone_list_forget(virConnect *connection, const char *uuid)
 /* NULL if there is none, or it is not one that this version wrote. */
 static json_object *read_entry(virConnect *connection, const char *uuid)
 {
-    g_autofree char *path = clone_list_path(connection, uuid, SUFFIX);
+    g_autofree char *path = clone_list_path(connection, uuid, CLONE_LIST_SUFFIX);
     g_autoptr(json_object) entry = json_object_from_file(path);
 
     return json_object_is_type(entry, json_type_object) &&
@@ -159,7 +186,7 @@ void clone_list_settle_all(virConnect *connection)
     for (const char *name; entries && (name = g_dir_read_name(entries));) {
         g_autofree char *uuid = g_strndup(name, strcspn(name, "."));
 
-        if (g_str_has_suffix(name, SUFFIX) && g_uuid_string_is_valid(uuid)) {
+        if (g_str_has_suffix(name, CLONE_LIST_SUFFIX) && g_uuid_string_is_valid(uuid)) {
             clone_list_settle(connection, uuid);
         }
     }

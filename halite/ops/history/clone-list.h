@@ -4,20 +4,29 @@
  * being made. An entry is written before the files that it names, so a command that is killed
  * leaves nothing that the next will not find.
  *
- *   ROOT/clones/UUID.json   { "version": 1, "name": NAME, "files": [PATH...] }
+ *   ROOT/clones/UUID.json   { "version": 1, "name": NAME, "files": [PATH...],
+ *                             "uri": LIBVIRT, "service": RUNTIME DIRECTORY }
  *
- * The domain's lock (domain/lock.h) keeps others off an entry.
+ * Older entries lack the last two. The domain's lock keeps others off an entry.
  */
 #ifndef HALITE_OPS_HISTORY_CLONE_LIST_H
 #define HALITE_OPS_HISTORY_CLONE_LIST_H
 
 #include "halite/virt/connection.h"
 
-/* A place in the clone list's directory. */
+#define CLONE_LIST_SUFFIX ".json"
+
+char *clone_list_directory(const char *root);
+/* A file in that. */
 char *clone_list_path(virConnect *connection, const char *uuid, const char *suffix);
 
 bool clone_list_write(virConnect *connection, const char *uuid, const char *name,
                       const GPtrArray *files, struct halite_error *err);
+
+/* Has 'halite serve' act on each entry when its clone stops. */
+bool clone_list_watch(virConnect *connection, struct halite_error *err);
+/* For that service: the libvirt that has an entry's clone. NULL unless the entry is for it. */
+char *clone_list_find_uri(const char *path);
 
 /* These two need the lock. The first leaves the files to the user; the second removes them. */
 void clone_list_forget(virConnect *connection, const char *uuid);

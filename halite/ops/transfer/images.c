@@ -27,7 +27,7 @@ static bool write_object(const struct images *images, const struct halite_part *
             ? halite_cached_object_open(images->transfer, part, &cache, err)
             : NULL;
 
-    return cached &&
+    return cached && halite_cached_object_load(cached, err) &&
            halite_cached_object_copy(cached, 0, cached->bytes, fd, lseek(fd, 0, SEEK_CUR), err);
 }
 

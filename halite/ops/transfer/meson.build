@@ -1,6 +1,6 @@
 libmanage_sources += files(
   'delete.c',
-  'fetcher.c',
+  'fetch-job.c',
   'images.c',
   'inventory.c',
   'location.c',

@@ -95,7 +95,7 @@ static bool find_pushed(struct operand *operand, const char *url, const char *ke
     operand->image->file = g_new0(struct halite_saved_file, 1);
     operand->image->file->fd = -1;
     operand->image->reader =
-        halite_remote_image_open(&operand->location->transfer, operand->manifest, NULL, err);
+        halite_remote_image_open(&operand->location->transfer, operand->manifest, NULL, NULL, err);
     return operand->image->reader;
 }
 

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/ops/transfer/remote-memory.h"
 
-#include "halite/ops/transfer/fetcher.h"
+#include "halite/catalogue/catalogue.h"
+#include "halite/ops/transfer/fetch-job.h"
 #include "halite/virt/paths.h"
 #include "halite/virt/restore-socket.h"
 
@@ -61,15 +62,16 @@ bool remote_memory_start_fetcher(struct remote_memory *memory, virConnect *conne
                                  const char *domain, struct halite_error *err)
 {
     g_autofree char *pid_file = path_of_pid(connection, domain);
+    g_autofree char *root = halite_catalogue_root(virt_is_session(connection));
 
-    return (memory->fetch_job = fetcher_start(memory->location, memory->manifest, pid_file, err)) >=
-           0;
+    return (memory->fetch_job = fetch_job_submit(root, memory->location, memory->manifest, pid_file,
+                                                 memory->lease != NULL, err)) >= 0;
 }
 
 bool remote_memory_load(struct remote_memory *memory, struct halite_error *err)
 {
     memory->reader = halite_remote_image_open(&memory->location->transfer, memory->manifest,
-                                              &memory->cache, err);
+                                              &memory->cache, NULL, err);
     if (memory->reader && memory->cache.admits &&
         !halite_cached_object_is_kept(halite_reader_source(memory->reader))) {
         progress_note("the guest's memory does not fit in the cache, %s, or other users can write "

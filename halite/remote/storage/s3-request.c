@@ -37,6 +37,7 @@ enum outcome {
 
 struct halite_s3 {
     struct halite_s3_settings *settings;
+    struct curl_blob authorities; /* The CA bundle, read while this process still may. */
     GAsyncQueue *idle;
 };
 
@@ -91,6 +92,10 @@ struct halite_s3 *halite_s3_new(const char *bucket, struct halite_error *err)
     if (!s3.settings) {
         return NULL;
     }
+    if (s3.settings->ca_bundle) {
+        g_file_get_contents(s3.settings->ca_bundle, (char **)&s3.authorities.data,
+                            &s3.authorities.len, NULL);
+    }
     /* Before there are threads. */
     curl_global_init(CURL_GLOBAL_DEFAULT);
     xmlInitParser();
@@ -102,6 +107,7 @@ void halite_s3_free(struct halite_s3 *s3)
 {
     if (s3) {
         g_async_queue_unref(s3->idle);
+        g_free(s3->authorities.data);
         halite_s3_settings_free(s3->settings);
         g_free(s3);
     }
@@ -237,6 +243,8 @@ static struct curl_slist *address(const struct attempt *a, const struct sums *su
     if (settings->ca_bundle) {
         curl_easy_setopt(a->curl, CURLOPT_CAINFO, settings->ca_bundle);
         curl_easy_setopt(a->curl, CURLOPT_CAPATH, NULL);
+        curl_easy_setopt(a->curl, CURLOPT_CAINFO_BLOB,
+                         a->s3->authorities.len ? &a->s3->authorities : NULL);
     }
     return headers;
 }

@@ -219,8 +219,9 @@ static uint64_t read_through(const struct halite_cache *cache, const struct hali
     struct halite_source *cached = halite_cached_object_open(&transfer, part, cache, &err);
     AUTO_CLOSE int fd = open("copy", O_WRONLY | O_CREAT | O_TRUNC, 0600);
 
+    assert_ok(cached && halite_cached_object_load(cached, &err));
     transfer.fetched_bytes = 0;
-    assert_ok(cached && halite_cached_object_copy(cached, 0, cached->bytes, fd, 0, &err));
+    assert_ok(halite_cached_object_copy(cached, 0, cached->bytes, fd, 0, &err));
     halite_source_free(cached);
     shell("cmp copy %s", name);
     return transfer.fetched_bytes;
@@ -264,6 +265,7 @@ Test(transfer, the_cache_of_an_encrypted_remote_is_encrypted)
     struct halite_source *cached = halite_cached_object_open(&transfer, &a, &cache, &err);
     AUTO_CLOSE int fd = open("a", O_RDONLY);
 
+    assert_ok(halite_cached_object_load(cached, &err));
     for (uint64_t at = 1; at < 200; at += 7) {
         assert_ok(halite_source_read(cached, found, at, at, &err) &&
                   halite_read_at(fd, wanted, at, at, &err));

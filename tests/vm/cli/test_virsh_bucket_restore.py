@@ -5,8 +5,9 @@ import collections
 import contextlib
 import json
 import os
+import re
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
@@ -36,6 +37,9 @@ class Pushed:
     def is_cold(self, request):
         """The middle of the first image, which neither starting nor the index needs."""
         return request.path.endswith(self.image) and 6 * MIB <= request.offset < 10 * MIB
+
+    def leases(self):
+        return {key for key in self.bucket.sizes() if "/locks/lease-" in key}
 
     def __post_init__(self):
         sizes = self.bucket.sizes()
@@ -80,13 +84,8 @@ def there(far, pushed, proxy):
     return Domain(far, pushed.name)
 
 
-def processes(far, name):
-    found = []
-    for path in far.inside("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            if f"({name}) " in (stat := path.read_text()) and ") Z" not in stat:
-                found.append(path.parent.name)
-    return found
+def jobs(far):
+    return list(far.inside("/run/halite-serve").glob("*/*.fetch"))
 
 
 def await_end(there):
@@ -95,9 +94,10 @@ def await_end(there):
     )
     far = there.libvirtd
     host.wait_for(
-        lambda: not processes(far, "halite-refetch") + processes(far, "halite-fetch"),
-        "the fetcher to end",
+        lambda: not far.processes("halite-serve") | far.processes("halite-fetch"),
+        "the service to end",
     )
+    assert not jobs(far)
 
 
 def check(there, pushed, name):
@@ -154,9 +154,20 @@ def test_no_secret_reaches_qemu_and_the_fetcher_may_die(far, pushed, proxy, ther
     gate = proxy.fault = Gate(lambda r: 6 * MIB <= r.offset < 10 * MIB, "reset")
     far.halite("restore", "--key-file=key", pushed.url("b", "sealed"))
     gate.wait()
-    (qemu,) = processes(far, "qemu-system-x86")
+    (qemu,) = far.processes("qemu-system-x86")
     seen = [far.inside(f"/proc/{qemu}/environ"), *far.inside("/proc").glob("[0-9]*/cmdline")]
     seen += [*files_in(catalogue_of(far)), *far.directory.rglob("*.log")]
+    (service,), (worker,) = far.processes("halite-serve"), far.processes("halite-fetch")
+    seen += [far.inside(f"/proc/{pid}/environ") for pid in (service, worker)]
+    (job,) = jobs(far)
+    seen += [job.with_name("log")]
+    assert (job.stat().st_mode & 0o777, job.parent.stat().st_mode & 0o777) == (0o600, 0o700)
+    for status in far.inside(f"/proc/{worker}/task").glob("*/status"):
+        with contextlib.suppress(OSError):  # a thread that has ended
+            text = status.read_text()
+            assert "Uid:\t65534\t65534\t65534" in text and "CapPrm:\t0000000000000000" in text
+    limits = far.inside(f"/proc/{worker}/limits").read_text()
+    assert re.search(r"core file size +0 +0 ", limits)
     texts = [path.read_bytes() for path in seen if path.exists()]
     texts += [there.virsh("dumpxml").encode(), far.log(pushed.name).encode()]
     for secret in (KEY, KEY.hex().encode(), s3.SECRET.encode(), s3.KEY_ID.encode()):
@@ -166,26 +177,42 @@ def test_no_secret_reaches_qemu_and_the_fetcher_may_die(far, pushed, proxy, ther
         checked = pool.submit(check, there, pushed, "b")
         host.wait_for(lambda: there.status()["restore"].get("waiting"), "a wait", interval=0.2)
         assert far.run("halite", "status", check=False).returncode == 1
-        (worker,) = processes(far, "halite-fetch")
-        far.run("sh", "-c", f"kill -KILL {worker}")
-        host.wait_for(lambda: set(processes(far, "halite-fetch")) - {worker}, "another fetcher")
+        far.kill("halite-fetch")
+        (worker,) = host.wait_for(lambda: far.processes("halite-fetch"), "another worker")
+        # The next service takes that worker over, and replaces it in its turn.
+        far.kill("halite-serve")
+        far.halite("list")
+        host.wait_for(lambda: far.processes("halite-serve"), "another service")
+        assert far.processes("halite-fetch") == {worker}
+        far.kill("halite-fetch")
+        host.wait_for(lambda: far.processes("halite-fetch"), "a third worker")
         assert not checked.done()
         gate.opened.set()
         checked.result()
     await_end(there)
 
 
+def test_any_command_resumes_a_fetch_whose_processes_were_all_killed(far, pushed, proxy, there):
+    leases = pushed.leases()
+    gate = proxy.fault = Gate(pushed.is_cold, "reset")
+    far.halite("restore", pushed.url("a"))
+    far.kill("halite-serve", "halite-fetch")
+    gate.opened.set()
+    with ThreadPoolExecutor() as pool:
+        checked = pool.submit(check, there, pushed, "a")
+        assert not wait([checked], timeout=1).done
+        far.env = {name: value for name, value in far.env.items() if not name.startswith("AWS_")}
+        far.halite("list")
+        checked.result()
+    await_end(there)
+    assert pushed.leases() == leases
+
+
 def test_recover_takes_the_place_of_a_fetcher_that_is_gone_for_good(far, pushed, proxy, there):
     gate = proxy.fault = Gate(pushed.is_cold, "reset")
     far.halite("restore", pushed.url("a"))
-    far.run(
-        "sh",
-        "-c",
-        'kill -KILL "$@"',
-        "-",
-        *processes(far, "halite-refetch"),
-        *processes(far, "halite-fetch"),
-    )
+    far.kill("halite-serve", "halite-fetch")
+    jobs(far)[0].unlink()
     gate.opened.set()
     # The guest is idle, and has not yet missed anything.
     done = far.run("halite", "status", pushed.name, check=False)
@@ -217,7 +244,11 @@ def test_a_delete_spares_a_guest_in_mid_restore_and_no_secret_stays(far, pushed,
     gate = proxy.fault = Gate(lambda r: 6 * MIB <= r.offset < 10 * MIB, "reset")
     far.halite("restore", "--key-file=key", url := pushed.url("b", "doomed"))
     gate.wait()
-    done = far.run("halite", "delete", "--key-file=key", url)
+    # The lease holds while no process does. A command for another catalogue starts none.
+    far.kill("halite-serve", "halite-fetch")
+    other = f"HALITE_CATALOGUE={far.directory}/other"
+    done = far.run("env", other, "halite", "delete", "--key-file=key", url)
+    far.halite("list")
     gate.opened.set()
     check(there, pushed, "b")
     await_end(there)
@@ -226,7 +257,6 @@ def test_a_delete_spares_a_guest_in_mid_restore_and_no_secret_stays(far, pushed,
     cached = b"".join(path.read_bytes() for path in cache.iterdir())
     assert len(cached) > len(image)
     assert not any(image[at : at + 64] in cached for at in range(MIB, 12 * MIB, MIB))
-    host.wait_for(lambda: not processes(far, "halite-lease"), "the lease to end")
     far.halite("prune", "--key-file=key", url.rpartition("/")[0])
     assert not [key for key in bucket.sizes() if key.startswith("doomed/")]
     assert [path.name for path in cache.iterdir()] == ["fetch.log"]

@@ -147,9 +147,8 @@ def test_installed_units_and_apparmor_rules_are_accepted(system):
     need("apparmor_parser")
     meson_install(system)
     periodic = ("halite-checkpoint@web-1.timer", "halite-checkpoint@web-1.service")
-    verify = system.run(
-        "systemd-analyze", "--man=no", "verify", "halited.socket", "halited.service", *periodic
-    )
+    units = ("halited.socket", "halited.service", "halite-serve.socket", "halite-serve.service")
+    verify = system.run("systemd-analyze", "--man=no", "verify", *units, *periodic)
     assert "halite" not in verify.stderr
 
     system.inside(LOCAL_RULES).write_text("/srv/mine r,")

@@ -1,0 +1,38 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* halite serve */
+#include "halite/cli/commands.h"
+#include "halite/service/service.h"
+
+static const char *worker;
+
+static const char *find_misuse(char **operands)
+{
+    return !worker == !operands[0] ? NULL : "serve takes no arguments";
+}
+
+static bool run(char **operands, struct halite_error *err)
+{
+    setvbuf(stderr, NULL, _IOLBF, 0); /* Processes share their logs. */
+    return worker ? service_run_worker(worker, operands[0], err) : service_run(err);
+}
+
+static const struct command_option options[] = {
+    { "worker", "KIND", "only for the service itself, which starts its workers so",
+      .text = &worker },
+    { 0 },
+};
+
+const struct command serve_command = {
+    .name = "serve",
+    .summary = "do the work that outlasts a command (starts by itself)",
+    .operands = "",
+    .max_operands = 1,
+    .description =
+        "Fetches the memory of guests that are restored from a bucket, and removes the files\n"
+        "of ephemeral clones when they stop. systemd starts it, or else the command that\n"
+        "needs it. It ends when it has nothing left to do.",
+    .examples = "  systemctl status halite-serve\n",
+    .options = options,
+    .find_misuse = find_misuse,
+    .run = run,
+};

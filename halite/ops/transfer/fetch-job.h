@@ -1,0 +1,36 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * All that the service needs to fetch one guest's memory. It holds the key and the credentials, so
+ * its file is in the service's runtime directory, and only if that is in memory. It has its own
+ * copy of the manifest, so a checkpoint that is replaced meanwhile is not mixed up with this one.
+ */
+#ifndef HALITE_OPS_TRANSFER_FETCH_JOB_H
+#define HALITE_OPS_TRANSFER_FETCH_JOB_H
+
+#include "halite/ops/transfer/location.h"
+
+/* A job may outlast an upgrade, so another layout gets another suffix. */
+#define FETCH_JOB_SUFFIX ".fetch"
+
+struct fetch_job {
+    char *url, *pid_file; /* libvirt keeps QEMU's id in that. */
+    struct halite_manifest *manifest;
+    struct halite_key key;
+    bool has_key;
+    uint64_t lease_id; /* 0 where this host may only read. */
+    int fd;            /* Of its file, read-only. */
+};
+
+/* Returns an fd, or -1. Until that is closed, the job waits for a QEMU that restores its image. */
+int fetch_job_submit(const char *root, const struct location *location,
+                     const struct halite_manifest *manifest, const char *pid_file, bool takes_lease,
+                     struct halite_error *err);
+
+/* For its worker, which gets the command's settings and working directory, and never frees it. */
+bool fetch_job_enter(const char *path, struct fetch_job *job, struct halite_error *err);
+/* Whether the command still has its fd. */
+bool fetch_job_is_held(const struct fetch_job *job);
+/* The process that has entered it, or 0; or -1 if the job has gone. */
+pid_t fetch_job_find_worker(const char *path);
+
+#endif

@@ -1,0 +1,281 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * Serves a guest its memory from a bucket, so that QEMU needs no network, no credentials and no
+ * key. The worker waits out any failure of the bucket, and so does the guest. However a worker
+ * ends, another is started, and the one that finds the restore over removes the job and the lease.
+ *
+ * A worker gives up root before it reads from the bucket. QEMU takes memory only over a connection
+ * that root has made, so a child that stays root makes that, passes it on and ends.
+ */
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+
+#include "halite/base/fds.h"
+#include "halite/host/control.h"
+#include "halite/job/service-socket.h"
+#include "halite/ops/transfer/fetch-job.h"
+#include "halite/read/source-peer.h"
+#include "halite/remote/remote-image.h"
+#include "halite/service/work.h"
+
+#define LOG_FILE "fetch.log"
+#define MAX_LOG_BYTES MIB
+
+enum {
+    MAX_RESTART_MS = 3200,
+    /* Nothing tells when QEMU's socket appears, and the guest's start waits for the call. */
+    CALL_MS = 2,
+    REFUSED_CALL_MS = 100,
+    PREFETCH_RETRY_S = 5,
+    LOG_INTERVAL_S = 30
+};
+
+/* A process has one, which its threads use until it ends. */
+static struct {
+    struct fetch_job job;
+    const struct halite_part *image;
+    struct location *location;
+    struct halite_reader *reader;
+    struct halite_lock *lease;
+    int socket;
+    _Atomic gint64 next_log_us;
+} worker;
+
+static void open_log(const struct halite_cache *cache)
+{
+    g_autofree char *path = g_build_filename(cache->directory, LOG_FILE, NULL);
+    struct stat status;
+    bool is_long = stat(path, &status) == 0 && (uint64_t)status.st_size > MAX_LOG_BYTES;
+    AUTO_CLOSE int fd =
+        open(path, O_WRONLY | O_CREAT | O_APPEND | O_NOFOLLOW | O_CLOEXEC | (is_long ? O_TRUNC : 0),
+             0600);
+
+    dup2(fd, STDERR_FILENO);
+}
+
+static void log_failure(const struct halite_error *err)
+{
+    gint64 now_us = g_get_monotonic_time(), due_us = worker.next_log_us;
+
+    if (now_us >= due_us &&
+        atomic_compare_exchange_strong(&worker.next_log_us, &due_us,
+                                       now_us + LOG_INTERVAL_S * G_USEC_PER_SEC)) {
+        g_autoptr(GDateTime) now = g_date_time_new_now_utc();
+        g_autofree char *time = g_date_time_format(now, "%FT%TZ");
+        g_autofree char *name = halite_manifest_full_name(worker.job.manifest);
+
+        progress_note("%s %s: %s", time, name, err->message);
+    }
+}
+
+/* Returns the connection, or -1; with ECONNREFUSED if no QEMU is restoring our image. */
+static int call_qemu(enum halite_control_request request, struct halite_error *err)
+{
+    struct halite_control_report report;
+    uint8_t whole_id[HALITE_IMAGE_ID_BYTES] = { 0 };
+    char id[HALITE_ID_TEXT_BYTES];
+    g_autofree char *text = NULL;
+    guint64 pid;
+
+    halite_error_set_errno(err, ECONNREFUSED, "no restore is under way");
+    AUTO_CLOSE int socket =
+        g_file_get_contents(worker.job.pid_file, &text, NULL, NULL) &&
+                g_ascii_string_to_unsigned(g_strstrip(text), 10, 1, INT_MAX, &pid, NULL)
+            ? halite_control_call((pid_t)pid, request, &report, err)
+            : -1;
+
+    if (socket < 0) {
+        return -1;
+    }
+    memcpy(whole_id, report.image_id, sizeof(report.image_id));
+    halite_id_format(whole_id, id);
+    return strncmp(id, worker.image->name, 2 * sizeof(report.image_id)) == 0 ? take_fd(&socket)
+                                                                             : -1;
+}
+
+/* The command is asked first: it lets go only when its QEMU is there, or never will be. */
+static bool is_needed(void)
+{
+    struct halite_error err;
+
+    if (fetch_job_is_held(&worker.job)) {
+        return true;
+    }
+    AUTO_CLOSE int socket = call_qemu(HALITE_CONTROL_ASK, &err);
+
+    return socket >= 0 || err.os_errno != ECONNREFUSED;
+}
+
+/* The child. It begins when the worker has sent a byte, and gives up if that hangs up. */
+static _Noreturn void connect_for_worker(int channel)
+{
+    struct halite_fds fds = { { -1 }, 1 };
+    struct halite_error err;
+    char byte;
+
+    prctl(PR_SET_NAME, "halite-connect");
+    if (read(channel, &byte, 1) == 1) {
+        while ((fds.fds[0] = call_qemu(HALITE_CONTROL_FETCHER, &err)) < 0 && is_needed() &&
+               poll(&(struct pollfd){ channel, POLLIN, 0 }, 1,
+                    err.os_errno == ECONNREFUSED ? CALL_MS : REFUSED_CALL_MS) == 0) {
+        }
+    }
+    _exit(fds.fds[0] < 0 || !halite_packet_send(channel, "", 1, &fds, REFUSED_CALL_MS, &err));
+}
+
+/* Returns the worker's end of the channel, or -1. There are no threads yet. */
+static int start_connecting(struct halite_error *err)
+{
+    int ends[2];
+    pid_t pid = socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0 ? -1 : fork();
+
+    if (pid < 0) {
+        halite_error_set_errno(err, errno, "cannot start the process that connects to QEMU");
+        return -1;
+    }
+    if (pid == 0) {
+        close(ends[0]);
+        connect_for_worker(ends[1]);
+    }
+    signal(SIGCHLD, SIG_IGN);
+    close(ends[1]);
+    return ends[0];
+}
+
+/* Returns -1 if no QEMU wants one any more. */
+static int await_connection(int channel)
+{
+    HALITE_AUTO_FDS fds = { 0 };
+    struct halite_error ignored;
+    char byte;
+
+    return write(channel, "", 1) == 1 && poll(&(struct pollfd){ channel, POLLIN, 0 }, 1, -1) == 1 &&
+                   halite_packet_receive(channel, &byte, &(size_t){ 1 }, &fds, REFUSED_CALL_MS,
+                                         &ignored) &&
+                   fds.count
+               ? take_fd(&fds.fds[0])
+               : -1;
+}
+
+/* Before the first request. A guest is not left without its memory for want of a user. */
+static void go_online(void)
+{
+    struct halite_error err;
+
+    if (!work_drop_privileges(&err)) {
+        progress_note("%s, so the bucket is read as root", err.message);
+    }
+    if (worker.job.lease_id) {
+        worker.lease = halite_lease_resume(&worker.location->transfer, &worker.image->object,
+                                           worker.job.lease_id, &err);
+    }
+}
+
+static ssize_t read_for_guest(G_GNUC_UNUSED struct halite_source *source, void *buffer,
+                              size_t length, uint64_t offset, struct halite_error *err)
+{
+    ssize_t count =
+        halite_source_try(halite_reader_source(worker.reader), buffer, length, offset, err);
+
+    if (count < 0) {
+        log_failure(err);
+    }
+    return count;
+}
+
+static void prefetch_all(bool is_traced, unsigned width)
+{
+    for (struct halite_error err;
+         !halite_remote_image_prefetch(worker.reader, is_traced, width, &err);
+         sleep(PREFETCH_RETRY_S)) {
+        log_failure(&err);
+    }
+}
+
+/*
+ * What the guest asks for does not queue behind this: it goes at once, on another connection. The
+ * rest follows the traced blocks without a break, for what comes while libvirt is starting QEMU
+ * spares the guest most of its faults.
+ */
+static void *prefetch(G_GNUC_UNUSED void *opaque)
+{
+    prefetch_all(true, worker.location->plain->width);
+    prefetch_all(false, MAX(worker.location->plain->width / 2, 1));
+    return NULL;
+}
+
+/* Serving does not return while a thread of it waits for the bucket, even if QEMU has hung up. */
+static void *exit_on_hangup(G_GNUC_UNUSED void *opaque)
+{
+    poll(&(struct pollfd){ worker.socket, POLLRDHUP, 0 }, 1, -1);
+    sleep(1);
+    _exit(EXIT_FAILURE);
+}
+
+static bool serve(const struct halite_cache *cache, struct halite_error *err)
+{
+    AUTO_CLOSE int channel = start_connecting(err);
+    pthread_t thread;
+
+    if (channel < 0 ||
+        !(worker.reader = halite_remote_image_open(&worker.location->transfer, worker.job.manifest,
+                                                   cache, go_online, err)) ||
+        !halite_thread_start(&thread, "halite-prefetch", prefetch, NULL, err)) {
+        return false;
+    }
+    struct halite_source source = { .read = read_for_guest,
+                                    .bytes = halite_reader_source(worker.reader)->bytes,
+                                    .retry_ms = UINT32_MAX };
+
+    return (worker.socket = await_connection(channel)) < 0 ||
+           (halite_thread_start(&thread, "halite-hangup", exit_on_hangup, NULL, err) &&
+            halite_source_serve(&source, worker.socket, err));
+}
+
+static bool work(const char *path, struct halite_error *err)
+{
+    struct fetch_job *job = &worker.job;
+    struct halite_cache cache;
+
+    if (!fetch_job_enter(path, job, err)) {
+        return false;
+    }
+    worker.image = halite_manifest_find(job->manifest, HALITE_PART_MEMORY, NULL);
+    bool is_over = !is_needed();
+
+    if (is_over) {
+        unlink(path);
+    }
+    if (!location_find_cache(&cache, !is_over, err)) {
+        return false;
+    }
+    open_log(&cache);
+    worker.location = location_open_with_key(job->url, job->has_key ? &job->key : NULL, false, err);
+    if (worker.location && is_over) {
+        go_online();
+        halite_lock_free(worker.lease);
+        return true;
+    }
+    bool is_done = worker.location && serve(&cache, err);
+
+    if (!is_done && err->code != HALITE_CANCELLED) {
+        worker.next_log_us = 0;
+        log_failure(err);
+    }
+    /* Its threads are still at work. */
+    _exit(is_done ? EXIT_SUCCESS : EXIT_FAILURE);
+}
+
+static int attend(const char *path, const char *uuid, struct halite_error *err)
+{
+    pid_t pid = fetch_job_find_worker(path);
+
+    return pid < 0 ? WORK_DONE : pid ? work_await_process(pid) : work_spawn(&fetch_work, uuid, err);
+}
+
+const struct work_kind fetch_work = { "fetch", service_directory, FETCH_JOB_SUFFIX, MAX_RESTART_MS,
+                                      attend,  .work = work };

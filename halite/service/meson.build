@@ -1,0 +1,1 @@
+libmanage_sources += files('clones.c', 'fetcher.c', 'service.c', 'work.c')
