@@ -47,6 +47,10 @@ redirect. For a role or SSO, this prints the variables:
 aws configure export-credentials --format env
 ```
 
+During a lazy restore, a worker of *halite-serve*(1) reads the profile files, so it must be able to
+see them. With a *HALITE\_CATALOGUE* of your own, that service is started by the command, and ends with
+the command's systemd unit; use *--wait* there.
+
 # PERMISSIONS
 
 All commands
@@ -103,4 +107,4 @@ out of their own host's cache.
 
 # SEE ALSO
 
-*halite*(1), *halite-push*(1), *halite-restore*(1), *halite-recover*(1)
+*halite*(1), *halite-push*(1), *halite-restore*(1), *halite-recover*(1), *halite-serve*(1)
