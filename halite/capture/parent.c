@@ -48,7 +48,7 @@ static bool read_map(struct halite_parent *parent, struct halite_reader *reader,
            halite_reader_next_extent(reader, extent.first_page + extent.page_count, &extent, err)) {
         if (extent.block == HALITE_NO_BLOCK) {
             for (uint32_t i = 0; i < info->block_count; i++) {
-                if (mapped[i] != info->blocks[i].page_count + info->blocks[i].copy_count) {
+                if (mapped[i] != halite_block_info_pages(&info->blocks[i])) {
                     return halite_fail_malformed(err, "page map");
                 }
             }

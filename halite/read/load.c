@@ -242,7 +242,7 @@ static bool load_listed_block(struct halite_loader *loader, uint32_t number,
     }
     loader->block_count++;
     loader->block_bytes += info->bytes;
-    loader->page_count += info->page_count + info->copy_count;
+    loader->page_count += halite_block_info_pages(info);
     return true;
 }
 

@@ -387,7 +387,7 @@ uint64_t halite_image_stored_pages(const struct halite_image_info *info)
     uint64_t pages = 0;
 
     for (uint32_t i = 0; i < info->block_count; i++) {
-        pages += info->blocks[i].page_count + info->blocks[i].copy_count;
+        pages += halite_block_info_pages(&info->blocks[i]);
     }
     return pages;
 }

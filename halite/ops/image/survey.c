@@ -13,7 +13,7 @@ DEFINE_AUTO(survey)
 void tally_add(struct tally *tally, const struct halite_block_info *block)
 {
     tally->blocks++;
-    tally->memory_bytes += (block->page_count + block->copy_count) * HALITE_PAGE_BYTES;
+    tally->memory_bytes += halite_block_info_pages(block) * HALITE_PAGE_BYTES;
     tally->duplicate_bytes += block->copy_count * HALITE_PAGE_BYTES;
     tally->stored_bytes += block->bytes;
 }
