@@ -159,7 +159,9 @@ unsigned halite_idle_time_judge(struct halite_idle_time *idle,
     uint64_t kept_us = 100 * idle_us >= SPARE_PERCENT * elapsed_us
                            ? spent_us
                            : MIN(spent_us, idle->cpus * elapsed_us);
-    uint64_t percent = 100 * (idle_us + kept_us) / elapsed_us;
+    /* A processor that a fault has freed is needed to answer it, and then by the vCPU again. */
+    uint64_t faulted_us = MIN(growth(seen->faulted_us, accounts->faulted_us), elapsed_us);
+    uint64_t percent = 100 * growth(faulted_us, idle_us + kept_us) / elapsed_us;
     unsigned cpus =
         percent < FREE_PERCENT ? 0 : (unsigned)MIN((percent + 50) / 100, accounts->cpu_count);
 
@@ -183,6 +185,11 @@ unsigned halite_idle_time_judge(struct halite_idle_time *idle,
     return cpus;
 }
 
+void halite_idle_time_note_faults(struct halite_idle_time *idle, uint64_t faulted_us)
+{
+    idle->faulted_us = faulted_us;
+}
+
 unsigned halite_idle_time_cpus(struct halite_idle_time *idle, uint64_t spent_us)
 {
     uint64_t now_us = halite_now_us();
@@ -193,6 +200,7 @@ unsigned halite_idle_time_cpus(struct halite_idle_time *idle, uint64_t spent_us)
     }
     struct halite_cpu_accounts accounts = read_accounts(idle->vcpus, spent_us);
 
+    accounts.faulted_us = idle->faulted_us;
     return halite_idle_time_judge(idle, &accounts);
 }
 

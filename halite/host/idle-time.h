@@ -20,6 +20,7 @@
 struct halite_cpu_accounts {
     uint64_t now_us;
     uint64_t spent_us;                        /* By the work. */
+    uint64_t faulted_us;                      /* For which the guest has waited for pages. */
     uint64_t idle_us;                         /* On the processors that this thread may use, */
     unsigned cpu_count;                       /* which are so many. */
     uint64_t waited_us[HALITE_WATCHED_VCPUS]; /* By vCPUs that were ready to run. */
@@ -29,6 +30,7 @@ struct halite_cpu_accounts {
 struct halite_idle_time {
     struct halite_cpu_threads vcpus;
     struct halite_cpu_accounts seen;
+    uint64_t faulted_us;
     uint64_t due_us; /* When to look again. */
     unsigned cpus;
     uint64_t hold_us, hold_until_us; /* For how long `cpus` may not grow after a vCPU has waited. */
@@ -43,6 +45,9 @@ uint64_t halite_thread_cpu_us(void);
 /* Borrows the threads, which may be none. `spent_us` is a clock of the work's processor time. */
 void halite_idle_time_init(struct halite_idle_time *idle, struct halite_cpu_threads vcpus,
                            uint64_t spent_us);
+
+/* For work that also answers faults: the sum of the guest's waits for them so far. */
+void halite_idle_time_note_faults(struct halite_idle_time *idle, uint64_t faulted_us);
 
 /* How many threads may work flat out. Call it every few milliseconds while there is work. */
 unsigned halite_idle_time_cpus(struct halite_idle_time *idle, uint64_t spent_us);

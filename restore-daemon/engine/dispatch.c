@@ -175,6 +175,7 @@ static unsigned find_width(struct halite_dispatch *self)
     if (self->options->unpack != HALITE_UNPACK_WHEN_IDLE) {
         return self->options->unpack == HALITE_UNPACK_AT_ONCE ? ALL_THREADS : 0;
     }
+    halite_idle_time_note_faults(&self->idle, self->blocks->stats.faults.total_us);
     return halite_idle_time_cpus(&self->idle,
                                  halite_thread_cpu_us() + halite_pool_cpu_us(self->foreground));
 }

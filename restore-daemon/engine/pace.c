@@ -10,7 +10,6 @@
 /*
  * A disk that is quick but has a limit on its rate holds every read once the fill has used that up.
  * So when a fault's read stalls like that, the fill leaves gaps, which then halve again and again.
- * That is only while recording: at other times faults are too few to be worth a longer restore.
  */
 #define QUICK_READ_US 2000
 #define STALLED_READ_US 20000
@@ -46,7 +45,7 @@ static uint64_t current_gap_us(const struct halite_pace *pace, uint64_t now_us)
 {
     uint64_t halvings = MIN((now_us - pace->gap_set_us) / GAP_HALF_LIFE_US, 63);
 
-    return pace->options->record ? pace->gap_us >> halvings : 0;
+    return pace->gap_us >> halvings;
 }
 
 void halite_pace_note_demand(struct halite_pace *pace, uint64_t latency_us)

@@ -118,3 +118,15 @@ Test(idle_time, accounts_that_go_back_count_as_nothing)
         (struct halite_cpu_accounts){ accounts.now_us + 50000, accounts.spent_us, .cpu_count = 1 };
     cr_assert_eq(halite_idle_time_judge(&idle, &accounts), 0);
 }
+
+Test(idle_time, does_not_count_the_time_of_faults_as_free)
+{
+    for (unsigned stalled = 1; stalled <= 2; stalled++) {
+        begin(2);
+        accounts.now_us += 50000;
+        accounts.spent_us += 30000;
+        accounts.idle_us += stalled * 50000 - 30000;
+        accounts.faulted_us += stalled * 50000;
+        cr_assert_eq(halite_idle_time_judge(&idle, &accounts), stalled - 1);
+    }
+}
