@@ -127,6 +127,9 @@ void halite_backend_report(struct halite_restore *restore,
     struct halite_error err;
 
     halite_learning_add(&restore->learning, touches, was_recording);
+    if (restore->options.limits_recording && halite_learning_has_enough(&restore->learning)) {
+        halite_window_close(&restore->window);
+    }
     restore->trace_is_due |= was_recording && !status->recording && trace_path;
     if (restore->trace_is_due && !may_hand_over) {
         restore->trace_is_due = false;

@@ -10,6 +10,7 @@
 #include "halite/read/queue.h"
 #include "restore-daemon/client/misses.h"
 
+#define ENOUGH_TOUCHES 4096u
 #define PATIENCE_MS 5000
 #define SLOWEST_BYTES_PER_MS 1000
 
@@ -31,6 +32,11 @@ void halite_learning_add(struct halite_learning *learning, struct halite_trace *
     halite_trace_name_cpus(touches, learning->cpu_threads);
     halite_trace_append(recorded ? &learning->recorded : &learning->missed, learning->machine,
                         touches, learning->machine, &ignored);
+}
+
+bool halite_learning_has_enough(const struct halite_learning *learning)
+{
+    return learning->recorded.count >= ENOUGH_TOUCHES;
 }
 
 bool halite_learning_write(const struct halite_learning *learning, const char *path,

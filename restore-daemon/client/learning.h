@@ -22,6 +22,13 @@ void halite_learning_clear(struct halite_learning *learning);
 void halite_learning_add(struct halite_learning *learning, struct halite_trace *touches,
                          bool recorded);
 
+/*
+ * Recording takes a fault for each memory block. That pays for what a waiting guest needs for its
+ * first answer, and this tells when so much has been recorded. For a guest that is at work it does
+ * not pay at all. Misses teach the rest.
+ */
+bool halite_learning_has_enough(const struct halite_learning *learning);
+
 /* Writes what was recorded as a trace file. */
 bool halite_learning_write(const struct halite_learning *learning, const char *path,
                            struct halite_error *err);

@@ -16,6 +16,7 @@ struct halite_restore_options {
     /* Fail, or hold the guest back, if a writer could destroy the image while it is needed. */
     bool require_safety;
     uint32_t record_ms;     /* Applies if the image has no trace, or there is a trace file. */
+    bool limits_recording;  /* It may end sooner, as learning.h says. */
     const char *trace_path; /* Optional. */
 
     /* These are called from the restore's thread, and must not wait for a thread that can fault. */

@@ -204,9 +204,12 @@ void halite_restore_guest_can_run(struct halite_restore *restore)
     restore->shared_status.start_us = halite_now_us() - restore->shared_status.started_us;
 }
 
-void halite_restore_guest_runs(struct halite_restore *restore)
+void halite_restore_guest_runs(struct halite_restore *restore, bool is_busy)
 {
     halite_window_guest_runs(&restore->window);
+    if (is_busy && restore->options.limits_recording) {
+        halite_window_close(&restore->window);
+    }
 }
 
 void halite_restore_hurry(struct halite_restore *restore)

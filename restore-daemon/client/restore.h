@@ -60,7 +60,8 @@ void halite_restore_free(struct halite_restore *restore);
 
 /* The rest are for any thread. */
 void halite_restore_guest_can_run(struct halite_restore *restore);
-void halite_restore_guest_runs(struct halite_restore *restore);
+/* `is_busy` if it was saved in the midst of work, rather than waiting for some. */
+void halite_restore_guest_runs(struct halite_restore *restore, bool is_busy);
 void halite_restore_status(struct halite_restore *restore, struct halite_restore_status *status);
 
 /* Has it done as soon as can be, with nothing left packed. */

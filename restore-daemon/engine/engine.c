@@ -82,7 +82,11 @@ static void obey(struct halite_engine *engine)
     }
     if (options->record && (engine->stop_recording || engine->hurried)) {
         options->record = false;
-        halite_blocks_move_all(engine->blocks, HALITE_BLOCK_SHELVED, HALITE_BLOCK_URGENT);
+        /* The guest needs little of these blocks, so they wait like any other if they can. */
+        halite_blocks_move_all(engine->blocks, HALITE_BLOCK_SHELVED,
+                               options->hand_over || options->unpack != HALITE_UNPACK_AT_ONCE
+                                   ? HALITE_BLOCK_ABSENT
+                                   : HALITE_BLOCK_URGENT);
         halite_fetch_rewind(engine->fetch);
     }
 }

@@ -39,6 +39,7 @@ static struct halite_restore *open_restore(int fd, uint32_t record_ms, bool *try
         .io_uring = true,
         .require_safety = true,
         .record_ms = record_ms,
+        .limits_recording = true,
         .changed = note_change,
         .warn = complain,
         .fatal = complain,
@@ -109,7 +110,7 @@ Test(restore, learns_the_order_of_an_image_without_a_trace)
 
     cr_assert_ok(restore && halite_restore_start(restore, guest->mappings,
                                                  (struct halite_cpu_threads){ threads, 2 }, &err));
-    halite_restore_guest_runs(restore);
+    halite_restore_guest_runs(restore, false);
     cr_assert(guest_page_is_right(guest, 3000) && guest_page_is_right(guest, 7));
     halite_restore_hurry(restore);
     wait_until_done(restore);
@@ -119,6 +120,30 @@ Test(restore, learns_the_order_of_an_image_without_a_trace)
     cr_assert_eq(order.touches[1].page, 7);
     halite_trace_clear(&order);
     guest_assert_right(guest);
+}
+
+Test(restore, records_only_so_much_and_nothing_of_a_guest_at_work)
+{
+    for (int is_busy = 0; is_busy < 2; is_busy++) {
+        AUTO(guest) *guest = guest_new(4, (uint32_t[]){ 9000, 0 });
+        AUTO_CLOSE int fd = save_and_scribble(guest);
+        struct halite_restore_status status = { .recording = true };
+        bool try_eager;
+        AUTO(halite_restore) *restore = open_restore(fd, 3600000, &try_eager);
+
+        cr_assert_ok(restore && halite_restore_start(restore, guest->mappings,
+                                                     (struct halite_cpu_threads){ 0 }, &err));
+        halite_restore_guest_runs(restore, is_busy);
+        if (!is_busy) {
+            guest_assert_right(guest);
+        }
+        for (int i = 0; i < 60000 && status.recording; i++) {
+            usleep(1000);
+            halite_restore_status(restore, &status);
+        }
+        cr_assert_not(status.recording);
+        cr_assert_geq(status.stats.faults.count + status.stats.zero_faults, is_busy ? 0 : 4096);
+    }
 }
 
 Test(restore, answers_the_faults_of_another_mapping_of_shared_ram)

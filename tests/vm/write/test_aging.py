@@ -7,6 +7,8 @@ Restores here read only what faults ask for, so no count depends on who wins a r
 import pytest
 from steps import FOREVER_MS, inspect
 
+from workloads import host
+
 PAGES = 384  # half of the working set
 GUEST = {"memory_mib": 64, "fill_mib": 48, "working_mib": 3, "idle": True, "stride": 1}
 HELD = {"x-fill": False, "x-readahead": False, "record-ms": FOREVER_MS}
@@ -132,3 +134,14 @@ def test_a_guest_that_does_not_run_keeps_its_order(park, halite, trained):
     guest.save()
 
     assert (sorted(guest.order()), inspect(halite, guest.image)["trace"]["touches"]) == before
+
+
+def test_by_default_a_guest_at_work_is_not_recorded(make_vm, tmp_path):
+    machine = {"memory_mib": 128, "fill_mib": 96, "working_mib": 96, "stride": 1}
+    source = make_vm(**machine).boot()
+    source.stop()
+    source.migrate(tmp_path / "image")
+    vm = make_vm(halite={"x-fill": False}, **machine).restore(tmp_path / "image")
+
+    host.wait_for(lambda: not vm.query()["restore"]["recording"], "recording to end")
+    assert vm.query()["restore"]["faults"] < 4096

@@ -36,6 +36,7 @@
 #include "obstacles.h"
 #include "order.h"
 #include "restore-info.h"
+#include "vcpu.h"
 
 #include <halite/host/numa.h>
 #include <halite/read/verify.h>
@@ -127,7 +128,7 @@ void qemu_halite_lazy_exiting(void)
 static void lazy_vm_state(void *opaque, bool running, RunState rs)
 {
     if (running) {
-        halite_restore_guest_runs(lazy.restore);
+        halite_restore_guest_runs(lazy.restore, qemu_halite_vcpus_are_busy());
     }
 }
 
@@ -581,6 +582,7 @@ bool coroutine_fn qemu_halite_lazy_load(Halite *h, int fd, bool shares,
             .shares = shares && lazy_can_share(),
             .require_safety = h->restore == HALITE_RESTORE_MODE_AUTO,
             .record_ms = h->record_ms,
+            .limits_recording = !h->has_record_ms && !*h->trace_file,
             .trace_path = *h->trace_file ? h->trace_file : NULL,
             .changed = lazy_changed,
             .warn = lazy_warn,

@@ -132,6 +132,7 @@ static void property_set(Object *obj, Visitor *v, const char *name,
                    "and add it again", name);
         return;
     }
+    HALITE(obj)->has_record_ms |= prop->offset == offsetof(Halite, record_ms);
     if (g_str_equal(prop->type, "string")) {
         g_free(*(char **)((char *)obj + prop->offset));
     }

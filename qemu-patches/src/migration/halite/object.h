@@ -30,6 +30,7 @@ struct Halite {
     bool verify;
     uint32_t retry_ms;
     HaliteErrorPolicy error_policy;
+    bool has_record_ms;
     uint32_t record_ms;
     char *trace_file;
     bool fill;

@@ -53,6 +53,17 @@ const char *qemu_halite_vcpu_why_pinned(CPUState *cs)
     return NULL;
 }
 
+bool qemu_halite_vcpus_are_busy(void)
+{
+    int balance = 0;
+    CPUState *cs;
+
+    CPU_FOREACH(cs) {
+        balance += cs->halted ? -1 : 1;
+    }
+    return balance >= 0;
+}
+
 void qemu_halite_vcpu_forget_code(void)
 {
     if (tcg_enabled()) {

@@ -12,6 +12,8 @@
 struct halite_cpu qemu_halite_vcpu_get_paging(CPUState *cs);
 /* Why KVM holds guest pages for this vCPU, or NULL.  Synchronise first. */
 const char *qemu_halite_vcpu_why_pinned(CPUState *cs);
+/* Whether at least half of them are not halted. */
+bool qemu_halite_vcpus_are_busy(void);
 /* Make the guest touch its code again, as it will after a restore. */
 void qemu_halite_vcpu_forget_code(void);
 
