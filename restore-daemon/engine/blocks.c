@@ -201,7 +201,7 @@ bool halite_blocks_arrive(struct halite_blocks *blocks, uint32_t first, uint32_t
 }
 
 bool halite_blocks_shelve(struct halite_blocks *blocks, uint32_t block,
-                          const struct halite_placer *placer, struct halite_error *err)
+                          struct halite_placer *placer, struct halite_error *err)
 {
     struct halite_loaded_block *loaded = blocks->slots[block].loaded;
 

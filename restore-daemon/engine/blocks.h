@@ -42,9 +42,13 @@ struct halite_slot {
     uint8_t state;
     bool was_read, was_demanded, is_held;
     uint16_t discarded_pages;
+    /* Faults that have taken some of its pages and left it packed. */
+    uint8_t fault_count, streak;
+    uint16_t taken_pages;
+    uint64_t latest_fault; /* Its number among all faults. */
 };
 
-/* Others read these fields, and change only the statistics and `was_demanded`. */
+/* Others read these fields, and change only the statistics and what faults have done. */
 struct halite_blocks {
     const struct halite_image_info *info;
     struct halite_slot *slots;
@@ -91,7 +95,7 @@ bool halite_blocks_arrive(struct halite_blocks *blocks, uint32_t first, uint32_t
 
 /* Expands a block that has been read, and moves it to SHELVED. That may make all others ABSENT. */
 bool halite_blocks_shelve(struct halite_blocks *blocks, uint32_t block,
-                          const struct halite_placer *placer, struct halite_error *err);
+                          struct halite_placer *placer, struct halite_error *err);
 
 /* Moves a COLD block, whose record has been checked, to PACKED. */
 void halite_blocks_pack(struct halite_blocks *blocks, uint32_t block);

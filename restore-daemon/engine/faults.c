@@ -12,6 +12,10 @@
 #define ZERO_WINDOW_PAGES 64u
 /* A page that is staged brings its neighbours in the block, which costs less than their faults. */
 #define STAGED_WINDOW_PAGES 16u
+/* Each fault that leaves a block packed unpacks a unit of it again. */
+#define MAX_FAULTS_A_BLOCK 32u
+/* So many in a row mean that the guest goes through the block. One buffer can take three. */
+#define SWEEP_FAULTS 5u
 
 struct waiter {
     uint32_t page;
@@ -205,8 +209,35 @@ static bool unstage(const struct halite_faults *faults, const struct waiter *wai
            halite_stage_serve(faults->options->stage, pages.first_page, pages.page_count, err);
 }
 
-/* A pool may have the loaded block too. It could be far from this page, or starved, so do not wait.
+/*
+ * Where memory is unpacked on demand, a fault takes only its own extent, since much of a block is
+ * there to help it compress. It takes everything if the rest needs no more memory than the record
+ * does, or if the guest goes through the block, though other vCPUs may fault in between.
  */
+static bool leave_packed(const struct halite_faults *faults, const struct waiter *waiter)
+{
+    const struct halite_blocks *blocks = faults->blocks;
+    const struct halite_block_info *info = &blocks->info->blocks[waiter->place.extent.block];
+    struct halite_slot *slot = &blocks->slots[waiter->place.extent.block];
+    uint64_t fault = blocks->stats.faults.count;
+    uint32_t taken_pages = slot->taken_pages + waiter->place.extent.page_count;
+    bool follows = fault - slot->latest_fault <= MAX(faults->ram->machine->cpu_count, 1);
+    uint8_t streak = follows ? slot->streak + 1 : 1;
+
+    if (faults->options->unpack != HALITE_UNPACK_ON_DEMAND || !blocks->packed ||
+        (slot->state != HALITE_BLOCK_COLD && slot->state != HALITE_BLOCK_PACKED) ||
+        taken_pages + info->bytes / HALITE_PAGE_BYTES >= halite_block_info_pages(info) ||
+        slot->fault_count == MAX_FAULTS_A_BLOCK || streak == SWEEP_FAULTS) {
+        return false;
+    }
+    slot->streak = streak;
+    slot->fault_count++;
+    slot->taken_pages = (uint16_t)taken_pages;
+    slot->latest_fault = fault;
+    return true;
+}
+
+/* A pool may have the loaded block too. It may be far from this page, or starved: do not wait. */
 static enum outcome answer_from_loaded(struct halite_faults *faults, const struct waiter *waiter,
                                        struct halite_error *err)
 {
@@ -214,13 +245,17 @@ static enum outcome answer_from_loaded(struct halite_faults *faults, const struc
     uint32_t block = waiter->place.extent.block;
     struct halite_loaded_block *loaded = blocks->slots[block].loaded;
     bool ours = blocks->slots[block].state != HALITE_BLOCK_PLACING;
-    bool record = faults->options->record;
+    bool record = faults->options->record, is_left = !record && leave_packed(faults, waiter);
+    bool whole = !record && !is_left;
+    struct halite_extent wanted =
+        is_left ? waiter->place.extent
+                : neighbours(faults, waiter, blocks->info->memory_block_pages);
     struct halite_answer answer;
     struct halite_error cause;
 
     if ((record && !loaded->pages &&
          !halite_blocks_shelve(blocks, block, &faults->placer, &cause)) ||
-        !halite_loaded_block_answer(loaded, &faults->placer, waiter->page, !record, &answer,
+        !halite_loaded_block_answer(loaded, &faults->placer, waiter->page, wanted, whole, &answer,
                                     &cause)) {
         if (cause.code == HALITE_IO) {
             *err = cause;
@@ -232,9 +267,9 @@ static enum outcome answer_from_loaded(struct halite_faults *faults, const struc
         return FATAL;
     }
     halite_fault_stats_add(&blocks->stats.faults, answer.woken_us - waiter->since_us);
-    if (ours && !record && answer.is_whole) {
+    if (ours && whole && answer.is_whole) {
         halite_blocks_move(blocks, block, HALITE_BLOCK_DONE);
-    } else if (ours && !record) {
+    } else if (ours && whole) {
         halite_blocks_move_first(blocks, block, HALITE_BLOCK_URGENT);
     }
     return ANSWERED;

@@ -20,7 +20,7 @@ static bool is_placed(const struct halite_loaded_block *loaded, size_t unit)
 
 /* Returns its block. If that had to be decoded, *own is for the caller to free. */
 static const struct halite_block *open_loaded(const struct halite_loaded_block *loaded,
-                                              const struct halite_placer *placer,
+                                              struct halite_placer *placer,
                                               struct halite_block **own, struct halite_error *err)
 {
     if (loaded->block) {
@@ -31,15 +31,21 @@ static const struct halite_block *open_loaded(const struct halite_loaded_block *
 }
 
 static const uint8_t *unit_pages(const struct halite_loaded_block *loaded,
-                                 const struct halite_placer *placer,
-                                 const struct halite_block *block, const struct halite_unit *unit,
-                                 struct halite_error *err)
+                                 struct halite_placer *placer, const struct halite_block *block,
+                                 const struct halite_unit *unit, struct halite_error *err)
 {
     if (loaded->pages) {
         return loaded->pages + unit->first_slot * HALITE_PAGE_BYTES;
     }
+    if (placer->pages && placer->block == loaded->number &&
+        placer->first_slot == unit->first_slot) {
+        return placer->pages;
+    }
     const uint8_t *bytes = halite_unpacker_expand(placer->unpacker, block, unit, err);
 
+    placer->pages = bytes == unit->stored ? NULL : bytes;
+    placer->block = loaded->number;
+    placer->first_slot = unit->first_slot;
     placer->placement->unpacked_units++;
     if (!bytes) {
         halite_error_prefix(err, "block %u", loaded->number);
@@ -58,9 +64,8 @@ static bool place_unit(struct halite_loaded_block *loaded, const struct halite_i
     return true;
 }
 
-bool halite_loaded_block_expand(struct halite_loaded_block *loaded,
-                                const struct halite_placer *placer, uint8_t *room,
-                                struct halite_error *err)
+bool halite_loaded_block_expand(struct halite_loaded_block *loaded, struct halite_placer *placer,
+                                uint8_t *room, struct halite_error *err)
 {
     AUTO(halite_block) *block =
         halite_reader_decode(placer->placement->reader, loaded->number, loaded->record, err);
@@ -82,8 +87,8 @@ bool halite_loaded_block_expand(struct halite_loaded_block *loaded,
     return true;
 }
 
-bool halite_loaded_block_place(struct halite_loaded_block *loaded,
-                               const struct halite_placer *placer, struct halite_error *err)
+bool halite_loaded_block_place(struct halite_loaded_block *loaded, struct halite_placer *placer,
+                               struct halite_error *err)
 {
     AUTO(halite_block) *own = NULL;
     const struct halite_block *block = open_loaded(loaded, placer, &own, err);
@@ -104,36 +109,29 @@ bool halite_loaded_block_place(struct halite_loaded_block *loaded,
     return block;
 }
 
-/* Places the page in `slot`, or its copy, and what the unit has of the same memory block. */
-static bool place_memory_block(const struct halite_placement *placement,
-                               const struct halite_block *block, const struct halite_unit *unit,
-                               uint32_t slot, uint32_t page, const uint8_t *bytes,
-                               struct halite_error *err)
-{
-    const uint32_t *pages = block->pages + unit->first_slot;
-    uint32_t size = halite_reader_info(placement->reader)->memory_block_pages;
-    uint32_t first = slot - unit->first_slot, end = first + 1;
+struct clip {
+    const struct halite_installer *inner;
+    struct halite_extent wanted;
+};
 
-    /* A copy's neighbours in the unit are those of its original. */
-    if (pages[first] == page) {
-        while (first && page % size && pages[first - 1] == page - 1) {
-            first--;
-            page--;
-        }
-        while (end < unit->page_count && pages[end] % size && pages[end] == pages[end - 1] + 1) {
-            end++;
-        }
-    }
-    return placement->installer.put(placement->installer.opaque, page, end - first,
-                                    bytes + first * HALITE_PAGE_BYTES, err);
+static bool put_wanted(void *opaque, uint32_t page, uint32_t count, const uint8_t *bytes,
+                       struct halite_error *err)
+{
+    const struct clip *clip = opaque;
+    uint32_t first = MAX(page, clip->wanted.first_page);
+    uint32_t end = MIN(page + count, clip->wanted.first_page + clip->wanted.page_count);
+
+    return first >= end || clip->inner->put(clip->inner->opaque, first, end - first,
+                                            bytes + (first - page) * HALITE_PAGE_BYTES, err);
 }
 
-bool halite_loaded_block_answer(struct halite_loaded_block *loaded,
-                                const struct halite_placer *placer, uint32_t page, bool whole_unit,
+bool halite_loaded_block_answer(struct halite_loaded_block *loaded, struct halite_placer *placer,
+                                uint32_t page, struct halite_extent wanted, bool whole_unit,
                                 struct halite_answer *answer, struct halite_error *err)
 {
     AUTO(halite_block) *own = NULL;
     const struct halite_block *block = open_loaded(loaded, placer, &own, err);
+    struct clip clip = { &placer->placement->installer, wanted };
     uint32_t slot;
 
     if (!block) {
@@ -149,7 +147,8 @@ bool halite_loaded_block_answer(struct halite_loaded_block *loaded,
 
     if (!is_placed(loaded, index) &&
         (!(bytes = unit_pages(loaded, placer, block, unit, err)) ||
-         !place_memory_block(placer->placement, block, unit, slot, page, bytes, err))) {
+         !halite_unit_deliver(block, unit, bytes, &(struct halite_installer){ put_wanted, &clip },
+                              err))) {
         return false;
     }
     *answer = (struct halite_answer){ .woken_us = halite_now_us(), .is_whole = true };

@@ -37,18 +37,20 @@ struct halite_placement {
 struct halite_placer {
     struct halite_placement *placement;
     struct halite_unpacker *unpacker;
+    /* The unit that the unpacker still has, if `pages` is not NULL. */
+    const uint8_t *pages;
+    uint32_t block, first_slot;
 };
 
 /* A failure with HALITE_IO is the host's. Any other means that the block is damaged. */
 
 /* Decompresses it all into `room`, which it keeps using. No other thread may have the loaded block.
  */
-bool halite_loaded_block_expand(struct halite_loaded_block *loaded,
-                                const struct halite_placer *placer, uint8_t *room,
-                                struct halite_error *err);
+bool halite_loaded_block_expand(struct halite_loaded_block *loaded, struct halite_placer *placer,
+                                uint8_t *room, struct halite_error *err);
 
-bool halite_loaded_block_place(struct halite_loaded_block *loaded,
-                               const struct halite_placer *placer, struct halite_error *err);
+bool halite_loaded_block_place(struct halite_loaded_block *loaded, struct halite_placer *placer,
+                               struct halite_error *err);
 
 struct halite_answer {
     uint64_t woken_us; /* When the page was in place. */
@@ -56,11 +58,12 @@ struct halite_answer {
 };
 
 /*
- * Places a page and its memory block, which wakes whoever waits for it, unless either installer
- * has had them. With `whole_unit`, then places the rest of its unit while that is at hand.
+ * Places a page, which wakes whoever waits for it, and what its unit has of the `wanted` pages
+ * around it, unless either installer has had them. With `whole_unit`, then places the rest of the
+ * unit while that is at hand.
  */
-bool halite_loaded_block_answer(struct halite_loaded_block *loaded,
-                                const struct halite_placer *placer, uint32_t page, bool whole_unit,
+bool halite_loaded_block_answer(struct halite_loaded_block *loaded, struct halite_placer *placer,
+                                uint32_t page, struct halite_extent wanted, bool whole_unit,
                                 struct halite_answer *answer, struct halite_error *err);
 
 #endif

@@ -75,7 +75,8 @@ struct halite_pool *halite_pool_new(struct halite_placement *placement, void (*d
         struct member *member = &pool->members[pool->count];
 
         member->pool = pool;
-        member->placer = (struct halite_placer){ placement, halite_unpacker_new(err) };
+        member->placer =
+            (struct halite_placer){ .placement = placement, .unpacker = halite_unpacker_new(err) };
         sem_init(&member->has_work, 0, 0);
         if (!member->placer.unpacker ||
             !halite_thread_start(&member->thread, demote ? "halite-fill" : "halite-install",

@@ -19,6 +19,7 @@ test_guest = static_library(
 core_tests = {
   'format/test-damage': false,
   'engine/test-engine': true,
+  'engine/test-packed': true,
   'engine/test-stage': false,
   'format/test-format': true,
   'base/test-io': false,
