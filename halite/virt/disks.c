@@ -8,7 +8,6 @@
 
 #include "halite/disk/qemu-img.h"
 #include "halite/job/progress.h"
-#include "halite/virt/block-job.h"
 
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(virDomainSnapshot, virDomainSnapshotFree)
 
@@ -182,54 +181,4 @@ bool disks_are_frozen(virConnect *connection, xmlDoc *live, const GPtrArray *dis
         }
     }
     return true;
-}
-
-/* Copies what the guest has written to the overlay into the disk, and moves the guest back. */
-static bool merge_overlay(virDomain *domain, const struct halite_disk *disk,
-                          struct halite_error *err)
-{
-    g_autoptr(xmlDoc) live = xml_of_domain(domain, 0, err);
-    const char *target = disk->target;
-
-    if (!live) {
-        return false;
-    }
-    /* Merging any other top would write to an image that someone else has frozen. */
-    if (!names(virDomainGetConnect(domain), disk_element(live, target), disk->live_overlay)) {
-        return halite_fail(err, HALITE_IO, "another overlay has been put on it");
-    }
-    if (virDomainBlockCommit(domain, target, NULL, NULL, 0,
-                             VIR_DOMAIN_BLOCK_COMMIT_ACTIVE | VIR_DOMAIN_BLOCK_COMMIT_SHALLOW) <
-        0) {
-        return virt_fail(err, "cannot merge it");
-    }
-    return block_job_pivot(domain, target, false, err);
-}
-
-static bool is_unused(virDomain *domain, const char *overlay, unsigned flags)
-{
-    g_autofree char *name = g_strdup(g_strrstr(overlay, OVERLAY_MARK));
-    g_autofree char *text = virDomainGetXMLDesc(domain, flags);
-
-    return text && !strstr(text, name);
-}
-
-void disks_thaw(virDomain *domain, GPtrArray *disks, bool were_frozen)
-{
-    for (guint i = 0; i < disks->len; i++) {
-        struct halite_disk *disk = disks->pdata[i];
-        struct halite_error err = { .message = "the definition names it" };
-
-        /* An overlay that the guest has been on holds its writes, whatever names it now. */
-        if (((!were_frozen && is_unused(domain, disk->live_overlay, 0)) ||
-             merge_overlay(domain, disk, &err)) &&
-            is_unused(domain, disk->live_overlay, 0) &&
-            is_unused(domain, disk->live_overlay, VIR_DOMAIN_XML_INACTIVE)) {
-            continue;
-        }
-        progress_note("disk %s stays on the overlay %s, with nothing lost (%s); "
-                      "'virsh blockcommit --active --shallow --pivot' merges it",
-                      disk->target, disk->live_overlay, err.message);
-        g_clear_pointer(&disk->live_overlay, g_free);
-    }
 }

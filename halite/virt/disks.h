@@ -9,12 +9,6 @@
 #include "halite/disk/overlay.h"
 #include "halite/virt/chain.h"
 
-/* Hears of overlays when they have names and before they have files. A failure stops the work. */
-struct overlay_journal {
-    bool (*announce)(void *opaque, const GPtrArray *disks, struct halite_error *err);
-    void *opaque;
-};
-
 /* Fails if a writable disk of the domain, running or not, could not be frozen. */
 bool disks_check_freezable(virConnect *connection, xmlDoc *doc, struct halite_error *err);
 
@@ -33,7 +27,5 @@ bool disks_freeze(virDomain *domain, xmlDoc *live, const GPtrArray *disks,
                   struct halite_error *err);
 /* Whether each disk of `live` is now its overlay, directly on what was to be frozen. */
 bool disks_are_frozen(virConnect *connection, xmlDoc *live, const GPtrArray *disks);
-/* Undoes a freeze, however far it got. An overlay that may still be in use is kept. */
-void disks_thaw(virDomain *domain, GPtrArray *disks, bool were_frozen);
 
 #endif

@@ -124,6 +124,16 @@ static bool add_entry(struct firmware_copy *copy, const char *path, struct halit
            halite_fail_errno(err, errno, "cannot read %s", path);
 }
 
+static void firmware_copy_free(struct firmware_copy *copy)
+{
+    if (copy) {
+        g_ptr_array_unref(copy->roots);
+        g_ptr_array_unref(copy->entries);
+        g_free(copy);
+    }
+}
+DEFINE_AUTO(firmware_copy)
+
 static struct firmware_copy *firmware_copy_new(void)
 {
     struct firmware_copy *copy = g_new(struct firmware_copy, 1);
@@ -133,8 +143,8 @@ static struct firmware_copy *firmware_copy_new(void)
     return copy;
 }
 
-struct firmware_copy *firmware_copy_take(virConnect *connection, xmlDoc *doc,
-                                         struct halite_error *err)
+static struct firmware_copy *firmware_copy_take(virConnect *connection, xmlDoc *doc,
+                                                struct halite_error *err)
 {
     AUTO(firmware_copy) *copy = firmware_copy_new();
     char *roots[] = { variables_path(doc), tpm_path(connection, doc) };
@@ -202,7 +212,7 @@ static gboolean has_path(const void *entry, const void *path)
     return g_str_equal(((const struct entry *)entry)->path, path);
 }
 
-bool firmware_copy_put_back(const struct firmware_copy *copy, struct halite_error *err)
+static bool firmware_copy_put_back(const struct firmware_copy *copy, struct halite_error *err)
 {
     g_autoptr(GPtrArray) paths = list_files(copy, err);
     bool is_back = paths;
@@ -220,15 +230,6 @@ bool firmware_copy_put_back(const struct firmware_copy *copy, struct halite_erro
         is_back = put_back_entry(copy->entries->pdata[i], err) && is_back;
     }
     return is_back;
-}
-
-void firmware_copy_free(struct firmware_copy *copy)
-{
-    if (copy) {
-        g_ptr_array_unref(copy->roots);
-        g_ptr_array_unref(copy->entries);
-        g_free(copy);
-    }
 }
 
 static json_object *encode_entry(const struct entry *entry)

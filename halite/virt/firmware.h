@@ -14,18 +14,10 @@
 #define VARIABLES_FILE                                                                             \
     "/domain/os/nvram[not(source)][text()] | /domain/os/nvram/source/@file | " VARSTORE_FILE
 
-/* A copy, in memory, of the files that restoring the machine `doc` overwrites. */
-struct firmware_copy;
-struct firmware_copy *firmware_copy_take(virConnect *connection, xmlDoc *doc,
-                                         struct halite_error *err);
-/* Makes the files what they were. The domain must be shut off. */
-bool firmware_copy_put_back(const struct firmware_copy *copy, struct halite_error *err);
-void firmware_copy_free(struct firmware_copy *copy);
-DEFINE_AUTO(firmware_copy)
-
 /*
- * The same for a domain that is shut off, as JSON that names no place on this host: "variables" in
- * base64, and "tpm", which maps relative paths to base64, or to null for a directory.
+ * Reads and writes them for a domain that is shut off, as JSON that names no place on this host:
+ * "variables" in base64, and "tpm", which maps relative paths to base64, or to null for a
+ * directory.
  */
 char *firmware_export(virConnect *connection, xmlDoc *doc, struct halite_error *err);
 bool firmware_import(virConnect *connection, xmlDoc *doc, const char *text,

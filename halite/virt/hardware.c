@@ -54,29 +54,30 @@ static GPtrArray *find_unmatched(xmlNode *devices, xmlNode *others, const struct
     return unmatched;
 }
 
-static void tell(GPtrArray *news, xmlNode *device, const struct kind *kind, const char *what)
+static void add_note(GPtrArray *notes, xmlNode *device, const struct kind *kind, const char *what)
 {
     g_autofree char *name = xml_text(device, kind->name);
     g_autofree char *path = xml_text(device, "source/@file | self::disk/source/@dev");
 
-    g_ptr_array_add(news, g_strdup_printf("The %s %s%s%s%s %s.", (const char *)device->name,
-                                          name ?: "device", path ? " (" : "", path ?: "",
-                                          path ? ")" : "", what));
+    g_ptr_array_add(notes, g_strdup_printf("The %s %s%s%s%s %s.", (const char *)device->name,
+                                           name ?: "device", path ? " (" : "", path ?: "",
+                                           path ? ")" : "", what));
 }
 
 static void remove_extra(xmlNode *defined, xmlNode *present, const struct kind *kind,
-                         GPtrArray *news)
+                         GPtrArray *notes)
 {
     g_autoptr(GPtrArray) extra = find_unmatched(defined, present, kind);
 
     for (guint i = 0; i < extra->len; i++) {
-        tell(news, extra->pdata[i], kind, "is not in the checkpoint, and has left the definition");
+        add_note(notes, extra->pdata[i], kind,
+                 "is not in the checkpoint, and has been removed from the definition");
         xml_remove(extra->pdata[i], ".");
     }
 }
 
 /* Gives up a slot, or a place in the boot order, that something in the definition has taken. */
-static void yield(xmlNode *device, const char *child, xmlNode *defined, const char *rivals)
+static void drop_if_taken(xmlNode *device, const char *child, xmlNode *defined, const char *rivals)
 {
     g_autoptr(GPtrArray) taken = xml_find_all(defined, rivals);
     xmlNode *wanted = xml_find(device, child);
@@ -90,20 +91,21 @@ static void yield(xmlNode *device, const char *child, xmlNode *defined, const ch
 }
 
 static void add_missing(xmlNode *defined, xmlNode *present, const struct kind *kind,
-                        GPtrArray *news)
+                        GPtrArray *notes)
 {
     g_autoptr(GPtrArray) missing = find_unmatched(present, defined, kind);
 
     for (guint i = 0; i < missing->len; i++) {
         xmlNode *device = xmlDocCopyNode(missing->pdata[i], defined->doc, 1);
 
-        yield(device, "address[@type = 'pci']", defined, "*/address");
-        yield(device, "boot", defined, "*/boot");
+        drop_if_taken(device, "address[@type = 'pci']", defined, "*/address");
+        drop_if_taken(device, "boot", defined, "*/boot");
         if (xml_find(defined, "/domain/os/boot")) {
             xml_remove(device, "boot");
         }
         xmlAddChild(defined, device);
-        tell(news, device, kind, "is in the checkpoint, and so in the definition again");
+        add_note(notes, device, kind,
+                 "is in the checkpoint, and has been put back in the definition");
     }
 }
 
@@ -124,7 +126,7 @@ static void copy_storage(xmlNode *to, xmlNode *from)
     }
 }
 
-void hardware_follow(xmlDoc *definition, xmlDoc *machine, const GPtrArray *disks, GPtrArray *news)
+void hardware_match(xmlDoc *definition, xmlDoc *machine, const GPtrArray *disks, GPtrArray *notes)
 {
     xmlNode *defined = xml_find(definition, "/domain/devices");
     xmlNode *present = xml_find(machine, "/domain/devices");
@@ -133,11 +135,11 @@ void hardware_follow(xmlDoc *definition, xmlDoc *machine, const GPtrArray *disks
         return;
     }
     for (size_t i = 0; i < G_N_ELEMENTS(kinds); i++) {
-        remove_extra(defined, present, &kinds[i], news);
+        remove_extra(defined, present, &kinds[i], notes);
     }
-    add_missing(defined, present, &controllers, news);
+    add_missing(defined, present, &controllers, notes);
     for (size_t i = 0; i < G_N_ELEMENTS(kinds); i++) {
-        add_missing(defined, present, &kinds[i], news);
+        add_missing(defined, present, &kinds[i], notes);
     }
     for (guint i = 0; i < disks->len; i++) {
         const struct halite_disk *disk = disks->pdata[i];

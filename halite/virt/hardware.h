@@ -8,8 +8,8 @@
 
 #include "halite/virt/disks.h"
 
-/* `disks` are the machine's frozen ones. Adds a line to `news` for each device that comes or goes.
+/* `disks` are the machine's frozen ones. Adds a line to `notes` for each device that comes or goes.
  */
-void hardware_follow(xmlDoc *definition, xmlDoc *machine, const GPtrArray *disks, GPtrArray *news);
+void hardware_match(xmlDoc *definition, xmlDoc *machine, const GPtrArray *disks, GPtrArray *notes);
 
 #endif

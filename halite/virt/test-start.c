@@ -123,5 +123,5 @@ bool test_start(virConnect *connection, xmlDoc *machine, const GPtrArray *disks,
         return true;
     }
     virt_error_set(err, "'%s' keeps running, because a test start of the checkpoint failed", name);
-    return halite_fail_advise(err, "mend that, or to do without the test, 'virsh destroy' first");
+    return halite_fail_advise(err, "fix that, or use 'virsh destroy' first to skip the test");
 }

@@ -1,37 +1,34 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/*
- * Takes a checkpoint: a lazy save of a domain that keeps running, with its disks frozen in the same
- * pause, written as a libvirt save file.
- */
+/* Freezes the disks of an active domain and has QEMU save its memory, both in one pause. */
 #ifndef HALITE_OPS_CHECKPOINT_CAPTURE_H
 #define HALITE_OPS_CHECKPOINT_CAPTURE_H
 
+#include "halite/ops/checkpoint/incremental.h"
 #include "halite/virt/disks.h"
 
-struct capture_request {
-    virDomain *domain;       /* Active, with Halite, on this host. */
-    const char *path;        /* Absolute. A file that is there is replaced. */
-    const char *overlay_dir; /* Or NULL. */
-    uint32_t trace_ms;
-    bool no_digest;
-
-    /* For the catalogue, whose files have no overlay for virsh restore. All NULL otherwise. */
-    const struct overlay_journal *journal;
-    const char *const *skipped_disks;
-    const char *device_overlay_dir;
-    const char *hashes_path, *parent_path; /* As increment_offer() takes them. */
-};
-
 struct capture {
-    GPtrArray *disks;     /* Of struct halite_disk. */
-    json_object *figures; /* The "save" part of query-halite. */
+    virDomain *domain;
+    xmlDoc *live;
+    GPtrArray *disks; /* Their live overlays have been made. */
+    uint32_t trace_ms;
+    struct incremental *incremental; /* NULL for a self-contained image. */
+
+    /* Results. */
     bool was_running;
     int64_t pause_us;
+    json_object *figures; /* The "save" part of query-halite, for the caller to release. */
 };
 
-/* After a failure or an interrupt, the domain runs on with the disks that it had. */
-struct capture *capture_take(const struct capture_request *request, struct halite_error *err);
-void capture_free(struct capture *capture);
-DEFINE_AUTO(capture)
+/* Has QEMU bring in what a lazy restore has left out, which it would otherwise do in the pause. */
+bool capture_finish_restore(virDomain *domain, struct halite_error *err);
+
+/* QEMU would refuse too, but only once the disks were frozen. */
+bool capture_check(virDomain *domain, xmlDoc *live, struct halite_error *err);
+
+/*
+ * Appends the image to `fd`, whose `path` is for messages. The guest is resumed whatever happens,
+ * but after a failure it may be on the overlays.
+ */
+bool capture_run(struct capture *capture, int fd, const char *path, struct halite_error *err);
 
 #endif

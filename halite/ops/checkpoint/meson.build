@@ -1,6 +1,7 @@
 libmanage_sources += files(
+  'adopt.c',
   'capture.c',
+  'checkpoint.c',
   'destination.c',
-  'increment.c',
-  'take.c',
+  'incremental.c',
 )

@@ -4,7 +4,7 @@
 #include "halite/ops/history/cookie.h"
 #include "halite/ops/history/open.h"
 #include "halite/ops/history/recorded.h"
-#include "halite/ops/restore/return.h"
+#include "halite/ops/restore/source.h"
 #include "halite/ops/transfer/location.h"
 #include "halite/ops/transfer/pull.h"
 #include "halite/read/fd-server.h"
@@ -35,10 +35,10 @@ static bool open_file(struct clone_template *t, const char *path,
     }
     t->label = g_strdup(t->file->path);
     t->domain = g_strdup(t->file->name);
-    t->disks = cookie_is_checkpoint(t->file->cookie)
-                   ? cookie_disks(t->file->cookie, t->file->doc, request->trust_disks, err)
-                   : halite_disks_new();
-    return t->disks;
+    AUTO(halite_checkpoint) *checkpoint = halite_checkpoint_new(NULL);
+
+    t->disks = g_ptr_array_ref(checkpoint->disks);
+    return cookie_import(t->file, request->trust_disks, checkpoint, err);
 }
 
 static bool open_checkpoint(struct clone_template *t, const char *reference,
@@ -68,8 +68,8 @@ static bool open_checkpoint(struct clone_template *t, const char *reference,
 
     t->disks = halite_disks_new();
     return (t->file = save_file_open(path, err)) &&
-           history_cover_disks(h, t->file, t->disks,
-                               request->trust_disks ? CHECK_PRESENT : CHECK_QUICK, err);
+           restore_source_add_disks(h, t->file, t->disks,
+                                    request->trust_disks ? CHECK_PRESENT : CHECK_QUICK, err);
 }
 
 static gboolean has_target(const void *disk, const void *target)

@@ -3,40 +3,29 @@
 
 #include <inttypes.h>
 
-#include "halite/disk/stamp.h"
+#include "halite/disk/check.h"
 
 #define CHECKPOINT "/cookie/halite:checkpoint"
 
-bool cookie_digest_disks(xmlDoc *live, const GPtrArray *disks, struct halite_error *err)
-{
-    for (guint i = 0; i < disks->len; i++) {
-        struct halite_disk *disk = disks->pdata[i];
-
-        disk_element_add_backing(disk_element(live, disk->target), disk);
-        if (!disk_data_digest(disk, err)) {
-            return false;
-        }
-    }
-    return true;
-}
-
 /* A commit into any file beneath a frozen disk changes that disk too. */
-static void stamp_backing_files(xmlNode *entry, xmlNode *element)
+void cookie_set_disk(xmlNode *entry, const struct halite_disk *disk)
 {
-    g_autoptr(GPtrArray) files =
-        xml_find_all(element, ".//backingStore/source/@*[name() = 'file' or name() = 'dev']");
+    xml_remove(entry, "@digest | halite:backing");
+    xml_set(entry, "stamp", halite_disk_top(disk)->stamp ?: "");
+    if (disk->digest) {
+        xml_set(entry, "digest", disk->digest);
+    }
+    for (guint i = 1; i < disk->layers->len; i++) {
+        const struct halite_layer *layer = disk->layers->pdata[i];
 
-    for (guint i = 0; i < files->len; i++) {
-        g_autofree char *path = xml_text(files->pdata[i], ".");
-        g_autofree char *stamp = stamp_of(path);
-
-        if (stamp) {
-            xml_add(entry, "backing", "file", path, "stamp", stamp, NULL);
+        /* An empty stamp matches nothing, so an image that cannot be reached is left out. */
+        if (layer->path && (layer->stamp || access(layer->path, F_OK) == 0)) {
+            xml_add(entry, "backing", "file", layer->path, "stamp", layer->stamp ?: "", NULL);
         }
     }
 }
 
-char *cookie_format(xmlDoc *live, const GPtrArray *disks)
+char *cookie_format(const struct halite_checkpoint *checkpoint, xmlDoc *live)
 {
     g_autoptr(xmlDoc) doc = xmlNewDoc(NULL);
     xmlNode *root = xmlNewDocNode(doc, NULL, BAD_CAST "cookie", NULL);
@@ -49,20 +38,15 @@ char *cookie_format(xmlDoc *live, const GPtrArray *disks)
     if (cpu) {
         xmlAddChild(root, xmlDocCopyNode(cpu, doc, 1));
     }
-    xmlNode *checkpoint = xml_add(root, "checkpoint", "created", created, NULL);
+    xmlNode *list = xml_add(root, "checkpoint", "created", created, NULL);
 
-    xml_set_namespace(checkpoint, "halite", XML_NS_HALITE);
-    for (guint i = 0; i < disks->len; i++) {
-        const struct halite_disk *disk = disks->pdata[i];
+    xml_set_namespace(list, "halite", XML_NS_HALITE);
+    for (guint i = 0; i < checkpoint->disks->len; i++) {
+        const struct halite_disk *disk = checkpoint->disks->pdata[i];
         g_autofree char *capacity = g_strdup_printf("%" PRIu64, disk->capacity_bytes);
-        g_autofree char *stamp = stamp_of(halite_disk_top(disk)->path);
-        xmlNode *entry = xml_add(checkpoint, "disk", "target", disk->target, "capacity", capacity,
-                                 "stamp", stamp, NULL);
 
-        if (disk->digest) {
-            xml_set(entry, "digest", disk->digest);
-        }
-        stamp_backing_files(entry, disk_element(live, disk->target));
+        cookie_set_disk(xml_add(list, "disk", "target", disk->target, "capacity", capacity, NULL),
+                        disk);
     }
     return xml_format(doc);
 }
@@ -115,7 +99,9 @@ static bool read_disk(struct halite_checkpoint *checkpoint, xmlNode *entry, xmlD
 
     if (!element || !capacity ||
         !g_ascii_string_to_unsigned(capacity, 10, 0, INT64_MAX, &disk->capacity_bytes, NULL)) {
-        return halite_fail(err, HALITE_CORRUPT, "the checkpoint's list of disks is damaged");
+        return halite_fail(
+            err, HALITE_CORRUPT,
+            "the list of disks in the checkpoint file is damaged; use another copy of it");
     }
     g_autofree char *path =
         xml_text(element, "backingStore/source/@file | backingStore/source/@dev");
@@ -153,13 +139,10 @@ bool cookie_read(xmlDoc *cookie, xmlDoc *domain, struct halite_checkpoint *check
     return true;
 }
 
-GPtrArray *cookie_disks(xmlDoc *cookie, xmlDoc *domain, bool trusted, struct halite_error *err)
+bool cookie_import(const struct save_file *file, bool trusts_disks,
+                   struct halite_checkpoint *checkpoint, struct halite_error *err)
 {
-    AUTO(halite_checkpoint) *checkpoint = halite_checkpoint_new(NULL);
-
-    if (!cookie_read(cookie, domain, checkpoint, err) ||
-        !disk_data_check_all(checkpoint->disks, trusted ? CHECK_PRESENT : CHECK_QUICK, err)) {
-        return NULL;
-    }
-    return g_ptr_array_ref(checkpoint->disks);
+    checkpoint->was_running = file->header->was_running;
+    return cookie_read(file->cookie, file->doc, checkpoint, err) &&
+           disk_data_check_all(checkpoint->disks, trusts_disks ? CHECK_PRESENT : CHECK_QUICK, err);
 }

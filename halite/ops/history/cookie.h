@@ -16,14 +16,13 @@
 #define HALITE_OPS_HISTORY_COOKIE_H
 
 #include "halite/catalogue/entries.h"
-#include "halite/disk/check.h"
 #include "halite/virt/disks.h"
+#include "halite/virt/save-file.h"
 
-/* Gives each frozen disk its digest. */
-bool cookie_digest_disks(xmlDoc *live, const GPtrArray *disks, struct halite_error *err);
-
-/* Stamps the disks as they are now. */
-char *cookie_format(xmlDoc *live, const GPtrArray *disks);
+/* Exports a checkpoint of the running domain `live`. */
+char *cookie_format(const struct halite_checkpoint *checkpoint, xmlDoc *live);
+/* Gives a <halite:disk> the digest and the stamps of a disk. */
+void cookie_set_disk(xmlNode *entry, const struct halite_disk *disk);
 
 bool cookie_is_checkpoint(xmlDoc *cookie);
 
@@ -31,7 +30,8 @@ bool cookie_is_checkpoint(xmlDoc *cookie);
 bool cookie_read(xmlDoc *cookie, xmlDoc *domain, struct halite_checkpoint *checkpoint,
                  struct halite_error *err);
 
-/* The frozen disks, at the paths that `domain` gives. Unless trusted, they must be unchanged. */
-GPtrArray *cookie_disks(xmlDoc *cookie, xmlDoc *domain, bool trusted, struct halite_error *err);
+/* The same, with its state. Unless the disks are trusted, they must be unchanged. */
+bool cookie_import(const struct save_file *file, bool trusts_disks,
+                   struct halite_checkpoint *checkpoint, struct halite_error *err);
 
 #endif

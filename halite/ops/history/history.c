@@ -3,6 +3,12 @@
 
 #include <libvirt/virterror.h>
 
+#include "halite/disk/stamp.h"
+
+enum {
+    MAX_DESCRIPTION_BYTES = 4096
+};
+
 bool history_refresh(struct history *h, struct halite_error *err)
 {
     g_clear_pointer(&h->domain, virDomainFree);
@@ -99,35 +105,95 @@ bool history_lists_merged_layers(const struct history *h, xmlNode *element)
     return read_chain(h, element, NULL) > 0;
 }
 
-static bool starts_with(const struct halite_disk *disk, guint at, const char *path)
+/* In UTC, so that names neither repeat nor fall out of order when the clocks go back. */
+char *history_name_from_time(const struct history *h, const char *prefix, uint64_t time_us)
 {
-    const struct halite_layer *layer = disk->layers->pdata[at];
+    g_autoptr(GDateTime) time = g_date_time_new_from_unix_utc((gint64)(time_us / G_USEC_PER_SEC));
+    g_autofree char *date = g_date_time_format(time, "%FT%H-%M-%SZ");
+    char *name = g_strconcat(prefix, date, NULL);
 
-    return halite_layer_is_same(layer->path, path);
+    for (unsigned number = 2; halite_catalogue_named(h->catalogue, name); number++) {
+        g_free(name);
+        name = g_strdup_printf("%s%s-%u", prefix, date, number);
+    }
+    return name;
+}
+
+struct halite_checkpoint *history_new_checkpoint(const struct history *h, const char *name,
+                                                 const char *description, uint64_t created_us,
+                                                 struct halite_error *err)
+{
+    g_autofree char *chosen = g_strdup(name) ?: history_name_from_time(h, "", created_us);
+
+    if (!halite_catalogue_check_name(h->catalogue, chosen, err)) {
+        return NULL;
+    }
+    if (description &&
+        (strlen(description) > MAX_DESCRIPTION_BYTES || !g_utf8_validate(description, -1, NULL))) {
+        halite_error_set(err, HALITE_INVALID, "a description must be at most %d bytes of UTF-8",
+                         MAX_DESCRIPTION_BYTES);
+        return NULL;
+    }
+    struct halite_checkpoint *checkpoint = halite_checkpoint_new(chosen);
+
+    checkpoint->description = g_strdup(description);
+    checkpoint->created_us = created_us;
+    return checkpoint;
+}
+
+bool history_store_definition(const struct history *h, const struct halite_checkpoint *checkpoint,
+                              struct halite_error *err)
+{
+    g_autofree char *xml = h->defined ? xml_format(h->defined) : NULL;
+
+    return !xml ||
+           halite_checkpoint_write(h->catalogue, checkpoint, HALITE_DEFINITION_FILE, xml, err);
+}
+
+void history_stamp_layers(const struct halite_checkpoint *checkpoint)
+{
+    for (guint i = 0; i < checkpoint->disks->len; i++) {
+        const struct halite_disk *disk = checkpoint->disks->pdata[i];
+
+        for (guint j = 0; j < disk->layers->len; j++) {
+            struct halite_layer *layer = disk->layers->pdata[j];
+
+            g_free(layer->stamp);
+            layer->stamp = layer->path ? stamp_of(layer->path) : NULL;
+        }
+    }
+}
+
+/* The length of the chain if it has no such layer. */
+static guint find_layer(const GPtrArray *chain, const char *path)
+{
+    guint at = 0;
+
+    while (at < chain->len && !halite_layer_is_same(halite_chain_path(chain, at), path)) {
+        at++;
+    }
+    return at;
 }
 
 bool history_define_disk(struct history *h, const char *target, xmlNode *model, const char *top,
                          struct halite_error *err)
 {
-    AUTO(halite_checkpoint) *scratch = halite_checkpoint_new(NULL);
-    struct halite_disk *disk = halite_checkpoint_add_disk(scratch, target, 0);
+    AUTO(halite_disk) *disk = halite_disk_new(target, 0);
     g_autoptr(xmlDoc) doc = xmlCopyDoc(h->defined, 1);
-    guint at = 0;
 
     history_read_chain(h, model, disk);
-    while (at < disk->layers->len && !starts_with(disk, at, top)) {
-        at++;
-    }
+    guint at = find_layer(disk->layers, top);
+
     if (at == disk->layers->len) {
         /* A new layer, which says itself what it lies on. */
         g_autoptr(GPtrArray) beneath = halite_chain_probe(top);
 
-        for (at = 0; at < disk->layers->len && beneath->len > 1 &&
-                     !starts_with(disk, at, halite_chain_path(beneath, 1));) {
-            at++;
-        }
-        if (beneath->len < 2 || at == disk->layers->len) {
-            return halite_fail(err, HALITE_IO, "%s has no place in disk %s", top, target);
+        at = find_layer(disk->layers, halite_chain_path(beneath, 1));
+        if (at == disk->layers->len) {
+            return halite_fail(
+                err, HALITE_IO,
+                "cannot define the domain on %s: its backing file is not in the chain of disk %s",
+                top, target);
         }
         halite_disk_add_layer(disk, top, "qcow2", NULL);
         g_ptr_array_insert(disk->layers, (gint)at,

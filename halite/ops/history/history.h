@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* What the history commands work on: a catalogue, and its domain as libvirt has it. */
+/* What a command on checkpoints works on: a catalogue, and its domain as libvirt has it. */
 #ifndef HALITE_OPS_HISTORY_HISTORY_H
 #define HALITE_OPS_HISTORY_HISTORY_H
 
@@ -14,6 +14,8 @@ struct history {
     struct halite_checkpoint *checkpoint; /* The one that was named, or NULL. */
     struct halite_checkpoint *kept;       /* What a restore has made of the old state, or NULL. */
     struct domain_lock *lock;
+    GArray *layer_locks; /* File descriptors, while a job runs. */
+    bool is_temporary;   /* The catalogue only stands in for one that cannot be written. */
 
     /* As of history_refresh(). */
     virDomain *domain; /* NULL if libvirt knows none of this UUID. */
@@ -40,6 +42,18 @@ void history_read_chain(const struct history *h, xmlNode *element, struct halite
 /* That for each <disk> that matches, as struct halite_disk. `doc` may be NULL. */
 GPtrArray *history_read_disks(const struct history *h, xmlDoc *doc, const char *xpath);
 bool history_lists_merged_layers(const struct history *h, xmlNode *element);
+
+/* A checkpoint that is not yet in the catalogue. Without a name, it gets one from the time. */
+struct halite_checkpoint *history_new_checkpoint(const struct history *h, const char *name,
+                                                 const char *description, uint64_t created_us,
+                                                 struct halite_error *err);
+/* `prefix` and the time, with a number if a checkpoint has that name. */
+char *history_name_from_time(const struct history *h, const char *prefix, uint64_t time_us);
+/* Puts the domain's definition, if it has one, in the checkpoint's directory. */
+bool history_store_definition(const struct history *h, const struct halite_checkpoint *checkpoint,
+                              struct halite_error *err);
+/* Notes the size and time that each of its local layers has now. */
+void history_stamp_layers(const struct halite_checkpoint *checkpoint);
 
 /* Gives the definition's disk the chain of `model`, from `top` down, and refreshes. */
 bool history_define_disk(struct history *h, const char *target, xmlNode *model, const char *top,

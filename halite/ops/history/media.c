@@ -9,7 +9,6 @@
 #include "halite/base/output.h"
 #include "halite/job/interrupt.h"
 #include "halite/virt/open-files.h"
-#include "halite/virt/save-file.h"
 
 #define STEM "medium-"
 #define MEDIA DISKS_WITH_SOURCE "[readonly]"
@@ -105,11 +104,15 @@ static bool keep(const struct history *h, const struct halite_checkpoint *checkp
 }
 
 GHashTable *media_keep(const struct history *h, const struct halite_checkpoint *checkpoint,
-                       const GPtrArray *lost, struct halite_error *err)
+                       struct halite_error *err)
 {
+    g_autoptr(GPtrArray) lost = open_files_find_lost(h->domain, h->live, err);
     g_autoptr(GHashTable) copies = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free);
     g_autoptr(GPtrArray) sources = xml_find_all(h->live, MEDIA "//source/@file");
 
+    if (!lost) {
+        return NULL;
+    }
     for (guint i = 0; i < lost->len; i++) {
         if (!keep(h, checkpoint, lost->pdata[i], copies, err)) {
             return NULL;
@@ -132,8 +135,7 @@ static void redirect_disk(const struct history *h, GHashTable *copies, xmlNode *
     g_autofree char *target = xml_text(element, "target/@dev");
     g_autofree char *saved = disk_element_path(h->connection, element);
     g_autofree char *live = history_top(h, h->live, target);
-    AUTO(halite_checkpoint) *scratch = halite_checkpoint_new(NULL);
-    struct halite_disk *disk = halite_checkpoint_add_disk(scratch, target, 0);
+    AUTO(halite_disk) *disk = halite_disk_new(target, 0);
     bool has_copy = false;
 
     /* The medium may have been changed meanwhile. */
@@ -155,30 +157,11 @@ static void redirect_disk(const struct history *h, GHashTable *copies, xmlNode *
     }
 }
 
-bool media_redirect(const struct history *h, GHashTable *copies, const char *path,
-                    struct halite_error *err)
+void media_redirect(const struct history *h, GHashTable *copies, xmlDoc *machine)
 {
-    if (!g_hash_table_size(copies)) {
-        return true;
-    }
-    AUTO(save_file) *file = save_file_open(path, err);
+    g_autoptr(GPtrArray) elements = xml_find_all(machine, MEDIA);
 
-    if (!file) {
-        return false;
-    }
-    g_autoptr(GPtrArray) elements = xml_find_all(file->doc, MEDIA);
-
-    for (guint i = 0; i < elements->len; i++) {
+    for (guint i = 0; g_hash_table_size(copies) && i < elements->len; i++) {
         redirect_disk(h, copies, elements->pdata[i]);
     }
-    struct halite_libvirt_header header = *file->header;
-    g_autofree char *xml = xml_format(file->doc);
-    AUTO_CLOSE int fd = open(path, O_WRONLY | O_CLOEXEC);
-
-    header.xml = xml;
-    if (halite_libvirt_payload_offset(&header) != halite_libvirt_payload_offset(file->header)) {
-        return save_file_copy(file, path, err);
-    }
-    return fd < 0 ? halite_fail_errno(err, errno, "cannot write %s", path)
-                  : halite_libvirt_header_write(fd, &header, err) && halite_sync(fd, err);
 }

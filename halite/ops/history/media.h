@@ -9,12 +9,11 @@
 
 #include "halite/ops/history/history.h"
 
-/* `lost` is from open_files_find_lost(). Returns the paths of the copies, by those they replace. */
+/* For an active domain. Returns the paths of the copies, by those they replace. */
 GHashTable *media_keep(const struct history *h, const struct halite_checkpoint *checkpoint,
-                       const GPtrArray *lost, struct halite_error *err);
+                       struct halite_error *err);
 
-/* Makes the XML of a save file, which is not yet on record, name the copies. */
-bool media_redirect(const struct history *h, GHashTable *copies, const char *path,
-                    struct halite_error *err);
+/* Makes the XML of the checkpoint's machine name the copies. */
+void media_redirect(const struct history *h, GHashTable *copies, xmlDoc *machine);
 
 #endif

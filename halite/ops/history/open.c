@@ -9,7 +9,8 @@
 #include "halite/ops/history/recovery.h"
 
 enum {
-    POLL_US = 50 * 1000
+    /* flock() cannot wait and be interrupted too. */
+    RETRY_MS = 50
 };
 
 bool history_is_reference(const char *operand)
@@ -48,37 +49,39 @@ static bool try_locks(struct history *h, const char *uuid, enum halite_access ac
            (access != HALITE_CHANGE || (h->lock = domain_lock_take(uuid, err)));
 }
 
-static bool await_catalogue(struct history *h, const char *uuid, enum halite_access access,
-                            struct halite_error *err)
+static bool await_locks(struct history *h, const char *uuid, enum halite_access access,
+                        struct halite_error *err)
 {
     for (bool has_told = false; !try_locks(h, uuid, access, err); has_told = true) {
-        if (err->os_errno != EWOULDBLOCK || !interrupt_check(err)) {
+        if (err->os_errno != EWOULDBLOCK) {
             return false;
         }
         if (!has_told) {
             progress_note("waiting for another command on this domain's checkpoints");
         }
-        g_usleep(POLL_US);
+        if (!interrupt_wait(-1, RETRY_MS, err)) {
+            return false;
+        }
     }
     return true;
 }
 
-static bool begin_change(struct history *h, struct halite_error *err)
+/* For when it has its locks. */
+static bool load(struct history *h, const char *name, struct halite_error *err)
 {
-    halite_catalogue_sweep(h->catalogue);
-    return history_recover(h, err) && halite_catalogue_commit(h->catalogue, err);
-}
-
-static bool open_catalogue(struct history *h, const char *uuid, const char *name,
-                           enum halite_access access, struct halite_error *err)
-{
-    if (!await_catalogue(h, uuid, access, err) || !history_refresh(h, err)) {
+    if (!history_refresh(h, err)) {
         return false;
     }
     if (!h->catalogue->domain && !(h->catalogue->domain = g_strdup(name))) {
-        return halite_fail(err, HALITE_INVALID, "there is no domain or catalogue %s", uuid);
+        return halite_fail(err, HALITE_INVALID,
+                           "there is no domain or catalogue %s; see 'halite list'",
+                           h->catalogue->uuid);
     }
-    return access != HALITE_CHANGE || begin_change(h, err);
+    if (!h->lock) {
+        return true;
+    }
+    halite_catalogue_sweep(h->catalogue);
+    return history_recover(h, err) && halite_catalogue_commit(h->catalogue, err);
 }
 
 struct history *history_open_uuid(virConnect *connection, const char *uuid, const char *name,
@@ -86,10 +89,22 @@ struct history *history_open_uuid(virConnect *connection, const char *uuid, cons
 {
     AUTO(history) *h = history_new(connection, NULL);
 
-    return open_catalogue(h, uuid, name, access, err) ? TAKE(h) : NULL;
+    return await_locks(h, uuid, access, err) && load(h, name, err) ? TAKE(h) : NULL;
 }
 
-struct history *history_exclude(virConnect *connection, const char *uuid, struct halite_error *err)
+static bool open_at_once(struct history *h, const char *uuid, const char *name,
+                         struct halite_error *err)
+{
+    h->catalogue = halite_catalogue_open(h->root, uuid, HALITE_CHANGE, err);
+    if (!h->catalogue && err->os_errno == EWOULDBLOCK) {
+        halite_error_set(err, HALITE_INVALID,
+                         "another command on this domain's checkpoints is under way; wait for it");
+    }
+    return h->catalogue && load(h, name, err);
+}
+
+struct history *history_open_for_file(virConnect *connection, const char *uuid, const char *name,
+                                      struct halite_error *err)
 {
     AUTO(history) *h = history_new(connection, NULL);
     g_autofree char *canonical = g_ascii_strdown(uuid, -1);
@@ -98,19 +113,23 @@ struct history *history_exclude(virConnect *connection, const char *uuid, struct
     if (!(h->lock = domain_lock_take(uuid, err))) {
         return NULL;
     }
-    if (!g_file_test(directory, G_FILE_TEST_EXISTS)) {
+    /* One that exists has to learn which of its layers the file needs. */
+    bool exists = g_file_test(directory, G_FILE_TEST_EXISTS);
+
+    if (open_at_once(h, uuid, name, err)) {
         return TAKE(h);
     }
-    if (!(h->catalogue = halite_catalogue_open(h->root, uuid, HALITE_CHANGE, err))) {
-        if (err->os_errno == EWOULDBLOCK) {
-            halite_error_set(
-                err, HALITE_INVALID,
-                "another command on this domain's checkpoints is under way; wait for it");
-        }
+    if (exists || !err->os_errno) {
         return NULL;
     }
-    return history_refresh(h, err) && (!h->catalogue->domain || begin_change(h, err)) ? TAKE(h)
-                                                                                      : NULL;
+    if (h->catalogue) {
+        halite_catalogue_finish(h->catalogue);
+        halite_catalogue_free(TAKE(h->catalogue));
+    }
+    g_free(h->root);
+    h->root = g_build_filename(geteuid() ? g_get_user_runtime_dir() : "/run", "halite-jobs", NULL);
+    h->is_temporary = true;
+    return open_at_once(h, uuid, name, err) ? TAKE(h) : NULL;
 }
 
 static bool is_orphan_named(const struct history *h, const char *uuid, const char *name)
@@ -169,7 +188,7 @@ struct history *history_open_domain(const char *uri, const char *domain, enum ha
     AUTO(history) *h = history_new(connection, uri);
     g_autofree char *uuid = find_uuid(h, domain, err);
 
-    return uuid && open_catalogue(h, uuid, NULL, access, err) ? TAKE(h) : NULL;
+    return uuid && await_locks(h, uuid, access, err) && load(h, NULL, err) ? TAKE(h) : NULL;
 }
 
 struct halite_checkpoint *history_find(const struct history *h, const char *name,

@@ -27,10 +27,11 @@ struct halite_checkpoint *history_find(const struct history *h, const char *name
                                        struct halite_error *err);
 
 /*
- * For a change of a domain's disks outside the catalogue. It does not wait, and where the domain
- * has no catalogue, the result has none and is only a lock.
+ * For a command on a save file or a checkpoint file: opens for a change, and does not wait. Files
+ * are also for users who cannot make a catalogue. They get a temporary one, for the job's intent.
  */
-struct history *history_exclude(virConnect *connection, const char *uuid, struct halite_error *err);
+struct history *history_open_for_file(virConnect *connection, const char *uuid, const char *name,
+                                      struct halite_error *err);
 
 /* After a change, this also removes what was not committed. */
 void history_free(struct history *h);

@@ -1,6 +1,8 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/ops/history/recorded.h"
 
+#include "halite/ops/history/cookie.h"
+
 static bool is_under_root(const struct halite_catalogue *catalogue, bool is_session)
 {
     g_autofree char *root = halite_catalogue_root(is_session);
@@ -18,20 +20,6 @@ char *recorded_resolve(const char *operand)
     return owner && (is_under_root(catalogue, false) || is_under_root(catalogue, true))
                ? g_strconcat(catalogue->uuid, "@", owner->name, NULL)
                : g_strdup(operand);
-}
-
-static void update_entry(xmlNode *entry, const struct halite_disk *recorded)
-{
-    xml_remove(entry, "@digest | halite:backing");
-    if (recorded->digest) {
-        xml_set(entry, "digest", recorded->digest);
-    }
-    for (guint i = 0; i < recorded->layers->len; i++) {
-        const struct halite_layer *layer = recorded->layers->pdata[i];
-
-        xml_set(i ? xml_add(entry, "backing", "file", layer->path, NULL) : entry, "stamp",
-                layer->stamp ?: "");
-    }
 }
 
 /* The overlay that it names does not exist, so nothing that is handed the file writes to a layer.
@@ -69,7 +57,7 @@ bool recorded_update_header(const char *path, struct halite_libvirt_header *head
             const struct halite_disk *recorded = owner->disks->pdata[j];
 
             if (g_str_equal(recorded->target, target)) {
-                update_entry(entries->pdata[i], recorded);
+                cookie_set_disk(entries->pdata[i], recorded);
                 update_disk(element, recorded);
             }
         }

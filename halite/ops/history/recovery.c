@@ -1,22 +1,29 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* Where it cannot be told which of two layers has the guest's writes, both are kept. */
+/*
+ * What a job has done is read off the domain and the files. Where it cannot be told which of two
+ * layers has the guest's writes, both are kept.
+ *
+ * A job that has failed is undone on the spot. After a kill, others may have come to depend on its
+ * layers, so merging and deleting those is left to cleanup_layers(), which looks for such users.
+ */
 #include "halite/ops/history/recovery.h"
 
 #include <errno.h>
 
 #include "halite/catalogue/overlays.h"
 #include "halite/disk/stamp.h"
-#include "halite/job/interrupt.h"
+#include "halite/ops/history/saved.h"
+#include "halite/virt/block-job.h"
+#include "halite/virt/events.h"
 #include "halite/virt/firmware.h"
 #include "halite/virt/monitor.h"
 
-enum {
-    POLL_US = 50 * 1000
-};
-
-static bool is_kind(const struct history *h, const char *kind)
+/* NULL past the last. */
+static const struct halite_switch *switch_at(const struct history *h, guint index)
 {
-    return g_strcmp0(h->catalogue->intent.kind, kind) == 0;
+    const GPtrArray *switches = h->catalogue->intent.switches;
+
+    return index < switches->len ? switches->pdata[index] : NULL;
 }
 
 static bool has_top(const struct history *h, xmlDoc *doc, const char *target, const char *path)
@@ -24,6 +31,11 @@ static bool has_top(const struct history *h, xmlDoc *doc, const char *target, co
     g_autofree char *top = history_top(h, doc, target);
 
     return halite_layer_is_same(top, path);
+}
+
+static bool is_switched(const struct history *h, xmlDoc *doc, const struct halite_switch *change)
+{
+    return has_top(h, doc, change->target, change->to);
 }
 
 static void set_target(struct halite_claim *claim, const char *target, bool is_detached)
@@ -37,150 +49,193 @@ static void set_target(struct halite_claim *claim, const char *target, bool is_d
     }
 }
 
-/* libvirt goes on with a snapshot or a restore when the command that asked for it has died. */
-static bool await_libvirt(const struct history *h, struct halite_error *err)
+/* Gives the definition's disk the chain that the running guest has from `top` down. */
+static bool define_as_live(struct history *h, const char *target, const char *top,
+                           struct halite_error *err)
 {
-    for (; h->domain; g_usleep(POLL_US)) {
-        virDomainJobInfo job;
-        int state, reason;
+    return history_define_disk(h, target, disk_element(h->live, target), top, err);
+}
 
-        if (virDomainGetJobInfo(h->domain, &job) < 0 ||
-            virDomainGetState(h->domain, &state, &reason, 0) < 0 ||
-            (job.type == VIR_DOMAIN_JOB_NONE &&
-             (state != VIR_DOMAIN_PAUSED || reason != VIR_DOMAIN_PAUSED_STARTING_UP))) {
-            break;
-        }
-        if (!interrupt_check(err)) {
+static bool finish_switch(struct history *h, const struct halite_switch *change, bool keeps_old,
+                          struct halite_error *err)
+{
+    struct halite_claim *old = halite_catalogue_claim_of(h->catalogue, change->from);
+
+    if (old && old->target) {
+        set_target(old, keeps_old ? old->target : NULL, keeps_old);
+    }
+    set_target(halite_catalogue_claim_of(h->catalogue, change->to), change->target, false);
+    /* libvirt does not move a definition that names a pool's volume. */
+    return !is_switched(h, h->live, change) || is_switched(h, h->defined, change) ||
+           !has_top(h, h->defined, change->target, change->from) ||
+           define_as_live(h, change->target, change->to, err);
+}
+
+/* For a new layer that the domain is not on, though a guest may have been. */
+static void keep_if_written(struct history *h, const struct halite_switch *change)
+{
+    if (halite_layer_has_data(change->to)) {
+        set_target(halite_catalogue_claim_of(h->catalogue, change->to), change->target, true);
+    }
+}
+
+/* Data in a layer that the job itself fills (`is_copy`) is no sign that a guest has been on it. */
+static bool end_switch(struct history *h, const struct halite_switch *change,
+                       enum job_outcome outcome, bool is_copy, struct halite_error *err)
+{
+    if (outcome == JOB_SUCCEEDED || (h->domain ? is_switched(h, history_machine(h), change)
+                                               : !is_copy && halite_layer_has_data(change->to))) {
+        return finish_switch(h, change, false, err);
+    }
+    if (!has_top(h, is_copy ? history_machine(h) : h->live, change->target, change->from)) {
+        keep_if_written(h, change);
+        return true;
+    }
+    /* The domain may have been started just as its definition changed. */
+    return !is_switched(h, h->defined, change) ||
+           define_as_live(h, change->target, change->from, err);
+}
+
+static bool names_overlay(xmlDoc *doc, const char *path)
+{
+    g_autofree char *text = doc ? xml_format(doc) : NULL;
+
+    /* XML escapes nothing in this part of the name. */
+    return text && strstr(text, g_strrstr(path, OVERLAY_MARK));
+}
+
+/* Removes the overlay that a failed job has made, unless it holds data or is in use. */
+static void remove_overlay(const struct history *h, const char *path, bool is_merged)
+{
+    if ((is_merged || !halite_layer_has_data(path)) && !names_overlay(h->live, path) &&
+        !names_overlay(h->defined, path) && !history_layer_is_saved(path)) {
+        unlink(path);
+    }
+}
+
+/* Copies what the guest has written to its new overlay into the disk, and moves the guest back. */
+static bool merge_back(const struct history *h, const struct halite_switch *change)
+{
+    unsigned flags = VIR_DOMAIN_BLOCK_COMMIT_ACTIVE | VIR_DOMAIN_BLOCK_COMMIT_SHALLOW;
+    struct halite_error err;
+
+    /* Merging any other top would write to an image that someone else has frozen. */
+    if (!is_switched(h, h->live, change)) {
+        return false;
+    }
+    if (virDomainBlockCommit(h->domain, change->target, NULL, NULL, 0, flags) < 0
+            ? virt_fail(&err, "libvirt cannot commit it")
+            : block_job_pivot(h->domain, change->target, false, &err)) {
+        return true;
+    }
+    progress_note("%s", err.message);
+    return false;
+}
+
+static bool resume_after_checkpoint(const struct history *h, struct halite_error *err)
+{
+    /* QEMU learns that nobody reads its save only when it writes. */
+    monitor_cancel_save(h->domain);
+    if (!h->catalogue->intent.resumes || virt_state(h->domain) != VIR_DOMAIN_PAUSED) {
+        return true;
+    }
+    if (virDomainResume(h->domain) < 0) {
+        return virt_fail(err, "cannot resume '%s'", h->catalogue->domain);
+    }
+    progress_note("'%s' was left paused, and has been resumed", h->catalogue->domain);
+    return true;
+}
+
+static bool end_checkpoint(void *owner, enum job_outcome outcome, struct halite_error *err)
+{
+    const struct halite_switch *change;
+    struct history *h = owner;
+
+    if (!history_refresh(h, err) ||
+        (outcome == JOB_KILLED && h->live && !resume_after_checkpoint(h, err))) {
+        return false;
+    }
+    for (guint i = 0; (change = switch_at(h, i)); i++) {
+        bool is_merged = outcome == JOB_FAILED && merge_back(h, change);
+
+        if ((outcome == JOB_FAILED && !history_refresh(h, err)) ||
+            !end_switch(h, change, outcome, false, err)) {
             return false;
+        }
+        if (outcome != JOB_FAILED) {
+            continue;
+        }
+        if (has_top(h, history_machine(h), change->target, change->from)) {
+            remove_overlay(h, change->to, is_merged);
+        } else if (h->live) {
+            progress_note("disk %s stays on the overlay %s, and no data is lost; "
+                          "'virsh blockcommit --active --shallow --pivot' merges it",
+                          change->target, change->to);
         }
     }
     return true;
 }
 
 /* Such a job has changed nothing that matters until it ends, or is told to pivot. */
-static bool end_block_job(struct history *h, const struct halite_switch *change,
-                          struct halite_error *err)
+static bool abort_block_job(const struct history *h, const struct halite_switch *change,
+                            bool is_pull, struct halite_error *err)
 {
     xmlNode *element = h->live ? disk_element(h->live, change->target) : NULL;
     xmlNode *mirror = element ? xml_find(element, "mirror") : NULL;
     g_autofree char *destination = mirror ? disk_element_path(h->connection, mirror) : NULL;
     virDomainBlockJobInfo job;
 
-    if (!element || virDomainGetBlockJobInfo(h->domain, change->target, &job, 0) != 1) {
-        return true;
-    }
-    if (!halite_layer_is_same(destination, change->to) &&
-        !(is_kind(h, "pull") && job.type == VIR_DOMAIN_BLOCK_JOB_TYPE_PULL)) {
+    if (!element || virDomainGetBlockJobInfo(h->domain, change->target, &job, 0) != 1 ||
+        !(is_pull ? job.type == VIR_DOMAIN_BLOCK_JOB_TYPE_PULL
+                  : halite_layer_is_same(destination, change->to))) {
         return true;
     }
     /* It fails if the job is pivoting, or has just ended. */
-    for (virDomainBlockJobAbort(h->domain, change->target, 0);
-         virDomainGetBlockJobInfo(h->domain, change->target, &job, 0) == 1; g_usleep(POLL_US)) {
-        if (!interrupt_check(err)) {
+    return virDomainBlockJobAbort(h->domain, change->target, 0) == 0 ||
+           block_job_await(h->domain, change->target, err);
+}
+
+static bool end_block_job(struct history *h, enum job_outcome outcome, bool is_pull,
+                          struct halite_error *err)
+{
+    const struct halite_switch *change;
+
+    for (guint i = 0; (change = switch_at(h, i)); i++) {
+        if ((outcome != JOB_SUCCEEDED &&
+             !(history_refresh(h, err) && abort_block_job(h, change, is_pull, err))) ||
+            !history_refresh(h, err) || !end_switch(h, change, outcome, !is_pull, err)) {
             return false;
         }
     }
     return true;
 }
 
-static bool end_block_jobs(struct history *h, struct halite_error *err)
+static bool end_merge(void *h, enum job_outcome outcome, struct halite_error *err)
 {
-    const GPtrArray *switches = h->catalogue->intent.switches;
-
-    for (guint i = 0; i < switches->len; i++) {
-        if (!end_block_job(h, switches->pdata[i], err)) {
-            return false;
-        }
-    }
-    return history_refresh(h, err);
+    return end_block_job(h, outcome, false, err);
 }
 
-static const struct halite_checkpoint *destination(const struct history *h)
+static bool end_pull(void *h, enum job_outcome outcome, struct halite_error *err)
 {
-    return halite_catalogue_find(h->catalogue, h->catalogue->intent.checkpoint);
-}
-
-static bool has_switched(const struct history *h, const struct halite_switch *change)
-{
-    const struct halite_intent *intent = &h->catalogue->intent;
-
-    if (!h->domain) {
-        return !is_kind(h, "merge") && halite_layer_has_data(change->to);
-    }
-    if (!has_top(h, history_machine(h), change->target, change->to)) {
-        return false;
-    }
-    /* A restore changes the definition first, which can be taken back until a guest has run. */
-    return h->live || !is_kind(h, "restore") || !intent->definition ||
-           halite_layer_has_data(change->to) ||
-           (intent->is_powered_off && destination(h) && !destination(h)->memory);
-}
-
-static bool finish_switch(struct history *h, const struct halite_switch *change,
-                          struct halite_error *err)
-{
-    struct halite_claim *old = halite_catalogue_claim_of(h->catalogue, change->from);
-
-    if (old && old->target) {
-        const struct halite_intent *intent = &h->catalogue->intent;
-        bool stays =
-            is_kind(h, "restore") &&
-            (!intent->is_powered_off || (!intent->discards && halite_layer_has_data(change->from)));
-
-        set_target(old, stays ? old->target : NULL, stays);
-    }
-    set_target(halite_catalogue_claim_of(h->catalogue, change->to), change->target, false);
-    /* libvirt does not move a definition that names a pool's volume. */
-    return !h->live || !has_top(h, h->live, change->target, change->to) ||
-           has_top(h, h->defined, change->target, change->to) ||
-           !has_top(h, h->defined, change->target, change->from) ||
-           history_define_disk(h, change->target, disk_element(h->live, change->target), change->to,
-                               err);
-}
-
-static bool undo_switch(struct history *h, const struct halite_switch *change,
-                        struct halite_error *err)
-{
-    bool is_on_old = has_top(h, is_kind(h, "merge") ? history_machine(h) : h->live, change->target,
-                             change->from);
-
-    /* A restored guest may have run before the old one was resumed. */
-    if ((!is_on_old || is_kind(h, "restore")) && halite_layer_has_data(change->to)) {
-        set_target(halite_catalogue_claim_of(h->catalogue, change->to), change->target, true);
-    }
-    if (!has_top(h, h->defined, change->target, change->to) || is_kind(h, "pull")) {
-        return true;
-    }
-    if (h->catalogue->intent.definition) {
-        g_autoptr(xmlDoc) old = xml_parse(h->catalogue->intent.definition, err);
-
-        if (!old) {
-            return false;
-        }
-        history_give_name(h, old);
-        return xml_define(h->connection, old, err) && history_refresh(h, err);
-    }
-    /* The domain was started just as its definition changed. */
-    return !is_on_old ||
-           history_define_disk(h, change->target, disk_element(h->live, change->target),
-                               change->from, err);
+    return end_block_job(h, outcome, true, err);
 }
 
 /* Whether the domain's managed save is of the guest that the restore stopped. */
-static bool has_old_guest(const struct history *h)
+static bool has_old_guest(const struct history *h, enum job_outcome outcome)
 {
+    const struct halite_switch *change;
     const struct halite_intent *intent = &h->catalogue->intent;
+    bool has_save = intent->saves && h->domain && virDomainHasManagedSaveImage(h->domain, 0) == 1;
+
+    if (!has_save || outcome != JOB_KILLED) {
+        return has_save;
+    }
     struct halite_error ignored;
-    g_autofree char *text =
-        intent->saves && h->domain && virDomainHasManagedSaveImage(h->domain, 0) == 1
-            ? virDomainManagedSaveGetXMLDesc(h->domain, 0)
-            : NULL;
+    g_autofree char *text = virDomainManagedSaveGetXMLDesc(h->domain, 0);
     g_autoptr(xmlDoc) saved = text ? xml_parse(text, &ignored) : NULL;
 
-    for (guint i = 0; saved && i < intent->switches->len; i++) {
-        const struct halite_switch *change = intent->switches->pdata[i];
-
-        if (!has_top(h, saved, change->target, change->to)) {
+    for (guint i = 0; (change = switch_at(h, i)); i++) {
+        if (saved && !is_switched(h, saved, change)) {
             return true;
         }
     }
@@ -188,91 +243,183 @@ static bool has_old_guest(const struct history *h)
     return saved && !intent->switches->len && h->live;
 }
 
-static void freeze_kept_disks(struct halite_catalogue *catalogue)
+/* A restore switches all disks or none. Its new definition can be taken back until a guest runs. */
+static bool is_restored(const struct history *h, enum job_outcome outcome)
 {
-    const struct halite_checkpoint *kept = halite_catalogue_find(catalogue, catalogue->intent.kept);
+    const struct halite_switch *change;
+    const struct halite_intent *intent = &h->catalogue->intent;
+    const struct halite_checkpoint *checkpoint =
+        halite_catalogue_find(h->catalogue, intent->checkpoint);
+    bool is_definition_final =
+        !intent->definition || (intent->is_powered_off && checkpoint && !checkpoint->memory);
 
+    for (guint i = 0; (change = switch_at(h, i)); i++) {
+        bool is_defined = is_switched(h, h->defined, change);
+
+        if (h->live ? is_switched(h, h->live, change)
+                    : outcome == JOB_KILLED &&
+                          ((is_defined && is_definition_final) ||
+                           ((is_defined || !h->domain) && halite_layer_has_data(change->to)))) {
+            return true;
+        }
+    }
+    return outcome == JOB_SUCCEEDED || (!intent->switches->len && intent->is_powered_off &&
+                                        h->live && (!intent->saves || has_old_guest(h, outcome)));
+}
+
+/* A transient domain is defined for the time of a restore, or libvirt would forget it. */
+static bool undefine(struct history *h, struct halite_error *err)
+{
+    unsigned flags = VIR_DOMAIN_UNDEFINE_KEEP_NVRAM | VIR_DOMAIN_UNDEFINE_KEEP_TPM;
+
+    if (h->defined && virDomainUndefineFlags(h->domain, flags) < 0) {
+        return virt_fail(err, "cannot remove the definition that the restore gave '%s'",
+                         h->catalogue->domain);
+    }
+    return history_refresh(h, err);
+}
+
+static bool finish_restore(struct history *h, enum job_outcome outcome, struct halite_error *err)
+{
+    const struct halite_switch *change;
+    struct halite_catalogue *catalogue = h->catalogue;
+    const struct halite_intent *intent = &catalogue->intent;
+    const struct halite_checkpoint *checkpoint =
+        halite_catalogue_find(catalogue, intent->checkpoint);
+    const struct halite_checkpoint *kept = halite_catalogue_find(catalogue, intent->kept);
+    /* The disks of a domain that was shut off may be a saved guest's, and a file leaves them. */
+    bool keeps_all = !intent->is_powered_off || (!intent->checkpoint && !intent->saves);
+    bool has_firmware = outcome != JOB_KILLED || h->live;
+
+    if (has_old_guest(h, outcome) && virDomainManagedSaveRemove(h->domain, 0) < 0) {
+        return virt_fail(err, "cannot remove the managed save of the guest that was replaced, "
+                              "which 'virsh start' would resume");
+    }
+    if (outcome != JOB_KILLED && intent->saves && !intent->definition && !undefine(h, err)) {
+        return false;
+    }
+    for (guint i = 0; (change = switch_at(h, i)); i++) {
+        bool is_needed = !intent->discards && change->from && halite_layer_has_data(change->from);
+
+        has_firmware |= halite_layer_has_data(change->to);
+        if (!finish_switch(h, change, keeps_all || is_needed, err)) {
+            return false;
+        }
+    }
     for (guint i = 0; kept && i < kept->disks->len; i++) {
-        const struct halite_disk *disk = kept->disks->pdata[i];
-        const struct halite_layer *top = disk->layers->pdata[0];
+        const char *frozen = halite_disk_top(kept->disks->pdata[i])->path;
 
-        set_target(halite_catalogue_claim_of(catalogue, top->path), NULL, false);
+        set_target(halite_catalogue_claim_of(catalogue, frozen), NULL, false);
     }
-}
-
-/* The domain goes on with the disks, so they are no checkpoint. */
-static void drop_kept(struct halite_catalogue *catalogue)
-{
-    struct halite_checkpoint *kept = halite_catalogue_find(catalogue, catalogue->intent.kept);
-
-    if (kept) {
-        halite_catalogue_remove(catalogue, kept);
-    }
-}
-
-/* Only a checkpoint without memory has firmware of its own, which is written last. */
-static bool finish_restore(struct history *h, bool has_worked, struct halite_error *err)
-{
-    const struct halite_checkpoint *checkpoint = destination(h);
-
-    if (has_old_guest(h) && virDomainManagedSaveRemove(h->domain, 0) < 0) {
-        return virt_fail(err, "cannot remove the managed save of the guest that was replaced");
-    }
-    freeze_kept_disks(h->catalogue);
-    g_free(h->catalogue->current);
-    h->catalogue->current = g_strdup(checkpoint ? checkpoint->id : NULL);
-    for (guint i = 0; i < h->catalogue->intent.switches->len; i++) {
-        const struct halite_switch *change = h->catalogue->intent.switches->pdata[i];
-
-        has_worked |= halite_layer_has_data(change->to);
-    }
-    if (has_worked || !checkpoint || checkpoint->memory || h->live || !h->defined) {
+    g_free(catalogue->current);
+    catalogue->current = g_strdup(checkpoint ? checkpoint->id : NULL);
+    /* Only a checkpoint without memory has firmware of its own, which is written last. */
+    if (has_firmware || !checkpoint || checkpoint->memory || !h->defined) {
         return true;
     }
     g_autofree char *text =
-        halite_checkpoint_read(h->catalogue, checkpoint, HALITE_FIRMWARE_FILE, err);
+        halite_checkpoint_read(catalogue, checkpoint, HALITE_FIRMWARE_FILE, err);
 
     return text ? firmware_import(h->connection, h->defined, text, err) : err->os_errno == ENOENT;
 }
 
-/* A QEMU may have loaded the checkpoint's. Not if the domain has been given other disks since. */
 static bool put_back_firmware(const struct history *h, struct halite_error *err)
 {
     const struct halite_intent *intent = &h->catalogue->intent;
-    const struct halite_switch *first = intent->switches->len ? intent->switches->pdata[0] : NULL;
+    /* Earlier releases stored no machine, and the definition then names the files. */
+    g_autoptr(xmlDoc) machine = intent->machine ? xml_parse(intent->machine, err) : NULL;
 
-    return !intent->firmware || h->live || !h->defined ||
-           (first && !has_top(h, h->defined, first->target, first->to)) ||
-           firmware_import(h->connection, h->defined, intent->firmware, err);
+    return !intent->firmware || h->live || !(machine || h->defined) ||
+           firmware_import(h->connection, machine ?: h->defined, intent->firmware, err) ||
+           halite_fail_prefix(err, "cannot put back the UEFI variables and TPM state");
 }
 
-static bool settle_switches(struct history *h, bool has_worked, struct halite_error *err)
+static bool put_back_definition(struct history *h, struct halite_error *err)
 {
-    const GPtrArray *switches = h->catalogue->intent.switches;
-    bool is_restored = has_worked;
+    g_autoptr(xmlDoc) old = xml_parse(h->catalogue->intent.definition, err);
 
-    /* A restore switches all disks or none. A checkpoint's can be merged back one by one. */
-    for (guint i = 0; i < switches->len; i++) {
-        is_restored |= has_switched(h, switches->pdata[i]);
+    if (old) {
+        history_give_name(h, old);
     }
-    is_restored |= !switches->len && h->catalogue->intent.is_powered_off && h->live &&
-                   (!h->catalogue->intent.saves || has_old_guest(h));
-    is_restored &= is_kind(h, "restore");
-    if (!is_restored && !put_back_firmware(h, err)) {
-        return false;
-    }
-    for (guint i = 0; i < switches->len; i++) {
-        const struct halite_switch *change = switches->pdata[i];
-        bool is_done = is_restored || has_worked || has_switched(h, change);
+    return (old && xml_define(h->connection, old, err) && history_refresh(h, err)) ||
+           halite_fail_prefix(err, "cannot put back the definition");
+}
 
-        if (!(is_done ? finish_switch : undo_switch)(h, change, err)) {
+/* The guest is safe in its managed save either way, so a failure is only a note. */
+static void resume_old_guest(const struct history *h)
+{
+    const char *name = h->catalogue->domain;
+    struct halite_error err;
+
+    if (virDomainCreate(h->domain) == 0) {
+        progress_note("'%s' has been resumed, with the memory and disks that it had", name);
+    } else {
+        virt_error_set(&err, "'%s' is saved with its memory and disks; 'virsh start' resumes it",
+                       name);
+        progress_note("%s", err.message);
+    }
+}
+
+static bool undo_restore(struct history *h, enum job_outcome outcome, struct halite_error *err)
+{
+    const struct halite_switch *change;
+    const struct halite_intent *intent = &h->catalogue->intent;
+    struct halite_checkpoint *kept = halite_catalogue_find(h->catalogue, intent->kept);
+    bool has_failed = outcome == JOB_FAILED, is_saved = has_old_guest(h, outcome);
+    bool is_redefined = has_failed && intent->defines;
+
+    for (guint i = 0; (change = switch_at(h, i)); i++) {
+        is_redefined |= is_switched(h, h->defined, change);
+        keep_if_written(h, change);
+    }
+    /* Not if the domain has been given other disks since a kill, or its old guest has run. */
+    if ((has_failed || ((is_redefined || !intent->switches->len) && is_saved == intent->saves)) &&
+        !put_back_firmware(h, err)) {
+        if (!has_failed) {
             return false;
         }
+        progress_note("%s", err->message);
     }
-    if (!is_restored) {
-        drop_kept(h->catalogue);
+    bool is_undone = !is_redefined || !intent->definition || put_back_definition(h, err);
+
+    if (is_saved && !h->live) {
+        resume_old_guest(h);
+    } else if (has_failed && intent->saves && !h->live) {
+        progress_note("'%s' is shut off, with the disks that it had; 'virsh start' boots it",
+                      h->catalogue->domain);
     }
-    return !is_restored || finish_restore(h, has_worked, err);
+    if (!is_undone || !history_refresh(h, err) ||
+        (is_redefined && !intent->definition && (h->live || !intent->saves) && !undefine(h, err))) {
+        return false;
+    }
+    for (guint i = 0; (change = switch_at(h, i)); i++) {
+        if (has_failed) {
+            remove_overlay(h, change->to, false);
+        }
+    }
+    /* The domain goes on with those disks, so they are no checkpoint. */
+    if (kept) {
+        halite_catalogue_remove(h->catalogue, kept);
+    }
+    h->kept = NULL;
+    return true;
+}
+
+static bool end_restore(void *owner, enum job_outcome outcome, struct halite_error *err)
+{
+    struct history *h = owner;
+
+    if (!history_refresh(h, err)) {
+        return false;
+    }
+    if (!is_restored(h, outcome)) {
+        return undo_restore(h, outcome, err);
+    }
+    if (outcome == JOB_FAILED) {
+        progress_note("'%s' has started on the checkpoint's disks even so; see 'virsh domstate'",
+                      h->catalogue->domain);
+    }
+    return finish_restore(h, outcome, err);
 }
 
 /* A layer that differed from its stamp before the rewrite must not come out of it looking right. */
@@ -296,51 +443,48 @@ static void splice(struct halite_disk *disk, const struct halite_intent *intent)
     }
 }
 
-static void settle_rewrite(struct halite_catalogue *catalogue)
+static bool end_rewrite(void *h, G_GNUC_UNUSED enum job_outcome outcome,
+                        G_GNUC_UNUSED struct halite_error *err)
 {
+    const struct halite_catalogue *catalogue = ((struct history *)h)->catalogue;
     g_autofree char *stamp = catalogue->intent.layer ? stamp_of(catalogue->intent.layer) : NULL;
+    bool is_rewritten = stamp && g_strcmp0(stamp, catalogue->intent.stamp) == 0;
 
-    if (!stamp || g_strcmp0(stamp, catalogue->intent.stamp) != 0) {
-        return;
-    }
-    for (guint i = 0; i < catalogue->checkpoints->len; i++) {
+    for (guint i = 0; is_rewritten && i < catalogue->checkpoints->len; i++) {
         const struct halite_checkpoint *checkpoint = catalogue->checkpoints->pdata[i];
 
         for (guint j = 0; j < checkpoint->disks->len; j++) {
             splice(checkpoint->disks->pdata[j], &catalogue->intent);
         }
     }
-}
-
-static bool end_rewrite(void *owner, G_GNUC_UNUSED enum job_outcome outcome,
-                        G_GNUC_UNUSED struct halite_error *err)
-{
-    settle_rewrite(((struct history *)owner)->catalogue);
     return true;
 }
 
-static bool end_switches(void *h, enum job_outcome outcome, struct halite_error *err)
-{
-    return history_refresh(h, err) && (outcome == JOB_SUCCEEDED || end_block_jobs(h, err)) &&
-           settle_switches(h, outcome == JOB_SUCCEEDED, err);
-}
+static const struct job_kind kinds[] = {
+    { "checkpoint", end_checkpoint, .is_final = true },
+    { "restore", end_restore, .is_final = true },
+    { "merge", end_merge, .is_final = false },
+    { "pull", end_pull, .is_final = false },
+    { "rewrite", end_rewrite, .is_final = false },
+    { 0 },
+};
 
 static bool commit(void *h, struct halite_error *err)
 {
     return halite_catalogue_commit(((struct history *)h)->catalogue, err);
 }
 
-static const struct job_kind kinds[] = {
-    { "checkpoint", end_switches, .is_final = true }, { "restore", end_switches, .is_final = true },
-    { "merge", end_switches, .is_final = false },     { "pull", end_switches, .is_final = false },
-    { "rewrite", end_rewrite, .is_final = false },    { 0 },
-};
-
 #define RUNNER(h) (&(struct job_runner){ kinds, &(h)->catalogue->intent, commit, (h) })
 
 bool history_run_job(struct history *h, job_step_fn *step, void *opaque, struct halite_error *err)
 {
-    return job_run(RUNNER(h), step, opaque, err);
+    g_autoptr(GArray) locks = h->layer_locks = g_array_new(false, false, sizeof(int));
+
+    g_array_set_clear_func(locks, (GDestroyNotify)close_fd);
+    bool has_worked = job_run(RUNNER(h), step, opaque, err);
+
+    h->layer_locks = NULL;
+    return has_worked;
 }
 
 bool history_settle(struct history *h, bool has_worked, struct halite_error *err)
@@ -355,46 +499,34 @@ bool history_conclude(struct history *h, bool has_worked, struct halite_error *e
     return history_settle(h, has_worked, has_worked ? err : &later) && has_worked;
 }
 
-/* Its managed save is still there if the restore has been undone. */
-static bool resume_old_guest(struct history *h, struct halite_error *err)
+bool history_lock_layer(struct history *h, const char *path, struct halite_error *err)
 {
-    if (h->live || virDomainHasManagedSaveImage(h->domain, 0) != 1) {
-        return true;
-    }
-    if (virDomainCreate(h->domain) < 0) {
-        return virt_fail(err, "'%s' was left saved, and 'virsh start' is to resume it",
-                         h->catalogue->domain);
-    }
-    progress_note("'%s' was left saved, and has been resumed", h->catalogue->domain);
-    return history_refresh(h, err);
+    int fd = halite_layer_guard(path, err);
+
+    g_array_append_val(h->layer_locks, fd);
+    return fd >= 0;
 }
 
-static bool recover_intent(struct history *h, struct halite_error *err)
+/* libvirt goes on with a snapshot or a restore when the command that asked for it has died. */
+static bool await_libvirt(const struct history *h, struct halite_error *err)
 {
-    progress_note("'%s': clearing up after a command that did not finish", h->catalogue->domain);
-    if (!await_libvirt(h, err) || !history_refresh(h, err)) {
-        return false;
-    }
-    /* QEMU learns that nobody reads its save only when it writes. */
-    if (h->live && is_kind(h, "checkpoint")) {
-        monitor_cancel_save(h->domain);
-    }
-    if (h->catalogue->intent.resumes && h->live && virt_state(h->domain) == VIR_DOMAIN_PAUSED) {
-        if (virDomainResume(h->domain) < 0) {
-            return virt_fail(err, "cannot resume '%s'", h->catalogue->domain);
-        }
-        progress_note("'%s' was left paused, and has been resumed", h->catalogue->domain);
-    }
-    bool has_stopped_guest = has_old_guest(h);
+    AUTO(virt_watch) *watch = virt_watch_new(h->connection, h->domain, VIRT_LIFECYCLE);
+    virDomainJobInfo job;
+    int state, reason;
 
-    if (!history_settle(h, false, err)) {
-        return false;
+    while (virDomainGetJobInfo(h->domain, &job) == 0 &&
+           virDomainGetState(h->domain, &state, &reason, 0) == 0 &&
+           (job.type != VIR_DOMAIN_JOB_NONE ||
+            (state == VIR_DOMAIN_PAUSED && reason == VIR_DOMAIN_PAUSED_STARTING_UP))) {
+        if (!virt_watch_wait(watch, err)) {
+            return false;
+        }
     }
-    return !has_stopped_guest || resume_old_guest(h, err);
+    return true;
 }
 
 /* Someone else's overlay on the guest's layer, as of a snapshot, needs that layer as it is. */
-static void observe_disk(struct history *h, xmlNode *element)
+static void update_claims_of_disk(struct history *h, xmlNode *element)
 {
     g_autofree char *target = xml_text(element, "target/@dev");
     g_autofree char *top = disk_element_path(h->connection, element);
@@ -424,13 +556,13 @@ static void observe_disk(struct history *h, xmlNode *element)
     }
 }
 
-static void observe(struct history *h)
+static void update_claims(struct history *h)
 {
     g_autoptr(GPtrArray) disks =
         history_machine(h) ? xml_find_all(history_machine(h), WRITABLE_DISKS) : NULL;
 
     for (guint i = 0; disks && i < disks->len; i++) {
-        observe_disk(h, disks->pdata[i]);
+        update_claims_of_disk(h, disks->pdata[i]);
     }
     /* The domain brought it, but as a clone or from a checkpoint file. */
     for (guint i = 0; i < h->catalogue->claims->len; i++) {
@@ -443,20 +575,33 @@ static void observe(struct history *h)
 
 bool history_recover(struct history *h, struct halite_error *err)
 {
-    if (h->catalogue->intent.kind && !recover_intent(h, err)) {
-        return false;
+    const char *kind = h->catalogue->intent.kind, *name = h->catalogue->domain;
+
+    if (kind) {
+        progress_note("cleaning up after an unfinished %s of '%s'", kind, name);
+        if ((h->domain && !await_libvirt(h, err)) || !job_end(RUNNER(h), JOB_KILLED, err)) {
+            return false;
+        }
     }
-    observe(h);
+    update_claims(h);
     return true;
 }
 
-void history_observe(struct history *h)
+void history_release_claims(struct history *h, guint count)
 {
+    GPtrArray *claims = h->catalogue->claims;
     struct halite_error err;
 
-    if (!h->catalogue->intent.kind && history_refresh(h, &err)) {
-        observe(h);
+    if (h->catalogue->intent.kind) {
+        return;
     }
+    for (guint i = claims->len; i > count; i--) {
+        /* What a restore has kept of the old state is the catalogue's. */
+        if (!h->kept || !((struct halite_claim *)claims->pdata[i - 1])->is_original) {
+            g_ptr_array_remove_index(claims, i - 1);
+        }
+    }
+    update_claims(h);
     if (!halite_catalogue_commit(h->catalogue, &err)) {
         progress_note("%s", err.message);
     }

@@ -1,8 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/*
- * Makes the catalogue agree with what has happened. A step ends here in the same way whether it
- * worked, failed or was killed: by looking at the domain and the files.
- */
+/* The kinds of job on a domain's disks, and how each is finished or undone. */
 #ifndef HALITE_OPS_HISTORY_RECOVERY_H
 #define HALITE_OPS_HISTORY_RECOVERY_H
 
@@ -15,9 +12,20 @@ bool history_run_job(struct history *h, job_step_fn *step, void *opaque, struct 
 bool history_settle(struct history *h, bool has_worked, struct halite_error *err);
 bool history_conclude(struct history *h, bool has_worked, struct halite_error *err);
 
-/* For the start of a command: settles, and takes in what others have done to the domain's disks. */
+/* For a step: keeps a guest that is started meanwhile from writing to a layer, until the job ends.
+ */
+bool history_lock_layer(struct history *h, const char *path, struct halite_error *err);
+
+/*
+ * For the start of a command: finishes or undoes the job of one that was killed, and takes in what
+ * others have done to the domain's disks.
+ */
 bool history_recover(struct history *h, struct halite_error *err);
-/* For the end of one on a checkpoint file: takes in its new overlays, and commits. */
-void history_observe(struct history *h);
+
+/*
+ * The layers of a checkpoint file belong with that file, so its job claims them only in case it is
+ * killed. After the job, this gives up all but the first `count` claims, and commits.
+ */
+void history_release_claims(struct history *h, guint count);
 
 #endif

@@ -1,5 +1,5 @@
 libmanage_sources += files(
-  'last-state.c',
-  'return.c',
-  'revert.c',
+  'old-state.c',
+  'restore.c',
+  'source.c',
 )

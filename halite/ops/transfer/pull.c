@@ -294,7 +294,6 @@ static bool fetch_media(const struct pull *a, struct halite_error *err)
  */
 static void write_header(const struct pull *a, struct halite_libvirt_header *header)
 {
-    g_autoptr(GPtrArray) disks = halite_disks_new();
     g_autoptr(xmlDoc) live = xmlCopyDoc(a->machine, 1), saved = xmlCopyDoc(a->machine, 1);
     xmlNode *cpu = a->cpu ? xml_find(a->cpu, "/cpu") : NULL;
 
@@ -305,16 +304,15 @@ static void write_header(const struct pull *a, struct halite_libvirt_header *hea
     for (guint i = 0; i < a->checkpoint->disks->len; i++) {
         const struct halite_disk *pulled = a->checkpoint->disks->pdata[i];
         const struct halite_layer *top = pulled->layers->pdata[0];
-        const struct halite_disk *disk = halite_disks_add_copy(disks, pulled);
         g_autofree char *directory = g_path_get_dirname(top->path);
         g_autofree char *absent = disk_overlay_name(top->path, directory);
 
-        disk_element_cover(disk_element(saved, disk->target), disk, absent);
+        disk_element_cover(disk_element(saved, pulled->target), pulled, absent);
     }
     header->was_running = a->checkpoint->was_running;
     header->format = save_file_best_format(a->history->connection);
     header->xml = xml_format(saved);
-    header->cookie = cookie_format(live, disks);
+    header->cookie = cookie_format(a->checkpoint, live);
 }
 
 static bool fetch_memory(const struct pull *a, struct halite_error *err)

@@ -3,12 +3,12 @@
 #ifndef HALITE_OPS_TRANSFER_RESTORE_H
 #define HALITE_OPS_TRANSFER_RESTORE_H
 
-#include "halite/ops/restore/return.h"
+#include "halite/ops/restore/restore.h"
 #include "halite/ops/transfer/pull.h"
 
-/* Pulls it, and then does as history_return(). Sets *history even if only that fails. */
-GPtrArray *restore_from_remote(const char *uri, const char *url, const struct pull_options *options,
-                               struct revert_request request, struct history **history,
-                               struct halite_error *err);
+/* Pulls it, and then does as restore_checkpoint(). */
+struct restore_result *restore_from_remote(const struct restore_request *request, const char *url,
+                                           const struct pull_options *options,
+                                           struct halite_error *err);
 
 #endif

@@ -5,11 +5,12 @@ import hashlib
 import os
 import re
 import signal
+from pathlib import Path
 
 import pytest
 from virsh_steps import checkpoint, examine, footprint, forget_digests, read_disk, write_disk
 
-from workloads import host
+from workloads import host, preload
 from workloads.domains import disk_xml, with_properties
 from workloads.libvirtd import child_of
 
@@ -257,6 +258,40 @@ def test_interrupt_puts_the_disks_back(virt, with_disk, refused, number):
     assert footprint(domain) == before and read_disk(domain) == 7
     assert domain.status()["save"]["status"] == "failed"
     domain.guest.check()
+
+
+@pytest.mark.parametrize("is_root", [True, False], ids=["root", "without-a-catalogue"])
+def test_the_next_command_resumes_a_guest_that_a_killed_checkpoint_left_paused(
+    virt, with_disk, request, is_root
+):
+    if not is_root:
+        # As for a member of the group libvirt.
+        virt.run("chown", virt.qemu_user, "/run/libvirt/libvirt-sock")
+        request.addfinalizer(lambda: virt.run("chown", "root", "/run/libvirt/libvirt-sock"))
+    domain = with_disk()
+    path, original = domain.directory / "checkpoint", domain.disk()
+    command = ["halite", "checkpoint", "--trace-ms=0", domain.name, path]
+    library = preload.prefix(Path(__file__).with_name("kill-at-step.c"))[1].partition("=")[2]
+    killer = [f"LD_PRELOAD={virt.share(Path(library))}", "STEP=virDomainSnapshotCreateXML"]
+
+    def run(*argv, check=True):
+        user = None if is_root else virt.qemu_user
+        return virt.run("env", f"XDG_RUNTIME_DIR={domain.directory}", *argv, user=user, check=check)
+
+    write_disk(domain, 1)
+    assert "killed after" in run(*killer, *command, check=False).stderr
+    assert domain.state() == "paused" and not path.exists()
+    if is_root:
+        domain.halite("prune")
+        assert (domain.state(), domain.disk()) == ("running", original)
+        assert not list(domain.directory.glob("*.halite-*"))
+    run(*command)
+    assert domain.state() == "running"
+    write_disk(domain, 2)
+    run("halite", "restore", "--force", path)
+    assert read_disk(domain) == 1
+    domain.guest.check()
+    assert domain.name not in virt.halite("list")
 
 
 def test_restore_keeps_the_running_guest_if_the_checkpoint_is_unusable(virt, with_disk, refused):

@@ -243,7 +243,7 @@ def test_restore_that_fails_even_so_brings_the_guest_back(
     if transient:
         domain.virsh("undefine", "--keep-nvram", "--keep-tpm")
     start_fails_late(domain, 1)
-    refused("restore", "--force", firmware.path, says="goes on as it was")
+    refused("restore", "--force", firmware.path, says="has been resumed")
     assert (domain.state(), kept(), read_disk(domain)) == ("paused", before, 2)
     assert re.search(r"Managed save: +no", domain.virsh("dominfo"))
     assert ("Persistent:     no" in domain.virsh("dominfo")) == transient
@@ -259,7 +259,7 @@ def test_the_guest_keeps_its_memory_when_a_restore_fails_late(
     write_disk(domain, 2)
     accesses = domain.guest.touch(100)
     start_fails_late(domain, failures)
-    words = "goes on as it was" if failures == 1 else "'virsh start' resumes it"
+    words = "has been resumed" if failures == 1 else "'virsh start' resumes it"
     refused("restore", "--force", f"{domain.name}@c", says=words)
     if failures == 2:
         domain.virsh("start")
@@ -308,7 +308,7 @@ def test_running_guest_is_kept_if_a_checkpoint_without_memory_would_not_boot(
     refused("restore", "--force", "--running", f"{domain.name}@c", says=str(config))
     away.rename(config)
     start_fails_late(domain, 1)
-    refused("restore", "--force", "--running", f"{domain.name}@c", says="goes on as it was")
+    refused("restore", "--force", "--running", f"{domain.name}@c", says="has been resumed")
     assert (domain.guest.check(), read_disk(domain)) == (accesses, 2)
 
     domain.libvirtd.halite("restore", "--force", "--running", f"{domain.name}@c")

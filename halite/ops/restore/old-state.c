@@ -1,9 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "halite/ops/restore/last-state.h"
+#include "halite/ops/restore/old-state.h"
 
 #include "halite/disk/qemu-img.h"
-#include "halite/disk/stamp.h"
-#include "halite/ops/checkpoint/take.h"
 #include "halite/text/sizes.h"
 #include "halite/virt/firmware.h"
 
@@ -63,7 +61,7 @@ static xmlDoc *describe_forgotten(const struct history *h, xmlDoc *fallback)
     return doc;
 }
 
-xmlDoc *last_state_describe(const struct history *h, xmlDoc *fallback, struct halite_error *err)
+xmlDoc *old_state_describe(const struct history *h, xmlDoc *fallback, struct halite_error *err)
 {
     if (h->live) {
         return xml_of_domain(h->domain, VIR_DOMAIN_XML_MIGRATABLE, err);
@@ -71,7 +69,7 @@ xmlDoc *last_state_describe(const struct history *h, xmlDoc *fallback, struct ha
     return h->defined ? xmlCopyDoc(h->defined, 1) : describe_forgotten(h, fallback);
 }
 
-bool last_state_is_new_firmware(const struct history *h, const char *firmware)
+bool old_state_is_new_firmware(const struct history *h, const char *firmware)
 {
     g_autofree char *known = read_current(h, HALITE_FIRMWARE_FILE);
     g_autoptr(json_object) state = json_tokener_parse(firmware);
@@ -81,12 +79,12 @@ bool last_state_is_new_firmware(const struct history *h, const char *firmware)
            (json_object_object_get(state, "variables") || (tpm && json_object_object_length(tpm)));
 }
 
-bool last_state_has_firmware(const struct history *h, xmlDoc *machine)
+bool old_state_has_firmware(const struct history *h, xmlDoc *machine)
 {
     struct halite_error ignored; /* The restore fails on that too, before it changes anything. */
     g_autofree char *firmware = firmware_export(h->connection, machine, &ignored);
 
-    return firmware && last_state_is_new_firmware(h, firmware);
+    return firmware && old_state_is_new_firmware(h, firmware);
 }
 
 /* Whether the disk is an overlay that has never been written, on that of the current checkpoint. */
@@ -135,7 +133,7 @@ static bool is_to_be_frozen(const struct history *h, xmlNode *element, const cha
 
 /* Returns whether any of them has changed. */
 static bool add_disks(const struct history *h, xmlDoc *machine, xmlDoc *destination,
-                      struct halite_checkpoint *entry)
+                      struct halite_checkpoint *checkpoint)
 {
     g_autoptr(GPtrArray) elements = xml_find_all(machine, WRITABLE_DISKS);
     bool has_changed = false;
@@ -146,10 +144,10 @@ static bool add_disks(const struct history *h, xmlDoc *machine, xmlDoc *destinat
         g_autofree char *top = disk_element_path(h->connection, element);
 
         if (is_to_be_frozen(h, element, target, top, destination)) {
-            history_read_chain(h, element, halite_checkpoint_add_disk(entry, target, 0));
+            history_read_chain(h, element, halite_checkpoint_add_disk(checkpoint, target, 0));
             has_changed |= !is_unchanged(h, target, top);
         } else {
-            g_ptr_array_add(entry->left_out, g_steal_pointer(&target));
+            g_ptr_array_add(checkpoint->left_out, g_steal_pointer(&target));
         }
     }
     return has_changed;
@@ -164,61 +162,39 @@ static bool freeze(struct halite_catalogue *catalogue, struct halite_disk *disk,
         return false;
     }
     halite_catalogue_claim_top(catalogue, top->path, disk->target);
-    for (guint i = 0; i < disk->layers->len; i++) {
-        struct halite_layer *layer = disk->layers->pdata[i];
-
-        layer->stamp = stamp_of(layer->path);
-    }
     return halite_layer_sync(top->path, err);
 }
 
-static struct halite_checkpoint *new_entry(const struct history *h, struct halite_error *err)
-{
-    struct halite_checkpoint *entry =
-        history_new_entry(h, &(struct domain_request){ 0 }, g_get_real_time(), err);
-
-    if (!entry) {
-        return NULL;
-    }
-    g_autofree char *date = entry->name;
-
-    entry->name = g_strconcat(NAME_PREFIX, date, NULL);
-    for (unsigned number = 2; halite_catalogue_named(h->catalogue, entry->name); number++) {
-        g_free(entry->name);
-        entry->name = g_strdup_printf(NAME_PREFIX "%s-%u", date, number);
-    }
-    entry->parent = g_strdup(h->catalogue->current);
-    return entry;
-}
-
-bool last_state_keep(struct history *h, xmlDoc *machine, const char *firmware, xmlDoc *destination,
-                     struct halite_error *err)
+bool old_state_keep(struct history *h, xmlDoc *machine, const char *firmware, xmlDoc *destination,
+                    struct halite_error *err)
 {
     struct halite_catalogue *catalogue = h->catalogue;
-    AUTO(halite_checkpoint) *entry = new_entry(h, err);
+    g_autofree char *name = history_name_from_time(h, NAME_PREFIX, g_get_real_time());
+    AUTO(halite_checkpoint) *checkpoint = halite_checkpoint_new(name);
     g_autofree char *definition = xml_format(machine);
 
-    if (!entry) {
-        return false;
-    }
-    if (!add_disks(h, machine, destination, entry) && !last_state_is_new_firmware(h, firmware)) {
+    if (!add_disks(h, machine, destination, checkpoint) &&
+        !old_state_is_new_firmware(h, firmware)) {
         return true;
     }
-    for (guint i = 0; i < entry->disks->len; i++) {
-        if (!freeze(catalogue, entry->disks->pdata[i], err)) {
+    for (guint i = 0; i < checkpoint->disks->len; i++) {
+        if (!freeze(catalogue, checkpoint->disks->pdata[i], err)) {
             return false;
         }
     }
-    if (!halite_checkpoint_write(catalogue, entry, HALITE_DEFINITION_FILE, definition, err) ||
-        !halite_checkpoint_write(catalogue, entry, HALITE_FIRMWARE_FILE, firmware, err)) {
+    if (!halite_checkpoint_write(catalogue, checkpoint, HALITE_DEFINITION_FILE, definition, err) ||
+        !halite_checkpoint_write(catalogue, checkpoint, HALITE_FIRMWARE_FILE, firmware, err)) {
         return false;
     }
-    catalogue->intent.kept = g_strdup(entry->id);
-    halite_catalogue_add(catalogue, TAKE(entry));
+    history_stamp_layers(checkpoint);
+    checkpoint->parent = g_strdup(catalogue->current);
+    catalogue->intent.kept = g_strdup(checkpoint->id);
+    h->kept = checkpoint;
+    halite_catalogue_add(catalogue, TAKE(checkpoint));
     return true;
 }
 
-void last_state_list_discarded(const struct history *h, GPtrArray *lines)
+void old_state_list_discarded(const struct history *h, GPtrArray *lines)
 {
     const GPtrArray *switches = h->catalogue->intent.switches;
     const struct halite_checkpoint *current = current_of(h);

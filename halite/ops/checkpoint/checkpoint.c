@@ -1,0 +1,493 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/ops/checkpoint/checkpoint.h"
+
+#include <errno.h>
+
+#include "halite/base/output.h"
+#include "halite/catalogue/memory.h"
+#include "halite/disk/check.h"
+#include "halite/job/interrupt.h"
+#include "halite/ops/checkpoint/capture.h"
+#include "halite/ops/checkpoint/destination.h"
+#include "halite/ops/history/clone-list.h"
+#include "halite/ops/history/cookie.h"
+#include "halite/ops/history/digests.h"
+#include "halite/ops/history/frozen.h"
+#include "halite/ops/history/media.h"
+#include "halite/ops/history/open.h"
+#include "halite/ops/history/overlay-record.h"
+#include "halite/ops/history/recovery.h"
+#include "halite/ops/history/report.h"
+#include "halite/ops/history/saved.h"
+#include "halite/ops/merge/cleanup.h"
+#include "halite/ops/merge/external-users.h"
+#include "halite/virt/clone-metadata.h"
+#include "halite/virt/firmware.h"
+#include "halite/virt/monitor.h"
+#include "halite/virt/open-files.h"
+
+DEFINE_AUTO(halite_output)
+
+struct job {
+    const struct checkpoint_request *request;
+    struct history *history;
+    struct halite_checkpoint *checkpoint; /* Ours, unless it is the history's. */
+    char *path;                           /* Of its save file; NULL if the domain is shut off. */
+    GHashTable *media;                    /* From media_keep(), or NULL. */
+    struct capture capture;
+};
+
+static void job_clear(struct job *job)
+{
+    json_object_put(job->capture.figures);
+    incremental_free(job->capture.incremental);
+    g_clear_pointer(&job->media, g_hash_table_unref);
+    g_free(job->path);
+    if (job->history && job->checkpoint != job->history->checkpoint) {
+        halite_checkpoint_free(job->checkpoint);
+    }
+    history_free(job->history);
+}
+
+static struct history *open_history(const struct checkpoint_request *request,
+                                    struct halite_error *err)
+{
+    if (!request->file) {
+        return history_open_domain(request->uri, request->domain, HALITE_CHANGE, err);
+    }
+    g_autoptr(virDomain) domain = virt_open_domain(request->uri, request->domain, err);
+    char uuid[VIR_UUID_STRING_BUFLEN];
+
+    return domain && virDomainGetUUIDString(domain, uuid) == 0
+               ? history_open_for_file(virDomainGetConnect(domain), uuid, request->domain, err)
+               : NULL;
+}
+
+static bool check_domain(const struct job *job, struct halite_error *err)
+{
+    const struct history *h = job->history;
+    const char *name = h->catalogue->domain;
+
+    if (!h->domain) {
+        return halite_fail(err, HALITE_INVALID,
+                           "libvirt no longer knows '%s'; 'halite restore' brings it back", name);
+    }
+    if (!check_no_internal_snapshot(h->domain, err)) {
+        return false;
+    }
+    if (h->live || job->request->file) {
+        return monitor_require_halite(h->domain, err);
+    }
+    if (virDomainHasManagedSaveImage(h->domain, 0) != 0) {
+        return halite_fail(
+            err, HALITE_INVALID,
+            "'%s' has a managed save, and resuming that would write to the "
+            "checkpoint's disks; start the domain, or use 'virsh managedsave-remove'",
+            name);
+    }
+    return frozen_check_branch(h, err) &&
+           (job->request->force || !history_is_saved(h) ||
+            halite_fail(err, HALITE_INVALID,
+                        "'%s' has been saved to a file, and restoring that would write to the "
+                        "checkpoint's disks; restore it first, or use --force if you never will",
+                        name));
+}
+
+static bool note_skipped_disks(const struct job *job, struct halite_error *err)
+{
+    GPtrArray *left_out = job->checkpoint->left_out;
+
+    for (const char *const *target = job->request->skip_disks; target && *target; target++) {
+        xmlNode *element = disk_element(history_machine(job->history), *target);
+
+        if (!element) {
+            return halite_fail(err, HALITE_INVALID,
+                               "the domain has no disk '%s'; see 'virsh domblklist'", *target);
+        }
+        if (!xml_find(element, "readonly") &&
+            !g_ptr_array_find_with_equal_func(left_out, *target, g_str_equal, NULL)) {
+            g_ptr_array_add(left_out, g_strdup(*target));
+        }
+    }
+    return true;
+}
+
+static bool shorten_chains(const struct job *job, struct halite_error *err)
+{
+    g_autoptr(xmlDoc) doc = xmlCopyDoc(history_machine(job->history), 1);
+    g_autoptr(GPtrArray) targets = xml_find_all(doc, WRITABLE_DISKS "/target/@dev");
+
+    for (guint i = 0; i < targets->len; i++) {
+        g_autofree char *target = xml_text(targets->pdata[i], ".");
+
+        if (!g_ptr_array_find_with_equal_func(job->checkpoint->left_out, target, g_str_equal,
+                                              NULL) &&
+            !cleanup_shorten_chain(job->history, target, err)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool prepare_for_file(struct job *job, struct halite_error *err)
+{
+    virDomain *domain = job->history->domain;
+
+    return open_files_check(domain, err) &&
+           (job->path = destination_check(domain, job->request->file, job->request->force, err)) &&
+           capture_finish_restore(domain, err);
+}
+
+static bool prepare_for_catalogue(struct job *job, struct halite_error *err)
+{
+    struct history *h = job->history;
+
+    if (!note_skipped_disks(job, err) ||
+        (h->live && !(job->media = media_keep(h, job->checkpoint, err))) ||
+        !shorten_chains(job, err) || !history_store_definition(h, job->checkpoint, err)) {
+        return false;
+    }
+    if (!job->media || !h->live) {
+        return true;
+    }
+    g_autofree char *hashes = halite_hashes_path(h->catalogue);
+    g_autofree char *origin = xml_text(h->live, CLONE_MARK "/@domain");
+    g_autofree char *origin_id = xml_text(h->live, CLONE_MARK "/@checkpoint");
+    g_autofree char *parent =
+        memory_parent(h->catalogue) ?: memory_inherit(h->catalogue, origin, origin_id);
+
+    job->path = halite_memory_path(h->catalogue, job->checkpoint->id);
+    return capture_finish_restore(h->domain, err) &&
+           (job->capture.incremental = incremental_new(parent, hashes, err));
+}
+
+/* All of this can take long, so it ends with a fresh look at the domain. */
+static bool prepare(struct job *job, struct halite_error *err)
+{
+    struct history *h = job->history;
+    bool was_active = h->live;
+
+    if (!check_domain(job, err) ||
+        !(job->request->file ? prepare_for_file : prepare_for_catalogue)(job, err) ||
+        !history_refresh(h, err)) {
+        return false;
+    }
+    if (!h->domain || was_active != (h->live != NULL) || was_active != (job->path != NULL)) {
+        return halite_fail(err, HALITE_IO, "'%s' has just been started or stopped; try again",
+                           h->catalogue->domain);
+    }
+    return !h->live || capture_check(h->domain, h->live, err);
+}
+
+/* Gives the checkpoint its disks, and names their overlays. */
+static bool add_disks(const struct job *job, struct halite_error *err)
+{
+    const struct history *h = job->history;
+    const struct checkpoint_request *request = job->request;
+    GPtrArray *disks = disks_of_domain(h->domain, history_machine(h), request->skip_disks, err);
+    g_autofree char *for_devices =
+        request->file ? g_path_get_dirname(job->path) : halite_disk_path(h->catalogue, NULL);
+
+    if (!disks) {
+        return false;
+    }
+    g_ptr_array_extend_and_steal(job->checkpoint->disks, disks);
+    disks = job->checkpoint->disks;
+    disks_name_overlays(disks, request->overlay_dir, for_devices);
+    halite_disks_keep_overlays(disks);
+    for (guint i = 0; i < disks->len; i++) {
+        struct halite_disk *disk = disks->pdata[i];
+        xmlNode *element = disk_element(history_machine(h), disk->target);
+        g_autofree char *directory = g_path_get_dirname(disk->live_overlay);
+
+        disk->restore_overlay = disk_overlay_name(halite_disk_top(disk)->path, directory);
+        /* A file is read back by what its XML lists. */
+        if (request->file) {
+            disk_element_add_backing(element, disk);
+        } else {
+            g_ptr_array_set_size(disk->layers, 0);
+            history_read_chain(h, element, disk);
+        }
+        if (!disk->layers->len) {
+            return virt_fail(err, "cannot find disk %s", disk->target);
+        }
+    }
+    return true;
+}
+
+/* The XML of the save file, in which each disk is its restore overlay. */
+static char *describe_machine(const struct job *job, struct halite_error *err)
+{
+    const struct history *h = job->history;
+    const GPtrArray *disks = job->checkpoint->disks;
+    g_autoptr(xmlDoc) doc = xml_of_domain(h->domain, VIR_DOMAIN_XML_MIGRATABLE, err);
+
+    for (guint i = 0; doc && i < disks->len; i++) {
+        const struct halite_disk *disk = disks->pdata[i];
+        xmlNode *element = disk_element(doc, disk->target);
+
+        if (!element) {
+            halite_error_set(err, HALITE_IO, "disk %s has just been detached; try again",
+                             disk->target);
+            return NULL;
+        }
+        disk_element_list_chain(element, disk_element(h->live, disk->target));
+        disk_element_cover(element, disk, disk->restore_overlay);
+    }
+    if (doc && job->media) {
+        media_redirect(h, job->media, doc);
+    }
+    return doc ? xml_format(doc) : NULL;
+}
+
+/* What the catalogue does once it has recorded a checkpoint, a file needs before it is written. */
+static bool complete_export(const struct job *job, struct halite_error *err)
+{
+    const GPtrArray *disks = job->checkpoint->disks;
+
+    for (guint i = 0; i < disks->len; i++) {
+        struct halite_disk *disk = disks->pdata[i];
+
+        if ((!job->request->no_digest && !disk_data_digest(disk, err)) ||
+            !disk_make_overlay(disk, disk->restore_overlay, err)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool seek(const struct job *job, int fd, uint64_t offset, struct halite_error *err)
+{
+    return lseek(fd, (off_t)offset, SEEK_SET) >= 0 ||
+           halite_fail_errno(err, errno, "cannot seek in %s", job->path);
+}
+
+/* The header is written last, because it stamps the frozen disks. A draft of it measures it. */
+static bool write_save_file(struct job *job, struct halite_error *err)
+{
+    const struct history *h = job->history;
+    struct capture *capture = &job->capture;
+    g_autofree char *xml = describe_machine(job, err);
+    AUTO(halite_output) *output = xml ? halite_output_open(job->path, err) : NULL;
+
+    if (!output) {
+        return err->os_errno == EACCES && halite_fail_advise(err, "use sudo, or another directory");
+    }
+    history_stamp_layers(job->checkpoint);
+    g_autofree char *draft = cookie_format(job->checkpoint, h->live);
+    struct halite_libvirt_header header = { .format = save_file_best_format(h->connection),
+                                            .xml = xml,
+                                            .cookie = draft };
+    uint64_t offset = halite_libvirt_payload_offset(&header);
+    int fd = halite_output_fd(output);
+
+    capture->domain = h->domain;
+    capture->live = h->live;
+    capture->disks = job->checkpoint->disks;
+    capture->trace_ms = job->request->trace_ms;
+    if (!seek(job, fd, offset, err) || !capture_run(capture, fd, job->path, err) ||
+        (job->request->file && !complete_export(job, err))) {
+        return false;
+    }
+    history_stamp_layers(job->checkpoint);
+    g_autofree char *cookie = cookie_format(job->checkpoint, h->live);
+
+    header.cookie = cookie;
+    header.data_bytes = offset - HALITE_LIBVIRT_FIXED_BYTES;
+    header.was_running = job->checkpoint->was_running = capture->was_running;
+    return seek(job, fd, 0, err) && halite_libvirt_header_write(fd, &header, err) &&
+           halite_output_commit(output, err);
+}
+
+static bool take_shut_off(const struct job *job, struct halite_error *err)
+{
+    struct history *h = job->history;
+    const GPtrArray *disks = job->checkpoint->disks;
+    g_autoptr(xmlDoc) doc = xmlCopyDoc(h->defined, 1);
+
+    for (guint i = 0; i < disks->len; i++) {
+        const struct halite_disk *disk = disks->pdata[i];
+        xmlNode *element = disk_element(doc, disk->target);
+
+        if (!history_lock_layer(h, halite_disk_top(disk)->path, err)) {
+            return false;
+        }
+        disk_element_set_chain(element, disk->layers);
+        disk_element_cover(element, disk, disk->live_overlay);
+        disk_element_forget_partial_chain(h->connection, element);
+    }
+    g_autofree char *firmware = firmware_export(h->connection, h->defined, err);
+
+    disks_flush(disks);
+    history_stamp_layers(job->checkpoint);
+    return firmware &&
+           halite_checkpoint_write(h->catalogue, job->checkpoint, HALITE_FIRMWARE_FILE, firmware,
+                                   err) &&
+           interrupt_check(err) && xml_define(h->connection, doc, err) && history_refresh(h, err) &&
+           (!h->live || halite_fail(err, HALITE_IO, "'%s' has just been started; try again",
+                                    h->catalogue->domain));
+}
+
+static bool add_to_catalogue(struct job *job, struct halite_error *err)
+{
+    struct halite_catalogue *catalogue = job->history->catalogue;
+    struct halite_checkpoint *checkpoint = job->checkpoint;
+
+    if (job->path && !memory_enter(catalogue, checkpoint, job->path, err)) {
+        return false;
+    }
+    checkpoint->parent = catalogue->current;
+    catalogue->current = g_strdup(checkpoint->id);
+    catalogue->intent.resumes = false;
+    halite_catalogue_add(catalogue, checkpoint);
+    if (!halite_catalogue_commit(catalogue, err)) {
+        halite_catalogue_remove(catalogue, g_steal_pointer(&job->checkpoint));
+        return false;
+    }
+    job->history->checkpoint = checkpoint;
+    return true;
+}
+
+static bool take(void *opaque, struct halite_error *err)
+{
+    struct job *job = opaque;
+
+    return disks_make_overlays(job->checkpoint->disks, err) &&
+           (job->path ? write_save_file(job, err) : take_shut_off(job, err)) &&
+           (job->request->file || add_to_catalogue(job, err));
+}
+
+static bool run(struct job *job, struct halite_error *err)
+{
+    struct history *h = job->history;
+    struct halite_intent *intent = &h->catalogue->intent;
+
+    halite_intent_reset(intent, "checkpoint");
+    intent->resumes = virt_state(h->domain) == VIR_DOMAIN_RUNNING;
+    for (guint i = 0; i < job->checkpoint->disks->len; i++) {
+        const struct halite_disk *disk = job->checkpoint->disks->pdata[i];
+        const char *top = halite_disk_top(disk)->path;
+
+        halite_catalogue_claim_top(h->catalogue, top, disk->target);
+        halite_catalogue_claim(h->catalogue, disk->live_overlay);
+        halite_intent_add_switch(intent, disk->target, top, disk->live_overlay);
+    }
+    return history_run_job(h, take, job, err);
+}
+
+/*
+ * A hold counts only while its file exists, so it can be recorded beforehand. The checkpoint file
+ * may be moved, so its restore overlay holds the frozen disk as well.
+ */
+static bool run_for_file(struct job *job, struct halite_error *err)
+{
+    struct history *h = job->history;
+    const GPtrArray *disks = job->checkpoint->disks;
+    guint claim_count = h->catalogue->claims->len, hold_count = h->catalogue->holds->len;
+
+    for (guint i = 0; i < disks->len; i++) {
+        const struct halite_disk *disk = disks->pdata[i];
+        const char *top = halite_disk_top(disk)->path;
+
+        if (!overlay_record(h->connection, disk->live_overlay, top, err) ||
+            !overlay_record(h->connection, disk->restore_overlay, top, err)) {
+            return false;
+        }
+        halite_catalogue_hold(h->catalogue, job->path, top);
+        halite_catalogue_hold(h->catalogue, disk->restore_overlay, top);
+    }
+    bool is_taken = run(job, err);
+
+    if (is_taken) {
+        frozen_mark_for_file(h, job->checkpoint, job->path);
+    } else {
+        for (guint i = 0; i < disks->len; i++) {
+            unlink(((struct halite_disk *)disks->pdata[i])->restore_overlay);
+        }
+        g_ptr_array_set_size(h->catalogue->holds, (gint)hold_count);
+    }
+    history_release_claims(h, claim_count);
+    return is_taken;
+}
+
+static json_object *describe(const struct job *job)
+{
+    const struct history *h = job->history;
+    const struct halite_checkpoint *checkpoint = job->checkpoint;
+    g_autofree char *memory =
+        checkpoint->memory ? halite_memory_path(h->catalogue, checkpoint->memory) : NULL;
+    json_object *report = report_start(h);
+
+    if (h->checkpoint) {
+        report_checkpoint(report, h->catalogue, checkpoint);
+    }
+    json_add_text(report, "file", memory ?: job->path);
+    json_add_number(report, "pause-us", job->capture.pause_us);
+    json_object *list = json_add_array(report, "disks");
+
+    for (guint i = 0; i < checkpoint->disks->len; i++) {
+        const struct halite_disk *disk = checkpoint->disks->pdata[i];
+        json_object *entry = json_append_object(list);
+
+        json_add_text(entry, "target", disk->target);
+        json_add_text(entry, "frozen", halite_disk_top(disk)->path);
+        json_add_text(entry, "overlay", disk->live_overlay);
+    }
+    json_object_object_add(report, "save", json_object_get(job->capture.figures));
+    return report;
+}
+
+/* The checkpoint stands, so none of this fails. */
+static json_object *finish(struct job *job)
+{
+    struct history *h = job->history;
+
+    if (job->capture.incremental) {
+        incremental_store_hashes(job->capture.incremental);
+    }
+    /* The checkpoint needs the files of an ephemeral clone. */
+    if (job->path) {
+        clone_list_forget(h->connection, h->catalogue->uuid);
+    }
+    if (h->checkpoint) {
+        if (!job->request->no_digest) {
+            history_add_digests(h, h->checkpoint);
+        }
+        frozen_mark_for_catalogue(h, h->checkpoint);
+    }
+    frozen_mark_branch(h, job->checkpoint);
+    return describe(job);
+}
+
+/* The clock may have been set back, and the newest must still come last. */
+static uint64_t next_time_us(const GPtrArray *checkpoints)
+{
+    const struct halite_checkpoint *newest =
+        checkpoints->len ? checkpoints->pdata[checkpoints->len - 1] : NULL;
+
+    return MAX((uint64_t)g_get_real_time(), newest ? newest->created_us : 0);
+}
+
+json_object *checkpoint_take(const struct checkpoint_request *request, virDomain **active,
+                             struct halite_error *err)
+{
+    struct history *h = open_history(request, err);
+    __attribute__((cleanup(job_clear))) struct job job = { request, .history = h };
+
+    if (!h ||
+        !(job.checkpoint = history_new_checkpoint(h, request->name, request->description,
+                                                  next_time_us(h->catalogue->checkpoints), err))) {
+        return NULL;
+    }
+    bool is_taken = prepare(&job, err) && add_disks(&job, err) &&
+                    (request->file ? run_for_file : run)(&job, err);
+    json_object *report = is_taken ? finish(&job) : NULL;
+
+    if (!request->file) {
+        cleanup_after_job(h, NULL);
+    }
+    if (report && h->live) {
+        *active = g_steal_pointer(&h->domain);
+    }
+    return report;
+}

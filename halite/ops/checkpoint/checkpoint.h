@@ -1,0 +1,31 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * Takes a checkpoint of a domain that is running, paused or shut off. It is stored in the domain's
+ * catalogue, or else exported as a checkpoint file: a self-contained libvirt save file, whose
+ * cookie has what the catalogue would record.
+ */
+#ifndef HALITE_OPS_CHECKPOINT_CHECKPOINT_H
+#define HALITE_OPS_CHECKPOINT_CHECKPOINT_H
+
+#include "halite/virt/connection.h"
+
+/* Any pointer but `domain` may be NULL. */
+struct checkpoint_request {
+    const char *uri, *domain;
+    const char *file;               /* To export it to. Then the domain must be active. */
+    const char *name, *description; /* In the catalogue. */
+    const char *const *skip_disks;  /* Targets, ending with NULL. Only in the catalogue. */
+    const char *overlay_dir;
+    uint32_t trace_ms;
+    bool force; /* Replaces the file, or ignores that the domain has been saved. */
+    bool no_digest;
+};
+
+/*
+ * Returns what 'halite checkpoint --json' prints, and sets *active to the domain unless that is
+ * shut off. After a failure or an interrupt, the domain runs on with the disks that it had.
+ */
+json_object *checkpoint_take(const struct checkpoint_request *request, virDomain **active,
+                             struct halite_error *err);
+
+#endif
