@@ -149,8 +149,8 @@ def _on_demand(name: str, order: str, *sizes: str) -> Halite:
 RAW = Contender(name="raw", image="raw")
 HALITE = Halite(name="halite", image="halite")
 PLAIN = Halite(name="halite-plain", image="halite-plain")  # as `virsh save` writes, with no trace
-LAYOUTS = ("random", "physical", "virtual", "access")
-CODECS = ("none", "lz4", "zlib", "zstd")
+_ORDERS = ("random", "physical", "virtual", "access")
+_CODECS = ("none", "lz4", "zlib", "zstd")
 _MMAP_KIB = (32, 64, 128, 512, 1024)
 CONTENDERS = {
     contender.name: contender
@@ -171,8 +171,11 @@ CONTENDERS = {
         _on_demand(
             "4k-on-demand", "physical", "--memory-block-size=4096", "--locality-block-size=4096"
         ),
-        *(_on_demand(f"order-{order}", order) for order in LAYOUTS),
-        *(Halite(name=f"codec-{c}", image=f"codec-{c}", conversion=["--codec", c]) for c in CODECS),
+        *(_on_demand(f"order-{order}", order) for order in _ORDERS),
+        *(
+            Halite(name=f"codec-{c}", image=f"codec-{c}", conversion=["--codec", c])
+            for c in _CODECS
+        ),
         Halite(name="no-throttle", image="halite", properties={"x-throttle": False}),
         Halite(name="no-readahead", image="halite", properties={"x-readahead": False}),
         Halite(name="no-daemon", image="halite", properties={"daemon": ""}),

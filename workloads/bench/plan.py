@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from workloads.bench import lost_time, restores, saves, targets
-from workloads.bench.contenders import CODECS, CONTENDERS, EAGER_PEERS, LAYOUTS, MMAP_PEERS, Halite
+from workloads.bench.contenders import CONTENDERS, EAGER_PEERS, MMAP_PEERS, STOCK_PEERS, Halite
 from workloads.bench.pairs import LEAST_PAIRS, in_turn
 from workloads.bench.results import WITH_RESIDENT, Sample
 from workloads.bench.rig import Settings, Trial
@@ -26,8 +26,8 @@ class Experiment:
 
 
 _HALITES = [name for name, contender in CONTENDERS.items() if isinstance(contender, Halite)]
-_ORDERS = [f"order-{order}" for order in LAYOUTS]
-_CODECS = [f"codec-{codec}" for codec in CODECS]
+_ORDERS = [name for name in CONTENDERS if name.startswith("order-")]
+_CODECS = [name for name in CONTENDERS if name.startswith("codec-")]
 _BOTH = ["halite", "halite-plain"]
 _RESTORERS = [*_HALITES, *EAGER_PEERS, *MMAP_PEERS]
 _SAVERS = ["halite", *EAGER_PEERS]
@@ -152,27 +152,8 @@ class Plan:
 
 
 _NATIVE, _CLOUD, _SLOW, _ALL = ["native"], ["cloud"], ["cloud", "hdd"], list(PROFILES)
-_EAGER = ["halite", "zstd", "lzop", "raw", "mapped-ram"]
 _MMAPS = ["mmap", "mmap-512k"]
-_EVERY = [*_EAGER, *_MMAPS]
-# On a limited disk, the uncompressed eager peers take the image's size over the rate.
-_COMPRESSED = ["halite", "zstd", "lzop"]
-_RIVALS = [*_COMPRESSED, "mmap-64k", *_MMAPS]
-_OTHER_MMAPS = ["mmap-32k", "mmap-128k", "mmap-1024k"]
-_ZSTD_SAVERS = ["halite", "zstd", "zstd-1"]
-_PAPER_SCENARIOS = ["apache", "pgbench", "mixed", "synthetic"]
 _LAZY_SAVERS = ["halite", "background-snapshot"]
-
-
-def _restores(scenario: str, native: Sequence[str], slow: Sequence[str]) -> list[Group]:
-    """Halite, these peers, and mmap with the read-ahead that suits each slow disk."""
-    return [
-        Group("restore", scenario, _NATIVE, ["halite", *native]),
-        Group("restore", scenario, _SLOW, ["halite", *slow]),
-        Group("restore", scenario, _CLOUD, ["mmap-64k"]),
-        Group("restore", scenario, ["hdd"], ["mmap-512k"]),
-        Group("restore", scenario, _SLOW, ["halite-plain"], brief=scenario != "apache"),
-    ]
 
 
 def _on_both_guests(experiment: str, debian: str, disks: Sequence[str], *names: str) -> list[Group]:
@@ -182,10 +163,8 @@ def _on_both_guests(experiment: str, debian: str, disks: Sequence[str], *names: 
 _LOST_TIME = [
     *_on_both_guests("lost-time", "busy", _SLOW, *_BOTH, "zstd"),
     *_on_both_guests("lost-time", "busy", _NATIVE, "halite", "mapped-ram"),
-    *(
-        Group("lost-time", name, _CLOUD, ["halite"], LEAST_PAIRS)
-        for name in ("small", "small-cold")
-    ),
+    Group("lost-time", "small", _CLOUD, ["halite"], LEAST_PAIRS),
+    Group("lost-time", "small-cold", _CLOUD, ["halite"], LEAST_PAIRS),
 ]
 _FOOTPRINT = _on_both_guests("footprint", "busy", _NATIVE, "halite-on-demand", "zstd")
 TARGETS = Plan(
@@ -206,55 +185,40 @@ TARGETS = Plan(
 QUICK = replace(TARGETS, groups=[replace(g, repeats=1) for g in TARGETS.groups], most_repeats=0)
 LOST_TIME = replace(TARGETS, groups=_LOST_TIME + _FOOTPRINT, settings=Settings(), most_repeats=0)
 
-# Which eager peer is best depends on the guest and the disk, so each guest tries them all once.
+
+def _restores(scenario: str) -> list[Group]:
+    """Each guest meets these peers once. Only those that come near the best are repeated."""
+    return [
+        Group("restore", scenario, _NATIVE, ["halite", "raw", "mapped-ram", *_MMAPS]),
+        Group("restore", scenario, _SLOW, [*_BOTH, "zstd", "lzop", "mmap-64k", *_MMAPS]),
+    ]
+
+
+_FILLED = ("apache", "apache-dense", "synthetic")
 _MAIN = [
-    Group("fill", "apache", _NATIVE, [*_BOTH, "zstd", "mapped-ram"]),
-    Group("image", "apache", _NATIVE, [*_BOTH, "zstd"]),
-    *_restores("apache", ["zstd", "lzop", "raw", "mapped-ram", *_MMAPS], ["zstd", "lzop", "mmap"]),
-    Group("save", "apache", _NATIVE, _SAVERS),
-    Group("save", "apache", _CLOUD, _ZSTD_SAVERS),
-    Group("pause", "touched-2g", _NATIVE, ["halite", "no-mem-merge"]),
-    *_restores("pgbench", ["mapped-ram"], ["zstd"]),
-    Group("fill", "apache-dense", _NATIVE, ["halite", "zstd"]),
-    Group("image", "apache-dense", _NATIVE, [*_BOTH, "zstd"]),
-    *_restores("apache-dense", ["raw", "mapped-ram"], ["zstd", "lzop"]),
-    Group("save", "apache-dense", _NATIVE, _ZSTD_SAVERS),
-    *_restores("apache-shifted", ["mapped-ram"], ["zstd"]),
-    *_restores("mixed", ["mapped-ram"], ["zstd"]),
+    *(Group("fill", name, _NATIVE, [*_BOTH, "zstd", "mapped-ram"]) for name in _FILLED),
+    *(Group("image", name, _NATIVE, [*_BOTH, "zstd"]) for name in _FILLED),
+    *(g for name in (*_FILLED, "pgbench", "apache-shifted", "mixed") for g in _restores(name)),
     Group("restore", "pgbench-cycled", _SLOW, _BOTH, brief=True),
-    Group("fill", "synthetic", _NATIVE, ["halite", "zstd"]),
-    Group("image", "synthetic", _NATIVE, [*_BOTH, "zstd"]),
-    *_restores("synthetic", ["raw", "mapped-ram"], ["zstd", "mmap"]),
-    Group("restore", "synthetic", _CLOUD, ["mmap-512k"]),
+    *(Group("save", name, _NATIVE, _SAVERS) for name in ("apache", "apache-dense")),
+    Group("save", "apache", _CLOUD, ["halite", "zstd", "zstd-1"]),
+    *(Group("pause", f"touched-{gib}g", _NATIVE, ["halite", "no-mem-merge"]) for gib in (2, 16)),
     Group("lazy-save", "pgbench", _NATIVE, _LAZY_SAVERS),
     Group("memory", "pgbench", _NATIVE, ["halite"]),
     Group("afterwards", "synthetic", _NATIVE, ["halite"]),
-    Group("pause", "touched-16g", _NATIVE, ["halite"]),
 ]
-MAIN = Plan(_MAIN)
-
-PAPER = Plan(
-    [
-        *_MAIN,
-        *(Group("restore", name, _SLOW, ["4k-on-demand"]) for name in _PAPER_SCENARIOS),
-        Group("restore", "apache", _SLOW, ["raw", "mapped-ram", *_OTHER_MMAPS]),
-        Group("restore", "apache", _NATIVE, ["boot"]),
-        Group("restore", "pgbench", _NATIVE, _MMAPS),
-        Group("start", "apache", _NATIVE, _EVERY),
-        Group("fill", "apache", _SLOW, ["halite", "zstd"]),
-        Group("herd", "apache", _CLOUD, _RIVALS),
-        Group("restore", "synthetic", _NATIVE, _MMAPS),
-        Group("restore", "synthetic", _CLOUD, [*_ORDERS, *_CODECS, "no-throttle"], 2),
-        Group("restore", "synthetic-shifted", _CLOUD, _COMPRESSED),
-        Group("blocks", "synthetic", _NATIVE, [*_ORDERS, "halite"]),
-        Group("lazy-save", "synthetic", _NATIVE, _LAZY_SAVERS),
-        Group("restore", "synthetic-10", _CLOUD, ["halite", "zstd"]),
-        Group("restore", "synthetic-90", _CLOUD, ["halite", "zstd"]),
-        Group("start", "small", _NATIVE, ["halite"], 5),
-        Group("start", "small-x10", _NATIVE, ["halite"], 5),
-    ]
-)
-
+_LAYOUTS = [
+    *(Group("restore", name, _SLOW, ["4k-on-demand"]) for name in ("apache", "pgbench", "mixed")),
+    Group("restore", "apache", _ALL, STOCK_PEERS),
+    Group("fill", "apache", _SLOW, ["halite", "zstd"]),
+    Group("herd", "apache", _CLOUD, ["halite", "zstd", "lzop", "mmap-64k", *_MMAPS]),
+    Group("restore", "synthetic", _CLOUD, ["4k-on-demand", *_ORDERS, *_CODECS, "no-throttle"], 2),
+    *(Group("restore", f"synthetic-{v}", _CLOUD, ["halite", "zstd"]) for v in ("shifted", 10, 90)),
+    Group("blocks", "synthetic", _NATIVE, [*_ORDERS, "halite"]),
+    Group("lazy-save", "synthetic", _NATIVE, _LAZY_SAVERS),
+    *(Group("start", name, _NATIVE, ["halite"], 5) for name in ("small", "small-x10")),
+]
+MAIN, PAPER = Plan(_MAIN), Plan(_MAIN + _LAYOUTS)
 
 _BACKED = ("apache-memfd", "apache-hugetlb")
 SHARED = Plan(

@@ -53,8 +53,8 @@ def _experiment_table(results: Results, experiment: str) -> str:
     return table(["Case", "Contender", "Samples", *metrics], rows)
 
 
-def render(results: Results, directory: Path, with_plots: bool = True) -> None:
-    """Write report.md, targets.json and the plots, which take seconds."""
+def render(results: Results, directory: Path) -> None:
+    """Write report.md, targets.json and the plots."""
     verdicts = [
         {**vars(verdict), "case": series[0].case._asdict()}
         for targets in _sections(results).values()
@@ -70,6 +70,5 @@ def render(results: Results, directory: Path, with_plots: bool = True) -> None:
         parts += ["## Samples that failed\n", table(header, failed)]
     for experiment in dict.fromkeys(sample.experiment for sample in results.samples):
         parts += [f"## Experiment {experiment}\n", _experiment_table(results, experiment)]
-    if with_plots:
-        parts += [f"![{path.stem}]({path.name})\n" for path in plots.draw(results, directory)]
+    parts += [f"![{path.stem}]({path.name})\n" for path in plots.draw(results, directory)]
     write_whole(directory / "report.md", "\n".join(parts))

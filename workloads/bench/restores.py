@@ -34,16 +34,18 @@ def _has_recovered(trial: Trial, vm: VM, load: Load) -> bool:
     """Whether watching for longer would show no more work lost."""
     now, first = time.monotonic(), load.first_reply()
     contender, span = trial.contender, trial.settings.shortest_s
-    if not first or now < first + span * (
-        _RESIDENT_SPANS if isinstance(contender, Resident) else 1
-    ):
+    spans = _RESIDENT_SPANS if isinstance(contender, Resident) else 1
+    if not first or now < first + span * spans:
         return False
     if isinstance(contender, Halite) and contender.fills:
-        return is_ordinary(vm)
-    if isinstance(contender, Halite | Mmap):
-        # These never finish. Stopping while they are still a little slow errs in their favour.
-        return load.work(now - span, now) / span >= _RECOVERED * trial.resident_rate
-    return True
+        if is_ordinary(vm):
+            return True
+        if now < first + trial.settings.lost_time_s:
+            return False
+    # These take minutes to finish on a busy host, or never do. Stopping while they are still a
+    # little slow errs in their favour.
+    is_lazy = isinstance(contender, Halite | Mmap)
+    return not is_lazy or load.work(now - span, now) / span >= _RECOVERED * trial.resident_rate
 
 
 def work_curve(load: Load, began: float, ended: float) -> Curve:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from workloads import host
-from workloads.bench import report, schedule
+from workloads.bench import schedule
 from workloads.bench.contenders import CONTENDERS, STOCK_PEERS
 from workloads.bench.pairs import number
 from workloads.bench.plan import EXPERIMENTS, Job, Plan
@@ -23,8 +23,6 @@ from workloads.bench.results import DERIVED, Results, Sample, final_rate
 from workloads.bench.rig import Rig, Trial
 from workloads.bench.scenarios import SCENARIOS, CycledGuest
 from workloads.disks import PROFILES
-
-_REPORT_EVERY_S = 30
 
 
 def describe(plan: Plan) -> dict[str, Any]:
@@ -91,7 +89,7 @@ def prepare(plan: Plan, store: Path) -> None:
 
 def run(plan: Plan, rig: Rig, results: Results, output: Path, budget_s: float) -> None:
     """The plan's samples, and then more for what they leave undecided, while there is time."""
-    began = reported = time.monotonic()
+    began = time.monotonic()
     further = itertools.takewhile(
         lambda _: time.monotonic() - began < plan.repeat_until_s,
         ([job] for job in schedule.further_jobs(results, plan)),
@@ -113,6 +111,3 @@ def run(plan: Plan, rig: Rig, results: Results, output: Path, budget_s: float) -
             )
         results.run["images_from_an_older_build"] = sorted(rig.store.stale)
         results.write(output)
-        if time.monotonic() - reported > _REPORT_EVERY_S:
-            report.render(results, output.parent, with_plots=False)
-            reported = time.monotonic()

@@ -16,7 +16,6 @@ from workloads.bench.scenarios import CycledGuest, Guest, Scenario
 from workloads.clients import Load
 from workloads.debian import DebianVM
 from workloads.halited import Halited
-from workloads.usage import wait_ordinary
 from workloads.vm import VM, Options
 
 TRAINING_SEED = 0  # measured runs count from 1
@@ -168,7 +167,7 @@ class Store:
                     load = Load(client, vm.restore(image), TRAINING_SEED - 100 - cycle)
                     host.wait_for(load.first_reply, "a reply")
                     time.sleep(self._cycle_s)
-                    wait_ordinary(vm)
+                    vm.qmp.wait_event("HALITE_RESTORE", status="completed")
                     load.end()
                     vm.stop()
                     PLAIN.save(vm, image)

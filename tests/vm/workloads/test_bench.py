@@ -51,7 +51,8 @@ def test_the_default_suite_has_a_verdict_for_every_line_through_libvirt(halite_q
 
 def test_the_paper_suite_writes_results_tables_and_plots(halite_qemu, tmp_path):
     contenders = "halite,halite-plain,zstd,mmap,order-access"
-    _, results = smoke(tmp_path, "paper", "--profiles", "native", "--contenders", contenders)
+    profiles = "native" if disks.missing() else "native,hdd"
+    _, results = smoke(tmp_path, "paper", "--profiles", profiles, "--contenders", contenders)
     out = tmp_path / "out"
     native = {group.experiment for group in plan.PAPER.groups if "native" in group.profiles}
     assert {sample.experiment for sample in results.samples} == native
@@ -60,6 +61,9 @@ def test_the_paper_suite_writes_results_tables_and_plots(halite_qemu, tmp_path):
     assert ours.halite[0]["restore"]["status"] == "completed"
     (filled,) = results.select(Case("fill", "tiny", "native"), "halite")
     assert filled.metrics["cpu_s"] > 0
+    if "hdd" in profiles:
+        (cycled,) = results.select(Case("restore", "tiny-cycled", "hdd"), "halite-plain")
+        assert results.value(cycled, "reply_overhead_s") is not None
     verdicts = json.loads((out / "targets.json").read_text())
     assert {"measure", "target", "case", "measured", "value", "met"} < verdicts[0].keys()
     assert all(
