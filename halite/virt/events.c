@@ -132,8 +132,3 @@ bool virt_watch_wait(struct virt_watch *watch, struct halite_error *err)
     eventfd_read(watch->fd, &count);
     return true;
 }
-
-int virt_watch_fd(const struct virt_watch *watch)
-{
-    return watch->fd;
-}

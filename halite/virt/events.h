@@ -22,7 +22,10 @@ enum virt_event {
 /* Before the first connection: starts the thread that takes events. */
 void virt_events_start(void);
 
-/* A NULL domain is all of them. It cannot fail, since a wait ends without an event too. */
+/*
+ * A NULL domain is all of them. It cannot fail, since a wait ends without an event too. That is all
+ * a second watch gets for the same event, domain and connection: libvirt refuses its callback.
+ */
 struct virt_watch *virt_watch_new(virConnect *connection, virDomain *domain, unsigned events);
 void virt_watch_free(struct virt_watch *watch);
 DEFINE_AUTO(virt_watch)
@@ -32,8 +35,5 @@ DEFINE_AUTO(virt_watch)
  * if the job is interrupted; unless `err` is NULL, as it is while a job undoes its work.
  */
 bool virt_watch_wait(struct virt_watch *watch, struct halite_error *err);
-
-/* For a main loop: it can be read once virt_watch_wait() would not wait. */
-int virt_watch_fd(const struct virt_watch *watch);
 
 #endif
