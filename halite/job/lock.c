@@ -31,9 +31,9 @@ struct domain_lock *domain_lock_take(const char *uuid, struct halite_error *err)
 
         if (fd < 0 || flock(fd, LOCK_EX | LOCK_NB) < 0 || fstat(fd, &status) < 0) {
             if (errno == EWOULDBLOCK) {
-                halite_error_set(
-                    err, HALITE_INVALID,
-                    "another checkpoint or restore of this domain is under way; wait for it");
+                halite_error_set(err, HALITE_INVALID,
+                                 "another checkpoint or restore of this domain is under way; try "
+                                 "again when it has finished");
                 err->os_errno = EWOULDBLOCK;
             } else {
                 halite_error_set_errno(err, errno, "cannot lock %s", path);

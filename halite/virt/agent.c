@@ -118,7 +118,7 @@ static bool conclude(json_object *status, char **output, struct halite_error *er
     if (json_object_object_get(status, "signal") || json_count(status, "exitcode")) {
         return *complaint
                    ? halite_fail(err, HALITE_IO, "%.200s", last_line ? last_line + 1 : complaint)
-                   : halite_fail(err, HALITE_IO, "it failed without a word");
+                   : halite_fail(err, HALITE_IO, "it failed, and printed no reason");
     }
     if (output) {
         *output = decode(status, "out-data");

@@ -40,7 +40,7 @@ static bool set_and_check(virDomain *domain, struct halite_error *err)
     int64_t now_us = g_get_real_time();
 
     if (virDomainSetTime(domain, now_us / G_USEC_PER_SEC, now_us % G_USEC_PER_SEC * 1000, 0) == 0) {
-        halite_error_set(err, HALITE_IO, "the guest agent set it too late");
+        halite_error_set(err, HALITE_IO, "the guest agent took too long to set it");
     } else {
         bool is_silent = virGetLastErrorCode() == VIR_ERR_AGENT_UNRESPONSIVE;
 

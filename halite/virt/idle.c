@@ -34,7 +34,7 @@ bool monitor_await_idle(virDomain *domain, struct halite_error *err)
         }
         /* A lost block is tried again for ever, which a script would sit out unawares. */
         if (json_is(restore, "status", "failed") || json_count(restore, "lost-blocks")) {
-            return fail_restore(domain, "cannot get all its memory", err);
+            return fail_restore(domain, "cannot read all of its memory from its image", err);
         }
         if (!json_is(restore, "status", "active") && !json_flag(info, "collapsing") &&
             !json_is(json_object_object_get(info, "save"), "status", "active")) {

@@ -71,9 +71,10 @@ bool check_lazy_saves(xmlDoc *doc, struct halite_error *err)
 {
     return !xml_find(doc, VIRTIOFS " | /domain/devices/*[@type = 'vhostuser']"
                                    " | /domain/devices/video[driver/@name = 'vhostuser']") ||
-           halite_fail(err, HALITE_UNSUPPORTED,
-                       "the domain has virtiofs or another vhost-user device, whose writes cannot "
-                       "be held off, so the guest stays paused until it is saved");
+           halite_fail(
+               err, HALITE_UNSUPPORTED,
+               "the domain has virtiofs or another vhost-user device, which writes to guest memory "
+               "from another process, so the guest stays paused until it is saved");
 }
 
 /* The XML names it at the latest once the domain runs. Until then it is the distribution's. */
@@ -102,8 +103,10 @@ static bool check_virtiofs(virConnect *connection, xmlDoc *doc, struct halite_er
                          "libvirt before 10.5 cannot save a virtiofs file system");
     } else if (program && program_run(argv, &features, &ignored) &&
                !strstr(features, "migrate-precopy")) {
-        halite_error_set(err, HALITE_UNSUPPORTED,
-                         "%s cannot save a virtiofs file system, for it cannot migrate", program);
+        halite_error_set(
+            err, HALITE_UNSUPPORTED,
+            "%s cannot save a virtiofs file system, because it does not support migration",
+            program);
     } else {
         return true;
     }
