@@ -7,7 +7,7 @@
 
 halite_progress_fn progress_bar_draw;
 
-/* Call this before printing anything else. say_note() does. */
+/* Call this before printing anything else. */
 void progress_bar_clear(void);
 
 #endif

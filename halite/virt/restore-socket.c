@@ -11,7 +11,7 @@
 
 enum {
     /* Longer than a fetching process takes to be started again. */
-    UNFED_MS = 5000,
+    FETCHER_WAIT_MS = 5000,
     PROBE_MS = 250
 };
 
@@ -92,11 +92,11 @@ static void describe_restore(json_object *restore, const struct halite_control_r
 }
 
 /* Only a restore that lacks a fetcher takes the call. Before it has read anything, one is due. */
-static bool is_unfed(pid_t pid, struct halite_control_report *report)
+static bool has_no_fetcher(pid_t pid, struct halite_control_report *report)
 {
     struct halite_error ignored;
 
-    for (int left_ms = UNFED_MS; report->reads; left_ms -= PROBE_MS) {
+    for (int left_ms = FETCHER_WAIT_MS; report->reads; left_ms -= PROBE_MS) {
         int socket = halite_control_call(pid, HALITE_CONTROL_FETCHER, report, &ignored);
 
         if (socket < 0) {
@@ -120,7 +120,7 @@ json_object *restore_socket_query_if_waiting(virDomain *domain)
     if (!pid || !ask(pid, &report, &ignored)) {
         return NULL;
     }
-    if (is_unfed(pid, &report)) {
+    if (has_no_fetcher(pid, &report)) {
         g_snprintf(report.cause, sizeof(report.cause),
                    "nothing is fetching its memory from the bucket; 'halite recover %s URL', with "
                    "the URL that it was restored from, lets it go on",

@@ -22,7 +22,7 @@ enum {
 };
 
 struct batch {
-    const struct domain_request *request;
+    const struct clone_options *options;
     const struct clone_template *t;
     GThreadPool *finishers;
 };
@@ -81,7 +81,7 @@ static void check_sharing(const struct batch *batch, struct clone *clone)
         return;
     }
     clone->is_shared = footprint.is_shared;
-    if (clone->is_shared || !clone->identity || batch->request->is_private) {
+    if (clone->is_shared || !clone->identity || batch->options->is_private) {
         return;
     }
     g_autoptr(json_object) info = monitor_call(clone->domain, "query-halite", NULL, -1, &err);
@@ -94,16 +94,16 @@ static void check_sharing(const struct batch *batch, struct clone *clone)
 static void finish_one(void *opaque, void *context)
 {
     const struct batch *batch = context;
-    const struct domain_request *request = batch->request;
+    const struct clone_options *options = batch->options;
     struct clone *clone = opaque;
     int64_t started_us = g_get_monotonic_time();
 
     check_sharing(batch, clone);
-    if ((!request->paused &&
-         !finish_clone(clone->domain, request->keep_clock, &clone->finish, &clone->error)) ||
-        (request->wait && !monitor_await_idle(clone->domain, &clone->error))) {
+    if ((!options->paused &&
+         !finish_clone(clone->domain, options->keep_clock, &clone->finish, &clone->error)) ||
+        (options->wait && !monitor_await_idle(clone->domain, &clone->error))) {
         fail(clone);
-    } else if (clone->identity && !request->ephemeral) {
+    } else if (clone->identity && !options->ephemeral) {
         clone_list_forget(clone->connection, clone->identity->uuid);
     }
     clone->finish_us = g_get_monotonic_time() - started_us;
@@ -116,9 +116,9 @@ static void start_one(void *opaque, void *context)
     struct clone *clone = opaque;
     int64_t started_us = g_get_monotonic_time();
 
-    if ((clone->connection = virt_connect(batch->request->uri, &clone->error)) &&
+    if ((clone->connection = virt_connect(batch->options->uri, &clone->error)) &&
         (clone->lock = domain_lock_take(clone->identity->uuid, &clone->error))) {
-        clone->domain = start_clone(clone->connection, batch->t, clone->identity, batch->request,
+        clone->domain = start_clone(clone->connection, batch->t, clone->identity, batch->options,
                                     &clone->error);
     }
     clone->start_us = g_get_monotonic_time() - started_us;
@@ -147,12 +147,12 @@ static bool name_all(struct clone_template *t, const GPtrArray *clones, const ch
 }
 
 GPtrArray *batch_make(struct clone_template *t, const GPtrArray *names,
-                      const struct domain_request *request, struct halite_error *err)
+                      const struct clone_options *options, struct halite_error *err)
 {
     g_autoptr(GPtrArray) clones = clones_new(names);
-    struct batch batch = { .request = request, .t = t };
+    struct batch batch = { .options = options, .t = t };
 
-    if (!name_all(t, clones, request->overlay_dir, err)) {
+    if (!name_all(t, clones, options->overlay_dir, err)) {
         return NULL;
     }
     GThreadPool *starters = g_thread_pool_new(
@@ -164,7 +164,7 @@ GPtrArray *batch_make(struct clone_template *t, const GPtrArray *names,
     }
     g_thread_pool_free(starters, false, true);
     template_release(t);
-    if (request->ephemeral && !clone_list_watch(t->connection, err)) {
+    if (options->ephemeral && !clone_list_watch(t->connection, err)) {
         progress_note(
             "%s; the files of clones that stop stay until a later halite command starts it",
             err->message);
@@ -193,17 +193,17 @@ static void resume_one(void *opaque, void *context)
 {
     struct clone *clone = opaque;
 
-    if (resume(clone, ((const struct batch *)context)->request->uri, &clone->error)) {
+    if (resume(clone, ((const struct batch *)context)->options->uri, &clone->error)) {
         finish_one(clone, context);
     } else {
         fail(clone);
     }
 }
 
-GPtrArray *batch_finish(const GPtrArray *names, const struct domain_request *request)
+GPtrArray *batch_finish(const GPtrArray *names, const struct clone_options *options)
 {
     GPtrArray *clones = clones_new(names);
-    struct batch batch = { .request = request };
+    struct batch batch = { .options = options };
     GThreadPool *pool = g_thread_pool_new(resume_one, &batch, FINISHERS, false, NULL);
 
     for (guint i = 0; i < clones->len; i++) {

@@ -22,8 +22,8 @@ struct clone {
 
 /* These return an array of struct clone, in the order of the names. The first releases `t`. */
 GPtrArray *batch_make(struct clone_template *t, const GPtrArray *names,
-                      const struct domain_request *request, struct halite_error *err);
+                      const struct clone_options *options, struct halite_error *err);
 /* Resumes clones that were left paused, and finishes them. One that fails stays. */
-GPtrArray *batch_finish(const GPtrArray *names, const struct domain_request *request);
+GPtrArray *batch_finish(const GPtrArray *names, const struct clone_options *options);
 
 #endif

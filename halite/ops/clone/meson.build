@@ -1,5 +1,6 @@
 libmanage_sources += files(
   'batch.c',
+  'clone.c',
   'finish.c',
   'identity.c',
   'start.c',

@@ -65,10 +65,10 @@ static int open_image(const struct clone_template *t, struct halite_error *err)
 }
 
 static bool restore(virConnect *connection, const struct clone_template *t,
-                    const struct identity *identity, const struct domain_request *request,
+                    const struct identity *identity, const struct clone_options *options,
                     const char *path, struct halite_error *err)
 {
-    struct halite_ticket ticket = { .shares = !request->is_private };
+    struct halite_ticket ticket = { .shares = !options->is_private };
     AUTO_CLOSE int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
 
     if (fd < 0) {
@@ -77,7 +77,7 @@ static bool restore(virConnect *connection, const struct clone_template *t,
     AUTO_CLOSE int image_fd = write_ticket(fd, t, identity, &ticket, err) ? open_image(t, err) : -1;
     AUTO(halite_fd_server) *fd_server =
         image_fd >= 0 ? halite_fd_server_start_for_ticket(fd, &ticket, image_fd, err) : NULL;
-    unsigned state = request->paused ? VIR_DOMAIN_SAVE_PAUSED : VIR_DOMAIN_SAVE_RUNNING;
+    unsigned state = options->paused ? VIR_DOMAIN_SAVE_PAUSED : VIR_DOMAIN_SAVE_RUNNING;
     bool is_restored = fd_server && (virDomainRestoreFlags(connection, path, NULL, state) == 0 ||
                                      virt_fail(err, "libvirt cannot start it"));
 
@@ -100,7 +100,7 @@ static bool record_overlays(virConnect *connection, const GPtrArray *disks,
 }
 
 virDomain *start_clone(virConnect *connection, const struct clone_template *t,
-                       const struct identity *identity, const struct domain_request *request,
+                       const struct identity *identity, const struct clone_options *options,
                        struct halite_error *err)
 {
     g_autofree char *ticket = clone_list_path(connection, identity->uuid, ".ticket");
@@ -114,8 +114,8 @@ virDomain *start_clone(virConnect *connection, const struct clone_template *t,
         !record_overlays(connection, identity->disks, err) ||
         !disks_make_overlays(identity->disks, err) ||
         !firmware_write_variables(&machine, t->image, err) ||
-        !restore(connection, t, identity, request, ticket, err) ||
-        (!request->ephemeral && !xml_define(connection, identity->definition, err))) {
+        !restore(connection, t, identity, options, ticket, err) ||
+        (!options->ephemeral && !xml_define(connection, identity->definition, err))) {
         return NULL;
     }
     virDomain *domain = virDomainLookupByUUIDString(connection, identity->uuid);

@@ -10,7 +10,7 @@
  * stay there. After a failure too, call start_undo().
  */
 virDomain *start_clone(virConnect *connection, const struct clone_template *t,
-                       const struct identity *identity, const struct domain_request *request,
+                       const struct identity *identity, const struct clone_options *options,
                        struct halite_error *err);
 
 /* Removes the domain and its files. If libvirt will not let go of it, the files stay. */

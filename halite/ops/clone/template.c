@@ -26,10 +26,10 @@ static const struct {
 };
 
 static bool open_file(struct clone_template *t, const char *path,
-                      const struct domain_request *request, struct halite_error *err)
+                      const struct clone_options *options, struct halite_error *err)
 {
     if (!(t->file = save_file_open(path, err)) ||
-        !(t->connection = virt_connect(request->uri, err)) ||
+        !(t->connection = virt_connect(options->uri, err)) ||
         !virt_require_local(t->connection, err)) {
         return false;
     }
@@ -38,19 +38,15 @@ static bool open_file(struct clone_template *t, const char *path,
     AUTO(halite_checkpoint) *checkpoint = halite_checkpoint_new(NULL);
 
     t->disks = g_ptr_array_ref(checkpoint->disks);
-    return cookie_import(t->file, request->trust_disks, checkpoint, err);
+    return cookie_import(t->file, options->trust_disks, checkpoint, err);
 }
 
 static bool open_checkpoint(struct clone_template *t, const char *reference,
-                            const struct domain_request *request, struct halite_error *err)
+                            const struct clone_options *options, struct halite_error *err)
 {
     struct history *h = t->history =
-        location_is_named(reference)
-            ? pull_one(request->uri, reference,
-                       &(struct pull_options){ request->key_file, request->disk_dir,
-                                               request->trust_definition },
-                       err)
-            : history_open(request->uri, reference, HALITE_CHANGE, err);
+        location_is_named(reference) ? pull_one(options->uri, reference, &options->pull, err)
+                                     : history_open(options->uri, reference, HALITE_CHANGE, err);
 
     if (!h) {
         return false;
@@ -69,7 +65,7 @@ static bool open_checkpoint(struct clone_template *t, const char *reference,
     t->disks = halite_disks_new();
     return (t->file = save_file_open(path, err)) &&
            restore_source_add_disks(h, t->file, t->disks,
-                                    request->trust_disks ? CHECK_PRESENT : CHECK_QUICK, err);
+                                    options->trust_disks ? CHECK_PRESENT : CHECK_QUICK, err);
 }
 
 static gboolean has_target(const void *disk, const void *target)
@@ -117,14 +113,14 @@ static bool open_image(struct clone_template *t, struct halite_error *err)
            (t->fd_server = halite_fd_server_start(t->image->file->fd, t->image->reader, err));
 }
 
-struct clone_template *template_open(const char *operand, const struct domain_request *request,
+struct clone_template *template_open(const char *operand, const struct clone_options *options,
                                      struct halite_error *err)
 {
     AUTO(clone_template) *t = g_new0(struct clone_template, 1);
     g_autofree char *name = recorded_resolve(operand);
 
     return (history_is_reference(name) || location_is_named(name) ? open_checkpoint : open_file)(
-               t, name, request, err) &&
+               t, name, options, err) &&
                    check_machine(t, err) && open_image(t, err)
                ? TAKE(t)
                : NULL;

@@ -4,8 +4,8 @@
 #define HALITE_OPS_CLONE_TEMPLATE_H
 
 #include "halite/catalogue/image-file.h"
+#include "halite/ops/clone/options.h"
 #include "halite/ops/history/history.h"
-#include "halite/ops/history/request.h"
 #include "halite/virt/save-file.h"
 
 /* Constant once opened, and then for any thread but for its XML trees. */
@@ -21,7 +21,7 @@ struct clone_template {
 };
 
 /* `operand` is DOMAIN@NAME, a URL or a file. */
-struct clone_template *template_open(const char *operand, const struct domain_request *request,
+struct clone_template *template_open(const char *operand, const struct clone_options *options,
                                      struct halite_error *err);
 
 /* Keeps it from being deleted while libvirt knows any of these UUIDs. */

@@ -1,0 +1,20 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* Starts new domains from a checkpoint. These return what halite-clone(1) describes. */
+#ifndef HALITE_OPS_CLONE_CLONE_H
+#define HALITE_OPS_CLONE_CLONE_H
+
+#include "halite/ops/clone/options.h"
+#include "halite/text/json.h"
+
+/*
+ * `source` is DOMAIN@NAME, a URL or a file, and `names` end with NULL. With a `count`, the clones
+ * are numbered after the one name, or else the template's. Some may be among the result's "failed".
+ */
+json_object *clone_create(const char *source, char **names, unsigned count,
+                          const struct clone_options *options, struct halite_error *err);
+
+/* Resumes clones that were left paused, and gives each guest its own identity. */
+json_object *clone_resume(char **names, const struct clone_options *options,
+                          struct halite_error *err);
+
+#endif
