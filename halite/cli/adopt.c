@@ -2,7 +2,7 @@
 /* halite adopt */
 #include "halite/ops/checkpoint/adopt.h"
 
-#include "halite/cli/commands.h"
+#include "halite/cli/command.h"
 
 static struct adopt_request request;
 

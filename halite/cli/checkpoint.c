@@ -2,7 +2,7 @@
 /* halite checkpoint */
 #include "halite/ops/checkpoint/checkpoint.h"
 
-#include "halite/cli/commands.h"
+#include "halite/cli/command.h"
 #include "halite/virt/idle.h"
 
 static struct checkpoint_request request = { .trace_ms = DEFAULT_TRACE_MS };

@@ -2,7 +2,7 @@
 /* halite clone */
 #include "halite/ops/clone/clone.h"
 
-#include "halite/cli/commands.h"
+#include "halite/cli/command.h"
 #include "halite/cli/pull-options.h"
 #include "halite/ops/clone/finish.h"
 

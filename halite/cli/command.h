@@ -42,9 +42,6 @@ struct command {
 
     /* If it fails with HALITE_OK, what it has printed says why. */
     bool (*run)(char **operands, struct halite_error *err);
-
-    const char *help;                                                     /* OLD */
-    int (*old_run)(const struct command *command, int argc, char **argv); /* OLD */
 };
 
 #define ANY_NUMBER UINT_MAX

@@ -3,7 +3,7 @@
 #include "halite/ops/image/convert.h"
 
 #include "halite/catalogue/image-file.h"
-#include "halite/cli/commands.h"
+#include "halite/cli/command.h"
 
 #define UNSET UINT32_MAX
 

@@ -2,7 +2,7 @@
 /* halite delete */
 #include "halite/cli/delete.h"
 
-#include "halite/cli/commands.h"
+#include "halite/cli/command.h"
 #include "halite/text/sizes.h"
 
 static struct delete_request request;

@@ -2,7 +2,7 @@
 /* halite doctor */
 #include "halite/ops/domain/doctor.h"
 
-#include "halite/cli/commands.h"
+#include "halite/cli/command.h"
 
 static unsigned harm;
 

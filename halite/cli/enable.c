@@ -2,7 +2,7 @@
 /* halite enable and halite disable */
 #include "halite/ops/domain/enable.h"
 
-#include "halite/cli/commands.h"
+#include "halite/cli/command.h"
 
 static struct enable_request request;
 

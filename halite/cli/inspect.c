@@ -3,7 +3,7 @@
 #include <errno.h>
 
 #include "halite/base/output.h"
-#include "halite/cli/commands.h"
+#include "halite/cli/command.h"
 #include "halite/cli/progress-bar.h"
 #include "halite/cli/survey-print.h"
 #include "halite/ops/image/describe.h"

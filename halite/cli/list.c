@@ -2,7 +2,7 @@
 /* halite list */
 #include "halite/ops/catalogue/list.h"
 
-#include "halite/cli/commands.h"
+#include "halite/cli/command.h"
 #include "halite/text/sizes.h"
 
 static struct list_request request;

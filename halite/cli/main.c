@@ -3,78 +3,66 @@
 #include <errno.h>
 #include <libxml/parser.h>
 #include <locale.h>
-#include <stdlib.h>
-#include <string.h>
 
-#include "halite/cli/commands.h"
+#include "halite/cli/command.h"
 #include "halite/service/service.h"
 
-static const struct command *const image_commands[] = {
-    &inspect_command,
-    &verify_command,
-    &convert_command,
-    NULL,
-};
+/* Each is the NAME_command of a file in this folder. This is the order of --help. */
+/* clang-format off */
+#define COMMANDS(X) \
+    X(enable) X(disable) X(trace) X(save) X(checkpoint) X(restore) X(clone) X(list) X(delete) \
+    X(prune) X(adopt) X(push) X(pull) X(recover) X(status) X(doctor) X(inspect) X(verify) \
+    X(convert) X(serve)
+/* clang-format on */
 
-static const struct command *const domain_commands[] = {
-    &enable_command,  &disable_command, &trace_command, &save_command,    &checkpoint_command,
-    &restore_command, &clone_command,   &list_command,  &delete_command,  &prune_command,
-    &adopt_command,   &push_command,    &pull_command,  &recover_command, &status_command,
-    &doctor_command,  &serve_command,   NULL,
-};
+#define DECLARE(name) extern const struct command name##_command;
+#define ADDRESS(name) &name##_command,
 
-static void list_commands(const char *title, const struct command *const *commands)
+COMMANDS(DECLARE)
+static const struct command *const commands[] = { COMMANDS(ADDRESS) };
+
+static void print_help(void)
 {
-    printf("\n%s:\n", title);
-    for (; *commands; commands++) {
-        printf("  %-12s%s\n", (*commands)->name, (*commands)->summary);
+    puts("Usage: halite [-c URI] COMMAND [OPTIONS] ...\n\n"
+         "Checkpoint QEMU/KVM guests so that they come back fast.\n\nCommands:");
+    for (size_t i = 0; i < G_N_ELEMENTS(commands); i++) {
+        printf("  %-12s%s\n", commands[i]->name, commands[i]->summary);
     }
+    puts("\n'halite COMMAND --help' gives a command's options, with examples.");
 }
 
-static const struct command *find_command(const struct command *const *commands, const char *name)
+static int run(char **words)
 {
-    while (*commands && strcmp((*commands)->name, name) != 0) {
-        commands++;
-    }
-    return *commands;
-}
+    /* As with virsh, the connection may come before the command. */
+    for (; *words && (g_str_has_prefix(*words, "-c") || g_str_has_prefix(*words, "--connect"));
+         words++) {
+        const char *joined = *words + ((*words)[1] == 'c' ? strlen("-c") : strlen("--connect"));
 
-static int run(int argc, char **argv)
-{
-    int taken = take_connection(argc, argv);
-
-    if (taken < 0) {
-        return EXIT_MISUSE;
+        if (!*joined && !words[1]) {
+            return command_misuse(NULL, "%s needs a value", *words);
+        }
+        common.uri = *joined ? joined + (*joined == '=') : *++words;
     }
-    argc -= taken;
-    argv += taken;
-    if (argc < 2) {
-        return report_misuse(NULL, "no command given");
+    if (!*words) {
+        return command_misuse(NULL, "no command given");
     }
-    const char *name = argv[1];
-
-    if (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0 || strcmp(name, "help") == 0) {
-        puts("Usage: halite [-c URI] COMMAND [OPTIONS] ...\n\n"
-             "Checkpoint QEMU/KVM guests so that they come back fast.");
-        list_commands("Images", image_commands);
-        list_commands("libvirt domains", domain_commands);
-        puts("\n'halite COMMAND --help' gives a command's options, with examples.");
+    if (g_strv_contains((const char *[]){ "--help", "-h", "help", NULL }, *words)) {
+        print_help();
         return EXIT_SUCCESS;
     }
-    if (strcmp(name, "--version") == 0) {
+    if (g_str_equal(*words, "--version")) {
         puts("halite " HALITE_VERSION);
         return EXIT_SUCCESS;
     }
-    const struct command *command = find_command(image_commands, name);
-
-    if (!command && !(command = find_command(domain_commands, name))) {
-        return report_misuse(NULL, "unknown command '%s'", name);
+    for (size_t i = 0; i < G_N_ELEMENTS(commands); i++) {
+        if (g_str_equal(commands[i]->name, *words)) {
+            if (commands[i] != &serve_command) {
+                service_resume();
+            }
+            return command_main(commands[i], words);
+        }
     }
-    if (command != &serve_command) {
-        service_resume();
-    }
-    return command->old_run ? command->old_run(command, argc - 1, argv + 1)
-                            : command_main(command, argv + 1);
+    return command_misuse(NULL, "unknown command '%s'", *words);
 }
 
 int main(int argc, char **argv)
@@ -82,13 +70,11 @@ int main(int argc, char **argv)
     setlocale(LC_CTYPE, "");
     progress_observe(&terminal_observer);
     xmlInitParser(); /* Before there are threads. */
-    int status = run(argc, argv);
+    int status = run(argv + (argc > 0));
 
     if (fflush(stdout) != 0 || ferror(stdout)) {
-        struct halite_error err;
-
-        halite_error_set_errno(&err, errno, "cannot write to standard output");
-        return report_failure(&err);
+        progress_note("cannot write to standard output: %s", g_strerror(errno));
+        return EXIT_FAILURE;
     }
     return status;
 }

@@ -9,7 +9,6 @@ survey_sources = files(
 cli_sources = survey_sources + files(
   'adopt.c',
   'checkpoint.c',
-  'cli.c',
   'clone.c',
   'command.c',
   'convert.c',
@@ -19,7 +18,6 @@ cli_sources = survey_sources + files(
   'inspect.c',
   'list.c',
   'main.c',
-  'options.c',
   'prune.c',
   'pull.c',
   'push.c',

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* halite prune */
-#include "halite/cli/commands.h"
+#include "halite/cli/command.h"
 #include "halite/cli/delete.h"
 
 static struct delete_request request;

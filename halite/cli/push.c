@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* halite push */
 #include "halite/ops/transfer/push.h"
-#include "halite/cli/commands.h"
+#include "halite/cli/command.h"
 #include "halite/text/sizes.h"
 
 static struct push_request request;

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* halite recover */
-#include "halite/cli/commands.h"
+#include "halite/cli/command.h"
 #include "halite/ops/transfer/remote-memory.h"
 
 static struct recover_request request;

@@ -2,7 +2,7 @@
 /* halite restore */
 #include "halite/ops/transfer/restore.h"
 
-#include "halite/cli/commands.h"
+#include "halite/cli/command.h"
 #include "halite/cli/pull-options.h"
 #include "halite/virt/idle.h"
 

@@ -2,7 +2,7 @@
 /* halite save and halite trace */
 #include "halite/ops/domain/save.h"
 
-#include "halite/cli/commands.h"
+#include "halite/cli/command.h"
 
 static uint32_t trace_ms = DEFAULT_TRACE_MS;
 static bool force, waits;

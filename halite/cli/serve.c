@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* halite serve */
-#include "halite/cli/commands.h"
+#include "halite/cli/command.h"
 #include "halite/service/service.h"
 
 static const char *worker;

@@ -4,7 +4,7 @@
 
 #include <inttypes.h>
 
-#include "halite/cli/commands.h"
+#include "halite/cli/command.h"
 
 static bool waits;
 

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* `halite inspect --json`. docs/inspect.md has the schema: members may be added, never changed. */
+/* `halite inspect --json`. halite-inspect(1) has the schema: members may be added, never changed.
+ */
 #include <string.h>
 
 #include "halite/base/util.h"

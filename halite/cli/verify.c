@@ -3,7 +3,7 @@
 #include "halite/ops/image/verify.h"
 
 #include "halite/catalogue/image-file.h"
-#include "halite/cli/commands.h"
+#include "halite/cli/command.h"
 #include "halite/text/sizes.h"
 
 static struct verify_request request;

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
  * The framing of an image: a preamble, then records. Each record's checksum binds it to its image
- * and to its place there. docs/format.md is the specification.
+ * and to its place there. docs/internals/format.md is the specification.
  */
 #ifndef HALITE_RECORD_H
 #define HALITE_RECORD_H

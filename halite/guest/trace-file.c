@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
- * A signature line, then a line for each touch: RAM block, offset in it, vCPU. docs/convert.md has
- * the whole format. People edit these files, so the reader takes what editors make of them.
+ * A signature line, then a line for each touch: RAM block, offset in it, vCPU.
+ * docs/internals/trace-files.md has the whole format. People edit these files, so the reader takes
+ * what editors make of them.
  */
 #include "halite/guest/trace-file.h"
 

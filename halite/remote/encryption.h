@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* A remote within another, in which everything is encrypted. docs/transfer.md has the format. */
+/* A remote within another, in which everything is encrypted. docs/internals/remotes.md has the
+ * format. */
 #ifndef HALITE_REMOTE_ENCRYPTION_H
 #define HALITE_REMOTE_ENCRYPTION_H
 

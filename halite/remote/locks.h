@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
  * Locks in a remote, for any number of hosts. They take only a remote whose listings show what has
- * been put. docs/transfer.md has the protocol.
+ * been put. docs/internals/remotes.md has the protocol.
  */
 #ifndef HALITE_REMOTE_LOCKS_H
 #define HALITE_REMOTE_LOCKS_H

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* What a pushed checkpoint consists of: text in, structs out, and back. docs/transfer.md has it. */
+/* What a pushed checkpoint consists of: text in, structs out, and back. docs/internals/remotes.md
+ * has it. */
 #ifndef HALITE_REMOTE_MANIFEST_H
 #define HALITE_REMOTE_MANIFEST_H
 

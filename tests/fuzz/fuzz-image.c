@@ -19,7 +19,7 @@ DEFINE_AUTO(halite_reader)
 DEFINE_AUTO(halite_source)
 DEFINE_AUTO(survey)
 
-/* From docs/format.md. */
+/* From docs/internals/format.md. */
 enum {
     PREAMBLE_AT_ID = 24,
     PREAMBLE_AT_CHECKSUM = 40,

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
-"""Fixtures for the tests of scripts/test-host; see docs/test-host.md.
+"""Fixtures for the tests of scripts/test-host; see docs/internals/test-host.md.
 
 Booting is slow, so all tests share one host and one guest. Each fixture mends what an earlier test
 has left otherwise, so that any selection of tests runs in any order.

@@ -16,7 +16,7 @@ OWN_ARGUMENTS = ('<qemu:arg value="-global"/>', '<qemu:arg value="apic-common.va
 
 
 class Copy:
-    """Reads and writes the layout as docs/transfer.md has it."""
+    """Reads and writes the layout as docs/internals/remotes.md has it."""
 
     def __init__(self, path):
         self.path = shutil.copytree(GOLDEN, path / "copy")

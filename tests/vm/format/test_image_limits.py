@@ -39,7 +39,7 @@ def head(blocks=(1,), ranges=0, cpus=0, state_bytes=0):
 
 
 def forge(head, trace=b"\0", blocks=b"\0", parts=b"\0", head_length=None):
-    """An image of a guest whose memory is all zero, written from docs/format.md."""
+    """An image of a guest whose memory is all zero, written from docs/internals/format.md."""
     image = b"\x89HALITE\n" + struct.pack("<I28x", 1)
     image += checksum(image)
 

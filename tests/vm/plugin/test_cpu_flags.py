@@ -38,7 +38,7 @@ def test_a_flag_that_topology_implies_is_reported_only_if_asked_for(flag, asked,
 
 
 def test_a_running_guest_moves_over_from_the_distributions_qemu(new_domain, accel):
-    """The steps of docs/libvirt.md."""
+    """The steps of docs/save-restore.md."""
     cpu = "<cpu><model>qemu64</model><topology sockets='1' cores='2' threads='1'/>"
     cpu += "<feature policy='disable' name='svm'/></cpu><vcpu>2</vcpu>"
     domain = new_domain().define(accel, extra=cpu).start().enable()
