@@ -39,19 +39,11 @@ struct halite_disk *halite_disk_new(const char *target, uint64_t capacity_bytes)
     return g_memdup2(&disk, sizeof(disk));
 }
 
-static void release_overlay(const struct halite_disk *disk, char *path)
-{
-    if (path && !disk->keeps_overlays) {
-        unlink(path);
-    }
-    g_free(path);
-}
-
 void halite_disk_free(struct halite_disk *disk)
 {
     if (disk) {
-        release_overlay(disk, disk->restore_overlay);
-        release_overlay(disk, disk->live_overlay);
+        g_free(disk->restore_overlay);
+        g_free(disk->live_overlay);
         g_free(disk->target);
         g_free(disk->digest);
         g_ptr_array_unref(disk->layers);
@@ -87,11 +79,4 @@ struct halite_disk *halite_disks_add_copy(GPtrArray *disks, const struct halite_
     }
     g_ptr_array_add(disks, copy);
     return copy;
-}
-
-void halite_disks_keep_overlays(GPtrArray *disks)
-{
-    for (guint i = 0; i < disks->len; i++) {
-        ((struct halite_disk *)disks->pdata[i])->keeps_overlays = true;
-    }
 }

@@ -30,12 +30,8 @@ struct halite_disk {
     char *digest;      /* Of what the guest reads, which no merge changes; or NULL. */
     GPtrArray *layers; /* Its chain. Never empty. */
 
-    /*
-     * The overlays that a job is putting on it, for the guest and for virsh restore; or NULL. They
-     * are deleted when the disk is freed, unless they are kept.
-     */
+    /* The overlays that a job is putting on it, for the guest and for virsh restore; or NULL. */
     char *live_overlay, *restore_overlay;
-    bool keeps_overlays;
 };
 
 struct halite_disk *halite_disk_new(const char *target, uint64_t capacity_bytes);
@@ -54,6 +50,5 @@ static inline struct halite_layer *halite_disk_top(const struct halite_disk *dis
 GPtrArray *halite_disks_new(void);
 /* Appends and returns a copy of a disk, without its overlays. */
 struct halite_disk *halite_disks_add_copy(GPtrArray *disks, const struct halite_disk *disk);
-void halite_disks_keep_overlays(GPtrArray *disks);
 
 #endif

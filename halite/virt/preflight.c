@@ -127,6 +127,7 @@ static const struct need {
       check_file },
     { "a file that QEMU's command line names", ARGUMENT_AFTER("acpitable drive fw_cfg smbios"),
       check_file_option },
+    { 0 },
 };
 static const struct need needs[] = {
     { "its emulator", "/domain/devices/emulator", check_exists },
@@ -160,29 +161,22 @@ static const struct need needs[] = {
     { "a network filter", "/domain/devices/interface/filterref/@filter", check_filter },
     { "a secret", "/domain/devices//secret/@uuid | /domain/devices/tpm//encryption/@secret",
       check_secret },
+    { 0 },
 };
 
-static bool check_need(const struct host *host, xmlDoc *doc, const struct need *need,
-                       struct halite_error *err)
-{
-    g_autoptr(GPtrArray) nodes = xml_find_all(doc, need->xpath);
-
-    for (guint i = 0; i < nodes->len; i++) {
-        g_autofree char *value = xml_text(nodes->pdata[i], ".");
-
-        if (!need->check(host, value, err)) {
-            return halite_fail_prefix(err, "%s needs %s", host->subject, need->what);
-        }
-    }
-    return true;
-}
-
-static bool check_needs(const struct host *host, xmlDoc *doc, const struct need *list, size_t count,
+/* `need` is a list that ends with zeros. */
+static bool check_needs(const struct host *host, xmlDoc *doc, const struct need *need,
                         struct halite_error *err)
 {
-    for (size_t i = 0; i < count; i++) {
-        if (!check_need(host, doc, &list[i], err)) {
-            return false;
+    for (; need->what; need++) {
+        g_autoptr(GPtrArray) nodes = xml_find_all(doc, need->xpath);
+
+        for (guint i = 0; i < nodes->len; i++) {
+            g_autofree char *value = xml_text(nodes->pdata[i], ".");
+
+            if (!need->check(host, value, err)) {
+                return halite_fail_prefix(err, "%s needs %s", host->subject, need->what);
+            }
         }
     }
     return true;
@@ -229,7 +223,7 @@ bool preflight_check_boot_files(xmlDoc *doc, const char *subject, struct halite_
 {
     struct host host = { .subject = subject, .remedy = PUT_BACK };
 
-    return check_needs(&host, doc, files, G_N_ELEMENTS(files), err);
+    return check_needs(&host, doc, files, err);
 }
 
 bool preflight_check_read_only(virConnect *connection, xmlDoc *doc, const char *subject,
@@ -266,24 +260,16 @@ bool preflight_check_file(virConnect *connection, const struct save_file *file,
     return check_name(connection, file, err) && chain_check_all_depths(connection, file->doc, err);
 }
 
-static bool check_host(virConnect *connection, const struct save_file *file,
-                       struct halite_error *err)
-{
-    struct host host = { connection, qemu_user_of(connection, file->doc), "the checkpoint",
-                         PUT_BACK ", or " EDIT };
-
-    return check_disks(&host, file->doc, DISKS_WITH_SOURCE REQUIRED, err) &&
-           check_needs(&host, file->doc, files, G_N_ELEMENTS(files), err) &&
-           check_needs(&host, file->doc, needs, G_N_ELEMENTS(needs), err);
-}
-
 bool preflight_check_replacement(virDomain *running, const struct save_file *file,
                                  struct halite_error *err)
 {
     virConnect *connection = virDomainGetConnect(running);
+    struct host host = { connection, qemu_user_of(connection, file->doc), "the checkpoint",
+                         PUT_BACK ", or " EDIT };
     g_autoptr(xmlDoc) now = xml_of_domain(running, VIR_DOMAIN_XML_MIGRATABLE, err);
 
-    if (!now || !check_host(connection, file, err) ||
+    if (!now || !check_disks(&host, file->doc, DISKS_WITH_SOURCE REQUIRED, err) ||
+        !check_needs(&host, file->doc, files, err) || !check_needs(&host, file->doc, needs, err) ||
         !emulator_check_runs(connection, file->doc, err)) {
         return false;
     }

@@ -7,8 +7,11 @@
 #include <sys/stat.h>
 
 #include "halite/base/output.h"
+#include "halite/job/interrupt.h"
 
 #define LIBVIRT_WITH_SPARSE VERSION(11, 2)
+
+DEFINE_AUTO(halite_output)
 
 static struct halite_libvirt_header *read_header(const char *path, struct halite_error *err)
 {
@@ -82,6 +85,15 @@ void save_file_free(struct save_file *file)
     }
 }
 
+bool file_append(int to, const char *path, int from, off_t offset, struct halite_error *err)
+{
+    ssize_t count;
+
+    while ((count = sendfile(to, from, &offset, 64 * MIB)) > 0 && interrupt_check(err)) {
+    }
+    return count == 0 || (count < 0 && halite_fail_errno(err, errno, "cannot write %s", path));
+}
+
 bool save_file_copy(const struct save_file *file, const char *path, struct halite_error *err)
 {
     AUTO_CLOSE int from = open(file->path, O_RDONLY | O_CLOEXEC);
@@ -92,18 +104,12 @@ bool save_file_copy(const struct save_file *file, const char *path, struct halit
     if (from < 0) {
         return halite_fail_errno(err, errno, "cannot open %s", file->path);
     }
-    struct halite_output *output = halite_output_open(path, err);
+    AUTO(halite_output) *output = halite_output_open(path, err);
 
     header.xml = xml;
-    bool is_copied = output && halite_libvirt_header_write(halite_output_fd(output), &header, err);
-
-    for (ssize_t count = 1; is_copied && count > 0;) {
-        count = sendfile(halite_output_fd(output), from, &offset, GIB);
-        is_copied = count >= 0 || halite_fail_errno(err, errno, "cannot copy %s", file->path);
-    }
-    is_copied = is_copied && halite_output_commit(output, err);
-    halite_output_free(output);
-    return is_copied;
+    return output && halite_libvirt_header_write(halite_output_fd(output), &header, err) &&
+           file_append(halite_output_fd(output), path, from, offset, err) &&
+           halite_output_commit(output, err);
 }
 
 enum halite_libvirt_format save_file_best_format(virConnect *connection)

@@ -17,6 +17,9 @@ struct save_file *save_file_open(const char *path, struct halite_error *err);
 void save_file_free(struct save_file *file);
 DEFINE_AUTO(save_file)
 
+/* Appends `from`, from `offset` on, to `to`, whose path is for messages. It can be interrupted. */
+bool file_append(int to, const char *path, int from, off_t offset, struct halite_error *err);
+
 /* Writes a copy with the XML that `doc` has now. `path` may be the file's own. */
 bool save_file_copy(const struct save_file *file, const char *path, struct halite_error *err);
 

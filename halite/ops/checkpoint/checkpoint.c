@@ -15,7 +15,6 @@
 #include "halite/ops/history/frozen.h"
 #include "halite/ops/history/media.h"
 #include "halite/ops/history/open.h"
-#include "halite/ops/history/overlay-record.h"
 #include "halite/ops/history/recovery.h"
 #include "halite/ops/history/report.h"
 #include "halite/ops/history/saved.h"
@@ -93,36 +92,24 @@ static bool check_domain(const struct job *job, struct halite_error *err)
                         name));
 }
 
-static bool note_skipped_disks(const struct job *job, struct halite_error *err)
+static bool prepare_chains(const struct job *job, struct halite_error *err)
 {
-    GPtrArray *left_out = job->checkpoint->left_out;
+    struct history *h = job->history;
+    const char *const *skipped = job->request->skip_disks;
+    g_autoptr(GPtrArray) disks = history_read_disks(h, history_machine(h), WRITABLE_DISKS);
 
-    for (const char *const *target = job->request->skip_disks; target && *target; target++) {
-        xmlNode *element = disk_element(history_machine(job->history), *target);
-
-        if (!element) {
+    for (const char *const *target = skipped; target && *target; target++) {
+        if (!disk_element(history_machine(h), *target)) {
             return halite_fail(err, HALITE_INVALID,
                                "the domain has no disk '%s'; see 'virsh domblklist'", *target);
         }
-        if (!xml_find(element, "readonly") &&
-            !g_ptr_array_find_with_equal_func(left_out, *target, g_str_equal, NULL)) {
-            g_ptr_array_add(left_out, g_strdup(*target));
-        }
     }
-    return true;
-}
+    for (guint i = 0; i < disks->len; i++) {
+        const char *target = ((struct halite_disk *)disks->pdata[i])->target;
 
-static bool shorten_chains(const struct job *job, struct halite_error *err)
-{
-    g_autoptr(xmlDoc) doc = xmlCopyDoc(history_machine(job->history), 1);
-    g_autoptr(GPtrArray) targets = xml_find_all(doc, WRITABLE_DISKS "/target/@dev");
-
-    for (guint i = 0; i < targets->len; i++) {
-        g_autofree char *target = xml_text(targets->pdata[i], ".");
-
-        if (!g_ptr_array_find_with_equal_func(job->checkpoint->left_out, target, g_str_equal,
-                                              NULL) &&
-            !cleanup_shorten_chain(job->history, target, err)) {
+        if (skipped && g_strv_contains(skipped, target)) {
+            g_ptr_array_add(job->checkpoint->left_out, g_strdup(target));
+        } else if (!cleanup_shorten_chain(h, target, err)) {
             return false;
         }
     }
@@ -142,9 +129,8 @@ static bool prepare_for_catalogue(struct job *job, struct halite_error *err)
 {
     struct history *h = job->history;
 
-    if (!note_skipped_disks(job, err) ||
-        (h->live && !(job->media = media_keep(h, job->checkpoint, err))) ||
-        !shorten_chains(job, err) || !history_store_definition(h, job->checkpoint, err)) {
+    if ((h->live && !(job->media = media_keep(h, job->checkpoint, err))) ||
+        !prepare_chains(job, err) || !history_store_definition(h, job->checkpoint, err)) {
         return false;
     }
     if (!job->media || !h->live) {
@@ -194,7 +180,6 @@ static bool add_disks(const struct job *job, struct halite_error *err)
     g_ptr_array_extend_and_steal(job->checkpoint->disks, disks);
     disks = job->checkpoint->disks;
     disks_name_overlays(disks, request->overlay_dir, for_devices);
-    halite_disks_keep_overlays(disks);
     for (guint i = 0; i < disks->len; i++) {
         struct halite_disk *disk = disks->pdata[i];
         xmlNode *element = disk_element(history_machine(h), disk->target);

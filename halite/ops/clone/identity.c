@@ -240,7 +240,6 @@ static void renew_disks(const struct renewal *r, const char *overlay_dir)
         g_autofree char *stem = g_strdup_printf("%s-%s.qcow2", r->identity->name, disk->target);
 
         disk->live_overlay = disk_overlay_name(stem, directory);
-        disk->keeps_overlays = true;
         g_ptr_array_add(r->identity->files, g_strdup(disk->live_overlay));
         xml_set(xml_find(element, "source"), "file", disk->live_overlay);
         disk_element_forget_partial_chain(r->t->connection, element);

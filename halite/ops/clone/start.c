@@ -9,7 +9,7 @@
 #include "halite/base/io.h"
 #include "halite/job/interrupt.h"
 #include "halite/ops/history/clone-list.h"
-#include "halite/ops/history/overlay-record.h"
+#include "halite/ops/history/history.h"
 #include "halite/read/fd-server.h"
 #include "halite/virt/firmware.h"
 

@@ -1,8 +1,10 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/ops/history/history.h"
 
+#include <errno.h>
 #include <libvirt/virterror.h>
 
+#include "halite/catalogue/overlays.h"
 #include "halite/disk/stamp.h"
 
 enum {
@@ -162,6 +164,14 @@ void history_stamp_layers(const struct halite_checkpoint *checkpoint)
             layer->stamp = layer->path ? stamp_of(layer->path) : NULL;
         }
     }
+}
+
+bool overlay_record(virConnect *connection, const char *path, const char *backing,
+                    struct halite_error *err)
+{
+    g_autofree char *root = halite_catalogue_root(virt_is_session(connection));
+
+    return halite_overlay_record(root, path, backing, err) || err->os_errno == EACCES;
 }
 
 /* The length of the chain if it has no such layer. */

@@ -55,6 +55,13 @@ bool history_store_definition(const struct history *h, const struct halite_check
 /* Notes the size and time that each of its local layers has now. */
 void history_stamp_layers(const struct halite_checkpoint *checkpoint);
 
+/*
+ * Puts an overlay that no catalogue claims on the host's record; see catalogue/overlays.h. A user
+ * who has no access to that goes without.
+ */
+bool overlay_record(virConnect *connection, const char *path, const char *backing,
+                    struct halite_error *err);
+
 /* Gives the definition's disk the chain of `model`, from `top` down, and refreshes. */
 bool history_define_disk(struct history *h, const char *target, xmlNode *model, const char *top,
                          struct halite_error *err);

@@ -3,16 +3,16 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <sys/sendfile.h>
 #include <sys/stat.h>
 
 #include "halite/base/output.h"
-#include "halite/job/interrupt.h"
 #include "halite/virt/open-files.h"
+#include "halite/virt/save-file.h"
 
 #define STEM "medium-"
 #define MEDIA DISKS_WITH_SOURCE "[readonly]"
-#define STEP_BYTES (64 * MIB)
+
+DEFINE_AUTO(halite_output)
 
 static bool copy(const char *from, const char *to, struct halite_error *err)
 {
@@ -22,21 +22,16 @@ static bool copy(const char *from, const char *to, struct halite_error *err)
     if (fd < 0 || fstat(fd, &status) < 0) {
         return halite_fail_errno(err, errno, "cannot read %s", from);
     }
-    struct halite_output *output = halite_output_open(to, err);
-    bool is_copied = output;
+    AUTO(halite_output) *output = halite_output_open(to, err);
 
-    for (ssize_t count = 1; is_copied && count > 0;) {
-        count = sendfile(halite_output_fd(output), fd, NULL, STEP_BYTES);
-        is_copied = (count >= 0 || halite_fail_errno(err, errno, "cannot write %s", to)) &&
-                    interrupt_check(err);
+    if (!output || !file_append(halite_output_fd(output), to, fd, 0, err)) {
+        return false;
     }
     /* Where libvirt does not change owners, QEMU can open the copy if it could open the image. */
-    if (is_copied && fchown(halite_output_fd(output), status.st_uid, status.st_gid) == 0) {
+    if (fchown(halite_output_fd(output), status.st_uid, status.st_gid) == 0) {
         fchmod(halite_output_fd(output), status.st_mode & (S_IRUSR | S_IRGRP | S_IROTH));
     }
-    is_copied = is_copied && halite_output_commit(output, err);
-    halite_output_free(output);
-    return is_copied;
+    return halite_output_commit(output, err);
 }
 
 static bool is_copy(const struct history *h, const char *path)

@@ -6,7 +6,6 @@ libmanage_sources += files(
   'history.c',
   'media.c',
   'open.c',
-  'overlay-record.c',
   'presence.c',
   'recorded.c',
   'recovery.c',

@@ -20,24 +20,16 @@ bool history_is_reference(const char *operand)
     return at && at != operand && !strchr(operand, '/') && access(operand, F_OK) < 0;
 }
 
-static char *root_for(virConnect *connection, const char *uri)
-{
-    uri = uri ?: g_getenv("LIBVIRT_DEFAULT_URI");
-    if (connection) {
-        return halite_catalogue_root(virt_is_session(connection));
-    }
-    return halite_catalogue_root(uri ? strstr(uri, "/session") != NULL : geteuid() != 0);
-}
-
+/* Without a connection, `uri` tells whose catalogues are meant. */
 static struct history *history_new(virConnect *connection, const char *uri)
 {
     struct history *h = g_new0(struct history, 1);
 
-    if (connection) {
-        virConnectRef(connection);
-    }
-    h->connection = connection;
-    h->root = root_for(connection, uri);
+    uri = uri ?: g_getenv("LIBVIRT_DEFAULT_URI");
+    h->connection = connection && virConnectRef(connection) == 0 ? connection : NULL;
+    h->root = halite_catalogue_root(connection ? virt_is_session(connection)
+                                    : uri      ? strstr(uri, "/session") != NULL
+                                               : geteuid() != 0);
     return h;
 }
 

@@ -487,18 +487,6 @@ bool history_run_job(struct history *h, job_step_fn *step, void *opaque, struct 
     return has_worked;
 }
 
-bool history_settle(struct history *h, bool has_worked, struct halite_error *err)
-{
-    return job_end(RUNNER(h), has_worked ? JOB_SUCCEEDED : JOB_FAILED, err);
-}
-
-bool history_conclude(struct history *h, bool has_worked, struct halite_error *err)
-{
-    struct halite_error later;
-
-    return history_settle(h, has_worked, has_worked ? err : &later) && has_worked;
-}
-
 bool history_lock_layer(struct history *h, const char *path, struct halite_error *err)
 {
     int fd = halite_layer_guard(path, err);

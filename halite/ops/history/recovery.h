@@ -8,10 +8,6 @@
 /* job_run(), for the intent that the caller has put in the catalogue and not yet committed. */
 bool history_run_job(struct history *h, job_step_fn *step, void *opaque, struct halite_error *err);
 
-/* OLD: both go when all callers use history_run_job(). */
-bool history_settle(struct history *h, bool has_worked, struct halite_error *err);
-bool history_conclude(struct history *h, bool has_worked, struct halite_error *err);
-
 /* For a step: keeps a guest that is started meanwhile from writing to a layer, until the job ends.
  */
 bool history_lock_layer(struct history *h, const char *path, struct halite_error *err);

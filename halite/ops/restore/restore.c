@@ -21,7 +21,6 @@
 #include "halite/ops/history/digests.h"
 #include "halite/ops/history/frozen.h"
 #include "halite/ops/history/open.h"
-#include "halite/ops/history/overlay-record.h"
 #include "halite/ops/history/recorded.h"
 #include "halite/ops/history/recovery.h"
 #include "halite/ops/history/report.h"
@@ -368,7 +367,6 @@ static bool run(struct job *job, struct halite_error *err)
     halite_intent_reset(intent, "restore");
     intent->checkpoint = h->checkpoint ? g_strdup(h->checkpoint->id) : NULL;
     intent->definition = h->defined ? xml_format(h->defined) : NULL;
-    halite_disks_keep_overlays(source->disks);
     for (guint i = 0; i < source->disks->len; i++) {
         struct halite_disk *disk = source->disks->pdata[i];
         g_autofree char *old = history_top(h, job->old_machine, disk->target);
@@ -458,11 +456,13 @@ static bool restore_checkpoint_file(struct job *job, struct halite_error *err)
 {
     struct history *h = job->history;
     const struct save_file *file = job->source.file;
+    AUTO(halite_checkpoint) *checkpoint = halite_checkpoint_new(NULL);
     bool has_firmware = old_state_has_firmware(h, file->doc);
     guint claim_count = h->catalogue->claims->len;
     struct halite_error ignored;
 
-    if (!restore_source_from_file(&job->source, job->request->trust_disks, err) ||
+    job->source.disks = g_ptr_array_ref(checkpoint->disks);
+    if (!cookie_import(file, job->request->trust_disks, checkpoint, err) ||
         !history_refresh(h, err)) {
         return false;
     }

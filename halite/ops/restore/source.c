@@ -5,7 +5,6 @@
 #include <errno.h>
 
 #include "halite/catalogue/integrity.h"
-#include "halite/ops/history/cookie.h"
 
 /* Leaves *doc NULL if the domain was transient. */
 static bool read_definition(const struct history *h, xmlDoc **doc, struct halite_error *err)
@@ -145,15 +144,6 @@ bool restore_source_from_catalogue(struct restore_source *source, const struct h
         is_open = update_skipped_disk(h, checkpoint->left_out->pdata[i], source->file->doc, err);
     }
     return is_open;
-}
-
-bool restore_source_from_file(struct restore_source *source, bool trusts_disks,
-                              struct halite_error *err)
-{
-    AUTO(halite_checkpoint) *checkpoint = halite_checkpoint_new(NULL);
-
-    source->disks = g_ptr_array_ref(checkpoint->disks);
-    return cookie_import(source->file, trusts_disks, checkpoint, err);
 }
 
 void restore_source_clear(struct restore_source *source)

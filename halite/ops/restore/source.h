@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* Opens a checkpoint, of the catalogue or in a file, for a guest to be started from it. */
+/* What a guest is started from, whether its checkpoint is in the catalogue or in a file. */
 #ifndef HALITE_OPS_RESTORE_SOURCE_H
 #define HALITE_OPS_RESTORE_SOURCE_H
 
@@ -18,14 +18,12 @@ struct restore_source {
     char *firmware;     /* From firmware_export(), if there is no memory. */
 };
 
-/* These fill in a source of zeros: from h->checkpoint, or from the file that it has been given. */
+/* Fills in a source of zeros from h->checkpoint. */
 bool restore_source_from_catalogue(struct restore_source *source, const struct history *h,
                                    enum disk_check how, struct halite_error *err);
-bool restore_source_from_file(struct restore_source *source, bool trusts_disks,
-                              struct halite_error *err);
 void restore_source_clear(struct restore_source *source);
 
-/* The part of the first that clones need too: checks and adds the disks, and edits the XML. */
+/* The part of that which clones need too: checks and adds the disks, and edits the XML. */
 bool restore_source_add_disks(const struct history *h, struct save_file *file, GPtrArray *disks,
                               enum disk_check how, struct halite_error *err);
 

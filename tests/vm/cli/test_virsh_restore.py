@@ -383,12 +383,18 @@ def test_the_next_command_leaves_a_managed_save_of_the_users_alone(virt, with_di
     assert re.search(r"shut off.*Managed save: +yes", domain.virsh("dominfo"), re.DOTALL)
 
 
-def test_undoing_a_killed_restore_puts_the_firmware_back(virt, firmware):
+@pytest.mark.parametrize("is_older", [False, True], ids=["intent", "older-intent"])
+def test_undoing_a_killed_restore_puts_the_firmware_back(virt, firmware, is_older):
     domain = firmware.domain
     virt.halite("adopt", "--name=c", firmware.path)
     domain.virsh("destroy")
     later = firmware.variables.read_bytes(), firmware.tpm_state()
     killed_restore(virt, "virDomainRestoreFlags", "--paused", f"{domain.name}@c")
+    if is_older:
+        path = Path(virt.env["HALITE_CATALOGUE"], domain.virsh("domuuid"), "catalogue.json")
+        record = json.loads(path.read_text())
+        del record["intent"]["defines"], record["intent"]["machine"]
+        path.write_text(json.dumps(record))
     domain.virsh("destroy")
     domain.halite("prune")
     assert (read_disk(domain), firmware.variables.read_bytes(), firmware.tpm_state()) == (2, *later)
