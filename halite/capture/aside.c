@@ -40,7 +40,8 @@ static bool read_boundaries(struct halite_aside *aside, struct halite_error *err
     bool good = true;
 
     if (!maps) {
-        return halite_fail_errno(err, errno, "cannot open /proc/self/maps");
+        return halite_fail_errno(err, errno, "cannot open /proc/self/maps, which a lazy save "
+                                 "needs");
     }
     while (good && getline(&line, &line_capacity, maps) > 0) {
         const char *dash = strchr(line, '-');
@@ -80,7 +81,8 @@ struct halite_aside *halite_aside_new(const struct halite_ram *ram, int uffd, bo
                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 
     if (reserved == MAP_FAILED) {
-        halite_error_set_errno(err, errno, "cannot reserve addresses for the frozen copy");
+        halite_error_set_errno(err, errno, "cannot reserve address space for a snapshot of guest "
+                               "RAM (check ulimit -v)");
         return NULL;
     }
     aside->reserved = reserved;
@@ -123,7 +125,7 @@ static bool move_tables(struct halite_aside *aside, uint8_t *from, uint8_t *to, 
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED_NOREPLACE, -1, 0);
             return halite_fail_errno(
                 err, cause,
-                "cannot set guest RAM aside (check vm.overcommit_memory and ulimit -v)");
+                "cannot take a snapshot of guest RAM (check vm.overcommit_memory and ulimit -v)");
         }
         aside->moved_bytes = done + step;
     }
@@ -148,7 +150,8 @@ static bool move_block(struct halite_aside *aside, const struct halite_mapping *
 static bool make_room(uint8_t *copy, size_t bytes, struct halite_error *err)
 {
     return mprotect(copy, bytes, PROT_READ | PROT_WRITE) == 0 ||
-           halite_fail_errno(err, errno, "cannot copy a RAM block");
+           halite_fail_errno(err, errno, "cannot allocate memory for a snapshot of guest RAM "
+                             "(check vm.overcommit_memory)");
 }
 
 static bool copy_block(const uint8_t *from, uint8_t *to, size_t bytes, struct halite_error *err)
@@ -181,7 +184,8 @@ static bool unmap_block(struct halite_aside *aside, size_t block, size_t bytes,
     }
     madvise(copy, bytes, from->hugetlb ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
     return madvise(from->host, bytes, MADV_DONTNEED) == 0 ||
-           halite_fail_errno(err, errno, "cannot set guest RAM aside");
+           halite_fail_errno(err, errno, "cannot unmap the guest's shared RAM to take a snapshot "
+                             "of it");
 }
 
 bool halite_aside_move(struct halite_aside *aside, struct halite_error *err)

@@ -328,8 +328,9 @@ static void await_room(struct halite_freeze *freeze)
          usleep(ROOM_POLL_US)) {
         if (halite_now_us() - since_us > ROOM_PATIENCE_US) {
             halite_error_set(&err, HALITE_IO,
-                             "the host has too little memory outside its hugetlb pool for what the "
-                             "guest touches before it is written; free some, or pause the guest");
+                             "the host has too little memory outside its hugetlb pool to keep a "
+                             "copy of what the guest changes during the save; free some memory, "
+                             "or pause the guest, and save it again");
             lose(freeze, &err);
         }
     }

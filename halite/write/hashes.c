@@ -33,7 +33,7 @@ void halite_hashes_clear(struct halite_hashes *hashes)
 bool halite_hash_key_new(struct halite_hash_key *key, struct halite_error *err)
 {
     return getrandom(key, sizeof(*key), 0) == sizeof(*key) ||
-           halite_fail_errno(err, errno, "cannot make a key");
+           halite_fail_errno(err, errno, "cannot get a random key for the hashes of the pages");
 }
 
 struct halite_hasher *halite_hasher_new(const struct halite_hash_key *key, struct halite_error *err)

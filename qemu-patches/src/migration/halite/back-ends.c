@@ -198,8 +198,8 @@ static HaliteServed *serve_once(struct vhost_dev *dev)
 
     if (!served_find(dev) && vhost_user_faults_supported(dev) &&
         !serve(dev, &err)) {
-        warn_reportf_err(err, "halite: a vhost-user back end has to wait for "
-                         "all memory: ");
+        warn_reportf_err(err, "halite: a vhost-user back end cannot start "
+                         "until all of the guest's memory is restored: ");
     }
     return served_find(dev);
 }
@@ -238,8 +238,9 @@ bool qemu_halite_virtio_may_run(VirtIODevice *vdev, bool running,
     if (!qemu_halite_lazy_fills_shared_ram() || (dev && can_start(vdev, dev))) {
         return true;
     }
-    info_report("halite: the back end of %s cannot wait for single pages, so "
-                "it starts once all memory is in", vdev->name);
+    info_report("halite: the vhost-user back end of %s does not support "
+                "postcopy, so it starts only once all of the guest's memory "
+                "is restored", vdev->name);
     entry = g_new(HaliteHeld, 1);
     *entry = (HaliteHeld) { VIRTIO_DEVICE(object_ref(vdev)), run };
     held = g_slist_prepend(held, entry);

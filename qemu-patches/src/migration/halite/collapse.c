@@ -72,7 +72,8 @@ static HaliteCollapse *collapse_new(HaliteGuest *guest)
     run->guest = guest;
     run->work = halite_collapse_new(&ram, latest ? latest->work : NULL, &err);
     if (!run->work) {
-        warn_report("halite: cannot regain huge pages: %s", err.message);
+        warn_report("halite: cannot put guest RAM back on huge pages, so the "
+                    "guest may run slower: %s", err.message);
         g_clear_pointer(&run, collapse_free);
     }
     if (latest && !latest->has_thread) {

@@ -142,10 +142,11 @@ bool qemu_halite_disk_guard_check_frozen(const GPtrArray *disks, Error **errp)
         const HaliteDisk *disk = disks->pdata[i];
 
         if (is_frozen(disk->top)) {
-            error_setg(errp, "a checkpoint has frozen %s, and the guest would "
-                       "write to it; use 'halite restore', or give the domain "
-                       "the overlay that it went on in; to give up the "
-                       "checkpoint and that overlay, 'touch' the frozen image",
+            error_setg(errp, "a checkpoint has frozen %s, and the guest "
+                       "would write to it; use 'halite restore', or point "
+                       "the domain's disk at the overlay that holds its "
+                       "later writes; or, to give up the checkpoint and "
+                       "those writes, 'touch' that file",
                        disk->top);
             return false;
         }

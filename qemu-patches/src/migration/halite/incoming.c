@@ -159,7 +159,8 @@ static bool coroutine_fn load_stream(Halite *h, QEMUFile *f, Error **errp)
     if (job.pipe.fd < 0 ||
         qemu_peek_buffer(f, &preamble, HALITE_PREAMBLE_BYTES, 0) <
         HALITE_PREAMBLE_BYTES) {
-        return load_image(h, f, -1, "this stream has none", false, errp);
+        return load_image(h, f, -1, "the file cannot be reached from this "
+                          "stream", false, errp);
     }
     memcpy(job.pipe.preamble, preamble, HALITE_PREAMBLE_BYTES);
     job.pipe.input = qemu_halite_eager_input(f);

@@ -131,12 +131,14 @@ static bool is_idle(Error **errp)
                runstate_check(RUN_STATE_FINISH_MIGRATE)) {
         error_setg(errp, "A migration or snapshot is under way; wait for it");
     } else if (runstate_check(RUN_STATE_INMIGRATE)) {
-        error_setg(errp, "The guest is waiting for an incoming migration");
+        error_setg(errp, "The guest is waiting for an incoming migration; "
+                   "save it once that has completed");
     } else if (runstate_check(RUN_STATE_POSTMIGRATE)) {
         error_setg(errp, "The guest has migrated away; use 'cont' to take "
                    "it back first");
     } else if (kvm_hwpoisoned_mem()) {
-        error_setg(errp, "The guest has poisoned memory; reboot it first");
+        error_setg(errp, "Guest memory has a hardware error (a poisoned "
+                   "page); reboot the guest first");
     } else {
         return true;
     }
@@ -269,7 +271,7 @@ static bool take_file(const char *name, int *fd, Error **errp)
 
     *fd = monitor_get_fd(monitor_cur(), name, errp);
     if (*fd >= 0 && (fstat(*fd, &st) || !S_ISREG(st.st_mode))) {
-        error_setg(errp, "File descriptor '%s' is not of a regular file", name);
+        error_setg(errp, "File descriptor '%s' must refer to a regular file", name);
         return false;
     }
     return *fd >= 0;
@@ -302,8 +304,9 @@ void coroutine_fn qemu_halite_job_save(const char *uri, uint32_t trace_ms,
         return;
     }
     if (!fstat(job->args.fd, &st) && S_ISBLK(st.st_mode)) {
-        error_setg(errp, "An image is found by its end, so it cannot be saved "
-                   "to a block device; save it to a file");
+        error_setg(errp, "An image cannot be saved to a block device, "
+                   "because it has to end where its file ends; save it to a "
+                   "file");
     } else if (qemu_halite_get(errp) && is_idle(errp)) {
         save_job_run(g_steal_pointer(&job), errp);
     }

@@ -115,7 +115,9 @@ static void lazy_waiting(void)
     if (!lazy.exit_deadline_us) {
         lazy.exit_deadline_us = now_us + HALITE_EXIT_PATIENCE_US;
     } else if (now_us > lazy.exit_deadline_us) {
-        warn_report("halite: exiting while the guest waits for its memory");
+        warn_report("halite: exiting without flushing the guest's disks, "
+                    "because the guest is still waiting for memory from its "
+                    "image");
         _exit(EXIT_SUCCESS);
     }
 }
@@ -267,20 +269,23 @@ static void lazy_lose(const struct halite_error *loss)
 {
     bool waits = halite_patience_covers(lazy_patience(lazy.object), loss);
 
-    error_report("halite: part of the guest's memory is lost, and %s if the "
-                 "guest needs it: %s",
-                 waits ? "it will be waited for" : "QEMU will exit",
+    error_report("halite: part of the guest's memory cannot be read from its "
+                 "image, and %s if the guest needs it; run 'halite recover' "
+                 "with a good copy of the image: %s",
+                 waits ? "the guest will wait" : "QEMU will exit",
                  loss->message);
     qemu_halite_restore_set_status(HALITE_STATUS_FAILED, loss->message);
     /* This fails only under a migration, which is waiting and will fail */
-    error_setg(&lazy.blocker, "Part of guest memory is lost: %s",
+    error_setg(&lazy.blocker, "Part of guest memory is lost until 'halite "
+               "recover' gives it a good copy of the image: %s",
                loss->message);
     migrate_add_blocker_internal(&lazy.blocker, NULL);
 }
 
 static void lazy_regain(void)
 {
-    info_report("halite: the memory that was lost has been read");
+    info_report("halite: the unreadable part of the image has now been read, "
+                "and the restore goes on");
     migrate_del_blocker(&lazy.blocker);
     qemu_halite_restore_set_status(
         lazy.is_packed ? HALITE_STATUS_COMPLETED : HALITE_STATUS_ACTIVE, NULL);
@@ -385,7 +390,8 @@ int qemu_halite_lazy_finish(Error **errp)
         return 1;
     }
     if (qemu_halite_restore_info()->status == HALITE_STATUS_FAILED) {
-        error_setg(errp, "Part of guest memory is lost: %s",
+        error_setg(errp, "Part of guest memory is lost until 'halite "
+                   "recover' gives it a good copy of the image: %s",
                    qemu_halite_restore_info()->cause);
         return -1;
     }

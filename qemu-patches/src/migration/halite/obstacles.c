@@ -84,7 +84,7 @@ bool qemu_halite_ram_can_be_lazy(Error **errp)
                    "mem-lock=off");
     } else if (qemu_halite_daemon_has_old_worker()) {
         error_setg(errp, "a frozen worker of halited could still write to "
-                   "guest RAM; kill it");
+                   "guest RAM; kill that process, or restart halited");
     } else if (ram_block_discard_is_disabled()) {
         error_setg(errp, "a device such as VFIO pins guest RAM; lazy saves "
                    "and restores need it removed");
@@ -105,8 +105,9 @@ bool qemu_halite_ram_can_be_lazy(Error **errp)
 bool qemu_halite_writes_can_be_held(Error **errp)
 {
     if (ram_is_shared() && qemu_halite_vhost_user_exists()) {
-        error_setg(errp, "the writes of a vhost-user back end cannot be held "
-                   "off during a save; restores are still lazy");
+        error_setg(errp, "a vhost-user back end can write to guest RAM at "
+                   "any time, so the guest stays stopped during a save; "
+                   "restores are still lazy");
         return false;
     }
     return true;
@@ -121,7 +122,8 @@ bool qemu_halite_vcpus_allow_lazy(Error **errp)
         const char *why = qemu_halite_vcpu_why_pinned(cs);
 
         if (why) {
-            error_setg(errp, "a vCPU %s, for which KVM pins pages", why);
+            error_setg(errp, "a vCPU %s, for which KVM pins guest RAM, so "
+                       "the guest cannot run during a save", why);
             return false;
         }
     }

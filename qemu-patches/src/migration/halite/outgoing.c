@@ -129,7 +129,8 @@ static struct halite_save *outgoing_begin(MigrationState *s, int *uffd,
         return NULL;
     }
     if (!migration_block_inactivate()) {
-        error_setg(errp, "Cannot inactivate the guest's disks");
+        error_setg(errp, "Cannot write out and unlock the guest's disks; "
+                   "check their storage");
         return NULL;
     }
     /* The guest will not run, but its devices can still write to RAM */

@@ -37,7 +37,7 @@ static struct {
     int uffd_holder_fd;         /* While frozen; or -1 */
     bool traces;
     bool frozen;                /* RAM is set aside, not read in place */
-    const char *torn;           /* What was done to the guest that spoilt it */
+    const char *torn;           /* What happened that spoilt it */
 } state;
 
 static void save_tear(const char *how)
@@ -52,14 +52,14 @@ static void save_vm_state(void *opaque, bool running, RunState rs)
     if (running && state.frozen) {
         halite_save_guest_runs(state.save);
     } else if (running && !halite_save_is_over(state.save)) {
-        save_tear("resumed");
+        save_tear("the guest was resumed");
     }
 }
 
 /* A reset rewrites ROMs and RAM under a save that reads them in place. */
 static void save_reset(void *opaque)
 {
-    save_tear("reset");
+    save_tear("the guest was reset");
 }
 
 void qemu_halite_save_lose_shared_ram(void)
@@ -70,7 +70,7 @@ void qemu_halite_save_lose_shared_ram(void)
         !halite_save_is_over(state.save)) {
         ram = qemu_halite_guest_ram(state.guest);
         if (halite_ram_is_shared(&ram)) {
-            save_tear("joined by a vhost-user back end");
+            save_tear("a vhost-user back end connected");
         }
     }
 }
@@ -121,7 +121,8 @@ static bool start_frozen(Halite *h, struct halite_save_request request,
     }
     /* A balloon's discard would be undone, or would leave a hole to refill */
     if (ram_block_discard_disable(true) < 0) {
-        error_setg(errp, "a device needs to discard guest RAM");
+        error_setg(errp, "a device such as virtio-mem discards guest RAM; "
+                   "lazy saves need it removed");
         return false;
     }
     request.restore = qemu_halite_lazy_suspend(state.guest);
@@ -286,7 +287,7 @@ bool qemu_halite_save_end(Error **errp)
 
     if (state.torn && !ok) {
         ok = halite_fail(&err, HALITE_CANCELLED,
-                         "the guest was %s during the save; save it again",
+                         "%s during the save; save the guest again",
                          state.torn);
     }
     save_update_info();
