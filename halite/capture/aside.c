@@ -40,7 +40,8 @@ static bool read_boundaries(struct halite_aside *aside, struct halite_error *err
     bool good = true;
 
     if (!maps) {
-        return halite_fail_errno(err, errno, "cannot open /proc/self/maps, which a lazy save "
+        return halite_fail_errno(err, errno,
+                                 "cannot open /proc/self/maps, which a lazy save "
                                  "needs");
     }
     while (good && getline(&line, &line_capacity, maps) > 0) {
@@ -81,7 +82,8 @@ struct halite_aside *halite_aside_new(const struct halite_ram *ram, int uffd, bo
                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 
     if (reserved == MAP_FAILED) {
-        halite_error_set_errno(err, errno, "cannot reserve address space for a snapshot of guest "
+        halite_error_set_errno(err, errno,
+                               "cannot reserve address space for a snapshot of guest "
                                "RAM (check ulimit -v)");
         return NULL;
     }
@@ -150,7 +152,8 @@ static bool move_block(struct halite_aside *aside, const struct halite_mapping *
 static bool make_room(uint8_t *copy, size_t bytes, struct halite_error *err)
 {
     return mprotect(copy, bytes, PROT_READ | PROT_WRITE) == 0 ||
-           halite_fail_errno(err, errno, "cannot allocate memory for a snapshot of guest RAM "
+           halite_fail_errno(err, errno,
+                             "cannot allocate memory for a snapshot of guest RAM "
                              "(check vm.overcommit_memory)");
 }
 
@@ -184,7 +187,8 @@ static bool unmap_block(struct halite_aside *aside, size_t block, size_t bytes,
     }
     madvise(copy, bytes, from->hugetlb ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
     return madvise(from->host, bytes, MADV_DONTNEED) == 0 ||
-           halite_fail_errno(err, errno, "cannot unmap the guest's shared RAM to take a snapshot "
+           halite_fail_errno(err, errno,
+                             "cannot unmap the guest's shared RAM to take a snapshot "
                              "of it");
 }
 

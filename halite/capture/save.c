@@ -247,8 +247,10 @@ static bool cut_tail(int fd, struct halite_error *err)
     struct stat status;
 
     return fstat(fd, &status) < 0 || !S_ISREG(status.st_mode) || status.st_size <= end ||
-           ftruncate(fd, end) == 0 || halite_fail_errno(err, errno, "cannot truncate the file "
-                                                        "after the end of the image");
+           ftruncate(fd, end) == 0 ||
+           halite_fail_errno(err, errno,
+                             "cannot truncate the file "
+                             "after the end of the image");
 }
 
 static bool commit(struct halite_save *save, struct halite_error *err)

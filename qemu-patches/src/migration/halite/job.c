@@ -271,7 +271,8 @@ static bool take_file(const char *name, int *fd, Error **errp)
 
     *fd = monitor_get_fd(monitor_cur(), name, errp);
     if (*fd >= 0 && (fstat(*fd, &st) || !S_ISREG(st.st_mode))) {
-        error_setg(errp, "File descriptor '%s' must refer to a regular file", name);
+        error_setg(errp, "File descriptor '%s' must refer to a regular file",
+                   name);
         return false;
     }
     return *fd >= 0;
