@@ -31,11 +31,26 @@ static uint32_t block_of(void *opaque, uint32_t page)
     return halite_packed_ram_find(opaque, page).block;
 }
 
+/* The save goes by the page map, so a block may have no page that the map gives to another. */
 static struct halite_block *decode(void *opaque, uint32_t number, struct halite_error *err)
 {
     const struct halite_packed_ram *ram = opaque;
+    AUTO(halite_block) *block =
+        halite_reader_decode(ram->restore->reader, number, ram->restore->records[number], err);
+    struct halite_extent extent = { 0 };
 
-    return halite_reader_decode(ram->restore->reader, number, ram->restore->records[number], err);
+    for (uint32_t i = 0; block && i < block->page_count + block->copy_count; i++) {
+        uint32_t page = halite_block_member(block, i);
+
+        if (page - extent.first_page >= extent.page_count) {
+            extent = halite_packed_ram_find(ram, page);
+        }
+        if (extent.block != number) {
+            (void)halite_fail_malformed(err, "page map");
+            return NULL;
+        }
+    }
+    return TAKE(block);
 }
 
 static bool unpack_locked(struct halite_packed_ram *ram, uint32_t number, struct halite_error *err)

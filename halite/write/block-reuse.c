@@ -68,15 +68,6 @@ void halite_block_reuse_free(struct halite_block_reuse *reuse)
     free(reuse);
 }
 
-/* Of its pages, and then its copies. */
-static uint32_t rank_of_member(const struct halite_block_reuse *reuse,
-                               const struct halite_block *block, uint32_t index)
-{
-    return halite_page_set_rank(reuse->pages, index < block->page_count
-                                                  ? block->pages[index]
-                                                  : block->copies[index - block->page_count].page);
-}
-
 static bool unpack(struct halite_block_reuse *reuse, uint32_t number, struct halite_error *err)
 {
     const struct halite_packed_memory *packed = reuse->packed;
@@ -86,7 +77,7 @@ static bool unpack(struct halite_block_reuse *reuse, uint32_t number, struct hal
         return false;
     }
     for (uint32_t i = 0; i < block->page_count + block->copy_count; i++) {
-        bit_set(reuse->pending, rank_of_member(reuse, block, i));
+        bit_set(reuse->pending, halite_page_set_rank(reuse->pages, halite_block_member(block, i)));
     }
     bit_clear(reuse->to_copy, number);
     return true;
@@ -120,13 +111,13 @@ static bool choose_one(struct halite_block_reuse *reuse, uint32_t number,
     const struct halite_packed_memory *packed = reuse->packed;
     const struct halite_block_info *info = &packed->blocks[number];
     AUTO(halite_block) *block = sources ? packed->decode(packed->opaque, number, err) : NULL;
-    uint32_t members = info->page_count + info->copy_count, unstored = 0;
+    uint32_t members = halite_block_info_pages(info), unstored = 0;
 
     if (sources && !block) {
         return false;
     }
     for (uint32_t i = 0; block && i < members; i++) {
-        unstored += sources[rank_of_member(reuse, block, i)] != 0;
+        unstored += sources[halite_page_set_rank(reuse->pages, halite_block_member(block, i))] != 0;
     }
     if (unstored == members) {
         bit_clear(reuse->to_copy, number);

@@ -182,9 +182,7 @@ static bool is_outdated(const struct halite_suspension *self, uint32_t block)
 
 static uint32_t missing_pages(const struct halite_suspension *self, uint32_t block)
 {
-    const struct halite_block_info *info = &self->blocks->info->blocks[block];
-
-    return info->page_count + info->copy_count - self->present_pages[block];
+    return halite_block_info_pages(&self->blocks->info->blocks[block]) - self->present_pages[block];
 }
 
 static enum readiness unpack_outdated(struct halite_suspension *self, struct halite_error *err)
