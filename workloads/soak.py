@@ -312,10 +312,13 @@ class Soak:
 
     def save_packed(self, codec: str) -> None:
         """Restores and saves in turn, each time onto the image. A digest would unpack the guest."""
-        options: Options = {"daemon": self.daemon.socket, "codec": codec}
         for _ in range(self.random.randrange(1, 4)):
-            options["unpack"] = self.random.choice(("auto", "on-demand", "on-demand"))
-            options["record-ms"] = self.random.choice((0, 20))
+            options: Options = {
+                "daemon": self.daemon.socket,
+                "codec": codec,
+                "unpack": self.random.choice(("auto", "on-demand", "on-demand")),
+                "record-ms": self.random.choice((0, 20)),
+            }
             with self.new_vm(options).restore(self.image) as copy:
                 self.work(copy)
                 if (fault := self.choose("packed save fault", SAVE_FAULTS)) != "none":
