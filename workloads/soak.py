@@ -312,6 +312,9 @@ class Soak:
 
     def save_packed(self, codec: str) -> None:
         """Restores and saves in turn, each time onto the image. A digest would unpack the guest."""
+        # All of the source's memory is traced by now, and traced memory does not stay packed.
+        with self.new_vm({"codec": codec}).boot() as fresh:
+            fresh.save(self.image)
         for _ in range(self.random.randrange(1, 4)):
             options: Options = {
                 "daemon": self.daemon.socket,
