@@ -252,9 +252,7 @@ struct halite_checkpoint *halite_catalogue_owner(const struct halite_catalogue *
     AUTO_FREE char *real = realpath(memory_path, NULL);
     g_autofree char *name = g_path_get_basename(real ?: memory_path);
 
-    for (guint i = 0; i < catalogue->checkpoints->len; i++) {
-        struct halite_checkpoint *checkpoint = catalogue->checkpoints->pdata[i];
-
+    FOR_EACH (struct halite_checkpoint, checkpoint, catalogue->checkpoints) {
         if (g_strcmp0(checkpoint->memory, name) == 0) {
             return checkpoint;
         }
@@ -320,9 +318,7 @@ uint64_t halite_catalogue_size_bytes(const struct halite_catalogue *catalogue)
 
         bytes += halite_layer_size_bytes(path);
     }
-    for (guint i = 0; i < catalogue->claims->len; i++) {
-        const struct halite_claim *claim = catalogue->claims->pdata[i];
-
+    FOR_EACH (const struct halite_claim, claim, catalogue->claims) {
         bytes += claim->is_original ? 0 : halite_layer_size_bytes(claim->path);
     }
     return bytes;
@@ -371,13 +367,11 @@ void halite_catalogue_sweep(struct halite_catalogue *catalogue)
 {
     g_autoptr(GHashTable) kept = g_hash_table_new(g_str_hash, g_str_equal);
 
-    for (guint i = 0; i < catalogue->checkpoints->len; i++) {
-        struct halite_checkpoint *checkpoint = catalogue->checkpoints->pdata[i];
-
+    FOR_EACH (struct halite_checkpoint, checkpoint, catalogue->checkpoints) {
         g_hash_table_add(kept, checkpoint->id);
         g_hash_table_add(kept, checkpoint->memory ?: checkpoint->id);
-        for (guint j = 0; j < checkpoint->ancestors->len; j++) {
-            g_hash_table_add(kept, checkpoint->ancestors->pdata[j]);
+        FOR_EACH (char, ancestor, checkpoint->ancestors) {
+            g_hash_table_add(kept, ancestor);
         }
     }
     remove_all_but(catalogue, MEMORY, kept);

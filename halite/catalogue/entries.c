@@ -122,9 +122,7 @@ GPtrArray *halite_catalogue_disks(const struct halite_catalogue *catalogue)
 {
     GPtrArray *disks = g_ptr_array_new();
 
-    for (guint i = 0; i < catalogue->checkpoints->len; i++) {
-        const struct halite_checkpoint *checkpoint = catalogue->checkpoints->pdata[i];
-
+    FOR_EACH (const struct halite_checkpoint, checkpoint, catalogue->checkpoints) {
         g_ptr_array_extend(disks, checkpoint->disks, NULL, NULL);
     }
     return disks;
@@ -183,9 +181,7 @@ static void redirect(char **id, const struct halite_checkpoint *removed)
 void halite_catalogue_remove(struct halite_catalogue *catalogue,
                              struct halite_checkpoint *checkpoint)
 {
-    for (guint i = 0; i < catalogue->checkpoints->len; i++) {
-        struct halite_checkpoint *other = catalogue->checkpoints->pdata[i];
-
+    FOR_EACH (struct halite_checkpoint, other, catalogue->checkpoints) {
         if (other != checkpoint) {
             redirect(&other->parent, checkpoint);
         }
@@ -219,9 +215,7 @@ void halite_catalogue_claim_top(struct halite_catalogue *catalogue, const char *
 
 void halite_catalogue_hold(struct halite_catalogue *catalogue, const char *file, const char *layer)
 {
-    for (guint i = 0; i < catalogue->holds->len; i++) {
-        const struct halite_hold *hold = catalogue->holds->pdata[i];
-
+    FOR_EACH (const struct halite_hold, hold, catalogue->holds) {
         if (g_str_equal(hold->file, file) && g_str_equal(hold->layer, layer)) {
             return;
         }

@@ -3,16 +3,11 @@
 
 #include "halite/disk/layer-file.h"
 
-static char *key_of(const char *path)
-{
-    return halite_layer_identity(path) ?: g_strdup(path);
-}
-
 struct node *graph_find(const struct graph *graph, const char *path)
 {
     /* Each layer is in the chains of many checkpoints, and need not be looked at for each. */
     struct node *node = g_hash_table_lookup(graph->by_path, path);
-    g_autofree char *key = node ? NULL : key_of(path);
+    g_autofree char *key = node ? NULL : halite_layer_key(path);
 
     return node ?: g_hash_table_lookup(graph->by_identity, key);
 }
@@ -39,7 +34,7 @@ static struct node *add_node(struct graph *graph, const struct halite_layer *lay
     node->overlays = g_ptr_array_new();
     g_ptr_array_add(graph->nodes, node);
     g_hash_table_insert(graph->by_path, node->layer.path, node);
-    g_hash_table_insert(graph->by_identity, key_of(layer->path), node);
+    g_hash_table_insert(graph->by_identity, halite_layer_key(layer->path), node);
     return node;
 }
 
@@ -69,19 +64,17 @@ struct graph *graph_build(const struct halite_catalogue *catalogue, const GPtrAr
     graph->nodes = g_ptr_array_new_with_free_func(node_free);
     graph->by_path = g_hash_table_new(g_str_hash, g_str_equal);
     graph->by_identity = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
-    for (guint i = 0; i < disks->len; i++) {
-        add_chain(graph, disks->pdata[i], true)->top_count++;
+    FOR_EACH (const struct halite_disk, disk, disks) {
+        add_chain(graph, disk, true)->top_count++;
     }
-    for (guint i = 0; i < domain_disks->len; i++) {
-        const struct halite_disk *disk = domain_disks->pdata[i];
+    FOR_EACH (const struct halite_disk, disk, domain_disks) {
         struct node *top = add_chain(graph, disk, false);
 
         if (top && !top->target) {
             top->target = g_strdup(disk->target);
         }
     }
-    for (guint i = 0; i < catalogue->claims->len; i++) {
-        const struct halite_claim *claim = catalogue->claims->pdata[i];
+    FOR_EACH (const struct halite_claim, claim, catalogue->claims) {
         struct node *node = graph_find(graph, claim->path);
 
         if (node && g_str_equal(node->layer.path, claim->path)) {

@@ -135,9 +135,7 @@ static const char *find_backing(const struct halite_catalogue *catalogue,
     for (guint i = catalogue->checkpoints->len; i > 0; i--) {
         const struct halite_checkpoint *checkpoint = catalogue->checkpoints->pdata[i - 1];
 
-        for (guint j = 0; j < checkpoint->disks->len; j++) {
-            const struct halite_disk *other = checkpoint->disks->pdata[j];
-
+        FOR_EACH (const struct halite_disk, other, checkpoint->disks) {
             if (other->digest && is_backing_of(other, disk)) {
                 *state = load_state(catalogue, checkpoint, other);
                 state->is_suspect |= !disk_data_seems_intact(other);
@@ -197,16 +195,15 @@ void integrity_scrub_oldest(const struct halite_catalogue *catalogue,
     int64_t oldest_ns = INT64_MAX;
     struct halite_error err;
 
-    for (guint i = 0; i < catalogue->checkpoints->len; i++) {
-        const struct halite_checkpoint *checkpoint = catalogue->checkpoints->pdata[i];
-
-        for (guint j = 0; checkpoint != except && j < checkpoint->disks->len; j++) {
-            int64_t time_ns = last_scrub_ns(catalogue, checkpoint, checkpoint->disks->pdata[j]);
+    FOR_EACH (const struct halite_checkpoint, checkpoint, catalogue->checkpoints) {
+        FOR_EACH (const struct halite_disk, disk, checkpoint->disks) {
+            int64_t time_ns =
+                checkpoint == except ? INT64_MAX : last_scrub_ns(catalogue, checkpoint, disk);
 
             if (time_ns < oldest_ns) {
                 oldest_ns = time_ns;
                 owner = checkpoint;
-                chosen = checkpoint->disks->pdata[j];
+                chosen = disk;
             }
         }
     }

@@ -114,16 +114,13 @@ struct memory_files *memory_files_new(const struct halite_catalogue *catalogue)
 
     files->catalogue = catalogue;
     files->by_name = g_hash_table_new_full(g_str_hash, g_str_equal, NULL, memory_file_free);
-    for (guint i = 0; i < catalogue->checkpoints->len; i++) {
-        const struct halite_checkpoint *checkpoint = catalogue->checkpoints->pdata[i];
-
+    FOR_EACH (const struct halite_checkpoint, checkpoint, catalogue->checkpoints) {
         if (!checkpoint->memory) {
             continue;
         }
         file_named(files, checkpoint->memory)->owner_count++;
-        for (guint j = 0; j < checkpoint->ancestors->len; j++) {
-            g_ptr_array_add(file_named(files, checkpoint->ancestors->pdata[j])->users,
-                            checkpoint->memory);
+        FOR_EACH (char, ancestor, checkpoint->ancestors) {
+            g_ptr_array_add(file_named(files, ancestor)->users, checkpoint->memory);
         }
     }
     return files;
@@ -190,8 +187,7 @@ uint64_t memory_freed_bytes(const struct memory_files *files,
         return 0;
     }
     shrink(files, checkpoint->memory, &bytes, true, &ignored);
-    for (guint i = 0; i < checkpoint->ancestors->len; i++) {
-        const char *name = checkpoint->ancestors->pdata[i];
+    FOR_EACH (const char, name, checkpoint->ancestors) {
         const struct memory_file *file = file_named(files, name);
 
         if (file->users->len == 1 && !file->owner_count) {

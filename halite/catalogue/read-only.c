@@ -23,9 +23,7 @@ static bool is_in_files(const struct halite_disk *disk)
 {
     bool is_so = disk->layers->len;
 
-    for (guint i = 0; i < disk->layers->len; i++) {
-        const struct halite_layer *layer = disk->layers->pdata[i];
-
+    FOR_EACH (const struct halite_layer, layer, disk->layers) {
         is_so &= g_file_test(layer->path, G_FILE_TEST_IS_REGULAR);
     }
     return is_so;
@@ -35,8 +33,7 @@ static json_object *describe_layers(const struct halite_disk *disk)
 {
     json_object *layers = json_object_new_array();
 
-    for (guint i = 0; i < disk->layers->len; i++) {
-        const struct halite_layer *layer = disk->layers->pdata[i];
+    FOR_EACH (const struct halite_layer, layer, disk->layers) {
         json_object *entry = json_append_object(layers);
         g_autofree char *stamp = stamp_of(layer->path);
 
@@ -78,8 +75,8 @@ bool read_only_record(const struct halite_catalogue *catalogue,
     g_autoptr(json_object) earlier =
         load(catalogue, halite_catalogue_find(catalogue, checkpoint->parent));
 
-    for (guint i = 0; i < disks->len; i++) {
-        if (!add_entry(disks->pdata[i], earlier, record, err)) {
+    FOR_EACH (struct halite_disk, disk, disks) {
+        if (!add_entry(disk, earlier, record, err)) {
             return false;
         }
     }
@@ -92,13 +89,8 @@ static bool check_entry(const char *target, json_object *entry, enum disk_check 
                         struct halite_error *err)
 {
     AUTO(halite_disk) *disk = halite_disk_new(target, 0);
-    json_object *layers = json_object_object_get(entry, "layers");
-    size_t count =
-        json_object_is_type(layers, json_type_array) ? json_object_array_length(layers) : 0;
 
-    for (size_t i = 0; i < count; i++) {
-        json_object *layer = json_object_array_get_idx(layers, i);
-
+    JSON_FOR_EACH (layer, entry, "layers") {
         halite_disk_add_layer(disk, json_text(layer, "path"), json_text(layer, "format"),
                               json_text(layer, "stamp"));
     }

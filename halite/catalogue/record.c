@@ -2,14 +2,13 @@
 /* One table for each struct serves both directions. What is empty, false or 0 is left out. */
 #include "halite/catalogue/record.h"
 
-#include <json-c/json.h>
 #include <string.h>
+
+#include "halite/text/json.h"
 
 enum {
     RECORD_VERSION = 1
 };
-
-G_DEFINE_AUTOPTR_CLEANUP_FUNC(json_object, json_object_put)
 
 enum kind {
     TEXT,

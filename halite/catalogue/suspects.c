@@ -17,11 +17,6 @@ static char *mark_name(const struct halite_disk *disk)
     return disk ? halite_disk_file_name("suspect-disk", disk) : g_strdup("suspect-memory");
 }
 
-static void add_identity(GHashTable *set, const char *path)
-{
-    g_hash_table_add(set, halite_layer_identity(path) ?: g_strdup(path));
-}
-
 static GHashTable *new_set(void)
 {
     return g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
@@ -34,14 +29,14 @@ static GHashTable *files_of(const struct halite_catalogue *catalogue,
     const GPtrArray *ancestors = checkpoint->ancestors;
     GHashTable *files = new_set();
 
-    for (guint i = 0; disk && i < disk->layers->len; i++) {
-        add_identity(files, ((const struct halite_layer *)disk->layers->pdata[i])->path);
+    FOR_EACH (struct halite_layer, layer, disk ? disk->layers : NULL) {
+        g_hash_table_add(files, halite_layer_key(layer->path));
     }
     for (guint i = 0; !disk && checkpoint->memory && i <= ancestors->len; i++) {
         g_autofree char *path =
             halite_memory_path(catalogue, i ? ancestors->pdata[i - 1] : checkpoint->memory);
 
-        add_identity(files, path);
+        g_hash_table_add(files, halite_layer_key(path));
     }
     return files;
 }
@@ -76,13 +71,13 @@ static void mark_users(const struct halite_catalogue *beside, GHashTable *damage
     g_autoptr(GPtrArray) uuids = halite_catalogue_list(root, &err);
     bool is_done = uuids;
 
-    for (guint i = 0; uuids && i < uuids->len; i++) {
+    FOR_EACH (char, uuid, uuids) {
         struct halite_error ignored; /* Nothing can be restored from it either. */
         AUTO(halite_catalogue) *catalogue =
-            halite_catalogue_open(root, uuids->pdata[i], HALITE_PEEK, &ignored);
+            halite_catalogue_open(root, uuid, HALITE_PEEK, &ignored);
 
-        for (guint j = 0; catalogue && j < catalogue->checkpoints->len; j++) {
-            is_done &= mark_parts(catalogue, catalogue->checkpoints->pdata[j], damaged, &err);
+        FOR_EACH (struct halite_checkpoint, checkpoint, catalogue ? catalogue->checkpoints : NULL) {
+            is_done &= mark_parts(catalogue, checkpoint, damaged, &err);
         }
     }
     if (!is_done) {
@@ -105,7 +100,7 @@ void halite_suspects_add_image(const char *path)
         catalogue ? halite_catalogue_owner(catalogue, path) : NULL;
     g_autoptr(GHashTable) files = owner ? files_of(catalogue, owner, NULL) : new_set();
 
-    add_identity(files, path);
+    g_hash_table_add(files, halite_layer_key(path));
     if (catalogue) {
         mark_users(catalogue, files);
     }
@@ -126,8 +121,8 @@ bool halite_suspects_have_any(const struct halite_catalogue *catalogue,
 {
     bool has_any = halite_suspects_have(catalogue, checkpoint, NULL);
 
-    for (guint i = 0; i < checkpoint->disks->len; i++) {
-        has_any |= halite_suspects_have(catalogue, checkpoint, checkpoint->disks->pdata[i]);
+    FOR_EACH (struct halite_disk, disk, checkpoint->disks) {
+        has_any |= halite_suspects_have(catalogue, checkpoint, disk);
     }
     return has_any;
 }

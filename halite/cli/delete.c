@@ -10,13 +10,12 @@ static struct delete_request request;
 static void print_lines(json_object *result)
 {
     json_object *names = json_object_object_get(result, "deleted");
-    json_object *notes = json_object_object_get(result, "notes");
     const char *url = json_text(result, "url");
 
-    for (size_t i = 0; i < json_object_array_length(names); i++) {
+    JSON_FOR_EACH (name, result, "deleted") {
         say("%s %s%c%s.", json_flag(result, "dry_run") ? "Would delete" : "Deleted",
             *url ? url : json_text(result, "domain"), *url ? '/' : '@',
-            json_object_get_string(json_object_array_get_idx(names, i)));
+            json_object_get_string(name));
     }
     if (!json_object_array_length(names)) {
         say("No checkpoint needs to be deleted.");
@@ -24,8 +23,8 @@ static void print_lines(json_object *result)
     if (json_count(result, "freed_bytes")) {
         say("Freed %s.", format_size(json_count(result, "freed_bytes")).text);
     }
-    for (size_t i = 0; notes && i < json_object_array_length(notes); i++) {
-        say("%s", json_object_get_string(json_object_array_get_idx(notes, i)));
+    JSON_FOR_EACH (note, result, "notes") {
+        say("%s", json_object_get_string(note));
     }
 }
 

@@ -27,9 +27,9 @@ static void add_tree(struct rows *rows, json_object *domain, const char *parent,
     json_object *all = json_object_object_get(domain, "checkpoints");
     g_autoptr(GPtrArray) children = g_ptr_array_new();
 
-    for (size_t i = 0; i < json_object_array_length(all); i++) {
-        if (json_is(json_object_array_get_idx(all, i), "parent", parent)) {
-            g_ptr_array_add(children, json_object_array_get_idx(all, i));
+    JSON_FOR_EACH (checkpoint, domain, "checkpoints") {
+        if (json_is(checkpoint, "parent", parent)) {
+            g_ptr_array_add(children, checkpoint);
         }
     }
     for (guint i = 0; i < children->len && rows->labels->len < json_object_array_length(all); i++) {
@@ -91,19 +91,14 @@ static void print_domain(json_object *domain)
     print_table(&rows, false);
 }
 
-static void print_remote(json_object *domains)
+static void print_remote(json_object *listing)
 {
     g_autoptr(GPtrArray) checkpoints = g_ptr_array_new();
     g_autoptr(GPtrArray) labels = g_ptr_array_new_with_free_func(g_free);
     struct rows rows = { checkpoints, labels };
 
-    for (size_t i = 0; i < json_object_array_length(domains); i++) {
-        json_object *domain = json_object_array_get_idx(domains, i);
-        json_object *all = json_object_object_get(domain, "checkpoints");
-
-        for (size_t j = 0; j < json_object_array_length(all); j++) {
-            json_object *checkpoint = json_object_array_get_idx(all, j);
-
+    JSON_FOR_EACH (domain, listing, "domains") {
+        JSON_FOR_EACH (checkpoint, domain, "checkpoints") {
             add_row(
                 &rows, checkpoint,
                 g_strconcat(json_text(domain, "domain"), "@", json_text(checkpoint, "name"), NULL));
@@ -128,7 +123,7 @@ static bool run(char **operands, struct halite_error *err)
     } else if (!json_object_array_length(domains) && !listing->unread_count) {
         say("There are no checkpoints in %s.", listing->place);
     } else if (json_object_object_get(listing->json, "url")) {
-        print_remote(domains);
+        print_remote(listing->json);
     } else {
         for (size_t i = 0; i < json_object_array_length(domains); i++) {
             if (i) {

@@ -34,9 +34,9 @@ static char *get_attribute(const char *path, const char *name)
     return path && getxattr(path, name, value, MAX_ATTRIBUTE_BYTES) >= 0 ? g_strdup(value) : NULL;
 }
 
-static bool set_attribute(const char *path, const char *name, const char *value)
+static void set_attribute(const char *path, const char *name, const char *value)
 {
-    return setxattr(path, name, value, strlen(value), 0) == 0;
+    setxattr(path, name, value, strlen(value), 0);
 }
 
 /* What the DIGEST of layer `first` must start with, or NULL if no stamp would show a write. */
@@ -114,14 +114,6 @@ static char *read_all_data(const GPtrArray *layers, const char *expected, unsign
     return digest;
 }
 
-/* Whether the next parts are as they were. The cause of a failure shows when all is read. */
-static bool scrub_passes(const GPtrArray *layers, unsigned count, struct halite_scrub *scrub)
-{
-    struct halite_error ignored;
-
-    return halite_scrub_run(scrub, layers, count, &ignored);
-}
-
 static unsigned parts_per_scrub(const GPtrArray *layers)
 {
     return halite_scrub_count_parts(layers, SCRUB_BYTES) ?: 1;
@@ -139,7 +131,8 @@ static char *digest_from_backing(const GPtrArray *layers, unsigned depth, const 
         expected = halite_digest_of(layers, depth, known, &ignored);
     } else if (halite_sums_advance(layers, depth, &scrub->sums, &ignored)) {
         expected = halite_sums_format(&scrub->sums);
-        if (!state->is_suspect && scrub_passes(layers, parts_per_scrub(layers), scrub)) {
+        if (!state->is_suspect &&
+            halite_scrub_run(scrub, layers, parts_per_scrub(layers), &ignored)) {
             cache_digest(layers, key, scrub);
             return g_steal_pointer(&expected);
         }
@@ -192,9 +185,7 @@ static bool check_stamps(const GPtrArray *layers, enum stamp_match match, struct
 {
     bool are_same = true;
 
-    for (guint i = 0; i < layers->len; i++) {
-        const struct halite_layer *layer = layers->pdata[i];
-
+    FOR_EACH (const struct halite_layer, layer, layers) {
         if (layer->path && !stamp_check(layer, match, err)) {
             are_same = false;
             if (err->code != HALITE_UNSUPPORTED) {
@@ -210,8 +201,7 @@ static const char *find_changed_layer(const GPtrArray *layers)
 {
     const char *changed = NULL;
 
-    for (guint i = 0; i < layers->len; i++) {
-        const struct halite_layer *layer = layers->pdata[i];
+    FOR_EACH (const struct halite_layer, layer, layers) {
         struct halite_error why;
 
         if (!stamp_check(layer, STAMP_EXACT, &why) && why.code == HALITE_CORRUPT) {
@@ -258,8 +248,8 @@ bool disk_data_seems_intact(const struct halite_disk *disk)
     if (cached) {
         return g_str_equal(cached, disk->digest);
     }
-    for (guint i = 0; i < layers->len; i++) {
-        g_autofree char *damage = get_attribute(halite_chain_path(layers, i), DAMAGE);
+    FOR_EACH (struct halite_layer, layer, layers) {
+        g_autofree char *damage = get_attribute(layer->path, DAMAGE);
 
         if (damage) {
             return false;
@@ -280,6 +270,7 @@ static bool partial_check_passes(const struct halite_disk *disk, enum disk_check
     const GPtrArray *layers = disk->layers;
     unsigned count = how == CHECK_SCRUB ? parts_per_scrub(layers)
                                         : MIN(halite_scrub_count_parts(layers, QUICK_BYTES), 1U);
+    struct halite_error ignored; /* The cause shows when all is read. */
 
     if (disk_data_is_small(disk)) {
         return false;
@@ -287,7 +278,7 @@ static bool partial_check_passes(const struct halite_disk *disk, enum disk_check
     if (!count || !find_scrub(halite_chain_path(layers, 0), disk->digest, scrub)) {
         return true;
     }
-    if (!scrub_passes(layers, count, scrub)) {
+    if (!halite_scrub_run(scrub, layers, count, &ignored)) {
         return false;
     }
     g_autofree char *text = halite_scrub_encode(scrub);
@@ -333,8 +324,7 @@ bool disk_data_check(const struct halite_disk *disk, enum disk_check how, struct
     if (disk_data_check_with(disk, how, &state, err)) {
         return true;
     }
-    /* No attribute could be set, and there is no other place. A new time has the disk read again.
-     */
+    /* No attribute could be set. A new time is the only other way to have it read again. */
     if (state.is_suspect && err->code == HALITE_CORRUPT && disk_data_seems_intact(disk)) {
         utimensat(AT_FDCWD, halite_disk_top(disk)->path, NULL, 0);
     }
@@ -346,8 +336,8 @@ bool disk_data_check_each(const GPtrArray *disks, disk_check_fn *check, void *op
 {
     struct halite_error undecided = { .code = HALITE_OK };
 
-    for (guint i = 0; i < disks->len; i++) {
-        if (!check(opaque, disks->pdata[i], err)) {
+    FOR_EACH (struct halite_disk, disk, disks) {
+        if (!check(opaque, disk, err)) {
             if (err->code != HALITE_UNSUPPORTED) {
                 return false;
             }

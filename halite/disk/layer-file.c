@@ -200,6 +200,11 @@ char *halite_layer_identity(const char *path)
                : g_strdup_printf("%ju:%ju", (uintmax_t)status.st_dev, (uintmax_t)status.st_ino);
 }
 
+char *halite_layer_key(const char *path)
+{
+    return halite_layer_identity(path) ?: g_strdup(path);
+}
+
 bool halite_layer_is_same(const char *a, const char *b)
 {
     g_autofree char *first = halite_layer_identity(a), *second = halite_layer_identity(b);

@@ -34,6 +34,8 @@ bool halite_layer_is_device(const char *path);
 
 /* Equal for all names of one file or device. NULL if there is none. */
 char *halite_layer_identity(const char *path);
+/* That, or else a copy of the path. */
+char *halite_layer_key(const char *path);
 bool halite_layer_is_same(const char *a, const char *b);
 
 /* Whether it is there and may hold something: an overlay that was never written does not. */

@@ -48,8 +48,7 @@ bool disk_has_overlay_name(const char *path)
 
 void disks_name_overlays(GPtrArray *disks, const char *chosen, const char *for_devices)
 {
-    for (guint i = 0; i < disks->len; i++) {
-        struct halite_disk *disk = disks->pdata[i];
+    FOR_EACH (struct halite_disk, disk, disks) {
         g_autofree char *directory = chosen ? g_canonicalize_filename(chosen, NULL)
                                      : halite_layer_is_device(halite_disk_top(disk)->path)
                                          ? g_strdup(for_devices)
@@ -111,9 +110,7 @@ bool disk_make_overlay(const struct halite_disk *disk, const char *path, struct 
 
 bool disks_make_overlays(const GPtrArray *disks, struct halite_error *err)
 {
-    for (guint i = 0; i < disks->len; i++) {
-        const struct halite_disk *disk = disks->pdata[i];
-
+    FOR_EACH (const struct halite_disk, disk, disks) {
         if (!disk_make_overlay(disk, disk->live_overlay, err)) {
             return false;
         }

@@ -29,9 +29,7 @@ unsigned halite_scrub_count_parts(const GPtrArray *layers, uint64_t bytes)
 {
     uint64_t total = 1;
 
-    for (guint i = 0; i < layers->len; i++) {
-        const struct halite_layer *layer = layers->pdata[i];
-
+    FOR_EACH (const struct halite_layer, layer, layers) {
         if (!layer->path || !layer->format || access(layer->path, R_OK) < 0) {
             return 0;
         }

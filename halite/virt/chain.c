@@ -82,17 +82,13 @@ static bool check_data_store(virConnect *connection, xmlNode *element, struct ha
 bool chain_check_parts(virConnect *connection, xmlNode *disk, struct halite_error *err)
 {
     g_autoptr(GPtrArray) chain = disk_element_chain(connection, disk);
-    g_autoptr(GPtrArray) with_stores =
-        xml_find_all(disk, "descendant-or-self::*[source/dataStore]");
 
-    for (guint i = 0; i < with_stores->len; i++) {
-        if (!check_data_store(connection, with_stores->pdata[i], err)) {
+    XML_FOR_EACH (store_owner, disk, "descendant-or-self::*[source/dataStore]") {
+        if (!check_data_store(connection, store_owner, err)) {
             return false;
         }
     }
-    for (guint i = 0; i < chain->len; i++) {
-        struct halite_layer *layer = chain->pdata[i];
-
+    FOR_EACH (struct halite_layer, layer, chain) {
         if (layer->path && (g_strcmp0(layer->format, "qcow2") == 0 ? !check_data_file(layer, err)
                                                                    : !check_extents(layer, err))) {
             return false;
@@ -153,10 +149,8 @@ bool chain_check_depth(virConnect *connection, xmlNode *disk, unsigned added,
 
 bool chain_check_all_depths(virConnect *connection, xmlDoc *doc, struct halite_error *err)
 {
-    g_autoptr(GPtrArray) disks = xml_find_all(doc, DISKS_WITH_SOURCE);
-
-    for (guint i = 0; i < disks->len; i++) {
-        if (!chain_check_depth(connection, disks->pdata[i], 0, err)) {
+    XML_FOR_EACH (element, doc, DISKS_WITH_SOURCE) {
+        if (!chain_check_depth(connection, element, 0, err)) {
             return false;
         }
     }

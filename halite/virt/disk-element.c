@@ -52,13 +52,11 @@ void disk_element_add_backing(xmlNode *element, struct halite_disk *disk)
 
 xmlNode *disk_element(xmlDoc *doc, const char *target)
 {
-    g_autoptr(GPtrArray) elements = xml_find_all(doc, "/domain/devices/disk");
-
-    for (guint i = 0; i < elements->len; i++) {
-        g_autofree char *name = xml_text(elements->pdata[i], "target/@dev");
+    XML_FOR_EACH (element, doc, "/domain/devices/disk") {
+        g_autofree char *name = xml_text(element, "target/@dev");
 
         if (g_strcmp0(name, target) == 0) {
-            return elements->pdata[i];
+            return element;
         }
     }
     return NULL;

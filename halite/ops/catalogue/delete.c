@@ -19,8 +19,7 @@
 static bool check_no_clone(const struct history *h, const struct halite_checkpoint *checkpoint,
                            struct halite_error *err)
 {
-    for (guint i = 0; i < checkpoint->clones->len; i++) {
-        const char *uuid = checkpoint->clones->pdata[i];
+    FOR_EACH (const char, uuid, checkpoint->clones) {
         g_autoptr(virDomain) clone =
             h->connection ? virDomainLookupByUUIDString(h->connection, uuid) : NULL;
 
@@ -40,10 +39,9 @@ static bool check_not_in_definition(const struct history *h,
                                     struct halite_error *err)
 {
     g_autofree char *directory = halite_checkpoint_path(h->catalogue, checkpoint, NULL);
-    g_autoptr(GPtrArray) files = h->defined ? xml_find_all(h->defined, "//source/@file") : NULL;
 
-    for (guint i = 0; files && i < files->len; i++) {
-        g_autofree char *path = xml_text(files->pdata[i], ".");
+    XML_FOR_EACH (file, h->defined, "//source/@file") {
+        g_autofree char *path = xml_text(file, ".");
 
         if (g_str_has_prefix(path, directory)) {
             return halite_fail(
@@ -93,9 +91,7 @@ static bool remove_all(struct history *h, bool dry_run, const GPtrArray *chosen,
     g_autoptr(GPtrArray) notes = g_ptr_array_new_with_free_func(g_free);
     uint64_t bytes = halite_catalogue_size_bytes(h->catalogue);
 
-    for (guint i = 0; i < chosen->len; i++) {
-        struct halite_checkpoint *checkpoint = chosen->pdata[i];
-
+    FOR_EACH (struct halite_checkpoint, checkpoint, chosen) {
         g_ptr_array_add(names, g_strdup(checkpoint->name));
         disk_source_remember(h, checkpoint);
         halite_catalogue_remove(h->catalogue, checkpoint);

@@ -31,13 +31,12 @@ static void add_disks(json_object *entry, const struct halite_checkpoint *checkp
 {
     json_object *list = json_add_array(entry, "disks");
 
-    for (guint i = 0; i < checkpoint->disks->len; i++) {
-        const struct halite_disk *disk = checkpoint->disks->pdata[i];
+    FOR_EACH (const struct halite_disk, disk, checkpoint->disks) {
         g_autoptr(GPtrArray) paths = g_ptr_array_new();
         json_object *object = json_append_object(list);
 
-        for (guint j = 0; j < disk->layers->len; j++) {
-            g_ptr_array_add(paths, (char *)halite_chain_path(disk->layers, j));
+        FOR_EACH (struct halite_layer, layer, disk->layers) {
+            g_ptr_array_add(paths, layer->path);
         }
         json_add_text(object, "target", disk->target);
         if (is_remote) {
@@ -57,16 +56,15 @@ static void add_checkpoints(json_object *list, const struct history *h)
     AUTO(external_users) *users = catalogue->claims->len ? external_users_find(h, &ignored) : NULL;
     AUTO(memory_files) *memory = memory_files_new(catalogue);
 
-    for (guint i = 0; i < catalogue->checkpoints->len; i++) {
-        const struct halite_checkpoint *checkpoint = catalogue->checkpoints->pdata[i];
+    FOR_EACH (const struct halite_checkpoint, checkpoint, catalogue->checkpoints) {
         g_autofree char *file =
             checkpoint->memory ? halite_memory_path(catalogue, checkpoint->memory) : NULL;
         uint64_t size_bytes = file ? halite_layer_size_bytes(file) : 0;
         uint64_t frees_bytes = memory_freed_bytes(memory, checkpoint);
         json_object *entry = json_append_object(list);
 
-        for (guint j = 0; j < checkpoint->disks->len; j++) {
-            const char *top = halite_disk_top(checkpoint->disks->pdata[j])->path;
+        FOR_EACH (struct halite_disk, disk, checkpoint->disks) {
+            const char *top = halite_disk_top(disk)->path;
             const struct halite_claim *claim = halite_catalogue_claim_of(catalogue, top);
 
             size_bytes += claim && !claim->is_original ? halite_layer_size_bytes(top) : 0;
@@ -126,8 +124,8 @@ static bool list_host(const struct list_request *request, struct listing *listin
     g_autoptr(GPtrArray) uuids = halite_catalogue_list(listing->place, err);
     json_object *domains = json_add_array(listing->json, "domains");
 
-    for (guint i = 0; uuids && i < uuids->len; i++) {
-        AUTO(history) *h = history_open_uuid(connection, uuids->pdata[i], "", HALITE_PEEK, err);
+    FOR_EACH (char, uuid, uuids) {
+        AUTO(history) *h = history_open_uuid(connection, uuid, "", HALITE_PEEK, err);
 
         if (!h) {
             progress_note("%s", err->message);
@@ -171,8 +169,7 @@ static bool list_remote(const struct list_request *request, struct listing *list
     json_add_text(listing->json, "url", remote->url);
     json_object *domains = json_add_array(listing->json, "domains");
 
-    for (guint i = 0; i < remote->manifests->len; i++) {
-        const struct halite_manifest *manifest = remote->manifests->pdata[i];
+    FOR_EACH (const struct halite_manifest, manifest, remote->manifests) {
         const struct halite_part *memory = halite_manifest_find(manifest, HALITE_PART_MEMORY, NULL);
         json_object *entry = json_append_object(checkpoints_of(domains, manifest));
 

@@ -14,8 +14,7 @@ static bool check_is_there(const char *path, struct halite_error *err)
 
 static bool check_layers_are_there(const struct halite_disk *disk, struct halite_error *err)
 {
-    for (guint i = 0; i < disk->layers->len; i++) {
-        const struct halite_layer *layer = disk->layers->pdata[i];
+    FOR_EACH (const struct halite_layer, layer, disk->layers) {
         g_autofree char *data_file = halite_layer_data_file(layer->path, layer->format);
 
         if (!check_is_there(layer->path, err) || (data_file && !check_is_there(data_file, err))) {
@@ -28,16 +27,16 @@ static bool check_layers_are_there(const struct halite_disk *disk, struct halite
 bool checkpoint_check_presence(virConnect *connection, const struct halite_catalogue *catalogue,
                                const struct halite_checkpoint *checkpoint, struct halite_error *err)
 {
-    for (guint i = 0; i < checkpoint->disks->len; i++) {
-        if (!check_layers_are_there(checkpoint->disks->pdata[i], err)) {
+    FOR_EACH (struct halite_disk, disk, checkpoint->disks) {
+        if (!check_layers_are_there(disk, err)) {
             return false;
         }
     }
     if (!checkpoint->memory) {
         return true;
     }
-    for (guint i = 0; i < checkpoint->ancestors->len; i++) {
-        g_autofree char *path = halite_memory_path(catalogue, checkpoint->ancestors->pdata[i]);
+    FOR_EACH (char, ancestor, checkpoint->ancestors) {
+        g_autofree char *path = halite_memory_path(catalogue, ancestor);
 
         if (!check_is_there(path, err)) {
             return false;

@@ -10,11 +10,6 @@ json_object *report_start(const struct history *h)
     return object;
 }
 
-const char *report_state(const struct halite_checkpoint *checkpoint)
-{
-    return !checkpoint->memory ? "shut off" : checkpoint->was_running ? "running" : "paused";
-}
-
 void report_checkpoint(json_object *object, const struct halite_catalogue *catalogue,
                        const struct halite_checkpoint *checkpoint)
 {
@@ -27,5 +22,8 @@ void report_checkpoint(json_object *object, const struct halite_catalogue *catal
     json_add_text(object, "description", checkpoint->description);
     json_add_text(object, "created", created);
     json_add_text(object, "parent", parent ? parent->name : NULL);
-    json_add_text(object, "state", report_state(checkpoint));
+    json_add_text(object, "state",
+                  !checkpoint->memory       ? "shut off"
+                  : checkpoint->was_running ? "running"
+                                            : "paused");
 }

@@ -11,7 +11,5 @@ json_object *report_start(const struct history *h);
 /* Adds "name", "description", "created", "parent" and "state". */
 void report_checkpoint(json_object *object, const struct halite_catalogue *catalogue,
                        const struct halite_checkpoint *checkpoint);
-/* "running", "paused" or "shut off". */
-const char *report_state(const struct halite_checkpoint *checkpoint);
 
 #endif

@@ -139,24 +139,14 @@ static merge_fn *choose_step(struct usage *u, const struct node **node)
     return step;
 }
 
-static void add_identity(GHashTable *set, const char *path)
-{
-    char *identity = halite_layer_identity(path);
-
-    if (identity) {
-        g_hash_table_add(set, identity);
-    }
-}
-
 static void add_named(GHashTable *set, const struct history *h, xmlDoc *doc)
 {
-    g_autoptr(GPtrArray) elements =
-        doc ? xml_find_all(doc, "//disk | //backingStore | //mirror") : NULL;
+    XML_FOR_EACH (element, doc, "//disk | //backingStore | //mirror") {
+        g_autofree char *path = disk_element_path(h->connection, element);
 
-    for (guint i = 0; elements && i < elements->len; i++) {
-        g_autofree char *path = disk_element_path(h->connection, elements->pdata[i]);
-
-        add_identity(set, path);
+        if (path) {
+            g_hash_table_add(set, halite_layer_key(path));
+        }
     }
 }
 
@@ -167,14 +157,13 @@ static GHashTable *find_needed(const struct usage *u)
 
     add_named(needed, u->history, u->history->live);
     add_named(needed, u->history, u->history->defined);
-    for (guint i = 0; i < u->graph->nodes->len; i++) {
-        const struct node *node = u->graph->nodes->pdata[i];
+    FOR_EACH (const struct node, node, u->graph->nodes) {
         g_autoptr(GPtrArray) chain =
             node->overlays->len ? NULL : halite_chain_probe(node->layer.path);
 
-        add_identity(needed, node->layer.path);
-        for (guint j = 0; chain && j < chain->len; j++) {
-            add_identity(needed, halite_chain_path(chain, j));
+        g_hash_table_add(needed, halite_layer_key(node->layer.path));
+        FOR_EACH (const struct halite_layer, layer, chain) {
+            g_hash_table_add(needed, halite_layer_key(layer->path));
         }
     }
     return needed;
@@ -215,13 +204,15 @@ static bool move_to_host_record(const struct usage *u, const struct node *node)
     const struct history *h = u->history;
     struct halite_error ignored; /* Then the claim stays. */
 
-    for (guint i = 0; !h->catalogue->checkpoints->len && i < h->catalogue->claims->len; i++) {
-        if (orphaned_by(u, h->catalogue->claims->pdata[i])) {
+    if (h->catalogue->checkpoints->len) {
+        return false;
+    }
+    FOR_EACH (const struct halite_claim, claim, h->catalogue->claims) {
+        if (orphaned_by(u, claim)) {
             return false;
         }
     }
-    return node && node->target && !h->catalogue->checkpoints->len &&
-           !(node->backing && node->backing->is_claimed) &&
+    return node && node->target && !(node->backing && node->backing->is_claimed) &&
            !g_str_has_prefix(node->layer.path, h->catalogue->directory) &&
            halite_overlay_record(h->root, node->layer.path,
                                  node->backing ? node->backing->layer.path : "", &ignored);
@@ -300,10 +291,7 @@ static const char *why_kept(const struct usage *u, const struct halite_claim *cl
 
 static void explain_kept(const struct usage *u, GPtrArray *kept)
 {
-    const GPtrArray *claims = u->history->catalogue->claims;
-
-    for (guint i = 0; i < claims->len; i++) {
-        const struct halite_claim *claim = claims->pdata[i];
+    FOR_EACH (const struct halite_claim, claim, u->history->catalogue->claims) {
         const struct node *orphan = orphaned_by(u, claim);
         const char *reason = why_kept(u, claim);
 
@@ -380,9 +368,7 @@ static const struct node *choose_base(const struct node *head, guint excess)
 
 static struct node *find_head(const struct graph *graph, const char *target, guint *depth)
 {
-    for (guint i = 0; i < graph->nodes->len; i++) {
-        struct node *head = graph->nodes->pdata[i];
-
+    FOR_EACH (struct node, head, graph->nodes) {
         if (g_strcmp0(head->target, target) == 0) {
             for (const struct node *node = head; node; node = node->backing) {
                 ++*depth;

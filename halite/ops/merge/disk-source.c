@@ -10,16 +10,15 @@ void disk_source_remember(struct history *h, const struct halite_checkpoint *che
     g_autofree char *text =
         halite_checkpoint_read(h->catalogue, checkpoint, HALITE_DEFINITION_FILE, &ignored);
     g_autoptr(xmlDoc) doc = text ? xml_parse(text, &ignored) : NULL;
-    g_autoptr(GPtrArray) elements = doc ? xml_find_all(doc, WRITABLE_DISKS MORE_THAN_A_PATH) : NULL;
 
-    for (guint i = 0; elements && i < elements->len; i++) {
-        g_autofree char *path = disk_element_path(h->connection, elements->pdata[i]);
+    XML_FOR_EACH (element, doc, WRITABLE_DISKS MORE_THAN_A_PATH) {
+        g_autofree char *path = disk_element_path(h->connection, element);
         struct halite_claim *claim = halite_catalogue_claim_of(h->catalogue, path);
 
         if (claim && claim->is_original && !claim->source) {
             g_autoptr(xmlDoc) own = xmlNewDoc(NULL);
 
-            xmlDocSetRootElement(own, xmlDocCopyNode(elements->pdata[i], own, 1));
+            xmlDocSetRootElement(own, xmlDocCopyNode(element, own, 1));
             xml_remove(own, "/disk/node()[not(self::source)] | /disk/source/node()");
             claim->source = xml_format(own);
         }
@@ -39,11 +38,8 @@ static bool restore_source(const struct history *h, xmlNode *element)
     if (!halite_layer_is_same(named, path) || xml_find(element, "self::*" MORE_THAN_A_PATH)) {
         return false;
     }
-    g_autoptr(GPtrArray) attributes = xml_find_all(old, ATTRIBUTES);
-
     xml_remove(element, ATTRIBUTES);
-    for (guint i = 0; i < attributes->len; i++) {
-        xmlNode *attribute = attributes->pdata[i];
+    XML_FOR_EACH (attribute, old, ATTRIBUTES) {
         g_autofree char *value = xml_text(attribute, ".");
 
         xml_set(attribute->parent == old ? element : xml_find(element, "source"),
@@ -55,13 +51,12 @@ static bool restore_source(const struct history *h, xmlNode *element)
 bool disk_source_put_back(struct history *h, struct halite_error *err)
 {
     g_autoptr(xmlDoc) doc = xmlCopyDoc(h->defined, 1);
-    g_autoptr(GPtrArray) elements = doc ? xml_find_all(doc, WRITABLE_DISKS) : NULL;
     bool has_changed = false;
 
-    for (guint i = 0; elements && i < elements->len; i++) {
-        has_changed |= restore_source(h, elements->pdata[i]);
+    XML_FOR_EACH (element, doc, WRITABLE_DISKS) {
+        has_changed |= restore_source(h, element);
         /* After a commit, libvirt takes a data file to be read-only until it is defined anew. */
-        has_changed |= xml_find(elements->pdata[i], "source/dataStore") != NULL;
+        has_changed |= xml_find(element, "source/dataStore") != NULL;
     }
     return !has_changed || (xml_define(h->connection, doc, err) && history_refresh(h, err));
 }

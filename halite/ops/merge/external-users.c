@@ -34,8 +34,8 @@ static void keep(struct external_users *users, const char *path, const char *for
     g_autofree char *reason = g_strdup_vprintf(format, args);
     va_end(args);
 
-    for (guint i = 0; i < chain->len; i++) {
-        char *identity = halite_layer_identity(halite_chain_path(chain, i));
+    FOR_EACH (struct halite_layer, layer, chain) {
+        char *identity = halite_layer_identity(layer->path);
 
         if (identity && !g_hash_table_contains(users->reasons, identity)) {
             g_hash_table_insert(users->reasons, g_steal_pointer(&identity), g_strdup(reason));
@@ -54,8 +54,8 @@ static void keep_element(struct external_users *users, xmlNode *element, const c
     if (xml_find(element, "(driver | format)/@type[. != 'qcow2' and . != 'raw']")) {
         g_autoptr(GPtrArray) chain = disk_element_chain(connection, element);
 
-        for (guint i = 0; i < chain->len; i++) {
-            keep(users, halite_chain_path(chain, i), "%s", reason);
+        FOR_EACH (struct halite_layer, layer, chain) {
+            keep(users, layer->path, "%s", reason);
         }
     }
 }
@@ -63,10 +63,8 @@ static void keep_element(struct external_users *users, xmlNode *element, const c
 static void keep_all(struct external_users *users, void *from, const char *xpath,
                      const char *reason)
 {
-    g_autoptr(GPtrArray) elements = xml_find_all(from, xpath);
-
-    for (guint i = 0; i < elements->len; i++) {
-        keep_element(users, elements->pdata[i], reason);
+    XML_FOR_EACH (element, from, xpath) {
+        keep_element(users, element, reason);
     }
 }
 
@@ -164,11 +162,9 @@ static bool is_in_place(const struct history *h, const struct halite_claim *clai
 static void keep_own_disks(struct external_users *users, xmlDoc *doc)
 {
     const struct history *h = users->history;
-    g_autoptr(GPtrArray) disks = doc ? xml_find_all(doc, DISKS_WITH_SOURCE) : NULL;
     bool is_saved = history_is_saved(h);
 
-    for (guint i = 0; disks && i < disks->len; i++) {
-        xmlNode *element = disks->pdata[i];
+    XML_FOR_EACH (element, doc, DISKS_WITH_SOURCE) {
         g_autofree char *target = xml_text(element, "target/@dev");
         g_autofree char *top = disk_element_path(h->connection, element);
         const struct halite_claim *claim = halite_catalogue_claim_of(h->catalogue, top);
@@ -192,8 +188,7 @@ static void keep_pinned_claims(struct external_users *users)
     const struct halite_catalogue *catalogue = users->history->catalogue;
     struct halite_error ignored;
 
-    for (guint i = 0; i < catalogue->claims->len; i++) {
-        const struct halite_claim *claim = catalogue->claims->pdata[i];
+    FOR_EACH (const struct halite_claim, claim, catalogue->claims) {
         AUTO(halite_layer_file) *file = halite_layer_file_read(claim->path, &ignored);
 
         if (claim->target && !is_in_place(users->history, claim)) {
@@ -207,9 +202,7 @@ static void keep_pinned_claims(struct external_users *users)
                  file->snapshot_count ? "internal snapshots" : "the bitmaps of a backup");
         }
     }
-    for (guint i = 0; i < catalogue->holds->len; i++) {
-        const struct halite_hold *hold = catalogue->holds->pdata[i];
-
+    FOR_EACH (const struct halite_hold, hold, catalogue->holds) {
         if (access(hold->file, F_OK) == 0 || errno != ENOENT) {
             keep(users, hold->layer, "%s needs it", hold->file);
         }
@@ -218,21 +211,15 @@ static void keep_pinned_claims(struct external_users *users)
 
 static void keep_catalogue(struct external_users *users, const struct halite_catalogue *other)
 {
-    for (guint i = 0; i < other->checkpoints->len; i++) {
-        const struct halite_checkpoint *checkpoint = other->checkpoints->pdata[i];
-
-        for (guint j = 0; j < checkpoint->disks->len; j++) {
-            const GPtrArray *layers = ((struct halite_disk *)checkpoint->disks->pdata[j])->layers;
-
-            for (guint k = 0; k < layers->len; k++) {
-                keep(users, halite_chain_path(layers, k), "%s@%s needs it", other->domain,
-                     checkpoint->name);
+    FOR_EACH (const struct halite_checkpoint, checkpoint, other->checkpoints) {
+        FOR_EACH (struct halite_disk, disk, checkpoint->disks) {
+            FOR_EACH (struct halite_layer, layer, disk->layers) {
+                keep(users, layer->path, "%s@%s needs it", other->domain, checkpoint->name);
             }
         }
     }
-    for (guint i = 0; i < other->claims->len; i++) {
-        keep(users, ((struct halite_claim *)other->claims->pdata[i])->path,
-             "the catalogue of '%s' needs it", other->domain);
+    FOR_EACH (struct halite_claim, claim, other->claims) {
+        keep(users, claim->path, "the catalogue of '%s' needs it", other->domain);
     }
 }
 
@@ -241,12 +228,11 @@ static bool keep_other_catalogues(struct external_users *users, struct halite_er
     const struct history *h = users->history;
     g_autoptr(GPtrArray) uuids = halite_catalogue_list(h->root, err);
 
-    for (guint i = 0; uuids && i < uuids->len; i++) {
-        if (g_str_equal(uuids->pdata[i], h->catalogue->uuid)) {
+    FOR_EACH (const char, uuid, uuids) {
+        if (g_str_equal(uuid, h->catalogue->uuid)) {
             continue;
         }
-        AUTO(halite_catalogue) *other =
-            halite_catalogue_open(h->root, uuids->pdata[i], HALITE_PEEK, err);
+        AUTO(halite_catalogue) *other = halite_catalogue_open(h->root, uuid, HALITE_PEEK, err);
 
         if (!other) {
             return false;
@@ -317,12 +303,10 @@ static bool keep_overlays(struct external_users *users, struct halite_error *err
     const GPtrArray *claims = users->history->catalogue->claims;
     g_autoptr(GPtrArray) recorded = halite_overlays_list(users->history->root, err);
 
-    for (guint i = 0; i < claims->len; i++) {
-        mark_seen(users, ((struct halite_claim *)claims->pdata[i])->path);
+    FOR_EACH (struct halite_claim, claim, claims) {
+        mark_seen(users, claim->path);
     }
-    for (guint i = 0; recorded && i < recorded->len; i++) {
-        const struct halite_overlay *overlay = recorded->pdata[i];
-
+    FOR_EACH (const struct halite_overlay, overlay, recorded) {
         keep_backing_of(users, overlay->path, "belongs to a clone or to a checkpoint file");
         keep(users, overlay->backing,
              "it was the backing file of %s, whose file system is not mounted; if that is gone for "
@@ -330,9 +314,8 @@ static bool keep_overlays(struct external_users *users, struct halite_error *err
              "the file that names it from %s/overlays",
              overlay->path, users->history->root);
     }
-    for (guint i = 0; i < claims->len; i++) {
-        g_autofree char *directory =
-            g_path_get_dirname(((struct halite_claim *)claims->pdata[i])->path);
+    FOR_EACH (struct halite_claim, claim, claims) {
+        g_autofree char *directory = g_path_get_dirname(claim->path);
 
         keep_backing_in(users, directory, false);
     }

@@ -178,9 +178,7 @@ static void drop_stamp_if_changed(struct halite_disk *disk, const struct node *n
 {
     struct halite_layer *rewritten = NULL;
 
-    for (guint i = 0; i < disk->layers->len; i++) {
-        struct halite_layer *layer = disk->layers->pdata[i];
-
+    FOR_EACH (struct halite_layer, layer, disk->layers) {
         if (!rewritten && halite_layer_is_same(layer->path, node->layer.path)) {
             rewritten = layer;
         }
@@ -215,8 +213,8 @@ static bool rewrite_frozen(struct history *h, const struct node *node, const str
     if (!halite_catalogue_commit(catalogue, err) || !make_merged(merged, node, base, err)) {
         return false;
     }
-    for (guint i = 0; i < disks->len; i++) {
-        drop_stamp_if_changed(disks->pdata[i], node, base);
+    FOR_EACH (struct halite_disk, disk, disks) {
+        drop_stamp_if_changed(disk, node, base);
     }
     halite_intent_reset(&catalogue->intent, "rewrite");
     catalogue->intent.layer = g_strdup(node->layer.path);
