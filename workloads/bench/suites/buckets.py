@@ -39,7 +39,8 @@ class Buckets:
         )
         virt.run("zstd", "-q", "--rm", "stock")
         self.bucket.put("stock.zst", (virt.directory / "stock.zst").read_bytes())
-        virt.virsh("undefine", domain.name)
+        virt.halite("restore", "--force", self.label)  # Later restores need not spare that save.
+        self.stop()
         virt.run("mkfifo", "stream")
 
     def stop(self) -> None:
