@@ -176,23 +176,43 @@ static bool check_operands(const struct command *command, struct halite_error *e
     return !misuse || halite_fail(err, HALITE_INVALID, "%s", misuse);
 }
 
+/* The option that a word names, as --NAME, --NAME=VALUE or -L; or NULL. */
+static const struct command_option *option_of(const char *word)
+{
+    for (unsigned i = 0; i < given_count; i++) {
+        const struct command_option *option = given[i].option;
+        g_autofree char *name = g_strconcat("--", option->name, NULL);
+
+        if (g_str_has_prefix(word, name)
+                ? strchr("=", word[strlen(name)]) != NULL
+                : option->letter && word[0] == '-' && word[1] == option->letter) {
+            return option;
+        }
+    }
+    return NULL;
+}
+
 /* GLib would take --force=no for --force, and would not take -cURI as virsh does. */
 static bool prepare_words(char **words, struct halite_error *err)
 {
     for (; *words && !g_str_equal(*words, "--"); words++) {
-        for (unsigned i = 0; i < given_count; i++) {
-            g_autofree char *valued = g_strdup_printf("--%s=", given[i].option->name);
+        const struct command_option *option = option_of(*words);
+        bool is_long = g_str_has_prefix(*words, "--");
 
-            if (given[i].option->flag && g_str_has_prefix(*words, valued)) {
-                return halite_fail(err, HALITE_INVALID, "--%s takes no value",
-                                   given[i].option->name);
-            }
+        if (!option) {
+            continue;
         }
-        if (g_str_has_prefix(*words, "-c") && strstr(*words, "://")) {
+        bool has_value = is_long ? strchr(*words, '=') != NULL : !option->flag && (*words)[2];
+
+        if (option->flag && has_value) {
+            return halite_fail(err, HALITE_INVALID, "--%s takes no value", option->name);
+        }
+        if (has_value && !is_long) {
             g_autofree char *joined = *words;
 
-            *words = g_strconcat("--connect=", joined + 2, NULL);
+            *words = g_strconcat("--", option->name, "=", joined + 2, NULL);
         }
+        words += !option->flag && !has_value && words[1];
     }
     return true;
 }

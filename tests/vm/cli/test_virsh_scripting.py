@@ -16,6 +16,11 @@ def test_connection_may_come_before_the_command(virt, refused, words):
     virt.halite(*words.format("test:///default").split(), "status", "-c", "qemu:///system")
 
 
+@pytest.mark.parametrize("value", ["--force=1", "-c see http://host"])
+def test_a_value_that_looks_like_an_option_stays_as_typed(refused, value):
+    refused("trace", "guest", "--trace-ms", value, status=2, says=f"not '{value}'")
+
+
 def test_connection_alone_is_misuse(refused):
     refused("-c", status=2, says="-c needs a value")
     refused("-c", "qemu:///system", status=2, says="no command")
