@@ -2,9 +2,8 @@
 #include "halite/virt/block-job.h"
 
 #include "halite/job/interrupt.h"
+#include "halite/virt/disk-element.h"
 #include "halite/virt/events.h"
-
-#define PIVOT_TIMEOUT_US (10 * G_TIME_SPAN_SECOND)
 
 static struct virt_watch *watch_jobs(virDomain *domain)
 {
@@ -31,19 +30,17 @@ bool block_job_pivot(virDomain *domain, const char *target, bool is_interruptibl
     AUTO(virt_watch) *watch = watch_jobs(domain);
     virDomainBlockJobInfo job;
 
-    for (int64_t deadline_us = 0; virDomainGetBlockJobInfo(domain, target, &job, 0) == 1;) {
-        if (is_interruptible && !interrupt_check(err)) {
+    while (virDomainGetBlockJobInfo(domain, target, &job, 0) == 1) {
+        g_autoptr(xmlDoc) live = xml_of_domain(domain, 0, err);
+        xmlNode *element = live ? disk_element(live, target) : NULL;
+
+        if (!live || (is_interruptible && !interrupt_check(err))) {
             return false;
         }
-        if (job.cur == job.end) {
-            if (virDomainBlockJobAbort(domain, target, VIR_DOMAIN_BLOCK_JOB_ABORT_PIVOT) == 0) {
-                return true;
-            }
-            /* The figures can agree a moment before the job is ready. */
-            deadline_us = deadline_us ?: g_get_monotonic_time() + PIVOT_TIMEOUT_US;
-            if (g_get_monotonic_time() > deadline_us) {
-                return virt_fail(err, "cannot pivot disk %s to its new image", target);
-            }
+        /* The job's own figures seldom agree while the guest is writing. */
+        if (element && xml_find(element, "mirror[@ready = 'yes']")) {
+            return virDomainBlockJobAbort(domain, target, VIR_DOMAIN_BLOCK_JOB_ABORT_PIVOT) == 0 ||
+                   virt_fail(err, "cannot pivot disk %s to its new image", target);
         }
         if (!virt_watch_wait(watch, is_interruptible ? err : NULL)) {
             return false;

@@ -8,7 +8,7 @@
 /* Until it is over, which does not mean that it has worked. */
 bool block_job_await(virDomain *domain, const char *target, struct halite_error *err);
 
-/* Until a copy or an active commit has caught up, and then moves the guest to its destination. */
+/* Until a copy or an active commit is ready, and then moves the guest to its destination. */
 bool block_job_pivot(virDomain *domain, const char *target, bool is_interruptible,
                      struct halite_error *err);
 

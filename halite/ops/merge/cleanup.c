@@ -131,7 +131,7 @@ static merge_fn *choose_step(struct usage *u, const struct node **node)
     merge_fn *step = NULL;
 
     for (guint i = 0; !step && i < 2 * nodes->len; i++) {
-        *node = nodes->pdata[i % nodes->len];
+        *node = nodes->pdata[i < nodes->len ? i : i - nodes->len];
         if (may_change(u, *node)) {
             step = (i < nodes->len ? step_for_frozen : step_for_head)(u, *node);
         }
