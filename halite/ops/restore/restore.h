@@ -34,7 +34,7 @@ struct restore_result {
 struct restore_result *restore_local(const struct restore_request *request, const char *source,
                                      struct halite_error *err);
 
-/* Restores h->checkpoint, and tidies the catalogue. `memory` may be NULL. */
+/* Restores h->checkpoint, and cleans up the catalogue. `memory` may be NULL. */
 struct restore_result *restore_checkpoint(struct history *h, const struct restore_request *request,
                                           struct memory_source *memory, struct halite_error *err);
 

@@ -99,7 +99,7 @@ def test_writes_to_a_disk_that_is_now_read_only_stay(model):
     model.take("c")
     top, written = model.domain.disk(), bytes(model.disks["vda"])
     model.virt.define(model.domain.definition().replace("</disk>", "<readonly/></disk>", 1))
-    assert f"{top} stays" in model.halite("restore", model.at("c"))
+    assert f"{top} is kept" in model.halite("restore", model.at("c"))
     assert model.reads(top) == written
 
 

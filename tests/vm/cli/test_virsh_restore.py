@@ -362,7 +362,7 @@ def test_writes_of_both_guests_outlive_a_kill_between_them(virt, with_disk):
     restored = domain.disk()
     domain.virsh("destroy")
     assert read_disk(domain.start()) == 2
-    assert f"are in {restored}" in domain.halite("prune")
+    assert f"latest data in {restored}" in domain.halite("prune")
     host.run("qemu-io", "-r", "-c", "read -P 3 0 64k", restored)
 
 
