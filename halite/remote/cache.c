@@ -111,7 +111,7 @@ int halite_cache_open(const struct halite_cache *cache, const char *name, uint64
     }
     AUTO_CLOSE int fd = open_entry(directory, file, 0);
 
-    if (fd < 0 && cache->admits && make_room(cache, directory, bytes)) {
+    if (fd < 0 && cache->may_add && make_room(cache, directory, bytes)) {
         fd = open_entry(directory, file, O_CREAT);
     }
     if (fd < 0 || flock(fd, LOCK_SH) < 0 || ftruncate(fd, (off_t)bytes) < 0) {

@@ -11,7 +11,7 @@
 struct halite_cache {
     const char *directory;
     uint64_t max_bytes;
-    bool admits; /* Whether files may be added. */
+    bool may_add; /* Whether files may be added. */
 };
 
 /*

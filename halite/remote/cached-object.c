@@ -136,8 +136,8 @@ static bool load(const struct cached_object *self, uint8_t *bytes, size_t length
         halite_is_zero(bytes, length)) {
         return false;
     }
-    if (remote->conceal) {
-        remote->conceal(remote, self->name, bytes, length, offset);
+    if (remote->crypt_file) {
+        remote->crypt_file(remote, self->name, bytes, length, offset);
     }
     return true;
 }
@@ -149,12 +149,12 @@ static bool store(struct cached_object *self, const uint8_t *bytes, size_t lengt
     if (!halite_cached_object_is_kept(&self->source)) {
         return false;
     }
-    g_autofree uint8_t *concealed = remote->conceal ? g_memdup2(bytes, length) : NULL;
+    g_autofree uint8_t *encrypted = remote->crypt_file ? g_memdup2(bytes, length) : NULL;
 
-    if (concealed) {
-        remote->conceal(remote, self->name, concealed, length, offset);
+    if (encrypted) {
+        remote->crypt_file(remote, self->name, encrypted, length, offset);
     }
-    if (pwrite(self->source.fd, concealed ?: bytes, length, (off_t)offset) != (ssize_t)length) {
+    if (pwrite(self->source.fd, encrypted ?: bytes, length, (off_t)offset) != (ssize_t)length) {
         self->is_full = true;
     }
     return !self->is_full;

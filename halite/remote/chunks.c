@@ -60,7 +60,7 @@ static bool run_job(struct job *job, struct halite_error *err)
 
     /* Some are busy with the disk or the processor, and keep no request in flight. */
     return halite_parallel_for(remote->width +
-                                   (remote->is_distant ? halite_threads_default_count() : 0),
+                                   (remote->is_on_network ? halite_threads_default_count() : 0),
                                job->tasks->len, run_task, job, err);
 }
 
@@ -87,9 +87,10 @@ static void encode_entry(const struct task *task, uint8_t *entry)
 
 static bool fail_map(const struct halite_transfer *transfer, struct halite_error *err)
 {
-    return halite_fail(err, HALITE_CORRUPT,
-                       "a disk's map in %s is wrong; push the checkpoint again with --force",
-                       transfer->remote->url);
+    return halite_fail(
+        err, HALITE_CORRUPT,
+        "the list of a disk's chunks in %s is damaged; push the checkpoint again with --force",
+        transfer->remote->url);
 }
 
 /* A task for each chunk that the map lists. */

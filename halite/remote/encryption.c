@@ -113,7 +113,7 @@ static bool encrypted_put(struct halite_remote *remote, const char *key,
     struct sealing sealing = { (struct encrypted *)remote, key, body };
     uint64_t segments = MAX(DIV_UP(body->bytes, SEGMENT_BYTES), 1);
     struct halite_body sealed = { body->bytes + segments * EXTRA_BYTES, read_sealed, &sealing,
-                                  body->spared_bytes };
+                                  body->resumed_bytes };
     g_autofree char *whole = outer_key(remote, key);
 
     return remote->outer->put(remote->outer, whole, &sealed, err);
@@ -204,8 +204,8 @@ static bool encrypted_abort_puts(struct halite_remote *remote, const char *folde
 }
 
 /* The reader checks hashes, so a stream cipher is enough. */
-static void encrypted_conceal(struct halite_remote *remote, const char *name, uint8_t *bytes,
-                              size_t length, uint64_t offset)
+static void encrypted_crypt_file(struct halite_remote *remote, const char *name, uint8_t *bytes,
+                                 size_t length, uint64_t offset)
 {
     const uint8_t *key = ((struct encrypted *)remote)->cache.bytes;
     uint8_t nonce[crypto_stream_xchacha20_NONCEBYTES], first[STREAM_BLOCK_BYTES] = { 0 };
@@ -232,7 +232,7 @@ static bool encrypted_renew(struct halite_remote *remote, const char *key, struc
     return remote->outer->renew(remote->outer, whole, err);
 }
 
-static void encrypted_disguise(struct halite_remote *remote, uint8_t hash[HALITE_HASH_BYTES])
+static void encrypted_hash_name(struct halite_remote *remote, uint8_t hash[HALITE_HASH_BYTES])
 {
     const struct halite_key *names = &((struct encrypted *)remote)->names;
     uint8_t keyed[HALITE_HASH_BYTES];
@@ -261,10 +261,10 @@ struct halite_remote *halite_encrypted_open(struct halite_remote *outer,
 
     *self = (struct encrypted){
         { outer->url, encrypted_has, encrypted_put, encrypted_get, encrypted_list, encrypted_remove,
-          encrypted_free, encrypted_abort_puts, encrypted_disguise, outer->width, outer->is_distant,
-          .archives = outer->archives ? encrypted_archives : NULL,
+          encrypted_free, encrypted_abort_puts, encrypted_hash_name, outer->width,
+          outer->is_on_network, .archives = outer->archives ? encrypted_archives : NULL,
           .renew = outer->renew ? encrypted_renew : NULL, .outer = outer,
-          .conceal = encrypted_conceal },
+          .crypt_file = encrypted_crypt_file },
         g_strdup_printf("encrypted/%s/", id),
         derive(key, FOR_NAMES),
         derive(key, FOR_NONCES),

@@ -19,7 +19,7 @@ static struct halite_index *index_new(struct halite_transfer *transfer)
     index->entries = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free);
     index->referenced = halite_key_set_new();
     index->deleted = g_array_new(false, false, sizeof(struct halite_object));
-    index->turns = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+    index->push_counts = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
     return index;
 }
 
@@ -30,13 +30,13 @@ void halite_index_free(struct halite_index *index)
         g_hash_table_unref(index->entries);
         g_hash_table_unref(index->referenced);
         g_array_unref(index->deleted);
-        g_hash_table_unref(index->turns);
+        g_hash_table_unref(index->push_counts);
         g_free(index);
     }
 }
 
-void halite_index_enter(struct halite_index *index, const char *full_name,
-                        struct halite_index_entry entry)
+void halite_index_add(struct halite_index *index, const char *full_name,
+                      struct halite_index_entry entry)
 {
     g_hash_table_insert(index->entries, g_strdup(full_name), g_memdup2(&entry, sizeof(entry)));
 }
@@ -52,8 +52,8 @@ static bool decode(struct halite_index *index, json_object *root)
 {
     json_object *entries = member(root, "checkpoints", json_type_object);
     json_object *deleted = member(root, "deleted", json_type_array);
-    json_object *turns = member(root, "pushes", json_type_object);
-    bool is_good = entries && deleted && turns;
+    json_object *push_counts = member(root, "pushes", json_type_object);
+    bool is_good = entries && deleted && push_counts;
     struct json_object_iter item;
 
     if (!is_good) {
@@ -65,7 +65,7 @@ static bool decode(struct halite_index *index, json_object *root)
                                                 member(item.val, "expires_s", json_type_int)) };
 
         is_good &= halite_object_decode(item.val, &entry.manifest);
-        halite_index_enter(index, item.key, entry);
+        halite_index_add(index, item.key, entry);
     }
     for (size_t i = 0; i < json_object_array_length(deleted); i++) {
         struct halite_object manifest = { 0 };
@@ -73,9 +73,9 @@ static bool decode(struct halite_index *index, json_object *root)
         is_good &= halite_object_decode(json_object_array_get_idx(deleted, i), &manifest);
         g_array_append_val(index->deleted, manifest);
     }
-    json_object_object_foreachC(turns, item)
+    json_object_object_foreachC(push_counts, item)
     {
-        g_hash_table_insert(index->turns, g_strdup(item.key),
+        g_hash_table_insert(index->push_counts, g_strdup(item.key),
                             GSIZE_TO_POINTER(json_object_get_uint64(item.val)));
     }
     return is_good;
@@ -92,11 +92,10 @@ static bool load(struct halite_index *index, struct halite_error *err)
             ? halite_remote_get_text(remote, HALITE_INDEX, MIN(stored.bytes + MIB, MAX_INDEX_BYTES),
                                      err)
             : NULL;
-    json_object *root = text ? json_tokener_parse(text) : NULL;
+    g_autoptr(json_object) root = text ? json_tokener_parse(text) : NULL;
     int version = json_object_get_int(member(root, "version", json_type_int));
 
     index->is_stored = version == INDEX_VERSION && decode(index, root);
-    json_object_put(root);
     if (!index->is_stored) {
         g_hash_table_remove_all(index->entries);
         g_array_set_size(index->deleted, 0);
@@ -110,15 +109,15 @@ static bool load(struct halite_index *index, struct halite_error *err)
 }
 
 /* Of references, or of objects. */
-struct survey {
+struct scan {
     struct halite_index *index;
     const GPtrArray *items;
     GMutex mutex; /* For the index. */
 };
 
-static bool enter_reference(void *opaque, uint64_t number, struct halite_error *err)
+static bool add_reference(void *opaque, uint64_t number, struct halite_error *err)
 {
-    struct survey *s = opaque;
+    struct scan *s = opaque;
     const char *full_name = s->items->pdata[number];
     struct halite_reference reference = { 0 };
     bool is_read = halite_reference_get(s->index->transfer, full_name, &reference, err);
@@ -129,34 +128,34 @@ static bool enter_reference(void *opaque, uint64_t number, struct halite_error *
     if (is_read) {
         entry.manifest = reference.manifest;
     }
-    halite_index_enter(s->index, full_name, entry);
+    halite_index_add(s->index, full_name, entry);
     s->index->is_identified |= is_read;
     s->index->is_lost |= is_read && reference.is_indexed && !s->index->is_stored;
     return is_read || halite_is_lost(err) || err->code == HALITE_UNSUPPORTED;
 }
 
-static bool enter_references(struct halite_index *index, struct halite_error *err)
+static bool add_references(struct halite_index *index, struct halite_error *err)
 {
-    g_autoptr(GPtrArray) full_names = halite_references_list(index->transfer, NULL, err);
+    g_autoptr(GPtrArray) names = halite_references_list(index->transfer, NULL, err);
     g_autoptr(GPtrArray) unknown = g_ptr_array_new();
-    struct survey survey = { index, .items = unknown };
+    struct scan scan = { index, .items = unknown };
 
-    for (guint i = 0; full_names && i < full_names->len; i++) {
+    for (guint i = 0; names && i < names->len; i++) {
         const struct halite_index_entry *entry =
-            g_hash_table_lookup(index->entries, full_names->pdata[i]);
+            g_hash_table_lookup(index->entries, names->pdata[i]);
 
-        g_hash_table_add(index->referenced, g_strdup(full_names->pdata[i]));
+        g_hash_table_add(index->referenced, g_strdup(names->pdata[i]));
         if (!entry || !entry->manifest.bytes) {
-            g_ptr_array_add(unknown, full_names->pdata[i]);
+            g_ptr_array_add(unknown, names->pdata[i]);
         }
     }
-    return full_names && halite_parallel_for(index->transfer->remote->width, unknown->len,
-                                             enter_reference, &survey, err);
+    return names && halite_parallel_for(index->transfer->remote->width, unknown->len, add_reference,
+                                        &scan, err);
 }
 
-static bool enter_if_manifest(void *opaque, uint64_t number, struct halite_error *err)
+static bool add_if_manifest(void *opaque, uint64_t number, struct halite_error *err)
 {
-    struct survey *s = opaque;
+    struct scan *s = opaque;
     struct halite_transfer *transfer = s->index->transfer;
     const struct halite_listed *listed = s->items->pdata[number];
     g_autofree char *key = g_strconcat(HALITE_OBJECTS "/", listed->name, NULL);
@@ -189,7 +188,7 @@ static bool enter_if_manifest(void *opaque, uint64_t number, struct halite_error
     }
     s->index->is_identified = true;
     if (!entry || !entry->manifest.bytes) {
-        halite_index_enter(s->index, full_name, (struct halite_index_entry){ .manifest = object });
+        halite_index_add(s->index, full_name, (struct halite_index_entry){ .manifest = object });
     } else if (!halite_object_equal(&entry->manifest, &object)) {
         g_array_append_val(s->index->deleted, object); /* A push has replaced it. */
     }
@@ -197,30 +196,29 @@ static bool enter_if_manifest(void *opaque, uint64_t number, struct halite_error
 }
 
 /* Nothing says that a manifest without a reference was deleted, so it counts as a checkpoint. */
-static bool enter_manifests(struct halite_index *index, struct halite_error *err)
+static bool add_manifests(struct halite_index *index, struct halite_error *err)
 {
     struct halite_remote *remote = index->transfer->remote;
     g_autoptr(GPtrArray) objects =
         halite_remote_list_matching(remote, HALITE_OBJECTS, HALITE_HASHED_NAME, err);
-    struct survey survey = { index, .items = objects };
+    struct scan scan = { index, .items = objects };
 
-    return objects &&
-           halite_parallel_for(remote->width, objects->len, enter_if_manifest, &survey, err);
+    return objects && halite_parallel_for(remote->width, objects->len, add_if_manifest, &scan, err);
 }
 
-static void retire_expired(struct halite_index *index)
+static void mark_expired(struct halite_index *index)
 {
-    g_autofree const char **full_names =
+    g_autofree const char **names =
         (const char **)g_hash_table_get_keys_as_array(index->entries, NULL);
     int64_t now_s =
         index->lock ? halite_lock_taken_s(index->lock) : g_get_real_time() / G_USEC_PER_SEC;
 
-    for (const char **full_name = full_names; *full_name; full_name++) {
+    for (const char **full_name = names; *full_name; full_name++) {
         const struct halite_index_entry *entry = g_hash_table_lookup(index->entries, *full_name);
 
         if (entry->expires_s && entry->expires_s <= now_s &&
             !g_hash_table_contains(index->referenced, *full_name)) {
-            halite_index_retire(index, *full_name);
+            halite_index_mark_deleted(index, *full_name);
         }
     }
 }
@@ -231,12 +229,12 @@ struct halite_index *halite_index_open(struct halite_transfer *transfer, bool lo
     AUTO(halite_index) *index = index_new(transfer);
 
     if ((locks && !(index->lock = halite_lock_take(transfer, HALITE_LOCK_INDEX, err))) ||
-        !load(index, err) || !enter_references(index, err) ||
-        (!index->is_stored && !enter_manifests(index, err))) {
+        !load(index, err) || !add_references(index, err) ||
+        (!index->is_stored && !add_manifests(index, err))) {
         return NULL;
     }
     index->is_identified |= index->is_stored;
-    retire_expired(index);
+    mark_expired(index);
     return TAKE(index);
 }
 
@@ -247,16 +245,16 @@ static GList *sorted_keys(GHashTable *table)
 
 static json_object *encode_entries(const struct halite_index *index)
 {
-    g_autoptr(GList) full_names = sorted_keys(index->entries);
+    g_autoptr(GList) names = sorted_keys(index->entries);
     json_object *entries = json_object_new_object();
 
-    for (const GList *full_name = full_names; full_name; full_name = full_name->next) {
+    for (const GList *full_name = names; full_name; full_name = full_name->next) {
         const struct halite_index_entry *entry =
             g_hash_table_lookup(index->entries, full_name->data);
         json_object *value = halite_object_encode(&entry->manifest);
 
         if (entry->expires_s) {
-            json_object_object_add(value, "expires_s", json_object_new_int64(entry->expires_s));
+            json_add_number(value, "expires_s", entry->expires_s);
         }
         json_object_object_add(entries, full_name->data, value);
     }
@@ -264,44 +262,44 @@ static json_object *encode_entries(const struct halite_index *index)
 }
 
 /* Those of domains that have no checkpoint any more are dropped. */
-static json_object *encode_turns(const struct halite_index *index)
+static json_object *encode_push_counts(const struct halite_index *index)
 {
-    g_autoptr(GList) full_names = g_hash_table_get_keys(index->entries);
-    g_autoptr(GList) sources = sorted_keys(index->turns);
+    g_autoptr(GList) names = g_hash_table_get_keys(index->entries);
+    g_autoptr(GList) sources = sorted_keys(index->push_counts);
     g_autoptr(GHashTable) domains = halite_key_set_new();
-    json_object *turns = json_object_new_object();
+    json_object *push_counts = json_object_new_object();
 
-    for (const GList *full_name = full_names; full_name; full_name = full_name->next) {
+    for (const GList *full_name = names; full_name; full_name = full_name->next) {
         const char *text = full_name->data, *at = strrchr(text, '@') ?: text;
 
         g_hash_table_add(domains, g_strndup(text, (size_t)(at - text)));
     }
     for (const GList *source = sources; source; source = source->next) {
         g_autofree char *domain = g_strndup(source->data, strcspn(source->data, "/"));
-        uint64_t turn = GPOINTER_TO_SIZE(g_hash_table_lookup(index->turns, source->data));
+        uint64_t count = GPOINTER_TO_SIZE(g_hash_table_lookup(index->push_counts, source->data));
 
         if (g_hash_table_contains(domains, domain)) {
-            json_object_object_add(turns, source->data, json_object_new_uint64(turn));
+            json_add_number(push_counts, source->data, count);
         }
     }
-    return turns;
+    return push_counts;
 }
 
 bool halite_index_save(struct halite_index *index, struct halite_error *err)
 {
-    json_object *root = json_object_new_object(), *deleted = json_object_new_array();
+    g_autoptr(json_object) root = json_object_new_object();
+    json_object *deleted = json_object_new_array();
 
     for (guint i = 0; i < index->deleted->len; i++) {
         json_object_array_add(
             deleted, halite_object_encode(&g_array_index(index->deleted, struct halite_object, i)));
     }
-    json_object_object_add(root, "version", json_object_new_int(INDEX_VERSION));
+    json_add_number(root, "version", INDEX_VERSION);
     json_object_object_add(root, "checkpoints", encode_entries(index));
     json_object_object_add(root, "deleted", deleted);
-    json_object_object_add(root, "pushes", encode_turns(index));
+    json_object_object_add(root, "pushes", encode_push_counts(index));
     g_autofree char *text = halite_json_format(root);
 
-    json_object_put(root);
     return halite_lock_confirm(index->lock, err) &&
            halite_remote_put_bytes(index->transfer->remote, HALITE_INDEX, text, strlen(text), err);
 }
@@ -310,24 +308,25 @@ bool halite_index_check_found(const struct halite_index *index, struct halite_er
 {
     return !index->is_lost ||
            halite_fail(err, HALITE_CORRUPT,
-                       "the index of %s, " HALITE_INDEX ", is missing or has been changed; if the "
-                       "place is being copied, let that finish, or else push any checkpoint "
+                       "the index of %s, " HALITE_INDEX
+                       ", is missing or has been changed; if the remote is still being copied, let "
+                       "that finish, or else push any checkpoint "
                        "there, which writes it anew",
                        index->transfer->remote->url);
 }
 
 bool halite_index_check_complete(const struct halite_index *index, struct halite_error *err)
 {
-    g_autoptr(GList) full_names = sorted_keys(index->entries);
+    g_autoptr(GList) names = sorted_keys(index->entries);
     const char *url = index->transfer->remote->url;
 
-    for (const GList *full_name = full_names; full_name; full_name = full_name->next) {
+    for (const GList *full_name = names; full_name; full_name = full_name->next) {
         if (!g_hash_table_contains(index->referenced, full_name->data)) {
             return halite_fail(
                 err, HALITE_CORRUPT,
-                HALITE_REFERENCES "/ lacks %u of the %u checkpoints that were pushed there; if "
-                                  "the place is being copied, let that finish, or else give them "
-                                  "up, starting with 'halite delete %s/%s'",
+                HALITE_REFERENCES "/ lacks %u of the %u checkpoints that were pushed there; if the "
+                                  "remote is still being copied, let that finish, or else delete "
+                                  "them, starting with 'halite delete %s/%s'",
                 g_hash_table_size(index->entries) - g_hash_table_size(index->referenced),
                 g_hash_table_size(index->entries), url, (const char *)full_name->data);
         }
@@ -335,7 +334,7 @@ bool halite_index_check_complete(const struct halite_index *index, struct halite
     return halite_index_check_found(index, err);
 }
 
-void halite_index_retire(struct halite_index *index, const char *full_name)
+void halite_index_mark_deleted(struct halite_index *index, const char *full_name)
 {
     const struct halite_index_entry *entry = g_hash_table_lookup(index->entries, full_name);
     struct halite_reference reference;
@@ -359,16 +358,17 @@ static char *source_of(const char *domain, const char *host)
     return g_strconcat(domain, "/", host, NULL);
 }
 
-uint64_t halite_index_turn(const struct halite_index *index, const char *domain, const char *host)
+uint64_t halite_index_push_count(const struct halite_index *index, const char *domain,
+                                 const char *host)
 {
     g_autofree char *source = source_of(domain, host);
 
-    return GPOINTER_TO_SIZE(g_hash_table_lookup(index->turns, source));
+    return GPOINTER_TO_SIZE(g_hash_table_lookup(index->push_counts, source));
 }
 
 void halite_index_count_push(struct halite_index *index, const char *domain, const char *host)
 {
-    uint64_t turn = halite_index_turn(index, domain, host);
+    uint64_t count = halite_index_push_count(index, domain, host);
 
-    g_hash_table_insert(index->turns, source_of(domain, host), GSIZE_TO_POINTER(turn + 1));
+    g_hash_table_insert(index->push_counts, source_of(domain, host), GSIZE_TO_POINTER(count + 1));
 }

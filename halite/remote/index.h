@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
  * A remote's own list of its checkpoints, and of those that have been deleted but not yet swept.
- * It shows that the place is a remote, and that a listing of the references is complete. Readers of
+ * It shows that this is a remote, and that a listing of the references is complete. Readers of
  * checkpoints need none of it. References change only under its lock.
  */
 #ifndef HALITE_REMOTE_INDEX_H
@@ -22,7 +22,7 @@ struct halite_index {
     GHashTable *entries;      /* By full name. Every reference has one. */
     GHashTable *referenced;   /* The full names that have a reference. */
     GArray *deleted;          /* Of struct halite_object: manifests. */
-    GHashTable *turns;        /* By "DOMAIN/HOST", how many pushes there have been. */
+    GHashTable *push_counts;  /* By "DOMAIN/HOST", how many pushes there have been. */
     bool is_stored;           /* Rather than made from what else is there. */
     bool is_lost;             /* It is not, though a reference says that it was. */
     bool is_identified;       /* Something shows that Halite has pushed to this place. */
@@ -41,12 +41,13 @@ bool halite_index_check_complete(const struct halite_index *index, struct halite
 /* Only the first. */
 bool halite_index_check_found(const struct halite_index *index, struct halite_error *err);
 
-void halite_index_enter(struct halite_index *index, const char *full_name,
-                        struct halite_index_entry entry);
+void halite_index_add(struct halite_index *index, const char *full_name,
+                      struct halite_index_entry entry);
 /* Counts a checkpoint among the deleted. Save, and only then remove or replace its reference. */
-void halite_index_retire(struct halite_index *index, const char *full_name);
+void halite_index_mark_deleted(struct halite_index *index, const char *full_name);
 
-uint64_t halite_index_turn(const struct halite_index *index, const char *domain, const char *host);
+uint64_t halite_index_push_count(const struct halite_index *index, const char *domain,
+                                 const char *host);
 void halite_index_count_push(struct halite_index *index, const char *domain, const char *host);
 
 #endif

@@ -80,16 +80,15 @@ bool halite_key_fail_password(struct halite_error *err)
 
 static bool find_plain(struct halite_remote *remote, bool *is_plain, struct halite_error *err)
 {
-    g_autoptr(GPtrArray) full_names =
+    g_autoptr(GPtrArray) names =
         halite_references_list(&(struct halite_transfer){ .remote = remote }, NULL, err);
 
-    *is_plain = full_names && (full_names->len || remote->has(remote, HALITE_INDEX,
-                                                              &(struct halite_stored){ 0 }, err));
-    return *is_plain || (full_names && err->os_errno == ENOENT);
+    *is_plain = names && (names->len || halite_remote_has(remote, HALITE_INDEX, err));
+    return *is_plain || (names && err->os_errno == ENOENT);
 }
 
-static bool check(struct halite_remote *remote, const struct halite_key *key, bool pushes,
-                  struct halite_error *err)
+bool halite_key_check(struct halite_remote *remote, const struct halite_key *key, bool pushes,
+                      struct halite_error *err)
 {
     g_autoptr(GPtrArray) notes =
         halite_remote_list_matching(remote, HALITE_KEYS_FOLDER, "[0-9a-f]{32}", err);
@@ -112,23 +111,12 @@ static bool check(struct halite_remote *remote, const struct halite_key *key, bo
     }
     /* Two copies into one place may have left both kinds. */
     return (key ? !notes->len && !is_plain : is_plain) ||
-           halite_fail(err, HALITE_INVALID, "%s %s", remote->url,
-                       !key         ? "is encrypted; give its key with --key-file"
-                       : notes->len ? "is encrypted with another key; give that with --key-file"
-                                    : "is not encrypted; leave out --key-file, or name another "
-                                      "place");
-}
-
-bool halite_key_check(struct halite_remote *remote, const struct halite_key *key,
-                      struct halite_error *err)
-{
-    return check(remote, key, false, err);
-}
-
-bool halite_key_check_for_push(struct halite_remote *remote, const struct halite_key *key,
-                               struct halite_error *err)
-{
-    return check(remote, key, true, err);
+           halite_fail(
+               err, HALITE_INVALID, "%s %s", remote->url,
+               !key ? "is encrypted; give its key with --key-file"
+               : notes->len
+                   ? "is encrypted with another key; give that with --key-file"
+                   : "is not encrypted; leave out --key-file, or use another directory or URL");
 }
 
 static char *note_of(const struct halite_key *key)
@@ -138,16 +126,16 @@ static char *note_of(const struct halite_key *key)
     return g_strconcat(HALITE_KEYS_FOLDER "/", id, NULL);
 }
 
-bool halite_key_is_noted(struct halite_remote *remote, const struct halite_key *key)
+bool halite_key_is_recorded(struct halite_remote *remote, const struct halite_key *key)
 {
     g_autofree char *name = note_of(key);
     struct halite_error ignored;
 
-    return remote->has(remote, name, &(struct halite_stored){ 0 }, &ignored);
+    return halite_remote_has(remote, name, &ignored);
 }
 
-bool halite_key_note(struct halite_remote *remote, const struct halite_key *key, bool is_in_use,
-                     struct halite_error *err)
+bool halite_key_record(struct halite_remote *remote, const struct halite_key *key, bool is_in_use,
+                       struct halite_error *err)
 {
     if (!key) {
         return true;

@@ -33,7 +33,7 @@ enum {
 };
 
 static const char *const kind_names[] = { "push", "sweep", "index", "lease" };
-static const enum halite_lock_kind rivals[] = {
+static const enum halite_lock_kind conflicts[] = {
     [HALITE_LOCK_PUSH] = HALITE_LOCK_SWEEP,
     [HALITE_LOCK_SWEEP] = HALITE_LOCK_PUSH,
     [HALITE_LOCK_INDEX] = HALITE_LOCK_INDEX,
@@ -51,7 +51,7 @@ struct halite_lock {
     GMutex mutex; /* For the rest. */
     GCond ended;
     int64_t renewed_s; /* When the last put that worked was begun. */
-    bool has_lapsed, is_ending;
+    bool has_expired, is_ending;
 };
 
 /* It goes on while this host sleeps. */
@@ -77,22 +77,23 @@ static char *identify_host(void)
     return g_strndup(hash, 16);
 }
 
-static bool note_state(struct halite_lock *lock, bool is_lost, int64_t renewed_s,
-                       struct halite_error *err)
+static bool update_state(struct halite_lock *lock, bool is_lost, int64_t renewed_s,
+                         struct halite_error *err)
 {
     G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&lock->mutex);
 
-    lock->has_lapsed |= is_lost || now_s() - lock->renewed_s > TRUSTED_S;
+    lock->has_expired |= is_lost || now_s() - lock->renewed_s > TRUSTED_S;
     lock->renewed_s = MAX(lock->renewed_s, renewed_s);
-    return !lock->has_lapsed ||
-           halite_fail(err, HALITE_IO,
-                       "this command's lock in %s has lapsed or been removed; run it again",
-                       lock->remote->url);
+    return !lock->has_expired ||
+           halite_fail(
+               err, HALITE_IO,
+               "this command's lock in %s has expired or been removed; run the command again",
+               lock->remote->url);
 }
 
 bool halite_lock_check(struct halite_lock *lock, struct halite_error *err)
 {
-    return note_state(lock, false, 0, err);
+    return update_state(lock, false, 0, err);
 }
 
 bool halite_lock_stat(struct halite_lock *lock, struct halite_stored *stored,
@@ -100,7 +101,7 @@ bool halite_lock_stat(struct halite_lock *lock, struct halite_stored *stored,
 {
     bool is_there = lock->remote->has(lock->remote, lock->key, stored, err);
 
-    return (is_there || err->os_errno == ENOENT) && note_state(lock, !is_there, 0, err);
+    return (is_there || err->os_errno == ENOENT) && update_state(lock, !is_there, 0, err);
 }
 
 bool halite_lock_confirm(struct halite_lock *lock, struct halite_error *err)
@@ -119,7 +120,7 @@ static bool put(struct halite_lock *lock, struct halite_error *err)
 }
 
 /* Returns false at the end. */
-static bool rest(struct halite_lock *lock, int seconds)
+static bool wait_to_renew(struct halite_lock *lock, int seconds)
 {
     G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&lock->mutex);
     gint64 until_us = g_get_monotonic_time() + seconds * G_TIME_SPAN_SECOND;
@@ -132,16 +133,16 @@ static bool rest(struct halite_lock *lock, int seconds)
 static void *renew(void *opaque)
 {
     struct halite_lock *lock = opaque;
-    struct halite_error ignored; /* It shows as a lapse. */
+    struct halite_error ignored; /* The lock then expires. */
 
-    for (int rest_s = lock->is_resumed ? 0 : RENEW_S; rest(lock, rest_s);) {
+    for (int wait_s = lock->is_resumed ? 0 : RENEW_S; wait_to_renew(lock, wait_s);) {
         int64_t begun_s = now_s();
         bool is_renewed = lock->kind == HALITE_LOCK_LEASE
                               ? put(lock, &ignored)
                               : halite_lock_confirm(lock, &ignored) && put(lock, &ignored) &&
-                                    note_state(lock, false, begun_s, &ignored);
+                                    update_state(lock, false, begun_s, &ignored);
 
-        rest_s = is_renewed ? RENEW_S : RETRY_S;
+        wait_s = is_renewed ? RENEW_S : RETRY_S;
     }
     return NULL;
 }
@@ -158,14 +159,14 @@ static bool has_died_here(const struct halite_lock *lock, const char *name)
 }
 
 /* Removing it is what tells a holder that is only slow. */
-static bool clear_away(const struct halite_lock *lock, const char *name, bool is_recent,
-                       struct halite_error *err)
+static bool remove_abandoned(const struct halite_lock *lock, const char *name, bool is_recent,
+                             struct halite_error *err)
 {
     g_autofree char *key = g_strconcat(FOLDER "/", name, NULL);
-    bool settles = is_recent && (lock->kind == HALITE_LOCK_PUSH ||
-                                 (lock->kind == HALITE_LOCK_INDEX && lock->remote->is_distant));
+    bool waits = is_recent && (lock->kind == HALITE_LOCK_PUSH ||
+                               (lock->kind == HALITE_LOCK_INDEX && lock->remote->is_on_network));
 
-    return (!settles || interrupt_wait(-1, SETTLE_MS, err)) &&
+    return (!waits || interrupt_wait(-1, SETTLE_MS, err)) &&
            lock->remote->remove(lock->remote, key, err);
 }
 
@@ -179,9 +180,9 @@ static const char *name_of(const struct halite_lock *lock)
     return lock->key + strlen(FOLDER "/");
 }
 
-/* The names of the others of that kind. It clears away the abandoned; a sweep, those of any kind.
+/* The names of the others of that kind. It removes abandoned ones; a sweep, of any kind.
  */
-static GPtrArray *look_around(struct halite_lock *lock, enum halite_lock_kind kind,
+static GPtrArray *list_others(struct halite_lock *lock, enum halite_lock_kind kind,
                               struct halite_error *err)
 {
     g_autoptr(GPtrArray) all = halite_remote_list_matching(lock->remote, FOLDER, NAME, err);
@@ -195,8 +196,8 @@ static GPtrArray *look_around(struct halite_lock *lock, enum halite_lock_kind ki
     }
     if (all && !own) {
         halite_error_set(err, HALITE_UNSUPPORTED,
-                         "%s does not list what has just been put in it, so pushing and "
-                         "deleting there are not safe",
+                         "%s does not list a file that has just been written, so its locks do not "
+                         "work; push and delete only on storage with consistent listings",
                          lock->remote->url);
     }
     for (guint i = 0; own && i < all->len; i++) {
@@ -210,7 +211,7 @@ static GPtrArray *look_around(struct halite_lock *lock, enum halite_lock_kind ki
             continue;
         }
         if (is_old || has_died_here(lock, other->name)) {
-            if (!clear_away(lock, other->name, !is_old, err)) {
+            if (!remove_abandoned(lock, other->name, !is_old, err)) {
                 return NULL;
             }
         } else if (is_wanted) {
@@ -250,20 +251,20 @@ static bool withdraw(struct halite_lock *lock, struct halite_error *err)
     return true;
 }
 
-static bool contend(struct halite_lock *lock, struct halite_error *err)
+static bool acquire(struct halite_lock *lock, struct halite_error *err)
 {
-    /* The index is mostly held for a moment, which is not worth a word. */
-    int tell_ms = lock->kind == HALITE_LOCK_INDEX ? 8 * FIRST_POLL_MS : FIRST_POLL_MS;
+    /* The index is mostly held for a moment, which is not worth a note. */
+    int note_ms = lock->kind == HALITE_LOCK_INDEX ? 8 * FIRST_POLL_MS : FIRST_POLL_MS;
 
     for (int poll_ms = FIRST_POLL_MS;; poll_ms = MIN(2 * poll_ms, MAX_POLL_MS)) {
         lock->renewed_s = now_s();
         g_autoptr(GPtrArray) others =
-            put(lock, err) ? look_around(lock, rivals[lock->kind], err) : NULL;
+            put(lock, err) ? list_others(lock, conflicts[lock->kind], err) : NULL;
 
         if (!others || !others->len) {
             return others;
         }
-        if (poll_ms == tell_ms) {
+        if (poll_ms == note_ms) {
             progress_note(
                 "waiting for %s in %s to end; if one was killed, its lock expires after 15 minutes",
                 lock->kind == HALITE_LOCK_SWEEP ? "pushes" : "a delete or another push",
@@ -303,11 +304,11 @@ struct halite_lock *halite_lock_take(struct halite_transfer *transfer, enum hali
 {
     AUTO(halite_lock) *lock = lock_new(transfer, kind, getpid(), NULL);
 
-    if (!contend(lock, err) || !start_renewing(lock, err)) {
+    if (!acquire(lock, err) || !start_renewing(lock, err)) {
         return NULL;
     }
     /* Only the removals that it covers matter. */
-    halite_remote_outermost(lock->remote)->has_stray_removal = false;
+    halite_remote_outermost(lock->remote)->has_unanswered_removal = false;
     return TAKE(lock);
 }
 
@@ -346,12 +347,12 @@ struct halite_lock *halite_lease_resume(struct halite_transfer *transfer,
 
 GHashTable *halite_lock_list_leases(struct halite_lock *lock, struct halite_error *err)
 {
-    g_autoptr(GPtrArray) names = look_around(lock, HALITE_LOCK_LEASE, err);
+    g_autoptr(GPtrArray) names = list_others(lock, HALITE_LOCK_LEASE, err);
 
     if (names && names->len) {
         g_ptr_array_unref(names);
         names =
-            interrupt_wait(-1, LINGER_MS, err) ? look_around(lock, HALITE_LOCK_LEASE, err) : NULL;
+            interrupt_wait(-1, LINGER_MS, err) ? list_others(lock, HALITE_LOCK_LEASE, err) : NULL;
     }
     GHashTable *tags = names ? halite_key_set_new() : NULL;
 
@@ -365,14 +366,14 @@ GHashTable *halite_lock_list_leases(struct halite_lock *lock, struct halite_erro
  * A removal that got no answer could yet take what a push puts again. So a sweep's lock that is no
  * process's stays, until it is abandoned: by then S3 refuses the request's signature as too old.
  */
-static bool guard_against_strays(const struct halite_lock *lock)
+static bool guard_late_removals(const struct halite_lock *lock)
 {
     struct halite_remote *remote = lock->transfer->remote;
     g_autofree char *key = key_for(lock, HALITE_LOCK_SWEEP, 0, NULL);
     struct halite_error ignored;
 
     return lock->kind != HALITE_LOCK_INDEX || !lock->has_renewer ||
-           !halite_remote_outermost(remote)->has_stray_removal ||
+           !halite_remote_outermost(remote)->has_unanswered_removal ||
            halite_remote_put_bytes(remote, key, TEXT, strlen(TEXT), &ignored);
 }
 
@@ -390,7 +391,7 @@ void halite_lock_free(struct halite_lock *lock)
     if (lock->has_renewer) {
         pthread_join(lock->renewer, NULL);
     }
-    if (guard_against_strays(lock)) {
+    if (guard_late_removals(lock)) {
         lock->remote->remove(lock->remote, lock->key, &ignored);
     }
     g_cond_clear(&lock->ended);

@@ -13,8 +13,6 @@ enum {
     SECTOR_BYTES = 512
 };
 
-G_DEFINE_AUTOPTR_CLEANUP_FUNC(json_object, json_object_put)
-
 static const struct {
     const char *word, *name_pattern;
     bool is_disk;
@@ -65,9 +63,7 @@ struct halite_manifest *halite_manifest_new(const char *domain, const char *uuid
     copy->parent = g_strdup(checkpoint->parent);
     copy->created_us = checkpoint->created_us;
     copy->was_running = checkpoint->was_running;
-    for (guint i = 0; i < checkpoint->left_out->len; i++) {
-        g_ptr_array_add(copy->left_out, g_strdup(checkpoint->left_out->pdata[i]));
-    }
+    g_ptr_array_extend(copy->left_out, checkpoint->left_out, (GCopyFunc)(void *)g_strdup, NULL);
     return manifest;
 }
 
@@ -117,6 +113,7 @@ const struct halite_part *halite_manifest_find(const struct halite_manifest *man
     return NULL;
 }
 
+/* As it is: what is not UTF-8 must fail to decode, and not turn into another name. */
 static void put_text(json_object *object, const char *key, const char *text)
 {
     if (text) {
@@ -124,20 +121,12 @@ static void put_text(json_object *object, const char *key, const char *text)
     }
 }
 
-static json_object *put_array(json_object *object, const char *key)
-{
-    json_object *array = json_object_new_array();
-
-    json_object_object_add(object, key, array);
-    return array;
-}
-
 static void put_object(json_object *entry, const struct halite_object *object)
 {
     g_autofree char *hash = halite_hash_format(object->hash);
 
     put_text(entry, "sha256", hash);
-    json_object_object_add(entry, "size_bytes", json_object_new_uint64(object->bytes));
+    json_add_number(entry, "size_bytes", object->bytes);
 }
 
 json_object *halite_object_encode(const struct halite_object *object)
@@ -167,18 +156,16 @@ char *halite_manifest_encode(const struct halite_manifest *manifest)
     put_text(root, "id", checkpoint->id);
     put_text(root, "parent", checkpoint->parent);
     put_text(root, "description", checkpoint->description);
-    json_object_object_add(root, "created_us", json_object_new_uint64(checkpoint->created_us));
-    json_object_object_add(root, "was_running", json_object_new_boolean(checkpoint->was_running));
-    json_object *left_out = put_array(root, "left_out"), *parts = put_array(root, "parts");
+    json_add_number(root, "created_us", checkpoint->created_us);
+    json_add_flag(root, "was_running", checkpoint->was_running);
+    json_add_texts(root, "left_out", checkpoint->left_out);
+    json_object *parts = json_add_array(root, "parts");
 
-    for (guint i = 0; i < checkpoint->left_out->len; i++) {
-        json_object_array_add(left_out, json_object_new_string(checkpoint->left_out->pdata[i]));
-    }
     for (guint i = 0; i < manifest->parts->len; i++) {
         const struct halite_part *part = manifest->parts->pdata[i];
         g_autofree char *digest =
             kinds[part->kind].is_disk ? halite_digest_format(&part->digest) : NULL;
-        json_object *entry = json_object_new_object();
+        json_object *entry = json_append_object(parts);
 
         put_text(entry, "kind", kinds[part->kind].word);
         put_text(entry, "name", part->name);
@@ -187,7 +174,6 @@ char *halite_manifest_encode(const struct halite_manifest *manifest)
         if (part->pieces.bytes) {
             json_object_object_add(entry, "pieces", halite_object_encode(&part->pieces));
         }
-        json_object_array_add(parts, entry);
     }
     return halite_json_format(root);
 }
@@ -328,7 +314,9 @@ struct halite_manifest *halite_manifest_decode(const char *text, struct halite_e
         get_part(json_object_array_get_idx(list, i), manifest, &bad_key);
     }
     if (bad_key) {
-        halite_error_set(err, HALITE_CORRUPT, "a \"%s\" in its manifest is missing or wrong",
+        halite_error_set(err, HALITE_CORRUPT,
+                         "a \"%s\" in the checkpoint's manifest is missing or wrong; push the "
+                         "checkpoint again with --force",
                          bad_key);
         return NULL;
     }
@@ -352,9 +340,9 @@ char *halite_reference_encode(const struct halite_object *manifest)
 {
     g_autoptr(json_object) root = json_object_new_object();
 
-    json_object_object_add(root, "version", json_object_new_int(LAYOUT_VERSION));
+    json_add_number(root, "version", LAYOUT_VERSION);
     put_object(root, manifest);
-    json_object_object_add(root, "is_indexed", json_object_new_boolean(true));
+    json_add_flag(root, "is_indexed", true);
     return halite_json_format(root);
 }
 
@@ -366,12 +354,14 @@ bool halite_reference_decode(const char *text, struct halite_reference *referenc
     uint64_t version = get_number(root, "version", INT_MAX, &bad_key);
 
     if (!bad_key && version > LAYOUT_VERSION) {
-        return halite_fail(err, HALITE_UNSUPPORTED, "it is of version %d; upgrade Halite",
+        return halite_fail(err, HALITE_UNSUPPORTED,
+                           "a newer Halite has pushed it, in format version %d; upgrade Halite",
                            (int)version);
     }
     get_object(root, &reference->manifest, &bad_key);
     reference->is_indexed = json_object_get_boolean(json_object_object_get(root, "is_indexed"));
     return (version && !bad_key) ||
-           halite_fail(err, HALITE_CORRUPT,
-                       "it is damaged; push the checkpoint again with --force");
+           halite_fail(
+               err, HALITE_CORRUPT,
+               "this reference to a checkpoint is damaged; push the checkpoint again with --force");
 }

@@ -6,8 +6,7 @@
 
 #include "halite/catalogue/entries.h"
 #include "halite/remote/chunks.h"
-
-#include <json-c/json.h>
+#include "halite/text/json.h"
 
 #define HALITE_MAX_TEXT_BYTES (16 * MIB) /* Of a manifest, or of a part that is text. */
 

@@ -55,8 +55,9 @@ bool halite_object_equal(const struct halite_object *a, const struct halite_obje
 bool halite_transfer_step(struct halite_transfer *transfer, const char *stage, uint64_t done_bytes,
                           uint64_t total_bytes, struct halite_error *err)
 {
-    return transfer->is_abandoned ? halite_fail(err, HALITE_CANCELLED, "another part has failed")
-                                  : progress_step(stage, done_bytes, total_bytes, err);
+    return transfer->is_abandoned
+               ? halite_fail(err, HALITE_CANCELLED, "another part of the push has failed")
+               : progress_step(stage, done_bytes, total_bytes, err);
 }
 
 char *halite_key_of(const struct halite_transfer *transfer, const char *folder, const uint8_t *hash)
@@ -64,8 +65,8 @@ char *halite_key_of(const struct halite_transfer *transfer, const char *folder, 
     uint8_t named[HALITE_HASH_BYTES];
 
     memcpy(named, hash, sizeof(named));
-    if (transfer->remote->disguise) {
-        transfer->remote->disguise(transfer->remote, named);
+    if (transfer->remote->hash_name) {
+        transfer->remote->hash_name(transfer->remote, named);
     }
     g_autofree char *hex = halite_hash_format(named);
 
@@ -84,7 +85,7 @@ static bool fail_damaged(const struct halite_transfer *transfer, const char *key
 static void note_damage(const struct halite_transfer *transfer, const char *key, uint64_t bytes)
 {
     if (transfer->reuse) {
-        halite_reuse_bar(transfer->reuse, key);
+        halite_reuse_mark_damaged(transfer->reuse, key);
     }
     if (transfer->notes_damage && bytes > HALITE_SMALL_BYTES) {
         halite_damage_note(transfer->remote, key);
@@ -158,8 +159,8 @@ static bool put(struct halite_transfer *transfer, const char *folder, const uint
         return false;
     }
     transfer->sent_bytes +=
-        body->bytes - MIN(body->spared_bytes ? *body->spared_bytes : 0, body->bytes);
-    halite_reuse_admit(transfer->reuse, key);
+        body->bytes - MIN(body->resumed_bytes ? *body->resumed_bytes : 0, body->bytes);
+    halite_reuse_mark_sent(transfer->reuse, key);
     return true;
 }
 
@@ -220,8 +221,8 @@ bool halite_object_send_file(struct halite_transfer *transfer, int fd, uint64_t 
     }
     object->bytes = (uint64_t)status.st_size - MIN(offset, (uint64_t)status.st_size);
     struct file_body file = { transfer, "Hashing", fd, offset, object->bytes, 0 };
-    _Atomic uint64_t spared_bytes = 0;
-    struct halite_body body = { object->bytes, read_file, &file, &spared_bytes };
+    _Atomic uint64_t resumed_bytes = 0;
+    struct halite_body body = { object->bytes, read_file, &file, &resumed_bytes };
 
     if (!hash_file(&file, object->hash, err)) {
         return false;

@@ -15,19 +15,20 @@ struct halite_push {
 };
 
 /* Of two first pushes with different keys, the one that gets the index's lock decides. */
-static bool claim_remote(const struct halite_push *push, const struct halite_key *key,
-                         struct halite_reuse_terms *terms, struct halite_error *err)
+static bool prepare_remote(const struct halite_push *push, const struct halite_key *key,
+                           struct halite_reuse_policy *policy, struct halite_error *err)
 {
     struct halite_remote *remote = push->transfer->remote, *plain = halite_remote_outermost(remote);
     struct halite_error ignored; /* It comes again. */
-    bool is_marked = remote->has(remote, HALITE_INDEX, &(struct halite_stored){ 0 }, &ignored);
+    bool is_marked = halite_remote_has(remote, HALITE_INDEX, &ignored);
     AUTO(halite_index) *index = halite_index_open(push->transfer, !is_marked, err);
 
-    if (!index || (!is_marked && !halite_key_check_for_push(plain, key, err)) ||
-        !halite_key_note(plain, key, true, err) || (!is_marked && !halite_index_save(index, err))) {
+    if (!index || (!is_marked && !halite_key_check(plain, key, true, err)) ||
+        !halite_key_record(plain, key, true, err) ||
+        (!is_marked && !halite_index_save(index, err))) {
         return false;
     }
-    terms->turn = halite_index_turn(index, push->manifest->domain, push->host);
+    policy->push_count = halite_index_push_count(index, push->manifest->domain, push->host);
     halite_spare_space_keep(remote);
     return true;
 }
@@ -43,18 +44,18 @@ static bool is_ours(const struct halite_push *push, const struct halite_manifest
     return g_str_equal(other->checkpoint->id, push->manifest->checkpoint->id);
 }
 
-static bool survey(struct halite_push *push, struct halite_reuse_terms *terms,
-                   struct halite_error *err)
+static bool read_earlier_pushes(struct halite_push *push, struct halite_reuse_policy *policy,
+                                struct halite_error *err)
 {
     struct halite_manifest *manifest = push->manifest;
-    g_autoptr(GPtrArray) full_names = halite_references_list(push->transfer, manifest->domain, err);
+    g_autoptr(GPtrArray) names = halite_references_list(push->transfer, manifest->domain, err);
     const struct halite_manifest *latest = NULL;
     const char *host = push->host;
 
-    if (!full_names) {
+    if (!names) {
         return false;
     }
-    push->earlier = halite_references_read(push->transfer, full_names, false);
+    push->earlier = halite_references_read(push->transfer, names, false);
     for (guint i = 0; i < push->earlier->len; i++) {
         const struct halite_manifest *other = push->earlier->pdata[i];
 
@@ -69,7 +70,8 @@ static bool survey(struct halite_push *push, struct halite_reuse_terms *terms,
     g_autofree char *full_name = latest ? halite_manifest_full_name(latest) : NULL;
 
     manifest->host = g_strdup(host);
-    terms->last_push_s = full_name ? halite_reference_stat(push->transfer, full_name).written_s : 0;
+    policy->last_push_s =
+        full_name ? halite_reference_stat(push->transfer, full_name).written_s : 0;
     return true;
 }
 
@@ -79,17 +81,17 @@ struct halite_push *halite_push_begin(struct halite_transfer *transfer,
                                       struct halite_error *err)
 {
     AUTO(halite_push) *push = g_new(struct halite_push, 1);
-    struct halite_reuse_terms terms = { 0 };
+    struct halite_reuse_policy policy = { 0 };
 
     *push = (struct halite_push){ transfer, manifest, host,
                                   .full_name = halite_manifest_full_name(manifest) };
-    if (!halite_key_check_for_push(halite_remote_outermost(transfer->remote), key, err) ||
+    if (!halite_key_check(halite_remote_outermost(transfer->remote), key, true, err) ||
         !(push->lock = halite_lock_take(transfer, HALITE_LOCK_PUSH, err)) ||
-        !claim_remote(push, key, &terms, err) || !survey(push, &terms, err) ||
-        !halite_lock_stat(push->lock, &terms.fresh, err)) {
+        !prepare_remote(push, key, &policy, err) || !read_earlier_pushes(push, &policy, err) ||
+        !halite_lock_stat(push->lock, &policy.fresh, err)) {
         return NULL;
     }
-    transfer->reuse = halite_reuse_new(transfer->remote, terms);
+    transfer->reuse = halite_reuse_new(transfer->remote, policy);
     transfer->journal = halite_journal_new(transfer->remote);
     return TAKE(push);
 }
@@ -118,7 +120,7 @@ static bool free_name(const struct halite_push *push, struct halite_index *index
             return other && fail_taken(push, err);
         }
     }
-    halite_index_retire(index, push->full_name);
+    halite_index_mark_deleted(index, push->full_name);
     return halite_index_save(index, err);
 }
 
@@ -166,7 +168,7 @@ static bool publish(const struct halite_push *push, const struct halite_object *
         !put_reference(push, index, object, err)) {
         return false;
     }
-    halite_index_enter(
+    halite_index_add(
         index, push->full_name,
         (struct halite_index_entry){
             *object, halite_reference_stat(push->transfer, push->full_name).expires_s });

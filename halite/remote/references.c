@@ -46,7 +46,8 @@ static char *full_name_of(const char *name)
                : NULL;
 }
 
-GPtrArray *halite_references_list_strays(struct halite_transfer *transfer, struct halite_error *err)
+GPtrArray *halite_references_list_other_files(struct halite_transfer *transfer,
+                                              struct halite_error *err)
 {
     g_autoptr(GPtrArray) names = transfer->remote->list(transfer->remote, HALITE_REFERENCES, err);
     GPtrArray *keys = names ? g_ptr_array_new_with_free_func(g_free) : NULL;
@@ -65,24 +66,24 @@ GPtrArray *halite_references_list_strays(struct halite_transfer *transfer, struc
 GPtrArray *halite_references_list(struct halite_transfer *transfer, const char *domain,
                                   struct halite_error *err)
 {
-    g_autoptr(GPtrArray) names = transfer->remote->list(transfer->remote, HALITE_REFERENCES, err);
+    g_autoptr(GPtrArray) files = transfer->remote->list(transfer->remote, HALITE_REFERENCES, err);
 
-    if (!names) {
+    if (!files) {
         return NULL;
     }
-    GPtrArray *full_names = g_ptr_array_new_with_free_func(g_free);
+    GPtrArray *names = g_ptr_array_new_with_free_func(g_free);
 
-    for (guint i = 0; i < names->len; i++) {
-        g_autofree char *full_name = full_name_of(((struct halite_listed *)names->pdata[i])->name);
+    for (guint i = 0; i < files->len; i++) {
+        g_autofree char *full_name = full_name_of(((struct halite_listed *)files->pdata[i])->name);
         const char *at = full_name ? strrchr(full_name, '@') : NULL;
 
         if (at && (!domain ||
                    (g_str_has_prefix(full_name, domain) && full_name + strlen(domain) == at))) {
-            g_ptr_array_add(full_names, g_steal_pointer(&full_name));
+            g_ptr_array_add(names, g_steal_pointer(&full_name));
         }
     }
-    g_ptr_array_sort(full_names, compare_full_names);
-    return full_names;
+    g_ptr_array_sort(names, compare_full_names);
+    return names;
 }
 
 bool halite_reference_get_key(struct halite_transfer *transfer, const char *key,
@@ -129,7 +130,10 @@ struct halite_manifest *halite_reference_read(struct halite_transfer *transfer,
         return TAKE(manifest);
     }
     if (found) {
-        halite_error_set(err, HALITE_CORRUPT, "it holds %s; give the file that name again", found);
+        halite_error_set(
+            err, HALITE_CORRUPT,
+            "this file has been renamed, and is the reference to %s; give it that name again",
+            found);
     }
     halite_error_prefix(err, "%s", key);
     return NULL;
@@ -137,7 +141,7 @@ struct halite_manifest *halite_reference_read(struct halite_transfer *transfer,
 
 struct reading {
     struct halite_transfer *transfer;
-    const GPtrArray *full_names;
+    const GPtrArray *names;
     GPtrArray *manifests;
     struct halite_error *failures;
 };
@@ -148,7 +152,7 @@ static bool read_one(void *opaque, uint64_t index, G_GNUC_UNUSED struct halite_e
 
     if (halite_transfer_step(r->transfer, NULL, 0, 0, &r->failures[index])) {
         r->manifests->pdata[index] =
-            halite_reference_read(r->transfer, r->full_names->pdata[index], &r->failures[index]);
+            halite_reference_read(r->transfer, r->names->pdata[index], &r->failures[index]);
     }
     return true;
 }
@@ -161,18 +165,18 @@ static int compare_dates(const void *a, const void *b)
     return (first > second) - (first < second);
 }
 
-GPtrArray *halite_references_read(struct halite_transfer *transfer, const GPtrArray *full_names,
+GPtrArray *halite_references_read(struct halite_transfer *transfer, const GPtrArray *names,
                                   bool notes_failures)
 {
     g_autoptr(GPtrArray) found = g_ptr_array_new();
-    g_autofree struct halite_error *failures = g_new(struct halite_error, full_names->len);
-    struct reading reading = { transfer, full_names, found, failures };
+    g_autofree struct halite_error *failures = g_new(struct halite_error, names->len);
+    struct reading reading = { transfer, names, found, failures };
     GPtrArray *manifests = halite_manifests_new();
     struct halite_error never;
 
-    g_ptr_array_set_size(found, (int)full_names->len);
-    halite_parallel_for(transfer->remote->width, full_names->len, read_one, &reading, &never);
-    for (guint i = 0; i < full_names->len; i++) {
+    g_ptr_array_set_size(found, (int)names->len);
+    halite_parallel_for(transfer->remote->width, names->len, read_one, &reading, &never);
+    for (guint i = 0; i < names->len; i++) {
         if (found->pdata[i]) {
             g_ptr_array_add(manifests, found->pdata[i]);
         } else if (notes_failures && failures[i].code != HALITE_CANCELLED) {

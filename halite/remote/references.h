@@ -15,8 +15,8 @@ GPtrArray *halite_references_list(struct halite_transfer *transfer, const char *
                                   struct halite_error *err);
 
 /* The keys of what else is among them, as a Mac or a syncing program leaves. */
-GPtrArray *halite_references_list_strays(struct halite_transfer *transfer,
-                                         struct halite_error *err);
+GPtrArray *halite_references_list_other_files(struct halite_transfer *transfer,
+                                              struct halite_error *err);
 
 /* Only the reference, by its full name or by its key. */
 bool halite_reference_get(struct halite_transfer *transfer, const char *full_name,
@@ -31,7 +31,7 @@ struct halite_manifest *halite_reference_read(struct halite_transfer *transfer,
                                               const char *full_name, struct halite_error *err);
 
 /* The manifests that can be read, oldest first. */
-GPtrArray *halite_references_read(struct halite_transfer *transfer, const GPtrArray *full_names,
+GPtrArray *halite_references_read(struct halite_transfer *transfer, const GPtrArray *names,
                                   bool notes_failures);
 
 /* These two take the index's lock. Objects stay until a sweep. */

@@ -3,14 +3,15 @@
 
 #include "halite/remote/damage.h"
 
-/* What a push reads again beyond its turn, so that a small checkpoint is checked whole. */
-#define NEAR_ALLOWANCE_BYTES (256 * MIB)
-#define DISTANT_ALLOWANCE_BYTES (64 * MIB)
+/* What a push reads again beyond its share of the rotation, so that a small checkpoint is checked
+ * whole. */
+#define LOCAL_ALLOWANCE_BYTES (256 * MIB)
+#define NETWORK_ALLOWANCE_BYTES (64 * MIB)
 #define DAY_S (G_TIME_SPAN_DAY / G_TIME_SPAN_SECOND)
 
 struct halite_reuse {
     struct halite_remote *remote;
-    struct halite_reuse_terms terms;
+    struct halite_reuse_policy policy;
     bool archives;
     bool reads_all; /* The notes of damage cannot be read. */
 
@@ -19,19 +20,21 @@ struct halite_reuse {
     uint64_t allowance_bytes;
 };
 
-struct halite_reuse *halite_reuse_new(struct halite_remote *remote, struct halite_reuse_terms terms)
+struct halite_reuse *halite_reuse_new(struct halite_remote *remote,
+                                      struct halite_reuse_policy policy)
 {
     struct halite_reuse *reuse = g_new0(struct halite_reuse, 1);
     struct halite_error ignored;
 
     reuse->remote = remote;
-    reuse->terms = terms;
+    reuse->policy = policy;
     reuse->archives = remote->archives && remote->archives(remote);
     reuse->damaged = halite_damage_list(remote, &ignored);
     reuse->reads_all = !reuse->damaged;
     reuse->damaged = reuse->damaged ?: halite_key_set_new();
     reuse->good = halite_key_set_new();
-    reuse->allowance_bytes = remote->is_distant ? DISTANT_ALLOWANCE_BYTES : NEAR_ALLOWANCE_BYTES;
+    reuse->allowance_bytes =
+        remote->is_on_network ? NETWORK_ALLOWANCE_BYTES : LOCAL_ALLOWANCE_BYTES;
     g_mutex_init(&reuse->mutex);
     return reuse;
 }
@@ -71,23 +74,24 @@ static bool spend_allowance(struct halite_reuse *reuse, uint64_t bytes)
     return true;
 }
 
-/* A key ends with a hash, so its last two digits share the keys out evenly among the turns. */
+/* A key ends with a hash, so its last two digits share the keys out evenly among the pushes of a
+ * rotation. */
 static bool is_due(struct halite_reuse *reuse, const struct halite_reusable *value,
                    const struct halite_stored *stored)
 {
-    const struct halite_reuse_terms *terms = &reuse->terms;
-    uint64_t lot = g_ascii_strtoull(value->key + strlen(value->key) - 2, NULL, 16);
+    const struct halite_reuse_policy *policy = &reuse->policy;
+    uint64_t slot = g_ascii_strtoull(value->key + strlen(value->key) - 2, NULL, 16);
 
     return reuse->reads_all || value->bytes <= HALITE_SMALL_BYTES ||
-           lot % HALITE_ROTATION_PUSHES == terms->turn % HALITE_ROTATION_PUSHES ||
-           (terms->last_push_s && stored->written_s > terms->last_push_s) ||
+           slot % HALITE_ROTATION_PUSHES == policy->push_count % HALITE_ROTATION_PUSHES ||
+           (policy->last_push_s && stored->written_s > policy->last_push_s) ||
            spend_allowance(reuse, value->bytes);
 }
 
 /* S3 counts in days, which end at midnight UTC. */
 bool halite_reuse_is_aging(const struct halite_reuse *reuse, const struct halite_stored *stored)
 {
-    const struct halite_stored *fresh = &reuse->terms.fresh;
+    const struct halite_stored *fresh = &reuse->policy.fresh;
     bool is_of_today = stored->written_s && stored->written_s / DAY_S >= fresh->written_s / DAY_S;
 
     if (stored->expires_s) {
@@ -120,12 +124,12 @@ bool halite_reuse_allows(struct halite_reuse *reuse, const struct halite_reusabl
     return true;
 }
 
-void halite_reuse_bar(struct halite_reuse *reuse, const char *key)
+void halite_reuse_mark_damaged(struct halite_reuse *reuse, const char *key)
 {
     add(reuse, reuse->damaged, key);
 }
 
-void halite_reuse_admit(struct halite_reuse *reuse, const char *key)
+void halite_reuse_mark_sent(struct halite_reuse *reuse, const char *key)
 {
     add(reuse, reuse->good, key);
     if (contains(reuse, reuse->damaged, key)) {

@@ -10,14 +10,14 @@
 /* An object up to this size is read again by every push. */
 #define HALITE_SMALL_BYTES MIB
 
-struct halite_reuse_terms {
-    uint64_t turn;              /* How many pushes of this domain there have been. */
+struct halite_reuse_policy {
+    uint64_t push_count;        /* How many pushes of this domain there have been. */
     int64_t last_push_s;        /* What has been written since is suspect. 0 if there was none. */
     struct halite_stored fresh; /* Of something that has just been put. */
 };
 
 struct halite_reuse *halite_reuse_new(struct halite_remote *remote,
-                                      struct halite_reuse_terms terms);
+                                      struct halite_reuse_policy policy);
 void halite_reuse_free(struct halite_reuse *reuse);
 DEFINE_AUTO(halite_reuse)
 
@@ -32,9 +32,9 @@ struct halite_reusable {
 /* If so, it will last as long as if it had been put now. The answer holds for the whole push. */
 bool halite_reuse_allows(struct halite_reuse *reuse, const struct halite_reusable *value);
 /* It has been found damaged. */
-void halite_reuse_bar(struct halite_reuse *reuse, const char *key);
+void halite_reuse_mark_damaged(struct halite_reuse *reuse, const char *key);
 /* It has been put. */
-void halite_reuse_admit(struct halite_reuse *reuse, const char *key);
+void halite_reuse_mark_sent(struct halite_reuse *reuse, const char *key);
 
 /* Whether the remote's own rules will expire or archive it sooner than what is put now. */
 bool halite_reuse_is_aging(const struct halite_reuse *reuse, const struct halite_stored *stored);

@@ -11,7 +11,7 @@ bool halite_spare_space_keep(struct halite_remote *remote)
     struct halite_stored index = { 0 };
     struct halite_error ignored;
 
-    if (remote->is_distant) {
+    if (remote->is_on_network) {
         return true;
     }
     remote->has(remote, HALITE_INDEX, &index, &ignored);
@@ -25,8 +25,7 @@ void halite_spare_space_release(struct halite_remote *remote)
 {
     struct halite_error ignored;
 
-    if (!remote->is_distant &&
-        remote->has(remote, SPARE_FILE, &(struct halite_stored){ 0 }, &ignored) &&
+    if (!remote->is_on_network && halite_remote_has(remote, SPARE_FILE, &ignored) &&
         !halite_spare_space_keep(remote)) {
         halite_spare_space_remove(remote, &ignored);
     }
@@ -34,5 +33,5 @@ void halite_spare_space_release(struct halite_remote *remote)
 
 bool halite_spare_space_remove(struct halite_remote *remote, struct halite_error *err)
 {
-    return remote->is_distant || remote->remove(remote, SPARE_FILE, err);
+    return remote->is_on_network || remote->remove(remote, SPARE_FILE, err);
 }

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* Room that pushes keep in a directory, so that a delete can still write its index on a full disk.
+/* A file of zeros that pushes keep in a directory, so that a delete can still write its index on a
+ * full disk.
  */
 #ifndef HALITE_REMOTE_SPARE_SPACE_H
 #define HALITE_REMOTE_SPARE_SPACE_H

@@ -20,10 +20,10 @@ struct sweep {
     struct halite_transfer *transfer;
     struct halite_index *index;
     struct halite_lock *lock;
-    struct halite_swept *swept;
+    struct halite_sweep_result *result;
     const GPtrArray *items; /* Of the step in hand. */
     GHashTable *leases;     /* As halite_lock_list_leases() gives them. */
-    atomic_bool reads_for_proof;
+    atomic_bool checks_content;
 
     GMutex mutex; /* For the rest, while they grow. */
     struct marks needed, ours;
@@ -106,7 +106,7 @@ static bool mark_checkpoint(void *opaque, uint64_t index, struct halite_error *e
 }
 
 /* A copy that a syncing program has set aside may be all that names one side of a conflict. */
-static bool mark_stray(void *opaque, uint64_t index, struct halite_error *err)
+static bool mark_other_file(void *opaque, uint64_t index, struct halite_error *err)
 {
     struct sweep *s = opaque;
     struct halite_reference reference;
@@ -145,7 +145,7 @@ static bool mark_deleted(void *opaque, uint64_t index, struct halite_error *err)
 
     add(s, s->ours.keys, HALITE_OBJECTS, object->hash);
     if (!manifest || !mark_parts(s, stays ? &s->needed : &s->ours, manifest, err)) {
-        s->reads_for_proof = true;
+        s->checks_content = true;
         if (!halite_is_lost(err)) {
             return false;
         }
@@ -163,24 +163,23 @@ static bool mark_deleted(void *opaque, uint64_t index, struct halite_error *err)
 static bool mark_all(struct sweep *s, struct halite_error *err)
 {
     const GArray *deleted = s->index->deleted;
-    g_autoptr(GPtrArray) full_names = g_ptr_array_new();
+    g_autoptr(GPtrArray) names = g_ptr_array_new();
     GHashTableIter iter;
 
     g_hash_table_iter_init(&iter, s->index->referenced);
     for (void *full_name; g_hash_table_iter_next(&iter, &full_name, NULL);) {
-        g_ptr_array_add(full_names, full_name);
+        g_ptr_array_add(names, full_name);
     }
     for (guint i = 0; i < deleted->len; i++) {
         add(s, s->manifests, HALITE_OBJECTS, g_array_index(deleted, struct halite_object, i).hash);
     }
-    if (!halite_index_check_complete(s->index, err) ||
-        !for_each(s, full_names, mark_checkpoint, err) ||
+    if (!halite_index_check_complete(s->index, err) || !for_each(s, names, mark_checkpoint, err) ||
         !(s->leases = halite_lock_list_leases(s->lock, err))) {
         return false;
     }
-    g_autoptr(GPtrArray) strays = halite_references_list_strays(s->transfer, err);
+    g_autoptr(GPtrArray) other_files = halite_references_list_other_files(s->transfer, err);
 
-    return for_each(s, strays, mark_stray, err) &&
+    return for_each(s, other_files, mark_other_file, err) &&
            halite_parallel_for(s->transfer->remote->width, deleted->len, mark_deleted, s, err);
 }
 
@@ -198,7 +197,7 @@ static bool is_image(struct halite_transfer *transfer, const char *key)
 static bool is_ours(struct sweep *s, const char *key)
 {
     return g_hash_table_contains(s->ours.keys, key) ||
-           (s->reads_for_proof &&
+           (s->checks_content &&
             (g_str_has_prefix(key, HALITE_CHUNKS) ? halite_chunk_fits_key(s->transfer, key)
                                                   : is_image(s->transfer, key)));
 }
@@ -209,17 +208,17 @@ static bool remove_if_ours(void *opaque, uint64_t index, struct halite_error *er
     struct halite_remote *remote = s->transfer->remote;
     const struct halite_listed *listed = s->items->pdata[index];
 
-    if (!halite_transfer_step(s->transfer, "Freeing", s->swept->freed_bytes, 0, err)) {
+    if (!halite_transfer_step(s->transfer, "Freeing", s->result->freed_bytes, 0, err)) {
         return false;
     }
     if (!is_ours(s, listed->name)) {
-        s->swept->foreign_count++;
+        s->result->foreign_count++;
         return true;
     }
     if (!halite_lock_check(s->lock, err) || !remote->remove(remote, listed->name, err)) {
         return false;
     }
-    s->swept->freed_bytes += listed->bytes;
+    s->result->freed_bytes += listed->bytes;
     return true;
 }
 
@@ -282,14 +281,14 @@ static bool remove_journal(void *opaque, uint64_t index, struct halite_error *er
 }
 
 bool halite_sweep(struct halite_index *index, struct halite_lock *lock,
-                  const struct halite_cache *cache, struct halite_swept *swept,
+                  const struct halite_cache *cache, struct halite_sweep_result *result,
                   struct halite_error *err)
 {
     __attribute__((cleanup(sweep_clear))) struct sweep s = {
         index->transfer,
         index,
         lock,
-        swept,
+        result,
         .needed = { halite_key_set_new(), halite_key_set_new() },
         .ours = { halite_key_set_new(), halite_key_set_new() },
         .manifests = halite_key_set_new(),
@@ -302,14 +301,14 @@ bool halite_sweep(struct halite_index *index, struct halite_lock *lock,
     if (!journals) {
         return false;
     }
-    s.reads_for_proof = s.reads_for_proof || journals->len;
+    s.checks_content = s.checks_content || journals->len;
     evict_freed(&s, cache);
     if (!sweep_folder(&s, HALITE_CHUNKS, err) || !sweep_folder(&s, HALITE_OBJECTS, err) ||
         !for_each(&s, journals, remove_journal, err)) {
         return false;
     }
     forget_damage(&s);
-    swept->leased_count = s.leased->len;
+    result->leased_count = s.leased->len;
     g_array_append_vals(g_array_set_size(index->deleted, 0), s.leased->data, s.leased->len);
     return true;
 }

@@ -6,7 +6,7 @@
 #include "halite/remote/cache.h"
 #include "halite/remote/index.h"
 
-struct halite_swept {
+struct halite_sweep_result {
     _Atomic uint64_t freed_bytes;
     _Atomic unsigned foreign_count; /* Of files that are named like ours, but not known to be. */
     unsigned leased_count;          /* Of deleted checkpoints that guests are still reading. */
@@ -17,7 +17,7 @@ struct halite_swept {
  * it removes nothing. What it removes also leaves the cache. The caller saves the index.
  */
 bool halite_sweep(struct halite_index *index, struct halite_lock *lock,
-                  const struct halite_cache *cache, struct halite_swept *swept,
+                  const struct halite_cache *cache, struct halite_sweep_result *swept,
                   struct halite_error *err);
 
 #endif

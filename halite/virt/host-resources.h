@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
  * What a domain's XML asks of its host: files, devices, sockets, programs, labels. libvirt grants
- * all that as root, so XML from elsewhere must not have such host resources unless the user accepts
+ * all that as root, so XML from elsewhere must not ask for any unless the user accepts
  * them.
  */
 #ifndef HALITE_VIRT_HOST_RESOURCES_H
@@ -13,7 +13,7 @@
 void host_resource_accept(xmlNode *node);
 bool host_resource_is_accepted(const xmlNode *node);
 
-/* Adds a line for each other tie, unless `lines` has it. */
+/* Adds a line for each of the others, unless `lines` has it. */
 void host_resources_list(xmlDoc *doc, GPtrArray *lines);
 
 #endif

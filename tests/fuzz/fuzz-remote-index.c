@@ -36,7 +36,7 @@ static void use_index(struct halite_transfer *transfer)
     require(saved && saved->is_stored && saved->deleted->len == index->deleted->len);
     require(g_hash_table_size(saved->entries) == g_hash_table_size(index->entries));
     for (guint i = 0; i < names->len; i++) {
-        halite_index_retire(index, names->pdata[i]);
+        halite_index_mark_deleted(index, names->pdata[i]);
     }
     require(g_hash_table_size(index->referenced) == 0);
 }

@@ -137,13 +137,13 @@ static bool has_saved_disk(json_object *entry)
     return false;
 }
 
-enum fate {
+enum clone_state {
     UNDECIDED, /* It runs as a transient domain, or libvirt does not answer. */
     DEFINED,
     GONE,
 };
 
-static enum fate fate_of(virConnect *connection, const char *uuid)
+static enum clone_state state_of(virConnect *connection, const char *uuid)
 {
     g_autoptr(virDomain) domain = virDomainLookupByUUIDString(connection, uuid);
 
@@ -158,14 +158,14 @@ bool clone_list_settle(virConnect *connection, const char *uuid)
     struct halite_error ignored; /* Another command is at work on it. */
     /* The lock of a running clone is left alone, since its checkpoint would fail for want of it. */
     AUTO(domain_lock) *lock =
-        fate_of(connection, uuid) == UNDECIDED ? NULL : domain_lock_take(uuid, &ignored);
+        state_of(connection, uuid) == UNDECIDED ? NULL : domain_lock_take(uuid, &ignored);
     g_autoptr(json_object) entry = read_entry(connection, uuid);
-    enum fate fate = entry && lock ? fate_of(connection, uuid) : UNDECIDED;
+    enum clone_state state = entry && lock ? state_of(connection, uuid) : UNDECIDED;
 
-    if (fate == UNDECIDED) {
+    if (state == UNDECIDED) {
         return entry;
     }
-    if (fate == DEFINED || has_saved_disk(entry) ||
+    if (state == DEFINED || has_saved_disk(entry) ||
         domain_log_lives_on(connection, json_text(entry, "name"), uuid)) {
         clone_list_forget(connection, uuid);
     } else {

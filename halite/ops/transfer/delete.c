@@ -13,20 +13,20 @@
 static struct halite_index *open_index(const struct remote_delete_request *request,
                                        struct location *location, struct halite_error *err)
 {
-    g_autoptr(GPtrArray) full_names = location_list(location, err);
-    AUTO(halite_index) *index =
-        full_names ? halite_index_open(&location->transfer, false, err) : NULL;
+    g_autoptr(GPtrArray) names = location_list(location, err);
+    AUTO(halite_index) *index = names ? halite_index_open(&location->transfer, false, err) : NULL;
 
     if (!index || request->dry_run ||
         !(index->is_identified ||
-          (location->key && halite_key_is_noted(location->plain, location->key)))) {
+          (location->key && halite_key_is_recorded(location->plain, location->key)))) {
         return TAKE(index);
     }
     halite_spare_space_release(location->transfer.remote);
     return halite_index_open(&location->transfer, true, err);
 }
 
-/* With its last checkpoint, a place stops being a remote, and may be given another key. */
+/* With its last checkpoint, a directory or a prefix stops being a remote, and may be given another
+ * key. */
 static bool save_or_remove_index(struct location *location, struct halite_index *index,
                                  struct halite_error *err)
 {
@@ -36,11 +36,11 @@ static bool save_or_remove_index(struct location *location, struct halite_index 
         return halite_index_save(index, err);
     }
     return halite_lock_confirm(index->lock, err) && halite_spare_space_remove(remote, err) &&
-           halite_key_note(location->plain, location->key, false, err) &&
+           halite_key_record(location->plain, location->key, false, err) &&
            remote->remove(remote, HALITE_INDEX, err);
 }
 
-static bool free_space(struct location *location, struct halite_swept *swept,
+static bool free_space(struct location *location, struct halite_sweep_result *swept,
                        struct halite_error *err)
 {
     struct halite_cache cache;
@@ -52,12 +52,13 @@ static bool free_space(struct location *location, struct halite_swept *swept,
                     save_or_remove_index(location, index, err);
 
     if (!is_swept) {
-        halite_error_prefix(err, "not all space is free yet, with nothing lost");
+        halite_error_prefix(err,
+                            "not all space could be freed, though no other checkpoint is harmed");
         return halite_fail_advise(err, "'halite prune URL' tries again");
     }
     if (swept->leased_count) {
         progress_note(
-            "a guest is still being restored from what was deleted, so that stays for now; "
+            "a guest is still being restored from a deleted checkpoint, so its data stays for now; "
             "'halite prune URL' frees it afterwards");
     }
     if (swept->foreign_count) {
@@ -69,18 +70,18 @@ static bool free_space(struct location *location, struct halite_swept *swept,
     return true;
 }
 
-static bool remove_references(struct halite_index *index, const GPtrArray *full_names,
+static bool remove_references(struct halite_index *index, const GPtrArray *names,
                               struct halite_error *err)
 {
-    for (guint i = 0; i < full_names->len; i++) {
-        halite_index_retire(index, full_names->pdata[i]);
+    for (guint i = 0; i < names->len; i++) {
+        halite_index_mark_deleted(index, names->pdata[i]);
     }
-    if (full_names->len && !halite_index_save(index, err)) {
+    if (names->len && !halite_index_save(index, err)) {
         return false;
     }
-    for (guint i = 0; i < full_names->len; i++) {
+    for (guint i = 0; i < names->len; i++) {
         if (!halite_lock_check(index->lock, err) ||
-            !halite_reference_remove(index->transfer, full_names->pdata[i], err)) {
+            !halite_reference_remove(index->transfer, names->pdata[i], err)) {
             return false;
         }
     }
@@ -88,11 +89,11 @@ static bool remove_references(struct halite_index *index, const GPtrArray *full_
 }
 
 /* It frees the index, whose lock a push that the sweep waits for will want. */
-static bool remove_all(struct location *location, struct halite_index *index, GPtrArray *full_names,
+static bool remove_all(struct location *location, struct halite_index *index, GPtrArray *names,
                        struct remote_delete_result **result, struct halite_error *err)
 {
-    struct halite_swept swept = { 0 };
-    bool writes = index->lock, is_removed = !writes || remove_references(index, full_names, err);
+    struct halite_sweep_result swept = { 0 };
+    bool writes = index->lock, is_removed = !writes || remove_references(index, names, err);
 
     halite_index_free(index);
     if (!is_removed) {
@@ -102,7 +103,7 @@ static bool remove_all(struct location *location, struct halite_index *index, GP
 
     *result = g_new(struct remote_delete_result, 1);
     **result = (struct remote_delete_result){ g_strdup(location->plain->url),
-                                              g_ptr_array_ref(full_names), swept.freed_bytes };
+                                              g_ptr_array_ref(names), swept.freed_bytes };
     return is_freed;
 }
 
@@ -129,7 +130,7 @@ bool remote_delete(const struct remote_delete_request *request, char **urls,
 
         if (!wanted || !g_str_equal(url, first_url)) {
             return halite_fail(err, HALITE_INVALID,
-                               "name the checkpoints of one place at a time, each as "
+                               "name the checkpoints of one remote at a time, each as "
                                "%s/DOMAIN@NAME",
                                first_url);
         }
@@ -150,7 +151,7 @@ bool remote_delete(const struct remote_delete_request *request, char **urls,
 
 /* Takes out of them those of the first one's domain and host, and adds the full names that no rule
  * keeps. */
-static void expire_domain(const uint32_t *keep, GPtrArray *manifests, GPtrArray *full_names)
+static void expire_domain(const uint32_t *keep, GPtrArray *manifests, GPtrArray *names)
 {
     const struct halite_manifest *first = manifests->pdata[0];
     g_autoptr(GPtrArray) checkpoints = g_ptr_array_new();
@@ -174,7 +175,7 @@ static void expire_domain(const uint32_t *keep, GPtrArray *manifests, GPtrArray 
     for (guint i = 0; i < expired->len; i++) {
         const struct halite_checkpoint *checkpoint = expired->pdata[i];
 
-        g_ptr_array_add(full_names, g_strconcat(first->domain, "@", checkpoint->name, NULL));
+        g_ptr_array_add(names, g_strconcat(first->domain, "@", checkpoint->name, NULL));
     }
 }
 
@@ -203,7 +204,9 @@ bool remote_prune(const struct remote_delete_request *request, const char *url,
     g_autoptr(GPtrArray) manifests = halite_references_read(&location->transfer, matching, true);
 
     if (manifests->len < matching->len) {
-        return halite_fail(err, HALITE_IO, "nothing is deleted, since not all dates can be read");
+        return halite_fail(err, HALITE_IO,
+                           "nothing is deleted, since the checkpoints above cannot be read; push "
+                           "them again with --force, or delete them by name");
     }
     for (g_ptr_array_extend(left, manifests, NULL, NULL); left->len;) {
         expire_domain(keep, left, chosen);

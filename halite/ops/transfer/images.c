@@ -19,7 +19,7 @@ static bool write_object(const struct images *images, const struct halite_part *
 {
     struct halite_cache cache;
 
-    if (!part->pieces.bytes || !images->transfer->remote->is_distant) {
+    if (!part->pieces.bytes || !images->transfer->remote->is_on_network) {
         return halite_object_fetch_file(images->transfer, &part->object, fd, err);
     }
     AUTO(halite_source) *cached =
@@ -52,7 +52,8 @@ static char *fetch_image(const struct images *images, const struct halite_part *
         return NULL;
     }
     halite_id_format(kinship.id.bytes, id);
-    return g_str_equal(id, part->name) || fail_lacking("the image that it names", err)
+    return g_str_equal(id, part->name) ||
+                   fail_missing_part("the image that its manifest names", err)
                ? g_steal_pointer(&path)
                : NULL;
 }
@@ -73,7 +74,8 @@ static bool provide_ancestor(const struct images *images, const struct halite_re
             ?: halite_manifest_find(images->manifest, HALITE_PART_PARTIAL, id);
     g_autofree char *fetched = part ? fetch_image(images, part, NULL, err) : NULL;
 
-    return part ? fetched != NULL : fail_lacking("an image that it borrows from", err);
+    return part ? fetched != NULL
+                : fail_missing_part("an earlier image that its memory builds on", err);
 }
 
 bool images_fetch(const struct images *images, const struct halite_libvirt_header *header,
@@ -88,7 +90,7 @@ bool images_fetch(const struct images *images, const struct halite_libvirt_heade
         return false;
     }
     if (halite_reader_info(image->reader)->is_index_only) {
-        return fail_lacking("its memory", err);
+        return fail_missing_part("its memory", err);
     }
     for (uint32_t i = 0; i < halite_reader_info(image->reader)->ancestor_count; i++) {
         if (!provide_ancestor(images, image->reader, i, err)) {
@@ -132,9 +134,9 @@ bool images_fill(const struct images *images, struct halite_error *err)
     }
     halite_id_format(halite_reader_info(index_only->reader)->id, id);
     if (!part || !g_str_equal(part->name, id) || !index_only->file->libvirt) {
-        return halite_fail(
-            err, HALITE_INVALID,
-            "this host has the same checkpoint with other memory; delete that first");
+        return halite_fail(err, HALITE_INVALID,
+                           "this host has a checkpoint with the same id and other memory; remove "
+                           "that with 'halite delete' first");
     }
     return images_fetch(images, index_only->file->libvirt, err);
 }

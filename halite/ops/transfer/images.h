@@ -25,7 +25,8 @@ bool images_are_index_only(const struct halite_checkpoint *checkpoint);
 /* Takes the place of an index-only one, and keeps its header. */
 bool images_fill(const struct images *images, struct halite_error *err);
 
-#define fail_lacking(what, err)                                                                    \
-    halite_fail(err, HALITE_CORRUPT, "its manifest lacks %s; push it again", what)
+#define fail_missing_part(what, err)                                                               \
+    halite_fail(err, HALITE_CORRUPT, "the pushed checkpoint lacks %s; push it again with --force", \
+                what)
 
 #endif

@@ -53,10 +53,10 @@ char *inventory_find_parent(struct location *location, const struct halite_manif
 {
     const char *id = manifest->checkpoint->parent;
     struct halite_error ignored;
-    g_autoptr(GPtrArray) full_names =
+    g_autoptr(GPtrArray) names =
         id ? halite_references_list(&location->transfer, manifest->domain, &ignored) : NULL;
     g_autoptr(GPtrArray) all =
-        full_names ? halite_references_read(&location->transfer, full_names, false) : NULL;
+        names ? halite_references_read(&location->transfer, names, false) : NULL;
 
     for (guint i = 0; all && i < all->len; i++) {
         const struct halite_checkpoint *other =
@@ -74,20 +74,19 @@ bool inventory_verify_part(struct location *location, const struct halite_part *
 {
     struct halite_transfer *transfer = &location->transfer;
     struct halite_sent_disk disk = { part->object, part->digest };
-    bool is_intact = halite_part_is_disk(part)
-                         ? halite_disk_verify(transfer, &disk, err)
-                         : halite_object_fetch_file(transfer, &part->object, -1, err) &&
-                               (!part->pieces.bytes ||
-                                halite_object_fetch_file(transfer, &part->pieces, -1, err));
 
-    return is_intact;
+    return halite_part_is_disk(part)
+               ? halite_disk_verify(transfer, &disk, err)
+               : halite_object_fetch_file(transfer, &part->object, -1, err) &&
+                     (!part->pieces.bytes ||
+                      halite_object_fetch_file(transfer, &part->pieces, -1, err));
 }
 
 bool inventory_verify_index(struct location *location, struct halite_error *err)
 {
     struct halite_remote *remote = location->transfer.remote;
 
-    if (!remote->has(remote, HALITE_INDEX, &(struct halite_stored){ 0 }, err)) {
+    if (!halite_remote_has(remote, HALITE_INDEX, err)) {
         return err->os_errno == ENOENT;
     }
     AUTO(halite_index) *index = halite_index_open(&location->transfer, false, err);

@@ -29,12 +29,12 @@ char *location_split(const char *text, char **full_name)
 
 bool location_is_named(const char *text)
 {
-    g_autofree char *full_name = NULL, *place = location_split(text, &full_name);
+    g_autofree char *full_name = NULL, *url = location_split(text, &full_name);
     static const char *const signs[] = { HALITE_REFERENCES "/", HALITE_KEYS_FOLDER "/",
                                          HALITE_INDEX };
 
     for (size_t i = 0; strchr(text, '/') && i < ARRAY_COUNT(signs); i++) {
-        g_autofree char *path = g_build_filename(place, signs[i], NULL);
+        g_autofree char *path = g_build_filename(url, signs[i], NULL);
 
         if (g_file_test(path, G_FILE_TEST_EXISTS)) {
             return true;
@@ -101,19 +101,19 @@ void location_free(struct location *location)
 
 GPtrArray *location_list(struct location *location, struct halite_error *err)
 {
-    g_autoptr(GPtrArray) full_names = halite_references_list(&location->transfer, NULL, err);
+    g_autoptr(GPtrArray) names = halite_references_list(&location->transfer, NULL, err);
 
-    return full_names && (full_names->len || halite_key_check(location->plain, location->key, err))
-               ? g_steal_pointer(&full_names)
+    return names && (names->len || halite_key_check(location->plain, location->key, false, err))
+               ? g_steal_pointer(&names)
                : NULL;
 }
 
-static char *join(const GPtrArray *full_names)
+static char *join(const GPtrArray *names)
 {
     GString *text = g_string_new(NULL);
 
-    for (guint i = 0; i < full_names->len; i++) {
-        g_string_append_printf(text, "%s%s", i ? ", " : "", (const char *)full_names->pdata[i]);
+    for (guint i = 0; i < names->len; i++) {
+        g_string_append_printf(text, "%s%s", i ? ", " : "", (const char *)names->pdata[i]);
     }
     return g_string_free(text, false);
 }
@@ -138,17 +138,18 @@ GPtrArray *location_choose(struct location *location, const char *wanted, struct
     g_autofree char *others = join(all);
 
     if (!all->len) {
-        halite_error_set(err, HALITE_INVALID,
-                         "%s has no checkpoints; name the place that 'halite push' was given",
-                         location->plain->url);
+        halite_error_set(
+            err, HALITE_INVALID,
+            "%s has no checkpoints; use the directory or URL that 'halite push' was given",
+            location->plain->url);
     } else if (!chosen->len) {
-        halite_error_set(err, HALITE_INVALID, "%s has no '%s'; it has %s", location->plain->url,
-                         wanted, others);
+        halite_error_set(err, HALITE_INVALID, "%s has no '%s'; its checkpoints are %s",
+                         location->plain->url, wanted, others);
     }
     return chosen->len ? g_steal_pointer(&chosen) : NULL;
 }
 
-bool location_settle_full_name(struct location *location, struct halite_error *err)
+static bool choose_only(struct location *location, struct halite_error *err)
 {
     g_autoptr(GPtrArray) all = location->full_name ? NULL : location_choose(location, NULL, err);
     g_autofree char *names = all ? join(all) : NULL;
@@ -163,7 +164,7 @@ bool location_settle_full_name(struct location *location, struct halite_error *e
 
 struct halite_manifest *location_read_manifest(struct location *location, struct halite_error *err)
 {
-    if (!location_settle_full_name(location, err)) {
+    if (!choose_only(location, err)) {
         return NULL;
     }
     struct halite_manifest *manifest =
@@ -171,23 +172,23 @@ struct halite_manifest *location_read_manifest(struct location *location, struct
 
     /* This says why, and what there is instead. */
     if (!manifest && err->os_errno == ENOENT) {
-        G_GNUC_UNUSED g_autoptr(GPtrArray) namesakes =
+        G_GNUC_UNUSED g_autoptr(GPtrArray) others =
             location_choose(location, location->full_name, err);
     }
     return manifest;
 }
 
-bool location_find_cache(struct halite_cache *cache, bool admits, struct halite_error *err)
+bool location_find_cache(struct halite_cache *cache, bool may_add, struct halite_error *err)
 {
     const char *directory = g_getenv("HALITE_CACHE_DIR"), *size = g_getenv("HALITE_CACHE_SIZE");
 
     *cache = (struct halite_cache){ directory && *directory ? directory : DEFAULT_CACHE,
-                                    DEFAULT_CACHE_BYTES, admits };
+                                    DEFAULT_CACHE_BYTES, may_add };
     if (size && *size && !parse_size(size, &cache->max_bytes)) {
         return halite_fail(err, HALITE_INVALID,
                            "HALITE_CACHE_SIZE must be a size such as 20G, not '%s'", size);
     }
-    if (admits && g_mkdir_with_parents(cache->directory, 0700) < 0) {
+    if (may_add && g_mkdir_with_parents(cache->directory, 0700) < 0) {
         progress_note("nothing is cached: cannot make %s: %s", cache->directory, g_strerror(errno));
     }
     halite_cache_purge(cache);

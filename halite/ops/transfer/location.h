@@ -32,12 +32,10 @@ DEFINE_AUTO(location)
 GPtrArray *location_list(struct location *location, struct halite_error *err);
 /* Those that `wanted` means, which is NULL, a domain or a full name. Fails if there are none. */
 GPtrArray *location_choose(struct location *location, const char *wanted, struct halite_error *err);
-/* Gives it a full name if it has none, and only one checkpoint. */
-bool location_settle_full_name(struct location *location, struct halite_error *err);
-/* Of that checkpoint. */
+/* Of the checkpoint that it names, or else of its only one, whose name it then gets. */
 struct halite_manifest *location_read_manifest(struct location *location, struct halite_error *err);
 
 /* By $HALITE_CACHE_DIR and $HALITE_CACHE_SIZE. If it admits, its directory is made. */
-bool location_find_cache(struct halite_cache *cache, bool admits, struct halite_error *err);
+bool location_find_cache(struct halite_cache *cache, bool may_add, struct halite_error *err);
 
 #endif

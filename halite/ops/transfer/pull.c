@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
- * Every path is this host's choice, and is settled before the XML is judged and any data is
+ * Every path is this host's choice, and is made before the XML is checked and any data is
  * fetched. The checkpoint appears with the last commit of the catalogue.
  */
 #include "halite/ops/transfer/pull.h"
@@ -44,11 +44,11 @@ struct pull {
     xmlDoc *machine, *cpu, *definition;   /* Any may be NULL. */
 };
 
-static void pull_clear(struct pull *a)
+static void pull_clear(struct pull *p)
 {
-    xmlFreeDoc(a->machine);
-    xmlFreeDoc(a->cpu);
-    xmlFreeDoc(a->definition);
+    xmlFreeDoc(p->machine);
+    xmlFreeDoc(p->cpu);
+    xmlFreeDoc(p->definition);
 }
 
 struct document {
@@ -61,32 +61,32 @@ struct document {
 static bool fetch_document(void *opaque, uint64_t index, struct halite_error *err)
 {
     const struct document *d = (const struct document *)opaque + index;
-    const struct pull *a = d->pull;
-    const struct halite_part *part = halite_manifest_find(a->manifest, HALITE_PART_TEXT, d->name);
+    const struct pull *p = d->pull;
+    const struct halite_part *part = halite_manifest_find(p->manifest, HALITE_PART_TEXT, d->name);
 
     if (!part) {
-        return !d->is_required || fail_lacking(d->name, err);
+        return !d->is_required || fail_missing_part(d->name, err);
     }
-    g_autofree char *text = halite_object_fetch(a->transfer, &part->object, MAX_XML_BYTES, err);
+    g_autofree char *text = halite_object_fetch(p->transfer, &part->object, MAX_XML_BYTES, err);
 
     return (text && (*d->doc = xml_parse(text, err))) || halite_fail_prefix(err, "%s", d->name);
 }
 
-static bool fetch_documents(struct pull *a, struct halite_error *err)
+static bool fetch_documents(struct pull *p, struct halite_error *err)
 {
-    bool has_memory = halite_manifest_find(a->manifest, HALITE_PART_MEMORY, NULL);
-    struct document documents[] = { { a, HALITE_DEFINITION_FILE, !has_memory, &a->definition },
-                                    { a, MACHINE_TEXT, true, &a->machine },
-                                    { a, CPU_TEXT, false, &a->cpu } };
+    bool has_memory = halite_manifest_find(p->manifest, HALITE_PART_MEMORY, NULL);
+    struct document documents[] = { { p, HALITE_DEFINITION_FILE, !has_memory, &p->definition },
+                                    { p, MACHINE_TEXT, true, &p->machine },
+                                    { p, CPU_TEXT, false, &p->cpu } };
     unsigned count = has_memory ? ARRAY_COUNT(documents) : 1;
 
     return halite_parallel_for(count, count, fetch_document, documents, err);
 }
 
 /* The disk that the new one is likely to differ least from: its parent's, or else the newest. */
-static const struct halite_disk *find_base(const struct pull *a, const struct halite_part *part)
+static const struct halite_disk *find_base(const struct pull *p, const struct halite_part *part)
 {
-    const GPtrArray *all = a->history->catalogue->checkpoints;
+    const GPtrArray *all = p->history->catalogue->checkpoints;
     const struct halite_disk *base = NULL;
 
     for (guint i = 0; i < all->len; i++) {
@@ -98,7 +98,7 @@ static const struct halite_disk *find_base(const struct pull *a, const struct ha
             if (!g_str_equal(disk->target, part->name)) {
                 continue;
             }
-            if (g_strcmp0(other->id, a->checkpoint->parent) == 0) {
+            if (g_strcmp0(other->id, p->checkpoint->parent) == 0) {
                 return disk;
             }
             base = disk;
@@ -118,17 +118,17 @@ static bool can_build_on(const struct halite_disk *base, guint first)
     return view && !(header && header->backing);
 }
 
-static void plan_disk(const struct pull *a, const struct halite_part *part)
+static void plan_disk(const struct pull *p, const struct halite_part *part)
 {
-    const struct halite_disk *base = find_base(a, part);
+    const struct halite_disk *base = find_base(p, part);
     struct halite_disk *disk =
-        halite_checkpoint_add_disk(a->checkpoint, part->name, part->digest.disk_bytes);
-    g_autofree char *own_directory = halite_disk_path(a->history->catalogue, NULL);
+        halite_checkpoint_add_disk(p->checkpoint, part->name, part->digest.disk_bytes);
+    g_autofree char *own_directory = halite_disk_path(p->history->catalogue, NULL);
     g_autofree char *stem = g_strdup_printf("%.*s-%s.qcow2", MAX_STEM_CHARACTERS,
-                                            a->history->catalogue->domain, part->name);
+                                            p->history->catalogue->domain, part->name);
     g_autofree char *path =
         disk_overlay_name(g_strcanon(stem, G_CSET_a_2_z G_CSET_A_2_Z G_CSET_DIGITS "-.", '_'),
-                          a->puller->disk_dir ?: own_directory);
+                          p->puller->disk_dir ?: own_directory);
     /* Where the chain would be too long, its lowest layer still has most of the data. */
     guint first = base && base->layers->len >= MAX_LAYERS ? base->layers->len - 1 : 0;
 
@@ -144,29 +144,32 @@ static void plan_disk(const struct pull *a, const struct halite_part *part)
     }
 }
 
-static bool plan_disks(const struct pull *a, struct halite_error *err)
+static bool plan_disks(const struct pull *p, struct halite_error *err)
 {
-    for (guint i = 0; i < a->manifest->parts->len; i++) {
-        const struct halite_part *part = a->manifest->parts->pdata[i];
+    for (guint i = 0; i < p->manifest->parts->len; i++) {
+        const struct halite_part *part = p->manifest->parts->pdata[i];
 
         if (part->kind != HALITE_PART_DISK) {
             continue;
         }
-        xmlNode *element = disk_element(a->machine ?: a->definition, part->name);
+        xmlNode *element = disk_element(p->machine ?: p->definition, part->name);
 
         if (!element || xml_find(element, "readonly")) {
-            return halite_fail(err, HALITE_CORRUPT, "its machine has no disk %s", part->name);
+            return halite_fail(err, HALITE_CORRUPT,
+                               "the checkpoint has data for the disk %s, but its domain XML has no "
+                               "such writable disk; push it again with --force",
+                               part->name);
         }
-        plan_disk(a, part);
+        plan_disk(p, part);
     }
     return true;
 }
 
-static bool fit_documents(const struct pull *a, struct halite_error *err)
+static bool relocate_documents(const struct pull *p, struct halite_error *err)
 {
-    struct relocation relocation = { a->history, a->manifest, a->puller->trusts_definition,
-                                     a->puller->notes };
-    xmlDoc *docs[] = { a->definition, a->machine };
+    struct relocation relocation = { p->history, p->manifest, p->puller->trusts_definition,
+                                     p->puller->notes };
+    xmlDoc *docs[] = { p->definition, p->machine };
     g_autoptr(GPtrArray) host_resources = g_ptr_array_new_with_free_func(g_free);
 
     for (size_t i = 0; i < G_N_ELEMENTS(docs); i++) {
@@ -182,12 +185,13 @@ static bool fit_documents(const struct pull *a, struct halite_error *err)
     }
     return !host_resources->len ||
            halite_fail(err, HALITE_INVALID,
-                       "its definition would give the guest the above of this host; if you mean "
-                       "that, use --trust-definition");
+                       "the domain XML asks for the files, devices or settings of this host that "
+                       "are listed above; if you trust whoever can write to the remote, add "
+                       "--trust-definition");
 }
 
 /* The file has no name until it is whole, so QEMU's tools reach it through /proc. */
-static bool fetch_layer(const struct pull *a, const struct halite_part *part,
+static bool fetch_layer(const struct pull *p, const struct halite_part *part,
                         const GPtrArray *layers, struct halite_error *err)
 {
     struct halite_layer *top = layers->pdata[0];
@@ -206,21 +210,21 @@ static bool fetch_layer(const struct pull *a, const struct halite_part *part,
         g_ptr_array_add(chain, i ? layers->pdata[i] : &unnamed);
     }
     return (qemu_img_create(handle, part->digest.disk_bytes, backing, "", err) &&
-            halite_disk_fetch(a->transfer, &sent, chain, err) &&
+            halite_disk_fetch(p->transfer, &sent, chain, err) &&
             halite_output_commit(output, err)) ||
            halite_fail_prefix(err, "%s", top->path);
 }
 
-static bool fetch_disks(const struct pull *a, struct halite_error *err)
+static bool fetch_disks(const struct pull *p, struct halite_error *err)
 {
-    struct halite_catalogue *catalogue = a->history->catalogue;
+    struct halite_catalogue *catalogue = p->history->catalogue;
 
-    for (guint i = 0; i < a->checkpoint->disks->len; i++) {
-        const struct halite_disk *disk = a->checkpoint->disks->pdata[i];
+    for (guint i = 0; i < p->checkpoint->disks->len; i++) {
+        const struct halite_disk *disk = p->checkpoint->disks->pdata[i];
 
         halite_catalogue_claim(catalogue, ((struct halite_layer *)disk->layers->pdata[0])->path);
         if (!halite_catalogue_commit(catalogue, err) ||
-            !fetch_layer(a, halite_manifest_find(a->manifest, HALITE_PART_DISK, disk->target),
+            !fetch_layer(p, halite_manifest_find(p->manifest, HALITE_PART_DISK, disk->target),
                          disk->layers, err)) {
             return false;
         }
@@ -234,21 +238,21 @@ static bool fetch_disks(const struct pull *a, struct halite_error *err)
     return true;
 }
 
-static bool fetch_file(const struct pull *a, const struct halite_part *part, const char *path,
+static bool fetch_file(const struct pull *p, const struct halite_part *part, const char *path,
                        struct halite_error *err)
 {
     AUTO(halite_output) *output = halite_output_open(path, err);
 
     return output &&
-           ((halite_object_fetch_file(a->transfer, &part->object, halite_output_fd(output), err) &&
+           ((halite_object_fetch_file(p->transfer, &part->object, halite_output_fd(output), err) &&
              halite_output_commit(output, err)) ||
             halite_fail_prefix(err, "%s", path));
 }
 
-static bool is_named(const struct pull *a, const char *path)
+static bool is_named(const struct pull *p, const char *path)
 {
-    g_autofree char *machine = a->machine ? xml_format(a->machine) : g_strdup("");
-    g_autofree char *definition = a->definition ? xml_format(a->definition) : g_strdup("");
+    g_autofree char *machine = p->machine ? xml_format(p->machine) : g_strdup("");
+    g_autofree char *definition = p->definition ? xml_format(p->definition) : g_strdup("");
 
     return strstr(machine, strrchr(path, '/')) || strstr(definition, strrchr(path, '/'));
 }
@@ -262,26 +266,26 @@ static bool publish_firmware(xmlDoc *doc, const char *path, struct halite_error 
            halite_fail_errno(err, errno, "cannot let QEMU read %s", path);
 }
 
-static bool fetch_media(const struct pull *a, struct halite_error *err)
+static bool fetch_media(const struct pull *p, struct halite_error *err)
 {
-    for (guint i = 0; i < a->manifest->parts->len; i++) {
-        const struct halite_part *part = a->manifest->parts->pdata[i];
+    for (guint i = 0; i < p->manifest->parts->len; i++) {
+        const struct halite_part *part = p->manifest->parts->pdata[i];
 
         if (part->kind != HALITE_PART_FILE && part->kind != HALITE_PART_MEDIUM) {
             continue;
         }
-        g_autofree char *path = path_of_part(a->history, part);
+        g_autofree char *path = pulled_media_path(p->history, part);
         struct halite_layer layer = { .path = path, .format = "qcow2" };
         g_autoptr(GPtrArray) layers = g_ptr_array_new();
 
         g_ptr_array_add(layers, &layer);
-        if (is_named(a, path) && !pulled_media_have(a->history, part) &&
-            !(part->kind == HALITE_PART_FILE ? fetch_file(a, part, path, err)
-                                             : fetch_layer(a, part, layers, err))) {
+        if (is_named(p, path) && !pulled_media_have(p->history, part) &&
+            !(part->kind == HALITE_PART_FILE ? fetch_file(p, part, path, err)
+                                             : fetch_layer(p, part, layers, err))) {
             return false;
         }
-        if (!publish_firmware(a->machine, path, err) ||
-            !publish_firmware(a->definition, path, err)) {
+        if (!publish_firmware(p->machine, path, err) ||
+            !publish_firmware(p->definition, path, err)) {
             return false;
         }
     }
@@ -292,103 +296,103 @@ static bool fetch_media(const struct pull *a, struct halite_error *err)
  * As a checkpoint of this host would have it. Each disk gets an overlay that does not exist, so
  * that nothing which is handed the file can write to a frozen layer.
  */
-static void write_header(const struct pull *a, struct halite_libvirt_header *header)
+static void write_header(const struct pull *p, struct halite_libvirt_header *header)
 {
-    g_autoptr(xmlDoc) live = xmlCopyDoc(a->machine, 1), saved = xmlCopyDoc(a->machine, 1);
-    xmlNode *cpu = a->cpu ? xml_find(a->cpu, "/cpu") : NULL;
+    g_autoptr(xmlDoc) live = xmlCopyDoc(p->machine, 1), saved = xmlCopyDoc(p->machine, 1);
+    xmlNode *cpu = p->cpu ? xml_find(p->cpu, "/cpu") : NULL;
 
     xml_remove(live, "/domain/cpu");
     if (cpu) {
         xmlAddChild(xmlDocGetRootElement(live), xmlDocCopyNode(cpu, live, 1));
     }
-    for (guint i = 0; i < a->checkpoint->disks->len; i++) {
-        const struct halite_disk *pulled = a->checkpoint->disks->pdata[i];
+    for (guint i = 0; i < p->checkpoint->disks->len; i++) {
+        const struct halite_disk *pulled = p->checkpoint->disks->pdata[i];
         const struct halite_layer *top = pulled->layers->pdata[0];
         g_autofree char *directory = g_path_get_dirname(top->path);
         g_autofree char *absent = disk_overlay_name(top->path, directory);
 
         disk_element_cover(disk_element(saved, pulled->target), pulled, absent);
     }
-    header->was_running = a->checkpoint->was_running;
-    header->format = save_file_best_format(a->history->connection);
+    header->was_running = p->checkpoint->was_running;
+    header->format = save_file_best_format(p->history->connection);
     header->xml = xml_format(saved);
-    header->cookie = cookie_format(a->checkpoint, live);
+    header->cookie = cookie_format(p->checkpoint, live);
 }
 
-static bool fetch_memory(const struct pull *a, struct halite_error *err)
+static bool fetch_memory(const struct pull *p, struct halite_error *err)
 {
-    struct images images = { a->transfer, a->manifest, a->history->catalogue, a->checkpoint };
-    const struct halite_reader *remote = a->remote_image;
+    struct images images = { p->transfer, p->manifest, p->history->catalogue, p->checkpoint };
+    const struct halite_reader *remote = p->remote_image;
     struct halite_libvirt_header header = { 0 };
 
-    write_header(a, &header);
+    write_header(p, &header);
     G_GNUC_UNUSED g_autofree char *xml = header.xml, *cookie = header.cookie;
 
     return remote ? images_make_index_only(&images, &header, remote, err)
                   : images_fetch(&images, &header, err);
 }
 
-static bool fetch_firmware(const struct pull *a, struct halite_error *err)
+static bool fetch_firmware(const struct pull *p, struct halite_error *err)
 {
     const struct halite_part *part =
-        halite_manifest_find(a->manifest, HALITE_PART_TEXT, HALITE_FIRMWARE_FILE);
+        halite_manifest_find(p->manifest, HALITE_PART_TEXT, HALITE_FIRMWARE_FILE);
 
     if (!part) {
-        return fail_lacking(HALITE_FIRMWARE_FILE, err);
+        return fail_missing_part(HALITE_FIRMWARE_FILE, err);
     }
     g_autofree char *text =
-        halite_object_fetch(a->transfer, &part->object, HALITE_MAX_TEXT_BYTES, err);
+        halite_object_fetch(p->transfer, &part->object, HALITE_MAX_TEXT_BYTES, err);
 
-    return text && halite_checkpoint_write(a->history->catalogue, a->checkpoint,
+    return text && halite_checkpoint_write(p->history->catalogue, p->checkpoint,
                                            HALITE_FIRMWARE_FILE, text, err);
 }
 
-static bool record(const struct pull *a, struct halite_error *err)
+static bool record(const struct pull *p, struct halite_error *err)
 {
-    struct halite_catalogue *catalogue = a->history->catalogue;
-    g_autofree char *xml = a->definition ? xml_format(a->definition) : NULL;
+    struct halite_catalogue *catalogue = p->history->catalogue;
+    g_autofree char *xml = p->definition ? xml_format(p->definition) : NULL;
 
     if (xml &&
-        !halite_checkpoint_write(catalogue, a->checkpoint, HALITE_DEFINITION_FILE, xml, err)) {
+        !halite_checkpoint_write(catalogue, p->checkpoint, HALITE_DEFINITION_FILE, xml, err)) {
         return false;
     }
-    if (!halite_catalogue_find(catalogue, a->checkpoint->parent)) {
-        g_clear_pointer(&a->checkpoint->parent, g_free);
+    if (!halite_catalogue_find(catalogue, p->checkpoint->parent)) {
+        g_clear_pointer(&p->checkpoint->parent, g_free);
     }
-    halite_catalogue_add(catalogue, g_steal_pointer(&a->manifest->checkpoint));
+    halite_catalogue_add(catalogue, g_steal_pointer(&p->manifest->checkpoint));
     return halite_catalogue_commit(catalogue, err);
 }
 
 /* DOMAIN@NAME would mean the other domain, and libvirt would refuse to define this one. */
 static bool check_name_is_free(const struct history *h, struct halite_error *err)
 {
-    g_autoptr(virDomain) namesake =
+    g_autoptr(virDomain) other =
         h->domain ? NULL : virDomainLookupByName(h->connection, h->catalogue->domain);
 
-    return !namesake || halite_fail(err, HALITE_INVALID,
-                                    "this host has another domain called '%s'; use 'virsh "
-                                    "domrename' on that first",
-                                    h->catalogue->domain);
+    return !other || halite_fail(err, HALITE_INVALID,
+                                 "this host has another domain called '%s'; use 'virsh "
+                                 "domrename' on that first",
+                                 h->catalogue->domain);
 }
 
 static bool add_checkpoint(const struct puller *puller, const struct halite_reader *remote_image,
                            struct halite_error *err)
 {
     struct history *h = puller->history;
-    __attribute__((cleanup(pull_clear))) struct pull a = {
+    __attribute__((cleanup(pull_clear))) struct pull p = {
         puller, remote_image,     &puller->location->transfer,
         h,      puller->manifest, .checkpoint = puller->manifest->checkpoint,
     };
 
     if (!check_name_is_free(h, err) ||
-        !halite_catalogue_check_name(h->catalogue, a.checkpoint->name, err) ||
-        !fetch_documents(&a, err) || !plan_disks(&a, err) || !fit_documents(&a, err)) {
+        !halite_catalogue_check_name(h->catalogue, p.checkpoint->name, err) ||
+        !fetch_documents(&p, err) || !plan_disks(&p, err) || !relocate_documents(&p, err)) {
         return false;
     }
     G_GNUC_UNUSED AUTO_CLOSE int media = pulled_media_hold(h);
 
-    return fetch_disks(&a, err) && fetch_media(&a, err) &&
-           (a.machine ? fetch_memory : fetch_firmware)(&a, err) && record(&a, err);
+    return fetch_disks(&p, err) && fetch_media(&p, err) &&
+           (p.machine ? fetch_memory : fetch_firmware)(&p, err) && record(&p, err);
 }
 
 /* A pull that was killed may have left a disk, under its name or under its temporary one. */

@@ -14,7 +14,7 @@
 #define MEDIA_DIRECTORY "media"
 #define OUR_NAME "^[0-9a-f]{64}(-[0-9]+\\.qcow2)?\\z"
 
-char *path_of_part(const struct history *h, const struct halite_part *part)
+char *pulled_media_path(const struct history *h, const struct halite_part *part)
 {
     g_autofree char *hash = halite_hash_format(part->object.hash);
 
@@ -36,7 +36,7 @@ static bool has_file(const char *path, const struct halite_object *wanted)
 
 bool pulled_media_have(const struct history *h, const struct halite_part *part)
 {
-    g_autofree char *path = path_of_part(h, part);
+    g_autofree char *path = pulled_media_path(h, part);
     struct halite_layer layer = { .path = path, .format = "qcow2" };
     g_autoptr(GPtrArray) layers = g_ptr_array_new();
     struct halite_error ignored;
@@ -66,7 +66,7 @@ int pulled_media_hold(const struct history *h)
 }
 
 /* Takes out of the names those that `xml` has, and frees that. Returns whether there was any. */
-static bool spare(GPtrArray *names, char *xml)
+static bool keep_named(GPtrArray *names, char *xml)
 {
     g_autofree char *owned = xml;
 
@@ -78,42 +78,42 @@ static bool spare(GPtrArray *names, char *xml)
     return owned;
 }
 
-static bool spare_for_domain(GPtrArray *names, virDomain *domain)
+static bool keep_for_domain(GPtrArray *names, virDomain *domain)
 {
     g_autofree virDomainSnapshot **snapshots = NULL;
     int count = virDomainListAllSnapshots(domain, &snapshots, 0);
-    bool is_sure = count >= 0 && spare(names, virDomainGetXMLDesc(domain, 0)) &&
-                   spare(names, virDomainGetXMLDesc(domain, VIR_DOMAIN_XML_INACTIVE)) &&
+    bool is_sure = count >= 0 && keep_named(names, virDomainGetXMLDesc(domain, 0)) &&
+                   keep_named(names, virDomainGetXMLDesc(domain, VIR_DOMAIN_XML_INACTIVE)) &&
                    (virDomainHasManagedSaveImage(domain, 0) == 0 ||
-                    spare(names, virDomainManagedSaveGetXMLDesc(domain, 0)));
+                    keep_named(names, virDomainManagedSaveGetXMLDesc(domain, 0)));
 
     for (int i = 0; i < count; i++) {
-        is_sure = is_sure && spare(names, virDomainSnapshotGetXMLDesc(snapshots[i], 0));
+        is_sure = is_sure && keep_named(names, virDomainSnapshotGetXMLDesc(snapshots[i], 0));
         virDomainSnapshotFree(snapshots[i]);
     }
     return is_sure;
 }
 
-static bool spare_for_domains(GPtrArray *names, virConnect *connection)
+static bool keep_for_domains(GPtrArray *names, virConnect *connection)
 {
     g_autofree virDomain **domains = NULL;
     int count = virConnectListAllDomains(connection, &domains, 0);
     bool is_sure = count >= 0;
 
     for (int i = 0; i < count; i++) {
-        is_sure = is_sure && spare_for_domain(names, domains[i]);
+        is_sure = is_sure && keep_for_domain(names, domains[i]);
         virDomainFree(domains[i]);
     }
     return is_sure;
 }
 
-static bool spare_for_checkpoint(GPtrArray *names, const struct halite_catalogue *catalogue,
-                                 const struct halite_checkpoint *checkpoint)
+static bool keep_for_checkpoint(GPtrArray *names, const struct halite_catalogue *catalogue,
+                                const struct halite_checkpoint *checkpoint)
 {
     struct halite_error err;
 
-    if (!spare(names,
-               halite_checkpoint_read(catalogue, checkpoint, HALITE_DEFINITION_FILE, &err)) &&
+    if (!keep_named(names,
+                    halite_checkpoint_read(catalogue, checkpoint, HALITE_DEFINITION_FILE, &err)) &&
         err.os_errno != ENOENT) {
         return false;
     }
@@ -121,12 +121,12 @@ static bool spare_for_checkpoint(GPtrArray *names, const struct halite_catalogue
         checkpoint->memory ? halite_memory_path(catalogue, checkpoint->memory) : NULL;
     AUTO(image_file) *image = path ? image_file_open_index(path, &err) : NULL;
 
-    return !path ||
-           (image && image->file->libvirt && spare(names, g_strdup(image->file->libvirt->xml)));
+    return !path || (image && image->file->libvirt &&
+                     keep_named(names, g_strdup(image->file->libvirt->xml)));
 }
 
 /* Layers that outlast their checkpoints may be a saved guest's, whose file we cannot see. */
-static bool spare_for_catalogue(GPtrArray *names, const struct history *h, const char *uuid)
+static bool keep_for_catalogue(GPtrArray *names, const struct history *h, const char *uuid)
 {
     struct halite_error ignored;
     AUTO(halite_catalogue) *catalogue = halite_catalogue_open(h->root, uuid, HALITE_PEEK, &ignored);
@@ -134,7 +134,7 @@ static bool spare_for_catalogue(GPtrArray *names, const struct history *h, const
     bool is_sure = catalogue && (domain || catalogue->checkpoints->len || !catalogue->claims->len);
 
     for (guint i = 0; is_sure && names->len && i < catalogue->checkpoints->len; i++) {
-        is_sure = spare_for_checkpoint(names, catalogue, catalogue->checkpoints->pdata[i]);
+        is_sure = keep_for_checkpoint(names, catalogue, catalogue->checkpoints->pdata[i]);
     }
     return is_sure;
 }
@@ -158,9 +158,9 @@ void pulled_media_tidy(const struct history *h)
     bool is_sure = external_users;
 
     for (guint i = 0; is_sure && i < uuids->len; i++) {
-        is_sure = spare_for_catalogue(names, h, uuids->pdata[i]);
+        is_sure = keep_for_catalogue(names, h, uuids->pdata[i]);
     }
-    is_sure = is_sure && spare_for_domains(names, h->connection);
+    is_sure = is_sure && keep_for_domains(names, h->connection);
     for (guint i = 0; is_sure && i < names->len; i++) {
         g_autofree char *path = g_build_filename(directory, names->pdata[i], NULL);
 

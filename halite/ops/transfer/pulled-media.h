@@ -7,7 +7,7 @@
 #include "halite/remote/manifest.h"
 
 /* Where this host keeps a medium or a file to boot from. */
-char *path_of_part(const struct history *h, const struct halite_part *part);
+char *pulled_media_path(const struct history *h, const struct halite_part *part);
 
 /* Whether that is there, and undamaged. It reads all of it. */
 bool pulled_media_have(const struct history *h, const struct halite_part *part);

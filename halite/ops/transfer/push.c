@@ -28,7 +28,7 @@ struct push {
     xmlDoc *machine;     /* Only while the files that it names are sent. */
 };
 
-static void remember_parts(const struct push *d, const struct halite_manifest *earlier)
+static void remember_parts(const struct push *p, const struct halite_manifest *earlier)
 {
     for (guint i = 0; i < earlier->parts->len; i++) {
         const struct halite_part *part = earlier->parts->pdata[i];
@@ -36,10 +36,10 @@ static void remember_parts(const struct push *d, const struct halite_manifest *e
                                         part->pieces };
 
         if (part->kind == HALITE_PART_DISK) {
-            g_hash_table_insert(d->earlier, halite_digest_format(&part->digest),
+            g_hash_table_insert(p->earlier, halite_digest_format(&part->digest),
                                 g_memdup2(&nameless, sizeof(nameless)));
         } else if (part->kind == HALITE_PART_MEMORY || part->kind == HALITE_PART_ANCESTOR) {
-            g_hash_table_insert(d->earlier, g_strdup(part->name),
+            g_hash_table_insert(p->earlier, g_strdup(part->name),
                                 g_memdup2(&nameless, sizeof(nameless)));
         }
     }
@@ -70,18 +70,18 @@ static bool send_image_or_pieces(void *opaque, uint64_t index, struct halite_err
 }
 
 /* Without libvirt's header, which is the host's own and changes when the domain is renamed. */
-static bool send_image(const struct push *d, enum halite_part_kind kind, const uint8_t *id, int fd,
+static bool send_image(const struct push *p, enum halite_part_kind kind, const uint8_t *id, int fd,
                        uint64_t offset, struct halite_error *err)
 {
     char name[HALITE_ID_TEXT_BYTES];
 
     halite_id_format(id, name);
-    const struct halite_part *whole = g_hash_table_lookup(d->earlier, name);
-    struct image_job job = { d->transfer, halite_manifest_add(d->manifest, kind, name), fd,
+    const struct halite_part *whole = g_hash_table_lookup(p->earlier, name);
+    struct image_job job = { p->transfer, halite_manifest_add(p->manifest, kind, name), fd,
                              offset };
 
-    if (whole && halite_object_is_there(d->transfer, &whole->pieces) &&
-        halite_object_is_there(d->transfer, &whole->object)) {
+    if (whole && halite_object_is_there(p->transfer, &whole->pieces) &&
+        halite_object_is_there(p->transfer, &whole->object)) {
         job.part->kind = kind == HALITE_PART_PARTIAL ? HALITE_PART_ANCESTOR : kind;
         job.part->object = whole->object;
         job.part->pieces = whole->pieces;
@@ -101,22 +101,22 @@ static uint64_t payload_offset(int fd)
     return offset;
 }
 
-static bool send_ancestor(const struct push *d, uint32_t index, struct halite_error *err)
+static bool send_ancestor(const struct push *p, uint32_t index, struct halite_error *err)
 {
-    AUTO_FREE char *real = realpath(d->operand->path, NULL);
-    g_autofree char *directory = g_path_get_dirname(real ?: d->operand->path);
-    AUTO_FREE char *path = halite_lineage_find(directory, d->operand->image->reader, index, err);
+    AUTO_FREE char *real = realpath(p->operand->path, NULL);
+    g_autofree char *directory = g_path_get_dirname(real ?: p->operand->path);
+    AUTO_FREE char *path = halite_lineage_find(directory, p->operand->image->reader, index, err);
     struct halite_kinship kinship;
     AUTO_CLOSE int fd =
         path && halite_lineage_read(path, &kinship, err) ? input_open(path, err) : -1;
 
-    return fd >= 0 && send_image(d, kinship.is_partial ? HALITE_PART_PARTIAL : HALITE_PART_ANCESTOR,
+    return fd >= 0 && send_image(p, kinship.is_partial ? HALITE_PART_PARTIAL : HALITE_PART_ANCESTOR,
                                  kinship.id.bytes, fd, payload_offset(fd), err);
 }
 
-static bool send_memory(const struct push *d, struct halite_error *err)
+static bool send_memory(const struct push *p, struct halite_error *err)
 {
-    const struct image_file *image = d->operand->image;
+    const struct image_file *image = p->operand->image;
 
     if (!image) {
         return true;
@@ -124,18 +124,18 @@ static bool send_memory(const struct push *d, struct halite_error *err)
     const struct halite_image_info *info = halite_reader_info(image->reader);
 
     for (uint32_t i = 0; i < info->ancestor_count; i++) {
-        if (!send_ancestor(d, i, err)) {
+        if (!send_ancestor(p, i, err)) {
             return false;
         }
     }
-    return send_image(d, HALITE_PART_MEMORY, info->id, image->file->fd, image->file->base, err);
+    return send_image(p, HALITE_PART_MEMORY, info->id, image->file->fd, image->file->base, err);
 }
 
 /* The digest of a chain from one of its layers down, if that is known. */
-static char *digest_beneath(const struct push *d, const struct halite_disk *disk, guint depth)
+static char *digest_beneath(const struct push *p, const struct halite_disk *disk, guint depth)
 {
     const struct halite_layer *layer = disk->layers->pdata[depth];
-    const GPtrArray *all = d->operand->history ? d->operand->history->catalogue->checkpoints : NULL;
+    const GPtrArray *all = p->operand->history ? p->operand->history->catalogue->checkpoints : NULL;
 
     if (depth == 0 && disk->digest) {
         return g_strdup(disk->digest);
@@ -155,7 +155,7 @@ static char *digest_beneath(const struct push *d, const struct halite_disk *disk
     return disk_data_cached_digest(disk->layers, depth);
 }
 
-static bool send_chain(const struct push *d, const struct halite_disk *disk,
+static bool send_chain(const struct push *p, const struct halite_disk *disk,
                        struct halite_part *part, struct halite_error *err)
 {
     const struct halite_part *there = NULL;
@@ -163,22 +163,22 @@ static bool send_chain(const struct push *d, const struct halite_disk *disk,
     guint depth = 0;
 
     /* Only a digest to hold the result against makes it safe to leave anything unread. */
-    for (; disk->digest && !d->transfer->resends && depth < disk->layers->len; depth++) {
-        g_autofree char *digest = digest_beneath(d, disk, depth);
+    for (; disk->digest && !p->transfer->resends && depth < disk->layers->len; depth++) {
+        g_autofree char *digest = digest_beneath(p, disk, depth);
 
-        if (digest && (there = g_hash_table_lookup(d->earlier, digest))) {
+        if (digest && (there = g_hash_table_lookup(p->earlier, digest))) {
             below = (struct halite_sent_disk){ there->object, there->digest };
             break;
         }
     }
-    if (!halite_disk_send(d->transfer, disk->layers, depth, there ? &below : NULL, &sent, err)) {
+    if (!halite_disk_send(p->transfer, disk->layers, depth, there ? &below : NULL, &sent, err)) {
         return false;
     }
     g_autofree char *found = halite_digest_format(&sent.digest);
 
     /* A checkpoint that was taken on a damaged layer differs from what the remote has of that. */
     if (there && !g_str_equal(found, disk->digest) &&
-        !halite_disk_send(d->transfer, disk->layers, 0, NULL, &sent, err)) {
+        !halite_disk_send(p->transfer, disk->layers, 0, NULL, &sent, err)) {
         return false;
     }
     part->object = sent.map;
@@ -186,17 +186,17 @@ static bool send_chain(const struct push *d, const struct halite_disk *disk,
     return true;
 }
 
-static bool send_disk(const struct push *d, const struct halite_disk *disk,
+static bool send_disk(const struct push *p, const struct halite_disk *disk,
                       struct halite_error *err)
 {
-    struct halite_part *part = halite_manifest_add(d->manifest, HALITE_PART_DISK, disk->target);
+    struct halite_part *part = halite_manifest_add(p->manifest, HALITE_PART_DISK, disk->target);
 
     if (!disk_data_check(disk, disk->digest ? CHECK_PRESENT : CHECK_QUICK, err) ||
-        !send_chain(d, disk, part, err)) {
+        !send_chain(p, disk, part, err)) {
         return halite_fail_prefix(err, "disk %s", disk->target);
     }
     g_autofree char *digest = halite_digest_format(&part->digest);
-    const struct history *h = d->operand->history;
+    const struct history *h = p->operand->history;
 
     if (!disk->digest || g_str_equal(digest, disk->digest)) {
         return true;
@@ -215,30 +215,31 @@ static bool send_disk(const struct push *d, const struct halite_disk *disk,
 }
 
 /* A definition can be edited to do without it, but memory cannot. */
-static bool pass_over(const struct push *d, xmlNode *node, const char *name,
-                      struct halite_error *err)
+static bool skip_missing(const struct push *p, xmlNode *node, const char *name,
+                         struct halite_error *err)
 {
-    if (node->doc == d->machine && !d->transfer->resends &&
+    if (node->doc == p->machine && !p->transfer->resends &&
         !xml_find(node, "source/@startupPolicy[. != 'mandatory']")) {
         return halite_fail(err, HALITE_INVALID,
                            "the checkpoint cannot be restored without %s, which is missing; put "
                            "that back, or push all the rest with --force",
                            name);
     }
-    progress_note("%s is not sent: it is not on this host", name);
+    progress_note("%s is not pushed, because it is missing on this host", name);
     return true;
 }
 
-/* A drive of the host, or a place on the network, stays a tie for the other host to accept. */
-static bool send_medium(const struct push *d, xmlNode *element, struct halite_error *err)
+/* A drive of the host, or a place on the network, stays in the XML, for the other host to accept.
+ */
+static bool send_medium(const struct push *p, xmlNode *element, struct halite_error *err)
 {
     g_autofree char *name = medium_name(element);
 
     if (!name || xml_find(element, ".//encryption | .//slices") ||
-        halite_manifest_find(d->manifest, HALITE_PART_MEDIUM, name)) {
+        halite_manifest_find(p->manifest, HALITE_PART_MEDIUM, name)) {
         return true;
     }
-    g_autoptr(GPtrArray) chain = disk_element_chain(d->connection, element);
+    g_autoptr(GPtrArray) chain = disk_element_chain(p->connection, element);
     AUTO(halite_checkpoint) *owner = halite_checkpoint_new(NULL);
     struct halite_disk *disk = halite_checkpoint_add_disk(owner, NULL, 0);
 
@@ -246,51 +247,54 @@ static bool send_medium(const struct push *d, xmlNode *element, struct halite_er
         const struct halite_layer *layer = chain->pdata[i];
 
         if (layer->path && access(layer->path, F_OK) < 0 && errno == ENOENT) {
-            return pass_over(d, element, layer->path, err);
+            return skip_missing(p, element, layer->path, err);
         }
         if (!layer->path) {
-            progress_note("%s is not sent: it is not all on this host", name);
+            progress_note("%s is not pushed, because part of its backing chain is on the network",
+                          name);
             return true;
         }
         halite_disk_add_layer(disk, layer->path, layer->format, NULL);
     }
-    return send_chain(d, disk, halite_manifest_add(d->manifest, HALITE_PART_MEDIUM, name), err);
+    return send_chain(p, disk, halite_manifest_add(p->manifest, HALITE_PART_MEDIUM, name), err);
 }
 
-static bool send_boot_file(const struct push *d, xmlNode *node, struct halite_error *err)
+static bool send_boot_file(const struct push *p, xmlNode *node, struct halite_error *err)
 {
     g_autofree char *path = xml_text(node, ".");
 
-    if (halite_manifest_find(d->manifest, HALITE_PART_FILE, path)) {
+    if (halite_manifest_find(p->manifest, HALITE_PART_FILE, path)) {
         return true;
     }
     AUTO_CLOSE int fd = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
 
     if (fd < 0 && errno == ENOENT) {
-        return pass_over(d, node, path, err);
+        return skip_missing(p, node, path, err);
     }
     if (fd < 0) {
         return halite_fail_errno(err, errno, "cannot read %s", path);
     }
-    struct halite_part *part = halite_manifest_add(d->manifest, HALITE_PART_FILE, path);
+    struct halite_part *part = halite_manifest_add(p->manifest, HALITE_PART_FILE, path);
 
-    return halite_object_send_file(d->transfer, fd, 0, &part->object, err) ||
+    return halite_object_send_file(p->transfer, fd, 0, &part->object, err) ||
            halite_fail_prefix(err, "%s", path);
 }
 
-static bool send_text(const struct push *d, const char *name, const char *text,
+static bool send_text(const struct push *p, const char *name, const char *text,
                       struct halite_error *err)
 {
-    struct halite_part *part = halite_manifest_add(d->manifest, HALITE_PART_TEXT, name);
+    struct halite_part *part = halite_manifest_add(p->manifest, HALITE_PART_TEXT, name);
 
     if (strlen(text) > HALITE_MAX_TEXT_BYTES) {
-        return halite_fail(err, HALITE_UNSUPPORTED, "its %s is larger than 16 MiB", name);
+        return halite_fail(err, HALITE_UNSUPPORTED,
+                           "the checkpoint cannot be pushed, because its %s is larger than 16 MiB",
+                           name);
     }
-    return halite_object_send(d->transfer, text, strlen(text), &part->object, err);
+    return halite_object_send(p->transfer, text, strlen(text), &part->object, err);
 }
 
 /* With the files that it names. */
-static bool send_xml(const struct push *d, const char *name, const char *text,
+static bool send_xml(const struct push *p, const char *name, const char *text,
                      struct halite_error *err)
 {
     g_autoptr(xmlDoc) doc = xml_parse(text, err);
@@ -299,7 +303,7 @@ static bool send_xml(const struct push *d, const char *name, const char *text,
         return halite_fail_prefix(err, "%s", name);
     }
     g_autoptr(GPtrArray) media = xml_find_all(doc, MEDIA), files = find_boot_files(doc);
-    struct push within = *d;
+    struct push within = *p;
 
     within.machine = g_str_equal(name, MACHINE_TEXT) ? doc : NULL;
     for (guint i = 0; i < media->len + files->len; i++) {
@@ -308,12 +312,12 @@ static bool send_xml(const struct push *d, const char *name, const char *text,
             return false;
         }
     }
-    return send_text(d, name, text, err);
+    return send_text(p, name, text, err);
 }
 
-static bool send_machine(const struct push *d, struct halite_error *err)
+static bool send_machine(const struct push *p, struct halite_error *err)
 {
-    const struct operand *operand = d->operand;
+    const struct operand *operand = p->operand;
     const char *xml = operand->image->file->libvirt->xml;
     xmlNode *cpu = xml_find(operand->cookie, "/cookie/cpu");
     g_autoptr(xmlDoc) doc = xmlNewDoc(NULL);
@@ -322,53 +326,53 @@ static bool send_machine(const struct push *d, struct halite_error *err)
         xmlDocSetRootElement(doc, xmlDocCopyNode(cpu, doc, 1));
         g_autofree char *text = xml_format(doc);
 
-        if (!send_text(d, CPU_TEXT, text, err)) {
+        if (!send_text(p, CPU_TEXT, text, err)) {
             return false;
         }
     }
     /* A file has no definition but its machine. */
-    return send_xml(d, MACHINE_TEXT, xml, err) &&
-           (operand->history || send_text(d, HALITE_DEFINITION_FILE, xml, err));
+    return send_xml(p, MACHINE_TEXT, xml, err) &&
+           (operand->history || send_text(p, HALITE_DEFINITION_FILE, xml, err));
 }
 
-static bool send_record(const struct push *d, const char *name,
-                        bool (*send)(const struct push *d, const char *name, const char *text,
+static bool send_record(const struct push *p, const char *name,
+                        bool (*send)(const struct push *p, const char *name, const char *text,
                                      struct halite_error *err),
                         struct halite_error *err)
 {
-    const struct history *h = d->operand->history;
+    const struct history *h = p->operand->history;
     g_autofree char *text = halite_checkpoint_read(h->catalogue, h->checkpoint, name, err);
 
     /* With memory, the firmware's state is in that, and the domain may have been transient. */
-    return text ? send(d, name, text, err) : err->os_errno == ENOENT && h->checkpoint->memory;
+    return text ? send(p, name, text, err) : err->os_errno == ENOENT && h->checkpoint->memory;
 }
 
-static bool verify_memory(const struct push *d, struct halite_error *err)
+static bool verify_memory(const struct push *p, struct halite_error *err)
 {
-    struct halite_verify_observer observer = { .progress = keep_verifying, .opaque = d->transfer };
+    struct halite_verify_observer observer = { .progress = keep_verifying, .opaque = p->transfer };
 
-    if (!d->operand->image || halite_verify(d->operand->image->reader, &observer, err)) {
+    if (!p->operand->image || halite_verify(p->operand->image->reader, &observer, err)) {
         return true;
     }
     if (err->code != HALITE_CANCELLED) {
-        halite_suspects_add_image(d->operand->path);
+        halite_suspects_add_image(p->operand->path);
     }
-    return halite_fail_prefix(err, "%s", input_name(d->operand->path));
+    return halite_fail_prefix(err, "%s", input_name(p->operand->path));
 }
 
-static bool send_definitions(const struct push *d, struct halite_error *err)
+static bool send_definitions(const struct push *p, struct halite_error *err)
 {
-    return (!d->operand->image || send_machine(d, err)) &&
-           (!d->operand->history || (send_record(d, HALITE_DEFINITION_FILE, send_xml, err) &&
-                                     send_record(d, HALITE_FIRMWARE_FILE, send_text, err)));
+    return (!p->operand->image || send_machine(p, err)) &&
+           (!p->operand->history || (send_record(p, HALITE_DEFINITION_FILE, send_xml, err) &&
+                                     send_record(p, HALITE_FIRMWARE_FILE, send_text, err)));
 }
 
-static bool send_disks(const struct push *d, struct halite_error *err)
+static bool send_disks(const struct push *p, struct halite_error *err)
 {
-    const GPtrArray *disks = d->operand->checkpoint->disks;
+    const GPtrArray *disks = p->operand->checkpoint->disks;
 
     for (guint i = 0; i < disks->len; i++) {
-        if (!send_disk(d, disks->pdata[i], err)) {
+        if (!send_disk(p, disks->pdata[i], err)) {
             return false;
         }
     }
@@ -376,7 +380,7 @@ static bool send_disks(const struct push *d, struct halite_error *err)
 }
 
 /* These run side by side: some mostly take the processors, and others the network. */
-static bool (*const strands[])(const struct push *d, struct halite_error *err) = {
+static bool (*const tasks[])(const struct push *p, struct halite_error *err) = {
     send_memory,
     verify_memory,
     send_definitions,
@@ -384,27 +388,27 @@ static bool (*const strands[])(const struct push *d, struct halite_error *err) =
 };
 
 /* The first to fail stops the others, and only it counts as failed, since it knows the cause. */
-static bool run_strand(void *opaque, uint64_t index, struct halite_error *err)
+static bool run_task(void *opaque, uint64_t index, struct halite_error *err)
 {
-    const struct push *d = (const struct push *)opaque + index;
+    const struct push *p = (const struct push *)opaque + index;
 
-    return strands[index](d, err) || atomic_exchange(&d->transfer->is_abandoned, true);
+    return tasks[index](p, err) || atomic_exchange(&p->transfer->is_abandoned, true);
 }
 
-/* Each strand lists its parts by itself, so that the manifest is the same at every push. */
-static bool send_parts(const struct push *d, struct halite_error *err)
+/* Each task lists its parts by itself, so that the manifest is the same at every push. */
+static bool send_parts(const struct push *p, struct halite_error *err)
 {
-    const struct operand *operand = d->operand;
-    struct push each[ARRAY_COUNT(strands)];
+    const struct operand *operand = p->operand;
+    struct push each[ARRAY_COUNT(tasks)];
 
     for (size_t i = 0; i < ARRAY_COUNT(each); i++) {
-        each[i] = *d;
+        each[i] = *p;
         each[i].manifest = halite_manifest_new(operand->domain, operand->uuid, operand->checkpoint);
     }
-    bool is_sent = halite_parallel_for(ARRAY_COUNT(each), ARRAY_COUNT(each), run_strand, each, err);
+    bool is_sent = halite_parallel_for(ARRAY_COUNT(each), ARRAY_COUNT(each), run_task, each, err);
 
     for (size_t i = 0; i < ARRAY_COUNT(each); i++) {
-        g_ptr_array_extend_and_steal(d->manifest->parts, g_ptr_array_ref(each[i].manifest->parts));
+        g_ptr_array_extend_and_steal(p->manifest->parts, g_ptr_array_ref(each[i].manifest->parts));
         halite_manifest_free(each[i].manifest);
     }
     return is_sent;
@@ -434,17 +438,17 @@ static bool send_checkpoint(struct location *location, virConnect *connection,
         halite_manifest_new(operand->domain, operand->uuid, operand->checkpoint);
     g_autofree char *host = identify_host(connection);
     g_autoptr(GHashTable) earlier = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free);
-    struct push d = { &location->transfer, connection, operand, manifest, .earlier = earlier };
-    AUTO(halite_push) *push = halite_push_begin(d.transfer, location->key, manifest, host, err);
+    struct push p = { &location->transfer, connection, operand, manifest, .earlier = earlier };
+    AUTO(halite_push) *push = halite_push_begin(p.transfer, location->key, manifest, host, err);
 
     for (guint i = 0; push && i < halite_push_earlier(push)->len; i++) {
         const struct halite_manifest *other = halite_push_earlier(push)->pdata[i];
 
         if (g_str_equal(other->uuid, manifest->uuid)) {
-            remember_parts(&d, other);
+            remember_parts(&p, other);
         }
     }
-    return push && send_parts(&d, err) && halite_push_commit(push, err);
+    return push && send_parts(&p, err) && halite_push_commit(push, err);
 }
 
 /* The same at each push, so that the file is known again. */
@@ -474,7 +478,7 @@ static bool name_file(const struct operand *operand, const char *name, struct ha
         checkpoint->created_us = MAX(status.st_mtime, 0) * G_USEC_PER_SEC;
     }
     return halite_catalogue_check_name(&empty, checkpoint->name, err) ||
-           halite_fail_advise(err, "--name gives it one");
+           halite_fail_advise(err, "choose another name with --name");
 }
 
 static bool check_operand(const struct operand *operand, const char *name, struct halite_error *err)

@@ -69,7 +69,7 @@ GPtrArray *find_boot_files(xmlDoc *doc)
 }
 
 /* QEMU's user has to reach what is in it, whatever the umask. */
-static bool make_place(const char *path, struct halite_error *err)
+static bool make_parent(const char *path, struct halite_error *err)
 {
     g_autofree char *directory = g_path_get_dirname(path);
 
@@ -100,14 +100,14 @@ static bool place_disks(const struct relocation *r, xmlDoc *doc, struct halite_e
         g_autofree char *name = medium_name(media->pdata[i]);
         const struct halite_part *part =
             name ? halite_manifest_find(r->manifest, HALITE_PART_MEDIUM, name) : NULL;
-        g_autofree char *path = part ? path_of_part(r->history, part) : NULL;
+        g_autofree char *path = part ? pulled_media_path(r->history, part) : NULL;
         struct halite_layer layer = { .path = path, .format = "qcow2" };
         g_autoptr(GPtrArray) layers = g_ptr_array_new();
 
         if (!part) {
             continue;
         }
-        if (!make_place(path, err)) {
+        if (!make_parent(path, err)) {
             return false;
         }
         g_ptr_array_add(layers, &layer);
@@ -134,7 +134,7 @@ static bool is_raw(xmlNode *node)
 
 static bool place_boot_files(const struct relocation *r, xmlDoc *doc, struct halite_error *err)
 {
-    g_autoptr(GPtrArray) carried = find_boot_files(doc), firmware = xml_find_all(doc, FIRMWARE);
+    g_autoptr(GPtrArray) boot_files = find_boot_files(doc), firmware = xml_find_all(doc, FIRMWARE);
 
     for (guint i = 0; i < firmware->len; i++) {
         g_autofree char *path = xml_text(firmware->pdata[i], ".");
@@ -143,17 +143,17 @@ static bool place_boot_files(const struct relocation *r, xmlDoc *doc, struct hal
             set_own(firmware->pdata[i], path);
         }
     }
-    for (guint i = 0; i < carried->len; i++) {
-        xmlNode *node = carried->pdata[i];
+    for (guint i = 0; i < boot_files->len; i++) {
+        xmlNode *node = boot_files->pdata[i];
         g_autofree char *name = xml_text(node, ".");
         const struct halite_part *part = halite_manifest_find(r->manifest, HALITE_PART_FILE, name);
-        g_autofree char *path = part ? path_of_part(r->history, part) : NULL;
+        g_autofree char *path = part ? pulled_media_path(r->history, part) : NULL;
 
         /* Other domains may share the file, so this one must not write to it. */
         if (!part || xml_find(node, "self::loader[@type = 'pflash'][not(@readonly = 'yes')]")) {
             continue;
         }
-        if (!make_place(path, err)) {
+        if (!make_parent(path, err)) {
             return false;
         }
         xml_set_text(node, path);
@@ -222,13 +222,14 @@ static bool place_console(const struct relocation *r, xmlNode *attribute, struct
     g_autofree char *hash = g_compute_checksum_for_string(G_CHECKSUM_SHA256, key, -1);
     g_autofree char *path = g_strdup_printf("%s/" CONSOLE_DIRECTORY "/%.24s.%s", r->history->root,
                                             hash, xml_find(attribute, "../@mode") ? "sock" : "log");
-    g_autofree char *note = g_strdup_printf("%s will be %s here.", old, path);
+    g_autofree char *note =
+        g_strdup_printf("The console file %s will be %s on this host.", old, path);
 
     set_own(attribute, path);
     if (!g_ptr_array_find_with_equal_func(r->notes, note, g_str_equal, NULL)) {
         g_ptr_array_add(r->notes, g_steal_pointer(&note));
     }
-    return make_place(path, err);
+    return make_parent(path, err);
 }
 
 /* The files and sockets that the host would make for the guest to write to. */
@@ -305,7 +306,9 @@ bool relocate(const struct relocation *relocation, xmlDoc *doc, struct halite_er
     xmlNode *root = xml_find(doc, "/domain[count(name) = 1][count(uuid) = 1]");
 
     if (!root) {
-        return halite_fail(err, HALITE_CORRUPT, "its XML names no domain");
+        return halite_fail(
+            err, HALITE_CORRUPT,
+            "the checkpoint's domain XML has no name or no UUID; push it again with --force");
     }
     xml_set_text(xml_find(root, "name"), catalogue->domain);
     xml_set_text(xml_find(root, "uuid"), catalogue->uuid);

@@ -25,7 +25,7 @@ struct relocation {
     GPtrArray *notes; /* Gets a line for each console that is moved. */
 };
 
-/* Gives the XML this host's paths, and accepts them as host resources. It makes only directories.
+/* Gives the XML this host's paths, and marks them as accepted. It makes only directories.
  */
 bool relocate(const struct relocation *relocation, xmlDoc *doc, struct halite_error *err);
 

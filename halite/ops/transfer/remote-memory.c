@@ -10,7 +10,7 @@
 bool remote_memory_can_be_served(const struct location *location,
                                  const struct halite_manifest *manifest)
 {
-    return location->plain->is_distant && geteuid() == 0 &&
+    return location->plain->is_on_network && geteuid() == 0 &&
            halite_remote_image_has_pieces(manifest);
 }
 
@@ -42,7 +42,7 @@ struct remote_memory *remote_memory_open(struct location *location,
                          location->full_name);
         return NULL;
     }
-    return location_find_cache(&memory->cache, location->plain->is_distant, err) &&
+    return location_find_cache(&memory->cache, location->plain->is_on_network, err) &&
                    take_lease(memory, err)
                ? TAKE(memory)
                : NULL;
@@ -72,7 +72,7 @@ bool remote_memory_load(struct remote_memory *memory, struct halite_error *err)
 {
     memory->reader = halite_remote_image_open(&memory->location->transfer, memory->manifest,
                                               &memory->cache, NULL, err);
-    if (memory->reader && memory->cache.admits &&
+    if (memory->reader && memory->cache.may_add &&
         !halite_cached_object_is_kept(halite_reader_source(memory->reader))) {
         progress_note("the guest's memory does not fit in the cache, %s, or other users can write "
                       "there, so it "

@@ -19,7 +19,7 @@ struct halite_body {
     bool (*read)(void *opaque, void *buffer, size_t length, uint64_t offset,
                  struct halite_error *err);
     void *opaque;
-    _Atomic uint64_t *spared_bytes; /* Counts what an interrupted put has left. May be NULL. */
+    _Atomic uint64_t *resumed_bytes; /* Counts what an earlier put had sent. May be NULL. */
 };
 
 /* Times are by the remote's clock, and 0 if it does not say. */
@@ -62,10 +62,10 @@ struct halite_remote {
     bool (*abort_puts)(struct halite_remote *remote, const char *folder, GHashTable *keys,
                        struct halite_error *err);
     /* Turns a hash of content into the one for its key. NULL if they are the same. */
-    void (*disguise)(struct halite_remote *remote, uint8_t hash[HALITE_HASH_BYTES]);
+    void (*hash_name)(struct halite_remote *remote, uint8_t hash[HALITE_HASH_BYTES]);
 
-    unsigned width;  /* How many calls are worth making at once. */
-    bool is_distant; /* Whether what is read from it is worth caching. */
+    unsigned width;     /* How many calls are worth making at once. */
+    bool is_on_network; /* Whether what is read from it is worth caching. */
 
     /* These two are NULL if nothing there ages. */
     /* Whether it is known to have a rule that archives values, which gives no notice of that. */
@@ -76,15 +76,21 @@ struct halite_remote {
     /* These two are NULL unless it is encrypted. */
     struct halite_remote *outer;
     /* Encrypts or decrypts part of a local file, whose name must fix its content. */
-    void (*conceal)(struct halite_remote *remote, const char *name, uint8_t *bytes, size_t length,
-                    uint64_t offset);
+    void (*crypt_file)(struct halite_remote *remote, const char *name, uint8_t *bytes,
+                       size_t length, uint64_t offset);
 
     /* A removal got no answer, and may yet take effect. Only the outermost remote says. */
-    atomic_bool has_stray_removal;
+    atomic_bool has_unanswered_removal;
 };
 
 void halite_remote_free(struct halite_remote *remote);
 DEFINE_AUTO(halite_remote)
+
+static inline bool halite_remote_has(struct halite_remote *remote, const char *key,
+                                     struct halite_error *err)
+{
+    return remote->has(remote, key, &(struct halite_stored){ 0 }, err);
+}
 
 bool halite_remote_put_bytes(struct halite_remote *remote, const char *key, const void *bytes,
                              size_t length, struct halite_error *err);

@@ -149,7 +149,8 @@ static GPtrArray *bucket_list(struct halite_remote *remote, const char *folder,
             return g_steal_pointer(&keys);
         }
         if (!*next || g_strcmp0(next, token) == 0) {
-            halite_error_set(err, HALITE_UNSUPPORTED, "the server does not give all of the list");
+            halite_error_set(err, HALITE_UNSUPPORTED,
+                             "the server cuts the listing short, and gives no way to continue it");
             break;
         }
         g_free(token);
@@ -165,7 +166,7 @@ static bool bucket_remove(struct halite_remote *remote, const char *key, struct 
     bool is_gone = call_on(remote, "remove", key, &call, err) || err->os_errno == ENOENT;
 
     if (call.was_given_up) {
-        remote->has_stray_removal = true;
+        remote->has_unanswered_removal = true;
     }
     return is_gone;
 }
@@ -215,7 +216,7 @@ struct halite_remote *halite_bucket_open(const char *url, G_GNUC_UNUSED bool cre
     struct bucket bucket = {
         { g_strconcat(HALITE_S3_SCHEME, place, NULL), bucket_has, bucket_put, bucket_get,
           bucket_list, bucket_remove, bucket_free, .abort_puts = bucket_abort_puts,
-          .width = HALITE_S3_WIDTH, .is_distant = true, .archives = bucket_archives,
+          .width = HALITE_S3_WIDTH, .is_on_network = true, .archives = bucket_archives,
           .renew = bucket_renew },
         s3,
         *slash ? g_strconcat(slash + 1, "/", NULL) : g_strdup(""),

@@ -69,7 +69,8 @@ static const struct {
     { "AccessDenied", "check the credentials, and what the bucket's policy allows them" },
     { "RequestTimeTooSkewed", "set this host's clock" },
     { "AuthorizationHeaderMalformed", "set AWS_REGION to the bucket's region" },
-    { ARCHIVED, "it has been archived; push the checkpoint again, or have S3 restore the object" },
+    { ARCHIVED,
+      "the object has been archived; push the checkpoint again, or have S3 restore the object" },
     { "PermanentRedirect", "set AWS_REGION to the bucket's region" },
 };
 
@@ -286,8 +287,8 @@ static enum outcome judge_transport(const struct attempt *a, CURLcode code)
         return FAILED;
     }
     halite_error_set(a->err, HALITE_IO, "%s: %s", base,
-                     code == CURLE_ABORTED_BY_CALLBACK ? "it has stopped answering"
-                     : code == CURLE_WRITE_ERROR       ? "it sends more than was asked for"
+                     code == CURLE_ABORTED_BY_CALLBACK ? "the server has stopped answering"
+                     : code == CURLE_WRITE_ERROR       ? "the server sends more than was asked for"
                                                        : curl_easy_strerror(code));
     if (code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE) {
         halite_error_advise(a->err, "set AWS_CA_BUNDLE to the file of its certificate's authority");
@@ -378,8 +379,10 @@ static enum outcome judge(const struct attempt *a)
     }
     if ((call->buffer && !is_whole_range(a, status)) ||
         (call->root && !(call->result = halite_reply_root(call->reply, call->root)))) {
-        halite_error_set(a->err, HALITE_IO, "%s: its answer is cut short, or it does not speak S3",
-                         a->s3->settings->base);
+        halite_error_set(
+            a->err, HALITE_IO,
+            "%s: the answer is cut short, or this is not an S3 server; check AWS_ENDPOINT_URL",
+            a->s3->settings->base);
         return AGAIN;
     }
     return DONE;

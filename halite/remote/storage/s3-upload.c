@@ -130,8 +130,8 @@ static bool send_part(void *opaque, uint64_t index, struct halite_error *err)
         return false;
     }
     if (*etag && is_etag_of(*etag, bytes, length)) {
-        if (u->body->spared_bytes) {
-            *u->body->spared_bytes += length;
+        if (u->body->resumed_bytes) {
+            *u->body->resumed_bytes += length;
         }
         return true;
     }

@@ -12,10 +12,11 @@
 
 static struct halite_transfer transfer;
 
-static void begin_push(uint64_t turn)
+static void begin_push(uint64_t push_count)
 {
     halite_reuse_free(transfer.reuse);
-    transfer.reuse = halite_reuse_new(transfer.remote, (struct halite_reuse_terms){ .turn = turn });
+    transfer.reuse =
+        halite_reuse_new(transfer.remote, (struct halite_reuse_policy){ .push_count = push_count });
 }
 
 static void open_remote(void)
@@ -158,8 +159,8 @@ Test(transfer, what_is_too_much_to_read_at_once_is_read_once_in_a_rotation)
     unsigned reads[256] = { 0 };
 
     shell("mkdir remote/a; for n in $(seq 0 255); do echo >remote/a/$(printf %%02x $n); done");
-    for (unsigned turn = 7; turn < 7 + HALITE_ROTATION_PUSHES; turn++) {
-        begin_push(turn);
+    for (unsigned push_count = 7; push_count < 7 + HALITE_ROTATION_PUSHES; push_count++) {
+        begin_push(push_count);
         for (unsigned i = 0; i < ARRAY_COUNT(reads); i++) {
             g_autofree char *key = g_strdup_printf("a/%02x", i);
 

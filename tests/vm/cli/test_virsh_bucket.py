@@ -78,7 +78,7 @@ def test_a_checkpoints_life_in_a_bucket(virt, far, s3_server, connect, new_domai
     assert (about["parent"], about["disks"][0]["capacity_bytes"]) == ("a", 8 * MIB)
     assert far.halite("verify", url).count(": OK, disk vda, disk vdb\n") == 2
     refused("delete", f"{url}/{first}", f"{url}/x@y", says="has no 'x@y'")
-    refused("inspect", f"{url}/x@y", says=f"it has {first}, {second}")
+    refused("inspect", f"{url}/x@y", says=f"its checkpoints are {first}, {second}")
     freed = json.loads(virt.halite("delete", "--json", f"{url}/{first}"))["freed_bytes"]
     assert 4 * MIB < freed < 5 * MIB
 
