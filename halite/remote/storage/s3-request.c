@@ -9,6 +9,7 @@
 #include <nettle/base16.h>
 #include <nettle/md5.h>
 #include <nettle/sha2.h>
+#include <sys/mman.h>
 
 #include "halite/job/interrupt.h"
 #include "halite/remote/storage/s3-signature.h"
@@ -37,7 +38,7 @@ enum outcome {
 
 struct halite_s3 {
     struct halite_s3_settings *settings;
-    struct curl_blob authorities; /* The CA bundle, read while this process still may. */
+    int ca_copy; /* Or -1. */
     GAsyncQueue *idle;
 };
 
@@ -86,6 +87,25 @@ static const char *const passing_codes[] = {
     NULL,
 };
 
+/* libcurl opens it for each connection, when a worker has lost the right to. With GnuTLS it takes
+ * no copy in memory, so the setting is pointed at a file that anyone may open. */
+static int copy_ca_bundle(struct halite_s3_settings *settings)
+{
+    g_autofree char *text = NULL;
+    gsize length;
+    AUTO_CLOSE int fd =
+        settings->ca_bundle && g_file_get_contents(settings->ca_bundle, &text, &length, NULL)
+            ? memfd_create("ca-bundle", MFD_CLOEXEC)
+            : -1;
+
+    if (fd < 0 || write(fd, text, length) != (ssize_t)length) {
+        return -1;
+    }
+    g_free(settings->ca_bundle);
+    settings->ca_bundle = g_strdup_printf("/proc/self/fd/%d", fd);
+    return take_fd(&fd);
+}
+
 struct halite_s3 *halite_s3_new(const char *bucket, struct halite_error *err)
 {
     struct halite_s3 s3 = { .settings = halite_s3_settings_new(bucket, err) };
@@ -93,10 +113,7 @@ struct halite_s3 *halite_s3_new(const char *bucket, struct halite_error *err)
     if (!s3.settings) {
         return NULL;
     }
-    if (s3.settings->ca_bundle) {
-        g_file_get_contents(s3.settings->ca_bundle, (char **)&s3.authorities.data,
-                            &s3.authorities.len, NULL);
-    }
+    s3.ca_copy = copy_ca_bundle(s3.settings);
     /* Before there are threads. */
     curl_global_init(CURL_GLOBAL_DEFAULT);
     xmlInitParser();
@@ -108,7 +125,7 @@ void halite_s3_free(struct halite_s3 *s3)
 {
     if (s3) {
         g_async_queue_unref(s3->idle);
-        g_free(s3->authorities.data);
+        close_fd(&s3->ca_copy);
         halite_s3_settings_free(s3->settings);
         g_free(s3);
     }
@@ -244,8 +261,6 @@ static struct curl_slist *address(const struct attempt *a, const struct sums *su
     if (settings->ca_bundle) {
         curl_easy_setopt(a->curl, CURLOPT_CAINFO, settings->ca_bundle);
         curl_easy_setopt(a->curl, CURLOPT_CAPATH, NULL);
-        curl_easy_setopt(a->curl, CURLOPT_CAINFO_BLOB,
-                         a->s3->authorities.len ? &a->s3->authorities : NULL);
     }
     return headers;
 }

@@ -3,6 +3,7 @@
 
 import collections
 import contextlib
+import copy
 import json
 import os
 import re
@@ -317,6 +318,17 @@ def test_a_restore_that_cannot_be_lazy_fetches_everything(
     virt.halite("push", take(domain, "a"), url := f"s3://{pushed.bucket.name}/eager")
     assert "fetched first" in far.run("halite", "restore", url).stderr
     assert guest_of(far).check() == accesses
+
+
+def test_the_worker_trusts_a_ca_bundle_that_only_root_may_read(far, pushed, connect):
+    bucket = copy.copy(pushed.bucket)
+    bucket.tls, bucket.port = True, bucket.server.tls_port
+    connect(far, bucket)
+    far.run("install", "-m", "600", far.env["AWS_CA_BUNDLE"], "private.pem")
+    # Without a cache, only the worker's own requests bring the memory.
+    far.env |= {"AWS_CA_BUNDLE": "private.pem", "HALITE_CACHE_SIZE": "4M"}
+    assert "fetched first" not in far.run("halite", "restore", pushed.url("a")).stderr
+    check(Domain(far, pushed.name), pushed, "a")
 
 
 def test_inspect_reads_only_the_index(far, pushed, proxy):

@@ -171,7 +171,7 @@ def test_golden_encrypted_copy_reads(virt, tmp_path):
 )
 def test_wrong_manifest_is_refused(copy, refused, part, key, value):
     (copy.part(part) if part else copy.manifest)[key] = value
-    refused("pull", copy.commit(), says=f'"{key}" in its manifest')
+    refused("pull", copy.commit(), says=f'"{key}" in the checkpoint')
 
 
 def test_other_faults_of_a_copy_are_named(virt, copy, refused, new_domain):
@@ -183,4 +183,4 @@ def test_other_faults_of_a_copy_are_named(virt, copy, refused, new_domain):
     memory.symlink_to(memory.rename(copy.path / "elsewhere"))
     refused("pull", copy.path, says="is missing")
     copy.part("vda")["digest"] = f"xxh128:65536:{1:032}"
-    refused("pull", copy.commit(), says="map in")
+    refused("pull", copy.commit(), says="a disk's chunks in")

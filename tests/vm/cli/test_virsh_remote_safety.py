@@ -148,7 +148,7 @@ def test_an_unfinished_copy_loses_nothing(virt, shut_off, refused, tmp_path):
             (copy / "checkpoints").rmdir()
         before = files_in(copy)
         for rule in ([], ["--keep-last=1"]):
-            refused("prune", *rule, copy, says="is being copied")
+            refused("prune", *rule, copy, says="is still being copied")
         assert files_in(copy) == before
 
     # What is lost for good can be given up.

@@ -170,7 +170,7 @@ def test_push_is_whole_or_absent_and_goes_on_where_it_was(virt, shut_off, refuse
         take(shut_off, "a")
         refused("push", label, small, says="--force replaces it")
         refused("pull", small, says="there is a checkpoint 'a' already")
-        refused("pull", small, "other", says=f"it has {label}")
+        refused("pull", small, "other", says=f"its checkpoints are {label}")
     finally:
         virt.run("umount", small)
 
