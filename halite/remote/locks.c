@@ -33,10 +33,13 @@ enum {
 };
 
 static const char *const kind_names[] = { "push", "sweep", "index", "lease" };
-static const enum halite_lock_kind conflicts[] = {
-    [HALITE_LOCK_PUSH] = HALITE_LOCK_SWEEP,
-    [HALITE_LOCK_SWEEP] = HALITE_LOCK_PUSH,
-    [HALITE_LOCK_INDEX] = HALITE_LOCK_INDEX,
+static const struct {
+    enum halite_lock_kind kind;
+    const char *holders;
+} conflicts[] = {
+    [HALITE_LOCK_PUSH] = { HALITE_LOCK_SWEEP, "a delete or prune" },
+    [HALITE_LOCK_SWEEP] = { HALITE_LOCK_PUSH, "pushes" },
+    [HALITE_LOCK_INDEX] = { HALITE_LOCK_INDEX, "pushes or deletes" },
 };
 
 struct halite_lock {
@@ -259,7 +262,7 @@ static bool acquire(struct halite_lock *lock, struct halite_error *err)
     for (int poll_ms = FIRST_POLL_MS;; poll_ms = MIN(2 * poll_ms, MAX_POLL_MS)) {
         lock->renewed_s = now_s();
         g_autoptr(GPtrArray) others =
-            put(lock, err) ? list_others(lock, conflicts[lock->kind], err) : NULL;
+            put(lock, err) ? list_others(lock, conflicts[lock->kind].kind, err) : NULL;
 
         if (!others || !others->len) {
             return others;
@@ -267,8 +270,7 @@ static bool acquire(struct halite_lock *lock, struct halite_error *err)
         if (poll_ms == note_ms) {
             progress_note(
                 "waiting for %s in %s to end; if one was killed, its lock expires after 15 minutes",
-                lock->kind == HALITE_LOCK_SWEEP ? "pushes" : "a delete or another push",
-                halite_remote_outermost(lock->remote)->url);
+                conflicts[lock->kind].holders, halite_remote_outermost(lock->remote)->url);
         }
         if ((must_withdraw(lock, others) && !withdraw(lock, err)) ||
             !interrupt_wait(-1, g_random_int_range(poll_ms / 2, poll_ms), err)) {

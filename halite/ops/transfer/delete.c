@@ -25,8 +25,7 @@ static struct halite_index *open_index(const struct remote_delete_request *reque
     return halite_index_open(&location->transfer, true, err);
 }
 
-/* With its last checkpoint, a directory or a prefix stops being a remote, and may be given another
- * key. */
+/* With its last checkpoint it stops being a remote, and may be given another key. */
 static bool save_or_remove_index(struct location *location, struct halite_index *index,
                                  struct halite_error *err)
 {
