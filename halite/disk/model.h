@@ -8,14 +8,6 @@
 
 #include "halite/base/glib.h"
 
-/* Declares `item` for each element of a GPtrArray, which may be NULL. */
-#define FOR_EACH(type, item, array)                                                                \
-    for (const GPtrArray *item##_all = (array); item##_all; item##_all = NULL)                     \
-        for (guint item##_index = 0, item##_once = 1; item##_once; item##_once = 0)                \
-            for (__typeof__(type) *item;                                                           \
-                 item##_index < item##_all->len && (item = item##_all->pdata[item##_index], true); \
-                 item##_index++)
-
 /* Any string may be NULL, but a layer of a checkpoint has a path and a format. */
 struct halite_layer {
     char *path; /* Of a local file or device. */

@@ -11,12 +11,6 @@
     "/domain/devices/disk[source/@*[name() != 'index' and name() != 'startupPolicy']]"
 #define WRITABLE_DISKS DISKS_WITH_SOURCE "[not(readonly)]"
 
-/* Declares `element` for each match. `from` may be NULL. */
-#define XML_FOR_EACH(element, from, xpath)                                                         \
-    for (g_autoptr(GPtrArray) element##_found = (from) ? xml_find_all(from, xpath) : NULL;         \
-         element##_found; g_ptr_array_unref(g_steal_pointer(&element##_found)))                    \
-        FOR_EACH (xmlNode, element, element##_found)
-
 /* The path that a <disk> or <backingStore> names, or NULL. Only a volume needs `connection`. */
 char *disk_element_path(virConnect *connection, xmlNode *element);
 

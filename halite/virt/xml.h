@@ -43,4 +43,10 @@ void xml_set_text(xmlNode *node, const char *text);
 /* Removes every match. */
 void xml_remove(void *from, const char *xpath);
 
+/* Declares `element` for each match. `from` may be NULL. */
+#define XML_FOR_EACH(element, from, xpath)                                                         \
+    for (g_autoptr(GPtrArray) element##_found = (from) ? xml_find_all(from, xpath) : NULL;         \
+         element##_found; g_ptr_array_unref(g_steal_pointer(&element##_found)))                    \
+        FOR_EACH (xmlNode, element, element##_found)
+
 #endif
