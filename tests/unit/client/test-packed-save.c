@@ -194,7 +194,7 @@ Test(packed_save, copies_what_the_guest_has_not_touched_and_leaves_it_packed)
         finish_and_check(start_save(fd, (struct halite_save_request){ .guest_stopped = true }), fd);
 
     cr_assert_gt(reused, status().stored_pages / 2);
-    cr_assert_leq(status().stats.installed_pages, status().stored_pages - reused);
+    cr_assert(status().stats.installed_pages <= status().stored_pages - reused);
     end();
 }
 
@@ -350,7 +350,7 @@ Test(packed_save, an_incremental_save_has_the_hashes_of_packed_pages)
     cr_assert_ok(finish(save));
     cr_assert_gt(reused, status().stored_pages / 2);
     cr_assert_eq(halite_save_stats(save).pack.borrowed_pages, status().stored_pages);
-    cr_assert_leq(status().stats.installed_pages, status().stored_pages - reused);
+    cr_assert(status().stats.installed_pages <= status().stored_pages - reused);
     end();
 }
 
@@ -366,6 +366,6 @@ Test(packed_save, blocks_do_not_multiply_over_many_cycles)
         finish_and_check(start_save(fd, (struct halite_save_request){ .guest_stopped = true }), fd);
         restore(fd, HALITE_UNPACK_ON_DEMAND);
     }
-    cr_assert_leq(status().block_count, blocks + blocks / 10);
+    cr_assert(status().block_count <= blocks + blocks / 10);
     end();
 }
