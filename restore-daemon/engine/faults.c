@@ -13,7 +13,8 @@
 /* A page that is staged brings its neighbours in the block, which costs less than their faults. */
 #define STAGED_WINDOW_PAGES 16u
 /* Each fault that leaves a block packed unpacks a unit of it again. */
-#define MAX_FAULTS_A_BLOCK 32u
+#define MAX_FAULTS_A_BLOCK 64u
+#define PACKED_WINDOW_PAGES 16u
 /* So many in a row mean that the guest goes through the block. One buffer can take three. */
 #define SWEEP_FAULTS 5u
 
@@ -210,7 +211,7 @@ static bool unstage(const struct halite_faults *faults, const struct waiter *wai
 }
 
 /*
- * Where memory is unpacked on demand, a fault takes only its own extent, since much of a block is
+ * Where memory is unpacked on demand, a fault takes only its neighbours, since much of a block is
  * there to help it compress. It takes everything if the rest needs no more memory than the record
  * does, or if the guest goes through the block, though other vCPUs may fault in between.
  */
@@ -220,7 +221,8 @@ static bool leave_packed(const struct halite_faults *faults, const struct waiter
     const struct halite_block_info *info = &blocks->info->blocks[waiter->place.extent.block];
     struct halite_slot *slot = &blocks->slots[waiter->place.extent.block];
     uint64_t fault = blocks->stats.faults.count;
-    uint32_t taken_pages = slot->taken_pages + waiter->place.extent.page_count;
+    uint32_t taken_pages =
+        slot->taken_pages + neighbours(faults, waiter, PACKED_WINDOW_PAGES).page_count;
     bool follows = fault - slot->latest_fault <= MAX(faults->ram->machine->cpu_count, 1);
     uint8_t streak = follows ? slot->streak + 1 : 1;
 
@@ -247,9 +249,8 @@ static enum outcome answer_from_loaded(struct halite_faults *faults, const struc
     bool ours = blocks->slots[block].state != HALITE_BLOCK_PLACING;
     bool record = faults->options->record, is_left = !record && leave_packed(faults, waiter);
     bool whole = !record && !is_left;
-    struct halite_extent wanted =
-        is_left ? waiter->place.extent
-                : neighbours(faults, waiter, blocks->info->memory_block_pages);
+    struct halite_extent wanted = neighbours(
+        faults, waiter, is_left ? PACKED_WINDOW_PAGES : blocks->info->memory_block_pages);
     struct halite_answer answer;
     struct halite_error cause;
 
