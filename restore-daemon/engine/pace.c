@@ -10,9 +10,12 @@
 /*
  * A disk that is quick but has a limit on its rate holds every read once the fill has used that up.
  * So when a fault's read stalls like that, the fill leaves gaps, which then halve again and again.
+ * Where the limit is on requests, gaps buy few quick reads and put off the large ones that would
+ * spare them. Then they are given up, except while recording.
  */
 #define QUICK_READ_US 2000
 #define STALLED_READ_US 20000
+#define MIN_QUICK_READS 32u
 #define FIRST_GAP_US 16000
 #define GAP_HALF_LIFE_US 500000
 /* For this long after another guest needed the disk, all engines together only trickle. */
@@ -45,7 +48,7 @@ static uint64_t current_gap_us(const struct halite_pace *pace, uint64_t now_us)
 {
     uint64_t halvings = MIN((now_us - pace->gap_set_us) / GAP_HALF_LIFE_US, 63);
 
-    return pace->gap_us >> halvings;
+    return pace->gaps_failed && !pace->options->record ? 0 : pace->gap_us >> halvings;
 }
 
 void halite_pace_note_demand(struct halite_pace *pace, uint64_t latency_us)
@@ -53,10 +56,13 @@ void halite_pace_note_demand(struct halite_pace *pace, uint64_t latency_us)
     if (pace->was_quick && latency_us > STALLED_READ_US) {
         uint64_t now_us = halite_now_us(), doubled_us = 2 * current_gap_us(pace, now_us);
 
+        pace->gaps_failed |= pace->gap_us && pace->quick_reads < MIN_QUICK_READS;
+        pace->quick_reads = 0;
         pace->gap_us = MIN(MAX(doubled_us, FIRST_GAP_US), COLD_PATIENCE_US);
         pace->gap_set_us = now_us;
     }
     pace->was_quick = latency_us < QUICK_READ_US;
+    pace->quick_reads += pace->was_quick;
 }
 
 bool halite_pace_take_turn(struct halite_pace *pace, bool faulting)

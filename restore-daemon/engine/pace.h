@@ -10,7 +10,9 @@ struct halite_pace {
     uint64_t started_us, last_read_us;
     uint64_t own_urgent_us, others_urgent_us;
     uint64_t gap_us, gap_set_us; /* Between reads, since a fault met the disk's limit. */
-    bool was_quick;              /* The latest fault's read. */
+    uint32_t quick_reads;        /* For faults, since then. */
+    bool gaps_failed;
+    bool was_quick; /* The latest fault's read. */
 };
 
 void halite_pace_init(struct halite_pace *pace, const struct halite_engine_options *options);
