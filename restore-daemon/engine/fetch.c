@@ -315,6 +315,10 @@ static bool stream(struct halite_fetch *fetch)
             break;
         }
         widen(fetch, &first, &end, STREAM_BYTES, false);
+        /* Late touches leave traced blocks among the others, which a worker would unpack too. */
+        for (uint32_t block = first; hot && block < end; block++) {
+            end = halite_blocks_is_hot(fetch->blocks, block) ? end : block;
+        }
         if (!read_blocks(fetch, hot ? HOT : COLD, first, end)) {
             return true;
         }
