@@ -234,6 +234,8 @@ static bool complete_export(const struct job *job, struct halite_error *err)
         struct halite_disk *disk = disks->pdata[i];
 
         if ((!job->request->no_digest && !disk_data_digest(disk, err)) ||
+            !overlay_record(job->history->connection, disk->restore_overlay,
+                            halite_disk_top(disk)->path, err) ||
             !disk_make_overlay(disk, disk->restore_overlay, err)) {
             return false;
         }
@@ -280,6 +282,8 @@ static bool write_save_file(struct job *job, struct halite_error *err)
     header.cookie = cookie;
     header.data_bytes = offset - HALITE_LIBVIRT_FIXED_BYTES;
     header.was_running = job->checkpoint->was_running = capture->was_running;
+    /* From the moment that it exists, the checkpoint needs the files of an ephemeral clone. */
+    clone_list_forget(h->connection, h->catalogue->uuid);
     return seek(job, fd, 0, err) && halite_libvirt_header_write(fd, &header, err) &&
            halite_output_commit(output, err);
 }
@@ -374,8 +378,7 @@ static bool run_for_file(struct job *job, struct halite_error *err)
         const struct halite_disk *disk = disks->pdata[i];
         const char *top = halite_disk_top(disk)->path;
 
-        if (!overlay_record(h->connection, disk->live_overlay, top, err) ||
-            !overlay_record(h->connection, disk->restore_overlay, top, err)) {
+        if (!overlay_record(h->connection, disk->live_overlay, top, err)) {
             return false;
         }
         halite_catalogue_hold(h->catalogue, job->path, top);
@@ -429,10 +432,6 @@ static json_object *finish(struct job *job)
 
     if (job->capture.incremental) {
         incremental_store_hashes(job->capture.incremental);
-    }
-    /* The checkpoint needs the files of an ephemeral clone. */
-    if (job->path) {
-        clone_list_forget(h->connection, h->catalogue->uuid);
     }
     if (h->checkpoint) {
         if (!job->request->no_digest) {

@@ -9,6 +9,7 @@
 #include "halite/base/output.h"
 #include "halite/catalogue/catalogue.h"
 #include "halite/catalogue/overlays.h"
+#include "halite/disk/layer-file.h"
 #include "halite/host/marks.h"
 #include "halite/job/lock.h"
 #include "halite/job/service-socket.h"
@@ -83,8 +84,13 @@ char *clone_list_find_uri(const char *path)
 void clone_list_forget(virConnect *connection, const char *uuid)
 {
     g_autofree char *path = clone_list_path(connection, uuid, CLONE_LIST_SUFFIX);
+    g_autofree char *directory = g_path_get_dirname(path);
+    struct halite_error ignored;
 
-    unlink(path);
+    /* An entry that came back after a crash would take the files with it. */
+    if (unlink(path) == 0) {
+        halite_layer_sync(directory, &ignored);
+    }
 }
 
 /* NULL if there is none, or it is not one that this version wrote. */

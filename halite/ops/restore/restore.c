@@ -47,7 +47,8 @@ struct job {
     const struct restore_request *request;
     struct memory_source *memory; /* Or NULL. */
     struct restore_source source;
-    bool discards; /* The old disks and firmware are not kept as a checkpoint. */
+    bool discards;        /* The old disks and firmware are not kept as a checkpoint. */
+    bool spares_firmware; /* A file overwrites none that is worth keeping. */
     GPtrArray *notes;
 
     xmlDoc *old_machine, *old_definition, *new_definition;
@@ -297,7 +298,7 @@ static bool record_old_state(const struct job *job, struct halite_error *err)
     if (!firmware || !(intent->firmware = firmware_export(h->connection, new_machine(job), err))) {
         return false;
     }
-    bool has_firmware = old_state_is_new_firmware(h, firmware);
+    bool has_firmware = !job->spares_firmware && old_state_is_new_firmware(h, firmware);
 
     if (job->discards) {
         if ((intent->discards = h->checkpoint)) {
@@ -472,6 +473,7 @@ static bool restore_checkpoint_file(struct job *job, struct halite_error *err)
                            "catalogue, which cannot be written; use sudo",
                            file->name);
     }
+    job->spares_firmware = !has_firmware;
     job->discards = may_discard(job->request) && (h->live || has_firmware);
     bool is_restored = check_domain(job, has_firmware && !job->discards, err) && run(job, err);
 

@@ -339,3 +339,16 @@ def test_debian_clones_on_one_bridge(virt, new_domain, clone):
     (failed,) = clone(f"{domain.name}@bad", "doomed", status=1)["failed"]
     assert "exited with 3: no licence" in failed["error"]
     assert "doomed" not in names(virt)
+
+
+def test_a_killed_checkpoint_of_an_ephemeral_clone_keeps_its_disk(virt, with_disk, clone):
+    clone("--ephemeral", warm(with_disk()), "brief")
+    for _ in until_it_survives(virt, "checkpoint", "brief", "--name=k", "--trace-ms=0"):
+        if '"k"' in virt.halite("list", "--json", "brief"):
+            break
+    else:
+        pytest.fail("no kill came after the checkpoint was recorded")
+    virt.virsh("destroy", "brief")
+    host.wait_for(lambda: not ledger(virt), "the clone to be cleared up")
+    virt.halite("restore", "--force", "brief@k")
+    assert virt.virsh("domstate", "brief") == "running"

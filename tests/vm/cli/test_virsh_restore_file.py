@@ -213,3 +213,26 @@ def test_frozen_block_device(virt, new_domain, best_accel, request):
     assert f"last ran on {restored}" in fails(virt, "start", domain.name)
     host.run("qemu-io", "-f", "raw", "-c", "write -P 9 0 4k", device)
     assert f"{device} may have been written" in fails(virt, "restore", path)
+
+
+def test_a_file_without_firmware_leaves_a_saved_guest_with_a_tpm_its_disks(virt, new_domain):
+    domain = new_domain(Domain)
+    path, saved = domain.directory / "checkpoint", domain.directory / "saved"
+    virt.define(
+        f"<domain type='qemu'><name>{domain.name}</name><memory unit='MiB'>64</memory>"
+        "<features><acpi/></features><os><type arch='x86_64' machine='q35'>hvm</type></os>"
+        f"<devices>{disk_xml(domain.new_disk('disk'))}</devices></domain>"
+    )
+    domain.enable().virsh("start", "--paused")
+    checkpoint(domain, path)
+    domain.virsh("destroy")
+    tpm = "<tpm model='tpm-crb'><backend type='emulator' version='2.0'/></tpm>"
+    virt.define(domain.virsh("dumpxml").replace("</devices>", f"{tpm}</devices>"))
+    domain.virsh("start", "--paused")
+    write_disk(domain, 2)
+    domain.virsh("save", saved)
+
+    assert "kept" not in virt.halite("restore", path)
+    domain.virsh("destroy")
+    virt.virsh("restore", saved)
+    assert read_disk(domain) == 2
