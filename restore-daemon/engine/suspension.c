@@ -180,11 +180,6 @@ static bool is_outdated(const struct halite_suspension *self, uint32_t block)
              info->block_refs->items[block - info->own_block_count].hidden_count));
 }
 
-static uint32_t missing_pages(const struct halite_suspension *self, uint32_t block)
-{
-    return halite_block_info_pages(&self->blocks->info->blocks[block]) - self->present_pages[block];
-}
-
 static enum readiness unpack_outdated(struct halite_suspension *self, struct halite_error *err)
 {
     uint32_t count = self->blocks->info->block_count;
@@ -198,15 +193,17 @@ static enum readiness unpack_outdated(struct halite_suspension *self, struct hal
         return NO_ROOM;
     }
     for (uint32_t i = 0; i < count; i++) {
-        bytes += is_outdated(self, i) ? missing_pages(self, i) * HALITE_PAGE_BYTES : 0;
+        if (is_outdated(self, i)) {
+            bytes += halite_block_info_pages(&self->blocks->info->blocks[i]) * HALITE_PAGE_BYTES;
+        }
     }
     if (bytes && !halite_packed_has_room_to_unpack(bytes, err)) {
         return NO_ROOM;
     }
     for (uint32_t i = 0; i < count; i++) {
         if (is_outdated(self, i)) {
-            halite_blocks_move(self->blocks, i,
-                               missing_pages(self, i) ? HALITE_BLOCK_URGENT : HALITE_BLOCK_DONE);
+            /* Even if all its pages seem present, as they do where the kernel will not tell. */
+            halite_blocks_move(self->blocks, i, HALITE_BLOCK_URGENT);
             readiness = STEPPING;
         }
     }

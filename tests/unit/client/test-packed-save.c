@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/resource.h>
 
 #include "halite/capture/save.h"
 #include "halite/host/populated.h"
@@ -246,6 +247,21 @@ Test(packed_save, a_page_that_another_engine_placed_is_not_taken_from_its_block)
     suspended->resume(suspended->opaque);
     halite_restore_forget_save(t.restore);
     cr_assert_gt(finish_and_check(start_save(fd, (struct halite_save_request){ 0 }), fd), 0);
+    end();
+}
+
+Test(packed_save, loses_nothing_if_it_cannot_see_which_pages_the_guest_has)
+{
+    struct rlimit limit;
+
+    begin(8, HALITE_UNPACK_ON_DEMAND, HALITE_ORDER_PHYSICAL);
+    cr_assert(expect_save());
+    halite_restore_forget_save(t.restore);
+    getrlimit(RLIMIT_NOFILE, &limit);
+    /* No lower, or poll() would refuse. */
+    cr_assert_eq(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 3, limit.rlim_max }), 0);
+    expect_save();
+    setrlimit(RLIMIT_NOFILE, &limit);
     end();
 }
 
