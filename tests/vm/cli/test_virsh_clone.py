@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import pytest
 import virsh_steps
 from accelerators import debian_accel
+from transfer_steps import until_it_survives
 
 from workloads import clones, debian, host, synthetic
 from workloads.domains import DebianDomain, disk_xml

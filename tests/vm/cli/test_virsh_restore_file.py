@@ -232,7 +232,7 @@ def test_a_file_without_firmware_leaves_a_saved_guest_with_a_tpm_its_disks(virt,
     write_disk(domain, 2)
     domain.virsh("save", saved)
 
-    assert "kept" not in virt.halite("restore", path)
+    assert "before-restore" not in virt.halite("restore", path)
     domain.virsh("destroy")
     virt.virsh("restore", saved)
     assert read_disk(domain) == 2
