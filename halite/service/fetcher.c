@@ -216,6 +216,16 @@ static void *exit_on_hangup(G_GNUC_UNUSED void *opaque)
     _exit(EXIT_FAILURE);
 }
 
+/* The command may reach a bucket that this user or this service cannot, and has filled the cache. A
+ * QEMU that gets no fetcher fails to start, and the command then fetches everything itself. */
+static bool check_bucket_is_reached(struct halite_error *err)
+{
+    struct halite_transfer *transfer = &worker.location->transfer;
+    g_autofree char *key = halite_key_of(transfer, HALITE_OBJECTS, worker.image->object.hash);
+
+    return !fetch_job_is_held(&worker.job) || halite_remote_has(transfer->remote, key, err);
+}
+
 static bool serve(const struct halite_cache *cache, struct halite_error *err)
 {
     AUTO_CLOSE int channel = start_connecting(err);
@@ -224,7 +234,8 @@ static bool serve(const struct halite_cache *cache, struct halite_error *err)
     if (channel < 0 ||
         !(worker.reader = halite_remote_image_open(&worker.location->transfer, worker.job.manifest,
                                                    cache, go_online, err)) ||
-        !halite_thread_start(&thread, "halite-prefetch", prefetch, NULL, err)) {
+        !halite_thread_start(&thread, "halite-prefetch", prefetch, NULL, err) ||
+        !check_bucket_is_reached(err)) {
         return false;
     }
     struct halite_source source = { .read = read_for_guest,

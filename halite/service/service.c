@@ -96,6 +96,7 @@ static void attend_later(struct task *task)
 {
     if (g_get_monotonic_time() - task->attended_us > STEADY_US) {
         task->pause_ms = 0;
+        task->is_failing = false;
     }
     task->source = attach(g_timeout_source_new(task->pause_ms), attend, task);
     task->pause_ms = CLAMP(2 * task->pause_ms, FIRST_PAUSE_MS, task->kind->max_pause_ms);
@@ -133,7 +134,7 @@ static gboolean attend(void *opaque)
         progress_note("%s %s: %s; this is tried again until it works", task->kind->name, task->uuid,
                       err.message);
     }
-    task->is_failing = outcome == WORK_FAILED;
+    task->is_failing |= outcome == WORK_FAILED;
     task->attended_us = g_get_monotonic_time();
     if (outcome >= 0) {
         task->fd = outcome;
@@ -187,24 +188,6 @@ static gboolean on_interval(G_GNUC_UNUSED void *opaque)
     return G_SOURCE_CONTINUE;
 }
 
-/* Calls that are waiting are answered even when there is no task. */
-static void run_until_idle(void)
-{
-    for (;;) {
-        while (g_main_context_iteration(context, false)) {
-        }
-        if (!g_hash_table_size(tasks)) {
-            return;
-        }
-        for (size_t i = 0; i < ARRAY_COUNT(kinds); i++) {
-            if (kinds[i]->rest) {
-                kinds[i]->rest();
-            }
-        }
-        g_main_context_iteration(context, true);
-    }
-}
-
 bool service_run(struct halite_error *err)
 {
     g_autofree char *root = find_root();
@@ -230,7 +213,10 @@ bool service_run(struct halite_error *err)
     attach(g_unix_fd_source_new(listener, G_IO_IN), G_SOURCE_FUNC(on_call), NULL);
     attach(g_timeout_source_new_seconds(LOOK_INTERVAL_S), on_interval, NULL);
     look();
-    run_until_idle();
+    /* Without tasks it does not block, and only answers the calls that are waiting. */
+    while (g_main_context_iteration(context, g_hash_table_size(tasks) > 0) ||
+           g_hash_table_size(tasks)) {
+    }
     return true;
 }
 

@@ -24,8 +24,6 @@ struct work_kind {
     int (*attend)(const char *path, const char *uuid, struct halite_error *err);
     /* Optional: what a process of work_spawn() does. */
     bool (*work)(const char *path, struct halite_error *err);
-    /* Optional: lets go of what a run of items has shared, before the service sleeps. */
-    void (*rest)(void);
 };
 
 extern const struct work_kind clone_work, fetch_work;
