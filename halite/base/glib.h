@@ -16,4 +16,27 @@
                  item##_index < item##_all->len && (item = item##_all->pdata[item##_index], true); \
                  item##_index++)
 
+/* A hash table that owns its keys, which are strings. */
+static inline GHashTable *string_set_new(void)
+{
+    return g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+}
+
+/* For g_ptr_array_sort(). */
+static inline int compare_strings(const void *a, const void *b)
+{
+    return strcmp(*(char *const *)a, *(char *const *)b);
+}
+
+static inline const char **keys_of_table(GHashTable *table)
+{
+    return table ? (const char **)g_hash_table_get_keys_as_array(table, NULL) : NULL;
+}
+
+/* Declares `key` for each string that a hash table, which may be NULL, has at the start. */
+#define FOR_EACH_KEY(key, table)                                                                   \
+    for (g_autofree const char **key##_all = keys_of_table(table); key##_all;                      \
+         g_free(TAKE(key##_all)))                                                                  \
+        for (const char **key##_at = key##_all, *key; (key = *key##_at); key##_at++)
+
 #endif

@@ -99,6 +99,22 @@ bool halite_write_all(int fd, const void *buffer, size_t length, struct halite_e
     return true;
 }
 
+bool halite_write_at(int fd, const void *buffer, size_t length, uint64_t offset,
+                     struct halite_error *err)
+{
+    for (size_t done = 0; done < length;) {
+        ssize_t count =
+            pwrite(fd, (const uint8_t *)buffer + done, length - done, (off_t)(offset + done));
+
+        if (count >= 0) {
+            done += (size_t)count;
+        } else if (errno != EINTR) {
+            return halite_fail_errno(err, errno, "cannot write");
+        }
+    }
+    return true;
+}
+
 bool halite_sync(int fd, struct halite_error *err)
 {
     if (fdatasync(fd) < 0 && errno != EINVAL) {

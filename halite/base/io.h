@@ -36,6 +36,8 @@ bool halite_read_at(int fd, void *buffer, size_t length, uint64_t offset, struct
 bool halite_read_text(const char *path, char *text, size_t size);
 
 bool halite_write_all(int fd, const void *buffer, size_t length, struct halite_error *err);
+bool halite_write_at(int fd, const void *buffer, size_t length, uint64_t offset,
+                     struct halite_error *err);
 
 /* fdatasync() that accepts pipes and other things that cannot be synced. */
 bool halite_sync(int fd, struct halite_error *err);

@@ -73,11 +73,6 @@ static bool fail_on(const char *verb, const char *path, struct halite_error *err
     return err->os_errno == EACCES && halite_fail_advise(err, "use sudo");
 }
 
-static int compare_names(const void *a, const void *b)
-{
-    return strcmp(*(char *const *)a, *(char *const *)b);
-}
-
 GPtrArray *halite_catalogue_list(const char *root, struct halite_error *err)
 {
     g_autoptr(GDir) directory = g_dir_open(root, 0, NULL);
@@ -93,7 +88,7 @@ GPtrArray *halite_catalogue_list(const char *root, struct halite_error *err)
             g_ptr_array_add(uuids, g_strdup(name));
         }
     }
-    g_ptr_array_sort(uuids, compare_names);
+    g_ptr_array_sort(uuids, compare_strings);
     return uuids;
 }
 

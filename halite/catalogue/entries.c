@@ -46,11 +46,6 @@ void halite_checkpoint_free(struct halite_checkpoint *checkpoint)
     }
 }
 
-static void checkpoint_free(void *opaque)
-{
-    halite_checkpoint_free(opaque);
-}
-
 static void claim_free(void *opaque)
 {
     struct halite_claim *claim = opaque;
@@ -83,7 +78,7 @@ void halite_catalogue_clear(struct halite_catalogue *catalogue)
 void halite_catalogue_reset(struct halite_catalogue *catalogue)
 {
     halite_catalogue_clear(catalogue);
-    catalogue->checkpoints = g_ptr_array_new_with_free_func(checkpoint_free);
+    catalogue->checkpoints = g_ptr_array_new_with_free_func((GDestroyNotify)halite_checkpoint_free);
     catalogue->claims = g_ptr_array_new_with_free_func(claim_free);
     catalogue->holds = g_ptr_array_new_with_free_func(hold_free);
     halite_intent_reset(&catalogue->intent, NULL);

@@ -63,7 +63,7 @@ struct graph *graph_build(const struct halite_catalogue *catalogue, const GPtrAr
 
     graph->nodes = g_ptr_array_new_with_free_func(node_free);
     graph->by_path = g_hash_table_new(g_str_hash, g_str_equal);
-    graph->by_identity = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+    graph->by_identity = string_set_new();
     FOR_EACH (const struct halite_disk, disk, disks) {
         add_chain(graph, disk, true)->top_count++;
     }

@@ -7,7 +7,6 @@
 #include "halite/catalogue/image-file.h"
 #include "halite/catalogue/read-only.h"
 #include "halite/catalogue/suspects.h"
-#include "halite/disk/layer-file.h"
 #include "halite/job/progress.h"
 #include "halite/read/verify.h"
 
@@ -57,7 +56,7 @@ bool integrity_check_disk(const struct halite_catalogue *catalogue,
                           const struct halite_disk *disk, enum disk_check how,
                           struct halite_error *err)
 {
-    if (how == CHECK_PRESENT) {
+    if (!catalogue || how == CHECK_PRESENT) {
         return disk_data_check(disk, how, err);
     }
     struct disk_check_state state = load_state(catalogue, checkpoint, disk);
@@ -92,28 +91,31 @@ static bool check_memory(const struct halite_catalogue *catalogue,
     return is_intact;
 }
 
-struct request {
-    const struct halite_catalogue *catalogue;
-    const struct halite_checkpoint *checkpoint;
-    enum disk_check how;
-};
-
-static bool check_one(void *opaque, const struct halite_disk *disk, struct halite_error *err)
+bool integrity_check_disks(const struct halite_catalogue *catalogue,
+                           const struct halite_checkpoint *checkpoint, enum disk_check how,
+                           struct halite_error *err)
 {
-    const struct request *request = opaque;
+    struct halite_error undecided = { .code = HALITE_OK };
 
-    return integrity_check_disk(request->catalogue, request->checkpoint, disk, request->how, err);
+    FOR_EACH (const struct halite_disk, disk, checkpoint->disks) {
+        if (!integrity_check_disk(catalogue, checkpoint, disk, how, err)) {
+            if (err->code != HALITE_UNSUPPORTED) {
+                return false;
+            }
+            undecided = *err;
+        }
+    }
+    *err = undecided;
+    return undecided.code == HALITE_OK;
 }
 
 bool integrity_check(const struct halite_catalogue *catalogue,
                      const struct halite_checkpoint *checkpoint, enum disk_check how,
                      struct halite_error *err)
 {
-    struct request request = { catalogue, checkpoint, how };
-
     return check_memory(catalogue, checkpoint, err) &&
            read_only_check(catalogue, checkpoint, how, err) &&
-           disk_data_check_each(checkpoint->disks, check_one, &request, err);
+           integrity_check_disks(catalogue, checkpoint, how, err);
 }
 
 /* Whether `other` has the layers beneath the top of `disk`. */

@@ -14,11 +14,15 @@ bool integrity_check(const struct halite_catalogue *catalogue,
                      const struct halite_checkpoint *checkpoint, enum disk_check how,
                      struct halite_error *err);
 
-/* As disk_data_check(). */
+/* As disk_data_check(). For a checkpoint file, `catalogue` is NULL. */
 bool integrity_check_disk(const struct halite_catalogue *catalogue,
                           const struct halite_checkpoint *checkpoint,
                           const struct halite_disk *disk, enum disk_check how,
                           struct halite_error *err);
+/* That for each disk. It says that it cannot tell only if none is known to have changed. */
+bool integrity_check_disks(const struct halite_catalogue *catalogue,
+                           const struct halite_checkpoint *checkpoint, enum disk_check how,
+                           struct halite_error *err);
 
 /* Gives a disk of a new checkpoint its digest, as disk_data_digest() does. */
 bool integrity_add_digest(const struct halite_catalogue *catalogue,

@@ -159,18 +159,16 @@ static bool shrink(const struct memory_files *files, const char *name, uint64_t 
 bool memory_free_unused(struct halite_catalogue *catalogue, struct halite_error *err)
 {
     AUTO(memory_files) *files = memory_files_new(catalogue);
-    g_autofree const char **names =
-        (const char **)g_hash_table_get_keys_as_array(files->by_name, NULL);
     struct halite_error later;
     bool is_freed = true;
 
     /* First, because shrinking a file needs room. */
     halite_catalogue_sweep(catalogue);
-    for (const char **name = names; *name; name++) {
+    FOR_EACH_KEY (name, files->by_name) {
         struct halite_error *next = is_freed ? err : &later;
 
-        if (!file_named(files, *name)->owner_count) {
-            is_freed &= interrupt_check(next) && shrink(files, *name, NULL, false, next);
+        if (!file_named(files, name)->owner_count) {
+            is_freed &= interrupt_check(next) && shrink(files, name, NULL, false, next);
         }
     }
     return is_freed;

@@ -32,15 +32,9 @@ struct field {
 
 #define FIELD(type, member) #member, offsetof(struct halite_##type, member)
 
-static void *last(const GPtrArray *array)
-{
-    return array->pdata[array->len - 1];
-}
-
 static void *append_layer(void *disk)
 {
-    halite_disk_add_layer(disk, NULL, NULL, NULL);
-    return last(((struct halite_disk *)disk)->layers);
+    return halite_chain_add(((struct halite_disk *)disk)->layers, NULL, NULL);
 }
 
 static void *append_disk(void *checkpoint)
@@ -72,8 +66,10 @@ static void *append_hold(void *catalogue)
 
 static void *append_switch(void *intent)
 {
+    const GPtrArray *switches = ((struct halite_intent *)intent)->switches;
+
     halite_intent_add_switch(intent, NULL, NULL, NULL);
-    return last(((struct halite_intent *)intent)->switches);
+    return switches->pdata[switches->len - 1];
 }
 
 static const struct field layer_fields[] = {
@@ -205,12 +201,9 @@ static json_object *encode_struct(json_object *object, const struct field *field
 
 char *halite_catalogue_encode(const struct halite_catalogue *catalogue)
 {
-    g_autoptr(json_object) object = json_object_new_object();
-    int flags = JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_NOSLASHESCAPE;
+    g_autoptr(json_object) object = json_pair("version", json_object_new_int(RECORD_VERSION));
 
-    json_object_object_add(object, "version", json_object_new_int(RECORD_VERSION));
-    encode_struct(object, catalogue_fields, catalogue);
-    return g_strconcat(json_object_to_json_string_ext(object, flags), "\n", NULL);
+    return json_format_file(encode_struct(object, catalogue_fields, catalogue));
 }
 
 static bool decode_text(enum kind kind, json_object *value, char **slot)

@@ -19,7 +19,7 @@ static char *period_of(const struct halite_checkpoint *checkpoint, const char *f
 static void keep_by_rule(const GPtrArray *checkpoints, const char *format, uint32_t count,
                          GTimeZone *zone, bool *is_kept)
 {
-    g_autoptr(GHashTable) seen = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+    g_autoptr(GHashTable) seen = string_set_new();
 
     for (guint i = checkpoints->len; i > 0 && g_hash_table_size(seen) < count; i--) {
         if (g_hash_table_add(seen, period_of(checkpoints->pdata[i - 1], format, zone))) {

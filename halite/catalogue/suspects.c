@@ -17,17 +17,12 @@ static char *mark_name(const struct halite_disk *disk)
     return disk ? halite_disk_file_name("suspect-disk", disk) : g_strdup("suspect-memory");
 }
 
-static GHashTable *new_set(void)
-{
-    return g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
-}
-
 static GHashTable *files_of(const struct halite_catalogue *catalogue,
                             const struct halite_checkpoint *checkpoint,
                             const struct halite_disk *disk)
 {
     const GPtrArray *ancestors = checkpoint->ancestors;
-    GHashTable *files = new_set();
+    GHashTable *files = string_set_new();
 
     FOR_EACH (struct halite_layer, layer, disk ? disk->layers : NULL) {
         g_hash_table_add(files, halite_layer_key(layer->path));
@@ -98,7 +93,7 @@ void halite_suspects_add_image(const char *path)
     AUTO(halite_catalogue) *catalogue = halite_catalogue_around(path);
     const struct halite_checkpoint *owner =
         catalogue ? halite_catalogue_owner(catalogue, path) : NULL;
-    g_autoptr(GHashTable) files = owner ? files_of(catalogue, owner, NULL) : new_set();
+    g_autoptr(GHashTable) files = owner ? files_of(catalogue, owner, NULL) : string_set_new();
 
     g_hash_table_add(files, halite_layer_key(path));
     if (catalogue) {

@@ -16,9 +16,9 @@ static const char *directory(void)
     return path && *path ? path : "/var/tmp";
 }
 
-static bool fail_spool(struct halite_error *err)
+static bool fail_spool(int os_errno, struct halite_error *err)
 {
-    return halite_fail_errno(err, errno,
+    return halite_fail_errno(err, os_errno,
                              "cannot write a temporary file in %s (TMPDIR names another directory)",
                              directory());
 }
@@ -33,7 +33,7 @@ int halite_spool_new(struct halite_error *err)
         snprintf(path, sizeof(path), "%s/halite-XXXXXX", directory());
         fd = mkostemp(path, O_CLOEXEC);
         if (fd < 0) {
-            fail_spool(err);
+            fail_spool(errno, err);
             return -1;
         }
         unlink(path);
@@ -44,20 +44,10 @@ int halite_spool_new(struct halite_error *err)
 bool halite_spool_write(int fd, const void *bytes, size_t length, uint64_t offset,
                         struct halite_error *err)
 {
-    for (size_t done = 0; done < length;) {
-        ssize_t count =
-            pwrite(fd, (const uint8_t *)bytes + done, length - done, (off_t)(offset + done));
-
-        if (count >= 0) {
-            done += (size_t)count;
-        } else if (errno != EINTR) {
-            return fail_spool(err);
-        }
-    }
-    return true;
+    return halite_write_at(fd, bytes, length, offset, err) || fail_spool(err->os_errno, err);
 }
 
 bool halite_spool_resize(int fd, uint64_t length, struct halite_error *err)
 {
-    return ftruncate(fd, (off_t)length) == 0 || fail_spool(err);
+    return ftruncate(fd, (off_t)length) == 0 || fail_spool(errno, err);
 }

@@ -330,30 +330,3 @@ bool disk_data_check(const struct halite_disk *disk, enum disk_check how, struct
     }
     return false;
 }
-
-bool disk_data_check_each(const GPtrArray *disks, disk_check_fn *check, void *opaque,
-                          struct halite_error *err)
-{
-    struct halite_error undecided = { .code = HALITE_OK };
-
-    FOR_EACH (struct halite_disk, disk, disks) {
-        if (!check(opaque, disk, err)) {
-            if (err->code != HALITE_UNSUPPORTED) {
-                return false;
-            }
-            undecided = *err;
-        }
-    }
-    *err = undecided;
-    return undecided.code == HALITE_OK;
-}
-
-static bool check_one(void *how, const struct halite_disk *disk, struct halite_error *err)
-{
-    return disk_data_check(disk, *(enum disk_check *)how, err);
-}
-
-bool disk_data_check_all(const GPtrArray *disks, enum disk_check how, struct halite_error *err)
-{
-    return disk_data_check_each(disks, check_one, &how, err);
-}

@@ -53,11 +53,4 @@ bool disk_data_check(const struct halite_disk *disk, enum disk_check how, struct
 bool disk_data_check_with(const struct halite_disk *disk, enum disk_check how,
                           struct disk_check_state *state, struct halite_error *err);
 
-/* Checks each disk, and says that it cannot tell only if none is known to have changed. */
-typedef bool disk_check_fn(void *opaque, const struct halite_disk *disk, struct halite_error *err);
-bool disk_data_check_each(const GPtrArray *disks, disk_check_fn *check, void *opaque,
-                          struct halite_error *err);
-/* That with disk_data_check(). For a checkpoint in the catalogue, use integrity_check(). */
-bool disk_data_check_all(const GPtrArray *disks, enum disk_check how, struct halite_error *err);
-
 #endif

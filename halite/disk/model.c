@@ -57,14 +57,9 @@ void halite_disk_add_layer(struct halite_disk *disk, const char *path, const cha
     halite_chain_add(disk->layers, path, format)->stamp = g_strdup(stamp);
 }
 
-static void free_disk(void *disk)
-{
-    halite_disk_free(disk);
-}
-
 GPtrArray *halite_disks_new(void)
 {
-    return g_ptr_array_new_with_free_func(free_disk);
+    return g_ptr_array_new_with_free_func((GDestroyNotify)halite_disk_free);
 }
 
 struct halite_disk *halite_disks_add_copy(GPtrArray *disks, const struct halite_disk *disk)
@@ -72,9 +67,7 @@ struct halite_disk *halite_disks_add_copy(GPtrArray *disks, const struct halite_
     struct halite_disk *copy = halite_disk_new(disk->target, disk->capacity_bytes);
 
     copy->digest = g_strdup(disk->digest);
-    for (guint i = 0; i < disk->layers->len; i++) {
-        const struct halite_layer *layer = disk->layers->pdata[i];
-
+    FOR_EACH (const struct halite_layer, layer, disk->layers) {
         halite_disk_add_layer(copy, layer->path, layer->format, layer->stamp);
     }
     g_ptr_array_add(disks, copy);

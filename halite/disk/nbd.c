@@ -18,7 +18,7 @@
 
 struct halite_nbd {
     struct nbd_handle *handle;
-    char *path; /* Of the top layer. */
+    const char *path; /* Of the top layer. */
     uint64_t bytes;
     GPtrArray *layers;
     int log_fd; /* qemu-nbd's standard error. */
@@ -42,29 +42,26 @@ static bool fail(const struct halite_nbd *nbd, const char *verb, struct halite_e
 }
 
 /* The chain as QEMU's "json:" file name. */
-static char *describe_chain(const GPtrArray *layers, unsigned first)
+static char *describe_chain(const GPtrArray *layers)
 {
-    json_object *below = NULL;
+    g_autoptr(json_object) below = NULL;
 
-    for (guint i = layers->len; i > first; i--) {
+    for (guint i = layers->len; i > 0; i--) {
         const struct halite_layer *layer = layers->pdata[i - 1];
-        json_object *node = json_object_new_object(), *file = json_object_new_object();
+        json_object *node = json_pair("driver", json_object_new_string(layer->format));
+        json_object *file = json_add_object(node, "file");
 
         json_add_text(file, "driver", halite_layer_is_device(layer->path) ? "host_device" : "file");
         json_object_object_add(file, "filename", json_object_new_string(layer->path));
-        json_add_text(node, "driver", layer->format);
-        json_object_object_add(node, "file", file);
         json_object_object_add(node, "backing", below);
         below = node;
     }
-    char *name = g_strconcat("json:", json_object_to_json_string(below), NULL);
-
-    json_object_put(below);
-    return name;
+    return g_strconcat("json:", json_object_to_json_string(below), NULL);
 }
 
-static bool connect_to_server(struct halite_nbd *nbd, char *chain, bool is_writable)
+static bool connect_to_server(struct halite_nbd *nbd, bool is_writable)
 {
+    g_autofree char *chain = describe_chain(nbd->layers);
     g_autofree char *log = g_strdup_printf("/proc/%d/fd/%d", getpid(), nbd->log_fd);
     /*
      * qemu-nbd ends with its client, but would wait for ever for one that is killed before it
@@ -98,7 +95,6 @@ struct halite_nbd *halite_nbd_open(const GPtrArray *layers, unsigned first, bool
     AUTO(halite_nbd) *nbd = g_new0(struct halite_nbd, 1);
     const struct halite_layer *top = layers->pdata[first];
 
-    nbd->path = g_strdup(top->path);
     nbd->log_fd = memfd_create("qemu-nbd", MFD_CLOEXEC);
     nbd->layers = halite_chain_new();
     for (guint i = first; i < layers->len; i++) {
@@ -117,9 +113,8 @@ struct halite_nbd *halite_nbd_open(const GPtrArray *layers, unsigned first, bool
         }
         halite_chain_add(nbd->layers, layer->path, layer->format);
     }
-    g_autofree char *chain = describe_chain(layers, first);
-
-    if (!connect_to_server(nbd, chain, is_writable)) {
+    nbd->path = halite_chain_path(nbd->layers, 0);
+    if (!connect_to_server(nbd, is_writable)) {
         fail(nbd, "open", err);
         return NULL;
     }
@@ -142,7 +137,6 @@ void halite_nbd_free(struct halite_nbd *nbd)
     }
     close_fd(&nbd->log_fd);
     g_ptr_array_unref(nbd->layers);
-    g_free(nbd->path);
     g_free(nbd);
 }
 

@@ -118,14 +118,6 @@ static unsigned lock_pieces(const struct cached_object *self, uint64_t piece, un
     return 0;
 }
 
-static bool has_hash(const uint8_t *bytes, size_t length, const uint8_t *wanted)
-{
-    uint8_t hash[HALITE_HASH_BYTES];
-
-    halite_hash(bytes, length, hash);
-    return memcmp(hash, wanted, sizeof(hash)) == 0;
-}
-
 /* A hole is not worth hashing, and shows a file that was cut and has grown again. */
 static bool load(const struct cached_object *self, uint8_t *bytes, size_t length, uint64_t offset)
 {
@@ -168,7 +160,8 @@ static size_t bytes_of(const struct cached_object *self, uint64_t piece, unsigne
 
 static bool is_right(const struct cached_object *self, uint64_t piece, const uint8_t *bytes)
 {
-    return has_hash(bytes, bytes_of(self, piece, 1), self->hashes + piece * HALITE_HASH_BYTES);
+    return halite_hash_matches(bytes, bytes_of(self, piece, 1),
+                               self->hashes + piece * HALITE_HASH_BYTES);
 }
 
 static void load_run(const struct cached_object *self, struct run *run)
@@ -275,7 +268,7 @@ static bool get_list(struct cached_object *self, struct halite_error *err)
     const struct halite_object *list = &self->list;
 
     if (load(self, self->hashes, list->bytes, self->object.bytes) &&
-        has_hash(self->hashes, list->bytes, list->hash)) {
+        halite_hash_matches(self->hashes, list->bytes, list->hash)) {
         return true;
     }
     g_autofree char *fetched = halite_object_fetch(self->transfer, list, MAX_LIST_BYTES, err);
@@ -366,21 +359,10 @@ static bool copy_run(void *opaque, uint64_t index, struct halite_error *err)
              length = MIN(start + HALITE_RUN_BYTES, c->end) - offset;
     g_autofree uint8_t *bytes = g_malloc(length);
 
-    if (!halite_transfer_step(c->cached->transfer, "Fetching", offset - c->offset,
-                              c->end - c->offset, err) ||
-        !halite_source_read(&c->cached->source, bytes, length, offset, err)) {
-        return false;
-    }
-    for (size_t done = 0; done < length;) {
-        ssize_t count =
-            pwrite(c->fd, bytes + done, length - done, (off_t)(c->base + offset + done));
-
-        if (count < 0) {
-            return halite_fail_errno(err, errno, "cannot write");
-        }
-        done += (size_t)count;
-    }
-    return true;
+    return halite_transfer_step(c->cached->transfer, "Fetching", offset - c->offset,
+                                c->end - c->offset, err) &&
+           halite_source_read(&c->cached->source, bytes, length, offset, err) &&
+           halite_write_at(c->fd, bytes, length, c->base + offset, err);
 }
 
 bool halite_cached_object_copy(struct halite_source *cached, uint64_t offset, uint64_t bytes,

@@ -263,7 +263,7 @@ static bool write_differences(struct job *job, const struct task *task, const ui
 
 static bool fetch_chunk(struct job *job, struct task *task, uint8_t *room, struct halite_error *err)
 {
-    uint8_t *old = room, *new = room + HALITE_CHUNK_BYTES, hash[HALITE_HASH_BYTES];
+    uint8_t *old = room, *new = room + HALITE_CHUNK_BYTES;
     uint64_t within =
         MIN(halite_nbd_bytes(job->view) - task->number * HALITE_CHUNK_BYTES, HALITE_CHUNK_BYTES);
     bool is_there = false;
@@ -273,8 +273,7 @@ static bool fetch_chunk(struct job *job, struct task *task, uint8_t *room, struc
     } else if (!read_chunk(job, task, old, err)) {
         return false;
     } else if (task->is_listed) {
-        halite_hash(old, HALITE_CHUNK_BYTES, hash);
-        is_there = memcmp(hash, task->hash, sizeof(hash)) == 0;
+        is_there = halite_hash_matches(old, HALITE_CHUNK_BYTES, task->hash);
     }
     if (is_there) {
         new = old;

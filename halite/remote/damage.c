@@ -31,11 +31,9 @@ GHashTable *halite_damage_list(struct halite_remote *remote, struct halite_error
 {
     g_autoptr(GPtrArray) notes =
         halite_remote_list_matching(remote, FOLDER, "[a-z]+-[0-9a-f]{2}-[0-9a-f]{64}", err);
-    GHashTable *keys = notes ? halite_key_set_new() : NULL;
+    GHashTable *keys = notes ? string_set_new() : NULL;
 
-    for (guint i = 0; notes && i < notes->len; i++) {
-        const struct halite_listed *note = notes->pdata[i];
-
+    FOR_EACH (const struct halite_listed, note, notes) {
         g_hash_table_add(keys, g_strdelimit(g_strdup(note->name), "-", '/'));
     }
     return keys;

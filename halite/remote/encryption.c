@@ -194,11 +194,10 @@ static bool encrypted_abort_puts(struct halite_remote *remote, const char *folde
                                  struct halite_error *err)
 {
     g_autofree char *whole = outer_key(remote, folder);
-    g_autoptr(GHashTable) outer_keys = halite_key_set_new();
-    g_autoptr(GList) all = g_hash_table_get_keys(keys);
+    g_autoptr(GHashTable) outer_keys = string_set_new();
 
-    for (const GList *key = all; key; key = key->next) {
-        g_hash_table_add(outer_keys, outer_key(remote, key->data));
+    FOR_EACH_KEY (key, keys) {
+        g_hash_table_add(outer_keys, outer_key(remote, key));
     }
     return remote->outer->abort_puts(remote->outer, whole, outer_keys, err);
 }
@@ -218,11 +217,6 @@ static void encrypted_crypt_file(struct halite_remote *remote, const char *name,
     memcpy(bytes, first + skipped, head);
     crypto_stream_xchacha20_xor_ic(bytes + head, bytes + head, length - head, nonce, block + 1,
                                    key);
-}
-
-static bool encrypted_archives(struct halite_remote *remote)
-{
-    return remote->outer->archives(remote->outer);
 }
 
 static bool encrypted_renew(struct halite_remote *remote, const char *key, struct halite_error *err)
@@ -262,8 +256,7 @@ struct halite_remote *halite_encrypted_open(struct halite_remote *outer,
     *self = (struct encrypted){
         { outer->url, encrypted_has, encrypted_put, encrypted_get, encrypted_list, encrypted_remove,
           encrypted_free, encrypted_abort_puts, encrypted_hash_name, outer->width,
-          outer->is_on_network, .archives = outer->archives ? encrypted_archives : NULL,
-          .renew = outer->renew ? encrypted_renew : NULL, .outer = outer,
+          outer->is_on_network, .renew = outer->renew ? encrypted_renew : NULL, .outer = outer,
           .crypt_file = encrypted_crypt_file },
         g_strdup_printf("encrypted/%s/", id),
         derive(key, FOR_NAMES),

@@ -17,9 +17,9 @@ static struct halite_index *index_new(struct halite_transfer *transfer)
 
     index->transfer = transfer;
     index->entries = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free);
-    index->referenced = halite_key_set_new();
+    index->referenced = string_set_new();
     index->deleted = g_array_new(false, false, sizeof(struct halite_object));
-    index->push_counts = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+    index->push_counts = string_set_new();
     return index;
 }
 
@@ -140,13 +140,12 @@ static bool add_references(struct halite_index *index, struct halite_error *err)
     g_autoptr(GPtrArray) unknown = g_ptr_array_new();
     struct scan scan = { index, .items = unknown };
 
-    for (guint i = 0; names && i < names->len; i++) {
-        const struct halite_index_entry *entry =
-            g_hash_table_lookup(index->entries, names->pdata[i]);
+    FOR_EACH (char, full_name, names) {
+        const struct halite_index_entry *entry = g_hash_table_lookup(index->entries, full_name);
 
-        g_hash_table_add(index->referenced, g_strdup(names->pdata[i]));
+        g_hash_table_add(index->referenced, g_strdup(full_name));
         if (!entry || !entry->manifest.bytes) {
-            g_ptr_array_add(unknown, names->pdata[i]);
+            g_ptr_array_add(unknown, full_name);
         }
     }
     return names && halite_parallel_for(index->transfer->remote->width, unknown->len, add_reference,
@@ -208,17 +207,15 @@ static bool add_manifests(struct halite_index *index, struct halite_error *err)
 
 static void mark_expired(struct halite_index *index)
 {
-    g_autofree const char **names =
-        (const char **)g_hash_table_get_keys_as_array(index->entries, NULL);
     int64_t now_s =
         index->lock ? halite_lock_taken_s(index->lock) : g_get_real_time() / G_USEC_PER_SEC;
 
-    for (const char **full_name = names; *full_name; full_name++) {
-        const struct halite_index_entry *entry = g_hash_table_lookup(index->entries, *full_name);
+    FOR_EACH_KEY (full_name, index->entries) {
+        const struct halite_index_entry *entry = g_hash_table_lookup(index->entries, full_name);
 
         if (entry->expires_s && entry->expires_s <= now_s &&
-            !g_hash_table_contains(index->referenced, *full_name)) {
-            halite_index_mark_deleted(index, *full_name);
+            !g_hash_table_contains(index->referenced, full_name)) {
+            halite_index_mark_deleted(index, full_name);
         }
     }
 }
@@ -243,36 +240,31 @@ static GList *sorted_keys(GHashTable *table)
     return g_list_sort(g_hash_table_get_keys(table), (GCompareFunc)strcmp);
 }
 
-static json_object *encode_entries(const struct halite_index *index)
+static void encode_entries(const struct halite_index *index, json_object *entries)
 {
     g_autoptr(GList) names = sorted_keys(index->entries);
-    json_object *entries = json_object_new_object();
 
-    for (const GList *full_name = names; full_name; full_name = full_name->next) {
-        const struct halite_index_entry *entry =
-            g_hash_table_lookup(index->entries, full_name->data);
-        json_object *value = halite_object_encode(&entry->manifest);
+    for (const GList *name = names; name; name = name->next) {
+        const struct halite_index_entry *entry = g_hash_table_lookup(index->entries, name->data);
+        json_object *value = json_add_object(entries, name->data);
 
+        halite_object_encode(value, &entry->manifest);
         if (entry->expires_s) {
             json_add_number(value, "expires_s", entry->expires_s);
         }
-        json_object_object_add(entries, full_name->data, value);
     }
-    return entries;
 }
 
 /* Those of domains that have no checkpoint any more are dropped. */
-static json_object *encode_push_counts(const struct halite_index *index)
+static void encode_push_counts(const struct halite_index *index, json_object *push_counts)
 {
-    g_autoptr(GList) names = g_hash_table_get_keys(index->entries);
     g_autoptr(GList) sources = sorted_keys(index->push_counts);
-    g_autoptr(GHashTable) domains = halite_key_set_new();
-    json_object *push_counts = json_object_new_object();
+    g_autoptr(GHashTable) domains = string_set_new();
 
-    for (const GList *full_name = names; full_name; full_name = full_name->next) {
-        const char *text = full_name->data, *at = strrchr(text, '@') ?: text;
+    FOR_EACH_KEY (full_name, index->entries) {
+        const char *at = strrchr(full_name, '@') ?: full_name;
 
-        g_hash_table_add(domains, g_strndup(text, (size_t)(at - text)));
+        g_hash_table_add(domains, g_strndup(full_name, (size_t)(at - full_name)));
     }
     for (const GList *source = sources; source; source = source->next) {
         g_autofree char *domain = g_strndup(source->data, strcspn(source->data, "/"));
@@ -282,23 +274,21 @@ static json_object *encode_push_counts(const struct halite_index *index)
             json_add_number(push_counts, source->data, count);
         }
     }
-    return push_counts;
 }
 
 bool halite_index_save(struct halite_index *index, struct halite_error *err)
 {
-    g_autoptr(json_object) root = json_object_new_object();
-    json_object *deleted = json_object_new_array();
+    g_autoptr(json_object) root = json_pair("version", json_object_new_int(INDEX_VERSION));
+
+    encode_entries(index, json_add_object(root, "checkpoints"));
+    json_object *deleted = json_add_array(root, "deleted");
 
     for (guint i = 0; i < index->deleted->len; i++) {
-        json_object_array_add(
-            deleted, halite_object_encode(&g_array_index(index->deleted, struct halite_object, i)));
+        halite_object_encode(json_append_object(deleted),
+                             &g_array_index(index->deleted, struct halite_object, i));
     }
-    json_add_number(root, "version", INDEX_VERSION);
-    json_object_object_add(root, "checkpoints", encode_entries(index));
-    json_object_object_add(root, "deleted", deleted);
-    json_object_object_add(root, "pushes", encode_push_counts(index));
-    g_autofree char *text = halite_json_format(root);
+    encode_push_counts(index, json_add_object(root, "pushes"));
+    g_autofree char *text = json_format_file(root);
 
     return halite_lock_confirm(index->lock, err) &&
            halite_remote_put_bytes(index->transfer->remote, HALITE_INDEX, text, strlen(text), err);

@@ -77,9 +77,8 @@ GPtrArray *halite_journals_read(struct halite_remote *remote, GHashTable *keys,
         halite_remote_list_matching(remote, FOLDER, "[0-9a-f-]{36}", err);
     g_autoptr(GPtrArray) journals = g_ptr_array_new_with_free_func(g_free);
 
-    for (guint i = 0; listing && i < listing->len; i++) {
-        char *key =
-            g_strconcat(FOLDER "/", ((struct halite_listed *)listing->pdata[i])->name, NULL);
+    FOR_EACH (const struct halite_listed, listed, listing) {
+        char *key = g_strconcat(FOLDER "/", listed->name, NULL);
 
         g_ptr_array_add(journals, key);
         if (!read_journal(remote, key, keys, err)) {

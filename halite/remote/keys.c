@@ -95,8 +95,8 @@ bool halite_key_check(struct halite_remote *remote, const struct halite_key *key
     g_autofree char *id = key ? halite_key_id(key) : NULL;
     bool is_plain;
 
-    for (guint i = 0; notes && i < notes->len; i++) {
-        if (g_strcmp0(((struct halite_listed *)notes->pdata[i])->name, id) == 0) {
+    FOR_EACH (const struct halite_listed, note, notes) {
+        if (g_strcmp0(note->name, id) == 0) {
             return true;
         }
     }

@@ -192,9 +192,7 @@ static GPtrArray *list_others(struct halite_lock *lock, enum halite_lock_kind ki
     g_autoptr(GPtrArray) names = g_ptr_array_new_with_free_func(g_free);
     const struct halite_listed *own = NULL;
 
-    for (guint i = 0; all && i < all->len; i++) {
-        const struct halite_listed *listed = all->pdata[i];
-
+    FOR_EACH (const struct halite_listed, listed, all) {
         own = g_str_equal(listed->name, name_of(lock)) ? listed : own;
     }
     if (all && !own) {
@@ -203,8 +201,7 @@ static GPtrArray *list_others(struct halite_lock *lock, enum halite_lock_kind ki
                          "work; push and delete only on storage with consistent listings",
                          lock->remote->url);
     }
-    for (guint i = 0; own && i < all->len; i++) {
-        const struct halite_listed *other = all->pdata[i];
+    FOR_EACH (const struct halite_listed, other, own ? all : NULL) {
         bool is_old = other->written_s && own->written_s - other->written_s > ABANDONED_S;
         bool is_wanted = is_of_kind(other->name, kind);
 
@@ -280,9 +277,10 @@ static bool acquire(struct halite_lock *lock, struct halite_error *err)
 }
 
 static struct halite_lock *lock_new(struct halite_transfer *transfer, enum halite_lock_kind kind,
-                                    uint64_t holder, const char *tag)
+                                    uint64_t holder, const struct halite_object *leased)
 {
     struct halite_lock *lock = g_new0(struct halite_lock, 1);
+    g_autofree char *tag = leased ? halite_lease_tag(transfer, leased) : NULL;
 
     lock->transfer = transfer;
     lock->remote =
@@ -324,8 +322,7 @@ char *halite_lease_tag(const struct halite_transfer *transfer, const struct hali
 struct halite_lock *halite_lock_lease(struct halite_transfer *transfer,
                                       const struct halite_object *image, struct halite_error *err)
 {
-    g_autofree char *tag = halite_lease_tag(transfer, image);
-    AUTO(halite_lock) *lock = lock_new(transfer, HALITE_LOCK_LEASE, getpid(), tag);
+    AUTO(halite_lock) *lock = lock_new(transfer, HALITE_LOCK_LEASE, getpid(), image);
 
     return put(lock, err) && start_renewing(lock, err) ? TAKE(lock) : NULL;
 }
@@ -340,8 +337,7 @@ struct halite_lock *halite_lease_resume(struct halite_transfer *transfer,
                                         const struct halite_object *image, uint64_t id,
                                         struct halite_error *err)
 {
-    g_autofree char *tag = halite_lease_tag(transfer, image);
-    AUTO(halite_lock) *lock = lock_new(transfer, HALITE_LOCK_LEASE, id, tag);
+    AUTO(halite_lock) *lock = lock_new(transfer, HALITE_LOCK_LEASE, id, image);
 
     lock->is_resumed = true;
     return start_renewing(lock, err) ? TAKE(lock) : NULL;
@@ -356,10 +352,10 @@ GHashTable *halite_lock_list_leases(struct halite_lock *lock, struct halite_erro
         names =
             interrupt_wait(-1, LINGER_MS, err) ? list_others(lock, HALITE_LOCK_LEASE, err) : NULL;
     }
-    GHashTable *tags = names ? halite_key_set_new() : NULL;
+    GHashTable *tags = names ? string_set_new() : NULL;
 
-    for (guint i = 0; names && i < names->len; i++) {
-        g_hash_table_add(tags, g_strdup(strrchr(names->pdata[i], '-') + 1));
+    FOR_EACH (const char, name, names) {
+        g_hash_table_add(tags, g_strdup(strrchr(name, '-') + 1));
     }
     return tags;
 }

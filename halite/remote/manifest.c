@@ -79,14 +79,9 @@ void halite_manifest_free(struct halite_manifest *manifest)
     }
 }
 
-static void manifest_free(void *manifest)
-{
-    halite_manifest_free(manifest);
-}
-
 GPtrArray *halite_manifests_new(void)
 {
-    return g_ptr_array_new_with_free_func(manifest_free);
+    return g_ptr_array_new_with_free_func((GDestroyNotify)halite_manifest_free);
 }
 
 struct halite_part *halite_manifest_add(struct halite_manifest *manifest,
@@ -103,9 +98,7 @@ struct halite_part *halite_manifest_add(struct halite_manifest *manifest,
 const struct halite_part *halite_manifest_find(const struct halite_manifest *manifest,
                                                enum halite_part_kind kind, const char *name)
 {
-    for (guint i = 0; i < manifest->parts->len; i++) {
-        const struct halite_part *part = manifest->parts->pdata[i];
-
+    FOR_EACH (const struct halite_part, part, manifest->parts) {
         if (part->kind == kind && (!name || g_str_equal(part->name, name))) {
             return part;
         }
@@ -121,27 +114,12 @@ static void put_text(json_object *object, const char *key, const char *text)
     }
 }
 
-static void put_object(json_object *entry, const struct halite_object *object)
+void halite_object_encode(json_object *entry, const struct halite_object *object)
 {
     g_autofree char *hash = halite_hash_format(object->hash);
 
     put_text(entry, "sha256", hash);
     json_add_number(entry, "size_bytes", object->bytes);
-}
-
-json_object *halite_object_encode(const struct halite_object *object)
-{
-    json_object *entry = json_object_new_object();
-
-    put_object(entry, object);
-    return entry;
-}
-
-char *halite_json_format(json_object *root)
-{
-    int flags = JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_NOSLASHESCAPE;
-
-    return g_strconcat(json_object_to_json_string_ext(root, flags), "\n", NULL);
 }
 
 char *halite_manifest_encode(const struct halite_manifest *manifest)
@@ -161,21 +139,20 @@ char *halite_manifest_encode(const struct halite_manifest *manifest)
     json_add_texts(root, "left_out", checkpoint->left_out);
     json_object *parts = json_add_array(root, "parts");
 
-    for (guint i = 0; i < manifest->parts->len; i++) {
-        const struct halite_part *part = manifest->parts->pdata[i];
+    FOR_EACH (const struct halite_part, part, manifest->parts) {
         g_autofree char *digest =
             kinds[part->kind].is_disk ? halite_digest_format(&part->digest) : NULL;
         json_object *entry = json_append_object(parts);
 
         put_text(entry, "kind", kinds[part->kind].word);
         put_text(entry, "name", part->name);
-        put_object(entry, &part->object);
+        halite_object_encode(entry, &part->object);
         put_text(entry, "digest", digest);
         if (part->pieces.bytes) {
-            json_object_object_add(entry, "pieces", halite_object_encode(&part->pieces));
+            halite_object_encode(json_add_object(entry, "pieces"), &part->pieces);
         }
     }
-    return halite_json_format(root);
+    return json_format_file(root);
 }
 
 /* Failure is sticky: the first key that is wrong is kept, and decoding goes on harmlessly. */
@@ -231,8 +208,7 @@ static uint64_t get_number(json_object *object, const char *key, uint64_t most,
 static size_t get_list(json_object *object, const char *key, json_object **list,
                        const char **bad_key)
 {
-    size_t count =
-        (*list = get(object, key, json_type_array, bad_key)) ? json_object_array_length(*list) : 0;
+    size_t count = json_length(*list = get(object, key, json_type_array, bad_key));
 
     if (count > MAX_PARTS) {
         *bad_key = *bad_key ?: key;
@@ -338,12 +314,11 @@ struct halite_manifest *halite_manifest_fetch(struct halite_transfer *transfer,
 
 char *halite_reference_encode(const struct halite_object *manifest)
 {
-    g_autoptr(json_object) root = json_object_new_object();
+    g_autoptr(json_object) root = json_pair("version", json_object_new_int(LAYOUT_VERSION));
 
-    json_add_number(root, "version", LAYOUT_VERSION);
-    put_object(root, manifest);
+    halite_object_encode(root, manifest);
     json_add_flag(root, "is_indexed", true);
-    return halite_json_format(root);
+    return json_format_file(root);
 }
 
 bool halite_reference_decode(const char *text, struct halite_reference *reference,

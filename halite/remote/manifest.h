@@ -70,9 +70,8 @@ char *halite_reference_encode(const struct halite_object *manifest);
 bool halite_reference_decode(const char *text, struct halite_reference *reference,
                              struct halite_error *err);
 
-/* How the layout's JSON names an object, and how it is laid out. */
-json_object *halite_object_encode(const struct halite_object *object);
+/* How the layout's JSON names an object. */
+void halite_object_encode(json_object *entry, const struct halite_object *object);
 bool halite_object_decode(json_object *entry, struct halite_object *object);
-char *halite_json_format(json_object *root);
 
 #endif

@@ -2,8 +2,8 @@
 #include "halite/remote/objects.h"
 
 #include <errno.h>
-#include <nettle/base16.h>
 #include <nettle/sha2.h>
+#include <sodium.h>
 #include <sys/stat.h>
 #include <zstd.h>
 
@@ -28,23 +28,23 @@ void halite_hash(const void *bytes, size_t length, uint8_t hash[HALITE_HASH_BYTE
     sha256_digest(&context, HALITE_HASH_BYTES, hash);
 }
 
+bool halite_hash_matches(const void *bytes, size_t length, const uint8_t hash[HALITE_HASH_BYTES])
+{
+    uint8_t found[HALITE_HASH_BYTES];
+
+    halite_hash(bytes, length, found);
+    return memcmp(found, hash, sizeof(found)) == 0;
+}
+
 char *halite_hash_format(const uint8_t hash[HALITE_HASH_BYTES])
 {
-    char *text = g_malloc0(HEX_DIGITS + 1);
-
-    base16_encode_update(text, HALITE_HASH_BYTES, hash);
-    return text;
+    return sodium_bin2hex(g_malloc(HEX_DIGITS + 1), HEX_DIGITS + 1, hash, HALITE_HASH_BYTES);
 }
 
 bool halite_hash_parse(const char *text, uint8_t hash[HALITE_HASH_BYTES])
 {
-    struct base16_decode_ctx context;
-    size_t length;
-
-    base16_decode_init(&context);
     return text && strlen(text) == HEX_DIGITS &&
-           base16_decode_update(&context, &length, hash, HEX_DIGITS, text) &&
-           length == HALITE_HASH_BYTES;
+           sodium_hex2bin(hash, HALITE_HASH_BYTES, text, HEX_DIGITS, NULL, NULL, NULL) == 0;
 }
 
 bool halite_object_equal(const struct halite_object *a, const struct halite_object *b)
@@ -113,38 +113,31 @@ static bool fail_to_get(const struct halite_transfer *transfer, const char *key,
 struct candidate {
     struct halite_transfer *transfer;
     struct halite_object object;
+    bool is_chunk;
 };
 
-static bool is_object_intact(void *opaque)
+static bool is_intact(void *opaque)
 {
     const struct candidate *c = opaque;
+    g_autofree uint8_t *chunk = c->is_chunk ? g_malloc(HALITE_CHUNK_BYTES) : NULL;
     struct halite_error ignored;
 
-    return halite_object_fetch_file(c->transfer, &c->object, -1, &ignored);
+    return chunk ? halite_chunk_fetch(c->transfer, c->object.hash, chunk, &ignored)
+                 : halite_object_fetch_file(c->transfer, &c->object, -1, &ignored);
 }
 
-static bool is_chunk_intact(void *opaque)
-{
-    const struct candidate *c = opaque;
-    g_autofree uint8_t *chunk = g_malloc(HALITE_CHUNK_BYTES);
-    struct halite_error ignored;
-
-    return halite_chunk_fetch(c->transfer, c->object.hash, chunk, &ignored);
-}
-
-static bool is_there(struct candidate *c, bool is_chunk)
+static bool is_there(struct candidate *c)
 {
     g_autofree char *key =
-        halite_key_of(c->transfer, is_chunk ? HALITE_CHUNKS : HALITE_OBJECTS, c->object.hash);
-    struct halite_reusable value = { key, c->object.bytes, is_chunk,
-                                     is_chunk ? is_chunk_intact : is_object_intact, c };
+        halite_key_of(c->transfer, c->is_chunk ? HALITE_CHUNKS : HALITE_OBJECTS, c->object.hash);
+    struct halite_reusable value = { key, c->object.bytes, c->is_chunk, is_intact, c };
 
     return !c->transfer->resends && halite_reuse_allows(c->transfer->reuse, &value);
 }
 
 bool halite_object_is_there(struct halite_transfer *transfer, const struct halite_object *object)
 {
-    return object->bytes && is_there(&(struct candidate){ transfer, *object }, false);
+    return object->bytes && is_there(&(struct candidate){ transfer, *object, false });
 }
 
 /* A chunk's content shows that it is ours, so the journal need not name it. */
@@ -340,10 +333,10 @@ bool halite_object_fetch_file(struct halite_transfer *transfer, const struct hal
 
 bool halite_chunk_is_there(struct halite_transfer *transfer, const uint8_t *hash)
 {
-    struct candidate candidate = { transfer, { .bytes = HALITE_CHUNK_BYTES } };
+    struct candidate candidate = { transfer, { .bytes = HALITE_CHUNK_BYTES }, true };
 
     memcpy(candidate.object.hash, hash, HALITE_HASH_BYTES);
-    return is_there(&candidate, true);
+    return is_there(&candidate);
 }
 
 bool halite_chunk_send(struct halite_transfer *transfer, const uint8_t *chunk,

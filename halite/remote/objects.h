@@ -43,6 +43,7 @@ char *halite_key_of(const struct halite_transfer *transfer, const char *folder,
                     const uint8_t *hash);
 
 void halite_hash(const void *bytes, size_t length, uint8_t hash[HALITE_HASH_BYTES]);
+bool halite_hash_matches(const void *bytes, size_t length, const uint8_t hash[HALITE_HASH_BYTES]);
 /* In lower-case hex, for g_free(). */
 char *halite_hash_format(const uint8_t hash[HALITE_HASH_BYTES]);
 bool halite_hash_parse(const char *text, uint8_t hash[HALITE_HASH_BYTES]);

@@ -56,9 +56,7 @@ static bool read_earlier_pushes(struct halite_push *push, struct halite_reuse_po
         return false;
     }
     push->earlier = halite_references_read(push->transfer, names, false);
-    for (guint i = 0; i < push->earlier->len; i++) {
-        const struct halite_manifest *other = push->earlier->pdata[i];
-
+    FOR_EACH (const struct halite_manifest, other, push->earlier) {
         if (is_ours(push, other)) {
             host = other->host;
         } else if (g_str_equal(other->checkpoint->name, manifest->checkpoint->name) &&

@@ -24,11 +24,6 @@ static char *key_of(const char *full_name)
     return g_strconcat(HALITE_REFERENCES "/", is_hidden ? "%2E" : "", escaped, SUFFIX, NULL);
 }
 
-static int compare_full_names(const void *a, const void *b)
-{
-    return strcmp(*(char *const *)a, *(char *const *)b);
-}
-
 /* NULL unless a push would give a reference just that name. */
 static char *full_name_of(const char *name)
 {
@@ -49,15 +44,14 @@ static char *full_name_of(const char *name)
 GPtrArray *halite_references_list_other_files(struct halite_transfer *transfer,
                                               struct halite_error *err)
 {
-    g_autoptr(GPtrArray) names = transfer->remote->list(transfer->remote, HALITE_REFERENCES, err);
-    GPtrArray *keys = names ? g_ptr_array_new_with_free_func(g_free) : NULL;
+    g_autoptr(GPtrArray) files = transfer->remote->list(transfer->remote, HALITE_REFERENCES, err);
+    GPtrArray *keys = files ? g_ptr_array_new_with_free_func(g_free) : NULL;
 
-    for (guint i = 0; names && i < names->len; i++) {
-        const char *name = ((struct halite_listed *)names->pdata[i])->name;
-        g_autofree char *full_name = full_name_of(name);
+    FOR_EACH (const struct halite_listed, file, files) {
+        g_autofree char *full_name = full_name_of(file->name);
 
         if (!full_name) {
-            g_ptr_array_add(keys, g_strconcat(HALITE_REFERENCES "/", name, NULL));
+            g_ptr_array_add(keys, g_strconcat(HALITE_REFERENCES "/", file->name, NULL));
         }
     }
     return keys;
@@ -73,8 +67,8 @@ GPtrArray *halite_references_list(struct halite_transfer *transfer, const char *
     }
     GPtrArray *names = g_ptr_array_new_with_free_func(g_free);
 
-    for (guint i = 0; i < files->len; i++) {
-        g_autofree char *full_name = full_name_of(((struct halite_listed *)files->pdata[i])->name);
+    FOR_EACH (const struct halite_listed, file, files) {
+        g_autofree char *full_name = full_name_of(file->name);
         const char *at = full_name ? strrchr(full_name, '@') : NULL;
 
         if (at && (!domain ||
@@ -82,7 +76,7 @@ GPtrArray *halite_references_list(struct halite_transfer *transfer, const char *
             g_ptr_array_add(names, g_steal_pointer(&full_name));
         }
     }
-    g_ptr_array_sort(names, compare_full_names);
+    g_ptr_array_sort(names, compare_strings);
     return names;
 }
 

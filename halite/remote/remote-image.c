@@ -27,9 +27,7 @@ static bool is_ancestor(const struct halite_part *part)
 
 bool halite_remote_image_has_pieces(const struct halite_manifest *manifest)
 {
-    for (guint i = 0; i < manifest->parts->len; i++) {
-        const struct halite_part *part = manifest->parts->pdata[i];
-
+    FOR_EACH (const struct halite_part, part, manifest->parts) {
         if ((part->kind == HALITE_PART_MEMORY || is_ancestor(part)) && !part->pieces.bytes) {
             return false;
         }

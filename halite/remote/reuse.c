@@ -24,15 +24,16 @@ struct halite_reuse *halite_reuse_new(struct halite_remote *remote,
                                       struct halite_reuse_policy policy)
 {
     struct halite_reuse *reuse = g_new0(struct halite_reuse, 1);
+    struct halite_remote *plain = halite_remote_outermost(remote);
     struct halite_error ignored;
 
     reuse->remote = remote;
     reuse->policy = policy;
-    reuse->archives = remote->archives && remote->archives(remote);
+    reuse->archives = plain->archives && plain->archives(plain);
     reuse->damaged = halite_damage_list(remote, &ignored);
     reuse->reads_all = !reuse->damaged;
-    reuse->damaged = reuse->damaged ?: halite_key_set_new();
-    reuse->good = halite_key_set_new();
+    reuse->damaged = reuse->damaged ?: string_set_new();
+    reuse->good = string_set_new();
     reuse->allowance_bytes =
         remote->is_on_network ? NETWORK_ALLOWANCE_BYTES : LOCAL_ALLOWANCE_BYTES;
     g_mutex_init(&reuse->mutex);

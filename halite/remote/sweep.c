@@ -164,11 +164,9 @@ static bool mark_all(struct sweep *s, struct halite_error *err)
 {
     const GArray *deleted = s->index->deleted;
     g_autoptr(GPtrArray) names = g_ptr_array_new();
-    GHashTableIter iter;
 
-    g_hash_table_iter_init(&iter, s->index->referenced);
-    for (void *full_name; g_hash_table_iter_next(&iter, &full_name, NULL);) {
-        g_ptr_array_add(names, full_name);
+    FOR_EACH_KEY (full_name, s->index->referenced) {
+        g_ptr_array_add(names, (char *)full_name);
     }
     for (guint i = 0; i < deleted->len; i++) {
         add(s, s->manifests, HALITE_OBJECTS, g_array_index(deleted, struct halite_object, i).hash);
@@ -230,8 +228,7 @@ static bool sweep_folder(struct sweep *s, const char *folder, struct halite_erro
     g_autoptr(GPtrArray) parts = g_ptr_array_new_with_free_func(g_free);
     g_autoptr(GPtrArray) manifests = g_ptr_array_new_with_free_func(g_free);
 
-    for (guint i = 0; listing && i < listing->len; i++) {
-        const struct halite_listed *listed = listing->pdata[i];
+    FOR_EACH (const struct halite_listed, listed, listing) {
         g_autofree char *key = g_strconcat(folder, "/", listed->name, NULL);
 
         if (!g_hash_table_contains(s->needed.keys, key)) {
@@ -246,11 +243,8 @@ static bool sweep_folder(struct sweep *s, const char *folder, struct halite_erro
 
 static void evict_freed(const struct sweep *s, const struct halite_cache *cache)
 {
-    for (guint i = 0; i < s->freed->len; i++) {
-        const GPtrArray *parts = ((const struct halite_manifest *)s->freed->pdata[i])->parts;
-
-        for (guint j = 0; j < parts->len; j++) {
-            const struct halite_part *part = parts->pdata[j];
+    FOR_EACH (const struct halite_manifest, manifest, s->freed) {
+        FOR_EACH (const struct halite_part, part, manifest->parts) {
             g_autofree char *key = halite_key_of(s->transfer, HALITE_OBJECTS, part->object.hash);
 
             if (part->pieces.bytes && !g_hash_table_contains(s->needed.keys, key)) {
@@ -264,11 +258,10 @@ static void forget_damage(const struct sweep *s)
 {
     struct halite_error ignored;
     g_autoptr(GHashTable) damaged = halite_damage_list(s->transfer->remote, &ignored);
-    g_autoptr(GList) keys = damaged ? g_hash_table_get_keys(damaged) : NULL;
 
-    for (const GList *key = keys; key; key = key->next) {
-        if (!g_hash_table_contains(s->needed.keys, key->data)) {
-            halite_damage_forget(s->transfer->remote, key->data);
+    FOR_EACH_KEY (key, damaged) {
+        if (!g_hash_table_contains(s->needed.keys, key)) {
+            halite_damage_forget(s->transfer->remote, key);
         }
     }
 }
@@ -289,9 +282,9 @@ bool halite_sweep(struct halite_index *index, struct halite_lock *lock,
         index,
         lock,
         result,
-        .needed = { halite_key_set_new(), halite_key_set_new() },
-        .ours = { halite_key_set_new(), halite_key_set_new() },
-        .manifests = halite_key_set_new(),
+        .needed = { string_set_new(), string_set_new() },
+        .ours = { string_set_new(), string_set_new() },
+        .manifests = string_set_new(),
         .leased = g_array_new(false, false, sizeof(struct halite_object)),
         .freed = halite_manifests_new(),
     };

@@ -87,6 +87,13 @@ const char *json_format(json_object *value, bool is_indented)
     return text;
 }
 
+char *json_format_file(json_object *value)
+{
+    int flags = JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_NOSLASHESCAPE;
+
+    return g_strconcat(json_object_to_json_string_ext(value, flags), "\n", NULL);
+}
+
 json_object *json_pair(const char *key, json_object *value)
 {
     json_object *object = json_object_new_object();

@@ -46,5 +46,7 @@ json_object *json_item(json_object *array, size_t index);
 
 /* Valid until the value is changed or released. */
 const char *json_format(json_object *value, bool is_indented);
+/* As the catalogue and remotes store it. For g_free(). */
+char *json_format_file(json_object *value);
 
 #endif

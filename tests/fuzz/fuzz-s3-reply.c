@@ -74,7 +74,7 @@ static struct halite_remote *start(void)
 static void operate(struct halite_remote *remote, char operation)
 {
     static uint8_t zeros[MULTIPART_BYTES];
-    g_autoptr(GHashTable) keys = halite_key_set_new();
+    g_autoptr(GHashTable) keys = string_set_new();
     g_autoptr(GPtrArray) listing = NULL;
     struct halite_stored stored;
     struct halite_error err;

@@ -3,7 +3,7 @@
 
 #include <inttypes.h>
 
-#include "halite/disk/check.h"
+#include "halite/catalogue/integrity.h"
 
 #define CHECKPOINT "/cookie/halite:checkpoint"
 
@@ -144,5 +144,5 @@ bool cookie_import(const struct save_file *file, bool trusts_disks,
 {
     checkpoint->was_running = file->header->was_running;
     return cookie_read(file->cookie, file->doc, checkpoint, err) &&
-           disk_data_check_all(checkpoint->disks, trusts_disks ? CHECK_PRESENT : CHECK_QUICK, err);
+           integrity_check_disks(NULL, checkpoint, trusts_disks ? CHECK_PRESENT : CHECK_QUICK, err);
 }

@@ -18,8 +18,7 @@ struct directory {
 };
 
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(DIR, closedir)
-typedef struct halite_output output_file;
-G_DEFINE_AUTOPTR_CLEANUP_FUNC(output_file, halite_output_free)
+DEFINE_AUTO(halite_output)
 
 static bool fail(struct halite_remote *remote, const char *verb, const char *key,
                  struct halite_error *err)
@@ -82,7 +81,7 @@ static bool directory_put(struct halite_remote *remote, const char *key,
     if (folder < 0) {
         return fail(remote, "write", key, err);
     }
-    g_autoptr(output_file) output = halite_output_open_at(folder, name, err);
+    AUTO(halite_output) *output = halite_output_open_at(folder, name, err);
     g_autofree uint8_t *buffer = g_malloc(MIN(body->bytes, PIECE_BYTES));
     bool is_written = output;
 
@@ -191,9 +190,8 @@ static bool directory_abort_puts(struct halite_remote *remote, const char *folde
 {
     g_autoptr(GPtrArray) files = list_files(remote, folder, true, err);
 
-    for (guint i = 0; files && i < files->len; i++) {
-        g_autofree char *key =
-            g_strconcat(folder, "/", ((struct halite_listed *)files->pdata[i])->name, NULL);
+    FOR_EACH (const struct halite_listed, file, files) {
+        g_autofree char *key = g_strconcat(folder, "/", file->name, NULL);
 
         if (!directory_remove(remote, key, err)) {
             return false;

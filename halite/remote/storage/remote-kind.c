@@ -25,11 +25,6 @@ bool halite_is_url(const char *text)
     return g_regex_match_simple("^[a-z][a-z0-9+.-]*://", text, G_REGEX_CASELESS | G_REGEX_RAW, 0);
 }
 
-GHashTable *halite_key_set_new(void)
-{
-    return g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
-}
-
 bool halite_is_lost(const struct halite_error *err)
 {
     return err->code == HALITE_CORRUPT || err->os_errno == ENOENT;

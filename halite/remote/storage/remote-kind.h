@@ -68,7 +68,8 @@ struct halite_remote {
     bool is_on_network; /* Whether what is read from it is worth caching. */
 
     /* These two are NULL if nothing there ages. */
-    /* Whether it is known to have a rule that archives values, which gives no notice of that. */
+    /* Whether it is known to have a rule that archives values, which gives no notice of that. Only
+     * the outermost remote says. */
     bool (*archives)(struct halite_remote *remote);
     /* Makes a value new in the eyes of such rules, without moving it. If it fails, put it again. */
     bool (*renew)(struct halite_remote *remote, const char *key, struct halite_error *err);
@@ -107,9 +108,6 @@ struct halite_remote *halite_remote_outermost(struct halite_remote *remote);
 bool halite_is_lost(const struct halite_error *err);
 
 bool halite_is_url(const char *text);
-
-/* It owns its strings. */
-GHashTable *halite_key_set_new(void);
 
 void halite_listing_add(GPtrArray *listing, const char *name, uint64_t bytes, int64_t written_s);
 

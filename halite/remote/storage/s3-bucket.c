@@ -28,26 +28,19 @@ static bool fail(struct halite_remote *remote, const char *verb, const char *key
            halite_fail_prefix(err, "cannot %s %s/%s", verb, remote->url, key);
 }
 
-/* Leaves the results that need no freeing. */
 static bool call_on(struct halite_remote *remote, const char *verb, const char *key,
                     struct halite_s3_call *call, struct halite_error *err)
 {
     g_autofree char *whole = whole_key(remote, key, NULL);
-    HALITE_AUTO_CALL made = *call;
 
-    made.key = whole;
-    bool is_done = halite_s3_call(s3_of(remote), &made, err) || fail(remote, verb, key, err);
-
-    call->bytes = made.bytes;
-    call->stored = made.stored;
-    call->was_given_up = made.was_given_up;
-    return is_done;
+    call->key = whole;
+    return halite_s3_call(s3_of(remote), call, err) || fail(remote, verb, key, err);
 }
 
 static bool bucket_has(struct halite_remote *remote, const char *key, struct halite_stored *stored,
                        struct halite_error *err)
 {
-    struct halite_s3_call call = { .method = "HEAD" };
+    HALITE_AUTO_CALL call = { .method = "HEAD" };
     bool is_there = call_on(remote, "read", key, &call, err);
 
     *stored = call.stored;
@@ -56,8 +49,8 @@ static bool bucket_has(struct halite_remote *remote, const char *key, struct hal
 
 static bool bucket_renew(struct halite_remote *remote, const char *key, struct halite_error *err)
 {
-    struct halite_s3_call call = { "PUT", .body = "", .copies_itself = true,
-                                   .root = "CopyObjectResult" };
+    HALITE_AUTO_CALL call = { "PUT", .body = "", .copies_itself = true,
+                              .root = "CopyObjectResult" };
 
     return call_on(remote, "renew", key, &call, err);
 }
@@ -101,7 +94,7 @@ static bool bucket_put(struct halite_remote *remote, const char *key,
 static bool bucket_get(struct halite_remote *remote, const char *key, void *buffer, size_t length,
                        uint64_t offset, size_t *done, struct halite_error *err)
 {
-    struct halite_s3_call call = { "GET", .buffer = buffer, .length = length, .offset = offset };
+    HALITE_AUTO_CALL call = { "GET", .buffer = buffer, .length = length, .offset = offset };
     bool is_read = call_on(remote, "read", key, &call, err);
 
     *done = call.bytes;
@@ -110,8 +103,7 @@ static bool bucket_get(struct halite_remote *remote, const char *key, void *buff
 
 static void add_contents(GPtrArray *keys, xmlNode *page, const char *prefix)
 {
-    for (xmlNode *entry = halite_reply_first(page, "Contents"); entry;
-         entry = halite_reply_next(entry)) {
+    REPLY_FOR_EACH (entry, page, "Contents") {
         const char *key = halite_reply_text(entry, "Key");
         g_autoptr(GTimeZone) utc = g_time_zone_new_utc();
         g_autoptr(GDateTime) time =
@@ -162,7 +154,7 @@ static GPtrArray *bucket_list(struct halite_remote *remote, const char *folder,
 
 static bool bucket_remove(struct halite_remote *remote, const char *key, struct halite_error *err)
 {
-    struct halite_s3_call call = { .method = "DELETE" };
+    HALITE_AUTO_CALL call = { .method = "DELETE" };
     bool is_gone = call_on(remote, "remove", key, &call, err) || err->os_errno == ENOENT;
 
     if (call.was_given_up) {

@@ -29,14 +29,9 @@ static xmlNode *seek(xmlNode *node, const char *name)
     return node;
 }
 
-xmlNode *halite_reply_root(halite_reply *reply, const char *name)
+xmlNode *halite_reply_first(void *parent, const char *name)
 {
-    return reply ? seek(reply->children, name) : NULL;
-}
-
-xmlNode *halite_reply_first(xmlNode *parent, const char *name)
-{
-    return parent ? seek(parent->children, name) : NULL;
+    return parent ? seek(((xmlNode *)parent)->children, name) : NULL;
 }
 
 xmlNode *halite_reply_next(xmlNode *node)

@@ -12,12 +12,12 @@ G_DEFINE_AUTOPTR_CLEANUP_FUNC(halite_reply, xmlFreeDoc)
 
 /* NULL unless it is whole and well formed. */
 halite_reply *halite_reply_parse(const GByteArray *body);
-/* NULL unless the root has this name. */
-xmlNode *halite_reply_root(halite_reply *reply, const char *name);
 
-/* The first child of that name; the next sibling of the same name. */
-xmlNode *halite_reply_first(xmlNode *parent, const char *name);
+/* The first child of that name, of an element or a reply; the next sibling of the same name. */
+xmlNode *halite_reply_first(void *parent, const char *name);
 xmlNode *halite_reply_next(xmlNode *node);
+#define REPLY_FOR_EACH(child, parent, name)                                                        \
+    for (xmlNode *child = halite_reply_first(parent, name); child; child = halite_reply_next(child))
 
 /* Of the first child of that name; "" if there is none. It is the reply's. */
 const char *halite_reply_text(xmlNode *parent, const char *name);

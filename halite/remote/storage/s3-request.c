@@ -240,14 +240,14 @@ static struct curl_slist *headers_for(const struct attempt *a, const char *url,
     }
     halite_s3_sign(&(struct halite_s3_request){ call->method, url, sums->sha256, lines },
                    a->s3->settings, now);
-    for (guint i = 0; i < lines->len; i++) {
-        headers = curl_slist_append(headers, lines->pdata[i]);
+    FOR_EACH (const char, line, lines) {
+        headers = curl_slist_append(headers, line);
     }
     return headers;
 }
 
 /* Returns the headers, which must outlast the attempt. */
-static struct curl_slist *address(const struct attempt *a, const struct sums *sums)
+static struct curl_slist *prepare(struct attempt *a, const struct sums *sums)
 {
     const struct halite_s3_settings *settings = a->s3->settings;
     const struct halite_s3_call *call = a->call;
@@ -255,24 +255,13 @@ static struct curl_slist *address(const struct attempt *a, const struct sums *su
     g_autofree char *url =
         g_strconcat(settings->base, "/", path, call->query ? "?" : "", call->query, NULL);
     struct curl_slist *headers = headers_for(a, url, sums);
-
-    curl_easy_setopt(a->curl, CURLOPT_URL, url);
-    curl_easy_setopt(a->curl, CURLOPT_HTTPHEADER, headers);
-    if (settings->ca_bundle) {
-        curl_easy_setopt(a->curl, CURLOPT_CAINFO, settings->ca_bundle);
-        curl_easy_setopt(a->curl, CURLOPT_CAPATH, NULL);
-    }
-    return headers;
-}
-
-static void prepare(struct attempt *a)
-{
-    const struct halite_s3_call *call = a->call;
     g_autofree char *range =
         g_strdup_printf("%" PRIu64 "-%" PRIu64, call->offset, call->offset + call->length - 1);
     CURL *curl = a->curl;
 
     curl_easy_reset(curl);
+    curl_easy_setopt(curl, CURLOPT_URL, url);
+    curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers);
     curl_easy_setopt(curl, CURLOPT_CUSTOMREQUEST, call->method);
     curl_easy_setopt(curl, CURLOPT_NOBODY, (long)g_str_equal(call->method, "HEAD"));
     curl_easy_setopt(curl, CURLOPT_USERAGENT, "halite/" HALITE_VERSION);
@@ -292,6 +281,11 @@ static void prepare(struct attempt *a)
         /* Waiting for "100 Continue" would cost a round trip. */
         curl_easy_setopt(curl, CURLOPT_EXPECT_100_TIMEOUT_MS, 1L);
     }
+    if (settings->ca_bundle) {
+        curl_easy_setopt(curl, CURLOPT_CAINFO, settings->ca_bundle);
+        curl_easy_setopt(curl, CURLOPT_CAPATH, NULL);
+    }
+    return headers;
 }
 
 static enum outcome judge_transport(const struct attempt *a, CURLcode code)
@@ -379,7 +373,7 @@ static enum outcome judge(const struct attempt *a)
     long status = status_of(a);
 
     call->reply = halite_reply_parse(a->text);
-    xmlNode *error = halite_reply_root(call->reply, "Error");
+    xmlNode *error = halite_reply_first(call->reply, "Error");
 
     if (call->buffer && status == 416) {
         return DONE;
@@ -393,7 +387,7 @@ static enum outcome judge(const struct attempt *a)
         describe(a, &call->stored);
     }
     if ((call->buffer && !is_whole_range(a, status)) ||
-        (call->root && !(call->result = halite_reply_root(call->reply, call->root)))) {
+        (call->root && !(call->result = halite_reply_first(call->reply, call->root)))) {
         halite_error_set(
             a->err, HALITE_IO,
             "%s: the answer is cut short, or this is not an S3 server; check AWS_ENDPOINT_URL",
@@ -424,8 +418,7 @@ static enum outcome try_once(struct halite_s3 *s3, struct halite_s3_call *call,
         return FAILED;
     }
     halite_s3_call_clear(call);
-    prepare(&a);
-    struct curl_slist *headers = address(&a, sums);
+    struct curl_slist *headers = prepare(&a, sums);
     CURLcode code = curl_easy_perform(a.curl);
     enum outcome outcome = code == CURLE_OK ? judge(&a) : judge_transport(&a, code);
 

@@ -8,8 +8,6 @@
 
 #include <errno.h>
 #include <inttypes.h>
-#include <nettle/base16.h>
-#include <nettle/md5.h>
 
 #include "halite/job/parallel-for.h"
 
@@ -60,8 +58,7 @@ static void list_parts(const struct upload *u)
         struct halite_error ignored;
 
         halite_s3_call(u->s3, &call, &ignored);
-        for (xmlNode *part = halite_reply_first(call.result, "Part"); part;
-             part = halite_reply_next(part)) {
+        REPLY_FOR_EACH (part, call.result, "Part") {
             uint64_t number = g_ascii_strtoull(halite_reply_text(part, "PartNumber"), NULL, 10);
 
             if (number > last && number <= u->etags->len) {
@@ -81,8 +78,7 @@ static bool resume(struct upload *u)
     struct halite_error ignored; /* It takes a permission of its own. */
 
     list_uploads(u->s3, u->key, &call, &ignored);
-    for (xmlNode *found = halite_reply_first(call.result, "Upload"); found;
-         found = halite_reply_next(found)) {
+    REPLY_FOR_EACH (found, call.result, "Upload") {
         if (g_str_equal(halite_reply_text(found, "Key"), u->key)) {
             u->id = g_strdup(halite_reply_text(found, "UploadId"));
             list_parts(u);
@@ -106,15 +102,9 @@ static bool begin(struct upload *u, struct halite_error *err)
 
 static bool is_etag_of(const char *etag, const uint8_t *bytes, size_t length)
 {
-    char hex[2 * MD5_DIGEST_SIZE + 1] = "";
-    uint8_t hash[MD5_DIGEST_SIZE];
-    struct md5_ctx context;
+    g_autofree char *md5 = g_compute_checksum_for_data(G_CHECKSUM_MD5, bytes, length);
 
-    md5_init(&context);
-    md5_update(&context, length, bytes);
-    md5_digest(&context, sizeof(hash), hash);
-    base16_encode_update(hex, sizeof(hash), hash);
-    return strstr(etag, hex);
+    return strstr(etag, md5);
 }
 
 static bool send_part(void *opaque, uint64_t index, struct halite_error *err)
@@ -215,8 +205,7 @@ bool halite_s3_abort_uploads(struct halite_s3 *s3, const char *prefix, size_t sk
         return false;
     }
     /* Any beyond the first thousand wait for the next time. */
-    for (xmlNode *found = halite_reply_first(listing.result, "Upload"); found;
-         found = halite_reply_next(found)) {
+    REPLY_FOR_EACH (found, listing.result, "Upload") {
         g_autofree char *query = query_of(halite_reply_text(found, "UploadId"), NULL, 0);
         HALITE_AUTO_CALL call = { "DELETE", halite_reply_text(found, "Key"), .query = query };
 
