@@ -33,12 +33,11 @@ libhalite_dep = declare_dependency(
   dependencies: libhalite_deps,
 )
 
-subdir('convert')
-
 # The management code. A library apart, so that QEMU links none of it.
 libmanage_sources = []
 subdir('text')
 subdir('job')
+subdir('convert')
 subdir('disk')
 subdir('catalogue')
 subdir('remote/storage')
@@ -55,8 +54,10 @@ subdir('ops/image')
 subdir('ops/domain')
 subdir('service')
 
-libmanage_deps = [libconvert_dep, dependency('libcurl', version: '>=7.88', include_type: 'system')]
-foreach name : ['glib-2.0', 'libnbd', 'libsodium', 'libvirt', 'libvirt-qemu', 'libxml-2.0']
+glib_dep = dependency('glib-2.0', include_type: 'system')
+libmanage_deps = [libhalite_dep, glib_dep, dependency('json-c')]
+libmanage_deps += dependency('libcurl', version: '>=7.88', include_type: 'system')
+foreach name : ['libnbd', 'libsodium', 'libvirt', 'libvirt-qemu', 'libxml-2.0']
   libmanage_deps += dependency(name, include_type: 'system')
 endforeach
 libmanage = static_library('halite-manage', libmanage_sources, dependencies: libmanage_deps)

@@ -9,7 +9,6 @@
 #include "halite/convert/lineage.h"
 #include "halite/format/unpack.h"
 #include "halite/guest/trace-file.h"
-#include "halite/job/progress.h"
 
 DEFINE_AUTO(halite_block)
 DEFINE_AUTO(halite_unpacker)
@@ -53,7 +52,7 @@ bool ancestors_attach(struct halite_reader *reader, const char *path, struct hal
 
 static bool open_reader(struct image_file *image, int fd, struct halite_error *err)
 {
-    image->file = halite_saved_file_open(fd, progress_report, err);
+    image->file = halite_saved_file_open(fd, err);
     if (!image->file) {
         return false;
     }

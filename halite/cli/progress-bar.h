@@ -3,9 +3,9 @@
 #ifndef HALITE_CLI_PROGRESS_BAR_H
 #define HALITE_CLI_PROGRESS_BAR_H
 
-#include "halite/convert/progress.h"
+#include <stdint.h>
 
-halite_progress_fn progress_bar_draw;
+void progress_bar_draw(const char *stage, uint64_t done_bytes, uint64_t total_bytes);
 
 /* Call this before printing anything else. */
 void progress_bar_clear(void);

@@ -6,11 +6,10 @@
  */
 #include "halite/convert/device-state.h"
 
-#include <json.h>
 #include <stdio.h>
 
-#include "halite/base/util.h"
 #include "halite/convert/qemu-stream.h"
+#include "halite/text/json.h"
 
 enum {
     FOOTER_BYTES = 5,             /* Marker, section id. */
@@ -103,7 +102,7 @@ static const uint8_t *next_section(const struct state *state, const char *device
 }
 
 /* The description of the first such device, or NULL. */
-static struct json_object *describe(const struct state *state, const char *device)
+static json_object *describe(const struct state *state, const char *device)
 {
     char opening[64];
     int length = snprintf(opening, sizeof(opening), "{\"name\": \"%s\", \"instance_id\"", device);
@@ -114,31 +113,26 @@ static struct json_object *describe(const struct state *state, const char *devic
         return NULL;
     }
     size_t left = state->json_bytes - (size_t)(start - state->json);
-    struct json_object *description =
+    json_object *description =
         json_tokener_parse_ex(tokener, start, (int)MIN(left, MAX_DEVICE_JSON_BYTES));
 
     json_tokener_free(tokener);
     return description;
 }
 
-static struct field find_field(struct json_object *description, const char *name)
+static struct field find_field(json_object *description, const char *name)
 {
-    struct json_object *fields = json_object_object_get(description, "fields");
-    size_t count =
-        json_object_is_type(fields, json_type_array) ? json_object_array_length(fields) : 0;
     uint64_t offset = 0;
 
-    for (size_t i = 0; i < count; i++) {
-        struct json_object *field = json_object_array_get_idx(fields, i);
-        struct json_object *repeats = json_object_object_get(field, "array_len");
-        const char *field_name = json_object_get_string(json_object_object_get(field, "name"));
+    JSON_FOR_EACH (field, description, "fields") {
+        json_object *repeats = json_object_object_get(field, "array_len");
         int64_t bytes = json_object_get_int(json_object_object_get(field, "size"));
         int64_t times = repeats ? json_object_get_int(repeats) : 1;
 
         if (bytes < 0 || times < 0 || bytes * times > MAX_FIELD_BYTES) {
             break;
         }
-        if (field_name && strcmp(field_name, name) == 0) {
+        if (json_is(field, "name", name)) {
             return (struct field){ .offset = offset, .bytes = (size_t)(bytes * times) };
         }
         offset += (uint64_t)(bytes * times);
@@ -165,14 +159,13 @@ static uint64_t read_register(const struct state *state, const uint8_t *section,
 bool halite_device_state_add_cpus(struct halite_machine *machine, struct halite_error *err)
 {
     struct state state = split_state(&machine->state_body);
-    struct json_object *description = describe(&state, "cpu");
+    g_autoptr(json_object) description = describe(&state, "cpu");
     struct field cr0 = find_field(description, "env.cr[0]");
     struct field cr3 = find_field(description, "env.cr[3]");
     struct field cr4 = find_field(description, "env.cr[4]");
     struct field efer = find_field(description, "env.efer");
     const uint8_t *section;
 
-    json_object_put(description);
     for (size_t at = 0; cr3.bytes && (section = next_section(&state, "cpu", &at));) {
         struct halite_cpu cpu = {
             .cr0 = read_register(&state, section, cr0),

@@ -4,9 +4,9 @@
 #include <errno.h>
 
 #include "halite/base/io.h"
-#include "halite/base/util.h"
 #include "halite/convert/physical-map.h"
 #include "halite/convert/qemu-stream.h"
+#include "halite/job/progress.h"
 
 DEFINE_AUTO(halite_packer)
 
@@ -21,7 +21,6 @@ enum {
 /* Buffered output. Failure is sticky, so a run of calls needs one check at its end. */
 struct exporter {
     const struct halite_memory *memory;
-    halite_progress_fn *progress;
     uint64_t done_pages, total_pages;
     struct halite_error *err;
     bool failed;
@@ -33,16 +32,13 @@ struct exporter {
 };
 
 static struct exporter *exporter_new(const struct halite_guest *guest, int fd,
-                                     halite_progress_fn *progress, struct halite_error *err)
+                                     struct halite_error *err)
 {
-    struct exporter *out = halite_alloc(1, sizeof(*out), err);
+    struct exporter *out = g_new0(struct exporter, 1);
 
-    if (out) {
-        out->memory = halite_page_store_memory(guest->store);
-        out->progress = progress;
-        out->err = err;
-        out->fd = fd;
-    }
+    out->memory = halite_page_store_memory(guest->store);
+    out->err = err;
+    out->fd = fd;
     return out;
 }
 
@@ -87,8 +83,8 @@ static void put_name(struct exporter *out, const char *name)
 static const uint8_t *next_page(struct exporter *out, uint32_t page)
 {
     if (out->done_pages++ % PAGES_PER_REPORT == 0) {
-        halite_progress_report(out->progress, "Writing", out->done_pages * HALITE_PAGE_BYTES,
-                               out->total_pages * HALITE_PAGE_BYTES);
+        progress_report("Writing", out->done_pages * HALITE_PAGE_BYTES,
+                        out->total_pages * HALITE_PAGE_BYTES);
     }
     if (out->failed || !halite_memory_populated(out->memory, page)) {
         return NULL;
@@ -136,15 +132,11 @@ static void put_block_pages(struct exporter *out, const struct halite_ram_block 
     }
 }
 
-bool halite_guest_write_stream(const struct halite_guest *guest, int fd,
-                               halite_progress_fn *progress, struct halite_error *err)
+bool halite_guest_write_stream(const struct halite_guest *guest, int fd, struct halite_error *err)
 {
     const struct halite_machine *machine = guest->machine;
-    AUTO_FREE struct exporter *out = exporter_new(guest, fd, progress, err);
+    g_autofree struct exporter *out = exporter_new(guest, fd, err);
 
-    if (!out) {
-        return false;
-    }
     out->total_pages = halite_machine_ram_pages(machine);
     put_bytes(out, machine->state_head.bytes, machine->state_head.length);
     put_block_table(out, machine);
@@ -181,17 +173,14 @@ static size_t ranges_to_end_of_memory(const struct halite_machine *machine)
 }
 
 bool halite_guest_write_raw(const struct halite_guest *guest, int fd, bool is_new_file,
-                            halite_progress_fn *progress, struct halite_error *err)
+                            struct halite_error *err)
 {
     const struct halite_machine *machine = guest->machine;
-    AUTO_FREE struct exporter *out = exporter_new(guest, fd, progress, err);
+    g_autofree struct exporter *out = exporter_new(guest, fd, err);
     const struct halite_page_set *pages = halite_page_store_memory(guest->store)->populated_set;
     size_t range_count = ranges_to_end_of_memory(machine);
     uint64_t written = 0, address = 0;
 
-    if (!out) {
-        return false;
-    }
     if (!range_count) {
         return halite_fail(err, HALITE_UNSUPPORTED,
                            "the stream does not tell where the guest's RAM blocks are mapped; "
@@ -225,17 +214,16 @@ bool halite_guest_write_raw(const struct halite_guest *guest, int fd, bool is_ne
                           halite_fail_errno(err, errno, "cannot write"));
 }
 
-static void report_packing(struct halite_packer *packer, halite_progress_fn *progress)
+static void report_packing(struct halite_packer *packer)
 {
     struct halite_pack_stats stats = halite_packer_stats(packer);
 
-    halite_progress_report(progress, "Packing", stats.done_pages * HALITE_PAGE_BYTES,
-                           stats.total_pages * HALITE_PAGE_BYTES);
+    progress_report("Packing", stats.done_pages * HALITE_PAGE_BYTES,
+                    stats.total_pages * HALITE_PAGE_BYTES);
 }
 
 bool halite_guest_write_image(const struct halite_guest *guest, int fd,
-                              const struct halite_pack_options *options,
-                              halite_progress_fn *progress, struct halite_error *err)
+                              const struct halite_pack_options *options, struct halite_error *err)
 {
     const struct halite_trace *trace = &guest->trace;
     AUTO(halite_packer) *packer =
@@ -249,9 +237,9 @@ bool halite_guest_write_image(const struct halite_guest *guest, int fd,
                                  MIN(trace->count - at, TOUCHES_PER_REPORT), err)) {
             return false;
         }
-        report_packing(packer, progress);
+        report_packing(packer);
     }
-    for (bool done = false; !done; report_packing(packer, progress)) {
+    for (bool done = false; !done; report_packing(packer)) {
         if (!halite_packer_step(packer, &done, err)) {
             return false;
         }

@@ -8,15 +8,13 @@
 
 /* Appends a Halite image. */
 bool halite_guest_write_image(const struct halite_guest *guest, int fd,
-                              const struct halite_pack_options *options,
-                              halite_progress_fn *progress, struct halite_error *err);
+                              const struct halite_pack_options *options, struct halite_error *err);
 
 /* Appends a stream for stock QEMU. */
-bool halite_guest_write_stream(const struct halite_guest *guest, int fd,
-                               halite_progress_fn *progress, struct halite_error *err);
+bool halite_guest_write_stream(const struct halite_guest *guest, int fd, struct halite_error *err);
 
 /* Writes guest-physical memory. With `is_new_file`, zeros become holes. */
 bool halite_guest_write_raw(const struct halite_guest *guest, int fd, bool is_new_file,
-                            halite_progress_fn *progress, struct halite_error *err);
+                            struct halite_error *err);
 
 #endif

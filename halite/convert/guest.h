@@ -3,8 +3,8 @@
 #ifndef HALITE_GUEST_H
 #define HALITE_GUEST_H
 
+#include "halite/base/util.h"
 #include "halite/convert/page-store.h"
-#include "halite/convert/progress.h"
 #include "halite/guest/trace.h"
 
 struct halite_guest {
@@ -13,6 +13,15 @@ struct halite_guest {
     struct halite_trace trace;
 };
 
-void halite_guest_free(struct halite_guest *guest);
+static inline void halite_guest_free(struct halite_guest *guest)
+{
+    if (guest) {
+        halite_machine_free(guest->machine);
+        halite_page_store_free(guest->store);
+        halite_trace_clear(&guest->trace);
+        free(guest);
+    }
+}
+DEFINE_AUTO(halite_guest)
 
 #endif

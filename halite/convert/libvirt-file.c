@@ -4,7 +4,7 @@
 #include <inttypes.h>
 
 #include "halite/base/bytes.h"
-#include "halite/base/util.h"
+#include "halite/base/glib.h"
 
 #define MAGIC_FINISHED "LibvirtQemudSave"
 #define MAGIC_UNFINISHED "LibvirtQemudPart"
@@ -74,52 +74,30 @@ static bool decode_fixed(const uint8_t raw[static HALITE_LIBVIRT_FIXED_BYTES],
     return check_data_bytes(header->data_bytes, err);
 }
 
-/* The buffer grows with what arrives, so a short file that claims much costs little. */
-static char *read_data(const struct halite_input *input, size_t length, struct halite_error *err)
-{
-    AUTO_FREE char *data = halite_alloc(1, 1, err);
-    size_t capacity = 1;
-
-    for (size_t done = 0, step; data && done < length; done += step) {
-        step = MIN(length - done, SPARE_BYTES);
-        if (!halite_grow(&data, &capacity, done + step, 1, err) ||
-            !halite_input_read(input, data + done, step, err)) {
-            return NULL;
-        }
-    }
-    return TAKE(data);
-}
-
 /* The string that starts at `start` and must end before `end`. */
 static char *copy_string(const char *data, size_t start, size_t end, struct halite_error *err)
 {
-    const char *nul = start < end ? memchr(data + start, '\0', end - start) : NULL;
-
-    if (!nul) {
+    if (start >= end || !memchr(data + start, '\0', end - start)) {
         halite_error_set(err, HALITE_CORRUPT, "the XML in libvirt's header is damaged");
         return NULL;
     }
-    size_t length = (size_t)(nul - data) - start;
-    char *copy = halite_alloc(length + 1, 1, err);
-
-    return copy ? memcpy(copy, data + start, length) : NULL;
+    return g_strdup(data + start);
 }
 
 struct halite_libvirt_header *halite_libvirt_header_read(const struct halite_input *input,
                                                          struct halite_error *err)
 {
-    AUTO(halite_libvirt_header) *header = halite_alloc(1, sizeof(*header), err);
+    AUTO(halite_libvirt_header) *header = g_new0(struct halite_libvirt_header, 1);
     uint8_t raw[HALITE_LIBVIRT_FIXED_BYTES];
 
-    if (!header || !halite_input_read(input, raw, sizeof(raw), err) ||
-        !decode_fixed(raw, header, err)) {
+    if (!halite_input_read(input, raw, sizeof(raw), err) || !decode_fixed(raw, header, err)) {
         return NULL;
     }
     size_t end = header->data_bytes,
            cookie_offset = load_le32(raw + HALITE_LIBVIRT_AT_COOKIE_OFFSET);
-    AUTO_FREE char *data = read_data(input, end, err);
+    AUTO_FREE char *data = halite_alloc(end, 1, err);
 
-    if (!data ||
+    if (!data || !halite_input_read(input, data, end, err) ||
         (cookie_offset && !(header->cookie = copy_string(data, cookie_offset, end, err))) ||
         !(header->xml = copy_string(data, 0, cookie_offset ? cookie_offset : end, err))) {
         return NULL;
@@ -158,11 +136,8 @@ bool halite_libvirt_header_write(int fd, const struct halite_libvirt_header *hea
     if (!check_data_bytes(data_bytes, err)) {
         return false;
     }
-    AUTO_FREE uint8_t *raw = halite_alloc(HALITE_LIBVIRT_FIXED_BYTES + data_bytes, 1, err);
+    g_autofree uint8_t *raw = g_malloc0(HALITE_LIBVIRT_FIXED_BYTES + data_bytes);
 
-    if (!raw) {
-        return false;
-    }
     memcpy(raw, magic, sizeof(magic));
     store_le32(raw + HALITE_LIBVIRT_AT_VERSION, VERSION);
     store_le32(raw + HALITE_LIBVIRT_AT_DATA_BYTES, (uint32_t)data_bytes);

@@ -5,11 +5,10 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
-#include <stdio.h>
 #include <sys/stat.h>
 
+#include "halite/base/glib.h"
 #include "halite/base/output.h"
-#include "halite/base/util.h"
 #include "halite/convert/libvirt-file.h"
 #include "halite/read/ancestors.h"
 #include "halite/read/fd-server.h"
@@ -22,6 +21,7 @@ DEFINE_AUTO(halite_extent_map)
 DEFINE_AUTO(halite_libvirt_header)
 DEFINE_AUTO(halite_output)
 DEFINE_AUTO(halite_reader)
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(DIR, closedir)
 
 /* An open image or partial image. */
 struct member {
@@ -95,18 +95,11 @@ bool halite_lineage_read(const char *path, struct halite_kinship *kinship, struc
     return true;
 }
 
-static void close_directory(DIR **listing)
-{
-    if (*listing) {
-        closedir(*listing);
-    }
-}
-
 /* Returns the path, and the source through *found. */
 static char *search(const char *directory, const struct halite_block_refs *block_refs,
                     uint32_t ancestor, struct halite_source **found, struct halite_error *err)
 {
-    __attribute__((cleanup(close_directory))) DIR *listing = opendir(directory);
+    g_autoptr(DIR) listing = opendir(directory);
     struct halite_error cause = { 0 }, ignored; /* Most files are something else. */
     char id[HALITE_ID_TEXT_BYTES];
 
@@ -117,13 +110,11 @@ static char *search(const char *directory, const struct halite_block_refs *block
     halite_id_format(block_refs->ancestors[ancestor].bytes, id);
     for (int by_name = 1; by_name >= 0; by_name--, rewinddir(listing)) {
         for (const struct dirent *entry; (entry = readdir(listing));) {
-            AUTO_FREE char *path = NULL;
+            g_autofree char *path = g_strconcat(directory, "/", entry->d_name, NULL);
             AUTO_MEMBER member = { 0 };
-            struct stat status;
 
             if ((strstr(entry->d_name, id) != NULL) != by_name ||
-                asprintf(&path, "%s/%s", directory, entry->d_name) < 0 || stat(path, &status) < 0 ||
-                !S_ISREG(status.st_mode) ||
+                !g_file_test(path, G_FILE_TEST_IS_REGULAR) ||
                 !member_open(&member, path, by_name ? &cause : &ignored)) {
                 continue;
             }
@@ -184,12 +175,12 @@ struct halite_borrower *halite_borrower_read(const char *path, struct halite_err
 {
     AUTO_MEMBER member = { 0 };
     AUTO(halite_reader) *reader = NULL;
-    AUTO(halite_borrower) *borrower = halite_alloc(1, sizeof(*borrower), err);
 
-    if (!borrower || !member_open(&member, path, err) ||
-        !open_borrower(&member, path, &reader, err)) {
+    if (!member_open(&member, path, err) || !open_borrower(&member, path, &reader, err)) {
         return NULL;
     }
+    AUTO(halite_borrower) *borrower = g_new0(struct halite_borrower, 1);
+
     borrower->status = member.status;
     if (reader) {
         const struct halite_block_refs *block_refs = halite_reader_info(reader)->block_refs;
@@ -241,7 +232,7 @@ static void merge_runs(struct halite_extent_map *kept)
 }
 
 static bool keep_block_refs(struct halite_extent_map *kept, size_t *capacity,
-                            const struct member *fd_server,
+                            const struct member *ancestor,
                             const struct halite_block_refs *block_refs, struct halite_error *err)
 {
     if (!halite_grow(&kept->runs, capacity, kept->run_count + block_refs->count,
@@ -253,9 +244,9 @@ static bool keep_block_refs(struct halite_extent_map *kept, size_t *capacity,
         struct halite_stored_range run = { block_ref->record.offset, block_ref->record.bytes, 0 };
 
         /* What it lacks may be in another file of the same id. */
-        if (halite_extent_map_is(fd_server->extent_map,
+        if (halite_extent_map_is(ancestor->extent_map,
                                  &block_refs->ancestors[block_ref->ancestor]) &&
-            halite_extent_map_find(fd_server->extent_map, &block_ref->record, &run.position)) {
+            halite_extent_map_find(ancestor->extent_map, &block_ref->record, &run.position)) {
             kept->runs[kept->run_count++] = run;
         }
     }
@@ -263,24 +254,9 @@ static bool keep_block_refs(struct halite_extent_map *kept, size_t *capacity,
     return true;
 }
 
-/* For the runs that users borrow, with their positions in the fd server's file. */
-static struct halite_extent_map *keep_nothing(const struct member *fd_server,
-                                              struct halite_error *err)
-{
-    struct halite_extent_map *kept = halite_alloc(1, sizeof(*kept), err);
-
-    if (kept) {
-        kept->preamble = fd_server->extent_map->preamble;
-        kept->preamble.required_features = HALITE_FEATURE_PARTIAL_IMAGE;
-        kept->preamble.optional_features = 0;
-    }
-    return kept;
-}
-
-/* Writes the partial image, unless `fd` is -1, and says how large it is. */
-static bool write_partial_image(int fd, const struct member *fd_server,
-                                const struct halite_extent_map *kept, uint64_t *bytes,
-                                struct halite_error *err)
+/* All that comes before the kept runs in a partial image. */
+static uint8_t *encode_start(const struct halite_extent_map *kept, size_t *length,
+                             struct halite_error *err)
 {
     struct halite_encoder out = { 0 };
     uint8_t preamble[HALITE_PREAMBLE_BYTES];
@@ -290,88 +266,81 @@ static bool write_partial_image(int fd, const struct member *fd_server,
     halite_record_begin(&out);
     halite_extent_map_encode(kept, &out);
     halite_record_end(&out, sizeof(preamble), HALITE_RECORD_KEPT);
-    AUTO_FREE uint8_t *start = out.bytes;
-
     if (out.failed) {
-        return halite_fail_errno(err, ENOMEM, "cannot encode a partial image");
+        free(out.bytes);
+        halite_error_set_errno(err, ENOMEM, "cannot encode a partial image");
+        return NULL;
     }
-    halite_record_seal(start + sizeof(preamble), &kept->preamble, sizeof(preamble));
-    bool good = fd < 0 || halite_write_all(fd, start, out.length, err);
-
-    *bytes = out.length;
-    for (size_t i = 0; good && i < kept->run_count; i++) {
-        *bytes += kept->runs[i].bytes;
-        good = fd < 0 || halite_source_copy(fd_server->source, kept->runs[i].position,
-                                            kept->runs[i].bytes, fd, err);
-    }
-    return good;
+    halite_record_seal(out.bytes + sizeof(preamble), &kept->preamble, sizeof(preamble));
+    *length = out.length;
+    return out.bytes;
 }
 
-bool halite_partial_image_write(int fd, const char *path, const char *const *users,
-                                size_t user_count, struct halite_error *err)
-{
-    AUTO_MEMBER fd_server = { 0 };
-    AUTO(halite_extent_map) *kept =
-        member_open(&fd_server, path, err) ? keep_nothing(&fd_server, err) : NULL;
-    size_t capacity = 0;
-
-    for (size_t i = 0; kept && i < user_count; i++) {
-        AUTO(halite_borrower) *user = halite_borrower_read(users[i], err);
-
-        if (!user || !keep_block_refs(kept, &capacity, &fd_server, &user->block_refs, err)) {
-            return false;
-        }
-    }
-    return kept && write_partial_image(fd, &fd_server, kept, &(uint64_t){ 0 }, err);
-}
-
-static bool shrink(const char *path, const struct member *fd_server,
-                   const struct halite_extent_map *kept, struct halite_error *err)
+static bool shrink(const char *path, const struct member *ancestor,
+                   const struct halite_extent_map *kept, const uint8_t *start, size_t start_bytes,
+                   struct halite_error *err)
 {
     if (!kept->run_count) {
         return unlink(path) == 0 || halite_fail_errno(err, errno, "cannot remove %s", path);
     }
     AUTO(halite_output) *output = halite_output_open(path, err);
 
-    return output &&
-           (write_partial_image(halite_output_fd(output), fd_server, kept, &(uint64_t){ 0 }, err) ||
-            halite_fail_prefix(err, "cannot shrink %s", path)) &&
-           halite_output_commit(output, err);
+    if (!output) {
+        return false;
+    }
+    int fd = halite_output_fd(output);
+    bool good = halite_write_all(fd, start, start_bytes, err);
+
+    for (size_t i = 0; good && i < kept->run_count; i++) {
+        good = halite_source_copy(ancestor->source, kept->runs[i].position, kept->runs[i].bytes, fd,
+                                  err);
+    }
+    return good ? halite_output_commit(output, err)
+                : halite_fail_prefix(err, "cannot shrink %s", path);
 }
 
 bool halite_lineage_retire(const char *path, struct halite_borrower *const *users,
                            size_t user_count, uint64_t *freed_bytes, bool dry_run,
                            struct halite_error *err)
 {
-    AUTO_MEMBER fd_server = { 0 };
-    AUTO(halite_extent_map) *kept =
-        member_open(&fd_server, path, err) ? keep_nothing(&fd_server, err) : NULL;
-    size_t capacity = 0;
+    AUTO_MEMBER ancestor = { 0 };
+    /* The runs that users borrow, with their positions in the ancestor's file. */
+    AUTO(halite_extent_map) *kept = g_new0(struct halite_extent_map, 1);
+    AUTO_FREE uint8_t *start = NULL;
+    size_t capacity = 0, start_bytes = 0;
     bool is_user = false;
 
-    for (size_t i = 0; kept && i < user_count; i++) {
-        if (!keep_block_refs(kept, &capacity, &fd_server, &users[i]->block_refs, err)) {
+    if (!member_open(&ancestor, path, err)) {
+        return false;
+    }
+    kept->preamble = ancestor.extent_map->preamble;
+    kept->preamble.required_features = HALITE_FEATURE_PARTIAL_IMAGE;
+    kept->preamble.optional_features = 0;
+    for (size_t i = 0; i < user_count; i++) {
+        if (!keep_block_refs(kept, &capacity, &ancestor, &users[i]->block_refs, err)) {
             return false;
         }
-        is_user |= users[i]->status.st_dev == fd_server.status.st_dev &&
-                   users[i]->status.st_ino == fd_server.status.st_ino;
+        is_user |= users[i]->status.st_dev == ancestor.status.st_dev &&
+                   users[i]->status.st_ino == ancestor.status.st_ino;
     }
-    bool is_index_only = fd_server.extent_map && fd_server.extent_map->preamble.is_index_only;
-    uint64_t size =
-                 is_index_only ? fd_server.status.st_blocks * S_BLKSIZE : fd_server.status.st_size,
-             left = 0;
-
-    if (!kept || (kept->run_count && !write_partial_image(-1, &fd_server, kept, &left, err))) {
+    if (kept->run_count && !(start = encode_start(kept, &start_bytes, err))) {
         return false;
+    }
+    uint64_t size = kept->preamble.is_index_only ? ancestor.status.st_blocks * S_BLKSIZE
+                                                 : ancestor.status.st_size;
+    uint64_t left = start_bytes;
+
+    for (size_t i = 0; i < kept->run_count; i++) {
+        left += kept->runs[i].bytes;
     }
     if (is_user && !dry_run) {
         return halite_fail(err, HALITE_INVALID, "%s is still in use", path);
     }
     uint64_t gain = size - MIN(left, size);
-    bool is_worth_it = !is_partial(&fd_server) || gain >= size / LEAST_GAIN_DIVISOR;
+    bool is_worth_it = !is_partial(&ancestor) || gain >= size / LEAST_GAIN_DIVISOR;
 
     if (freed_bytes) {
         *freed_bytes = is_worth_it ? gain : 0;
     }
-    return dry_run || !is_worth_it || shrink(path, &fd_server, kept, err);
+    return dry_run || !is_worth_it || shrink(path, &ancestor, kept, start, start_bytes, err);
 }

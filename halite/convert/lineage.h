@@ -35,11 +35,6 @@ bool halite_lineage_attach(struct halite_reader *reader, const char *path,
 struct halite_borrower *halite_borrower_read(const char *path, struct halite_error *err);
 void halite_borrower_free(struct halite_borrower *borrower);
 
-/* Writes, at the position of `fd`, a partial image with what the users' images borrow from `path`.
- */
-bool halite_partial_image_write(int fd, const char *path, const char *const *users,
-                                size_t user_count, struct halite_error *err);
-
 /*
  * Frees what the users do not borrow from `path`: removes the file, or replaces it by a partial
  * image in one step. Whoever has it open keeps the old one. A partial image is left alone unless

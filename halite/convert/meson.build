@@ -1,22 +1,14 @@
-# Other programs' formats. A library apart, so that QEMU links none of it.
-libconvert_deps = [libhalite_dep, dependency('json-c')]
-libconvert = static_library(
-  'halite-convert',
-  files(
-    'device-state.c',
-    'export.c',
-    'guest.c',
-    'import.c',
-    'libvirt-file.c',
-    'lineage.c',
-    'page-store.c',
-    'physical-map.c',
-    'saved-file.c',
-    'spool.c',
-    'stream-cursor.c',
-    'stream-read.c',
-    'trace-merge.c',
-  ),
-  dependencies: libconvert_deps,
+# The tests of incremental images link these too.
+lineage_sources = files('libvirt-file.c', 'lineage.c')
+libmanage_sources += lineage_sources + files(
+  'device-state.c',
+  'export.c',
+  'import.c',
+  'page-store.c',
+  'physical-map.c',
+  'saved-file.c',
+  'spool.c',
+  'stream-cursor.c',
+  'stream-read.c',
+  'trace-merge.c',
 )
-libconvert_dep = declare_dependency(link_with: libconvert, dependencies: libconvert_deps)

@@ -11,8 +11,8 @@
 #include <stdatomic.h>
 #include <string.h>
 
+#include "halite/base/glib.h"
 #include "halite/base/io.h"
-#include "halite/base/util.h"
 
 enum {
     WINDOW_BYTES = 128 * 1024,
@@ -91,11 +91,8 @@ struct halite_page_store *halite_page_store_new(int fd, uint32_t page_count,
                                                 struct halite_error *err)
 {
     static _Atomic uint64_t last_serial;
-    AUTO(halite_page_store) *store = halite_alloc(1, sizeof(*store), err);
+    AUTO(halite_page_store) *store = g_new0(struct halite_page_store, 1);
 
-    if (!store) {
-        return NULL;
-    }
     pthread_mutex_init(&store->lock, NULL);
     store->layout = layout;
     if ((store->fd = fcntl(fd, F_DUPFD_CLOEXEC, 0)) < 0) {

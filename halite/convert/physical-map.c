@@ -10,7 +10,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "halite/base/util.h"
+#include "halite/base/glib.h"
 #include "halite/convert/device-state.h"
 
 enum {
@@ -32,9 +32,8 @@ struct main_memory {
 static const char *backend_name(const struct halite_ram_block *block)
 {
     static const char old_prefix[] = "/objects/";
-    size_t length = sizeof(old_prefix) - 1;
 
-    return strncmp(block->name, old_prefix, length) == 0 ? block->name + length : block->name;
+    return block->name + (g_str_has_prefix(block->name, old_prefix) ? strlen(old_prefix) : 0);
 }
 
 bool halite_ram_block_is_memory(const struct halite_ram_block *block)
@@ -46,7 +45,7 @@ bool halite_ram_block_is_memory(const struct halite_ram_block *block)
     const char *name = backend_name(block);
 
     for (size_t i = 0; i < ARRAY_COUNT(others); i++) {
-        if (strncmp(name, others[i], strlen(others[i])) == 0) {
+        if (g_str_has_prefix(name, others[i])) {
             return false;
         }
     }
@@ -142,12 +141,9 @@ static bool map_part(struct halite_machine *machine, const struct main_memory *m
 
 bool halite_physical_map_derive(struct halite_machine *machine, struct halite_error *err)
 {
-    AUTO_FREE struct main_memory *memory = halite_alloc(1, sizeof(*memory), err);
+    g_autofree struct main_memory *memory = g_new0(struct main_memory, 1);
     const uint8_t *cmos = halite_device_state_cmos(&machine->state_body);
 
-    if (!memory) {
-        return false;
-    }
     find_main_memory(memory, machine);
     uint64_t low = cmos ? low_bytes_by_cmos(cmos, memory->bytes) : 0;
 

@@ -8,13 +8,12 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
-#include <spawn.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 
-#include "halite/base/util.h"
 #include "halite/convert/spool.h"
+#include "halite/job/progress.h"
 #include "halite/read/reader.h"
 
 #define MAGIC(text) text, sizeof(text) - 1
@@ -88,30 +87,18 @@ static bool read_head(int fd, struct head *head, struct halite_error *err)
     return halite_input_read_up_to(&input, head->bytes, sizeof(head->bytes), &head->length, err);
 }
 
-static bool is_known(const struct head *head, struct halite_error *err)
-{
-    return halite_libvirt_has_magic(head->bytes, head->length) || identify(head, err);
-}
-
-static void replace_fd(struct halite_saved_file *file, int fd)
-{
-    close_fd(&file->fd);
-    file->fd = fd;
-    file->base = 0;
-}
-
 /* Returns a temporary file with all that the pipe gives, unless its start is foreign; or -1. */
-static int drain_pipe(int fd, const char *stage, halite_progress_fn *progress,
-                      struct halite_error *err)
+static int drain_pipe(int fd, const char *stage, struct halite_error *err)
 {
     struct halite_input input = halite_input_from_fd(&fd);
     struct head head;
 
-    if (!read_head(fd, &head, err) || !is_known(&head, err)) {
+    if (!read_head(fd, &head, err) ||
+        !(halite_libvirt_has_magic(head.bytes, head.length) || identify(&head, err))) {
         return -1;
     }
-    AUTO_FREE uint8_t *buffer = halite_alloc(COPY_BYTES, 1, err);
-    AUTO_CLOSE int spool = buffer ? halite_spool_new(err) : -1;
+    g_autofree uint8_t *buffer = g_malloc(COPY_BYTES);
+    AUTO_CLOSE int spool = halite_spool_new(err);
     uint64_t done = head.length;
     ssize_t count;
 
@@ -128,27 +115,9 @@ static int drain_pipe(int fd, const char *stage, halite_progress_fn *progress,
             return -1;
         }
         done += (uint64_t)count;
-        halite_progress_report(progress, stage, done, 0);
+        progress_report(stage, done, 0);
     }
     return count == 0 && halite_spool_resize(spool, done, err) ? take_fd(&spool) : -1;
-}
-
-static bool start_decompressor(const char *program, int in, int out, pid_t *pid,
-                               struct halite_error *err)
-{
-    char *argv[] = { (char *)program, "-dc", NULL };
-    posix_spawn_file_actions_t actions;
-    int status = posix_spawn_file_actions_init(&actions);
-
-    if (!status) {
-        if (!(status = posix_spawn_file_actions_adddup2(&actions, in, STDIN_FILENO)) &&
-            !(status = posix_spawn_file_actions_adddup2(&actions, out, STDOUT_FILENO))) {
-            status = posix_spawnp(pid, program, &actions, NULL, argv, environ);
-        }
-        posix_spawn_file_actions_destroy(&actions);
-    }
-    return !status ||
-           halite_fail_errno(err, status, "this file needs the program %s installed", program);
 }
 
 static bool seek_to_base(const struct halite_saved_file *file, struct halite_error *err)
@@ -157,24 +126,24 @@ static bool seek_to_base(const struct halite_saved_file *file, struct halite_err
            halite_fail_errno(err, errno, "cannot seek");
 }
 
-static bool decompress(struct halite_saved_file *file, halite_progress_fn *progress,
-                       struct halite_error *err)
+static bool decompress(struct halite_saved_file *file, struct halite_error *err)
 {
-    int ends[2], status = -1;
-    pid_t pid = 0;
+    const char *argv[] = { file->compressor, "-dc", NULL };
+    g_autoptr(GError) error = NULL;
+    AUTO_CLOSE int from = -1;
+    int status = -1;
+    GPid pid;
 
-    if (pipe2(ends, O_CLOEXEC) < 0) {
-        return halite_fail_errno(err, errno, "cannot create a pipe");
-    }
-    AUTO_CLOSE int from = ends[0];
-    AUTO_CLOSE int to = ends[1];
-
-    if (!seek_to_base(file, err) ||
-        !start_decompressor(file->compressor, file->fd, to, &pid, err)) {
+    if (!seek_to_base(file, err)) {
         return false;
     }
-    close_fd(&to);
-    AUTO_CLOSE int spool = drain_pipe(from, "Decompressing", progress, err);
+    if (!g_spawn_async_with_pipes_and_fds(
+            NULL, argv, NULL, G_SPAWN_SEARCH_PATH | G_SPAWN_DO_NOT_REAP_CHILD, NULL, NULL, file->fd,
+            -1, -1, NULL, NULL, 0, &pid, NULL, &from, NULL, &error)) {
+        return halite_fail(err, HALITE_IO, "this file needs the program %s installed: %s", argv[0],
+                           error->message);
+    }
+    AUTO_CLOSE int spool = drain_pipe(from, "Decompressing", err);
 
     if (spool < 0) {
         kill(pid, SIGKILL);
@@ -186,11 +155,10 @@ static bool decompress(struct halite_saved_file *file, halite_progress_fn *progr
                            "%s could not decompress it; the file is damaged or cut short",
                            file->compressor);
     }
-    if (spool < 0) {
-        return false;
-    }
-    replace_fd(file, take_fd(&spool));
-    return true;
+    close_fd(&file->fd);
+    file->fd = take_fd(&spool);
+    file->base = 0;
+    return file->fd >= 0;
 }
 
 static bool read_libvirt_header(struct halite_saved_file *file, struct halite_error *err)
@@ -205,8 +173,7 @@ static bool read_libvirt_header(struct halite_saved_file *file, struct halite_er
 }
 
 /* Takes off libvirt's header and compression, at most once each, in either order. */
-static bool unwrap(struct halite_saved_file *file, halite_progress_fn *progress,
-                   struct halite_error *err)
+static bool unwrap(struct halite_saved_file *file, struct halite_error *err)
 {
     for (;;) {
         const struct signature *signature;
@@ -234,14 +201,13 @@ static bool unwrap(struct halite_saved_file *file, halite_progress_fn *progress,
                                file->compressor);
         }
         file->compressor = signature->compressor;
-        if (!decompress(file, progress, err)) {
+        if (!decompress(file, err)) {
             return false;
         }
     }
 }
 
-static bool make_seekable(struct halite_saved_file *file, int fd, halite_progress_fn *progress,
-                          struct halite_error *err)
+static bool make_seekable(struct halite_saved_file *file, int fd, struct halite_error *err)
 {
     struct stat status;
 
@@ -249,7 +215,7 @@ static bool make_seekable(struct halite_saved_file *file, int fd, halite_progres
         return halite_fail_errno(err, errno, "cannot read");
     }
     if (!S_ISREG(status.st_mode)) {
-        file->fd = drain_pipe(fd, "Reading", progress, err);
+        file->fd = drain_pipe(fd, "Reading", err);
         return file->fd >= 0;
     }
     off_t position = lseek(fd, 0, SEEK_CUR);
@@ -261,17 +227,12 @@ static bool make_seekable(struct halite_saved_file *file, int fd, halite_progres
     return true;
 }
 
-struct halite_saved_file *halite_saved_file_open(int fd, halite_progress_fn *progress,
-                                                 struct halite_error *err)
+struct halite_saved_file *halite_saved_file_open(int fd, struct halite_error *err)
 {
-    AUTO(halite_saved_file) *file = halite_alloc(1, sizeof(*file), err);
+    AUTO(halite_saved_file) *file = g_new0(struct halite_saved_file, 1);
 
-    if (!file) {
-        return NULL;
-    }
     file->fd = -1;
-    return make_seekable(file, fd, progress, err) && unwrap(file, progress, err) ? TAKE(file)
-                                                                                 : NULL;
+    return make_seekable(file, fd, err) && unwrap(file, err) ? TAKE(file) : NULL;
 }
 
 void halite_saved_file_free(struct halite_saved_file *file)

@@ -7,7 +7,6 @@
 #define HALITE_SAVED_FILE_H
 
 #include "halite/convert/libvirt-file.h"
-#include "halite/convert/progress.h"
 
 enum halite_content {
     HALITE_CONTENT_IMAGE,
@@ -23,8 +22,7 @@ struct halite_saved_file {
 };
 
 /* Reads from the position of `fd`, which may be a pipe and is borrowed for the call. */
-struct halite_saved_file *halite_saved_file_open(int fd, halite_progress_fn *progress,
-                                                 struct halite_error *err);
+struct halite_saved_file *halite_saved_file_open(int fd, struct halite_error *err);
 void halite_saved_file_free(struct halite_saved_file *file);
 
 #endif

@@ -1,105 +1,87 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/convert/stream-cursor.h"
 
-#include <errno.h>
 #include <inttypes.h>
-#include <sys/stat.h>
 
+#include "halite/base/glib.h"
 #include "halite/base/io.h"
-#include "halite/base/util.h"
 #include "halite/convert/qemu-stream.h"
 
-bool halite_cursor_init(struct halite_cursor *cursor, int fd, uint64_t position,
-                        struct halite_error *err)
+bool halite_cursor_fail(struct halite_cursor *in, enum halite_code code, const char *format, ...)
 {
-    struct stat status;
+    va_list args;
 
-    if (fstat(fd, &status) < 0) {
-        return halite_fail_errno(err, errno, "cannot read");
+    va_start(args, format);
+    g_autofree char *message = g_strdup_vprintf(format, args);
+    va_end(args);
+    if (!in->failed) {
+        halite_error_set(in->err, code, "%s", message);
     }
-    cursor->fd = fd;
-    cursor->position = position;
-    cursor->end = MAX((uint64_t)status.st_size, position);
-    cursor->buffer_start = cursor->buffer_length = 0;
-    return true;
+    in->failed = true;
+    return false;
 }
 
-static bool has_left(const struct halite_cursor *cursor, uint64_t length, struct halite_error *err)
+bool halite_cursor_damaged(struct halite_cursor *in, const char *what)
 {
-    return length <= cursor->end - cursor->position ||
-           halite_fail(
-               err, HALITE_CORRUPT,
+    return halite_cursor_fail(in, HALITE_CORRUPT,
+                              "the QEMU stream is damaged near byte %" PRIu64 ": %s", in->position,
+                              what);
+}
+
+static bool has_left(struct halite_cursor *in, uint64_t length)
+{
+    return (!in->failed && length <= in->end - in->position) ||
+           halite_cursor_fail(
+               in, HALITE_CORRUPT,
                "the QEMU stream is cut short; use a complete copy, or save the guest again");
 }
 
-const uint8_t *halite_cursor_peek(struct halite_cursor *cursor, size_t length,
-                                  struct halite_error *err)
+static const uint8_t *next_bytes(struct halite_cursor *in, size_t length)
 {
-    if (!has_left(cursor, length, err)) {
-        return NULL;
+    if (has_left(in, length) && in->position + length > in->buffer_start + in->buffer_length) {
+        in->buffer_start = in->position;
+        in->buffer_length = MIN(sizeof(in->buffer), in->end - in->position);
+        in->failed = !halite_read_at(in->fd, in->buffer, in->buffer_length, in->position, in->err);
     }
-    if (cursor->position + length > cursor->buffer_start + cursor->buffer_length) {
-        size_t wanted = MIN(sizeof(cursor->buffer), cursor->end - cursor->position);
-
-        cursor->buffer_start = cursor->position;
-        cursor->buffer_length = 0;
-        if (!halite_read_at(cursor->fd, cursor->buffer, wanted, cursor->position, err)) {
-            return NULL;
-        }
-        cursor->buffer_length = wanted;
-    }
-    return cursor->buffer + (cursor->position - cursor->buffer_start);
+    return in->failed ? NULL : in->buffer + (in->position - in->buffer_start);
 }
 
-bool halite_cursor_skip(struct halite_cursor *cursor, uint64_t length, struct halite_error *err)
+bool halite_cursor_skip(struct halite_cursor *in, uint64_t length)
 {
-    if (!has_left(cursor, length, err)) {
-        return false;
+    if (has_left(in, length)) {
+        in->position += length;
     }
-    cursor->position += length;
-    return true;
+    return !in->failed;
 }
 
-bool halite_cursor_number(struct halite_cursor *cursor, size_t length, uint64_t *value,
-                          struct halite_error *err)
+uint64_t halite_cursor_peek(struct halite_cursor *in, size_t length)
 {
-    const uint8_t *bytes = halite_cursor_peek(cursor, length, err);
+    const uint8_t *bytes = next_bytes(in, length);
 
-    if (!bytes) {
-        return false;
-    }
-    *value = load_be(bytes, length);
-    cursor->position += length;
-    return true;
+    return bytes ? load_be(bytes, length) : 0;
 }
 
-bool halite_cursor_name(struct halite_cursor *cursor, size_t length_bytes,
-                        char name[static HALITE_MAX_NAME_BYTES + 1], struct halite_error *err)
+uint64_t halite_cursor_number(struct halite_cursor *in, size_t length)
 {
-    const uint8_t *bytes;
-    uint64_t length;
+    uint64_t value = halite_cursor_peek(in, length);
 
-    if (!halite_cursor_number(cursor, length_bytes, &length, err)) {
-        return false;
-    }
+    halite_cursor_skip(in, length);
+    return value;
+}
+
+const char *halite_cursor_name(struct halite_cursor *in, size_t length_bytes)
+{
+    uint64_t length = halite_cursor_number(in, length_bytes);
+    const uint8_t *bytes = NULL;
+
     if (!length || length > HALITE_MAX_NAME_BYTES) {
-        return halite_cursor_fail(cursor, "a name is empty or too long", err);
+        halite_cursor_damaged(in, "a name is empty or too long");
+    } else if ((bytes = next_bytes(in, length)) && memchr(bytes, '\0', length)) {
+        halite_cursor_damaged(in, "a name is not text");
     }
-    if (!(bytes = halite_cursor_peek(cursor, length, err))) {
-        return false;
+    if (!bytes || !halite_cursor_skip(in, length)) {
+        return "";
     }
-    if (memchr(bytes, '\0', length)) {
-        return halite_cursor_fail(cursor, "a name is not text", err);
-    }
-    memcpy(name, bytes, length);
-    name[length] = '\0';
-    cursor->position += length;
-    return true;
-}
-
-void halite_cursor_error(const struct halite_cursor *cursor, const char *what,
-                         struct halite_error *err)
-{
-    halite_error_set(err, HALITE_CORRUPT, "the QEMU stream is damaged near byte %" PRIu64 ": %s",
-                     cursor->position, what);
+    in->name[length] = '\0';
+    return memcpy(in->name, bytes, length);
 }

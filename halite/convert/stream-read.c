@@ -5,17 +5,18 @@
  * Streams have no checksums and sections no lengths, so the only defence against misreading is to
  * refuse all that is not understood, and to insist that the parts add up.
  */
-#include "halite/convert/stream-read.h"
-
+#include <errno.h>
 #include <inttypes.h>
+#include <sys/stat.h>
 
 #include "halite/base/bytes.h"
 #include "halite/base/io.h"
-#include "halite/base/util.h"
 #include "halite/convert/device-state.h"
+#include "halite/convert/import.h"
 #include "halite/convert/physical-map.h"
 #include "halite/convert/qemu-stream.h"
 #include "halite/convert/stream-cursor.h"
+#include "halite/job/progress.h"
 
 enum {
     COMMAND_OPEN_RETURN_PATH = 1,
@@ -24,6 +25,7 @@ enum {
     COMMAND_SWITCHOVER_START = 11, /* The others below this are all for postcopy. */
 
     MAPPED_RAM_VERSION = 1,
+    MAX_SUBSECTIONS = 3,
     UUID_BYTES = 16,
     PAGE_BITS = 12,
     BITMAP_PART_BYTES = 32768,
@@ -32,7 +34,6 @@ enum {
 
 struct parser {
     struct halite_guest *guest;
-    halite_progress_fn *progress;
     bool is_mapped_ram;
 
     bool has_ram_section;
@@ -46,49 +47,30 @@ struct parser {
     struct halite_cursor in;
 };
 
-static void parser_free(struct parser *parser)
+static bool refuse(struct halite_cursor *in, const char *feature)
 {
-    if (parser) {
-        halite_page_set_free(parser->sent);
-        free(parser);
-    }
-}
-DEFINE_AUTO(parser)
-
-static bool refuse(const char *feature, struct halite_error *err)
-{
-    return halite_fail(err, HALITE_UNSUPPORTED,
-                       "the stream uses %s, which Halite cannot convert; save the guest without it",
-                       feature);
+    return halite_cursor_fail(
+        in, HALITE_UNSUPPORTED,
+        "the stream uses %s, which Halite cannot convert; save the guest without it", feature);
 }
 
-static bool expect(struct halite_cursor *in, size_t length, uint64_t expected, const char *what,
-                   struct halite_error *err)
+static bool expect(struct halite_cursor *in, size_t length, uint64_t expected, const char *what)
 {
-    uint64_t value;
-
-    return halite_cursor_number(in, length, &value, err) &&
-           (value == expected || halite_cursor_fail(in, what, err));
+    return halite_cursor_number(in, length) == expected ? !in->failed
+                                                        : halite_cursor_damaged(in, what);
 }
 
-static bool read_capabilities(struct parser *parser, struct halite_error *err)
+static bool read_capabilities(struct parser *parser)
 {
-    char name[HALITE_MAX_NAME_BYTES + 1];
-    uint64_t count;
+    for (uint64_t count = halite_cursor_number(&parser->in, 4); count; count--) {
+        const char *name = halite_cursor_name(&parser->in, 1);
 
-    if (!halite_cursor_number(&parser->in, 4, &count, err)) {
-        return false;
-    }
-    for (; count; count--) {
-        if (!halite_cursor_name(&parser->in, 1, name, err)) {
-            return false;
-        }
         if (strcmp(name, "mapped-ram") != 0) {
-            return refuse(name, err);
+            return refuse(&parser->in, name);
         }
         parser->is_mapped_ram = true;
     }
-    return true;
+    return !parser->in.failed;
 }
 
 /* Appends the stream from `start` up to the cursor. */
@@ -112,76 +94,59 @@ static bool keep_since(const struct halite_cursor *in, uint64_t start, struct ha
 static bool read_subsection(struct parser *parser, struct halite_error *err)
 {
     struct halite_cursor *in = &parser->in;
-    uint64_t start = in->position++, page_bits;
-    char name[HALITE_MAX_NAME_BYTES + 1];
+    uint64_t start = in->position++;
+    const char *name = halite_cursor_name(in, 1);
 
-    if (!halite_cursor_name(in, 1, name, err) ||
-        !expect(in, 4, 1, "unknown version of the configuration", err)) {
-        return false;
-    }
+    expect(in, 4, 1, "unknown version of the configuration");
     /* Capabilities say how RAM is sent, so they do not carry over to another format. */
     if (strcmp(name, "configuration/capabilities") == 0) {
-        return read_capabilities(parser, err);
+        return read_capabilities(parser);
     }
     if (strcmp(name, "configuration/uuid") == 0) {
-        if (!halite_cursor_skip(in, UUID_BYTES, err)) {
-            return false;
-        }
+        halite_cursor_skip(in, UUID_BYTES);
     } else if (strcmp(name, "configuration/target-page-bits") != 0) {
-        return refuse(name, err);
-    } else if (!halite_cursor_number(in, 4, &page_bits, err)) {
-        return false;
-    } else if (page_bits != PAGE_BITS) {
-        return refuse("a page size other than 4 KiB", err);
+        return refuse(in, name);
+    } else if (halite_cursor_number(in, 4) != PAGE_BITS) {
+        return refuse(in, "a page size other than 4 KiB");
     }
-    return keep_since(in, start, &parser->guest->machine->state_head, err);
+    return !in->failed && keep_since(in, start, &parser->guest->machine->state_head, err);
 }
 
 /* Other architectures have other page sizes, and the stream does not say so. */
 static bool is_x86(const char *type)
 {
-    return strncmp(type, "pc-", 3) == 0 || strcmp(type, "microvm") == 0 ||
-           strcmp(type, "isapc") == 0;
+    return g_str_has_prefix(type, "pc-") || g_str_equal(type, "microvm") ||
+           g_str_equal(type, "isapc");
 }
 
 static bool read_configuration(struct parser *parser, struct halite_error *err)
 {
-    enum {
-        MAX_SUBSECTIONS = 3
-    };
     struct halite_cursor *in = &parser->in;
-    uint64_t start = in->position, section;
-    char type[HALITE_MAX_NAME_BYTES + 1];
+    uint64_t start = in->position;
 
-    if (!expect(in, 4, QEMU_MAGIC, "wrong magic number", err) ||
-        !expect(in, 4, QEMU_VERSION, "unknown version", err) ||
-        !halite_cursor_number(in, 1, &section, err)) {
-        return false;
+    expect(in, 4, QEMU_MAGIC, "wrong magic number");
+    expect(in, 4, QEMU_VERSION, "unknown version");
+    if (halite_cursor_number(in, 1) != QEMU_CONFIGURATION) {
+        return halite_cursor_fail(in, HALITE_UNSUPPORTED,
+                                  "the stream does not name its machine type; Halite converts "
+                                  "those of QEMU 2.4 and later");
     }
-    if (section != QEMU_CONFIGURATION) {
-        return halite_fail(err, HALITE_UNSUPPORTED,
-                           "the stream does not name its machine type; Halite converts those of "
-                           "QEMU 2.4 and later");
-    }
-    if (!halite_cursor_name(in, 4, type, err)) {
-        return false;
-    }
+    const char *type = halite_cursor_name(in, 4);
+
     if (!is_x86(type)) {
-        return halite_fail(err, HALITE_UNSUPPORTED,
-                           "the machine type is %s; Halite converts only x86 guests", type);
+        return halite_cursor_fail(in, HALITE_UNSUPPORTED,
+                                  "the machine type is %s; Halite converts only x86 guests", type);
     }
     if (!(parser->guest->machine = halite_machine_new(type, err)) ||
         !keep_since(in, start, &parser->guest->machine->state_head, err)) {
         return false;
     }
-    for (int i = 0; i < MAX_SUBSECTIONS; i++) {
-        const uint8_t *next = halite_cursor_peek(in, 1, err);
-
-        if (!next || (*next == QEMU_SUBSECTION && !read_subsection(parser, err))) {
+    for (int i = 0; i < MAX_SUBSECTIONS && halite_cursor_peek(in, 1) == QEMU_SUBSECTION; i++) {
+        if (!read_subsection(parser, err)) {
             return false;
         }
     }
-    return true;
+    return !in->failed;
 }
 
 /* Where mapped-ram keeps a block: a bitmap of the pages that are there, and room for all. */
@@ -190,23 +155,20 @@ struct mapped_block {
     uint64_t pages_offset;
 };
 
-static bool skip_mapped_block(struct halite_cursor *in, uint64_t bytes, struct mapped_block *mapped,
-                              struct halite_error *err)
+static bool skip_mapped_block(struct halite_cursor *in, uint64_t bytes, struct mapped_block *mapped)
 {
     uint64_t bitmap_bytes = DIV_UP(bytes / HALITE_PAGE_BYTES, 64) * sizeof(uint64_t);
 
-    if (!expect(in, 4, MAPPED_RAM_VERSION, "unknown version of mapped-ram", err) ||
-        !expect(in, 8, HALITE_PAGE_BYTES, "mapped-ram has the wrong page size", err) ||
-        !halite_cursor_number(in, 8, &mapped->bitmap_offset, err) ||
-        !halite_cursor_number(in, 8, &mapped->pages_offset, err)) {
-        return false;
-    }
+    expect(in, 4, MAPPED_RAM_VERSION, "unknown version of mapped-ram");
+    expect(in, 8, HALITE_PAGE_BYTES, "mapped-ram has the wrong page size");
+    mapped->bitmap_offset = halite_cursor_number(in, 8);
+    mapped->pages_offset = halite_cursor_number(in, 8);
     if (mapped->bitmap_offset != in->position ||
         mapped->pages_offset < in->position + bitmap_bytes) {
-        return halite_cursor_fail(in, "mapped-ram's offsets are not those of this file", err);
+        return halite_cursor_damaged(in, "mapped-ram's offsets are not those of this file");
     }
-    return halite_cursor_skip(in, mapped->pages_offset - in->position, err) &&
-           halite_cursor_skip(in, bytes, err);
+    return halite_cursor_skip(in, mapped->pages_offset - in->position) &&
+           halite_cursor_skip(in, bytes);
 }
 
 static bool index_mapped_block(struct parser *parser, const struct halite_ram_block *block,
@@ -254,26 +216,23 @@ static bool read_block_table(struct parser *parser, uint64_t total_bytes, struct
 {
     struct halite_machine *machine = parser->guest->machine;
     struct halite_cursor *in = &parser->in;
-    AUTO_FREE struct mapped_block *mapped =
-        halite_alloc(HALITE_MAX_RAM_BLOCKS, sizeof(*mapped), err);
-    char name[HALITE_MAX_NAME_BYTES + 1];
+    g_autofree struct mapped_block *mapped = g_new0(struct mapped_block, HALITE_MAX_RAM_BLOCKS);
 
-    if (!mapped) {
-        return false;
-    }
     if (parser->guest->store || !total_bytes) {
-        return halite_cursor_fail(in, "the table of RAM blocks is empty or comes twice", err);
+        return halite_cursor_damaged(in, "the table of RAM blocks is empty or comes twice");
     }
     for (uint64_t bytes; total_bytes; total_bytes -= bytes) {
-        if (!halite_cursor_name(in, 1, name, err) || !halite_cursor_number(in, 8, &bytes, err) ||
-            !halite_machine_add_block(machine, name, bytes, err)) {
+        const char *name = halite_cursor_name(in, 1);
+
+        bytes = halite_cursor_number(in, 8);
+        if (in->failed || !halite_machine_add_block(machine, name, bytes, err)) {
             return false;
         }
         if (bytes > total_bytes) {
-            return halite_cursor_fail(in, "the RAM blocks exceed their total", err);
+            return halite_cursor_damaged(in, "the RAM blocks exceed their total");
         }
         if (parser->is_mapped_ram &&
-            !skip_mapped_block(in, bytes, &mapped[machine->block_count - 1], err)) {
+            !skip_mapped_block(in, bytes, &mapped[machine->block_count - 1])) {
             return false;
         }
     }
@@ -292,19 +251,16 @@ static bool read_page(struct parser *parser, uint64_t offset, unsigned flags,
                       struct halite_error *err)
 {
     struct halite_cursor *in = &parser->in;
-    char name[HALITE_MAX_NAME_BYTES + 1];
 
     if (!parser->guest->store || parser->is_mapped_ram) {
-        return halite_cursor_fail(in, "a page where none can be", err);
+        return halite_cursor_damaged(in, "a page where none can be");
     }
     if (!(flags & QEMU_RAM_SAME_BLOCK)) {
-        if (!halite_cursor_name(in, 1, name, err)) {
-            return false;
-        }
-        parser->block = halite_machine_block_named(parser->guest->machine, name);
+        parser->block =
+            halite_machine_block_named(parser->guest->machine, halite_cursor_name(in, 1));
     }
-    if (!parser->block || offset / HALITE_PAGE_BYTES >= parser->block->page_count) {
-        return halite_cursor_fail(in, "a page is in no RAM block", err);
+    if (in->failed || !parser->block || offset / HALITE_PAGE_BYTES >= parser->block->page_count) {
+        return halite_cursor_damaged(in, "a page is in no RAM block");
     }
     uint32_t page = parser->block->first_page + (uint32_t)(offset / HALITE_PAGE_BYTES);
 
@@ -314,11 +270,11 @@ static bool read_page(struct parser *parser, uint64_t offset, unsigned flags,
     }
     if (flags & QEMU_RAM_ZERO) {
         return halite_page_store_set(parser->guest->store, page, HALITE_PAGE_IS_ZERO, err) &&
-               expect(in, 1, 0, "a zero page is not zero", err);
+               expect(in, 1, 0, "a zero page is not zero");
     }
     parser->has_page_contents = true;
     return halite_page_store_set(parser->guest->store, page, in->position, err) &&
-           halite_cursor_skip(in, HALITE_PAGE_BYTES, err);
+           halite_cursor_skip(in, HALITE_PAGE_BYTES);
 }
 
 static bool read_ram_record(struct parser *parser, uint64_t word, struct halite_error *err)
@@ -332,36 +288,32 @@ static bool read_ram_record(struct parser *parser, uint64_t word, struct halite_
     case QEMU_RAM_BLOCK_TABLE:
         return read_block_table(parser, word - flags, err);
     case QEMU_RAM_XBZRLE:
-        return refuse("XBZRLE", err);
+        return refuse(&parser->in, "XBZRLE");
     case QEMU_RAM_COMPRESSED:
-        return refuse("QEMU's compress capability", err);
+        return refuse(&parser->in, "QEMU's compress capability");
     case QEMU_RAM_MULTIFD:
-        return refuse("multifd", err);
+        return refuse(&parser->in, "multifd");
     case QEMU_RAM_RDMA:
-        return refuse("RDMA", err);
+        return refuse(&parser->in, "RDMA");
     default:
-        return halite_cursor_fail(&parser->in, "unknown kind of RAM record", err);
+        return halite_cursor_damaged(&parser->in, "unknown kind of RAM record");
     }
 }
 
 static bool read_ram_section(struct parser *parser, struct halite_error *err)
 {
     struct halite_cursor *in = &parser->in;
-    uint64_t word;
 
-    while (halite_cursor_number(in, 8, &word, err)) {
-        if (word == QEMU_RAM_END) {
-            return expect(in, 1, QEMU_SECTION_FOOTER, "a section has no footer", err) &&
-                   expect(in, 4, parser->ram_section_id, "a section has another's footer", err);
-        }
+    for (uint64_t word; (word = halite_cursor_number(in, 8)) != QEMU_RAM_END;) {
         if (!read_ram_record(parser, word, err)) {
             return false;
         }
         if (++parser->record_count % RECORDS_PER_REPORT == 0) {
-            halite_progress_report(parser->progress, "Indexing", in->position, in->end);
+            progress_report("Indexing", in->position, in->end);
         }
     }
-    return false;
+    return expect(in, 1, QEMU_SECTION_FOOTER, "a section has no footer") &&
+           expect(in, 4, parser->ram_section_id, "a section has another's footer");
 }
 
 /* Something other than RAM that is sent bit by bit, or ahead of RAM. */
@@ -382,43 +334,38 @@ static bool refuse_section(const char *name, struct halite_error *err)
 static bool read_first_section(struct parser *parser, uint64_t kind, struct halite_error *err)
 {
     struct halite_cursor *in = &parser->in;
-    char name[HALITE_MAX_NAME_BYTES + 1];
-    uint64_t id;
+    uint64_t id = halite_cursor_number(in, 4);
+    const char *name = halite_cursor_name(in, 1);
 
-    if (!halite_cursor_number(in, 4, &id, err) || !halite_cursor_name(in, 1, name, err)) {
-        return false;
-    }
     if (kind != QEMU_SECTION_START || strcmp(name, "ram") != 0) {
-        return refuse_section(name, err);
+        return !in->failed && refuse_section(name, err);
     }
     if (parser->has_ram_section) {
-        return halite_cursor_fail(in, "RAM starts twice", err);
+        return halite_cursor_damaged(in, "RAM starts twice");
     }
     parser->has_ram_section = true;
     parser->ram_section_id = id;
-    return expect(in, 4, 0, "unknown instance of RAM", err) &&
-           expect(in, 4, QEMU_RAM_VERSION, "unknown version of RAM", err) &&
+    return expect(in, 4, 0, "unknown instance of RAM") &&
+           expect(in, 4, QEMU_RAM_VERSION, "unknown version of RAM") &&
            read_ram_section(parser, err);
 }
 
-static bool read_command(struct halite_cursor *in, struct halite_error *err)
+static bool read_command(struct halite_cursor *in)
 {
-    uint64_t command, length;
+    uint64_t command = halite_cursor_number(in, 2);
+    uint64_t length = halite_cursor_number(in, 2);
 
-    if (!halite_cursor_number(in, 2, &command, err) || !halite_cursor_number(in, 2, &length, err)) {
-        return false;
-    }
     switch (command) {
     case COMMAND_OPEN_RETURN_PATH:
     case COMMAND_PING:
     case COMMAND_SWITCHOVER_START:
-        return halite_cursor_skip(in, length, err);
+        return halite_cursor_skip(in, length);
     case COMMAND_COLO:
-        return refuse("COLO", err);
+        return refuse(in, "COLO");
     default:
         return command && command < COMMAND_SWITCHOVER_START
-                   ? refuse("postcopy", err)
-                   : halite_cursor_fail(in, "unknown command", err);
+                   ? refuse(in, "postcopy")
+                   : halite_cursor_damaged(in, "unknown command");
     }
 }
 
@@ -427,9 +374,10 @@ static bool read_sections(struct parser *parser, struct halite_error *err)
 {
     struct halite_cursor *in = &parser->in;
     bool is_past_setup = false, ok = true;
-    uint64_t kind;
 
-    while (ok && halite_cursor_number(in, 1, &kind, err)) {
+    while (ok) {
+        uint64_t kind = halite_cursor_number(in, 1);
+
         if (kind == QEMU_SECTION_FULL && is_past_setup) {
             in->position--;
             return true;
@@ -439,12 +387,12 @@ static bool read_sections(struct parser *parser, struct halite_error *err)
         } else if ((kind == QEMU_SECTION_PART || kind == QEMU_SECTION_END) &&
                    parser->guest->store) {
             is_past_setup = true;
-            ok = expect(in, 4, parser->ram_section_id, "a section that never started", err) &&
+            ok = expect(in, 4, parser->ram_section_id, "a section that never started") &&
                  read_ram_section(parser, err);
         } else if (kind == QEMU_COMMAND) {
-            ok = read_command(in, err);
+            ok = read_command(in);
         } else {
-            ok = halite_cursor_fail(in, "unknown kind of section", err);
+            ok = halite_cursor_damaged(in, "unknown kind of section");
         }
     }
     return false;
@@ -477,17 +425,24 @@ static bool read_devices(struct parser *parser, struct halite_error *err)
            halite_device_state_add_cpus(machine, err) && halite_physical_map_derive(machine, err);
 }
 
-bool halite_qemu_stream_read(int fd, uint64_t base, struct halite_guest *guest,
-                             halite_progress_fn *progress, struct halite_error *err)
+struct halite_guest *halite_guest_read_stream(int fd, uint64_t base, struct halite_error *err)
 {
-    AUTO(parser) *parser = halite_alloc(1, sizeof(*parser), err);
+    AUTO(halite_guest) *guest = g_new0(struct halite_guest, 1);
+    g_autofree struct parser *parser = g_new0(struct parser, 1);
+    struct stat status;
 
-    if (!parser) {
-        return false;
+    if (fstat(fd, &status) < 0) {
+        halite_error_set_errno(err, errno, "cannot read");
+        return NULL;
     }
     parser->guest = guest;
-    parser->progress = progress;
-    return halite_cursor_init(&parser->in, fd, base, err) && read_configuration(parser, err) &&
-           read_sections(parser, err) && read_devices(parser, err) &&
-           halite_page_store_seal(guest->store, err);
+    parser->in.fd = fd;
+    parser->in.position = base;
+    parser->in.end = MAX((uint64_t)status.st_size, base);
+    parser->in.err = err;
+    bool ok = read_configuration(parser, err) && read_sections(parser, err) &&
+              read_devices(parser, err) && halite_page_store_seal(guest->store, err);
+
+    halite_page_set_free(parser->sent);
+    return ok ? TAKE(guest) : NULL;
 }

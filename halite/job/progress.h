@@ -7,18 +7,17 @@
 #define HALITE_JOB_PROGRESS_H
 
 #include "halite/base/glib.h"
-#include "halite/convert/progress.h"
 
 struct progress_observer {
-    halite_progress_fn *report;
+    void (*report)(const char *stage, uint64_t done_bytes, uint64_t total_bytes);
     void (*note)(const char *message);
 };
 
 /* Before there are threads. Without an observer, progress goes unheard. */
 void progress_observe(const struct progress_observer *observer);
 
-/* How far a stage, such as "Verifying", has come. */
-halite_progress_fn progress_report;
+/* How far a stage, such as "Verifying", has come. A total of 0 is unknown. */
+void progress_report(const char *stage, uint64_t done_bytes, uint64_t total_bytes);
 
 /* The same, unless `stage` is NULL. Fails if the job has been interrupted. */
 bool progress_step(const char *stage, uint64_t done_bytes, uint64_t total_bytes,

@@ -6,16 +6,6 @@
 #include "halite/convert/import.h"
 #include "tests/fuzz/fuzz.h"
 
-DEFINE_AUTO(halite_guest)
-
-static struct halite_guest *read_stream(int fd)
-{
-    struct halite_saved_file file = { .content = HALITE_CONTENT_QEMU_STREAM, .fd = fd };
-    struct halite_error err;
-
-    return halite_guest_read(&file, NULL, &err);
-}
-
 static void require_same_memory(const struct halite_guest *a, const struct halite_guest *b)
 {
     const struct halite_memory *left = halite_page_store_memory(a->store);
@@ -37,16 +27,16 @@ static void require_same_memory(const struct halite_guest *a, const struct halit
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     AUTO_CLOSE int in = memory_file(data, size);
-    AUTO(halite_guest) *first = read_stream(in);
     struct halite_error err;
+    AUTO(halite_guest) *first = halite_guest_read_stream(in, 0, &err);
 
     if (!first) {
         return 0;
     }
     AUTO_CLOSE int out = memory_file(NULL, 0);
 
-    require(halite_guest_write_stream(first, out, NULL, &err));
-    AUTO(halite_guest) *second = read_stream(out);
+    require(halite_guest_write_stream(first, out, &err));
+    AUTO(halite_guest) *second = halite_guest_read_stream(out, 0, &err);
 
     require(second && second->machine->cpu_count == first->machine->cpu_count);
     require_same_memory(first, second);

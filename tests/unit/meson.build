@@ -40,10 +40,10 @@ core_tests = {
 foreach name, threaded : core_tests
   program = executable(
     name.split('/')[1],
-    name + '.c',
+    [name + '.c', name == 'write/test-incremental' ? lineage_sources : []],
     c_args: '-DGOLDEN_DIR="@0@"'.format(meson.project_source_root() / 'tests/golden'),
     link_with: test_guest,
-    dependencies: [librestore_dep, libconvert_dep, criterion],
+    dependencies: [librestore_dep, glib_dep, criterion],
     build_by_default: false,
   )
   if threaded or not is_tsan

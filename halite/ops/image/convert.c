@@ -17,7 +17,7 @@
 #include "halite/virt/emulator.h"
 
 DEFINE_AUTO(halite_saved_file)
-DEFINE_AUTO(halite_guest)
+DEFINE_AUTO(halite_loader)
 DEFINE_AUTO(halite_output)
 DEFINE_AUTO(halite_reader)
 DEFINE_AUTO(halite_source)
@@ -62,15 +62,22 @@ static void saved_xml_advise(const struct halite_libvirt_header *header, bool fo
 static struct halite_guest *read_guest(const struct halite_saved_file *file, const char *path,
                                        struct halite_error *err)
 {
-    AUTO(halite_source) *source = halite_source_from_file(file->fd, file->base, 0, err);
-
-    if (!source || !halite_source_is_incremental(source)) {
-        return halite_guest_read(file, progress_report, err);
+    if (file->content == HALITE_CONTENT_QEMU_STREAM) {
+        return halite_guest_read_stream(file->fd, file->base, err);
     }
-    AUTO(halite_reader) *reader = halite_reader_open(source, err);
+    AUTO(halite_source) *source = halite_source_from_file(file->fd, file->base, 0, err);
+    AUTO(halite_reader) *reader = NULL;
+    AUTO(halite_loader) *loader = NULL;
 
-    return reader && ancestors_attach(reader, path, err)
-               ? halite_guest_read_image(reader, progress_report, err)
+    if (source && !halite_source_is_incremental(source)) {
+        loader = halite_loader_open(source, err);
+    } else if (source && (reader = halite_reader_open(source, err)) &&
+               ancestors_attach(reader, path, err)) {
+        loader = halite_loader_from_reader(reader, err);
+    }
+    return loader
+               ? halite_guest_read_image(
+                     loader, reader ? halite_reader_info(reader)->block_bytes : source->bytes, err)
                : NULL;
 }
 
@@ -103,7 +110,7 @@ static bool write_guest(const struct convert_request *request, const struct hali
         bool is_new_file = !is_standard_stream(request->output) && fstat(fd, &status) == 0 &&
                            S_ISREG(status.st_mode);
 
-        return halite_guest_write_raw(guest, fd, is_new_file, progress_report, err);
+        return halite_guest_write_raw(guest, fd, is_new_file, err);
     }
     if (libvirt) {
         struct halite_libvirt_header header = *libvirt;
@@ -116,9 +123,8 @@ static bool write_guest(const struct convert_request *request, const struct hali
             return false;
         }
     }
-    return request->target == TO_QEMU
-               ? halite_guest_write_stream(guest, fd, progress_report, err)
-               : halite_guest_write_image(guest, fd, &request->pack, progress_report, err);
+    return request->target == TO_QEMU ? halite_guest_write_stream(guest, fd, err)
+                                      : halite_guest_write_image(guest, fd, &request->pack, err);
 }
 
 static void warn_of_unmapped_memory(const struct halite_machine *machine)
@@ -188,7 +194,7 @@ static bool convert_file(const struct convert_request *request, const char *inpu
     if (fstat(in, &before) < 0) {
         return halite_fail_errno(err, errno, "cannot read %s", input_name(input));
     }
-    AUTO(halite_saved_file) *file = halite_saved_file_open(in, progress_report, err);
+    AUTO(halite_saved_file) *file = halite_saved_file_open(in, err);
     AUTO(halite_guest) *guest = file ? read_guest(file, input, err) : NULL;
     int out = output ? halite_output_fd(output) : STDOUT_FILENO;
 
