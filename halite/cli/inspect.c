@@ -1,7 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* halite inspect */
-#include <errno.h>
-
 #include "halite/base/output.h"
 #include "halite/cli/command.h"
 #include "halite/cli/progress-bar.h"
@@ -9,7 +7,6 @@
 #include "halite/ops/image/describe.h"
 #include "halite/text/sizes.h"
 
-DEFINE_AUTO(survey)
 DEFINE_AUTO(halite_output)
 
 #define NO_ADDRESS UINT64_MAX
@@ -33,8 +30,8 @@ static void print_disk(json_object *disk)
     say("Disk         %s, %s%s", json_text(disk, "target"),
         format_size(json_count(disk, "capacity_bytes")).text,
         *json_text(disk, "digest") ? "" : ", without a digest");
-    for (size_t i = 0; i < json_object_array_length(layers); i++) {
-        const char *path = json_text(json_object_array_get_idx(layers, i), "path");
+    for (size_t i = 0; i < json_length(layers); i++) {
+        const char *path = json_text(json_item(layers, i), "path");
 
         say("               %s%s", i ? "on " : "", *path ? path : "an image on the network");
     }
@@ -62,22 +59,20 @@ static void print_about(json_object *about)
     }
 }
 
-static bool write_map(const struct survey *survey, const char *path, struct halite_error *err)
+static bool write_map(json_object *survey, struct halite_reader *reader, struct halite_error *err)
 {
-    if (is_standard_stream(path)) {
-        return survey_draw_map(survey, stdout, err);
-    }
-    AUTO_FREE char *text = NULL;
-    size_t length = 0;
-    FILE *stream = open_memstream(&text, &length);
-    bool is_drawn = stream && survey_draw_map(survey, stream, err);
+    g_autoptr(GString) svg = g_string_new(NULL);
 
-    if (!stream || fclose(stream) != 0) {
-        return halite_fail_errno(err, errno, "cannot draw the map");
+    if (!survey_draw_map(survey, reader, svg, err)) {
+        return false;
     }
-    AUTO(halite_output) *output = is_drawn ? halite_output_open(path, err) : NULL;
+    if (is_standard_stream(map)) {
+        fputs(svg->str, stdout);
+        return true;
+    }
+    AUTO(halite_output) *output = halite_output_open(map, err);
 
-    return output && halite_write_all(halite_output_fd(output), text, length, err) &&
+    return output && halite_write_all(halite_output_fd(output), svg->str, svg->len, err) &&
            halite_output_commit(output, err);
 }
 
@@ -87,32 +82,30 @@ static bool has_questions(void)
     return blocks || address != NO_ADDRESS || traces;
 }
 
-static bool print_survey(const struct operand *operand, const char *name, json_object *about,
+static bool print_survey(const struct image_file *image, const char *name, json_object *survey,
                          struct halite_error *err)
 {
-    AUTO(survey) *survey = survey_new(operand->image, err);
-
-    if (!survey || (address != NO_ADDRESS && !survey_ask_address(survey, address, err))) {
+    if (!survey_add_summary(survey, image, err) ||
+        (address != NO_ADDRESS && !survey_add_address(survey, image->reader, address, err))) {
         return halite_fail_prefix(err, "%s", input_name(name));
     }
     for (const char *const *trace = traces; trace && *trace; trace++) {
-        if (!survey_ask_trace(survey, *trace, err)) {
+        if (!survey_add_trace(survey, image->reader, *trace, err)) {
             return false;
         }
     }
     progress_bar_clear();
-    if (map && !write_map(survey, map, err)) {
+    if (map && !write_map(survey, image->reader, err)) {
         return false;
     }
     if (common.json) {
-        survey->about = about;
-        return survey_print_json(survey, blocks, err);
+        return survey_print_json(survey, image->reader, blocks, err);
     }
     if (!map || !is_standard_stream(map)) {
         if (!has_questions()) {
-            print_about(about);
+            print_about(survey);
         }
-        survey_print_text(survey, blocks);
+        survey_print_text(survey, image->reader, blocks);
     }
     return true;
 }
@@ -129,7 +122,7 @@ static bool run(char **operands, struct halite_error *err)
     g_autoptr(json_object) about = operand ? operand_describe(operand) : NULL;
 
     if (!operand || operand->image) {
-        return operand && print_survey(operand, operands[0], about, err);
+        return operand && print_survey(operand->image, operands[0], about, err);
     }
     if (has_questions() || map) {
         return halite_fail(err, HALITE_INVALID,

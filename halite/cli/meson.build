@@ -2,9 +2,8 @@
 survey_sources = files(
   'print.c',
   'progress-bar.c',
-  'survey-json.c',
   'survey-map.c',
-  'survey-text.c',
+  'survey-print.c',
 )
 cli_sources = survey_sources + files(
   'adopt.c',

@@ -3,10 +3,6 @@
  * `halite inspect --map`: guest memory as a grid, drawn twice, coloured by why each part is where
  * it is in the image and by where that is. A cell shows the origin that most of its pages have.
  */
-#include <stdarg.h>
-#include <string.h>
-
-#include "halite/base/util.h"
 #include "halite/cli/survey-print.h"
 #include "halite/convert/physical-map.h"
 #include "halite/text/sizes.h"
@@ -51,8 +47,9 @@ struct cell {
 };
 
 struct map {
-    const struct survey *survey;
-    FILE *out;
+    const struct halite_machine *machine;
+    const struct halite_image_info *info;
+    GString *out;
     uint32_t cell_pages, cell_count, rows, row_height;
     struct cell cells[COLUMNS * MAX_ROWS];
 };
@@ -65,7 +62,7 @@ static uint64_t length_of(const struct halite_image_info *info)
 
 static void add_extent(struct map *map, struct halite_extent extent)
 {
-    const struct halite_image_info *info = map->survey->info;
+    const struct halite_image_info *info = map->info;
     const struct halite_block_info *block = &info->blocks[extent.block];
     double position = share_of(block->offset, length_of(info));
 
@@ -79,9 +76,9 @@ static void add_extent(struct map *map, struct halite_extent extent)
     }
 }
 
-static bool fill_cells(struct map *map, struct halite_error *err)
+static bool fill_cells(struct map *map, struct halite_reader *reader, struct halite_error *err)
 {
-    uint32_t page_count = map->survey->machine->page_count;
+    uint32_t page_count = map->machine->page_count;
     struct halite_extent extent = { 0 };
 
     for (map->cell_pages = 1; DIV_UP(page_count, map->cell_pages) > ARRAY_COUNT(map->cells);) {
@@ -90,8 +87,7 @@ static bool fill_cells(struct map *map, struct halite_error *err)
     map->cell_count = DIV_UP(page_count, map->cell_pages);
     map->rows = MAX(DIV_UP(map->cell_count, COLUMNS), 1);
     map->row_height = MIN(MAX_GRID_HEIGHT / map->rows, 8);
-    while (halite_reader_next_extent(map->survey->image->reader,
-                                     extent.first_page + extent.page_count, &extent, err)) {
+    while (halite_reader_next_extent(reader, extent.first_page + extent.page_count, &extent, err)) {
         if (extent.block == HALITE_NO_BLOCK) {
             return true;
         }
@@ -116,18 +112,17 @@ static const char *cell_colour(const struct cell *cell, bool by_position)
     return by_position ? ramp[MIN(step, steps - 1)] : kinds[kind].colour;
 }
 
-static void draw_box(FILE *out, unsigned x, unsigned y, unsigned width, unsigned height,
+static void draw_box(GString *out, unsigned x, unsigned y, unsigned width, unsigned height,
                      const char *colour)
 {
-    fprintf(out, "<rect x='%u' y='%u' width='%u' height='%u' fill='%s'/>\n", x, y, width, height,
-            colour);
+    g_string_append_printf(out, "<rect x='%u' y='%u' width='%u' height='%u' fill='%s'/>\n", x, y,
+                           width, height, colour);
 }
 
 /* Leaves only printable ASCII in the file, whatever the text holds. */
-static void draw_text(FILE *out, unsigned x, unsigned y, const char *attributes, const char *format,
-                      ...) HALITE_PRINTF(5);
-static void draw_text(FILE *out, unsigned x, unsigned y, const char *attributes, const char *format,
-                      ...)
+HALITE_PRINTF(5)
+static void draw_text(GString *out, unsigned x, unsigned y, const char *attributes,
+                      const char *format, ...)
 {
     char text[160];
     va_list args;
@@ -135,17 +130,17 @@ static void draw_text(FILE *out, unsigned x, unsigned y, const char *attributes,
     va_start(args, format);
     vsnprintf(text, sizeof(text), format, args);
     va_end(args);
-    fprintf(out, "<text x='%u' y='%u' %s>", x, y, attributes);
+    g_string_append_printf(out, "<text x='%u' y='%u' %s>", x, y, attributes);
     for (const uint8_t *at = (const uint8_t *)text; *at; at++) {
         if (*at < ' ' || *at > '~') {
-            fputs("&#xfffd;", out);
+            g_string_append(out, "&#xfffd;");
         } else if (strchr("<>&", *at)) {
-            fprintf(out, "&#%d;", *at);
+            g_string_append_printf(out, "&#%d;", *at);
         } else {
-            fputc(*at, out);
+            g_string_append_c(out, (char)*at);
         }
     }
-    fputs("</text>\n", out);
+    g_string_append(out, "</text>\n");
 }
 
 static void draw_grid(const struct map *map, unsigned x, bool by_position)
@@ -167,7 +162,7 @@ static void draw_grid(const struct map *map, unsigned x, bool by_position)
 
 static void draw_row_labels(const struct map *map)
 {
-    const struct halite_machine *machine = map->survey->machine;
+    const struct halite_machine *machine = map->machine;
     const char *style = "text-anchor='end' font-size='11'";
 
     for (uint32_t row = 0; row < map->rows; row += ROWS_PER_LABEL) {
@@ -191,17 +186,18 @@ static void draw_row_labels(const struct map *map)
     }
 }
 
-static void draw_legends(const struct map *map, unsigned y)
+static void draw_legends(const struct map *map, json_object *survey, unsigned y)
 {
-    const struct survey *survey = map->survey;
+    json_object *origins = json_object_object_get(survey, "origins");
     const unsigned step_width = GRID_WIDTH / ARRAY_COUNT(ramp);
     unsigned slot = 0;
 
-    for (size_t kind = 0; kind <= HALITE_ORIGIN_KINDS; kind++) {
+    for (enum halite_origin_kind kind = 0; kind <= HALITE_ORIGIN_KINDS; kind++) {
         bool is_zero = kind == HALITE_ORIGIN_KINDS;
         uint64_t bytes = is_zero
-                             ? survey->ram_bytes - MIN(survey->all.memory_bytes, survey->ram_bytes)
-                             : survey->by_kind[kind].memory_bytes;
+                             ? json_count(survey, "zero_bytes")
+                             : json_count(json_object_object_get(origins, halite_origin_name(kind)),
+                                          "memory_bytes");
         unsigned x = LEFT_GRID_X + slot % 3 * (GRID_WIDTH / 3), top = y + slot / 3 * 20;
 
         if (bytes) {
@@ -216,13 +212,13 @@ static void draw_legends(const struct map *map, unsigned y)
     }
     draw_text(map->out, RIGHT_GRID_X, y + 30, "", "start");
     draw_text(map->out, RIGHT_GRID_X + GRID_WIDTH, y + 30, "text-anchor='end'", "end, %s",
-              format_size(length_of(survey->info)).text);
+              format_size(length_of(map->info)).text);
 }
 
 /* The image from its first byte to its last. */
 static void draw_image_bar(const struct map *map, unsigned y)
 {
-    const struct halite_image_info *info = map->survey->info;
+    const struct halite_image_info *info = map->info;
     unsigned drawn = 0;
 
     draw_text(map->out, LEFT_GRID_X - 8, y + 16, "text-anchor='end' font-weight='bold'",
@@ -241,29 +237,29 @@ static void draw_image_bar(const struct map *map, unsigned y)
     }
 }
 
-bool survey_draw_map(const struct survey *survey, FILE *out, struct halite_error *err)
+bool survey_draw_map(json_object *survey, struct halite_reader *reader, GString *out,
+                     struct halite_error *err)
 {
-    AUTO_FREE struct map *map = halite_alloc(1, sizeof(*map), err);
+    g_autofree struct map *map = g_new0(struct map, 1);
 
-    if (!map) {
-        return false;
-    }
-    map->survey = survey;
+    map->machine = halite_reader_machine(reader);
+    map->info = halite_reader_info(reader);
     map->out = out;
-    if (!fill_cells(map, err)) {
+    if (!fill_cells(map, reader, err)) {
         return false;
     }
     unsigned legend_y = GRID_Y + map->rows * map->row_height + 14, bar_y = legend_y + 56;
     unsigned height = bar_y + 24 + MARGIN;
 
-    fprintf(out,
-            "<svg xmlns='http://www.w3.org/2000/svg' width='%d' height='%u' viewBox='0 0 %d %u' "
-            "font-family='sans-serif' font-size='12' shape-rendering='crispEdges'>\n",
-            WIDTH, height, WIDTH, height);
+    g_string_append_printf(
+        out,
+        "<svg xmlns='http://www.w3.org/2000/svg' width='%d' height='%u' viewBox='0 0 %d %u' "
+        "font-family='sans-serif' font-size='12' shape-rendering='crispEdges'>\n",
+        WIDTH, height, WIDTH, height);
     draw_box(out, 0, 0, WIDTH, height, "white");
     draw_text(out, LEFT_GRID_X, 34, "font-size='18'", "%.60s: %s of memory in an image of %s",
-              survey->machine->type, format_size(survey->ram_bytes).text,
-              format_size(survey->info->image_bytes).text);
+              map->machine->type, format_size(json_count(survey, "ram_bytes")).text,
+              format_size(map->info->image_bytes).text);
     draw_text(
         out, LEFT_GRID_X, 54, "fill='#555'",
         "Memory runs left to right, then down; labels are guest-physical addresses. A cell is "
@@ -272,8 +268,8 @@ bool survey_draw_map(const struct survey *survey, FILE *out, struct halite_error
     draw_row_labels(map);
     draw_grid(map, LEFT_GRID_X, false);
     draw_grid(map, RIGHT_GRID_X, true);
-    draw_legends(map, legend_y);
+    draw_legends(map, survey, legend_y);
     draw_image_bar(map, bar_y);
-    fputs("</svg>\n", out);
+    g_string_append(out, "</svg>\n");
     return true;
 }

@@ -6,8 +6,11 @@
 #include "halite/cli/print.h"
 #include "halite/ops/image/survey.h"
 
-void survey_print_text(const struct survey *survey, bool with_blocks);
-bool survey_print_json(const struct survey *survey, bool with_blocks, struct halite_error *err);
-bool survey_draw_map(const struct survey *survey, FILE *out, struct halite_error *err);
+void survey_print_text(json_object *survey, const struct halite_reader *reader, bool with_blocks);
+bool survey_print_json(json_object *survey, struct halite_reader *reader, bool with_blocks,
+                       struct halite_error *err);
+/* Appends an SVG document. */
+bool survey_draw_map(json_object *survey, struct halite_reader *reader, GString *out,
+                     struct halite_error *err);
 
 #endif

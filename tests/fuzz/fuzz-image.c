@@ -17,7 +17,6 @@
 
 DEFINE_AUTO(halite_reader)
 DEFINE_AUTO(halite_source)
-DEFINE_AUTO(survey)
 
 /* From docs/internals/format.md. */
 enum {
@@ -55,14 +54,15 @@ static void inspect(struct halite_reader *reader)
 {
     struct image_file image = { .file = &(struct halite_saved_file){ 0 }, .reader = reader };
     struct halite_error err;
-    AUTO(survey) *survey = survey_new(&image, &err);
+    g_autoptr(json_object) survey = json_object_new_object();
+    g_autoptr(GString) svg = g_string_new(NULL);
 
-    if (survey) {
-        survey->has_address = survey_ask_address(survey, HALITE_PAGE_BYTES, &err);
-        survey_print_text(survey, false);
-        survey_print_text(survey, true);
-        survey_print_json(survey, true, &err);
-        survey_draw_map(survey, stdout, &err);
+    if (survey_add_summary(survey, &image, &err)) {
+        survey_print_text(survey, reader, false);
+        survey_add_address(survey, reader, HALITE_PAGE_BYTES, &err);
+        survey_print_text(survey, reader, true);
+        survey_print_json(survey, reader, true, &err);
+        survey_draw_map(survey, reader, svg, &err);
     }
 }
 
