@@ -3,13 +3,11 @@
 
 import contextlib
 import os
-import socket
 import struct
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from workloads import usage
+from workloads import lineage, usage
 from workloads.vm import VM
 
 _MAGIC = b"\x89HALTKT\n"
@@ -21,23 +19,8 @@ def ticket(path: Path, image: Path, shares: bool = True) -> Iterator[Path]:
     """Writes a ticket, which can meanwhile be exchanged once for this bare image."""
     name = os.urandom(16)
     path.write_bytes(_MAGIC + struct.pack("<II", _VERSION, shares) + name)
-
-    def serve() -> None:
-        # Accepting fails once the listener has been shut down.
-        with image.open("rb") as file, contextlib.suppress(OSError), listener.accept()[0] as client:
-            client.recv(len(name))
-            socket.send_fds(client, [b"\1"], [file.fileno()])
-
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-        listener.bind(f"\0halite/ancestors/{name.hex()}")
-        listener.listen()
-        thread = threading.Thread(target=serve)
-        thread.start()
-        try:
-            yield path
-        finally:
-            listener.shutdown(socket.SHUT_RDWR)
-            thread.join()
+    with lineage.fd_server(name, lambda _: [image], once=True):
+        yield path
 
 
 def start(vm: VM, image: Path, shares: bool = True, run: bool = True) -> VM:

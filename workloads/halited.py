@@ -22,16 +22,8 @@ class Halited(Process):
     ) -> None:
         super().__init__()
         self.socket = socket or self.directory / "halited.sock"
-        try:
-            self._spawn([*prefix, host.HALITED, "--socket", self.socket, *arguments])
-            host.wait_for(self._listening, "halited to listen")
-        except BaseException:
-            self.close()
-            raise
-
-    def _listening(self) -> bool:
-        self.require_alive()
-        return "listening" in self.stderr
+        command: list[str | Path] = [*prefix, host.HALITED, "--socket", self.socket, *arguments]
+        self._start_server(command, lambda: "listening" in self.stderr)
 
     def workers(self) -> list[int]:
         """The process ids of its children."""

@@ -4,7 +4,8 @@
 import contextlib
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from workloads.qmp import Json
@@ -36,28 +37,24 @@ def save(vm: VM, image: Path, parent: Path | None, trace_ms: int | None = 0) -> 
     return vm.wait_save()
 
 
-def files_by_id(directory: Path) -> dict[bytes, Path]:
-    return {image_id(path): path for path in directory.iterdir() if path.is_file()}
-
-
 @contextlib.contextmanager
-def serving(image: Path, files: dict[bytes, Path] | None = None) -> Iterator[None]:
-    """Offers the ancestors of a bare image, from its directory, to whoever asks for them."""
-    known = files or files_by_id(image.parent)
-    own_id = next(key for key, path in known.items() if path == image)
+def fd_server(
+    name: bytes, choose: Callable[[bytes], list[Path]], once: bool = False
+) -> Iterator[None]:
+    """Meanwhile answers each request to the socket of this name with the files chosen for it."""
 
     def serve() -> None:
         with contextlib.suppress(OSError):  # The listener has been shut down.
             while True:
                 with listener.accept()[0] as client, contextlib.ExitStack() as stack:
-                    ids = client.recv(1024)
-                    wanted = [ids[at : at + _ID_BYTES] for at in range(0, len(ids), _ID_BYTES)]
-                    paths = [known[key] for key in wanted if key in known]
+                    paths = choose(client.recv(1024))
                     fds = [stack.enter_context(path.open("rb")).fileno() for path in paths]
                     socket.send_fds(client, [bytes([len(fds)])], fds)
+                if once:
+                    return
 
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-        listener.bind(f"\0halite/ancestors/{own_id.hex()}")
+        listener.bind(f"\0halite/ancestors/{name.hex()}")
         listener.listen()
         thread = threading.Thread(target=serve)
         thread.start()
@@ -66,3 +63,14 @@ def serving(image: Path, files: dict[bytes, Path] | None = None) -> Iterator[Non
         finally:
             listener.shutdown(socket.SHUT_RDWR)
             thread.join()
+
+
+def serving(image: Path, files: dict[bytes, Path] | None = None) -> AbstractContextManager[None]:
+    """Offers the ancestors of a bare image, from its directory, to whoever asks for them."""
+    known = files or {image_id(path): path for path in image.parent.iterdir() if path.is_file()}
+
+    def choose(ids: bytes) -> list[Path]:
+        wanted = [ids[at : at + _ID_BYTES] for at in range(0, len(ids), _ID_BYTES)]
+        return [known[key] for key in wanted if key in known]
+
+    return fd_server(next(key for key, path in known.items() if path == image), choose)

@@ -5,11 +5,11 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self
 
-from workloads.host import TIMEOUT_S
+from workloads.host import TIMEOUT_S, wait_for
 
 
 class Process:
@@ -25,6 +25,16 @@ class Process:
             self._child = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, pass_fds=pass_fds
             )
+
+    def _start_server(self, command: Sequence[str | Path], is_ready: Callable[[], object]) -> None:
+        """For a constructor, whose failure no `with` block would clean up after."""
+        try:
+            self._spawn(command)
+            wait_for(lambda: is_ready() or not self.alive, f"{type(self).__name__} to start")
+            self.require_alive()
+        except BaseException:
+            self.close()
+            raise
 
     @property
     def process(self) -> "subprocess.Popen[bytes]":

@@ -17,18 +17,6 @@ class _BackEnd(Process):
         super().__init__()
         self.socket = self.directory / "vhost"
 
-    def _start(self, command: Sequence[str], ready: Path) -> None:
-        def is_ready() -> bool:
-            self.require_alive()
-            return ready.exists()
-
-        try:
-            self._spawn(command)
-            host.wait_for(is_ready, "the back end")
-        except BaseException:
-            self.close()
-            raise
-
     def chardev_args(self) -> list[str]:
         return ["-chardev", option_list("socket", {"id": "vhost", "path": self.socket})]
 
@@ -48,7 +36,7 @@ class StorageDaemon(_BackEnd):
         command += ["--blockdev", option_list("file", file)]
         command += ["--blockdev", option_list("throttle", limit)]
         command += ["--export", option_list("vhost-user-blk", export)]
-        self._start(command, pid_file)
+        self._start_server(command, pid_file.exists)
 
     def device_args(self, slot: int = 9) -> list[str]:
         device = f"vhost-user-blk-pci,chardev=vhost,num-queues=1,addr={slot:x}"
@@ -63,7 +51,7 @@ class Virtiofsd(_BackEnd):
     def __init__(self, directory: Path) -> None:
         super().__init__()
         options = [f"--socket-path={self.socket}", f"--shared-dir={directory}", "--sandbox=chroot"]
-        self._start([self._PROGRAM, *options], self.socket)
+        self._start_server([self._PROGRAM, *options], self.socket.exists)
 
     @classmethod
     def can_migrate(cls) -> bool:
