@@ -48,11 +48,11 @@ def first_pause(trial: Trial, sample: Sample) -> None:
         raise RuntimeError(f"the save is not lazy: {info.get('reason')}")
     sample.metrics["pause_ms"] = vm.last_pause_s() * 1000
     note_counters(sample, vm)
-    # QEMU is killed in mid-save, which without halited's custodian can hang an old kernel.
+    # QEMU is killed in mid-save, which without the userfaultfd holder can hang an old kernel.
     daemon = trial.daemon
     assert daemon
     vm.qmp("halite-probe")  # Its answer shows that halited has taken the earlier call.
-    host.wait_for(lambda: not daemon.workers(), "the custodian to start")
+    host.wait_for(lambda: not daemon.workers(), "the userfaultfd holder to start")
 
 
 def _warm_load(trial: Trial, vm: VM) -> Load:
