@@ -56,7 +56,7 @@ static int check_clone(const char *path, const char *uuid, struct halite_error *
         return WORK_DONE;
     }
     /* libvirt forgets a domain a moment after its QEMU has gone. */
-    g_autoptr(virDomain) domain = virDomainLookupByUUIDString(connection, uuid);
+    g_autoptr(virDomain) domain = virt_find(connection, uuid, NULL);
     pid_t pid = domain ? virt_qemu_pid(domain, err) : 0;
 
     return pid ? work_await_process(pid) : WORK_LATER;

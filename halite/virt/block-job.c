@@ -10,7 +10,8 @@ static struct virt_watch *watch_jobs(virDomain *domain)
     return virt_watch_new(virDomainGetConnect(domain), domain, VIRT_BLOCK_JOB | VIRT_LIFECYCLE);
 }
 
-bool block_job_await(virDomain *domain, const char *target, struct halite_error *err)
+/* That it is over does not mean that it has worked. */
+static bool await_end(virDomain *domain, const char *target, struct halite_error *err)
 {
     AUTO(virt_watch) *watch = watch_jobs(domain);
     virDomainBlockJobInfo job;
@@ -24,8 +25,9 @@ bool block_job_await(virDomain *domain, const char *target, struct halite_error 
     return count == 0 || virt_fail(err, "cannot query the block job of disk %s", target);
 }
 
-bool block_job_pivot(virDomain *domain, const char *target, bool is_interruptible,
-                     struct halite_error *err)
+/* Waits until a copy or an active commit is ready, and moves the guest to its destination. */
+static bool pivot(virDomain *domain, const char *target, bool is_interruptible,
+                  struct halite_error *err)
 {
     AUTO(virt_watch) *watch = watch_jobs(domain);
     virDomainBlockJobInfo job;
@@ -48,4 +50,59 @@ bool block_job_pivot(virDomain *domain, const char *target, bool is_interruptibl
     }
     return halite_fail(err, HALITE_IO, "the block job of disk %s failed; is its file system full?",
                        target);
+}
+
+bool block_job_pull(virDomain *domain, const char *target, const char *base,
+                    struct halite_error *err)
+{
+    return virDomainBlockRebase(domain, target, base, 0, 0) < 0
+               ? virt_fail(err, "cannot start a block pull on disk %s", target)
+               : await_end(domain, target, err);
+}
+
+bool block_job_commit(virDomain *domain, const char *target, const char *base,
+                      struct halite_error *err)
+{
+    return virDomainBlockCommit(domain, target, base, NULL, 0, VIR_DOMAIN_BLOCK_COMMIT_ACTIVE) < 0
+               ? virt_fail(err, "cannot start a block commit on disk %s", target)
+               : pivot(domain, target, true, err);
+}
+
+bool block_job_commit_top(virDomain *domain, const char *target, struct halite_error *err)
+{
+    unsigned flags = VIR_DOMAIN_BLOCK_COMMIT_ACTIVE | VIR_DOMAIN_BLOCK_COMMIT_SHALLOW;
+
+    return virDomainBlockCommit(domain, target, NULL, NULL, 0, flags) < 0
+               ? virt_fail(err, "libvirt cannot commit it")
+               : pivot(domain, target, false, err);
+}
+
+bool block_job_begin_copy(virDomain *domain, const char *target, xmlDoc *disk, unsigned flags)
+{
+    g_autofree char *xml = xml_format(disk);
+
+    return virDomainBlockCopy(domain, target, xml, NULL, 0,
+                              flags | VIR_DOMAIN_BLOCK_COPY_TRANSIENT_JOB) == 0;
+}
+
+bool block_job_copy_top(virDomain *domain, const char *target, xmlDoc *disk,
+                        struct halite_error *err)
+{
+    return block_job_begin_copy(domain, target, disk,
+                                VIR_DOMAIN_BLOCK_COPY_SHALLOW | VIR_DOMAIN_BLOCK_COPY_REUSE_EXT)
+               ? pivot(domain, target, true, err)
+               : virt_fail(err, "cannot start a block copy of disk %s", target);
+}
+
+bool block_job_abort(virDomain *domain, const char *target, bool only_pull,
+                     struct halite_error *err)
+{
+    virDomainBlockJobInfo job;
+
+    if (virDomainGetBlockJobInfo(domain, target, &job, 0) != 1 ||
+        (only_pull && job.type != VIR_DOMAIN_BLOCK_JOB_TYPE_PULL)) {
+        return true;
+    }
+    /* It fails if the job is pivoting, or has just ended. */
+    return virDomainBlockJobAbort(domain, target, 0) == 0 || await_end(domain, target, err);
 }

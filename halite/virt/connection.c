@@ -124,19 +124,36 @@ virDomain *virt_open_domain(const char *uri, const char *name, struct halite_err
     return connection ? virt_lookup(connection, name, err) : NULL;
 }
 
-int virt_state(virDomain *domain)
+virDomain *virt_find(virConnect *connection, const char *uuid, bool *is_gone)
 {
-    int state;
+    virDomain *domain = connection ? virDomainLookupByUUIDString(connection, uuid) : NULL;
 
-    return virDomainGetState(domain, &state, NULL, 0) == 0 ? state : VIR_DOMAIN_NOSTATE;
+    if (is_gone) {
+        *is_gone = connection && !domain && virGetLastErrorCode() == VIR_ERR_NO_DOMAIN;
+    }
+    return domain;
+}
+
+bool virt_name_is_taken(virConnect *connection, const char *name)
+{
+    g_autoptr(virDomain) domain = virDomainLookupByName(connection, name);
+
+    return domain;
+}
+
+struct virt_uuid virt_uuid(virDomain *domain)
+{
+    struct virt_uuid uuid = { "" };
+
+    virDomainGetUUIDString(domain, uuid.text);
+    return uuid;
 }
 
 json_object *virt_describe(virDomain *domain)
 {
     json_object *object = json_object_new_object();
-    char uuid[VIR_UUID_STRING_BUFLEN];
 
     json_add_text(object, "domain", virDomainGetName(domain));
-    json_add_text(object, "uuid", virDomainGetUUIDString(domain, uuid) == 0 ? uuid : NULL);
+    json_add_text(object, "uuid", virt_uuid(domain).text);
     return object;
 }

@@ -35,8 +35,15 @@ virDomain *virt_lookup(virConnect *connection, const char *name, struct halite_e
 /* Connects and looks up. The domain keeps the connection open. */
 virDomain *virt_open_domain(const char *uri, const char *name, struct halite_error *err);
 
-/* A virDomainState; VIR_DOMAIN_NOSTATE if libvirt does not answer. */
-int virt_state(virDomain *domain);
+/* `is_gone`, which may be NULL, tells a domain that is no more from a libvirt that is silent. */
+virDomain *virt_find(virConnect *connection, const char *uuid, bool *is_gone);
+bool virt_name_is_taken(virConnect *connection, const char *name);
+
+/* Returned by value, so that virt_uuid(domain).text can be an argument. */
+struct virt_uuid {
+    char text[VIR_UUID_STRING_BUFLEN];
+};
+struct virt_uuid virt_uuid(virDomain *domain);
 
 /* The start of a command's JSON: an object with "domain", the name, and "uuid". */
 json_object *virt_describe(virDomain *domain);

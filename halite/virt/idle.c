@@ -30,7 +30,7 @@ bool monitor_await_idle(virDomain *domain, struct halite_error *err)
         json_object *restore = json_object_object_get(info, "restore");
 
         if (!info) {
-            return virDomainIsActive(domain) != 1 && fail_restore(domain, "has stopped", err);
+            return !virt_is_active(domain) && fail_restore(domain, "has stopped", err);
         }
         /* A lost block is tried again for ever, which a script would sit out unawares. */
         if (json_is(restore, "status", "failed") || json_count(restore, "lost-blocks")) {

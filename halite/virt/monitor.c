@@ -14,7 +14,7 @@ bool monitor_require_halite(virDomain *domain, struct halite_error *err)
     if (!live) {
         return false;
     }
-    if (virDomainIsActive(domain) != 1) {
+    if (!virt_is_active(domain)) {
         return halite_fail(err, HALITE_INVALID, "'%s' is shut off; start it with 'virsh start'",
                            name);
     }

@@ -3,7 +3,7 @@
 #ifndef HALITE_VIRT_MONITOR_H
 #define HALITE_VIRT_MONITOR_H
 
-#include "halite/virt/connection.h"
+#include "halite/virt/domain.h"
 
 /* Fails, with the remedy, unless the domain is running or paused in Halite's QEMU. */
 bool monitor_require_halite(virDomain *domain, struct halite_error *err);

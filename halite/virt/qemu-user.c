@@ -9,11 +9,8 @@
 
 struct qemu_user qemu_user_of(virConnect *connection, xmlDoc *doc)
 {
-    struct halite_error ignored;
     bool has_own = xml_find(doc, "/domain/seclabel[@model = 'dac'][@type = 'static']");
-    g_autofree char *text =
-        !has_own && virt_is_local(connection) ? virConnectGetCapabilities(connection) : NULL;
-    g_autoptr(xmlDoc) host = text ? xml_parse(text, &ignored) : NULL;
+    g_autoptr(xmlDoc) host = !has_own && virt_is_local(connection) ? xml_of_host(connection) : NULL;
     g_autofree char *label = host ? xml_text(host, "//secmodel[model = 'dac']/baselabel") : NULL;
     const char *colon = label ? strchr(label, ':') : NULL;
 

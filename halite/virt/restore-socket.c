@@ -7,6 +7,7 @@
 #include "halite/host/control.h"
 #include "halite/read/source-peer.h"
 #include "halite/read/verify.h"
+#include "halite/virt/domain.h"
 #include "halite/virt/paths.h"
 
 enum {
@@ -23,7 +24,7 @@ pid_t virt_qemu_pid(virDomain *domain, struct halite_error *err)
     g_autofree char *text = NULL;
     guint64 pid = 0;
 
-    if (virDomainIsActive(domain) != 1) {
+    if (!virt_is_active(domain)) {
         halite_error_set(err, HALITE_INVALID, "'%s' is not running; restore it from the copy",
                          virDomainGetName(domain));
     } else if (virt_require_local(connection, err) &&

@@ -120,5 +120,5 @@ enum halite_libvirt_format save_file_best_format(virConnect *connection)
 
 virDomain *save_file_domain(const struct save_file *file, virConnect *connection)
 {
-    return virDomainLookupByUUIDString(connection, file->uuid);
+    return virt_find(connection, file->uuid, NULL);
 }

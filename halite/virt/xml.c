@@ -50,6 +50,26 @@ xmlDoc *xml_of_domain(virDomain *domain, unsigned flags, struct halite_error *er
     return xml_parse(text, err);
 }
 
+xmlDoc *xml_of_managed_save(virDomain *domain, struct halite_error *err)
+{
+    g_autofree char *text =
+        virDomainManagedSaveGetXMLDesc(domain, VIR_DOMAIN_SAVE_IMAGE_XML_SECURE);
+
+    if (!text) {
+        virt_error_set(err, "cannot read the domain's managed save");
+        return NULL;
+    }
+    return xml_parse(text, err);
+}
+
+xmlDoc *xml_of_host(virConnect *connection)
+{
+    g_autofree char *text = virConnectGetCapabilities(connection);
+    struct halite_error ignored;
+
+    return text ? xml_parse(text, &ignored) : NULL;
+}
+
 bool xml_define(virConnect *connection, xmlDoc *doc, struct halite_error *err)
 {
     g_autofree char *text = xml_format(doc);

@@ -5,7 +5,7 @@
 
 #include <libxml/tree.h>
 
-#include "halite/virt/connection.h"
+#include "halite/virt/domain.h"
 
 /* XPaths may use these as the prefixes halite:, clone: and qemu:. */
 #define XML_NS_HALITE "urn:halite:libvirt:1"
@@ -19,6 +19,9 @@ char *xml_format(xmlDoc *doc);
 
 /* The domain's description, secrets included. `flags` are virDomainXMLFlags. */
 xmlDoc *xml_of_domain(virDomain *domain, unsigned flags, struct halite_error *err);
+xmlDoc *xml_of_managed_save(virDomain *domain, struct halite_error *err);
+/* The host's capabilities, or NULL. */
+xmlDoc *xml_of_host(virConnect *connection);
 /* Makes this the domain's persistent definition. */
 bool xml_define(virConnect *connection, xmlDoc *doc, struct halite_error *err);
 

@@ -6,7 +6,6 @@
 #include "halite/ops/catalogue/delete.h"
 
 #include <fnmatch.h>
-#include <libvirt/virterror.h>
 
 #include "halite/catalogue/memory.h"
 #include "halite/ops/history/open.h"
@@ -20,10 +19,10 @@ static bool check_no_clone(const struct history *h, const struct halite_checkpoi
                            struct halite_error *err)
 {
     FOR_EACH (const char, uuid, checkpoint->clones) {
-        g_autoptr(virDomain) clone =
-            h->connection ? virDomainLookupByUUIDString(h->connection, uuid) : NULL;
+        bool is_gone;
+        g_autoptr(virDomain) clone = virt_find(h->connection, uuid, &is_gone);
 
-        if (clone || virGetLastErrorCode() != VIR_ERR_NO_DOMAIN) {
+        if (!is_gone) {
             return halite_fail(
                 err, HALITE_INVALID,
                 "cannot delete %s@%s, which has the clone '%s'; remove the clone first",

@@ -152,7 +152,7 @@ static bool pause_guest(struct save *s, struct halite_error *err)
 
     s->paused_at_us = g_get_monotonic_time();
     if (!(s->qemu_pauses = disks->len)) {
-        return virDomainSuspend(s->domain) == 0 || virt_fail(err, "cannot pause the domain");
+        return virt_pause(s->domain) || virt_fail(err, "cannot pause the domain");
     }
     const struct halite_disk *disk = disks->pdata[0];
 
@@ -184,8 +184,7 @@ static bool capture_in_pause(struct save *s, struct halite_error *err)
     /* A pause that is someone else's is theirs to end. */
     bool resumes = is_captured || !s->qemu_pauses || is_still_paused(s);
 
-    if ((!resumes || virDomainResume(s->domain) < 0) &&
-        virt_state(s->domain) != VIR_DOMAIN_RUNNING) {
+    if ((!resumes || !virt_resume(s->domain)) && virt_state(s->domain) != VIR_DOMAIN_RUNNING) {
         progress_note("the domain may still be paused; try 'virsh resume'");
     }
     s->capture->pause_us = g_get_monotonic_time() - s->paused_at_us;
@@ -196,7 +195,7 @@ static bool capture_in_pause(struct save *s, struct halite_error *err)
  * leaves out what is beneath the frozen disk. */
 static bool update_definition(const struct capture *c, struct halite_error *err)
 {
-    if (virDomainIsPersistent(c->domain) != 1) {
+    if (virt_is_persistent(c->domain) != 1) {
         return true;
     }
     virConnect *connection = virDomainGetConnect(c->domain);

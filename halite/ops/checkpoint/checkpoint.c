@@ -19,9 +19,9 @@
 #include "halite/ops/history/report.h"
 #include "halite/ops/history/saved.h"
 #include "halite/ops/merge/cleanup.h"
-#include "halite/ops/merge/external-users.h"
 #include "halite/virt/clone-metadata.h"
 #include "halite/virt/firmware.h"
+#include "halite/virt/inventory.h"
 #include "halite/virt/monitor.h"
 #include "halite/virt/open-files.h"
 
@@ -55,11 +55,10 @@ static struct history *open_history(const struct checkpoint_request *request,
         return history_open_domain(request->uri, request->domain, HALITE_CHANGE, err);
     }
     g_autoptr(virDomain) domain = virt_open_domain(request->uri, request->domain, err);
-    char uuid[VIR_UUID_STRING_BUFLEN];
 
-    return domain && virDomainGetUUIDString(domain, uuid) == 0
-               ? history_open_for_file(virDomainGetConnect(domain), uuid, request->domain, err)
-               : NULL;
+    return domain ? history_open_for_file(virDomainGetConnect(domain), virt_uuid(domain).text,
+                                          request->domain, err)
+                  : NULL;
 }
 
 static bool check_domain(const struct job *job, struct halite_error *err)
@@ -77,7 +76,7 @@ static bool check_domain(const struct job *job, struct halite_error *err)
     if (h->live || job->request->file) {
         return monitor_require_halite(h->domain, err);
     }
-    if (virDomainHasManagedSaveImage(h->domain, 0) != 0) {
+    if (virt_has_managed_save(h->domain) != 0) {
         return halite_fail(
             err, HALITE_INVALID,
             "'%s' has a managed save, and resuming that would write to the "

@@ -185,7 +185,7 @@ static bool resume(struct clone *clone, const char *uri, struct halite_error *er
     if (!xml_find(live, CLONE_MARK) || !xml_find(live, "/domain/@id")) {
         return halite_fail(err, HALITE_INVALID, "it is not a clone that is running or paused");
     }
-    return virt_state(clone->domain) != VIR_DOMAIN_PAUSED || virDomainResume(clone->domain) == 0 ||
+    return virt_state(clone->domain) != VIR_DOMAIN_PAUSED || virt_resume(clone->domain) ||
            virt_fail(err, "cannot resume it");
 }
 

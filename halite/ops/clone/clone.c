@@ -48,9 +48,8 @@ static GPtrArray *counted_names(virConnect *connection, const char *stem, unsign
 
     for (unsigned number = 1; names->len < count; number++) {
         g_autofree char *name = g_strdup_printf("%s-%u", stem, number);
-        g_autoptr(virDomain) other = virDomainLookupByName(connection, name);
 
-        if (!other) {
+        if (!virt_name_is_taken(connection, name)) {
             g_ptr_array_add(names, g_steal_pointer(&name));
         }
     }
@@ -59,10 +58,7 @@ static GPtrArray *counted_names(virConnect *connection, const char *stem, unsign
 
 static void describe(json_object *entry, const struct clone *clone, bool is_paused)
 {
-    char uuid[VIR_UUID_STRING_BUFLEN];
-
-    virDomainGetUUIDString(clone->domain, uuid);
-    json_add_text(entry, "uuid", uuid);
+    json_add_text(entry, "uuid", virt_uuid(clone->domain).text);
     json_add_text(entry, "state", is_paused ? "paused" : "running");
     json_add_flag(entry, "shared", clone->is_shared);
     json_add_texts(entry, "renewed", clone->finish.renewed);

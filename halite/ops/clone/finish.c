@@ -304,12 +304,11 @@ bool finish_clone(virDomain *domain, bool keeps_clock, struct finish *finish,
 {
     g_autoptr(xmlDoc) live = agent_await(domain, err);
     struct finishing f = { domain, live, finish, live && agent_is_connected(live) };
-    char uuid[VIR_UUID_STRING_BUFLEN];
+    struct virt_uuid uuid = virt_uuid(domain);
 
     if (!live) {
         return false;
     }
-    virDomainGetUUIDString(domain, uuid);
     renew_entropy(&f);
     if (!keeps_clock && clock_set(domain, err)) {
         renewed(&f, "clock");
@@ -317,9 +316,9 @@ bool finish_clone(virDomain *domain, bool keeps_clock, struct finish *finish,
         note(&f, "its clock is behind: %s", err->message);
     }
     if (f.has_shell) {
-        renew_names(&f, uuid);
+        renew_names(&f, uuid.text);
     }
     return interrupt_check(err) && renew_nics(&f, err) &&
-           (!f.has_shell || run_hook(&f, uuid, err)) && interrupt_check(err) &&
-           (virDomainIsActive(domain) == 1 || halite_fail(err, HALITE_IO, "it has stopped"));
+           (!f.has_shell || run_hook(&f, uuid.text, err)) && interrupt_check(err) &&
+           (virt_is_active(domain) || halite_fail(err, HALITE_IO, "it has stopped"));
 }

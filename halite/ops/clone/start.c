@@ -3,7 +3,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <libvirt/virterror.h>
 #include <sys/random.h>
 
 #include "halite/base/io.h"
@@ -14,14 +13,6 @@
 #include "halite/virt/firmware.h"
 
 DEFINE_AUTO(halite_fd_server)
-
-static bool check_name(virConnect *connection, const char *name, struct halite_error *err)
-{
-    g_autoptr(virDomain) other = virDomainLookupByName(connection, name);
-
-    return !other ||
-           halite_fail(err, HALITE_INVALID, "a domain of that name exists; choose another name");
-}
 
 /* libvirt's header, with the clone's XML, and a ticket in place of the memory. */
 static bool write_ticket(int fd, const struct clone_template *t, const struct identity *identity,
@@ -78,7 +69,7 @@ static bool restore(virConnect *connection, const struct clone_template *t,
     AUTO(halite_fd_server) *fd_server =
         image_fd >= 0 ? halite_fd_server_start_for_ticket(fd, &ticket, image_fd, err) : NULL;
     unsigned state = options->paused ? VIR_DOMAIN_SAVE_PAUSED : VIR_DOMAIN_SAVE_RUNNING;
-    bool is_restored = fd_server && (virDomainRestoreFlags(connection, path, NULL, state) == 0 ||
+    bool is_restored = fd_server && (virt_restore(connection, path, NULL, state) ||
                                      virt_fail(err, "libvirt cannot start it"));
 
     unlink(path);
@@ -109,8 +100,14 @@ virDomain *start_clone(virConnect *connection, const struct clone_template *t,
     struct save_file machine = { .doc = identity->machine };
 
     g_ptr_array_add(files, g_strdup(ticket));
-    if (!interrupt_check(err) || !check_name(connection, identity->name, err) ||
-        !clone_list_write(connection, identity->uuid, identity->name, files, err) ||
+    if (!interrupt_check(err)) {
+        return NULL;
+    }
+    if (virt_name_is_taken(connection, identity->name)) {
+        halite_error_set(err, HALITE_INVALID, "a domain of that name exists; choose another name");
+        return NULL;
+    }
+    if (!clone_list_write(connection, identity->uuid, identity->name, files, err) ||
         !record_overlays(connection, identity->disks, err) ||
         !disks_make_overlays(identity->disks, err) ||
         !firmware_write_variables(&machine, t->image, err) ||
@@ -118,7 +115,7 @@ virDomain *start_clone(virConnect *connection, const struct clone_template *t,
         (!options->ephemeral && !xml_define(connection, identity->definition, err))) {
         return NULL;
     }
-    virDomain *domain = virDomainLookupByUUIDString(connection, identity->uuid);
+    virDomain *domain = virt_find(connection, identity->uuid, NULL);
 
     if (!domain) {
         virt_error_set(err, "it has stopped");
@@ -128,16 +125,17 @@ virDomain *start_clone(virConnect *connection, const struct clone_template *t,
 
 bool start_undo(virConnect *connection, const struct identity *identity, struct halite_error *err)
 {
-    g_autoptr(virDomain) domain = virDomainLookupByUUIDString(connection, identity->uuid);
+    g_autoptr(virDomain) domain = virt_find(connection, identity->uuid, NULL);
 
     /* Either may have nothing to do. What counts is whether it has gone. */
     if (domain) {
-        virDomainUndefineFlags(domain, VIR_DOMAIN_UNDEFINE_KEEP_NVRAM | VIR_DOMAIN_UNDEFINE_TPM);
-        virDomainDestroy(domain);
+        virt_undefine(domain, false);
+        virt_power_off(domain);
     }
-    g_autoptr(virDomain) left = virDomainLookupByUUIDString(connection, identity->uuid);
+    bool is_gone;
+    G_GNUC_UNUSED g_autoptr(virDomain) left = virt_find(connection, identity->uuid, &is_gone);
 
-    if (left || virGetLastErrorCode() != VIR_ERR_NO_DOMAIN) {
+    if (!is_gone) {
         return halite_fail(err, HALITE_IO,
                            "libvirt has not removed '%s'; use 'virsh destroy' and 'virsh "
                            "undefine', and the next 'halite clone' removes its files",

@@ -9,6 +9,7 @@
 #include "halite/ops/transfer/pull.h"
 #include "halite/read/fd-server.h"
 #include "halite/virt/definition.h"
+#include "halite/virt/inventory.h"
 
 /* What two guests cannot have at once, and a clone cannot be given another of. */
 static const struct {
@@ -130,22 +131,17 @@ struct clone_template *template_open(const char *operand, const struct clone_opt
 static bool prune_pins(virConnect *connection, GPtrArray *pins, struct halite_error *err)
 {
     g_autoptr(GHashTable) known = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
-    g_autofree virDomain **domains = NULL;
-    int count = virConnectListAllDomains(connection, &domains, 0);
+    g_autoptr(GPtrArray) domains = virt_list_domains(connection, err);
 
-    for (int i = 0; i < count; i++) {
-        g_autoptr(virDomain) domain = domains[i];
-        char uuid[VIR_UUID_STRING_BUFLEN];
-
-        virDomainGetUUIDString(domain, uuid);
-        g_hash_table_add(known, g_strdup(uuid));
+    FOR_EACH (virDomain, domain, domains) {
+        g_hash_table_add(known, g_strdup(virt_uuid(domain).text));
     }
-    for (guint i = pins->len; count >= 0 && i > 0; i--) {
+    for (guint i = pins->len; domains && i > 0; i--) {
         if (!g_hash_table_contains(known, pins->pdata[i - 1])) {
             g_ptr_array_remove_index(pins, i - 1);
         }
     }
-    return count >= 0 || virt_fail(err, "cannot list the domains");
+    return domains;
 }
 
 bool template_pin(struct clone_template *t, const GPtrArray *uuids, struct halite_error *err)

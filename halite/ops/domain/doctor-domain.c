@@ -22,23 +22,20 @@
 
 static bool will_resume(virDomain *domain)
 {
-    return virDomainIsActive(domain) != 1 && virDomainHasManagedSaveImage(domain, 0) == 1;
+    return !virt_is_active(domain) && virt_has_managed_save(domain) == 1;
 }
 
 xmlDoc *doctor_domain_xml(virDomain *domain, struct halite_error *err)
 {
-    g_autofree char *saved =
-        will_resume(domain)
-            ? virDomainManagedSaveGetXMLDesc(domain, VIR_DOMAIN_SAVE_IMAGE_XML_SECURE)
-            : NULL;
+    xmlDoc *saved = will_resume(domain) ? xml_of_managed_save(domain, err) : NULL;
 
-    return saved ? xml_parse(saved, err) : xml_of_domain(domain, 0, err);
+    return saved ?: xml_of_domain(domain, 0, err);
 }
 
 static void check_enabled(struct doctor *d)
 {
     struct halite_error err;
-    bool active = virDomainIsActive(d->domain) == 1;
+    bool active = virt_is_active(d->domain);
     g_autofree char *mode = definition_get_property(d->doc, "restore");
     g_autoptr(xmlDoc) next = xml_of_domain(d->domain, VIR_DOMAIN_XML_INACTIVE, &err);
     bool boots_with_halite = next && definition_has_halite(next);
@@ -189,7 +186,7 @@ static void check_files(struct doctor *d)
 {
     struct halite_error err;
 
-    if (virDomainIsActive(d->domain) != 1) {
+    if (!virt_is_active(d->domain)) {
         if (!preflight_check_read_only(d->connection, d->doc, "the domain", &err)) {
             add_finding(d, "files", RESTORES_FAIL, "%s", err.message);
         }

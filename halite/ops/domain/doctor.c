@@ -136,9 +136,9 @@ static bool has_rules_in(const char *place, const char *file)
 
 static void check_apparmor(struct doctor *d)
 {
-    g_autofree char *capabilities = virConnectGetCapabilities(d->connection);
+    g_autoptr(xmlDoc) host = xml_of_host(d->connection);
 
-    if (!capabilities || !strstr(capabilities, "<model>apparmor</model>")) {
+    if (!host || !xml_find(host, "//secmodel[model = 'apparmor']")) {
         return;
     }
     if (has_rules_in("abstractions/libvirt-qemu.d",
@@ -270,7 +270,7 @@ json_object *doctor_run(const char *uri, const char *name, unsigned *harm, struc
                                  !(doc = doctor_domain_xml(domain, err)))))) {
         return NULL;
     }
-    if (doc && definition_has_halite(doc) && virDomainIsActive(domain) == 1 &&
+    if (doc && definition_has_halite(doc) && virt_is_active(domain) &&
         !(probe = monitor_call(domain, "halite-probe", NULL, -1, err))) {
         return NULL;
     }

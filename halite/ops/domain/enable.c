@@ -8,7 +8,7 @@
 
 static xmlDoc *read_definition(virDomain *domain, struct halite_error *err)
 {
-    if (virDomainIsPersistent(domain) == 0) {
+    if (virt_is_persistent(domain) == 0) {
         halite_error_set(err, HALITE_INVALID,
                          "'%s' is transient and has no definition to edit; give it one with "
                          "'virsh define'",
@@ -25,8 +25,8 @@ static struct enable_result describe(virDomain *domain, xmlDoc *doc, bool has_ch
 
     json_add_flag(object, "enabled", definition_has_halite(doc));
     json_add_text(object, "emulator", emulator);
-    return (struct enable_result){ object, has_changed, virDomainIsActive(domain) == 1,
-                                   virDomainHasManagedSaveImage(domain, 0) == 1 };
+    return (struct enable_result){ object, has_changed, virt_is_active(domain),
+                                   virt_has_managed_save(domain) == 1 };
 }
 
 static char *choose_emulator(virConnect *connection, const char *given, struct halite_error *err)

@@ -10,7 +10,6 @@
 #include "halite/job/interrupt.h"
 #include "halite/ops/checkpoint/destination.h"
 #include "halite/virt/idle.h"
-#include "halite/virt/libvirt-save.h"
 #include "halite/virt/monitor.h"
 #include "halite/virt/open-files.h"
 #include "halite/virt/suitability.h"
@@ -51,7 +50,7 @@ static bool replace(virDomain *domain, const char *path, struct halite_error *er
         return halite_fail(err, HALITE_IO, "cannot replace %s: %s; use sudo, or another name", path,
                            g_strerror(errno));
     }
-    if (!libvirt_save(domain, part, err)) {
+    if (!virt_save(domain, part, err)) {
         return false;
     }
     if (rename(part, path) < 0) {
@@ -83,7 +82,7 @@ json_object *domain_save(const char *uri, const char *name, const char *path, ui
         }
     }
     if (!interrupt_check(err) ||
-        !(access(file, F_OK) == 0 ? replace : libvirt_save)(domain, file, err)) {
+        !(access(file, F_OK) == 0 ? replace : virt_save)(domain, file, err)) {
         return NULL;
     }
     json_object *result = virt_describe(domain);

@@ -9,6 +9,7 @@
 #include "halite/virt/domain-log.h"
 #include "halite/virt/footprint.h"
 #include "halite/virt/idle.h"
+#include "halite/virt/inventory.h"
 #include "halite/virt/monitor.h"
 #include "halite/virt/restore-socket.h"
 
@@ -37,14 +38,12 @@ static bool add_domain(const struct report *report, virDomain *domain, struct ha
         monitor_await_idle(domain, err);
     }
     json_object *entry = restore_socket_query_if_waiting(domain);
-    char uuid[VIR_UUID_STRING_BUFLEN];
 
     if (!entry && !(entry = monitor_call(domain, "query-halite", NULL, -1, err))) {
         return halite_fail_prefix(err, "%s", virDomainGetName(domain));
     }
-    virDomainGetUUIDString(domain, uuid);
     json_add_text(entry, "name", virDomainGetName(domain));
-    json_add_text(entry, "uuid", uuid);
+    json_add_text(entry, "uuid", virt_uuid(domain).text);
     add_clone(entry, domain);
     json_object_array_add(report->running, entry);
     return true;
@@ -59,9 +58,8 @@ static int compare_names(const void *a, const void *b)
 /* Returns whether Halite is why this domain, which libvirt may have forgotten, is not running. */
 static bool add_if_stopped(const struct report *report, virDomain *domain, const char *name)
 {
-    int state, reason;
-    bool crashed = domain && virDomainGetState(domain, &state, &reason, 0) == 0 &&
-                   state == VIR_DOMAIN_SHUTOFF && reason == VIR_DOMAIN_SHUTOFF_CRASHED;
+    bool crashed =
+        domain && virt_state_is(domain, VIR_DOMAIN_SHUTOFF, VIR_DOMAIN_SHUTOFF_CRASHED) == 1;
     g_autofree char *cause = domain_log_cause(report->connection, name);
 
     if (!cause && errno == EACCES && crashed) {
@@ -78,22 +76,16 @@ static bool add_if_stopped(const struct report *report, virDomain *domain, const
 
 static bool add_all(const struct report *report, struct halite_error *err)
 {
-    g_autofree virDomain **domains = NULL;
-    int count = virConnectListAllDomains(report->connection, &domains, 0);
+    g_autoptr(GPtrArray) domains = virt_list_domains(report->connection, err);
 
-    if (count < 0) {
-        return virt_fail(err, "cannot list the domains");
-    }
-    for (int i = 0; i < count; i++) {
-        g_autoptr(virDomain) domain = domains[i];
-        g_autoptr(xmlDoc) live =
-            virDomainIsActive(domain) == 1 ? xml_of_domain(domain, 0, err) : NULL;
+    FOR_EACH (virDomain, domain, domains) {
+        g_autoptr(xmlDoc) live = virt_is_active(domain) ? xml_of_domain(domain, 0, err) : NULL;
 
         if (live && (!definition_has_halite(live) || add_domain(report, domain, err))) {
             continue;
         }
         /* One in trouble must not hide the rest. */
-        if (virDomainIsActive(domain) != 1) {
+        if (!virt_is_active(domain)) {
             add_if_stopped(report, domain, virDomainGetName(domain));
         } else if (live) {
             progress_note("%s", err->message);
@@ -101,7 +93,7 @@ static bool add_all(const struct report *report, struct halite_error *err)
     }
     json_object_array_sort(report->running, compare_names);
     json_object_array_sort(report->stopped, compare_names);
-    return true;
+    return domains;
 }
 
 static bool add_named(const struct report *report, const char *name, struct halite_error *err)
@@ -111,7 +103,7 @@ static bool add_named(const struct report *report, const char *name, struct hali
     if (domain && monitor_require_halite(domain, err) && add_domain(report, domain, err)) {
         return true;
     }
-    return (!domain || virDomainIsActive(domain) != 1) &&
+    return (!domain || !virt_is_active(domain)) &&
            add_if_stopped(report, domain, domain ? virDomainGetName(domain) : name);
 }
 

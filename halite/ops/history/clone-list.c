@@ -2,7 +2,6 @@
 #include "halite/ops/history/clone-list.h"
 
 #include <errno.h>
-#include <libvirt/virterror.h>
 #include <string.h>
 
 #include "halite/base/io.h"
@@ -14,6 +13,7 @@
 #include "halite/job/lock.h"
 #include "halite/job/service-socket.h"
 #include "halite/virt/domain-log.h"
+#include "halite/virt/domain.h"
 
 #define CLONES "clones"
 
@@ -151,12 +151,13 @@ enum clone_state {
 
 static enum clone_state state_of(virConnect *connection, const char *uuid)
 {
-    g_autoptr(virDomain) domain = virDomainLookupByUUIDString(connection, uuid);
+    bool is_gone;
+    g_autoptr(virDomain) domain = virt_find(connection, uuid, &is_gone);
 
     if (domain) {
-        return virDomainIsPersistent(domain) == 1 ? DEFINED : UNDECIDED;
+        return virt_is_persistent(domain) == 1 ? DEFINED : UNDECIDED;
     }
-    return virGetLastErrorCode() == VIR_ERR_NO_DOMAIN ? GONE : UNDECIDED;
+    return is_gone ? GONE : UNDECIDED;
 }
 
 bool clone_list_settle(virConnect *connection, const char *uuid)

@@ -2,7 +2,6 @@
 #include "halite/ops/history/history.h"
 
 #include <errno.h>
-#include <libvirt/virterror.h>
 
 #include "halite/catalogue/overlays.h"
 #include "halite/disk/stamp.h"
@@ -13,18 +12,19 @@ enum {
 
 bool history_refresh(struct history *h, struct halite_error *err)
 {
+    bool is_gone;
+
     g_clear_pointer(&h->domain, virDomainFree);
     g_clear_pointer(&h->live, xmlFreeDoc);
     g_clear_pointer(&h->defined, xmlFreeDoc);
     if (!h->connection) {
         return true;
     }
-    if (!(h->domain = virDomainLookupByUUIDString(h->connection, h->catalogue->uuid))) {
-        return virGetLastErrorCode() == VIR_ERR_NO_DOMAIN ||
-               virt_fail(err, "cannot look up the domain");
+    if (!(h->domain = virt_find(h->connection, h->catalogue->uuid, &is_gone))) {
+        return is_gone || virt_fail(err, "cannot look up the domain");
     }
     g_autoptr(xmlDoc) doc = xml_of_domain(h->domain, 0, err);
-    int is_persistent = doc ? virDomainIsPersistent(h->domain) : 0;
+    int is_persistent = doc ? virt_is_persistent(h->domain) : 0;
 
     if (!doc || is_persistent < 0) {
         return doc && virt_fail(err, "cannot tell whether the domain is persistent");

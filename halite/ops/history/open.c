@@ -128,8 +128,7 @@ static bool is_orphan_named(const struct history *h, const char *uuid, const cha
 {
     struct halite_error ignored;
     AUTO(halite_catalogue) *catalogue = halite_catalogue_open(h->root, uuid, HALITE_PEEK, &ignored);
-    g_autoptr(virDomain) domain =
-        h->connection ? virDomainLookupByUUIDString(h->connection, uuid) : NULL;
+    g_autoptr(virDomain) domain = virt_find(h->connection, uuid, NULL);
 
     return g_ascii_strcasecmp(uuid, name) == 0 ||
            (!domain && catalogue && g_strcmp0(catalogue->domain, name) == 0);
@@ -161,10 +160,9 @@ static char *find_orphan(const struct history *h, const char *name, struct halit
 static char *find_uuid(const struct history *h, const char *name, struct halite_error *err)
 {
     g_autoptr(virDomain) domain = h->connection ? virt_lookup(h->connection, name, err) : NULL;
-    char uuid[VIR_UUID_STRING_BUFLEN];
 
-    if (domain && virDomainGetUUIDString(domain, uuid) == 0) {
-        return g_strdup(uuid);
+    if (domain) {
+        return g_strdup(virt_uuid(domain).text);
     }
     return !h->connection || err->code == HALITE_INVALID ? find_orphan(h, name, err) : NULL;
 }

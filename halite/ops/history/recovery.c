@@ -14,7 +14,6 @@
 #include "halite/disk/stamp.h"
 #include "halite/ops/history/saved.h"
 #include "halite/virt/block-job.h"
-#include "halite/virt/events.h"
 #include "halite/virt/firmware.h"
 #include "halite/virt/monitor.h"
 
@@ -116,16 +115,13 @@ static void remove_overlay(const struct history *h, const char *path, bool is_me
 /* Copies what the guest has written to its new overlay into the disk, and moves the guest back. */
 static bool merge_back(const struct history *h, const struct halite_switch *change)
 {
-    unsigned flags = VIR_DOMAIN_BLOCK_COMMIT_ACTIVE | VIR_DOMAIN_BLOCK_COMMIT_SHALLOW;
     struct halite_error err;
 
     /* Merging any other top would write to an image that someone else has frozen. */
     if (!is_switched(h, h->live, change)) {
         return false;
     }
-    if (virDomainBlockCommit(h->domain, change->target, NULL, NULL, 0, flags) < 0
-            ? virt_fail(&err, "libvirt cannot commit it")
-            : block_job_pivot(h->domain, change->target, false, &err)) {
+    if (block_job_commit_top(h->domain, change->target, &err)) {
         return true;
     }
     progress_note("%s", err.message);
@@ -139,7 +135,7 @@ static bool resume_after_checkpoint(const struct history *h, struct halite_error
     if (!h->catalogue->intent.resumes || virt_state(h->domain) != VIR_DOMAIN_PAUSED) {
         return true;
     }
-    if (virDomainResume(h->domain) < 0) {
+    if (!virt_resume(h->domain)) {
         return virt_fail(err, "cannot resume '%s'", h->catalogue->domain);
     }
     progress_note("'%s' was left paused, and has been resumed", h->catalogue->domain);
@@ -183,16 +179,9 @@ static bool abort_block_job(const struct history *h, const struct halite_switch 
     xmlNode *element = h->live ? disk_element(h->live, change->target) : NULL;
     xmlNode *mirror = element ? xml_find(element, "mirror") : NULL;
     g_autofree char *destination = mirror ? disk_element_path(h->connection, mirror) : NULL;
-    virDomainBlockJobInfo job;
 
-    if (!element || virDomainGetBlockJobInfo(h->domain, change->target, &job, 0) != 1 ||
-        !(is_pull ? job.type == VIR_DOMAIN_BLOCK_JOB_TYPE_PULL
-                  : halite_layer_is_same(destination, change->to))) {
-        return true;
-    }
-    /* It fails if the job is pivoting, or has just ended. */
-    return virDomainBlockJobAbort(h->domain, change->target, 0) == 0 ||
-           block_job_await(h->domain, change->target, err);
+    return !element || !(is_pull || halite_layer_is_same(destination, change->to)) ||
+           block_job_abort(h->domain, change->target, is_pull, err);
 }
 
 static bool end_block_job(struct history *h, enum job_outcome outcome, bool is_pull,
@@ -225,14 +214,13 @@ static bool has_old_guest(const struct history *h, enum job_outcome outcome)
 {
     const struct halite_switch *change;
     const struct halite_intent *intent = &h->catalogue->intent;
-    bool has_save = intent->saves && h->domain && virDomainHasManagedSaveImage(h->domain, 0) == 1;
+    bool has_save = intent->saves && h->domain && virt_has_managed_save(h->domain) == 1;
 
     if (!has_save || outcome != JOB_KILLED) {
         return has_save;
     }
     struct halite_error ignored;
-    g_autofree char *text = virDomainManagedSaveGetXMLDesc(h->domain, 0);
-    g_autoptr(xmlDoc) saved = text ? xml_parse(text, &ignored) : NULL;
+    g_autoptr(xmlDoc) saved = xml_of_managed_save(h->domain, &ignored);
 
     for (guint i = 0; (change = switch_at(h, i)); i++) {
         if (saved && !is_switched(h, saved, change)) {
@@ -270,9 +258,7 @@ static bool is_restored(const struct history *h, enum job_outcome outcome)
 /* A transient domain is defined for the time of a restore, or libvirt would forget it. */
 static bool undefine(struct history *h, struct halite_error *err)
 {
-    unsigned flags = VIR_DOMAIN_UNDEFINE_KEEP_NVRAM | VIR_DOMAIN_UNDEFINE_KEEP_TPM;
-
-    if (h->defined && virDomainUndefineFlags(h->domain, flags) < 0) {
+    if (h->defined && !virt_undefine(h->domain, true)) {
         return virt_fail(err, "cannot remove the definition that the restore gave '%s'",
                          h->catalogue->domain);
     }
@@ -291,7 +277,7 @@ static bool finish_restore(struct history *h, enum job_outcome outcome, struct h
     bool keeps_all = !intent->is_powered_off || (!intent->checkpoint && !intent->saves);
     bool has_firmware = outcome != JOB_KILLED || h->live;
 
-    if (has_old_guest(h, outcome) && virDomainManagedSaveRemove(h->domain, 0) < 0) {
+    if (has_old_guest(h, outcome) && !virt_remove_managed_save(h->domain)) {
         return virt_fail(err, "cannot remove the managed save of the guest that was replaced, "
                               "which 'virsh start' would resume");
     }
@@ -351,7 +337,7 @@ static void resume_old_guest(const struct history *h)
     const char *name = h->catalogue->domain;
     struct halite_error err;
 
-    if (virDomainCreate(h->domain) == 0) {
+    if (virt_start(h->domain)) {
         progress_note("'%s' has been resumed, with the memory and disks that it had", name);
     } else {
         virt_error_set(&err, "'%s' is saved with its memory and disks; 'virsh start' resumes it",
@@ -495,24 +481,6 @@ bool history_lock_layer(struct history *h, const char *path, struct halite_error
     return fd >= 0;
 }
 
-/* libvirt goes on with a snapshot or a restore when the command that asked for it has died. */
-static bool await_libvirt(const struct history *h, struct halite_error *err)
-{
-    AUTO(virt_watch) *watch = virt_watch_new(h->connection, h->domain, VIRT_LIFECYCLE);
-    virDomainJobInfo job;
-    int state, reason;
-
-    while (virDomainGetJobInfo(h->domain, &job) == 0 &&
-           virDomainGetState(h->domain, &state, &reason, 0) == 0 &&
-           (job.type != VIR_DOMAIN_JOB_NONE ||
-            (state == VIR_DOMAIN_PAUSED && reason == VIR_DOMAIN_PAUSED_STARTING_UP))) {
-        if (!virt_watch_wait(watch, err)) {
-            return false;
-        }
-    }
-    return true;
-}
-
 /* Someone else's overlay on the guest's layer, as of a snapshot, needs that layer as it is. */
 static void update_claims_of_disk(struct history *h, xmlNode *element)
 {
@@ -567,7 +535,9 @@ bool history_recover(struct history *h, struct halite_error *err)
 
     if (kind) {
         progress_note("cleaning up after an unfinished %s of '%s'", kind, name);
-        if ((h->domain && !await_libvirt(h, err)) || !job_end(RUNNER(h), JOB_KILLED, err)) {
+        /* libvirt goes on with a snapshot or a restore when the command for it has died. */
+        if ((h->domain && !virt_await_job(h->domain, err)) ||
+            !job_end(RUNNER(h), JOB_KILLED, err)) {
             return false;
         }
     }

@@ -53,17 +53,9 @@ static bool is_later(const char *path, int64_t saved_us)
            (halite_marks_are_supported(path) || !halite_layer_has_data(path));
 }
 
-static bool libvirt_says_saved(virDomain *domain)
-{
-    int state, reason;
-
-    return virDomainGetState(domain, &state, &reason, 0) < 0 ||
-           (state == VIR_DOMAIN_SHUTOFF && reason == VIR_DOMAIN_SHUTOFF_SAVED);
-}
-
 bool history_is_saved(const struct history *h)
 {
-    if (h->live || (h->domain && virDomainHasManagedSaveImage(h->domain, 0) != 0)) {
+    if (h->live || (h->domain && virt_has_managed_save(h->domain) != 0)) {
         return !h->live;
     }
     const struct halite_catalogue *catalogue = h->catalogue;
@@ -84,6 +76,8 @@ bool history_is_saved(const struct history *h)
             return true;
         }
     }
-    return h->domain && (ending == ENDING_UNKNOWN ? libvirt_says_saved(h->domain)
-                                                  : ending == ENDING_SAVED && tops->len == 0);
+    if (h->domain && ending == ENDING_UNKNOWN) {
+        return virt_state_is(h->domain, VIR_DOMAIN_SHUTOFF, VIR_DOMAIN_SHUTOFF_SAVED) != 0;
+    }
+    return h->domain && ending == ENDING_SAVED && tops->len == 0;
 }

@@ -7,10 +7,10 @@
 #include "halite/ops/merge/external-users.h"
 
 #include <errno.h>
-#include <libvirt/virterror.h>
 
 #include "halite/catalogue/overlays.h"
 #include "halite/ops/history/saved.h"
+#include "halite/virt/inventory.h"
 
 #define IMAGES "//disk | //backingStore | //mirror | //nvram[source]"
 
@@ -68,80 +68,13 @@ static void keep_all(struct external_users *users, void *from, const char *xpath
     }
 }
 
-static bool has_vanished(void)
-{
-    return virGetLastErrorCode() == VIR_ERR_NO_DOMAIN ||
-           virGetLastErrorCode() == VIR_ERR_NO_DOMAIN_SNAPSHOT;
-}
-
-/* Consumes `text`, which libvirt has just returned. */
-static bool keep_described(struct external_users *users, char *text, const char *reason,
+static bool keep_described(void *users, const char *xml, const char *reason,
                            struct halite_error *err)
 {
-    g_autofree char *owned = text;
-    g_autoptr(xmlDoc) doc = owned ? xml_parse(owned, err) : NULL;
+    g_autoptr(xmlDoc) doc = xml_parse(xml, err);
 
-    if (!owned) {
-        return has_vanished() || virt_fail(err, "cannot tell whether %s", reason);
-    }
-    if (doc) {
-        keep_all(users, doc, IMAGES, reason);
-    }
+    keep_all(users, doc, IMAGES, reason);
     return doc;
-}
-
-static bool keep_snapshots(struct external_users *users, virDomain *domain,
-                           struct halite_error *err)
-{
-    g_autofree virDomainSnapshot **snapshots = NULL;
-    int count = virDomainListAllSnapshots(domain, &snapshots, 0);
-    bool is_complete =
-        count >= 0 || has_vanished() ||
-        virt_fail(err, "cannot list the snapshots of '%s'", virDomainGetName(domain));
-
-    for (int i = 0; i < count; i++) {
-        g_autofree char *reason =
-            g_strdup_printf("the snapshot '%s' of '%s' needs it",
-                            virDomainSnapshotGetName(snapshots[i]), virDomainGetName(domain));
-
-        is_complete =
-            is_complete &&
-            keep_described(users, virDomainSnapshotGetXMLDesc(snapshots[i], 0), reason, err);
-        virDomainSnapshotFree(snapshots[i]);
-    }
-    return is_complete;
-}
-
-static bool keep_domain(struct external_users *users, virDomain *domain, struct halite_error *err)
-{
-    g_autofree char *reason = g_strdup_printf("the domain '%s' uses it", virDomainGetName(domain));
-    char uuid[VIR_UUID_STRING_BUFLEN] = "";
-
-    virDomainGetUUIDString(domain, uuid);
-    if (!keep_snapshots(users, domain, err)) {
-        return false;
-    }
-    if (g_str_equal(uuid, users->history->catalogue->uuid)) {
-        return true;
-    }
-    return keep_described(users, virDomainGetXMLDesc(domain, 0), reason, err) &&
-           keep_described(users, virDomainGetXMLDesc(domain, VIR_DOMAIN_XML_INACTIVE), reason,
-                          err) &&
-           (virDomainHasManagedSaveImage(domain, 0) != 1 ||
-            keep_described(users, virDomainManagedSaveGetXMLDesc(domain, 0), reason, err));
-}
-
-static bool keep_domains(struct external_users *users, struct halite_error *err)
-{
-    g_autofree virDomain **domains = NULL;
-    int count = virConnectListAllDomains(users->history->connection, &domains, 0);
-    bool is_complete = count >= 0 || virt_fail(err, "cannot list the domains");
-
-    for (int i = 0; i < count; i++) {
-        is_complete = is_complete && keep_domain(users, domains[i], err);
-        virDomainFree(domains[i]);
-    }
-    return is_complete;
 }
 
 static bool is_on(const struct history *h, xmlDoc *doc, const struct halite_claim *claim)
@@ -277,25 +210,16 @@ static void keep_backing_in(struct external_users *users, const char *directory,
 /* By their directories, since libvirt lists only the volumes that it saw at its last refresh. */
 static bool keep_pools(struct external_users *users, struct halite_error *err)
 {
-    g_autofree virStoragePool **pools = NULL;
-    int count = virConnectListAllStoragePools(users->history->connection, &pools, 0);
-    /* libvirt's storage driver is optional, as a module or as a daemon. */
-    bool is_complete = count >= 0 || virGetLastErrorCode() == VIR_ERR_NO_SUPPORT ||
-                       virGetLastErrorCode() == VIR_ERR_SYSTEM_ERROR ||
-                       virt_fail(err, "cannot list the storage pools");
+    g_autoptr(GPtrArray) pools = virt_list_pools(users->history->connection, err);
 
-    for (int i = 0; i < count; i++) {
-        g_autofree char *text = virStoragePoolGetXMLDesc(pools[i], 0);
-        struct halite_error ignored; /* It has just been undefined. */
-        g_autoptr(xmlDoc) doc = text ? xml_parse(text, &ignored) : NULL;
-        g_autofree char *directory = doc ? xml_text(doc, "/pool/target/path") : NULL;
+    FOR_EACH (xmlDoc, pool, pools) {
+        g_autofree char *directory = xml_text(pool, "/pool/target/path");
 
         if (directory) {
-            keep_backing_in(users, directory, xml_find(doc, "/pool[@type = 'logical']"));
+            keep_backing_in(users, directory, xml_find(pool, "/pool[@type = 'logical']"));
         }
-        virStoragePoolFree(pools[i]);
     }
-    return is_complete;
+    return pools;
 }
 
 static bool keep_overlays(struct external_users *users, struct halite_error *err)
@@ -330,7 +254,9 @@ struct external_users *external_users_find(const struct history *h, struct halit
     users->reasons = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free);
     users->seen = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
     /* The first reason is the one that is reported, so the more helpful come first. */
-    if ((h->connection && !keep_domains(users, err)) || !keep_other_catalogues(users, err)) {
+    if ((h->connection &&
+         !virt_for_each_xml(h->connection, h->catalogue->uuid, keep_described, users, err)) ||
+        !keep_other_catalogues(users, err)) {
         return NULL;
     }
     keep_pinned_claims(users);
@@ -353,22 +279,4 @@ const char *external_users_reason(const struct external_users *external_users, c
     g_autofree char *identity = halite_layer_identity(path);
 
     return identity ? g_hash_table_lookup(external_users->reasons, identity) : NULL;
-}
-
-bool check_no_internal_snapshot(virDomain *domain, struct halite_error *err)
-{
-    g_autofree virDomainSnapshot **snapshots = NULL;
-    int count = virDomainListAllSnapshots(domain, &snapshots, VIR_DOMAIN_SNAPSHOT_LIST_INTERNAL);
-
-    if (count > 0) {
-        halite_error_set(err, HALITE_INVALID,
-                         "'%s' has the internal snapshot '%s', which cannot be reached once the "
-                         "domain is on a new overlay, and a revert to which would write to a "
-                         "frozen disk; use 'virsh snapshot-delete' first",
-                         virDomainGetName(domain), virDomainSnapshotGetName(snapshots[0]));
-    }
-    for (int i = 0; i < count; i++) {
-        virDomainSnapshotFree(snapshots[i]);
-    }
-    return count <= 0;
 }

@@ -13,10 +13,4 @@ DEFINE_AUTO(external_users)
 /* Words that follow "because", or NULL if nothing needs the layer. */
 const char *external_users_reason(const struct external_users *external_users, const char *path);
 
-/*
- * Fails if the domain has an internal snapshot. Reverting to one writes to the image that holds it,
- * and it is out of reach once the domain has left that image.
- */
-bool check_no_internal_snapshot(virDomain *domain, struct halite_error *err);
-
 #endif

@@ -280,10 +280,7 @@ static bool pull_live(void *opaque, struct halite_error *err)
 {
     const struct merge *m = opaque;
 
-    if (virDomainBlockRebase(m->history->domain, m->head->target, m->base->layer.path, 0, 0) < 0) {
-        return virt_fail(err, "cannot start a block pull on disk %s", m->head->target);
-    }
-    return block_job_await(m->history->domain, m->head->target, err) &&
+    return block_job_pull(m->history->domain, m->head->target, m->base->layer.path, err) &&
            (halite_layer_has_backing(m->to, m->base->layer.path) ||
             halite_fail(err, HALITE_IO, "the block pull into %s failed; is its file system full?",
                         m->to));
@@ -321,12 +318,8 @@ bool merge_up(struct history *h, const struct node *node, const struct node *bas
 static bool commit_live(void *opaque, struct halite_error *err)
 {
     const struct merge *m = opaque;
-    virDomain *domain = m->history->domain;
 
-    return virDomainBlockCommit(domain, m->head->target, m->to, NULL, 0,
-                                VIR_DOMAIN_BLOCK_COMMIT_ACTIVE) < 0
-               ? virt_fail(err, "cannot start a block commit on disk %s", m->head->target)
-               : block_job_pivot(domain, m->head->target, true, err);
+    return block_job_commit(m->history->domain, m->head->target, m->to, err);
 }
 
 /* qemu-img wants the layer for itself, so only its stamp shows that no guest came in between. */
@@ -385,13 +378,7 @@ static bool copy_live(void *opaque, struct halite_error *err)
     add_layers(chain, head->backing, NULL);
     disk_element_set_chain(element, chain);
     xml_remove(element, "*[not(self::driver | self::source | self::backingStore)]");
-    g_autofree char *xml = xml_format(doc);
-    unsigned flags = VIR_DOMAIN_BLOCK_COPY_SHALLOW | VIR_DOMAIN_BLOCK_COPY_REUSE_EXT |
-                     VIR_DOMAIN_BLOCK_COPY_TRANSIENT_JOB;
-
-    return virDomainBlockCopy(h->domain, head->target, xml, NULL, 0, flags) < 0
-               ? virt_fail(err, "cannot start a block copy of disk %s", head->target)
-               : block_job_pivot(h->domain, head->target, true, err);
+    return block_job_copy_top(h->domain, head->target, doc, err);
 }
 
 /* It fails in any case, which has the job runner abort the copy. */
@@ -401,10 +388,7 @@ static bool begin_copy(void *opaque, struct halite_error *err)
     g_autoptr(xmlDoc) doc = xml_parse("<disk type='file'><driver type='qcow2'/></disk>", err);
 
     xml_add(xmlDocGetRootElement(doc), "source", "file", m->to, NULL);
-    g_autofree char *xml = xml_format(doc);
-
-    m->has_begun = virDomainBlockCopy(m->history->domain, m->head->target, xml, NULL, 0,
-                                      VIR_DOMAIN_BLOCK_COPY_TRANSIENT_JOB) == 0;
+    m->has_begun = block_job_begin_copy(m->history->domain, m->head->target, doc, 0);
     return m->has_begun ? halite_fail(err, HALITE_IO, "cannot abort a block copy of disk %s",
                                       m->head->target)
                         : virt_fail(err, "cannot renew the domain's AppArmor profile");

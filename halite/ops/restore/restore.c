@@ -26,7 +26,6 @@
 #include "halite/ops/history/report.h"
 #include "halite/ops/history/saved.h"
 #include "halite/ops/merge/cleanup.h"
-#include "halite/ops/merge/external-users.h"
 #include "halite/ops/restore/old-state.h"
 #include "halite/ops/restore/source.h"
 #include "halite/read/fd-server.h"
@@ -35,7 +34,7 @@
 #include "halite/virt/definition.h"
 #include "halite/virt/firmware.h"
 #include "halite/virt/hardware.h"
-#include "halite/virt/libvirt-save.h"
+#include "halite/virt/inventory.h"
 #include "halite/virt/monitor.h"
 #include "halite/virt/preflight.h"
 #include "halite/virt/restore-socket.h"
@@ -77,7 +76,7 @@ static bool start_from_file(const struct job *job, const char *xml, struct halit
     if (job->memory) {
         job->memory->was_used = true;
     }
-    return virDomainRestoreFlags(job->history->connection, file->path, xml, flags) == 0 ||
+    return virt_restore(job->history->connection, file->path, xml, flags) ||
            virt_fail(err, "cannot restore '%s'", file->name);
 }
 
@@ -100,7 +99,7 @@ static bool check_domain(const struct job *job, bool takes_disks, struct halite_
     if (takes_disks && h->domain && !check_no_internal_snapshot(h->domain, err)) {
         return false;
     }
-    if (h->domain && virDomainHasManagedSaveImage(h->domain, 0) == 1) {
+    if (h->domain && virt_has_managed_save(h->domain) == 1) {
         return halite_fail(err, HALITE_INVALID,
                            "'%s' has a managed save, which its next start would go back to; "
                            "%suse 'virsh managedsave-remove'",
@@ -242,10 +241,10 @@ static bool stop_guest(const struct history *h, struct halite_error *err)
         return false;
     }
     if (virt_state(h->domain) == VIR_DOMAIN_CRASHED || lacks_memory(h)) {
-        return virDomainDestroy(h->domain) == 0 || virDomainIsActive(h->domain) == 0 ||
+        return virt_power_off(h->domain) || virt_has_stopped(h->domain) ||
                virt_fail(err, "cannot power the domain off");
     }
-    if (libvirt_save(h->domain, NULL, err) || virDomainIsActive(h->domain) == 0) {
+    if (virt_save(h->domain, NULL, err) || virt_has_stopped(h->domain)) {
         return true;
     }
     if (interrupt_check(err)) {
@@ -336,13 +335,7 @@ static bool start_guest(const struct job *job, struct halite_error *err)
     if (!firmware_import(connection, job->new_definition, job->source.firmware, err)) {
         return false;
     }
-    /* virDomainCreate() would resume the managed save, or with a flag remove it beforehand. */
-    g_autoptr(virDomain) domain =
-        is_started(job)
-            ? virDomainCreateXML(connection, xml, request->paused ? VIR_DOMAIN_START_PAUSED : 0)
-            : NULL;
-
-    return domain || !is_started(job) ||
+    return !is_started(job) || virt_boot(connection, xml, request->paused) ||
            virt_fail(err, "cannot boot '%s' from the checkpoint", file->name);
 }
 
@@ -524,12 +517,10 @@ bool restore_set_clock(const struct restore_result *result)
 {
     struct halite_error err;
     g_autoptr(xmlDoc) doc = result->domain ? xml_of_domain(result->domain, 0, &err) : NULL;
-    int state, reason;
 
     /* A guest that has only now been booted reads the host's clock by itself. */
     if (!doc || !clock_has_agent(doc) ||
-        virDomainGetState(result->domain, &state, &reason, 0) < 0 ||
-        (state == VIR_DOMAIN_RUNNING && reason == VIR_DOMAIN_RUNNING_BOOTED)) {
+        virt_state_is(result->domain, VIR_DOMAIN_RUNNING, VIR_DOMAIN_RUNNING_BOOTED) != 0) {
         return false;
     }
     if (!clock_set(result->domain, &err)) {

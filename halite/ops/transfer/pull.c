@@ -366,13 +366,11 @@ static bool record(const struct pull *p, struct halite_error *err)
 /* DOMAIN@NAME would mean the other domain, and libvirt would refuse to define this one. */
 static bool check_name_is_free(const struct history *h, struct halite_error *err)
 {
-    g_autoptr(virDomain) other =
-        h->domain ? NULL : virDomainLookupByName(h->connection, h->catalogue->domain);
-
-    return !other || halite_fail(err, HALITE_INVALID,
-                                 "this host has another domain called '%s'; use 'virsh "
-                                 "domrename' on that first",
-                                 h->catalogue->domain);
+    return h->domain || !virt_name_is_taken(h->connection, h->catalogue->domain) ||
+           halite_fail(err, HALITE_INVALID,
+                       "this host has another domain called '%s'; use 'virsh "
+                       "domrename' on that first",
+                       h->catalogue->domain);
 }
 
 static bool add_checkpoint(const struct puller *puller, const struct halite_reader *remote_image,

@@ -10,6 +10,7 @@
 #include "halite/catalogue/image-file.h"
 #include "halite/disk/check.h"
 #include "halite/ops/merge/external-users.h"
+#include "halite/virt/inventory.h"
 
 #define MEDIA_DIRECTORY "media"
 #define OUR_NAME "^[0-9a-f]{64}(-[0-9]+\\.qcow2)?\\z"
@@ -78,33 +79,10 @@ static bool keep_named(GPtrArray *names, char *xml)
     return owned;
 }
 
-static bool keep_for_domain(GPtrArray *names, virDomain *domain)
+static bool keep_for_domain(void *names, const char *xml, G_GNUC_UNUSED const char *reason,
+                            G_GNUC_UNUSED struct halite_error *err)
 {
-    g_autofree virDomainSnapshot **snapshots = NULL;
-    int count = virDomainListAllSnapshots(domain, &snapshots, 0);
-    bool is_sure = count >= 0 && keep_named(names, virDomainGetXMLDesc(domain, 0)) &&
-                   keep_named(names, virDomainGetXMLDesc(domain, VIR_DOMAIN_XML_INACTIVE)) &&
-                   (virDomainHasManagedSaveImage(domain, 0) == 0 ||
-                    keep_named(names, virDomainManagedSaveGetXMLDesc(domain, 0)));
-
-    for (int i = 0; i < count; i++) {
-        is_sure = is_sure && keep_named(names, virDomainSnapshotGetXMLDesc(snapshots[i], 0));
-        virDomainSnapshotFree(snapshots[i]);
-    }
-    return is_sure;
-}
-
-static bool keep_for_domains(GPtrArray *names, virConnect *connection)
-{
-    g_autofree virDomain **domains = NULL;
-    int count = virConnectListAllDomains(connection, &domains, 0);
-    bool is_sure = count >= 0;
-
-    for (int i = 0; i < count; i++) {
-        is_sure = is_sure && keep_for_domain(names, domains[i]);
-        virDomainFree(domains[i]);
-    }
-    return is_sure;
+    return keep_named(names, g_strdup(xml));
 }
 
 static bool keep_for_checkpoint(GPtrArray *names, const struct halite_catalogue *catalogue,
@@ -130,7 +108,7 @@ static bool keep_for_catalogue(GPtrArray *names, const struct history *h, const 
 {
     struct halite_error ignored;
     AUTO(halite_catalogue) *catalogue = halite_catalogue_open(h->root, uuid, HALITE_PEEK, &ignored);
-    g_autoptr(virDomain) domain = virDomainLookupByUUIDString(h->connection, uuid);
+    g_autoptr(virDomain) domain = virt_find(h->connection, uuid, NULL);
     bool is_sure = catalogue && (domain || catalogue->checkpoints->len || !catalogue->claims->len);
 
     for (guint i = 0; is_sure && names->len && i < catalogue->checkpoints->len; i++) {
@@ -160,7 +138,7 @@ void pulled_media_tidy(const struct history *h)
     for (guint i = 0; is_sure && i < uuids->len; i++) {
         is_sure = keep_for_catalogue(names, h, uuids->pdata[i]);
     }
-    is_sure = is_sure && keep_for_domains(names, h->connection);
+    is_sure = is_sure && virt_for_each_xml(h->connection, NULL, keep_for_domain, names, &ignored);
     for (guint i = 0; is_sure && i < names->len; i++) {
         g_autofree char *path = g_build_filename(directory, names->pdata[i], NULL);
 

@@ -12,6 +12,9 @@ CLEAN = {
     "halite/base/a.c": "void a(void)\n{\n}",
     "halite/base/b.c": '#include "halite/base/a.h"\nvoid b(void)\n{\n    a();\n}',
     "halite/ops/clone/g.h": "",
+    "halite/ops/clone/g.c": "    /* Not printf(). */\n    g_strdup_printf(virDomainGetName(d));",
+    "halite/virt/h.c": "    virDomainResume(d);",
+    "halite/cli/i.c": "    puts(text);",
     "restore-daemon/engine/c.h": "",
     "qemu-patches/src/migration/halite/d.h": "#include <restore-daemon/engine/c.h>",
     "qemu-patches/src/migration/halite/e.h": '#include "d.h"',
@@ -28,6 +31,9 @@ CLEAN = {
         ({"halite/ops/history/f.h": '#include "halite/ops/clone/g.h"'}, "below its own"),
         ({"halite/base/unlisted/f.c": "int x;"}, "in no folder"),
         ({"halite/loose.c": "int x;"}, "in no folder"),
+        ({"halite/ops/clone/g.c": "    virDomainResume(d);"}, "may call libvirt"),
+        ({"halite/virt/h.c": "    puts(text);"}, "may print"),
+        ({"halite/base/f.c": "    fputs(text, stderr);"}, "may print"),
     ],
 )
 def test_layout(change, complaint, tmp_path):
