@@ -6,19 +6,17 @@
 
 static struct adopt_request request;
 
+static void print_adopted(json_object *report)
+{
+    say("Adopted %s as %s@%s.", request.file, json_text(report, "domain"),
+        json_text(report, "name"));
+}
+
 static bool run(char **operands, struct halite_error *err)
 {
     request.uri = common.uri;
     request.file = operands[0];
-    g_autoptr(json_object) report = checkpoint_adopt(&request, err);
-
-    if (report && common.json) {
-        json_print(report);
-    } else if (report) {
-        say("Adopted %s as %s@%s.", request.file, json_text(report, "domain"),
-            json_text(report, "name"));
-    }
-    return report;
+    return command_print(checkpoint_adopt(&request, err), print_adopted);
 }
 
 static const struct command_option options[] = {

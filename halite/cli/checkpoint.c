@@ -3,7 +3,7 @@
 #include "halite/ops/checkpoint/checkpoint.h"
 
 #include "halite/cli/command.h"
-#include "halite/virt/idle.h"
+#include "halite/virt/monitor.h"
 
 static struct checkpoint_request request = { .trace_ms = DEFAULT_TRACE_MS };
 static bool waits;
@@ -12,7 +12,6 @@ static void print_lines(json_object *report)
 {
     const char *domain = json_text(report, "domain");
     json_object *save = json_object_object_get(report, "save");
-    json_object *disks = json_object_object_get(report, "disks");
     g_autofree char *what = request.file
                                 ? g_strdup_printf("'%s' to %s", domain, json_text(report, "file"))
                                 : g_strdup_printf("%s@%s", domain, json_text(report, "name"));
@@ -26,9 +25,7 @@ static void print_lines(json_object *report)
     if (json_count(report, "pause-us")) {
         say("The guest was paused for %.0f ms.", (double)json_count(report, "pause-us") / 1000);
     }
-    for (size_t i = 0; i < json_object_array_length(disks); i++) {
-        json_object *disk = json_object_array_get_idx(disks, i);
-
+    JSON_FOR_EACH (disk, report, "disks") {
         say("%s: %s is frozen; the guest now writes to %s.", json_text(disk, "target"),
             json_text(disk, "frozen"), json_text(disk, "overlay"));
     }
@@ -41,13 +38,8 @@ static bool run(char **operands, struct halite_error *err)
     request.uri = common.uri;
     request.domain = operands[0];
     request.file = operands[1];
-    g_autoptr(json_object) report = checkpoint_take(&request, &active, err);
-
-    if (!report) {
-        return false;
-    }
-    (common.json ? json_print : print_lines)(report);
-    return !waits || !active || monitor_await_idle(active, err);
+    return command_print(checkpoint_take(&request, &active, err), print_lines) &&
+           (!waits || !active || monitor_await_idle(active, err));
 }
 
 static const char *find_misuse(char **operands)

@@ -1,11 +1,12 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* halite delete */
-#include "halite/cli/delete.h"
+/* halite delete and halite prune */
+#include "halite/ops/catalogue/delete.h"
 
 #include "halite/cli/command.h"
 #include "halite/text/sizes.h"
 
 static struct delete_request request;
+static uint32_t keep[HALITE_RETENTION_RULES];
 
 static void print_lines(json_object *result)
 {
@@ -28,25 +29,32 @@ static void print_lines(json_object *result)
     }
 }
 
-void print_deleted(json_object *result)
+static bool run_delete(char **operands, struct halite_error *err)
 {
-    if (result) {
-        (common.json ? json_print : print_lines)(result);
-    }
-}
-
-static bool run(char **operands, struct halite_error *err)
-{
-    g_autoptr(json_object) result = NULL;
+    json_object *result = NULL;
 
     request.uri = common.uri;
     bool is_done = delete_checkpoints(&request, operands, &result, err);
 
-    print_deleted(result);
-    return is_done;
+    return command_print(result, print_lines) && is_done;
 }
 
-static const struct command_option options[] = { DELETE_OPTIONS(request), { 0 } };
+static bool run_prune(char **operands, struct halite_error *err)
+{
+    json_object *result = NULL;
+
+    request.uri = common.uri;
+    bool is_done = prune_checkpoints(&request, operands[0], keep, &result, err);
+
+    return command_print(result, print_lines) && is_done;
+}
+
+#define DELETE_OPTIONS                                                                             \
+    { "dry-run", .help = "only say which checkpoints would be deleted",                            \
+      .flag = &request.dry_run },                                                                  \
+        KEY_FILE_OPTION(&request.key_file)
+
+static const struct command_option delete_options[] = { DELETE_OPTIONS, { 0 } };
 
 const struct command delete_command = {
     .name = "delete",
@@ -58,7 +66,35 @@ const struct command delete_command = {
         "Deletes any checkpoint, with the domain running or shut off. What other checkpoints\n"
         "and the guest need of its memory and disks is merged into theirs.",
     .examples = "  halite delete db@before-upgrade\n",
-    .options = options,
+    .options = delete_options,
     .is_job = true,
-    .run = run,
+    .run = run_delete,
+};
+
+#define RULE(index) .number = &keep[index], .most = 1000 * 1000
+
+static const struct command_option prune_options[] = {
+    { "keep-last", "N", "keep the newest N", RULE(0) },
+    { "keep-hourly", "N", "keep the newest of each of the last N hours that have one", RULE(1) },
+    { "keep-daily", "N", "the same for days", RULE(2) },
+    { "keep-weekly", "N", "the same for weeks", RULE(3) },
+    { "keep-monthly", "N", "the same for months", RULE(4) },
+    { "keep-yearly", "N", "the same for years", RULE(5) },
+    DELETE_OPTIONS,
+    { 0 },
+};
+
+const struct command prune_command = {
+    .name = "prune",
+    .summary = "delete the checkpoints that no rule keeps",
+    .operands = "DOMAIN[@PATTERN]|URL[/DOMAIN@PATTERN]",
+    .min_operands = 1,
+    .max_operands = 1,
+    .description =
+        "Deletes the checkpoints that none of the rules keeps; with PATTERN, only among those\n"
+        "whose names match it. Without a rule it deletes none, and only frees unused space.",
+    .examples = "  halite prune db --keep-last 3 --keep-daily 7\n",
+    .options = prune_options,
+    .is_job = true,
+    .run = run_prune,
 };

@@ -125,11 +125,11 @@ static bool run(char **operands, struct halite_error *err)
     } else if (json_object_object_get(listing->json, "url")) {
         print_remote(listing->json);
     } else {
-        for (size_t i = 0; i < json_object_array_length(domains); i++) {
-            if (i) {
+        JSON_FOR_EACH (domain, listing->json, "domains") {
+            if (domain != json_item(domains, 0)) {
                 say("%s", "");
             }
-            print_domain(json_object_array_get_idx(domains, i));
+            print_domain(domain);
         }
     }
     return !listing->unread_count ||

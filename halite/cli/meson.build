@@ -17,7 +17,6 @@ cli_sources = survey_sources + files(
   'inspect.c',
   'list.c',
   'main.c',
-  'prune.c',
   'pull.c',
   'push.c',
   'recover.c',

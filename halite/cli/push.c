@@ -6,27 +6,18 @@
 
 static struct push_request request;
 
+static void print_pushed(json_object *result)
+{
+    say("Pushed %s@%s to %s: %s sent.", json_text(result, "domain"), json_text(result, "name"),
+        json_text(result, "url"), format_size(json_count(result, "sent_bytes")).text);
+}
+
 static bool run(char **operands, struct halite_error *err)
 {
     request.uri = common.uri;
     request.checkpoint = operands[0];
     request.url = operands[1];
-    AUTO(push_result) *result = push_checkpoint(&request, err);
-
-    if (result && common.json) {
-        g_autoptr(json_object) root = json_object_new_object();
-
-        json_add_text(root, "domain", result->domain);
-        json_add_text(root, "uuid", result->uuid);
-        json_add_text(root, "name", result->name);
-        json_add_text(root, "url", result->url);
-        json_add_number(root, "sent_bytes", result->sent_bytes);
-        json_print(root);
-    } else if (result) {
-        say("Pushed %s@%s to %s: %s sent.", result->domain, result->name, result->url,
-            format_size(result->sent_bytes).text);
-    }
-    return result;
+    return command_print(push_checkpoint(&request, err), print_pushed);
 }
 
 static const struct command_option options[] = {

@@ -4,7 +4,7 @@
 
 #include "halite/cli/command.h"
 #include "halite/cli/pull-options.h"
-#include "halite/virt/idle.h"
+#include "halite/virt/monitor.h"
 
 static struct restore_request request;
 static struct pull_options pull_options;

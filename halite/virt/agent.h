@@ -1,10 +1,11 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* Runs shell scripts in a guest, through QEMU's guest agent. All that comes back is the guest's. */
+/* QEMU's guest agent: it runs scripts and sets the clock. All that comes back is the guest's. */
 #ifndef HALITE_VIRT_AGENT_H
 #define HALITE_VIRT_AGENT_H
 
 #include "halite/virt/xml.h"
 
+bool agent_has_channel(xmlDoc *doc);
 /* Whether the running domain that `live` describes has an agent at work. */
 bool agent_is_connected(xmlDoc *live);
 
@@ -29,5 +30,8 @@ struct agent_script {
  */
 bool agent_run(virDomain *domain, const struct agent_script *script, char **output,
                struct halite_error *err);
+
+/* Sets the guest's clock, which has stood still since the save, to the host's. */
+bool agent_set_clock(virDomain *domain, struct halite_error *err);
 
 #endif

@@ -36,10 +36,9 @@ static json_object *details_of(json_object *header)
 static bool check_extents(struct halite_layer *layer, struct halite_error *err)
 {
     g_autoptr(json_object) header = read_header(layer);
-    json_object *extents = json_object_object_get(details_of(header), "extents");
 
-    for (size_t i = 0; extents && i < json_object_array_length(extents); i++) {
-        const char *name = json_text(json_object_array_get_idx(extents, i), "filename");
+    JSON_FOR_EACH (extent, details_of(header), "extents") {
+        const char *name = json_text(extent, "filename");
 
         if (!halite_layer_is_same(name, layer->path)) {
             return halite_fail(err, HALITE_UNSUPPORTED,

@@ -128,12 +128,10 @@ static void add_source(xmlNode *parent, const struct halite_layer *layer,
 
 void disk_element_set_chain(xmlNode *element, const GPtrArray *layers)
 {
-    g_autoptr(xmlDoc) old = xmlNewDoc(NULL);
+    g_autoptr(xmlDoc) old = xml_copy_element(element);
     const struct halite_layer *layer = layers->pdata[0];
     xmlNode *parent = element;
     struct halite_error ignored;
-
-    xmlDocSetRootElement(old, xmlDocCopyNode(element, old, 1));
     g_autoptr(GPtrArray) sources = xml_find_all(old, "/disk/source | //backingStore/source");
     xmlNode *remote = xml_find(old, "//backingStore[source/@protocol]");
 

@@ -34,17 +34,3 @@ bool footprint_of(virDomain *domain, struct footprint *footprint, struct halite_
     }
     return true;
 }
-
-void footprint_report(json_object *object, virDomain *domain)
-{
-    struct footprint footprint;
-    struct halite_error ignored;
-
-    if (footprint_of(domain, &footprint, &ignored)) {
-        json_object *memory = json_add_object(object, "memory");
-
-        json_add_flag(memory, "shared", footprint.is_shared);
-        json_add_number(memory, "shared-bytes", footprint.shared_bytes);
-        json_add_number(memory, "private-bytes", footprint.private_bytes);
-    }
-}

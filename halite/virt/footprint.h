@@ -14,7 +14,4 @@ struct footprint {
 /* From /proc, so it takes the domain's host and, for qemu:///system, root. */
 bool footprint_of(virDomain *domain, struct footprint *footprint, struct halite_error *err);
 
-/* Adds "memory", unless it cannot be had. */
-void footprint_report(json_object *object, virDomain *domain);
-
 #endif

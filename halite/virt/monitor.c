@@ -3,8 +3,10 @@
 
 #include <libvirt/libvirt-qemu.h>
 
+#include "halite/job/interrupt.h"
 #include "halite/virt/definition.h"
 #include "halite/virt/events.h"
+#include "halite/virt/restore-socket.h"
 
 bool monitor_require_halite(virDomain *domain, struct halite_error *err)
 {
@@ -131,4 +133,42 @@ json_object *monitor_trace(virDomain *domain, uint32_t trace_ms, struct halite_e
         return NULL;
     }
     return monitor_await_save(domain, err);
+}
+
+/* QEMU sends no event when huge pages are back, and none at all while its monitor is stuck. */
+enum {
+    POLL_MS = 50
+};
+
+static bool fail_restore(virDomain *domain, const char *what, struct halite_error *err)
+{
+    return halite_fail(err, HALITE_CORRUPT, "'%s' %s; 'halite status' gives the cause",
+                       virDomainGetName(domain), what);
+}
+
+bool monitor_await_idle(virDomain *domain, struct halite_error *err)
+{
+    g_autoptr(xmlDoc) live = xml_of_domain(domain, 0, err);
+
+    if (!live || !definition_has_halite(live)) {
+        return live;
+    }
+    for (int wait_ms = 0; interrupt_wait(-1, wait_ms, err); wait_ms = POLL_MS) {
+        g_autoptr(json_object) info = restore_socket_query_if_waiting(domain)
+                                          ?: monitor_call(domain, "query-halite", NULL, -1, err);
+        json_object *restore = json_object_object_get(info, "restore");
+
+        if (!info) {
+            return !virt_is_active(domain) && fail_restore(domain, "has stopped", err);
+        }
+        /* A lost block is tried again for ever, which a script would sit out unawares. */
+        if (json_is(restore, "status", "failed") || json_count(restore, "lost-blocks")) {
+            return fail_restore(domain, "cannot read all of its memory from its image", err);
+        }
+        if (!json_is(restore, "status", "active") && !json_flag(info, "collapsing") &&
+            !json_is(json_object_object_get(info, "save"), "status", "active")) {
+            return true;
+        }
+    }
+    return false;
 }

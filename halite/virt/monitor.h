@@ -26,4 +26,11 @@ void monitor_cancel_save(virDomain *domain);
 /* Traces the guest, and returns the figures once that is over. */
 json_object *monitor_trace(virDomain *domain, uint32_t trace_ms, struct halite_error *err);
 
+/*
+ * Returns once the domain has no restore, save or trace under way and has its huge pages back, or
+ * at once if its QEMU is not Halite's. Fails if its restore has failed or the domain stops. An
+ * interrupt ends the wait, and not the work.
+ */
+bool monitor_await_idle(virDomain *domain, struct halite_error *err);
+
 #endif

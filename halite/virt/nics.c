@@ -7,11 +7,9 @@
 /* The element by itself, without the parts that `unwanted` finds. */
 static char *format_nic(xmlNode *nic, const char *unwanted)
 {
-    g_autoptr(xmlDoc) doc = xmlNewDoc(NULL);
-    xmlNode *copy = xmlDocCopyNode(nic, doc, 1);
+    g_autoptr(xmlDoc) doc = xml_copy_element(nic);
 
-    xmlDocSetRootElement(doc, copy);
-    xml_remove(copy, unwanted);
+    xml_remove(xmlDocGetRootElement(doc), unwanted);
     return xml_format(doc);
 }
 

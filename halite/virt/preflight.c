@@ -239,8 +239,7 @@ bool preflight_check_read_only(virConnect *connection, xmlDoc *doc, const char *
 static bool check_name(virConnect *connection, const struct save_file *file,
                        struct halite_error *err)
 {
-    g_autoptr(virDomain) same = save_file_domain(file, connection);
-    g_autoptr(virDomain) namesake = same ? NULL : virDomainLookupByName(connection, file->name);
+    g_autoptr(virDomain) same = virt_find(connection, file->uuid, NULL);
 
     if (same && strcmp(virDomainGetName(same), file->name) != 0) {
         return halite_fail(err, HALITE_INVALID,
@@ -248,10 +247,11 @@ static bool check_name(virConnect *connection, const struct save_file *file,
                            "down, and give it its old name with 'virsh domrename'",
                            file->name, virDomainGetName(same));
     }
-    return !namesake || halite_fail(err, HALITE_INVALID,
-                                    "the checkpoint is of another domain that was called '%s'; "
-                                    "rename the present one with 'virsh domrename'",
-                                    file->name);
+    return same || !virt_name_is_taken(connection, file->name) ||
+           halite_fail(err, HALITE_INVALID,
+                       "the checkpoint is of another domain that was called '%s'; "
+                       "rename the present one with 'virsh domrename'",
+                       file->name);
 }
 
 bool preflight_check_file(virConnect *connection, const struct save_file *file,

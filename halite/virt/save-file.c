@@ -117,8 +117,3 @@ enum halite_libvirt_format save_file_best_format(virConnect *connection)
     return virt_version(connection) >= LIBVIRT_WITH_SPARSE ? HALITE_LIBVIRT_SPARSE
                                                            : HALITE_LIBVIRT_RAW;
 }
-
-virDomain *save_file_domain(const struct save_file *file, virConnect *connection)
-{
-    return virt_find(connection, file->uuid, NULL);
-}

@@ -26,7 +26,4 @@ bool save_file_copy(const struct save_file *file, const char *path, struct halit
 /* The format in which this libvirt hands QEMU the file itself, and not a pipe. */
 enum halite_libvirt_format save_file_best_format(virConnect *connection);
 
-/* The file's domain, or NULL if libvirt knows none of that UUID. */
-virDomain *save_file_domain(const struct save_file *file, virConnect *connection);
-
 #endif

@@ -20,6 +20,14 @@ xmlDoc *xml_parse(const char *text, struct halite_error *err)
     return g_steal_pointer(&doc);
 }
 
+xmlDoc *xml_copy_element(xmlNode *element)
+{
+    xmlDoc *doc = xmlNewDoc(NULL);
+
+    xmlDocSetRootElement(doc, xmlDocCopyNode(element, doc, 1));
+    return doc;
+}
+
 static char *take_string(xmlChar *text)
 {
     char *copy = g_strdup((char *)text);

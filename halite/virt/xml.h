@@ -15,6 +15,8 @@
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(xmlDoc, xmlFreeDoc)
 
 xmlDoc *xml_parse(const char *text, struct halite_error *err);
+/* A document that has a copy of the element as its root. */
+xmlDoc *xml_copy_element(xmlNode *element);
 char *xml_format(xmlDoc *doc);
 
 /* The domain's description, secrets included. `flags` are virDomainXMLFlags. */

@@ -12,7 +12,6 @@
 #include "halite/ops/history/report.h"
 #include "halite/ops/merge/cleanup.h"
 #include "halite/ops/merge/disk-source.h"
-#include "halite/ops/transfer/delete.h"
 #include "halite/ops/transfer/pulled-media.h"
 
 static bool check_no_clone(const struct history *h, const struct halite_checkpoint *checkpoint,
@@ -73,16 +72,6 @@ static bool free_space(struct history *h, GPtrArray *notes, struct halite_error 
     return true;
 }
 
-static void add_outcome(json_object *result, bool dry_run, const GPtrArray *names,
-                        uint64_t freed_bytes)
-{
-    json_add_flag(result, "dry_run", dry_run);
-    json_add_texts(result, "deleted", names);
-    if (!dry_run) {
-        json_add_number(result, "freed_bytes", freed_bytes);
-    }
-}
-
 static bool remove_all(struct history *h, bool dry_run, const GPtrArray *chosen,
                        json_object **result, struct halite_error *err)
 {
@@ -103,26 +92,9 @@ static bool remove_all(struct history *h, bool dry_run, const GPtrArray *chosen,
     uint64_t left_bytes = halite_catalogue_size_bytes(h->catalogue);
 
     *result = report_start(h);
-    add_outcome(*result, dry_run, names, bytes - MIN(bytes, left_bytes));
+    delete_report(*result, dry_run, names, bytes - MIN(bytes, left_bytes));
     if (!dry_run) {
         json_add_texts(*result, "notes", notes);
-    }
-    return is_freed;
-}
-
-/* With `keep`, it prunes the first of them. */
-static bool delete_remote(const struct delete_request *request, char **urls, const uint32_t *keep,
-                          json_object **result, struct halite_error *err)
-{
-    struct remote_delete_request remote = { request->key_file, request->dry_run };
-    AUTO(remote_delete_result) *done = NULL;
-    bool is_freed = keep ? remote_prune(&remote, urls[0], keep, &done, err)
-                         : remote_delete(&remote, urls, &done, err);
-
-    if (done) {
-        *result = json_object_new_object();
-        json_add_text(*result, "url", done->url);
-        add_outcome(*result, request->dry_run, done->deleted, done->freed_bytes);
     }
     return is_freed;
 }
@@ -138,7 +110,7 @@ bool delete_checkpoints(const struct delete_request *request, char **operands, j
     const char *first = operands[0], *at = strrchr(first, '@');
 
     if (strchr(first, '/')) {
-        return delete_remote(request, operands, NULL, result, err);
+        return remote_delete(request, operands, result, err);
     }
     if (!at) {
         return halite_fail(err, HALITE_INVALID, "name the checkpoint as %s@NAME; see 'halite list'",
@@ -197,7 +169,7 @@ bool prune_checkpoints(const struct delete_request *request, const char *operand
     const char *at = strrchr(operand, '@');
 
     if (strchr(operand, '/')) {
-        return delete_remote(request, (char **)&operand, keep, result, err);
+        return remote_prune(request, operand, keep, result, err);
     }
     g_autofree char *domain = g_strndup(operand, at ? (size_t)(at - operand) : strlen(operand));
     AUTO(history) *h = history_open_domain(request->uri, domain, access_for(request), err);

@@ -4,12 +4,7 @@
 #define HALITE_OPS_CATALOGUE_DELETE_H
 
 #include "halite/catalogue/retention.h"
-#include "halite/text/json.h"
-
-struct delete_request {
-    const char *uri, *key_file; /* Or NULL. */
-    bool dry_run;
-};
+#include "halite/ops/transfer/delete.h"
 
 /*
  * Both set *result, which is as in halite-delete(1), once the checkpoints are gone, even if freeing

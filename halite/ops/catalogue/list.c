@@ -138,17 +138,15 @@ static bool list_host(const struct list_request *request, struct listing *listin
 }
 
 /* The list of checkpoints of the manifest's domain, which is added if it is new. */
-static json_object *checkpoints_of(json_object *domains, const struct halite_manifest *manifest)
+static json_object *checkpoints_of(json_object *listing, const struct halite_manifest *manifest)
 {
-    for (size_t i = 0; i < json_object_array_length(domains); i++) {
-        json_object *domain = json_object_array_get_idx(domains, i);
-
+    JSON_FOR_EACH (domain, listing, "domains") {
         if (json_is(domain, "uuid", manifest->uuid) &&
             json_is(domain, "domain", manifest->domain)) {
             return json_object_object_get(domain, "checkpoints");
         }
     }
-    json_object *domain = json_append_object(domains);
+    json_object *domain = json_append_object(json_object_object_get(listing, "domains"));
 
     json_add_text(domain, "domain", manifest->domain);
     json_add_text(domain, "uuid", manifest->uuid);
@@ -167,11 +165,10 @@ static bool list_remote(const struct list_request *request, struct listing *list
     listing->place = g_strdup(remote->url);
     listing->unread_count = remote->unread_count;
     json_add_text(listing->json, "url", remote->url);
-    json_object *domains = json_add_array(listing->json, "domains");
-
+    json_add_array(listing->json, "domains");
     FOR_EACH (const struct halite_manifest, manifest, remote->manifests) {
         const struct halite_part *memory = halite_manifest_find(manifest, HALITE_PART_MEMORY, NULL);
-        json_object *entry = json_append_object(checkpoints_of(domains, manifest));
+        json_object *entry = json_append_object(checkpoints_of(listing->json, manifest));
 
         report_checkpoint(entry, &(struct halite_catalogue){ .checkpoints = earlier },
                           manifest->checkpoint);

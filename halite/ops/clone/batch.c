@@ -12,7 +12,6 @@
 #include "halite/ops/history/clone-list.h"
 #include "halite/virt/clone-metadata.h"
 #include "halite/virt/footprint.h"
-#include "halite/virt/idle.h"
 #include "halite/virt/monitor.h"
 
 enum {

@@ -3,8 +3,7 @@
 #ifndef HALITE_OPS_CLONE_CLONE_H
 #define HALITE_OPS_CLONE_CLONE_H
 
-#include "halite/ops/clone/options.h"
-#include "halite/text/json.h"
+#include "halite/ops/clone/template.h"
 
 /*
  * `source` is DOMAIN@NAME, a URL or a file, and `names` end with NULL. With a `count`, the clones

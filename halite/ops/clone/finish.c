@@ -11,7 +11,6 @@
 
 #include "halite/job/interrupt.h"
 #include "halite/virt/agent.h"
-#include "halite/virt/clock.h"
 #include "halite/virt/clone-metadata.h"
 #include "halite/virt/nics.h"
 
@@ -310,7 +309,7 @@ bool finish_clone(virDomain *domain, bool keeps_clock, struct finish *finish,
         return false;
     }
     renew_entropy(&f);
-    if (!keeps_clock && clock_set(domain, err)) {
+    if (!keeps_clock && agent_set_clock(domain, err)) {
         renewed(&f, "clock");
     } else if (!keeps_clock) {
         note(&f, "its clock is behind: %s", err->message);

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/socket.h>
 
-#include "halite/virt/clock.h"
+#include "halite/virt/agent.h"
 #include "halite/virt/clone-metadata.h"
 #include "halite/virt/firmware.h"
 
@@ -210,7 +210,8 @@ static void cut_links(xmlDoc *doc)
     for (guint i = 0; i < nics->len; i++) {
         g_autofree char *mac = xml_text(nics->pdata[i], "mac/@address");
 
-        if (mac && (clock_has_agent(doc) || !xml_find(nics->pdata[i], "self::*[@type = 'user']"))) {
+        if (mac &&
+            (agent_has_channel(doc) || !xml_find(nics->pdata[i], "self::*[@type = 'user']"))) {
             xml_remove(nics->pdata[i], "link");
             xml_add(nics->pdata[i], "link", "state", "down", NULL);
             mark_add_link(doc, mac);

@@ -6,7 +6,6 @@
 #include "halite/ops/history/recorded.h"
 #include "halite/ops/restore/source.h"
 #include "halite/ops/transfer/location.h"
-#include "halite/ops/transfer/pull.h"
 #include "halite/read/fd-server.h"
 #include "halite/virt/definition.h"
 #include "halite/virt/inventory.h"

@@ -4,9 +4,17 @@
 #define HALITE_OPS_CLONE_TEMPLATE_H
 
 #include "halite/catalogue/image-file.h"
-#include "halite/ops/clone/options.h"
 #include "halite/ops/history/history.h"
+#include "halite/ops/transfer/pull.h"
 #include "halite/virt/save-file.h"
+
+/* What a user can ask of new clones. */
+struct clone_options {
+    const char *uri;
+    const char *overlay_dir; /* Or NULL. */
+    struct pull_options pull;
+    bool ephemeral, is_private, paused, keep_clock, trust_disks, wait;
+};
 
 /* Constant once opened, and then for any thread but for its XML trees. */
 struct clone_template {

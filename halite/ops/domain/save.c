@@ -9,7 +9,6 @@
 #include "halite/base/io.h"
 #include "halite/job/interrupt.h"
 #include "halite/ops/checkpoint/destination.h"
-#include "halite/virt/idle.h"
 #include "halite/virt/monitor.h"
 #include "halite/virt/open-files.h"
 #include "halite/virt/suitability.h"

@@ -8,7 +8,6 @@
 #include "halite/virt/definition.h"
 #include "halite/virt/domain-log.h"
 #include "halite/virt/footprint.h"
-#include "halite/virt/idle.h"
 #include "halite/virt/inventory.h"
 #include "halite/virt/monitor.h"
 #include "halite/virt/restore-socket.h"
@@ -24,10 +23,18 @@ static void add_clone(json_object *entry, virDomain *domain)
     struct halite_error ignored; /* It has just stopped. */
     g_autoptr(xmlDoc) live = xml_of_domain(domain, 0, &ignored);
     g_autofree char *label = live ? xml_text(live, CLONE_MARK "/@template") : NULL;
+    struct footprint footprint;
 
-    if (label) {
-        json_add_text(entry, "template", label);
-        footprint_report(entry, domain);
+    if (!label) {
+        return;
+    }
+    json_add_text(entry, "template", label);
+    if (footprint_of(domain, &footprint, &ignored)) {
+        json_object *memory = json_add_object(entry, "memory");
+
+        json_add_flag(memory, "shared", footprint.is_shared);
+        json_add_number(memory, "shared-bytes", footprint.shared_bytes);
+        json_add_number(memory, "private-bytes", footprint.private_bytes);
     }
 }
 

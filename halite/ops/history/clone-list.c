@@ -9,9 +9,9 @@
 #include "halite/catalogue/catalogue.h"
 #include "halite/catalogue/overlays.h"
 #include "halite/disk/layer-file.h"
-#include "halite/host/marks.h"
 #include "halite/job/lock.h"
 #include "halite/job/service-socket.h"
+#include "halite/ops/history/saved.h"
 #include "halite/virt/domain-log.h"
 #include "halite/virt/domain.h"
 
@@ -133,10 +133,7 @@ static bool has_saved_disk(json_object *entry)
     json_object *files = json_object_object_get(entry, "files");
 
     for (size_t i = 0; i < json_object_array_length(files); i++) {
-        const char *path = json_object_get_string(json_object_array_get_idx(files, i));
-        AUTO_FREE char *mark = path ? halite_mark_get(path, HALITE_MARK_SAVED, NULL) : NULL;
-
-        if (mark) {
+        if (history_layer_is_saved(json_object_get_string(json_item(files, i)))) {
             return true;
         }
     }

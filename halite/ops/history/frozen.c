@@ -102,11 +102,8 @@ void frozen_mark_for_catalogue(const struct history *h, const struct halite_chec
 
 bool frozen_check_branch(const struct history *h, struct halite_error *err)
 {
-    g_autoptr(GPtrArray) disks =
-        h->defined && !h->live ? xml_find_all(h->defined, WRITABLE_DISKS) : NULL;
-
-    for (guint i = 0; disks && i < disks->len; i++) {
-        g_autofree char *top = disk_element_path(h->connection, disks->pdata[i]);
+    XML_FOR_EACH (element, h->live ? NULL : h->defined, WRITABLE_DISKS) {
+        g_autofree char *top = disk_element_path(h->connection, element);
         g_auto(GStrv) chain = top ? chain_from(top) : NULL;
         AUTO_FREE char *later =
             chain ? halite_branch_describe_later(chain, h->catalogue->uuid) : NULL;

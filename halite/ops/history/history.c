@@ -90,14 +90,13 @@ void history_read_chain(const struct history *h, xmlNode *element, struct halite
 
 GPtrArray *history_read_disks(const struct history *h, xmlDoc *doc, const char *xpath)
 {
-    g_autoptr(GPtrArray) elements = doc ? xml_find_all(doc, xpath) : NULL;
     GPtrArray *disks = halite_disks_new();
 
-    for (guint i = 0; elements && i < elements->len; i++) {
-        g_autofree char *target = xml_text(elements->pdata[i], "target/@dev");
+    XML_FOR_EACH (element, doc, xpath) {
+        g_autofree char *target = xml_text(element, "target/@dev");
 
         g_ptr_array_add(disks, halite_disk_new(target, 0));
-        read_chain(h, elements->pdata[i], disks->pdata[i]);
+        read_chain(h, element, disks->pdata[disks->len - 1]);
     }
     return disks;
 }

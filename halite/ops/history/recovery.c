@@ -17,14 +17,6 @@
 #include "halite/virt/firmware.h"
 #include "halite/virt/monitor.h"
 
-/* NULL past the last. */
-static const struct halite_switch *switch_at(const struct history *h, guint index)
-{
-    const GPtrArray *switches = h->catalogue->intent.switches;
-
-    return index < switches->len ? switches->pdata[index] : NULL;
-}
-
 static bool has_top(const struct history *h, xmlDoc *doc, const char *target, const char *path)
 {
     g_autofree char *top = history_top(h, doc, target);
@@ -144,14 +136,13 @@ static bool resume_after_checkpoint(const struct history *h, struct halite_error
 
 static bool end_checkpoint(void *owner, enum job_outcome outcome, struct halite_error *err)
 {
-    const struct halite_switch *change;
     struct history *h = owner;
 
     if (!history_refresh(h, err) ||
         (outcome == JOB_KILLED && h->live && !resume_after_checkpoint(h, err))) {
         return false;
     }
-    for (guint i = 0; (change = switch_at(h, i)); i++) {
+    FOR_EACH (const struct halite_switch, change, h->catalogue->intent.switches) {
         bool is_merged = outcome == JOB_FAILED && merge_back(h, change);
 
         if ((outcome == JOB_FAILED && !history_refresh(h, err)) ||
@@ -187,9 +178,7 @@ static bool abort_block_job(const struct history *h, const struct halite_switch 
 static bool end_block_job(struct history *h, enum job_outcome outcome, bool is_pull,
                           struct halite_error *err)
 {
-    const struct halite_switch *change;
-
-    for (guint i = 0; (change = switch_at(h, i)); i++) {
+    FOR_EACH (const struct halite_switch, change, h->catalogue->intent.switches) {
         if ((outcome != JOB_SUCCEEDED &&
              !(history_refresh(h, err) && abort_block_job(h, change, is_pull, err))) ||
             !history_refresh(h, err) || !end_switch(h, change, outcome, !is_pull, err)) {
@@ -212,7 +201,6 @@ static bool end_pull(void *h, enum job_outcome outcome, struct halite_error *err
 /* Whether the domain's managed save is of the guest that the restore stopped. */
 static bool has_old_guest(const struct history *h, enum job_outcome outcome)
 {
-    const struct halite_switch *change;
     const struct halite_intent *intent = &h->catalogue->intent;
     bool has_save = intent->saves && h->domain && virt_has_managed_save(h->domain) == 1;
 
@@ -222,7 +210,7 @@ static bool has_old_guest(const struct history *h, enum job_outcome outcome)
     struct halite_error ignored;
     g_autoptr(xmlDoc) saved = xml_of_managed_save(h->domain, &ignored);
 
-    for (guint i = 0; (change = switch_at(h, i)); i++) {
+    FOR_EACH (const struct halite_switch, change, h->catalogue->intent.switches) {
         if (saved && !is_switched(h, saved, change)) {
             return true;
         }
@@ -234,14 +222,13 @@ static bool has_old_guest(const struct history *h, enum job_outcome outcome)
 /* A restore switches all disks or none. Its new definition can be taken back until a guest runs. */
 static bool is_restored(const struct history *h, enum job_outcome outcome)
 {
-    const struct halite_switch *change;
     const struct halite_intent *intent = &h->catalogue->intent;
     const struct halite_checkpoint *checkpoint =
         halite_catalogue_find(h->catalogue, intent->checkpoint);
     bool is_definition_final =
         !intent->definition || (intent->is_powered_off && checkpoint && !checkpoint->memory);
 
-    for (guint i = 0; (change = switch_at(h, i)); i++) {
+    FOR_EACH (const struct halite_switch, change, h->catalogue->intent.switches) {
         bool is_defined = is_switched(h, h->defined, change);
 
         if (h->live ? is_switched(h, h->live, change)
@@ -267,7 +254,6 @@ static bool undefine(struct history *h, struct halite_error *err)
 
 static bool finish_restore(struct history *h, enum job_outcome outcome, struct halite_error *err)
 {
-    const struct halite_switch *change;
     struct halite_catalogue *catalogue = h->catalogue;
     const struct halite_intent *intent = &catalogue->intent;
     const struct halite_checkpoint *checkpoint =
@@ -284,7 +270,7 @@ static bool finish_restore(struct history *h, enum job_outcome outcome, struct h
     if (outcome != JOB_KILLED && intent->saves && !intent->definition && !undefine(h, err)) {
         return false;
     }
-    for (guint i = 0; (change = switch_at(h, i)); i++) {
+    FOR_EACH (const struct halite_switch, change, h->catalogue->intent.switches) {
         bool is_needed = !intent->discards && change->from && halite_layer_has_data(change->from);
 
         has_firmware |= halite_layer_has_data(change->to);
@@ -348,13 +334,12 @@ static void resume_old_guest(const struct history *h)
 
 static bool undo_restore(struct history *h, enum job_outcome outcome, struct halite_error *err)
 {
-    const struct halite_switch *change;
     const struct halite_intent *intent = &h->catalogue->intent;
     struct halite_checkpoint *kept = halite_catalogue_find(h->catalogue, intent->kept);
     bool has_failed = outcome == JOB_FAILED, is_saved = has_old_guest(h, outcome);
     bool is_redefined = has_failed && intent->defines;
 
-    for (guint i = 0; (change = switch_at(h, i)); i++) {
+    FOR_EACH (const struct halite_switch, change, h->catalogue->intent.switches) {
         is_redefined |= is_switched(h, h->defined, change);
         keep_if_written(h, change);
     }
@@ -378,7 +363,7 @@ static bool undo_restore(struct history *h, enum job_outcome outcome, struct hal
         (is_redefined && !intent->definition && (h->live || !intent->saves) && !undefine(h, err))) {
         return false;
     }
-    for (guint i = 0; (change = switch_at(h, i)); i++) {
+    FOR_EACH (const struct halite_switch, change, h->catalogue->intent.switches) {
         if (has_failed) {
             remove_overlay(h, change->to, false);
         }
@@ -434,14 +419,12 @@ static bool end_rewrite(void *h, G_GNUC_UNUSED enum job_outcome outcome,
 {
     const struct halite_catalogue *catalogue = ((struct history *)h)->catalogue;
     g_autofree char *stamp = catalogue->intent.layer ? stamp_of(catalogue->intent.layer) : NULL;
-    bool is_rewritten = stamp && g_strcmp0(stamp, catalogue->intent.stamp) == 0;
+    g_autoptr(GPtrArray) disks = stamp && g_strcmp0(stamp, catalogue->intent.stamp) == 0
+                                     ? halite_catalogue_disks(catalogue)
+                                     : NULL;
 
-    for (guint i = 0; is_rewritten && i < catalogue->checkpoints->len; i++) {
-        const struct halite_checkpoint *checkpoint = catalogue->checkpoints->pdata[i];
-
-        for (guint j = 0; j < checkpoint->disks->len; j++) {
-            splice(checkpoint->disks->pdata[j], &catalogue->intent);
-        }
+    FOR_EACH (struct halite_disk, disk, disks) {
+        splice(disk, &catalogue->intent);
     }
     return true;
 }
@@ -514,11 +497,8 @@ static void update_claims_of_disk(struct history *h, xmlNode *element)
 
 static void update_claims(struct history *h)
 {
-    g_autoptr(GPtrArray) disks =
-        history_machine(h) ? xml_find_all(history_machine(h), WRITABLE_DISKS) : NULL;
-
-    for (guint i = 0; disks && i < disks->len; i++) {
-        update_claims_of_disk(h, disks->pdata[i]);
+    XML_FOR_EACH (element, history_machine(h), WRITABLE_DISKS) {
+        update_claims_of_disk(h, element);
     }
     /* The domain brought it, but as a clone or from a checkpoint file. */
     for (guint i = 0; i < h->catalogue->claims->len; i++) {

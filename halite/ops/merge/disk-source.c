@@ -16,9 +16,8 @@ void disk_source_remember(struct history *h, const struct halite_checkpoint *che
         struct halite_claim *claim = halite_catalogue_claim_of(h->catalogue, path);
 
         if (claim && claim->is_original && !claim->source) {
-            g_autoptr(xmlDoc) own = xmlNewDoc(NULL);
+            g_autoptr(xmlDoc) own = xml_copy_element(element);
 
-            xmlDocSetRootElement(own, xmlDocCopyNode(element, own, 1));
             xml_remove(own, "/disk/node()[not(self::source)] | /disk/source/node()");
             claim->source = xml_format(own);
         }

@@ -369,11 +369,10 @@ static bool copy_live(void *opaque, struct halite_error *err)
     if (!make_like(m->to, head, head->backing, err)) {
         return false;
     }
-    g_autoptr(xmlDoc) doc = xmlNewDoc(NULL);
-    xmlNode *element = xmlDocCopyNode(disk_element(h->live, head->target), doc, 1);
+    g_autoptr(xmlDoc) doc = xml_copy_element(disk_element(h->live, head->target));
+    xmlNode *element = xmlDocGetRootElement(doc);
     g_autoptr(GPtrArray) chain = halite_chain_new();
 
-    xmlDocSetRootElement(doc, element);
     halite_chain_add(chain, m->to, "qcow2");
     add_layers(chain, head->backing, NULL);
     disk_element_set_chain(element, chain);

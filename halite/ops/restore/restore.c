@@ -30,7 +30,7 @@
 #include "halite/ops/restore/source.h"
 #include "halite/read/fd-server.h"
 #include "halite/read/verify.h"
-#include "halite/virt/clock.h"
+#include "halite/virt/agent.h"
 #include "halite/virt/definition.h"
 #include "halite/virt/firmware.h"
 #include "halite/virt/hardware.h"
@@ -519,11 +519,11 @@ bool restore_set_clock(const struct restore_result *result)
     g_autoptr(xmlDoc) doc = result->domain ? xml_of_domain(result->domain, 0, &err) : NULL;
 
     /* A guest that has only now been booted reads the host's clock by itself. */
-    if (!doc || !clock_has_agent(doc) ||
+    if (!doc || !agent_has_channel(doc) ||
         virt_state_is(result->domain, VIR_DOMAIN_RUNNING, VIR_DOMAIN_RUNNING_BOOTED) != 0) {
         return false;
     }
-    if (!clock_set(result->domain, &err)) {
+    if (!agent_set_clock(result->domain, &err)) {
         progress_note("the guest's clock is behind: %s; 'virsh domtime --now' sets it",
                       err.message);
         return false;

@@ -44,14 +44,11 @@ static bool check_data(const struct history *h, enum disk_check how, struct hali
 {
     const struct halite_checkpoint *checkpoint = h->checkpoint;
 
-    for (guint i = 0; i < checkpoint->disks->len; i++) {
-        const GPtrArray *layers = ((struct halite_disk *)checkpoint->disks->pdata[i])->layers;
-
-        for (guint j = 0; j < layers->len; j++) {
-            const char *path = halite_chain_path(layers, j);
-
-            if (access(path, F_OK) < 0) {
-                halite_error_set_errno(err, errno, "cannot reach the checkpoint's disk %s", path);
+    FOR_EACH (const struct halite_disk, disk, checkpoint->disks) {
+        FOR_EACH (const struct halite_layer, layer, disk->layers) {
+            if (access(layer->path, F_OK) < 0) {
+                halite_error_set_errno(err, errno, "cannot reach the checkpoint's disk %s",
+                                       layer->path);
                 return halite_fail_advise(err, "put it back");
             }
         }

@@ -10,7 +10,7 @@
 #include "halite/remote/sweep.h"
 
 /* Where nothing shows that it is a remote, not even a lock is written. */
-static struct halite_index *open_index(const struct remote_delete_request *request,
+static struct halite_index *open_index(const struct delete_request *request,
                                        struct location *location, struct halite_error *err)
 {
     g_autoptr(GPtrArray) names = location_list(location, err);
@@ -87,9 +87,19 @@ static bool remove_references(struct halite_index *index, const GPtrArray *names
     return true;
 }
 
+void delete_report(json_object *result, bool dry_run, const GPtrArray *names, uint64_t freed_bytes)
+{
+    json_add_flag(result, "dry_run", dry_run);
+    json_add_texts(result, "deleted", names);
+    if (!dry_run) {
+        json_add_number(result, "freed_bytes", freed_bytes);
+    }
+}
+
 /* It frees the index, whose lock a push that the sweep waits for will want. */
-static bool remove_all(struct location *location, struct halite_index *index, GPtrArray *names,
-                       struct remote_delete_result **result, struct halite_error *err)
+static bool remove_all(const struct delete_request *request, struct location *location,
+                       struct halite_index *index, GPtrArray *names, json_object **result,
+                       struct halite_error *err)
 {
     struct halite_sweep_result swept = { 0 };
     bool writes = index->lock, is_removed = !writes || remove_references(index, names, err);
@@ -100,24 +110,15 @@ static bool remove_all(struct location *location, struct halite_index *index, GP
     }
     bool is_freed = !writes || free_space(location, &swept, err);
 
-    *result = g_new(struct remote_delete_result, 1);
-    **result = (struct remote_delete_result){ g_strdup(location->plain->url),
-                                              g_ptr_array_ref(names), swept.freed_bytes };
+    *result = json_object_new_object();
+    json_add_text(*result, "url", location->plain->url);
+    delete_report(*result, request->dry_run, names, swept.freed_bytes);
     return is_freed;
 }
 
-void remote_delete_result_free(struct remote_delete_result *result)
-{
-    if (result) {
-        g_free(result->url);
-        g_ptr_array_unref(result->deleted);
-        g_free(result);
-    }
-}
-
 /* None need be readable, so that a damaged one can go. */
-bool remote_delete(const struct remote_delete_request *request, char **urls,
-                   struct remote_delete_result **result, struct halite_error *err)
+bool remote_delete(const struct delete_request *request, char **urls, json_object **result,
+                   struct halite_error *err)
 {
     AUTO(location) *location = location_open(urls[0], request->key_file, false, err);
     AUTO(halite_index) *index = location ? open_index(request, location, err) : NULL;
@@ -145,7 +146,7 @@ bool remote_delete(const struct remote_delete_request *request, char **urls,
     return index &&
            (halite_index_check_found(index, err) ||
             halite_fail_prefix(err, "nothing is deleted")) &&
-           remove_all(location, TAKE(index), chosen, result, err);
+           remove_all(request, location, TAKE(index), chosen, result, err);
 }
 
 /* Takes out of them those of the first one's domain and host, and adds the full names that no rule
@@ -178,9 +179,8 @@ static void expire_domain(const uint32_t *keep, GPtrArray *manifests, GPtrArray 
     }
 }
 
-bool remote_prune(const struct remote_delete_request *request, const char *url,
-                  const uint32_t *keep, struct remote_delete_result **result,
-                  struct halite_error *err)
+bool remote_prune(const struct delete_request *request, const char *url, const uint32_t *keep,
+                  json_object **result, struct halite_error *err)
 {
     AUTO(location) *location = location_open(url, request->key_file, false, err);
     AUTO(halite_index) *index = location ? open_index(request, location, err) : NULL;
@@ -210,5 +210,5 @@ bool remote_prune(const struct remote_delete_request *request, const char *url,
     for (g_ptr_array_extend(left, manifests, NULL, NULL); left->len;) {
         expire_domain(keep, left, chosen);
     }
-    return remove_all(location, TAKE(index), chosen, result, err);
+    return remove_all(request, location, TAKE(index), chosen, result, err);
 }

@@ -320,10 +320,9 @@ static bool send_machine(const struct push *p, struct halite_error *err)
     const struct operand *operand = p->operand;
     const char *xml = operand->image->file->libvirt->xml;
     xmlNode *cpu = xml_find(operand->cookie, "/cookie/cpu");
-    g_autoptr(xmlDoc) doc = xmlNewDoc(NULL);
 
     if (cpu) {
-        xmlDocSetRootElement(doc, xmlDocCopyNode(cpu, doc, 1));
+        g_autoptr(xmlDoc) doc = xml_copy_element(cpu);
         g_autofree char *text = xml_format(doc);
 
         if (!send_text(p, CPU_TEXT, text, err)) {
@@ -496,7 +495,7 @@ static bool check_operand(const struct operand *operand, const char *name, struc
                                 "a checkpoint in the catalogue keeps its name; leave out --name");
 }
 
-struct push_result *push_checkpoint(const struct push_request *request, struct halite_error *err)
+json_object *push_checkpoint(const struct push_request *request, struct halite_error *err)
 {
     if (location_is_named(request->checkpoint)) {
         halite_error_set(err, HALITE_INVALID,
@@ -519,21 +518,12 @@ struct push_result *push_checkpoint(const struct push_request *request, struct h
     if (!send_checkpoint(location, connection, operand, err)) {
         return NULL;
     }
-    struct push_result result = { g_strdup(operand->domain), g_strdup(operand->uuid),
-                                  g_strdup(operand->checkpoint->name),
-                                  g_strdup(location->transfer.remote->url),
-                                  location->transfer.sent_bytes };
+    json_object *result = json_object_new_object();
 
-    return g_memdup2(&result, sizeof(result));
-}
-
-void push_result_free(struct push_result *result)
-{
-    if (result) {
-        g_free(result->domain);
-        g_free(result->uuid);
-        g_free(result->name);
-        g_free(result->url);
-        g_free(result);
-    }
+    json_add_text(result, "domain", operand->domain);
+    json_add_text(result, "uuid", operand->uuid);
+    json_add_text(result, "name", operand->checkpoint->name);
+    json_add_text(result, "url", location->transfer.remote->url);
+    json_add_number(result, "sent_bytes", location->transfer.sent_bytes);
+    return result;
 }

@@ -3,7 +3,7 @@
 #ifndef HALITE_OPS_TRANSFER_PUSH_H
 #define HALITE_OPS_TRANSFER_PUSH_H
 
-#include "halite/base/glib.h"
+#include "halite/text/json.h"
 
 struct push_request {
     const char *checkpoint; /* DOMAIN@NAME, or a file. */
@@ -12,14 +12,8 @@ struct push_request {
     bool force; /* Replace another checkpoint of that name, and send everything again. */
 };
 
-struct push_result {
-    char *domain, *uuid, *name, *url;
-    uint64_t sent_bytes;
-};
-
-/* Nothing appears in the remote unless it is whole, and as it was taken. */
-struct push_result *push_checkpoint(const struct push_request *request, struct halite_error *err);
-void push_result_free(struct push_result *result);
-DEFINE_AUTO(push_result)
+/* Nothing appears in the remote unless it is whole, and as it was taken. Returns what
+ * halite-push(1) describes. */
+json_object *push_checkpoint(const struct push_request *request, struct halite_error *err);
 
 #endif
