@@ -53,8 +53,8 @@ void say(const char *format, ...)
 
 void say_each(const GPtrArray *lines)
 {
-    for (guint i = 0; i < lines->len; i++) {
-        print_line(stdout, "", lines->pdata[i]);
+    FOR_EACH (char, line, lines) {
+        print_line(stdout, "", line);
     }
 }
 

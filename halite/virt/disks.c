@@ -52,10 +52,8 @@ static bool check_freezable(virConnect *connection, xmlNode *element, struct hal
 
 bool disks_check_freezable(virConnect *connection, xmlDoc *doc, struct halite_error *err)
 {
-    g_autoptr(GPtrArray) elements = xml_find_all(doc, WRITABLE_DISKS);
-
-    for (guint i = 0; i < elements->len; i++) {
-        if (!check_freezable(connection, elements->pdata[i], err)) {
+    XML_FOR_EACH (element, doc, WRITABLE_DISKS) {
+        if (!check_freezable(connection, element, err)) {
             return false;
         }
     }
@@ -96,16 +94,15 @@ GPtrArray *disks_of_domain(virDomain *domain, xmlDoc *doc, const char *const *sk
                            struct halite_error *err)
 {
     g_autoptr(GPtrArray) disks = halite_disks_new();
-    g_autoptr(GPtrArray) elements = xml_find_all(doc, WRITABLE_DISKS);
 
-    for (guint i = 0; i < elements->len; i++) {
-        g_autofree char *target = xml_text(elements->pdata[i], "target/@dev");
+    XML_FOR_EACH (element, doc, WRITABLE_DISKS) {
+        g_autofree char *target = xml_text(element, "target/@dev");
 
         if (skipped && g_strv_contains(skipped, target)) {
             continue;
         }
-        if (!check_freezable(virDomainGetConnect(domain), elements->pdata[i], err) ||
-            !add_disk(disks, domain, elements->pdata[i], err)) {
+        if (!check_freezable(virDomainGetConnect(domain), element, err) ||
+            !add_disk(disks, domain, element, err)) {
             return NULL;
         }
     }
@@ -171,8 +168,7 @@ static bool names(virConnect *connection, xmlNode *element, const char *path)
 
 bool disks_are_frozen(virConnect *connection, xmlDoc *live, const GPtrArray *disks)
 {
-    for (guint i = 0; i < disks->len; i++) {
-        const struct halite_disk *disk = disks->pdata[i];
+    FOR_EACH (const struct halite_disk, disk, disks) {
         xmlNode *element = disk_element(live, disk->target);
 
         if (!names(connection, element, disk->live_overlay) ||

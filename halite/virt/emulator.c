@@ -154,11 +154,10 @@ static bool check_disk(virConnect *connection, xmlNode *disk, const char *emulat
 static bool check_disks(virConnect *connection, xmlDoc *doc, const char *emulator,
                         struct halite_error *err)
 {
-    g_autoptr(GPtrArray) disks = xml_find_all(doc, DISKS_WITH_SOURCE);
     g_autoptr(GHashTable) known = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
 
-    for (guint i = 0; i < disks->len; i++) {
-        if (!check_disk(connection, disks->pdata[i], emulator, known, err)) {
+    XML_FOR_EACH (element, doc, DISKS_WITH_SOURCE) {
+        if (!check_disk(connection, element, emulator, known, err)) {
             return false;
         }
     }
@@ -176,8 +175,8 @@ static bool check_back_ends(xmlDoc *doc, const char *xpath, const char *emulator
     if (nodes->len && !program_run(argv, &list, err)) {
         return false;
     }
-    for (guint i = 0; i < nodes->len; i++) {
-        g_autofree char *name = xml_text(nodes->pdata[i], ".");
+    FOR_EACH (xmlNode, node, nodes) {
+        g_autofree char *name = xml_text(node, ".");
         g_autofree char *line = g_strdup_printf("\n%s\n", qemu_name(name));
 
         if (!strstr(list, line)) {
@@ -263,9 +262,7 @@ bool emulator_check_saves(virConnect *connection, xmlDoc *doc, struct halite_err
     for (guint i = 0; emulator && i < disks->len; i++) {
         g_autoptr(GPtrArray) chain = disk_element_chain(connection, disks->pdata[i]);
 
-        for (guint j = 0; j < chain->len; j++) {
-            const struct halite_layer *layer = chain->pdata[j];
-
+        FOR_EACH (const struct halite_layer, layer, chain) {
             if (blocks_saves(emulator, layer)) {
                 return halite_fail(err, HALITE_UNSUPPORTED,
                                    "no QEMU can save a domain while it has the %s image %s open; "

@@ -41,11 +41,10 @@ static bool are_alike(xmlNode *a, xmlNode *b, const char *xpath)
 static GPtrArray *find_unmatched(xmlNode *devices, xmlNode *others, const struct kind *kind)
 {
     GPtrArray *unmatched = xml_find_all(devices, kind->xpath);
-    g_autoptr(GPtrArray) candidates = xml_find_all(others, kind->xpath);
 
-    for (guint i = 0; i < candidates->len; i++) {
+    XML_FOR_EACH (candidate, others, kind->xpath) {
         for (guint j = 0; j < unmatched->len; j++) {
-            if (are_alike(unmatched->pdata[j], candidates->pdata[i], kind->identity)) {
+            if (are_alike(unmatched->pdata[j], candidate, kind->identity)) {
                 g_ptr_array_remove_index(unmatched, j);
                 break;
             }
@@ -69,10 +68,10 @@ static void remove_extra(xmlNode *defined, xmlNode *present, const struct kind *
 {
     g_autoptr(GPtrArray) extra = find_unmatched(defined, present, kind);
 
-    for (guint i = 0; i < extra->len; i++) {
-        add_note(notes, extra->pdata[i], kind,
+    FOR_EACH (xmlNode, device, extra) {
+        add_note(notes, device, kind,
                  "is not in the checkpoint, and has been removed from the definition");
-        xml_remove(extra->pdata[i], ".");
+        xml_remove(device, ".");
     }
 }
 
@@ -95,8 +94,8 @@ static void add_missing(xmlNode *defined, xmlNode *present, const struct kind *k
 {
     g_autoptr(GPtrArray) missing = find_unmatched(present, defined, kind);
 
-    for (guint i = 0; i < missing->len; i++) {
-        xmlNode *device = xmlDocCopyNode(missing->pdata[i], defined->doc, 1);
+    FOR_EACH (xmlNode, absent, missing) {
+        xmlNode *device = xmlDocCopyNode(absent, defined->doc, 1);
 
         drop_if_taken(device, "address[@type = 'pci']", defined, "*/address");
         drop_if_taken(device, "boot", defined, "*/boot");
@@ -141,9 +140,7 @@ void hardware_match(xmlDoc *definition, xmlDoc *machine, const GPtrArray *disks,
     for (size_t i = 0; i < G_N_ELEMENTS(kinds); i++) {
         add_missing(defined, present, &kinds[i], notes);
     }
-    for (guint i = 0; i < disks->len; i++) {
-        const struct halite_disk *disk = disks->pdata[i];
-
+    FOR_EACH (const struct halite_disk, disk, disks) {
         copy_storage(disk_element(definition, disk->target), disk_element(machine, disk->target));
     }
 }

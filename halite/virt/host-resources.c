@@ -96,14 +96,11 @@ void host_resources_list(xmlDoc *doc, GPtrArray *lines)
     g_autoptr(GHashTable) listed = g_hash_table_new(NULL, NULL);
     g_autoptr(GHashTable) said = g_hash_table_new(g_str_hash, g_str_equal);
 
-    for (guint i = 0; i < lines->len; i++) {
-        g_hash_table_add(said, lines->pdata[i]);
+    FOR_EACH (char, line, lines) {
+        g_hash_table_add(said, line);
     }
     for (size_t i = 0; i < G_N_ELEMENTS(rules); i++) {
-        g_autoptr(GPtrArray) found = xml_find_all(doc, rules[i]);
-
-        for (guint j = 0; j < found->len; j++) {
-            xmlNode *node = found->pdata[j];
+        XML_FOR_EACH (node, doc, rules[i]) {
             g_autofree char *line = is_within(node, listed) ? NULL : describe(node);
 
             if (line) {

@@ -195,11 +195,10 @@ static bool search(virDomain *domain, xmlDoc *live, GPtrArray *lost, struct hali
 {
     g_autoptr(GHashTable) open = list_open(domain, live);
     /* The name of an image that was passed as an open file is only a label. */
-    g_autoptr(GPtrArray) disks = xml_find_all(live, DISKS_WITH_SOURCE "[not(.//@fdgroup)]");
     struct search s = { domain, open, lost };
 
-    for (guint i = 0; i < disks->len; i++) {
-        if (!search_disk(&s, disks->pdata[i], err)) {
+    XML_FOR_EACH (element, live, DISKS_WITH_SOURCE "[not(.//@fdgroup)]") {
+        if (!search_disk(&s, element, err)) {
             return false;
         }
     }

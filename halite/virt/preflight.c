@@ -169,10 +169,8 @@ static bool check_needs(const struct host *host, xmlDoc *doc, const struct need 
                         struct halite_error *err)
 {
     for (; need->what; need++) {
-        g_autoptr(GPtrArray) nodes = xml_find_all(doc, need->xpath);
-
-        for (guint i = 0; i < nodes->len; i++) {
-            g_autofree char *value = xml_text(nodes->pdata[i], ".");
+        XML_FOR_EACH (node, doc, need->xpath) {
+            g_autofree char *value = xml_text(node, ".");
 
             if (!need->check(host, value, err)) {
                 return halite_fail_prefix(err, "%s needs %s", host->subject, need->what);
@@ -207,12 +205,10 @@ static bool check_disk(const struct host *host, xmlNode *disk, struct halite_err
 static bool check_disks(const struct host *host, xmlDoc *doc, const char *xpath,
                         struct halite_error *err)
 {
-    g_autoptr(GPtrArray) disks = xml_find_all(doc, xpath);
+    XML_FOR_EACH (element, doc, xpath) {
+        g_autofree char *target = xml_text(element, "target/@dev");
 
-    for (guint i = 0; i < disks->len; i++) {
-        g_autofree char *target = xml_text(disks->pdata[i], "target/@dev");
-
-        if (!check_disk(host, disks->pdata[i], err)) {
+        if (!check_disk(host, element, err)) {
             return halite_fail_prefix(err, "%s's disk %s", host->subject, target);
         }
     }

@@ -44,12 +44,11 @@ static void remove_unfrozen_disks(xmlDoc *doc, const GPtrArray *disks)
 {
     g_autoptr(GPtrArray) unfrozen = xml_find_all(doc, WRITABLE_DISKS);
 
-    for (guint i = 0; i < disks->len; i++) {
-        g_ptr_array_remove(unfrozen,
-                           disk_element(doc, ((struct halite_disk *)disks->pdata[i])->target));
+    FOR_EACH (struct halite_disk, disk, disks) {
+        g_ptr_array_remove(unfrozen, disk_element(doc, disk->target));
     }
-    for (guint i = 0; i < unfrozen->len; i++) {
-        xml_remove(unfrozen->pdata[i], ".");
+    FOR_EACH (xmlNode, element, unfrozen) {
+        xml_remove(element, ".");
     }
 }
 

@@ -119,11 +119,9 @@ char *xml_text(void *from, const char *xpath)
 
 char *xml_signature(void *from, const char *xpath)
 {
-    g_autoptr(GPtrArray) nodes = xml_find_all(from, xpath);
     GString *text = g_string_new(NULL);
 
-    for (guint i = 0; i < nodes->len; i++) {
-        xmlNode *node = nodes->pdata[i];
+    XML_FOR_EACH (node, from, xpath) {
         g_autofree char *value = take_string(xmlNodeGetContent(node));
 
         g_string_append_printf(text, "%s=%s\n", (const char *)node->name, value);
@@ -156,10 +154,8 @@ void xml_set(xmlNode *node, const char *attribute, const char *value)
 
 void xml_set_all(void *from, const char *xpath, const char *attribute, const char *value)
 {
-    g_autoptr(GPtrArray) elements = xml_find_all(from, xpath);
-
-    for (guint i = 0; i < elements->len; i++) {
-        xml_set(elements->pdata[i], attribute, value);
+    XML_FOR_EACH (element, from, xpath) {
+        xml_set(element, attribute, value);
     }
 }
 

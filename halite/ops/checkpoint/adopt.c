@@ -25,9 +25,7 @@ static char *find_parent(const struct halite_catalogue *catalogue, const char *t
     g_autoptr(GPtrArray) chain = halite_chain_probe(top);
 
     for (guint at = 1; at < chain->len; at++) {
-        for (guint i = 0; i < catalogue->checkpoints->len; i++) {
-            const struct halite_checkpoint *other = catalogue->checkpoints->pdata[i];
-
+        FOR_EACH (const struct halite_checkpoint, other, catalogue->checkpoints) {
             if (halite_layer_is_same(first_disk_of(other), halite_chain_path(chain, at))) {
                 return g_strdup(other->id);
             }
@@ -43,9 +41,7 @@ static void find_parents(const struct history *h)
         history_machine(h) ? xml_text(history_machine(h), WRITABLE_DISKS "/target/@dev") : NULL;
     g_autofree char *top = target ? history_top(h, history_machine(h), target) : NULL;
 
-    for (guint i = 0; i < catalogue->checkpoints->len; i++) {
-        struct halite_checkpoint *checkpoint = catalogue->checkpoints->pdata[i];
-
+    FOR_EACH (struct halite_checkpoint, checkpoint, catalogue->checkpoints) {
         checkpoint->parent =
             checkpoint->parent ?: find_parent(catalogue, first_disk_of(checkpoint));
     }
@@ -111,9 +107,7 @@ static bool add_to_catalogue(struct history *h, const struct adopt_request *requ
         !copy_memory(h, file, checkpoint, err) || !history_store_definition(h, checkpoint, err)) {
         return false;
     }
-    for (guint i = 0; i < checkpoint->disks->len; i++) {
-        struct halite_disk *disk = checkpoint->disks->pdata[i];
-
+    FOR_EACH (struct halite_disk, disk, checkpoint->disks) {
         if (request->move) {
             claim_layers(h, file, disk);
         }

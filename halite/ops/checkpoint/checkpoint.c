@@ -103,8 +103,8 @@ static bool prepare_chains(const struct job *job, struct halite_error *err)
                                "the domain has no disk '%s'; see 'virsh domblklist'", *target);
         }
     }
-    for (guint i = 0; i < disks->len; i++) {
-        const char *target = ((struct halite_disk *)disks->pdata[i])->target;
+    FOR_EACH (struct halite_disk, disk, disks) {
+        const char *target = disk->target;
 
         if (skipped && g_strv_contains(skipped, target)) {
             g_ptr_array_add(job->checkpoint->left_out, g_strdup(target));
@@ -179,8 +179,7 @@ static bool add_disks(const struct job *job, struct halite_error *err)
     g_ptr_array_extend_and_steal(job->checkpoint->disks, disks);
     disks = job->checkpoint->disks;
     disks_name_overlays(disks, request->overlay_dir, for_devices);
-    for (guint i = 0; i < disks->len; i++) {
-        struct halite_disk *disk = disks->pdata[i];
+    FOR_EACH (struct halite_disk, disk, disks) {
         xmlNode *element = disk_element(history_machine(h), disk->target);
         g_autofree char *directory = g_path_get_dirname(disk->live_overlay);
 
@@ -229,9 +228,7 @@ static bool complete_export(const struct job *job, struct halite_error *err)
 {
     const GPtrArray *disks = job->checkpoint->disks;
 
-    for (guint i = 0; i < disks->len; i++) {
-        struct halite_disk *disk = disks->pdata[i];
-
+    FOR_EACH (struct halite_disk, disk, disks) {
         if ((!job->request->no_digest && !disk_data_digest(disk, err)) ||
             !overlay_record(job->history->connection, disk->restore_overlay,
                             halite_disk_top(disk)->path, err) ||
@@ -293,8 +290,7 @@ static bool take_shut_off(const struct job *job, struct halite_error *err)
     const GPtrArray *disks = job->checkpoint->disks;
     g_autoptr(xmlDoc) doc = xmlCopyDoc(h->defined, 1);
 
-    for (guint i = 0; i < disks->len; i++) {
-        const struct halite_disk *disk = disks->pdata[i];
+    FOR_EACH (const struct halite_disk, disk, disks) {
         xmlNode *element = disk_element(doc, disk->target);
 
         if (!history_lock_layer(h, halite_disk_top(disk)->path, err)) {
@@ -352,8 +348,7 @@ static bool run(struct job *job, struct halite_error *err)
 
     halite_intent_reset(intent, "checkpoint");
     intent->resumes = virt_state(h->domain) == VIR_DOMAIN_RUNNING;
-    for (guint i = 0; i < job->checkpoint->disks->len; i++) {
-        const struct halite_disk *disk = job->checkpoint->disks->pdata[i];
+    FOR_EACH (const struct halite_disk, disk, job->checkpoint->disks) {
         const char *top = halite_disk_top(disk)->path;
 
         halite_catalogue_claim_top(h->catalogue, top, disk->target);
@@ -373,8 +368,7 @@ static bool run_for_file(struct job *job, struct halite_error *err)
     const GPtrArray *disks = job->checkpoint->disks;
     guint claim_count = h->catalogue->claims->len, hold_count = h->catalogue->holds->len;
 
-    for (guint i = 0; i < disks->len; i++) {
-        const struct halite_disk *disk = disks->pdata[i];
+    FOR_EACH (const struct halite_disk, disk, disks) {
         const char *top = halite_disk_top(disk)->path;
 
         if (!overlay_record(h->connection, disk->live_overlay, top, err)) {
@@ -412,8 +406,7 @@ static json_object *describe(const struct job *job)
     json_add_number(report, "pause-us", job->capture.pause_us);
     json_object *list = json_add_array(report, "disks");
 
-    for (guint i = 0; i < checkpoint->disks->len; i++) {
-        const struct halite_disk *disk = checkpoint->disks->pdata[i];
+    FOR_EACH (const struct halite_disk, disk, checkpoint->disks) {
         json_object *entry = json_append_object(list);
 
         json_add_text(entry, "target", disk->target);

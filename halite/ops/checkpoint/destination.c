@@ -10,19 +10,16 @@
 static GPtrArray *files_of_domain(virDomain *domain, xmlDoc *live)
 {
     GPtrArray *paths = g_ptr_array_new_with_free_func(g_free);
-    g_autoptr(GPtrArray) layers = xml_find_all(live, "//disk | //backingStore");
-    g_autoptr(GPtrArray) firmware =
-        xml_find_all(live, "//nvram | //varstore/@path | //loader | //kernel | //initrd");
 
-    for (guint i = 0; i < layers->len; i++) {
-        char *path = disk_element_path(virDomainGetConnect(domain), layers->pdata[i]);
+    XML_FOR_EACH (layer, live, "//disk | //backingStore") {
+        char *path = disk_element_path(virDomainGetConnect(domain), layer);
 
         if (path) {
             g_ptr_array_add(paths, path);
         }
     }
-    for (guint i = 0; i < firmware->len; i++) {
-        g_ptr_array_add(paths, xml_text(firmware->pdata[i], "."));
+    XML_FOR_EACH (file, live, "//nvram | //varstore/@path | //loader | //kernel | //initrd") {
+        g_ptr_array_add(paths, xml_text(file, "."));
     }
     return paths;
 }

@@ -49,10 +49,10 @@ static GPtrArray *clones_new(const GPtrArray *names)
         files.rlim_cur = files.rlim_max;
         setrlimit(RLIMIT_NOFILE, &files);
     }
-    for (guint i = 0; i < names->len; i++) {
+    FOR_EACH (char, name, names) {
         struct clone *clone = g_new0(struct clone, 1);
 
-        clone->name = g_strdup(names->pdata[i]);
+        clone->name = g_strdup(name);
         finish_init(&clone->finish);
         g_ptr_array_add(clones, clone);
     }
@@ -134,9 +134,7 @@ static bool name_all(struct clone_template *t, const GPtrArray *clones, const ch
     g_autoptr(GHashTable) taken = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
     g_autoptr(GPtrArray) uuids = g_ptr_array_new();
 
-    for (guint i = 0; i < clones->len; i++) {
-        struct clone *clone = clones->pdata[i];
-
+    FOR_EACH (struct clone, clone, clones) {
         if (!(clone->identity = identity_new(t, clone->name, overlay_dir, taken, err))) {
             return false;
         }
@@ -158,8 +156,8 @@ GPtrArray *batch_make(struct clone_template *t, const GPtrArray *names,
         start_one, &batch, (int)MIN(2 * halite_cpu_count(), MAX_STARTERS), false, NULL);
 
     batch.finishers = g_thread_pool_new(finish_one, &batch, FINISHERS, false, NULL);
-    for (guint i = 0; i < clones->len; i++) {
-        g_thread_pool_push(starters, clones->pdata[i], NULL);
+    FOR_EACH (struct clone, clone, clones) {
+        g_thread_pool_push(starters, clone, NULL);
     }
     g_thread_pool_free(starters, false, true);
     template_release(t);
@@ -205,8 +203,8 @@ GPtrArray *batch_finish(const GPtrArray *names, const struct clone_options *opti
     struct batch batch = { .options = options };
     GThreadPool *pool = g_thread_pool_new(resume_one, &batch, FINISHERS, false, NULL);
 
-    for (guint i = 0; i < clones->len; i++) {
-        g_thread_pool_push(pool, clones->pdata[i], NULL);
+    FOR_EACH (struct clone, clone, clones) {
+        g_thread_pool_push(pool, clone, NULL);
     }
     g_thread_pool_free(pool, false, true);
     return clones;

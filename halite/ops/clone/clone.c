@@ -76,8 +76,7 @@ static void describe_all(json_object *result, const GPtrArray *clones, bool is_p
     json_object *made = json_add_array(result, "clones"),
                 *failed = json_add_array(result, "failed");
 
-    for (guint i = 0; i < clones->len; i++) {
-        const struct clone *clone = clones->pdata[i];
+    FOR_EACH (const struct clone, clone, clones) {
         json_object *entry = json_append_object(clone->domain ? made : failed);
 
         json_add_text(entry, "name", clone->name);

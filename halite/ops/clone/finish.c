@@ -264,8 +264,8 @@ static bool renew_nics(const struct finishing *f, struct halite_error *err)
     if (nics->len && f->has_shell && !run(f, managers_script, NULL, NULL, err)) {
         note(f, "it may ask for the template's lease: %s", err->message);
     }
-    for (guint i = 0; i < nics->len; i++) {
-        if (!nic_plug(f->domain, nics->pdata[i], err)) {
+    FOR_EACH (xmlNode, nic, nics) {
+        if (!nic_plug(f->domain, nic, err)) {
             return false;
         }
     }

@@ -66,10 +66,8 @@ struct renewal {
 
 static void replace_all(xmlDoc *doc, const char *xpath, const char *text)
 {
-    g_autoptr(GPtrArray) nodes = xml_find_all(doc, xpath);
-
-    for (guint i = 0; i < nodes->len; i++) {
-        xml_set_text(nodes->pdata[i], text);
+    XML_FOR_EACH (node, doc, xpath) {
+        xml_set_text(node, text);
     }
 }
 
@@ -110,16 +108,15 @@ static void renew_paths(const struct renewal *r)
     /* These repeat what another element says. */
     xml_remove(doc, DEVICES "graphics[listen/@socket]/@socket | " DEVICES
                             "console[target/@type = 'serial'][../serial]");
-    g_autoptr(GPtrArray) nodes = xml_find_all(doc, OWN_PATHS);
 
-    for (guint i = 0; i < nodes->len; i++) {
-        g_autofree char *old = xml_text(nodes->pdata[i], ".");
+    XML_FOR_EACH (node, doc, OWN_PATHS) {
+        g_autofree char *old = xml_text(node, ".");
 
         if (g_regex_match_simple(LIBVIRT_PATH, old, 0, 0)) {
-            xml_remove(nodes->pdata[i], ".");
+            xml_remove(node, ".");
         } else if (!g_str_has_prefix(old, "/dev/")) {
             g_ptr_array_add(r->identity->files, own_path(r, old));
-            xml_set_text(nodes->pdata[i], r->identity->files->pdata[r->identity->files->len - 1]);
+            xml_set_text(node, r->identity->files->pdata[r->identity->files->len - 1]);
         }
     }
     xml_remove(doc, DEVICES "channel[@type = 'unix']/source[not(@path)]");
@@ -147,7 +144,6 @@ static char *free_port(const struct renewal *r, struct halite_error *err)
 static bool renew_ports(const struct renewal *r, struct halite_error *err)
 {
     xmlDoc *doc = r->identity->machine;
-    g_autoptr(GPtrArray) nodes = xml_find_all(doc, OWN_PORTS);
 
     if (xml_find(doc, DEVICES "interface/portForward[not(range) or range/@end]")) {
         return halite_fail(err, HALITE_UNSUPPORTED,
@@ -155,8 +151,7 @@ static bool renew_ports(const struct renewal *r, struct halite_error *err)
                            "cannot share; forward single ports",
                            r->t->label);
     }
-    for (guint i = 0; i < nodes->len; i++) {
-        xmlNode *node = nodes->pdata[i];
+    XML_FOR_EACH (node, doc, OWN_PORTS) {
         g_autofree char *old = xml_text(node, "."), *port = free_port(r, err);
 
         if (!port) {
@@ -190,12 +185,10 @@ static char *new_mac(const struct renewal *r)
 
 static void renew_macs(const struct renewal *r)
 {
-    g_autoptr(GPtrArray) nodes = xml_find_all(r->identity->machine, DEVICES "interface/mac");
-
-    for (guint i = 0; i < nodes->len; i++) {
+    XML_FOR_EACH (node, r->identity->machine, DEVICES "interface/mac") {
         g_autofree char *mac = new_mac(r);
 
-        xml_set(nodes->pdata[i], "address", mac);
+        xml_set(node, "address", mac);
     }
 }
 
@@ -205,15 +198,12 @@ static void renew_macs(const struct renewal *r)
  */
 static void cut_links(xmlDoc *doc)
 {
-    g_autoptr(GPtrArray) nics = xml_find_all(doc, DEVICES "interface[not(link/@state = 'down')]");
+    XML_FOR_EACH (nic, doc, DEVICES "interface[not(link/@state = 'down')]") {
+        g_autofree char *mac = xml_text(nic, "mac/@address");
 
-    for (guint i = 0; i < nics->len; i++) {
-        g_autofree char *mac = xml_text(nics->pdata[i], "mac/@address");
-
-        if (mac &&
-            (agent_has_channel(doc) || !xml_find(nics->pdata[i], "self::*[@type = 'user']"))) {
-            xml_remove(nics->pdata[i], "link");
-            xml_add(nics->pdata[i], "link", "state", "down", NULL);
+        if (mac && (agent_has_channel(doc) || !xml_find(nic, "self::*[@type = 'user']"))) {
+            xml_remove(nic, "link");
+            xml_add(nic, "link", "state", "down", NULL);
             mark_add_link(doc, mac);
         }
     }
@@ -224,15 +214,14 @@ static void mend_links(xmlDoc *doc)
 {
     g_autoptr(GPtrArray) nics = mark_find_links(doc);
 
-    for (guint i = 0; i < nics->len; i++) {
-        xml_remove(nics->pdata[i], "link");
+    FOR_EACH (xmlNode, nic, nics) {
+        xml_remove(nic, "link");
     }
 }
 
 static void renew_disks(const struct renewal *r, const char *overlay_dir)
 {
-    for (guint i = 0; i < r->t->disks->len; i++) {
-        const struct halite_disk *frozen = r->t->disks->pdata[i];
+    FOR_EACH (const struct halite_disk, frozen, r->t->disks) {
         struct halite_disk *disk = halite_disks_add_copy(r->identity->disks, frozen);
         xmlNode *element = disk_element(r->identity->machine, disk->target);
         g_autofree char *named = xml_text(element, "source/@file");

@@ -80,9 +80,7 @@ static bool restore(virConnect *connection, const struct clone_template *t,
 static bool record_overlays(virConnect *connection, const GPtrArray *disks,
                             struct halite_error *err)
 {
-    for (guint i = 0; i < disks->len; i++) {
-        const struct halite_disk *disk = disks->pdata[i];
-
+    FOR_EACH (const struct halite_disk, disk, disks) {
         if (!overlay_record(connection, disk->live_overlay, halite_disk_top(disk)->path, err)) {
             return false;
         }

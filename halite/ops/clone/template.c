@@ -75,15 +75,14 @@ static gboolean has_target(const void *disk, const void *target)
 
 static bool check_machine(const struct clone_template *t, struct halite_error *err)
 {
-    g_autoptr(GPtrArray) disks = xml_find_all(t->file->doc, WRITABLE_DISKS "[not(shareable)]");
 
     if (!definition_has_halite(t->file->doc)) {
         return halite_fail(err, HALITE_UNSUPPORTED,
                            "%s was saved without Halite; use 'halite enable', and take another",
                            t->label);
     }
-    for (guint i = 0; i < disks->len; i++) {
-        g_autofree char *target = xml_text(disks->pdata[i], "target/@dev");
+    XML_FOR_EACH (element, t->file->doc, WRITABLE_DISKS "[not(shareable)]") {
+        g_autofree char *target = xml_text(element, "target/@dev");
 
         if (!g_ptr_array_find_with_equal_func(t->disks, target, has_target, NULL)) {
             return halite_fail(err, HALITE_INVALID,
@@ -153,8 +152,8 @@ bool template_pin(struct clone_template *t, const GPtrArray *uuids, struct halit
     if (!prune_pins(t->connection, pins, err)) {
         return false;
     }
-    for (guint i = 0; i < uuids->len; i++) {
-        g_ptr_array_add(pins, g_strdup(uuids->pdata[i]));
+    FOR_EACH (char, uuid, uuids) {
+        g_ptr_array_add(pins, g_strdup(uuid));
     }
     return halite_catalogue_commit(t->history->catalogue, err);
 }

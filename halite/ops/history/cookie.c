@@ -41,8 +41,7 @@ char *cookie_format(const struct halite_checkpoint *checkpoint, xmlDoc *live)
     xmlNode *list = xml_add(root, "checkpoint", "created", created, NULL);
 
     xml_set_namespace(list, "halite", XML_NS_HALITE);
-    for (guint i = 0; i < checkpoint->disks->len; i++) {
-        const struct halite_disk *disk = checkpoint->disks->pdata[i];
+    FOR_EACH (const struct halite_disk, disk, checkpoint->disks) {
         g_autofree char *capacity = g_strdup_printf("%" PRIu64, disk->capacity_bytes);
 
         cookie_set_disk(xml_add(list, "disk", "target", disk->target, "capacity", capacity, NULL),
@@ -123,7 +122,6 @@ static bool read_disk(struct halite_checkpoint *checkpoint, xmlNode *entry, xmlD
 bool cookie_read(xmlDoc *cookie, xmlDoc *domain, struct halite_checkpoint *checkpoint,
                  struct halite_error *err)
 {
-    g_autoptr(GPtrArray) entries = xml_find_all(cookie, CHECKPOINT "/halite:disk");
     g_autofree char *created = xml_text(cookie, CHECKPOINT "/@created");
     g_autoptr(GDateTime) date = created ? g_date_time_new_from_iso8601(created, NULL) : NULL;
 
@@ -131,8 +129,8 @@ bool cookie_read(xmlDoc *cookie, xmlDoc *domain, struct halite_checkpoint *check
         checkpoint->created_us =
             g_date_time_to_unix(date) * G_USEC_PER_SEC + g_date_time_get_microsecond(date);
     }
-    for (guint i = 0; i < entries->len; i++) {
-        if (!read_disk(checkpoint, entries->pdata[i], domain, err)) {
+    XML_FOR_EACH (entry, cookie, CHECKPOINT "/halite:disk") {
+        if (!read_disk(checkpoint, entry, domain, err)) {
             return false;
         }
     }

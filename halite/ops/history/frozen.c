@@ -32,8 +32,7 @@ static void freeze(const char *path, const char *owner)
 
 void frozen_mark_branch(const struct history *h, const struct halite_checkpoint *checkpoint)
 {
-    for (guint i = 0; i < checkpoint->disks->len; i++) {
-        const struct halite_disk *disk = checkpoint->disks->pdata[i];
+    FOR_EACH (const struct halite_disk, disk, checkpoint->disks) {
         g_auto(GStrv) chain = chain_from(disk->live_overlay);
 
         halite_branch_follow(chain, h->catalogue->uuid);
@@ -67,9 +66,7 @@ void frozen_mark_for_file(const struct history *h, const struct halite_checkpoin
         return;
     }
     halite_id_format(halite_reader_info(image->reader)->id, id);
-    for (guint i = 0; i < checkpoint->disks->len; i++) {
-        const struct halite_disk *disk = checkpoint->disks->pdata[i];
-
+    FOR_EACH (const struct halite_disk, disk, checkpoint->disks) {
         freeze(halite_disk_top(disk)->path, disk->restore_overlay);
         copy_stamps(disk, id);
         /* QEMU marks the frozen image itself, but cannot if that is a block device. */
@@ -84,9 +81,7 @@ void frozen_mark_for_catalogue(const struct history *h, const struct halite_chec
 
     /* A transient domain has no definition to put there. */
     g_mkdir_with_parents(owner, 0711);
-    for (guint i = 0; i < checkpoint->disks->len; i++) {
-        const struct halite_disk *disk = checkpoint->disks->pdata[i];
-
+    FOR_EACH (const struct halite_disk, disk, checkpoint->disks) {
         freeze(halite_disk_top(disk)->path, owner);
         for (guint j = 1; j < disk->layers->len; j++) {
             const char *path = halite_chain_path(disk->layers, j);

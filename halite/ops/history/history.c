@@ -153,12 +153,8 @@ bool history_store_definition(const struct history *h, const struct halite_check
 
 void history_stamp_layers(const struct halite_checkpoint *checkpoint)
 {
-    for (guint i = 0; i < checkpoint->disks->len; i++) {
-        const struct halite_disk *disk = checkpoint->disks->pdata[i];
-
-        for (guint j = 0; j < disk->layers->len; j++) {
-            struct halite_layer *layer = disk->layers->pdata[j];
-
+    FOR_EACH (const struct halite_disk, disk, checkpoint->disks) {
+        FOR_EACH (struct halite_layer, layer, disk->layers) {
             g_free(layer->stamp);
             layer->stamp = layer->path ? stamp_of(layer->path) : NULL;
         }

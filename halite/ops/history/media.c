@@ -103,18 +103,17 @@ GHashTable *media_keep(const struct history *h, const struct halite_checkpoint *
 {
     g_autoptr(GPtrArray) lost = open_files_find_lost(h->domain, h->live, err);
     g_autoptr(GHashTable) copies = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free);
-    g_autoptr(GPtrArray) sources = xml_find_all(h->live, MEDIA "//source/@file");
 
     if (!lost) {
         return NULL;
     }
-    for (guint i = 0; i < lost->len; i++) {
-        if (!keep(h, checkpoint, lost->pdata[i], copies, err)) {
+    FOR_EACH (const struct lost_image, image, lost) {
+        if (!keep(h, checkpoint, image, copies, err)) {
             return NULL;
         }
     }
-    for (guint i = 0; i < sources->len; i++) {
-        g_autofree char *path = xml_text(sources->pdata[i], ".");
+    XML_FOR_EACH (source, h->live, MEDIA "//source/@file") {
+        g_autofree char *path = xml_text(source, ".");
 
         if (is_copy(h, path) &&
             !keep(h, checkpoint, &(struct lost_image){ path, path }, copies, err)) {
@@ -137,8 +136,7 @@ static void redirect_disk(const struct history *h, GHashTable *copies, xmlNode *
     if (live && g_strcmp0(saved, live) == 0) {
         history_read_chain(h, disk_element(h->live, target), disk);
     }
-    for (guint i = 0; i < disk->layers->len; i++) {
-        struct halite_layer *layer = disk->layers->pdata[i];
+    FOR_EACH (struct halite_layer, layer, disk->layers) {
         const char *path = g_hash_table_lookup(copies, layer->path);
 
         if (path) {

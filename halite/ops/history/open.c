@@ -141,8 +141,8 @@ static char *find_orphan(const struct history *h, const char *name, struct halit
     g_autoptr(GPtrArray) uuids = halite_catalogue_list(h->root, &ignored);
     const char *found = NULL;
 
-    for (guint i = 0; uuids && i < uuids->len; i++) {
-        if (!is_orphan_named(h, uuids->pdata[i], name)) {
+    FOR_EACH (char, uuid, uuids) {
+        if (!is_orphan_named(h, uuid, name)) {
             continue;
         }
         if (found) {
@@ -152,7 +152,7 @@ static char *find_orphan(const struct history *h, const char *name, struct halit
                              name);
             return NULL;
         }
-        found = uuids->pdata[i];
+        found = uuid;
     }
     return g_strdup(found);
 }

@@ -47,17 +47,16 @@ bool recorded_update_header(const char *path, struct halite_libvirt_header *head
     if (!doc || !cookie) {
         return false;
     }
-    g_autoptr(GPtrArray) entries = xml_find_all(cookie, "/cookie/halite:checkpoint/halite:disk");
 
-    for (guint i = 0; i < entries->len; i++) {
-        g_autofree char *target = xml_text(entries->pdata[i], "@target");
+    XML_FOR_EACH (entry, cookie, "/cookie/halite:checkpoint/halite:disk") {
+        g_autofree char *target = xml_text(entry, "@target");
         xmlNode *element = target ? disk_element(doc, target) : NULL;
 
         for (guint j = 0; element && j < owner->disks->len; j++) {
             const struct halite_disk *recorded = owner->disks->pdata[j];
 
             if (g_str_equal(recorded->target, target)) {
-                cookie_set_disk(entries->pdata[i], recorded);
+                cookie_set_disk(entry, recorded);
                 update_disk(element, recorded);
             }
         }

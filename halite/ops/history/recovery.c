@@ -475,9 +475,7 @@ static void update_claims_of_disk(struct history *h, xmlNode *element)
     if (top && h->catalogue->checkpoints->len && halite_overlay_is_recorded(h->root, top)) {
         halite_catalogue_claim(h->catalogue, top);
     }
-    for (guint i = 0; i < h->catalogue->claims->len; i++) {
-        struct halite_claim *claim = h->catalogue->claims->pdata[i];
-
+    FOR_EACH (struct halite_claim, claim, h->catalogue->claims) {
         if (halite_layer_is_same(claim->path, top)) {
             set_target(claim, target, false);
         } else if (g_strcmp0(claim->target, target) == 0) {
@@ -501,9 +499,7 @@ static void update_claims(struct history *h)
         update_claims_of_disk(h, element);
     }
     /* The domain brought it, but as a clone or from a checkpoint file. */
-    for (guint i = 0; i < h->catalogue->claims->len; i++) {
-        struct halite_claim *claim = h->catalogue->claims->pdata[i];
-
+    FOR_EACH (struct halite_claim, claim, h->catalogue->claims) {
         claim->is_original =
             claim->is_original && !halite_overlay_is_recorded(h->root, claim->path);
     }

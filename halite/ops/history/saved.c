@@ -21,18 +21,15 @@ bool history_layer_is_saved(const char *path)
 static GPtrArray *find_tops(const struct history *h)
 {
     GPtrArray *tops = g_ptr_array_new_with_free_func(g_free);
-    g_autoptr(GPtrArray) disks = h->defined ? xml_find_all(h->defined, WRITABLE_DISKS) : NULL;
 
-    for (guint i = 0; disks && i < disks->len; i++) {
-        char *path = disk_element_path(h->connection, disks->pdata[i]);
+    XML_FOR_EACH (element, h->defined, WRITABLE_DISKS) {
+        char *path = disk_element_path(h->connection, element);
 
         if (path) {
             g_ptr_array_add(tops, path);
         }
     }
-    for (guint i = 0; !disks && i < h->catalogue->claims->len; i++) {
-        const struct halite_claim *claim = h->catalogue->claims->pdata[i];
-
+    FOR_EACH (const struct halite_claim, claim, h->defined ? NULL : h->catalogue->claims) {
         if (claim->target && !claim->is_detached) {
             g_ptr_array_add(tops, g_strdup(claim->path));
         }
@@ -66,13 +63,13 @@ bool history_is_saved(const struct history *h)
             ? domain_log_ending(h->connection, catalogue->domain, catalogue->uuid, &ended_us)
             : ENDING_UNKNOWN;
 
-    for (guint i = 0; i < tops->len; i++) {
+    FOR_EACH (const char, top, tops) {
         bool is_written;
-        AUTO_FREE char *mark = halite_mark_get(tops->pdata[i], HALITE_MARK_SAVED, &is_written);
+        AUTO_FREE char *mark = halite_mark_get(top, HALITE_MARK_SAVED, &is_written);
 
         /* Another QEMU leaves the mark when it runs the guest. */
         if ((mark && !(is_written && ending == ENDING_OTHER)) ||
-            (ending == ENDING_SAVED && !is_later(tops->pdata[i], ended_us))) {
+            (ending == ENDING_SAVED && !is_later(top, ended_us))) {
             return true;
         }
     }

@@ -25,9 +25,7 @@ static char *read_current(const struct history *h, const char *name)
 
 static const char *last_overlay(const struct halite_catalogue *catalogue, const char *target)
 {
-    for (guint i = 0; i < catalogue->claims->len; i++) {
-        const struct halite_claim *claim = catalogue->claims->pdata[i];
-
+    FOR_EACH (const struct halite_claim, claim, catalogue->claims) {
         if (!claim->is_original && !claim->is_detached && g_strcmp0(claim->target, target) == 0 &&
             access(claim->path, F_OK) == 0) {
             return claim->path;
@@ -41,10 +39,8 @@ static xmlDoc *describe_forgotten(const struct history *h, xmlDoc *fallback)
     g_autofree char *text = read_current(h, HALITE_DEFINITION_FILE);
     struct halite_error ignored;
     xmlDoc *doc = (text ? xml_parse(text, &ignored) : NULL) ?: xmlCopyDoc(fallback, 1);
-    g_autoptr(GPtrArray) elements = xml_find_all(doc, WRITABLE_DISKS);
 
-    for (guint i = 0; i < elements->len; i++) {
-        xmlNode *element = elements->pdata[i];
+    XML_FOR_EACH (element, doc, WRITABLE_DISKS) {
         g_autofree char *target = xml_text(element, "target/@dev");
         struct halite_layer top = { .path = (char *)last_overlay(h->catalogue, target),
                                     .format = "qcow2" };
@@ -108,8 +104,8 @@ static bool is_unchanged(const struct history *h, const char *target, const char
 
 static bool is_switched(const struct halite_intent *intent, const char *target)
 {
-    for (guint i = 0; i < intent->switches->len; i++) {
-        if (g_str_equal(((struct halite_switch *)intent->switches->pdata[i])->target, target)) {
+    FOR_EACH (const struct halite_switch, change, intent->switches) {
+        if (g_str_equal(change->target, target)) {
             return true;
         }
     }
@@ -135,11 +131,9 @@ static bool is_to_be_frozen(const struct history *h, xmlNode *element, const cha
 static bool add_disks(const struct history *h, xmlDoc *machine, xmlDoc *destination,
                       struct halite_checkpoint *checkpoint)
 {
-    g_autoptr(GPtrArray) elements = xml_find_all(machine, WRITABLE_DISKS);
     bool has_changed = false;
 
-    for (guint i = 0; i < elements->len; i++) {
-        xmlNode *element = elements->pdata[i];
+    XML_FOR_EACH (element, machine, WRITABLE_DISKS) {
         g_autofree char *target = xml_text(element, "target/@dev");
         g_autofree char *top = disk_element_path(h->connection, element);
 
@@ -177,8 +171,8 @@ bool old_state_keep(struct history *h, xmlDoc *machine, const char *firmware, xm
         !old_state_is_new_firmware(h, firmware)) {
         return true;
     }
-    for (guint i = 0; i < checkpoint->disks->len; i++) {
-        if (!freeze(catalogue, checkpoint->disks->pdata[i], err)) {
+    FOR_EACH (struct halite_disk, disk, checkpoint->disks) {
+        if (!freeze(catalogue, disk, err)) {
             return false;
         }
     }
@@ -200,8 +194,7 @@ void old_state_list_discarded(const struct history *h, GPtrArray *lines)
     const struct halite_checkpoint *current = current_of(h);
     g_autofree char *since = current ? g_strdup_printf(" since '%s'", current->name) : NULL;
 
-    for (guint i = 0; i < switches->len; i++) {
-        const struct halite_switch *change = switches->pdata[i];
+    FOR_EACH (const struct halite_switch, change, switches) {
         const struct halite_claim *claim = halite_catalogue_claim_of(h->catalogue, change->from);
 
         if (!change->from || is_unchanged(h, change->target, change->from)) {

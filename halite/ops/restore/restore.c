@@ -280,8 +280,8 @@ static bool replace_guest(const struct job *job, struct halite_error *err)
         return false;
     }
     /* An image that is older than the log's last save passes for a disk of the saved guest. */
-    for (guint i = 0; i < disks->len; i++) {
-        utimensat(AT_FDCWD, ((struct halite_disk *)disks->pdata[i])->live_overlay, NULL, 0);
+    FOR_EACH (struct halite_disk, disk, disks) {
+        utimensat(AT_FDCWD, disk->live_overlay, NULL, 0);
     }
     g_ptr_array_add(job->notes, g_strdup("Discarded the memory of the guest that was running."));
     return xml_define(h->connection, job->new_definition, err);
@@ -361,8 +361,7 @@ static bool run(struct job *job, struct halite_error *err)
     halite_intent_reset(intent, "restore");
     intent->checkpoint = h->checkpoint ? g_strdup(h->checkpoint->id) : NULL;
     intent->definition = h->defined ? xml_format(h->defined) : NULL;
-    for (guint i = 0; i < source->disks->len; i++) {
-        struct halite_disk *disk = source->disks->pdata[i];
+    FOR_EACH (struct halite_disk, disk, source->disks) {
         g_autofree char *old = history_top(h, job->old_machine, disk->target);
         g_autofree char *named =
             xml_text(disk_element(source->file->doc, disk->target), "source/@file");
@@ -397,7 +396,6 @@ static struct restore_result *describe(struct job *job)
     struct restore_result *result = g_new0(struct restore_result, 1);
     struct halite_error ignored;
     xmlDoc *machine = history_refresh(h, &ignored) ? history_machine(h) : NULL;
-    g_autoptr(GPtrArray) disks = machine ? xml_find_all(machine, WRITABLE_DISKS) : NULL;
 
     result->notes = g_steal_pointer(&job->notes);
     result->domain = h->live && virDomainRef(h->domain) == 0 ? h->domain : NULL;
@@ -412,9 +410,9 @@ static struct restore_result *describe(struct job *job)
     json_add_text(result->report, "kept", h->kept ? h->kept->name : NULL);
     json_object *list = json_add_array(result->report, "disks");
 
-    for (guint i = 0; disks && i < disks->len; i++) {
-        g_autofree char *target = xml_text(disks->pdata[i], "target/@dev");
-        g_autofree char *path = disk_element_path(h->connection, disks->pdata[i]);
+    XML_FOR_EACH (element, machine, WRITABLE_DISKS) {
+        g_autofree char *target = xml_text(element, "target/@dev");
+        g_autofree char *path = disk_element_path(h->connection, element);
         json_object *entry = json_append_object(list);
 
         json_add_text(entry, "target", target);

@@ -72,8 +72,8 @@ static bool free_space(struct location *location, struct halite_sweep_result *sw
 static bool remove_references(struct halite_index *index, const GPtrArray *names,
                               struct halite_error *err)
 {
-    for (guint i = 0; i < names->len; i++) {
-        halite_index_mark_deleted(index, names->pdata[i]);
+    FOR_EACH (char, name, names) {
+        halite_index_mark_deleted(index, name);
     }
     if (names->len && !halite_index_save(index, err)) {
         return false;
@@ -158,9 +158,7 @@ static void expire_domain(const uint32_t *keep, GPtrArray *manifests, GPtrArray 
     g_autoptr(GTimeZone) zone = g_time_zone_new_local();
     guint left = 0;
 
-    for (guint i = 0; i < manifests->len; i++) {
-        struct halite_manifest *manifest = manifests->pdata[i];
-
+    FOR_EACH (struct halite_manifest, manifest, manifests) {
         if (g_str_equal(manifest->uuid, first->uuid) &&
             g_str_equal(manifest->domain, first->domain) &&
             g_strcmp0(manifest->host, first->host) == 0) {
@@ -172,9 +170,7 @@ static void expire_domain(const uint32_t *keep, GPtrArray *manifests, GPtrArray 
     g_ptr_array_set_size(manifests, (int)left);
     g_autoptr(GPtrArray) expired = halite_retention_expired(checkpoints, keep, zone);
 
-    for (guint i = 0; i < expired->len; i++) {
-        const struct halite_checkpoint *checkpoint = expired->pdata[i];
-
+    FOR_EACH (const struct halite_checkpoint, checkpoint, expired) {
         g_ptr_array_add(names, g_strconcat(first->domain, "@", checkpoint->name, NULL));
     }
 }

@@ -7,9 +7,7 @@
 
 void inventory_describe(struct halite_manifest *manifest)
 {
-    for (guint i = 0; i < manifest->parts->len; i++) {
-        const struct halite_part *part = manifest->parts->pdata[i];
-
+    FOR_EACH (const struct halite_part, part, manifest->parts) {
         if (part->kind == HALITE_PART_MEMORY) {
             manifest->checkpoint->memory = g_strdup(part->name);
         } else if (part->kind == HALITE_PART_DISK) {

@@ -126,8 +126,7 @@ GPtrArray *location_choose(struct location *location, const char *wanted, struct
     if (!all) {
         return NULL;
     }
-    for (guint i = 0; i < all->len; i++) {
-        const char *full_name = all->pdata[i];
+    FOR_EACH (const char, full_name, all) {
         g_autofree char *domain =
             g_strndup(full_name, (size_t)(strrchr(full_name, '@') - full_name));
 

@@ -89,12 +89,8 @@ static const struct halite_disk *find_base(const struct pull *p, const struct ha
     const GPtrArray *all = p->history->catalogue->checkpoints;
     const struct halite_disk *base = NULL;
 
-    for (guint i = 0; i < all->len; i++) {
-        const struct halite_checkpoint *other = all->pdata[i];
-
-        for (guint j = 0; j < other->disks->len; j++) {
-            const struct halite_disk *disk = other->disks->pdata[j];
-
+    FOR_EACH (const struct halite_checkpoint, other, all) {
+        FOR_EACH (const struct halite_disk, disk, other->disks) {
             if (!g_str_equal(disk->target, part->name)) {
                 continue;
             }
@@ -146,9 +142,7 @@ static void plan_disk(const struct pull *p, const struct halite_part *part)
 
 static bool plan_disks(const struct pull *p, struct halite_error *err)
 {
-    for (guint i = 0; i < p->manifest->parts->len; i++) {
-        const struct halite_part *part = p->manifest->parts->pdata[i];
-
+    FOR_EACH (const struct halite_part, part, p->manifest->parts) {
         if (part->kind != HALITE_PART_DISK) {
             continue;
         }
@@ -219,9 +213,7 @@ static bool fetch_disks(const struct pull *p, struct halite_error *err)
 {
     struct halite_catalogue *catalogue = p->history->catalogue;
 
-    for (guint i = 0; i < p->checkpoint->disks->len; i++) {
-        const struct halite_disk *disk = p->checkpoint->disks->pdata[i];
-
+    FOR_EACH (const struct halite_disk, disk, p->checkpoint->disks) {
         halite_catalogue_claim(catalogue, ((struct halite_layer *)disk->layers->pdata[0])->path);
         if (!halite_catalogue_commit(catalogue, err) ||
             !fetch_layer(p, halite_manifest_find(p->manifest, HALITE_PART_DISK, disk->target),
@@ -229,9 +221,7 @@ static bool fetch_disks(const struct pull *p, struct halite_error *err)
             return false;
         }
         /* All that shows of the lower layers has just been read, and found right. */
-        for (guint j = 0; j < disk->layers->len; j++) {
-            struct halite_layer *layer = disk->layers->pdata[j];
-
+        FOR_EACH (struct halite_layer, layer, disk->layers) {
             layer->stamp = stamp_of(layer->path);
         }
     }
@@ -268,9 +258,7 @@ static bool publish_firmware(xmlDoc *doc, const char *path, struct halite_error 
 
 static bool fetch_media(const struct pull *p, struct halite_error *err)
 {
-    for (guint i = 0; i < p->manifest->parts->len; i++) {
-        const struct halite_part *part = p->manifest->parts->pdata[i];
-
+    FOR_EACH (const struct halite_part, part, p->manifest->parts) {
         if (part->kind != HALITE_PART_FILE && part->kind != HALITE_PART_MEDIUM) {
             continue;
         }
@@ -305,8 +293,7 @@ static void write_header(const struct pull *p, struct halite_libvirt_header *hea
     if (cpu) {
         xmlAddChild(xmlDocGetRootElement(live), xmlDocCopyNode(cpu, live, 1));
     }
-    for (guint i = 0; i < p->checkpoint->disks->len; i++) {
-        const struct halite_disk *pulled = p->checkpoint->disks->pdata[i];
+    FOR_EACH (const struct halite_disk, pulled, p->checkpoint->disks) {
         const struct halite_layer *top = pulled->layers->pdata[0];
         g_autofree char *directory = g_path_get_dirname(top->path);
         g_autofree char *absent = disk_overlay_name(top->path, directory);

@@ -30,8 +30,7 @@ struct push {
 
 static void remember_parts(const struct push *p, const struct halite_manifest *earlier)
 {
-    for (guint i = 0; i < earlier->parts->len; i++) {
-        const struct halite_part *part = earlier->parts->pdata[i];
+    FOR_EACH (const struct halite_part, part, earlier->parts) {
         struct halite_part nameless = { part->kind, NULL, part->object, part->digest,
                                         part->pieces };
 
@@ -143,8 +142,7 @@ static char *digest_beneath(const struct push *p, const struct halite_disk *disk
     for (guint i = 0; all && i < all->len; i++) {
         const GPtrArray *disks = ((const struct halite_checkpoint *)all->pdata[i])->disks;
 
-        for (guint j = 0; j < disks->len; j++) {
-            const struct halite_disk *other = disks->pdata[j];
+        FOR_EACH (const struct halite_disk, other, disks) {
             const struct halite_layer *top = other->layers->pdata[0];
 
             if (other->digest && g_strcmp0(top->path, layer->path) == 0) {
@@ -243,9 +241,7 @@ static bool send_medium(const struct push *p, xmlNode *element, struct halite_er
     AUTO(halite_checkpoint) *owner = halite_checkpoint_new(NULL);
     struct halite_disk *disk = halite_checkpoint_add_disk(owner, NULL, 0);
 
-    for (guint i = 0; i < chain->len; i++) {
-        const struct halite_layer *layer = chain->pdata[i];
-
+    FOR_EACH (const struct halite_layer, layer, chain) {
         if (layer->path && access(layer->path, F_OK) < 0 && errno == ENOENT) {
             return skip_missing(p, element, layer->path, err);
         }
@@ -370,8 +366,8 @@ static bool send_disks(const struct push *p, struct halite_error *err)
 {
     const GPtrArray *disks = p->operand->checkpoint->disks;
 
-    for (guint i = 0; i < disks->len; i++) {
-        if (!send_disk(p, disks->pdata[i], err)) {
+    FOR_EACH (struct halite_disk, disk, disks) {
+        if (!send_disk(p, disk, err)) {
             return false;
         }
     }

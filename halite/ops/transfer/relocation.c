@@ -57,12 +57,11 @@ static bool is_packaged(xmlNode *node)
 
 GPtrArray *find_boot_files(xmlDoc *doc)
 {
-    g_autoptr(GPtrArray) firmware = xml_find_all(doc, FIRMWARE);
     GPtrArray *nodes = xml_find_all(doc, KERNELS);
 
-    for (guint i = 0; i < firmware->len; i++) {
-        if (!is_packaged(firmware->pdata[i])) {
-            g_ptr_array_add(nodes, firmware->pdata[i]);
+    XML_FOR_EACH (file, doc, FIRMWARE) {
+        if (!is_packaged(file)) {
+            g_ptr_array_add(nodes, file);
         }
     }
     return nodes;
@@ -113,8 +112,7 @@ static bool place_disks(const struct relocation *r, xmlDoc *doc, struct halite_e
         g_ptr_array_add(layers, &layer);
         set_own_chain(media->pdata[i], layers);
     }
-    for (guint i = 0; i < disks->len; i++) {
-        const struct halite_disk *disk = disks->pdata[i];
+    FOR_EACH (const struct halite_disk, disk, disks) {
         xmlNode *element = disk_element(doc, disk->target);
 
         if (element && !xml_find(element, "readonly")) {
@@ -143,8 +141,7 @@ static bool place_boot_files(const struct relocation *r, xmlDoc *doc, struct hal
             set_own(firmware->pdata[i], path);
         }
     }
-    for (guint i = 0; i < boot_files->len; i++) {
-        xmlNode *node = boot_files->pdata[i];
+    FOR_EACH (xmlNode, node, boot_files) {
         g_autofree char *name = xml_text(node, ".");
         const struct halite_part *part = halite_manifest_find(r->manifest, HALITE_PART_FILE, name);
         g_autofree char *path = part ? pulled_media_path(r->history, part) : NULL;
