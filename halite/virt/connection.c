@@ -76,6 +76,13 @@ bool virt_require_local(virConnect *connection, struct halite_error *err)
                        "this command works on the host's files; run it on the domain's host");
 }
 
+virConnect *virt_connect_local(const char *uri, struct halite_error *err)
+{
+    g_autoptr(virConnect) connection = virt_connect(uri, err);
+
+    return connection && virt_require_local(connection, err) ? g_steal_pointer(&connection) : NULL;
+}
+
 bool virt_is_session(virConnect *connection)
 {
     g_autofree char *uri = virConnectGetURI(connection);

@@ -21,6 +21,7 @@ virConnect *virt_connect(const char *uri, struct halite_error *err);
 /* Whether libvirt sees the same files as we do. */
 bool virt_is_local(virConnect *connection);
 bool virt_require_local(virConnect *connection, struct halite_error *err);
+virConnect *virt_connect_local(const char *uri, struct halite_error *err);
 
 /* Whether it is one user's libvirt, qemu:///session. */
 bool virt_is_session(virConnect *connection);

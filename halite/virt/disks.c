@@ -109,6 +109,16 @@ GPtrArray *disks_of_domain(virDomain *domain, xmlDoc *doc, const char *const *sk
     return g_steal_pointer(&disks);
 }
 
+const struct halite_disk *disks_find(const GPtrArray *disks, const char *target)
+{
+    FOR_EACH (const struct halite_disk, disk, disks) {
+        if (g_strcmp0(disk->target, target) == 0) {
+            return disk;
+        }
+    }
+    return NULL;
+}
+
 void disks_flush(const GPtrArray *disks)
 {
     /* The second round writes what the guest added during the first. */
@@ -125,21 +135,19 @@ void disks_flush(const GPtrArray *disks)
 static char *snapshot_request(xmlDoc *live, const GPtrArray *disks)
 {
     g_autoptr(xmlDoc) doc = xmlNewDoc(NULL);
-    g_autoptr(GPtrArray) elements = xml_find_all(live, "/domain/devices/disk");
 
     xmlDocSetRootElement(doc, xmlNewDocNode(doc, NULL, BAD_CAST "domainsnapshot", NULL));
     xmlNode *list = xml_add(xmlDocGetRootElement(doc), "disks", NULL);
 
-    for (guint i = 0, next = 0; i < elements->len; i++) {
-        g_autofree char *target = xml_text(elements->pdata[i], "target/@dev");
-        const struct halite_disk *disk = next < disks->len ? disks->pdata[next] : NULL;
+    XML_FOR_EACH (element, live, "/domain/devices/disk") {
+        g_autofree char *target = xml_text(element, "target/@dev");
+        const struct halite_disk *disk = disks_find(disks, target);
         xmlNode *entry = xml_add(list, "disk", "name", target, "snapshot", "no", NULL);
 
-        if (disk && strcmp(disk->target, target) == 0) {
+        if (disk) {
             xml_set(entry, "snapshot", "external");
             xml_add(entry, "driver", "type", "qcow2", NULL);
             xml_add(entry, "source", "file", disk->live_overlay, NULL);
-            next++;
         }
     }
     return xml_format(doc);

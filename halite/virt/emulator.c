@@ -257,10 +257,9 @@ bool emulator_check_saves(virConnect *connection, xmlDoc *doc, struct halite_err
 {
     g_autofree char *emulator =
         virt_is_local(connection) ? xml_text(doc, "/domain/devices/emulator") : NULL;
-    g_autoptr(GPtrArray) disks = xml_find_all(doc, DISKS_WITH_SOURCE);
 
-    for (guint i = 0; emulator && i < disks->len; i++) {
-        g_autoptr(GPtrArray) chain = disk_element_chain(connection, disks->pdata[i]);
+    XML_FOR_EACH (disk, emulator ? doc : NULL, DISKS_WITH_SOURCE) {
+        g_autoptr(GPtrArray) chain = disk_element_chain(connection, disk);
 
         FOR_EACH (const struct halite_layer, layer, chain) {
             if (blocks_saves(emulator, layer)) {

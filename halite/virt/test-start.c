@@ -42,13 +42,12 @@ static const char *const exclusive[] = {
 /* The running guest goes on writing to the disks that a checkpoint leaves out. */
 static void remove_unfrozen_disks(xmlDoc *doc, const GPtrArray *disks)
 {
-    g_autoptr(GPtrArray) unfrozen = xml_find_all(doc, WRITABLE_DISKS);
+    XML_FOR_EACH (element, doc, WRITABLE_DISKS) {
+        g_autofree char *target = xml_text(element, "target/@dev");
 
-    FOR_EACH (struct halite_disk, disk, disks) {
-        g_ptr_array_remove(unfrozen, disk_element(doc, disk->target));
-    }
-    FOR_EACH (xmlNode, element, unfrozen) {
-        xml_remove(element, ".");
+        if (!disks_find(disks, target)) {
+            xml_remove(element, ".");
+        }
     }
 }
 

@@ -7,6 +7,7 @@
 #include "halite/ops/merge/external-users.h"
 #include "halite/ops/merge/merge.h"
 #include "halite/ops/transfer/inventory.h"
+#include "halite/remote/index.h"
 
 /* About what is freed when its checkpoint goes. `users` may be NULL. */
 static uint64_t freed_by_layer(const struct node *node, const struct external_users *users)
@@ -115,9 +116,9 @@ static bool list_domain(const struct list_request *request, struct listing *list
 static bool list_host(const struct list_request *request, struct listing *listing,
                       struct halite_error *err)
 {
-    g_autoptr(virConnect) connection = virt_connect(request->uri, err);
+    g_autoptr(virConnect) connection = virt_connect_local(request->uri, err);
 
-    if (!connection || !virt_require_local(connection, err)) {
+    if (!connection) {
         return false;
     }
     listing->place = halite_catalogue_root(virt_is_session(connection));
@@ -156,20 +157,27 @@ static json_object *checkpoints_of(json_object *listing, const struct halite_man
 static bool list_remote(const struct list_request *request, struct listing *listing,
                         struct halite_error *err)
 {
-    AUTO(remote_listing) *remote = remote_list(request->operand, request->key_file, err);
+    AUTO(location) *location = location_open(request->operand, request->key_file, false, err);
+    g_autoptr(GPtrArray) names = !location ? NULL
+                                 : location->full_name
+                                     ? location_choose(location, location->full_name, err)
+                                     : location_list(location, err);
     g_autoptr(GPtrArray) earlier = g_ptr_array_new();
 
-    if (!remote) {
+    if (!names) {
         return false;
     }
-    listing->place = g_strdup(remote->url);
-    listing->unread_count = remote->unread_count;
-    json_add_text(listing->json, "url", remote->url);
+    g_autoptr(GPtrArray) manifests = halite_references_read(&location->transfer, names, true);
+
+    listing->place = g_strdup(location->plain->url);
+    listing->unread_count = names->len - manifests->len;
+    json_add_text(listing->json, "url", listing->place);
     json_add_array(listing->json, "domains");
-    FOR_EACH (const struct halite_manifest, manifest, remote->manifests) {
+    FOR_EACH (struct halite_manifest, manifest, manifests) {
         const struct halite_part *memory = halite_manifest_find(manifest, HALITE_PART_MEMORY, NULL);
         json_object *entry = json_append_object(checkpoints_of(listing->json, manifest));
 
+        inventory_describe(manifest);
         report_checkpoint(entry, &(struct halite_catalogue){ .checkpoints = earlier },
                           manifest->checkpoint);
         if (manifest->host) {

@@ -144,10 +144,9 @@ static bool check_is_adoptable(const struct save_file *file, virConnect *connect
 json_object *checkpoint_adopt(const struct adopt_request *request, struct halite_error *err)
 {
     AUTO(save_file) *file = save_file_open(request->file, err);
-    g_autoptr(virConnect) connection = file ? virt_connect(request->uri, err) : NULL;
+    g_autoptr(virConnect) connection = file ? virt_connect_local(request->uri, err) : NULL;
     AUTO(history) *h =
-        connection && virt_require_local(connection, err) &&
-                check_is_adoptable(file, connection, err)
+        connection && check_is_adoptable(file, connection, err)
             ? history_open_uuid(connection, file->uuid, file->name, HALITE_CHANGE, err)
             : NULL;
 

@@ -202,11 +202,12 @@ static bool add_disks(const struct job *job, struct halite_error *err)
 static char *describe_machine(const struct job *job, struct halite_error *err)
 {
     const struct history *h = job->history;
-    const GPtrArray *disks = job->checkpoint->disks;
     g_autoptr(xmlDoc) doc = xml_of_domain(h->domain, VIR_DOMAIN_XML_MIGRATABLE, err);
 
-    for (guint i = 0; doc && i < disks->len; i++) {
-        const struct halite_disk *disk = disks->pdata[i];
+    if (!doc) {
+        return NULL;
+    }
+    FOR_EACH (const struct halite_disk, disk, job->checkpoint->disks) {
         xmlNode *element = disk_element(doc, disk->target);
 
         if (!element) {
@@ -217,10 +218,10 @@ static char *describe_machine(const struct job *job, struct halite_error *err)
         disk_element_list_chain(element, disk_element(h->live, disk->target));
         disk_element_cover(element, disk, disk->restore_overlay);
     }
-    if (doc && job->media) {
+    if (job->media) {
         media_redirect(h, job->media, doc);
     }
-    return doc ? xml_format(doc) : NULL;
+    return xml_format(doc);
 }
 
 /* What the catalogue does once it has recorded a checkpoint, a file needs before it is written. */
@@ -382,8 +383,8 @@ static bool run_for_file(struct job *job, struct halite_error *err)
     if (is_taken) {
         frozen_mark_for_file(h, job->checkpoint, job->path);
     } else {
-        for (guint i = 0; i < disks->len; i++) {
-            unlink(((struct halite_disk *)disks->pdata[i])->restore_overlay);
+        FOR_EACH (const struct halite_disk, disk, disks) {
+            unlink(disk->restore_overlay);
         }
         g_ptr_array_set_size(h->catalogue->holds, (gint)hold_count);
     }

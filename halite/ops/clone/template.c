@@ -29,8 +29,7 @@ static bool open_file(struct clone_template *t, const char *path,
                       const struct clone_options *options, struct halite_error *err)
 {
     if (!(t->file = save_file_open(path, err)) ||
-        !(t->connection = virt_connect(options->uri, err)) ||
-        !virt_require_local(t->connection, err)) {
+        !(t->connection = virt_connect_local(options->uri, err))) {
         return false;
     }
     t->label = g_strdup(t->file->path);
@@ -68,11 +67,6 @@ static bool open_checkpoint(struct clone_template *t, const char *reference,
                                     options->trust_disks ? CHECK_PRESENT : CHECK_QUICK, err);
 }
 
-static gboolean has_target(const void *disk, const void *target)
-{
-    return g_strcmp0(((const struct halite_disk *)disk)->target, target) == 0;
-}
-
 static bool check_machine(const struct clone_template *t, struct halite_error *err)
 {
 
@@ -84,7 +78,7 @@ static bool check_machine(const struct clone_template *t, struct halite_error *e
     XML_FOR_EACH (element, t->file->doc, WRITABLE_DISKS "[not(shareable)]") {
         g_autofree char *target = xml_text(element, "target/@dev");
 
-        if (!g_ptr_array_find_with_equal_func(t->disks, target, has_target, NULL)) {
+        if (!disks_find(t->disks, target)) {
             return halite_fail(err, HALITE_INVALID,
                                "disk %s is not frozen in %s, so all clones would write to it; use "
                                "'halite checkpoint', without --skip-disk",

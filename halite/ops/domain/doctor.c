@@ -410,11 +410,10 @@ static void check_next_boot(struct doctor *d)
 {
     struct halite_error ignored;
     g_autoptr(xmlDoc) next = xml_of_domain(d->domain, VIR_DOMAIN_XML_INACTIVE, &ignored);
-    g_autoptr(GPtrArray) disks = xml_find_all(d->doc, WRITABLE_DISKS);
 
-    for (guint i = 0; next && i < disks->len; i++) {
-        g_autofree char *target = xml_text(disks->pdata[i], "target/@dev");
-        g_autofree char *now = disk_element_path(d->connection, disks->pdata[i]);
+    XML_FOR_EACH (disk, next ? d->doc : NULL, WRITABLE_DISKS) {
+        g_autofree char *target = xml_text(disk, "target/@dev");
+        g_autofree char *now = disk_element_path(d->connection, disk);
         xmlNode *element = disk_element(next, target);
         g_autofree char *then = element ? disk_element_path(d->connection, element) : NULL;
 
@@ -466,9 +465,8 @@ static void check_checkpoints(struct doctor *d)
     struct halite_error err;
     AUTO(halite_catalogue) *catalogue = halite_catalogue_open(root, uuid, HALITE_READ, &err);
 
-    for (guint i = 0; catalogue && i < catalogue->checkpoints->len; i++) {
-        const struct halite_checkpoint *checkpoint = catalogue->checkpoints->pdata[i];
-
+    FOR_EACH (const struct halite_checkpoint, checkpoint,
+              catalogue ? catalogue->checkpoints : NULL) {
         if (!checkpoint_check_presence(d->connection, catalogue, checkpoint, &err)) {
             add_finding(d, "checkpoints", RESTORES_FAIL, "%s@%s: %s", catalogue->domain,
                         checkpoint->name, err.message);

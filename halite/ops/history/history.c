@@ -60,8 +60,7 @@ char *history_top(const struct history *h, xmlDoc *doc, const char *target)
     return element ? disk_element_path(h->connection, element) : NULL;
 }
 
-/* Returns how many it left out. */
-static guint read_chain(const struct history *h, xmlNode *element, struct halite_disk *disk)
+guint history_read_chain(const struct history *h, xmlNode *element, struct halite_disk *disk)
 {
     g_autoptr(GPtrArray) chain = disk_element_chain(h->connection, element);
     guint left_out = 0;
@@ -83,11 +82,6 @@ static guint read_chain(const struct history *h, xmlNode *element, struct halite
     return left_out;
 }
 
-void history_read_chain(const struct history *h, xmlNode *element, struct halite_disk *disk)
-{
-    read_chain(h, element, disk);
-}
-
 GPtrArray *history_read_disks(const struct history *h, xmlDoc *doc, const char *xpath)
 {
     GPtrArray *disks = halite_disks_new();
@@ -96,14 +90,9 @@ GPtrArray *history_read_disks(const struct history *h, xmlDoc *doc, const char *
         g_autofree char *target = xml_text(element, "target/@dev");
 
         g_ptr_array_add(disks, halite_disk_new(target, 0));
-        read_chain(h, element, disks->pdata[disks->len - 1]);
+        history_read_chain(h, element, disks->pdata[disks->len - 1]);
     }
     return disks;
-}
-
-bool history_lists_merged_layers(const struct history *h, xmlNode *element)
-{
-    return read_chain(h, element, NULL) > 0;
 }
 
 /* In UTC, so that names neither repeat nor fall out of order when the clocks go back. */

@@ -36,12 +36,12 @@ char *history_top(const struct history *h, xmlDoc *doc, const char *target);
 
 /*
  * Appends the local layers of a <disk>, without stamps. A layer that has been merged into the one
- * above it is left out, though the XML may still list it.
+ * above it is left out, though the XML may still list it. Returns how many were. `disk` may be
+ * NULL.
  */
-void history_read_chain(const struct history *h, xmlNode *element, struct halite_disk *disk);
+guint history_read_chain(const struct history *h, xmlNode *element, struct halite_disk *disk);
 /* That for each <disk> that matches, as struct halite_disk. `doc` may be NULL. */
 GPtrArray *history_read_disks(const struct history *h, xmlDoc *doc, const char *xpath);
-bool history_lists_merged_layers(const struct history *h, xmlNode *element);
 
 /* A checkpoint that is not yet in the catalogue. Without a name, it gets one from the time. */
 struct halite_checkpoint *history_new_checkpoint(const struct history *h, const char *name,

@@ -152,9 +152,7 @@ static void redirect_disk(const struct history *h, GHashTable *copies, xmlNode *
 
 void media_redirect(const struct history *h, GHashTable *copies, xmlDoc *machine)
 {
-    g_autoptr(GPtrArray) elements = xml_find_all(machine, MEDIA);
-
-    for (guint i = 0; g_hash_table_size(copies) && i < elements->len; i++) {
-        redirect_disk(h, copies, elements->pdata[i]);
+    XML_FOR_EACH (element, g_hash_table_size(copies) ? machine : NULL, MEDIA) {
+        redirect_disk(h, copies, element);
     }
 }

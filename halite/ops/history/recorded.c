@@ -51,14 +51,11 @@ bool recorded_update_header(const char *path, struct halite_libvirt_header *head
     XML_FOR_EACH (entry, cookie, "/cookie/halite:checkpoint/halite:disk") {
         g_autofree char *target = xml_text(entry, "@target");
         xmlNode *element = target ? disk_element(doc, target) : NULL;
+        const struct halite_disk *recorded = disks_find(owner->disks, target);
 
-        for (guint j = 0; element && j < owner->disks->len; j++) {
-            const struct halite_disk *recorded = owner->disks->pdata[j];
-
-            if (g_str_equal(recorded->target, target)) {
-                cookie_set_disk(entry, recorded);
-                update_disk(element, recorded);
-            }
+        if (element && recorded) {
+            cookie_set_disk(entry, recorded);
+            update_disk(element, recorded);
         }
     }
     /* GLib allocates with malloc(). */

@@ -75,7 +75,7 @@ static bool lists_merged_layers(const struct history *h, xmlDoc *doc, const stru
 {
     xmlNode *element = doc ? disk_element(doc, head->target) : NULL;
 
-    return element && history_lists_merged_layers(h, element);
+    return element && history_read_chain(h, element, NULL) > 0;
 }
 
 /* Takes the layers that have been merged away out of the definition. */

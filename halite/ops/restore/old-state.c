@@ -87,19 +87,12 @@ bool old_state_has_firmware(const struct history *h, xmlDoc *machine)
 static bool is_unchanged(const struct history *h, const char *target, const char *top)
 {
     const struct halite_checkpoint *current = current_of(h);
+    const struct halite_disk *disk = current ? disks_find(current->disks, target) : NULL;
     struct halite_error ignored;
     AUTO(halite_layer_file) *file = halite_layer_file_read(top, &ignored);
 
-    for (guint i = 0; file && current && i < current->disks->len; i++) {
-        const struct halite_disk *disk = current->disks->pdata[i];
-        const struct halite_layer *frozen = disk->layers->pdata[0];
-
-        if (g_str_equal(disk->target, target)) {
-            return halite_layer_is_same(file->backing, frozen->path) &&
-                   file->capacity_bytes == disk->capacity_bytes && !halite_layer_has_data(top);
-        }
-    }
-    return false;
+    return file && disk && halite_layer_is_same(file->backing, halite_disk_top(disk)->path) &&
+           file->capacity_bytes == disk->capacity_bytes && !halite_layer_has_data(top);
 }
 
 static bool is_switched(const struct halite_intent *intent, const char *target)

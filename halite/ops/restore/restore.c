@@ -499,9 +499,9 @@ struct restore_result *restore_local(const struct restore_request *request, cons
     }
     AUTO_JOB job = { .request = request, .notes = g_ptr_array_new_with_free_func(g_free) };
     const struct save_file *file = job.source.file = save_file_open(name, err);
-    g_autoptr(virConnect) connection = file ? virt_connect(request->uri, err) : NULL;
+    g_autoptr(virConnect) connection = file ? virt_connect_local(request->uri, err) : NULL;
 
-    if (!connection || !virt_require_local(connection, err) ||
+    if (!connection ||
         !(job.history = h = history_open_for_file(connection, file->uuid, file->name, err))) {
         return NULL;
     }

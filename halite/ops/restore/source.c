@@ -76,9 +76,8 @@ bool restore_source_add_disks(const struct history *h, struct save_file *file, G
     if (!check_data(h, how, err)) {
         return false;
     }
-    for (guint i = 0; i < h->checkpoint->disks->len; i++) {
-        const struct halite_disk *disk =
-            halite_disks_add_copy(disks, h->checkpoint->disks->pdata[i]);
+    FOR_EACH (const struct halite_disk, frozen, h->checkpoint->disks) {
+        const struct halite_disk *disk = halite_disks_add_copy(disks, frozen);
         xmlNode *element = disk_element(file->doc, disk->target);
         g_autofree char *overlay = name_overlay(h, disk);
 

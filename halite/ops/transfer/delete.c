@@ -78,9 +78,9 @@ static bool remove_references(struct halite_index *index, const GPtrArray *names
     if (names->len && !halite_index_save(index, err)) {
         return false;
     }
-    for (guint i = 0; i < names->len; i++) {
+    FOR_EACH (char, name, names) {
         if (!halite_lock_check(index->lock, err) ||
-            !halite_reference_remove(index->transfer, names->pdata[i], err)) {
+            !halite_reference_remove(index->transfer, name, err)) {
             return false;
         }
     }

@@ -17,36 +17,6 @@ void inventory_describe(struct halite_manifest *manifest)
     }
 }
 
-struct remote_listing *remote_list(const char *url, const char *key_file, struct halite_error *err)
-{
-    AUTO(location) *location = location_open(url, key_file, false, err);
-    g_autoptr(GPtrArray) names = !location ? NULL
-                                 : location->full_name
-                                     ? location_choose(location, location->full_name, err)
-                                     : location_list(location, err);
-
-    if (!names) {
-        return NULL;
-    }
-    GPtrArray *manifests = halite_references_read(&location->transfer, names, true);
-    struct remote_listing listing = { g_strdup(location->plain->url), manifests,
-                                      names->len - manifests->len };
-
-    for (guint i = 0; i < manifests->len; i++) {
-        inventory_describe(manifests->pdata[i]);
-    }
-    return g_memdup2(&listing, sizeof(listing));
-}
-
-void remote_listing_free(struct remote_listing *listing)
-{
-    if (listing) {
-        g_free(listing->url);
-        g_ptr_array_unref(listing->manifests);
-        g_free(listing);
-    }
-}
-
 char *inventory_find_parent(struct location *location, const struct halite_manifest *manifest)
 {
     const char *id = manifest->checkpoint->parent;
@@ -56,12 +26,9 @@ char *inventory_find_parent(struct location *location, const struct halite_manif
     g_autoptr(GPtrArray) all =
         names ? halite_references_read(&location->transfer, names, false) : NULL;
 
-    for (guint i = 0; all && i < all->len; i++) {
-        const struct halite_checkpoint *other =
-            ((struct halite_manifest *)all->pdata[i])->checkpoint;
-
-        if (g_str_equal(other->id, id)) {
-            return g_strdup(other->name);
+    FOR_EACH (const struct halite_manifest, other, all) {
+        if (g_str_equal(other->checkpoint->id, id)) {
+            return g_strdup(other->checkpoint->name);
         }
     }
     return NULL;

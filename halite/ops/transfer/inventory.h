@@ -5,17 +5,6 @@
 
 #include "halite/ops/transfer/location.h"
 
-struct remote_listing {
-    char *url;
-    GPtrArray *manifests;  /* Oldest first, each as after inventory_describe(). */
-    unsigned unread_count; /* Each of these has had a note. */
-};
-
-/* Takes URL or URL/DOMAIN@NAME. `key_file` may be NULL. */
-struct remote_listing *remote_list(const char *url, const char *key_file, struct halite_error *err);
-void remote_listing_free(struct remote_listing *listing);
-DEFINE_AUTO(remote_listing)
-
 /* Fills in the record's memory, and its disks, which have no layers. */
 void inventory_describe(struct halite_manifest *manifest);
 

@@ -86,19 +86,15 @@ static bool fetch_documents(struct pull *p, struct halite_error *err)
 /* The disk that the new one is likely to differ least from: its parent's, or else the newest. */
 static const struct halite_disk *find_base(const struct pull *p, const struct halite_part *part)
 {
-    const GPtrArray *all = p->history->catalogue->checkpoints;
     const struct halite_disk *base = NULL;
 
-    FOR_EACH (const struct halite_checkpoint, other, all) {
-        FOR_EACH (const struct halite_disk, disk, other->disks) {
-            if (!g_str_equal(disk->target, part->name)) {
-                continue;
-            }
-            if (g_strcmp0(other->id, p->checkpoint->parent) == 0) {
-                return disk;
-            }
-            base = disk;
+    FOR_EACH (const struct halite_checkpoint, other, p->history->catalogue->checkpoints) {
+        const struct halite_disk *disk = disks_find(other->disks, part->name);
+
+        if (disk && g_strcmp0(other->id, p->checkpoint->parent) == 0) {
+            return disk;
         }
+        base = disk ?: base;
     }
     return base;
 }
@@ -174,8 +170,8 @@ static bool relocate_documents(const struct pull *p, struct halite_error *err)
             host_resources_list(docs[i], host_resources);
         }
     }
-    for (guint i = 0; i < host_resources->len; i++) {
-        progress_note("%s", (const char *)host_resources->pdata[i]);
+    FOR_EACH (const char, line, host_resources) {
+        progress_note("%s", line);
     }
     return !host_resources->len ||
            halite_fail(err, HALITE_INVALID,
@@ -263,10 +259,9 @@ static bool fetch_media(const struct pull *p, struct halite_error *err)
             continue;
         }
         g_autofree char *path = pulled_media_path(p->history, part);
-        struct halite_layer layer = { .path = path, .format = "qcow2" };
-        g_autoptr(GPtrArray) layers = g_ptr_array_new();
+        g_autoptr(GPtrArray) layers = halite_chain_new();
 
-        g_ptr_array_add(layers, &layer);
+        halite_chain_add(layers, path, "qcow2");
         if (is_named(p, path) && !pulled_media_have(p->history, part) &&
             !(part->kind == HALITE_PART_FILE ? fetch_file(p, part, path, err)
                                              : fetch_layer(p, part, layers, err))) {
@@ -475,8 +470,7 @@ static struct puller *puller_new(const char *uri, const char *url,
         return NULL;
     }
     return (puller->location = location_open(url, options->key_file, false, err)) &&
-                   (puller->connection = virt_connect(uri, err)) &&
-                   virt_require_local(puller->connection, err)
+                   (puller->connection = virt_connect_local(uri, err))
                ? TAKE(puller)
                : NULL;
 }

@@ -92,16 +92,12 @@ static void set_own_chain(xmlNode *element, const GPtrArray *layers)
 
 static bool place_disks(const struct relocation *r, xmlDoc *doc, struct halite_error *err)
 {
-    const GPtrArray *disks = r->manifest->checkpoint->disks;
-    g_autoptr(GPtrArray) media = xml_find_all(doc, MEDIA);
-
-    for (guint i = 0; i < media->len; i++) {
-        g_autofree char *name = medium_name(media->pdata[i]);
+    XML_FOR_EACH (element, doc, MEDIA) {
+        g_autofree char *name = medium_name(element);
         const struct halite_part *part =
             name ? halite_manifest_find(r->manifest, HALITE_PART_MEDIUM, name) : NULL;
         g_autofree char *path = part ? pulled_media_path(r->history, part) : NULL;
-        struct halite_layer layer = { .path = path, .format = "qcow2" };
-        g_autoptr(GPtrArray) layers = g_ptr_array_new();
+        g_autoptr(GPtrArray) layers = halite_chain_new();
 
         if (!part) {
             continue;
@@ -109,10 +105,10 @@ static bool place_disks(const struct relocation *r, xmlDoc *doc, struct halite_e
         if (!make_parent(path, err)) {
             return false;
         }
-        g_ptr_array_add(layers, &layer);
-        set_own_chain(media->pdata[i], layers);
+        halite_chain_add(layers, path, "qcow2");
+        set_own_chain(element, layers);
     }
-    FOR_EACH (const struct halite_disk, disk, disks) {
+    FOR_EACH (const struct halite_disk, disk, r->manifest->checkpoint->disks) {
         xmlNode *element = disk_element(doc, disk->target);
 
         if (element && !xml_find(element, "readonly")) {
@@ -132,13 +128,13 @@ static bool is_raw(xmlNode *node)
 
 static bool place_boot_files(const struct relocation *r, xmlDoc *doc, struct halite_error *err)
 {
-    g_autoptr(GPtrArray) boot_files = find_boot_files(doc), firmware = xml_find_all(doc, FIRMWARE);
+    g_autoptr(GPtrArray) boot_files = find_boot_files(doc);
 
-    for (guint i = 0; i < firmware->len; i++) {
-        g_autofree char *path = xml_text(firmware->pdata[i], ".");
+    XML_FOR_EACH (node, doc, FIRMWARE) {
+        g_autofree char *path = xml_text(node, ".");
 
-        if (is_packaged(firmware->pdata[i])) {
-            set_own(firmware->pdata[i], path);
+        if (is_packaged(node)) {
+            set_own(node, path);
         }
     }
     FOR_EACH (xmlNode, node, boot_files) {
@@ -232,12 +228,10 @@ static bool place_console(const struct relocation *r, xmlNode *attribute, struct
 /* The files and sockets that the host would make for the guest to write to. */
 static bool place_consoles(const struct relocation *r, xmlDoc *doc, struct halite_error *err)
 {
-    g_autoptr(GPtrArray) paths = xml_find_all(
-        doc, CONSOLES "[@type = 'file']/source/@path | " CONSOLES "/log/@file | " CONSOLES
-                      "[@type = 'unix']/source[@mode = 'bind']/@path");
-
-    for (guint i = 0; i < paths->len; i++) {
-        if (!place_console(r, paths->pdata[i], err)) {
+    XML_FOR_EACH (path, doc,
+                  CONSOLES "[@type = 'file']/source/@path | " CONSOLES "/log/@file | " CONSOLES
+                           "[@type = 'unix']/source[@mode = 'bind']/@path") {
+        if (!place_console(r, path, err)) {
             return false;
         }
     }
