@@ -29,8 +29,7 @@ struct halite_suspension {
     int wake_fd;
 
     /* The loop's. */
-    uint16_t *present_pages; /* By block, as they were after so many faults. */
-    uint64_t counted_faults;
+    uint64_t *was_placed; /* A bit for each block, once RAM has been scanned. */
 
     /* The loop's, and the save's while SUSPENDED. */
     const uint8_t **records;
@@ -40,7 +39,6 @@ struct halite_suspension {
     pthread_cond_t changed;
     enum phase phase;
     bool is_expected;
-    bool has_counted; /* Since that changed, and since the last save. */
     enum readiness readiness;
     struct halite_error shortage;
 };
@@ -80,11 +78,8 @@ struct halite_suspension *halite_suspension_new(struct halite_blocks *blocks,
     pthread_mutex_init(&self->lock, NULL);
     pthread_cond_init(&self->changed, NULL);
     self->restore.records = self->records = halite_alloc(count, sizeof(*self->records), err);
-    self->present_pages = halite_alloc(count, sizeof(*self->present_pages), err);
-    return self->records && self->present_pages &&
-                   (self->restore.unpacked = halite_bitmap_new(count, err))
-               ? TAKE(self)
-               : NULL;
+    self->restore.unpacked = halite_bitmap_new(count, err);
+    return self->records && self->restore.unpacked ? TAKE(self) : NULL;
 }
 
 void halite_suspension_free(struct halite_suspension *self)
@@ -93,7 +88,7 @@ void halite_suspension_free(struct halite_suspension *self)
         pthread_cond_destroy(&self->changed);
         pthread_mutex_destroy(&self->lock);
         free((void *)self->records);
-        free(self->present_pages);
+        free(self->was_placed);
         free(self->restore.unpacked);
         free(self);
     }
@@ -132,8 +127,11 @@ static struct halite_extent extent_at(const struct halite_suspension *self, uint
     return place.extent;
 }
 
-/* Only RAM can tell, since this engine does not know what an earlier one placed. */
-static bool count_present_pages(struct halite_suspension *self, struct halite_error *err)
+/*
+ * Only RAM can tell of which blocks a worker or a recording has placed pages. Once is enough: both
+ * are over, and from now on a fault that leaves its block packed says so in the slot.
+ */
+static bool find_placed_blocks(struct halite_suspension *self, struct halite_error *err)
 {
     const struct halite_machine *machine = self->ram->machine;
     AUTO_FREE struct halite_mapping *mappings =
@@ -141,7 +139,8 @@ static bool count_present_pages(struct halite_suspension *self, struct halite_er
     AUTO_FREE uint64_t *present = halite_bitmap_new(machine->page_count, err);
     struct halite_extent extent = { 0 };
 
-    if (!mappings || !present) {
+    if (!mappings || !present ||
+        !(self->was_placed = halite_bitmap_new(self->blocks->info->block_count, err))) {
         return false;
     }
     for (size_t i = 0; i < machine->block_count; i++) {
@@ -150,7 +149,6 @@ static bool count_present_pages(struct halite_suspension *self, struct halite_er
             (struct halite_mapping){ (uint8_t *)self->ram->addresses[i], .anonymous = true };
     }
     halite_ram_find_populated(&(struct halite_ram){ machine, mappings }, present);
-    memset(self->present_pages, 0, self->blocks->info->block_count * sizeof(*self->present_pages));
     for (uint32_t word = 0; word < DIV_UP(machine->page_count, 64); word++) {
         for (uint64_t bits = present[word]; bits; bits &= bits - 1) {
             uint32_t page = word * 64 + (uint32_t)__builtin_ctzll(bits);
@@ -159,12 +157,10 @@ static bool count_present_pages(struct halite_suspension *self, struct halite_er
                 extent = extent_at(self, page);
             }
             if (extent.block != HALITE_NO_BLOCK) {
-                self->present_pages[extent.block]++;
+                bit_set(self->was_placed, extent.block);
             }
         }
     }
-    self->has_counted = true;
-    self->counted_faults = self->blocks->stats.faults.count;
     return true;
 }
 
@@ -175,7 +171,7 @@ static bool is_outdated(const struct halite_suspension *self, uint32_t block)
     const struct halite_slot *slot = &self->blocks->slots[block];
 
     return slot->state == HALITE_BLOCK_PACKED &&
-           (self->present_pages[block] || slot->discarded_pages ||
+           (bit_test(self->was_placed, block) || slot->fault_count || slot->discarded_pages ||
             (block >= info->own_block_count &&
              info->block_refs->items[block - info->own_block_count].hidden_count));
 }
@@ -186,10 +182,7 @@ static enum readiness unpack_outdated(struct halite_suspension *self, struct hal
     enum readiness readiness = READY;
     uint64_t bytes = 0;
 
-    /* A guest that runs may never stop faulting, so only the pause has to be up to date. */
-    if ((!self->has_counted ||
-         (self->phase == REQUESTED && self->counted_faults != self->blocks->stats.faults.count)) &&
-        !count_present_pages(self, err)) {
+    if (!self->was_placed && !find_placed_blocks(self, err)) {
         return NO_ROOM;
     }
     for (uint32_t i = 0; i < count; i++) {
@@ -323,7 +316,6 @@ bool halite_suspension_holds(struct halite_suspension *self)
         /* Faults that the save took and could not answer come again. */
         halite_uffd_for_all(self->ram, halite_uffd_wake);
         halite_event_signal(self->wake_fd);
-        self->has_counted = false;
         self->phase = RUNNING;
         pthread_cond_broadcast(&self->changed);
     }
@@ -342,7 +334,6 @@ void halite_suspension_expect(struct halite_suspension *self, bool is_near)
     if (is_near != self->is_expected) {
         self->is_expected = is_near;
         self->readiness = SETTLING;
-        self->has_counted = false;
         halite_event_signal(self->wake_fd);
     }
     pthread_mutex_unlock(&self->lock);

@@ -9,6 +9,7 @@
 #include "halite/capture/save.h"
 #include "halite/host/populated.h"
 #include "halite/read/verify.h"
+#include "restore-daemon/client/backend.h"
 #include "restore-daemon/client/restore.h"
 #include "tests/unit/fixture.h"
 
@@ -70,9 +71,15 @@ static void restore(int image, enum halite_unpack unpack)
     guest_empty(t.guest);
     cr_assert_ok(t.restore = halite_restore_new(image, 0, &options, &try_eager, &err));
     halite_restore_expect_save(t.restore, &err);
+    if (unpack == HALITE_UNPACK_ON_DEMAND) {
+        halite_restore_forget_save(t.restore);
+    }
     cr_assert_ok(
         halite_restore_start(t.restore, t.guest->mappings, (struct halite_cpu_threads){ 0 }, &err));
     close(image);
+    while (unpack == HALITE_UNPACK_ON_DEMAND && !status().is_packed) {
+        usleep(200);
+    }
 }
 
 static void begin(unsigned seed, enum halite_unpack unpack, enum halite_order order)
@@ -233,35 +240,51 @@ Test(packed_save, a_page_that_another_engine_placed_is_not_taken_from_its_block)
     AUTO_CLOSE int fd = new_file();
 
     begin(7, HALITE_UNPACK_ON_DEMAND, HALITE_ORDER_PHYSICAL);
-    cr_assert(expect_save());
-    const struct halite_suspended_restore *suspended = halite_restore_suspend(t.restore);
-
     for (uint32_t page = 100; page < 3000; page += 300) {
         uint8_t *expected = t.guest->expected + page * HALITE_PAGE_BYTES;
 
         expected[7]++;
-        cr_assert_ok(halite_uffd_fill(suspended->uffd,
+        cr_assert_ok(halite_uffd_fill(t.restore->ram.uffd,
                                       (uintptr_t)halite_ram_address(&t.guest->ram, page), expected,
                                       HALITE_PAGE_BYTES, &err));
     }
-    suspended->resume(suspended->opaque);
-    halite_restore_forget_save(t.restore);
     cr_assert_gt(finish_and_check(start_save(fd, (struct halite_save_request){ 0 }), fd), 0);
     end();
 }
 
-Test(packed_save, loses_nothing_if_it_cannot_see_which_pages_the_guest_has)
+/* Then the kernel cannot be asked which pages are present. With fewer, poll() would refuse. */
+static void allow_few_files(bool few)
 {
     struct rlimit limit;
 
+    cr_assert_eq(getrlimit(RLIMIT_NOFILE, &limit), 0);
+    limit.rlim_cur = few ? 3 : limit.rlim_max;
+    cr_assert_eq(setrlimit(RLIMIT_NOFILE, &limit), 0);
+}
+
+Test(packed_save, loses_nothing_if_it_cannot_see_which_pages_the_guest_has)
+{
     begin(8, HALITE_UNPACK_ON_DEMAND, HALITE_ORDER_PHYSICAL);
-    cr_assert(expect_save());
-    halite_restore_forget_save(t.restore);
-    getrlimit(RLIMIT_NOFILE, &limit);
-    /* No lower, or poll() would refuse. */
-    cr_assert_eq(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 3, limit.rlim_max }), 0);
+    allow_few_files(true);
     expect_save();
-    setrlimit(RLIMIT_NOFILE, &limit);
+    allow_few_files(false);
+    end();
+}
+
+Test(packed_save, knows_what_the_guest_wrote_before_the_pause_without_scanning_ram_again)
+{
+    AUTO_CLOSE int fd = new_file();
+
+    begin(9, HALITE_UNPACK_ON_DEMAND, HALITE_ORDER_RANDOM);
+    cr_assert(expect_save());
+    work(10);
+    allow_few_files(true);
+    const struct halite_suspended_restore *suspended = halite_restore_suspend(t.restore);
+
+    allow_few_files(false);
+    cr_assert(suspended);
+    suspended->resume(suspended->opaque);
+    cr_assert_gt(finish_and_check(start_save(fd, (struct halite_save_request){ 0 }), fd), 0);
     end();
 }
 
