@@ -5,11 +5,15 @@
 #include "halite/base/util.h"
 #include "halite/format/unpack.h"
 
+/* Of all pages, at most one in so many is unpacked because its block is short. */
+#define SHORT_BLOCK_SHARE 16u
+
 struct halite_block_reuse {
     const struct halite_packed_memory *packed;
     const struct halite_page_set *pages;
+    const struct halite_layout *layout;
     uint64_t *pending;
-    uint32_t next_block;
+    uint32_t short_pages, next_block;
     uint64_t to_copy[]; /* By block. */
 };
 DEFINE_AUTO(halite_block)
@@ -49,7 +53,7 @@ bool halite_packed_memory_scan(const struct halite_packed_memory *packed,
 
 struct halite_block_reuse *halite_block_reuse_new(const struct halite_packed_memory *packed,
                                                   const struct halite_page_set *pages,
-                                                  uint64_t *pending, struct halite_error *err)
+const struct halite_layout *layout, uint64_t *pending, struct halite_error *err)
 {
     size_t bytes = DIV_UP((size_t)packed->block_count, 64) * sizeof(uint64_t);
     struct halite_block_reuse *reuse = halite_alloc(1, sizeof(*reuse) + bytes, err);
@@ -57,6 +61,7 @@ struct halite_block_reuse *halite_block_reuse_new(const struct halite_packed_mem
     if (reuse) {
         reuse->packed = packed;
         reuse->pages = pages;
+        reuse->layout = layout;
         reuse->pending = pending;
         memcpy(reuse->to_copy, packed->is_packed, bytes);
     }
@@ -68,6 +73,12 @@ void halite_block_reuse_free(struct halite_block_reuse *reuse)
     free(reuse);
 }
 
+static uint32_t rank_of(const struct halite_block_reuse *reuse, const struct halite_block *block,
+                        uint32_t index)
+{
+    return halite_page_set_rank(reuse->pages, halite_block_member(block, index));
+}
+
 static bool unpack(struct halite_block_reuse *reuse, uint32_t number, struct halite_error *err)
 {
     const struct halite_packed_memory *packed = reuse->packed;
@@ -77,7 +88,7 @@ static bool unpack(struct halite_block_reuse *reuse, uint32_t number, struct hal
         return false;
     }
     for (uint32_t i = 0; i < block->page_count + block->copy_count; i++) {
-        bit_set(reuse->pending, halite_page_set_rank(reuse->pages, halite_block_member(block, i)));
+        bit_set(reuse->pending, rank_of(reuse, block, i));
     }
     bit_clear(reuse->to_copy, number);
     return true;
@@ -104,33 +115,47 @@ static bool is_short(const struct halite_block_info *block, const struct halite_
            block->page_count * HALITE_PAGE_BYTES < 2 * layout->locality_block_bytes;
 }
 
-static bool choose_one(struct halite_block_reuse *reuse, uint32_t number,
-                       const struct halite_layout *layout, const uint32_t *sources,
+static bool choose_one(struct halite_block_reuse *reuse, uint32_t number, uint32_t *sources,
                        struct halite_error *err)
 {
     const struct halite_packed_memory *packed = reuse->packed;
     const struct halite_block_info *info = &packed->blocks[number];
     AUTO(halite_block) *block = sources ? packed->decode(packed->opaque, number, err) : NULL;
-    uint32_t members = halite_block_info_pages(info), unstored = 0;
+    uint32_t members = halite_block_info_pages(info), unstored = 0, zeros = 0;
 
     if (sources && !block) {
         return false;
     }
     for (uint32_t i = 0; block && i < members; i++) {
-        unstored += sources[halite_page_set_rank(reuse->pages, halite_block_member(block, i))] != 0;
+        uint32_t source = sources[rank_of(reuse, block, i)];
+
+        unstored += source != 0;
+        zeros += source == HALITE_ZERO_PAGE;
     }
     if (unstored == members) {
         bit_clear(reuse->to_copy, number);
         return true;
     }
-    return (!unstored && !is_short(info, layout)) || unpack(reuse, number, err);
+    /* A zero page has no hash, so the new image may not hold it. Halite never stores one. */
+    if (zeros) {
+        return unpack(reuse, number, err);
+    }
+    if (is_short(info, reuse->layout) &&
+        reuse->short_pages < halite_page_set_count(reuse->pages) / SHORT_BLOCK_SHARE) {
+        reuse->short_pages += members;
+        return unpack(reuse, number, err);
+    }
+    for (uint32_t i = 0; block && i < members; i++) {
+        sources[rank_of(reuse, block, i)] = 0;
+    }
+    return true;
 }
 
-bool halite_block_reuse_choose(struct halite_block_reuse *reuse, const struct halite_layout *layout,
-                               const uint32_t *sources, struct halite_error *err)
+bool halite_block_reuse_choose(struct halite_block_reuse *reuse, uint32_t *sources,
+                               struct halite_error *err)
 {
-    for (uint32_t i = 0; i < reuse->packed->block_count; i++) {
-        if (bit_test(reuse->to_copy, i) && !choose_one(reuse, i, layout, sources, err)) {
+    for (uint32_t i = 0; reuse && i < reuse->packed->block_count; i++) {
+        if (bit_test(reuse->to_copy, i) && !choose_one(reuse, i, sources, err)) {
             return false;
         }
     }

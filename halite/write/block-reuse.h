@@ -44,7 +44,7 @@ bool halite_packed_memory_scan(const struct halite_packed_memory *packed,
 struct halite_block_reuse;
 struct halite_block_reuse *halite_block_reuse_new(const struct halite_packed_memory *packed,
                                                   const struct halite_page_set *pages,
-                                                  uint64_t *pending, struct halite_error *err);
+const struct halite_layout *layout, uint64_t *pending, struct halite_error *err);
 void halite_block_reuse_free(struct halite_block_reuse *reuse);
 
 /* Whether the page is in a block that is to be copied; and has that block unpacked instead. */
@@ -52,12 +52,16 @@ bool halite_block_reuse_has(const struct halite_block_reuse *reuse, uint32_t pag
 bool halite_block_reuse_take_out(struct halite_block_reuse *reuse, uint32_t page,
                                  struct halite_error *err);
 
+/* Among the sources of halite_compare(). */
+#define HALITE_ZERO_PAGE UINT32_MAX
+
 /*
- * Makes the choice final. `sources` is NULL, or as from halite_borrow(): a block that is all
- * borrowed is left out, and one that is partly so is unpacked.
+ * Makes the choice final, if there is any to make. `sources` is NULL, or as from halite_compare().
+ * A block that is all borrowed is left out. One that is partly so is copied whole, and its sources
+ * are cleared: what is unpacked stays in the guest, for which the host may have no room.
  */
-bool halite_block_reuse_choose(struct halite_block_reuse *reuse, const struct halite_layout *layout,
-                               const uint32_t *sources, struct halite_error *err);
+bool halite_block_reuse_choose(struct halite_block_reuse *reuse, uint32_t *sources,
+                               struct halite_error *err);
 
 /* Gives the next block to copy, in their old order, or NULL at the end. The caller frees it. */
 bool halite_block_reuse_next(struct halite_block_reuse *reuse, struct halite_block **block,

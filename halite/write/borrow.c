@@ -8,7 +8,8 @@
  * 3. A block that is less than half alive is given up.
  * 4. So are the ancestors that lend least, if there are too many.
  *
- * A guest that has not changed sets off none of them.
+ * A guest that has not changed sets off none of them. Last, a packed block that is copied takes
+ * back all its pages (block-reuse.h).
  */
 #include "halite/write/borrow.h"
 
@@ -44,6 +45,24 @@ static uint32_t *ordered_source(const struct deal *deal, size_t index)
     uint32_t page = deal->request->order->touches[index / size].page;
 
     return source_of(deal, page - page % size + (uint32_t)(index % size));
+}
+
+/* Counts the pages of each offer, and returns how many are to be stored. */
+static uint32_t count_live(struct deal *deal)
+{
+    uint32_t stored = 0;
+
+    for (uint32_t i = 0; i < deal->blocks->count; i++) {
+        deal->offers[i].live = 0;
+    }
+    for (uint32_t rank = 0; rank < halite_page_set_count(deal->request->pages); rank++) {
+        if (!deal->sources[rank]) {
+            stored++;
+        } else if (deal->sources[rank] != HALITE_ZERO_PAGE) {
+            deal->offers[deal->sources[rank] - 1].live++;
+        }
+    }
+    return stored;
 }
 
 static void take_back(struct deal *deal, uint32_t *source)
@@ -122,6 +141,20 @@ static void limit_ancestors(uint64_t bytes[static HALITE_MAX_ANCESTORS + 1])
     }
 }
 
+/* Takes back the pages of the blocks and ancestors that have been given up. */
+static void drop_given_up(struct deal *deal, const uint64_t *ancestor_bytes)
+{
+    for (uint32_t rank = 0; rank < halite_page_set_count(deal->request->pages); rank++) {
+        uint32_t source = deal->sources[rank];
+
+        if (source && source != HALITE_ZERO_PAGE &&
+            !(deal->offers[source - 1].live &&
+              ancestor_bytes[deal->blocks->items[source - 1].ancestor])) {
+            deal->sources[rank] = 0;
+        }
+    }
+}
+
 /* The order in which a restore reads them: traced ones first, and the newest of those. */
 static int by_reading_order(const void *a, const void *b, void *opaque)
 {
@@ -140,26 +173,27 @@ static int by_reading_order(const void *a, const void *b, void *opaque)
 }
 
 /* Lists the block references, each with room for its hidden pages. */
-static bool list_block_refs(struct deal *deal, const uint64_t *ancestor_bytes,
-                            struct halite_block_refs *block_refs, struct halite_error *err)
+static bool list_block_refs(struct deal *deal, struct halite_block_refs *block_refs, struct halite_error *err)
 {
     const struct halite_block_refs *blocks = deal->blocks;
     AUTO_FREE uint32_t *chosen = halite_alloc(blocks->count, sizeof(*chosen), err);
     uint32_t new_number[HALITE_MAX_ANCESTORS + 1] = { 0 };
+    bool lends[HALITE_MAX_ANCESTORS + 1] = { false };
 
     if (!chosen ||
         !(block_refs->items = halite_alloc(blocks->count, sizeof(*block_refs->items), err))) {
         return false;
     }
-    for (uint32_t i = 0; i < blocks->ancestor_count; i++) {
-        if (ancestor_bytes[i]) {
-            new_number[i] = block_refs->ancestor_count;
-            block_refs->ancestors[block_refs->ancestor_count++] = blocks->ancestors[i];
+    for (uint32_t i = 0; i < blocks->count; i++) {
+        if (deal->offers[i].live) {
+            chosen[block_refs->count++] = i;
+            lends[blocks->items[i].ancestor] = true;
         }
     }
-    for (uint32_t i = 0; i < blocks->count; i++) {
-        if (deal->offers[i].live && ancestor_bytes[blocks->items[i].ancestor]) {
-            chosen[block_refs->count++] = i;
+    for (uint32_t i = 0; i < blocks->ancestor_count; i++) {
+        if (lends[i]) {
+            new_number[i] = block_refs->ancestor_count;
+            block_refs->ancestors[block_refs->ancestor_count++] = blocks->ancestors[i];
         }
     }
     qsort_r(chosen, block_refs->count, sizeof(*chosen), by_reading_order, deal);
@@ -229,23 +263,20 @@ bool halite_borrow(const struct halite_borrowing *request, uint32_t *sources,
     AUTO_FREE struct offer *offers = halite_alloc(blocks->count, sizeof(*offers), err);
     struct deal deal = { request, blocks, NULL, offers };
     uint64_t ancestor_bytes[HALITE_MAX_ANCESTORS + 1] = { 0 };
-    uint32_t changed = 0;
 
     if (!offers) {
         return false;
     }
     deal.sources = sources;
-    for (uint32_t rank = 0; rank < halite_page_set_count(request->pages); rank++) {
-        if (!sources[rank]) {
-            changed++;
-        } else if (sources[rank] != HALITE_ZERO_PAGE) {
-            offers[sources[rank] - 1].live++;
-        }
-    }
-    settle_order(&deal, changed);
+    settle_order(&deal, count_live(&deal));
     weigh_ancestors(&deal, ancestor_bytes);
     limit_ancestors(ancestor_bytes);
-    if (!list_block_refs(&deal, ancestor_bytes, block_refs, err)) {
+    drop_given_up(&deal, ancestor_bytes);
+    if (!halite_block_reuse_choose(request->reuse, sources, err)) {
+        return false;
+    }
+    count_live(&deal);
+    if (!list_block_refs(&deal, block_refs, err)) {
         return false;
     }
     assign_pages(&deal, block_refs);

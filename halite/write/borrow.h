@@ -10,6 +10,7 @@ struct halite_borrowing {
     const struct halite_page_set *pages;
     const struct halite_trace *order; /* With each memory block once at most. */
     uint32_t memory_block_pages;
+    struct halite_block_reuse *reuse; /* Optional. Its choice is made final. */
 };
 
 /*

@@ -19,8 +19,6 @@ struct halite_parent {
 
 void halite_parent_clear(struct halite_parent *parent);
 
-#define HALITE_ZERO_PAGE UINT32_MAX
-
 /*
  * Reads all of `pages`, on all processors, and fills in `hashes` under the key that it has, which
  * must be the parent's if there is one. Returns, by rank, the parent's block that has the same page

@@ -75,8 +75,7 @@ struct halite_packer *halite_packer_new(int fd, const struct halite_machine *mac
     packer->memory_block_pages = (uint32_t)(layout->memory_block_bytes / HALITE_PAGE_BYTES);
     if (!(packer->pages = survey_pages(packer, err)) ||
         !(packer->pending = halite_bitmap_new(halite_page_set_count(packer->pages), err)) ||
-        (options->packed && !(packer->reuse = halite_block_reuse_new(options->packed, packer->pages,
-                                                                     packer->pending, err))) ||
+        (options->packed && !(packer->reuse = halite_block_reuse_new(options->packed, packer->pages, layout, packer->pending, err))) ||
         !(packer->placed = halite_page_set_new(machine->page_count, err)) ||
         !(packer->writer = halite_writer_new(fd, machine, memory, packer->pages, layout, err)) ||
         (!options->hashes &&
@@ -237,24 +236,17 @@ static void pass_over_unstored(struct halite_packer *packer)
     }
 }
 
-static bool choose_reuse(struct halite_packer *packer, struct halite_error *err)
-{
-    return !packer->reuse ||
-           halite_block_reuse_choose(packer->reuse, &packer->options.layout, packer->sources, err);
-}
-
 static bool compare_with_parent(struct halite_packer *packer, struct halite_error *err)
 {
     const struct halite_pack_options *options = &packer->options;
     struct halite_borrowing request = { options->parent, packer->pages, &packer->trace,
-                                        packer->memory_block_pages };
+                                        packer->memory_block_pages, packer->reuse };
 
     options->hashes->image = halite_writer_id(packer->writer);
     packer->sources = halite_compare(packer->memory, options->packed, packer->pages,
                                      options->parent, options->hashes, err);
     if (!packer->sources || !halite_borrow(&request, packer->sources, &packer->block_refs, err) ||
-        !halite_writer_begin(packer->writer, &packer->block_refs, packer->sources, err) ||
-        !choose_reuse(packer, err)) {
+        !halite_writer_begin(packer->writer, &packer->block_refs, packer->sources, err)) {
         return false;
     }
     pass_over_unstored(packer);
@@ -282,7 +274,7 @@ static bool drop_duplicates(struct halite_packer *packer, uint32_t *signatures,
 static bool begin_steps(struct halite_packer *packer, struct halite_error *err)
 {
     packer->stepping = true;
-    if (!(packer->options.hashes ? compare_with_parent(packer, err) : choose_reuse(packer, err)) ||
+    if (!(packer->options.hashes ? compare_with_parent(packer, err) : halite_block_reuse_choose(packer->reuse, NULL, err)) ||
         !halite_writer_flush(packer->writer, err)) {
         return false;
     }

@@ -31,7 +31,7 @@ core_tests = {
   'read/test-queue': true,
   'read/test-source-peer': true,
   'client/test-restore': true,
-  'client/test-packed-save': false,
+  'client/test-packed-save': true,
   'capture/test-save': true,
   'write/test-similar': true,
   'write/test-incremental': true,

@@ -7,15 +7,27 @@
 #include <sys/resource.h>
 
 #include "halite/capture/save.h"
+#include "halite/convert/lineage.h"
 #include "halite/host/populated.h"
+#include "halite/read/load.h"
 #include "halite/read/verify.h"
 #include "restore-daemon/client/backend.h"
 #include "restore-daemon/client/restore.h"
 #include "tests/unit/fixture.h"
 
+DEFINE_AUTO(halite_loader)
 DEFINE_AUTO(halite_save)
 
-static const uint32_t sizes[] = { 6000, 16, 1027, 0 };
+/* ThreadSanitizer needs few rounds to see a race, and is slow at each. */
+#ifdef __SANITIZE_THREAD__
+#define RAM_PAGES 1024u
+#define ROUNDS(count) 1u
+#else
+#define RAM_PAGES 6000u
+#define ROUNDS(count) (count)
+#endif
+
+static const uint32_t sizes[] = { RAM_PAGES, 16, MIN(RAM_PAGES / 2 + 3, 1027), 0 };
 
 static struct {
     struct guest *guest;
@@ -208,7 +220,7 @@ Test(packed_save, copies_what_the_guest_has_not_touched_and_leaves_it_packed)
 
 Test(packed_save, holds_the_instant_while_the_guest_writes_to_packed_memory)
 {
-    for (unsigned seed = 0; seed < 8; seed++) {
+    for (unsigned seed = 0; seed < ROUNDS(8); seed++) {
         begin(seed, HALITE_UNPACK_ON_DEMAND,
               seed % 2 ? HALITE_ORDER_RANDOM : HALITE_ORDER_PHYSICAL);
         for (uint32_t round = 0; round < 3; round++) {
@@ -240,7 +252,7 @@ Test(packed_save, a_page_that_another_engine_placed_is_not_taken_from_its_block)
     AUTO_CLOSE int fd = new_file();
 
     begin(7, HALITE_UNPACK_ON_DEMAND, HALITE_ORDER_PHYSICAL);
-    for (uint32_t page = 100; page < 3000; page += 300) {
+    for (uint32_t page = 100; page < RAM_PAGES / 2; page += 300) {
         uint8_t *expected = t.guest->expected + page * HALITE_PAGE_BYTES;
 
         expected[7]++;
@@ -294,7 +306,7 @@ Test(packed_save, a_discarded_page_is_saved_as_zero)
 
     begin(2, HALITE_UNPACK_ON_DEMAND, HALITE_ORDER_PHYSICAL);
     cr_assert(expect_save());
-    for (uint32_t page = 100; page < 3000; page += 300) {
+    for (uint32_t page = 100; page < RAM_PAGES / 2; page += 300) {
         cr_assert(halite_restore_discard(t.restore, halite_ram_address(&t.guest->ram, page),
                                          8 * HALITE_PAGE_BYTES));
         memset(t.guest->expected + page * HALITE_PAGE_BYTES, 0, 8 * HALITE_PAGE_BYTES);
@@ -307,7 +319,7 @@ Test(packed_save, a_discarded_page_is_saved_as_zero)
  */
 Test(packed_save, has_the_pages_that_were_unpacked_in_idle_time)
 {
-    for (unsigned seed = 0, saved = 0; saved < 3; seed++) {
+    for (unsigned seed = 0, saved = 0; saved < ROUNDS(3); seed++) {
         AUTO_CLOSE int fd = new_file();
 
         begin(seed, HALITE_UNPACK_WHEN_IDLE, HALITE_ORDER_RANDOM);
@@ -357,7 +369,7 @@ Test(packed_save, leaves_the_guest_as_it_was_if_it_fails_or_is_cancelled)
 Test(packed_save, what_a_trace_names_is_stored_first_even_if_it_was_packed)
 {
     AUTO_CLOSE int fd = new_file();
-    uint32_t page = 5000, block;
+    uint32_t page = RAM_PAGES * 5 / 6, block;
 
     begin(4, HALITE_UNPACK_ON_DEMAND, HALITE_ORDER_PHYSICAL);
     while (halite_page_is_zero(t.guest->expected + page * HALITE_PAGE_BYTES)) {
@@ -393,12 +405,84 @@ Test(packed_save, an_incremental_save_has_the_hashes_of_packed_pages)
     end();
 }
 
+static uint64_t present_pages(void)
+{
+    AUTO_FREE uint64_t *present = halite_bitmap_new(t.guest->machine->page_count, &err);
+    uint64_t count = 0;
+
+    halite_ram_find_populated(&t.guest->ram, present);
+    for (uint32_t page = 0; page < t.guest->machine->page_count; page++) {
+        count += bit_test(present, page);
+    }
+    return count;
+}
+
+static void assert_child_has_instant(int fd, const char *parent_path)
+{
+    AUTO(halite_reader) *reader = halite_reader_open_file(fd, 0, &err);
+
+    cr_assert_ok(reader && halite_lineage_attach(reader, parent_path, &err));
+    AUTO(halite_loader) *loader = halite_loader_from_reader(reader, &err);
+    struct halite_installer installer = halite_ram_installer(&t.instant->ram);
+    struct halite_trace trace = { 0 };
+
+    guest_empty(t.instant);
+    cr_assert_ok(halite_verify(reader, NULL, &err) &&
+                 halite_loader_run(loader, &installer, &trace, &err));
+    halite_trace_clear(&trace);
+    guest_assert_right(t.instant);
+}
+
+/* The blocks of the image that it is restored from are not those of its parent. */
+Test(packed_save, an_incremental_save_leaves_packed_what_it_can_borrow_only_part_of)
+{
+    char directory[] = "/var/tmp/halite-test-XXXXXX", path[sizeof(directory) + 8];
+
+    begin(5, HALITE_UNPACK_ON_DEMAND, HALITE_ORDER_PHYSICAL);
+    cr_assert(mkdtemp(directory));
+    snprintf(path, sizeof(path), "%s/parent", directory);
+    AUTO_CLOSE int first = open(path, O_CREAT | O_RDWR | O_CLOEXEC, 0600);
+    AUTO_CLOSE int second = new_file(), hashes_fd = new_file();
+    struct halite_increment increment = { hashes_fd, -1 };
+    struct halite_save_request request = { .increment = &increment };
+
+    finish_and_check(start_save(first, request), first);
+    work(RAM_PAGES / 100);
+    guest_assert_right(t.guest); /* guest_save() takes only the pages that are present. */
+    restore(
+        guest_save(t.guest, &(struct halite_pack_options){ .order = HALITE_ORDER_RANDOM }, NULL, 0),
+        HALITE_UNPACK_ON_DEMAND);
+    increment.parent_fd = first;
+    lseek(first, 0, SEEK_SET);
+    AUTO(halite_save) *save = start_save(second, request);
+
+    cr_assert_ok(finish(save));
+    struct halite_pack_stats stats = halite_save_stats(save).pack;
+
+    cr_assert_lt(present_pages(), status().stored_pages / 8);
+    cr_assert(stats.borrowed_pages && stats.reused_pages);
+    cr_assert_eq(stats.done_pages, stats.total_pages);
+    assert_child_has_instant(second, path);
+    cr_assert(unlink(path) == 0 && rmdir(directory) == 0);
+    end();
+}
+
+Test(packed_save, a_larger_block_size_does_not_unpack_everything)
+{
+    AUTO_CLOSE int fd = new_file();
+    struct halite_save_request request = { .pack.layout.locality_block_bytes = MIB };
+
+    begin(10, HALITE_UNPACK_ON_DEMAND, HALITE_ORDER_PHYSICAL);
+    cr_assert_gt(finish_and_check(start_save(fd, request), fd), status().stored_pages * 3 / 4);
+    end();
+}
+
 Test(packed_save, blocks_do_not_multiply_over_many_cycles)
 {
     begin(6, HALITE_UNPACK_ON_DEMAND, HALITE_ORDER_PHYSICAL);
     uint32_t blocks = status().block_count;
 
-    for (int cycle = 0; cycle < 40; cycle++) {
+    for (unsigned cycle = 0; cycle < ROUNDS(40); cycle++) {
         int fd = new_file();
 
         work(2);
