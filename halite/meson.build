@@ -14,8 +14,8 @@ subdir('base')
 subdir('guest')
 subdir('format')
 subdir('host')
-subdir('write')
 subdir('read')
+subdir('write')
 subdir('capture')
 
 libhalite = static_library(

@@ -79,13 +79,12 @@ struct halite_freeze {
     int uffd, stop_fd;
     uint32_t memory_block_pages;
     struct halite_aside *aside;
-    struct halite_packed_ram *packed_ram; /* Or NULL. */
+    struct halite_packed_memory *packed; /* Or NULL. */
 
     /* The owner's. `populated` is constant once surveyed, and the fault thread never reads it. */
     pthread_t fault_thread;
     bool has_thread, captured, surveyed;
     uint64_t *populated;
-    const struct halite_packed_memory *packed; /* Likewise; or NULL. */
 
     struct chunk *chunks;
     pthread_mutex_t locks[LOCK_COUNT];
@@ -384,8 +383,10 @@ static bool unpack_memory_block(struct halite_freeze *freeze, uint32_t page)
     uint32_t first = page & ~(freeze->memory_block_pages - 1);
     struct halite_error err;
 
-    for (page = first; freeze->packed_ram && page < first + freeze->memory_block_pages; page++) {
-        if (!halite_packed_ram_unpack(freeze->packed_ram, page, &err)) {
+    for (page = first; freeze->packed && page < first + freeze->memory_block_pages; page++) {
+        uint32_t block = halite_suspended_restore_find(freeze->packed->restore, page).block;
+
+        if (!halite_packed_memory_unpack(freeze->packed, block, &err)) {
             lose(freeze, &err);
             return false;
         }
@@ -398,8 +399,8 @@ static void give_zeros(const struct halite_freeze *freeze, const struct held *he
 {
     uint32_t first = page & ~63U, end = MIN(first + 64, held->first_page + held->page_count);
 
-    if (freeze->packed_ram) {
-        struct halite_extent alike = halite_packed_ram_find(freeze->packed_ram, page);
+    if (freeze->packed) {
+        struct halite_extent alike = halite_suspended_restore_find(freeze->packed->restore, page);
 
         first = MAX(first, alike.first_page);
         end = MIN(end, alike.first_page + alike.page_count);
@@ -504,7 +505,7 @@ struct halite_freeze *halite_freeze_new(const struct halite_ram *ram, int uffd,
               halite_alloc(DIV_UP(page_count, HALITE_HUGE_PAGES), sizeof(struct chunk), err)) ||
         !(freeze->aside = halite_aside_new(ram, uffd, restore, err)) ||
         (restore &&
-         !(freeze->packed_ram = halite_packed_ram_new(
+         !(freeze->packed = halite_packed_memory_new(
                restore, (struct halite_installer){ .put = put_unpacked, .opaque = freeze },
                err)))) {
         return NULL;
@@ -543,8 +544,8 @@ static void survey_clone(struct halite_freeze *freeze)
 /* The copy seems to have a packed page if a fault has unpacked it, or the kernel will not tell. */
 static void survey_packed(struct halite_freeze *freeze)
 {
-    freeze->packed = freeze->packed_ram ? halite_packed_ram_survey(freeze->packed_ram) : NULL;
-    for (uint32_t i = 0; freeze->packed && i < DIV_UP(freeze->ram->machine->page_count, 64); i++) {
+    halite_packed_memory_survey(freeze->packed);
+    for (uint32_t i = 0; i < DIV_UP(freeze->ram->machine->page_count, 64); i++) {
         freeze->populated[i] &= ~freeze->packed->pages[i];
     }
 }
@@ -555,7 +556,9 @@ static void survey(struct halite_freeze *freeze)
     if (!freeze->surveyed) {
         halite_ram_find_populated(halite_aside_copy(freeze->aside), freeze->populated);
         survey_clone(freeze);
-        survey_packed(freeze);
+        if (freeze->packed) {
+            survey_packed(freeze);
+        }
         freeze->surveyed = true;
     }
 }
@@ -632,7 +635,7 @@ struct halite_memory halite_freeze_memory(struct halite_freeze *freeze)
     };
 }
 
-const struct halite_packed_memory *halite_freeze_packed(const struct halite_freeze *freeze)
+struct halite_packed_memory *halite_freeze_packed(const struct halite_freeze *freeze)
 {
     return freeze->packed;
 }
@@ -691,7 +694,7 @@ void halite_freeze_free(struct halite_freeze *freeze)
     pthread_mutex_destroy(&freeze->mover_lock);
     pthread_mutex_destroy(&freeze->trace_lock);
     halite_mover_free(freeze->mover);
-    halite_packed_ram_free(freeze->packed_ram);
+    halite_packed_memory_free(freeze->packed);
     halite_trace_clear(&freeze->touches);
     close_fd(&freeze->stop_fd);
     free(freeze->addresses);

@@ -6,10 +6,10 @@
 #ifndef HALITE_FREEZE_H
 #define HALITE_FREEZE_H
 
-#include "halite/capture/packed-ram.h"
 #include "halite/guest/trace.h"
 #include "halite/host/ram.h"
 #include "halite/host/uffd.h"
+#include "halite/write/packed-memory.h"
 
 /*
  * RAM and the fd are borrowed. Each RAM block is anonymous, or a file in memory (memfile.h) that
@@ -31,7 +31,7 @@ bool halite_freeze_capture(struct halite_freeze *freeze, struct halite_error *er
 struct halite_memory halite_freeze_memory(struct halite_freeze *freeze);
 
 /* After that: the rest of the memory, or NULL if no restore is suspended. */
-const struct halite_packed_memory *halite_freeze_packed(const struct halite_freeze *freeze);
+struct halite_packed_memory *halite_freeze_packed(const struct halite_freeze *freeze);
 
 /* Instead of that: nothing will read the copy, so drop each page as the guest takes it. */
 void halite_freeze_trace_only(struct halite_freeze *freeze);

@@ -1,15 +1,13 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/write/block-reuse.h"
 
-#include "halite/base/threads.h"
 #include "halite/base/util.h"
-#include "halite/format/unpack.h"
 
 /* Of all pages, at most one in so many is unpacked because its block is short. */
 #define SHORT_BLOCK_SHARE 16u
 
 struct halite_block_reuse {
-    const struct halite_packed_memory *packed;
+    struct halite_packed_memory *packed;
     const struct halite_page_set *pages;
     const struct halite_layout *layout;
     uint64_t *pending;
@@ -17,45 +15,13 @@ struct halite_block_reuse {
     uint64_t to_copy[]; /* By block. */
 };
 DEFINE_AUTO(halite_block)
-DEFINE_AUTO(halite_unpacker)
 
-struct scan {
-    const struct halite_packed_memory *packed;
-    const struct halite_installer *installer;
-    _Atomic uint64_t next_block; /* Hands out work; publishes nothing. */
-};
-
-static bool scan_blocks(void *opaque, const atomic_bool *stop, struct halite_error *err)
-{
-    struct scan *scan = opaque;
-    const struct halite_packed_memory *packed = scan->packed;
-    AUTO(halite_unpacker) *unpacker = halite_unpacker_new(err);
-
-    for (uint64_t i; unpacker && !*stop && (i = scan->next_block++) < packed->block_count;) {
-        if (!bit_test(packed->is_packed, i)) {
-            continue;
-        }
-        AUTO(halite_block) *block = packed->decode(packed->opaque, (uint32_t)i, err);
-
-        if (!block || !halite_unpacker_run(unpacker, block, scan->installer, err)) {
-            return false;
-        }
-    }
-    return unpacker;
-}
-
-bool halite_packed_memory_scan(const struct halite_packed_memory *packed,
-                               const struct halite_installer *installer, struct halite_error *err)
-{
-    return halite_threads_run("halite-unpack", scan_blocks, &(struct scan){ packed, installer, 0 },
-                              err);
-}
-
-struct halite_block_reuse *halite_block_reuse_new(const struct halite_packed_memory *packed,
+struct halite_block_reuse *halite_block_reuse_new(struct halite_packed_memory *packed,
                                                   const struct halite_page_set *pages,
-const struct halite_layout *layout, uint64_t *pending, struct halite_error *err)
+                                                  const struct halite_layout *layout,
+                                                  uint64_t *pending, struct halite_error *err)
 {
-    size_t bytes = DIV_UP((size_t)packed->block_count, 64) * sizeof(uint64_t);
+    size_t bytes = DIV_UP((size_t)packed->info->block_count, 64) * sizeof(uint64_t);
     struct halite_block_reuse *reuse = halite_alloc(1, sizeof(*reuse) + bytes, err);
 
     if (reuse) {
@@ -63,7 +29,11 @@ const struct halite_layout *layout, uint64_t *pending, struct halite_error *err)
         reuse->pages = pages;
         reuse->layout = layout;
         reuse->pending = pending;
-        memcpy(reuse->to_copy, packed->is_packed, bytes);
+        for (uint32_t i = 0; i < packed->info->block_count; i++) {
+            if (packed->restore->records[i]) {
+                bit_set(reuse->to_copy, i);
+            }
+        }
     }
     return reuse;
 }
@@ -82,9 +52,9 @@ static uint32_t rank_of(const struct halite_block_reuse *reuse, const struct hal
 static bool unpack(struct halite_block_reuse *reuse, uint32_t number, struct halite_error *err)
 {
     const struct halite_packed_memory *packed = reuse->packed;
-    AUTO(halite_block) *block = packed->decode(packed->opaque, number, err);
+    AUTO(halite_block) *block = halite_packed_memory_decode(packed, number, err);
 
-    if (!block || !packed->unpack(packed->opaque, number, err)) {
+    if (!block || !halite_packed_memory_unpack(reuse->packed, number, err)) {
         return false;
     }
     for (uint32_t i = 0; i < block->page_count + block->copy_count; i++) {
@@ -99,13 +69,13 @@ bool halite_block_reuse_has(const struct halite_block_reuse *reuse, uint32_t pag
     const struct halite_packed_memory *packed = reuse->packed;
 
     return halite_page_set_has(reuse->pages, page) && bit_test(packed->pages, page) &&
-           bit_test(reuse->to_copy, packed->block_of(packed->opaque, page));
+           bit_test(reuse->to_copy, halite_suspended_restore_find(packed->restore, page).block);
 }
 
 bool halite_block_reuse_take_out(struct halite_block_reuse *reuse, uint32_t page,
                                  struct halite_error *err)
 {
-    return unpack(reuse, reuse->packed->block_of(reuse->packed->opaque, page), err);
+    return unpack(reuse, halite_suspended_restore_find(reuse->packed->restore, page).block, err);
 }
 
 /* Each save ends every origin with a short block. Copied for ever, those would pile up. */
@@ -119,8 +89,8 @@ static bool choose_one(struct halite_block_reuse *reuse, uint32_t number, uint32
                        struct halite_error *err)
 {
     const struct halite_packed_memory *packed = reuse->packed;
-    const struct halite_block_info *info = &packed->blocks[number];
-    AUTO(halite_block) *block = sources ? packed->decode(packed->opaque, number, err) : NULL;
+    const struct halite_block_info *info = &packed->info->blocks[number];
+    AUTO(halite_block) *block = sources ? halite_packed_memory_decode(packed, number, err) : NULL;
     uint32_t members = halite_block_info_pages(info), unstored = 0, zeros = 0;
 
     if (sources && !block) {
@@ -154,7 +124,7 @@ static bool choose_one(struct halite_block_reuse *reuse, uint32_t number, uint32
 bool halite_block_reuse_choose(struct halite_block_reuse *reuse, uint32_t *sources,
                                struct halite_error *err)
 {
-    for (uint32_t i = 0; reuse && i < reuse->packed->block_count; i++) {
+    for (uint32_t i = 0; reuse && i < reuse->packed->info->block_count; i++) {
         if (bit_test(reuse->to_copy, i) && !choose_one(reuse, i, sources, err)) {
             return false;
         }
@@ -167,17 +137,17 @@ bool halite_block_reuse_next(struct halite_block_reuse *reuse, struct halite_blo
 {
     const struct halite_packed_memory *packed = reuse->packed;
 
-    while (reuse->next_block < packed->block_count &&
+    while (reuse->next_block < packed->info->block_count &&
            !bit_test(reuse->to_copy, reuse->next_block)) {
         reuse->next_block++;
     }
     *block = NULL;
-    if (reuse->next_block == packed->block_count) {
+    if (reuse->next_block == packed->info->block_count) {
         return true;
     }
-    struct halite_origin origin = packed->blocks[reuse->next_block].origin;
+    struct halite_origin origin = packed->info->blocks[reuse->next_block].origin;
 
-    if (!(*block = packed->decode(packed->opaque, reuse->next_block++, err))) {
+    if (!(*block = halite_packed_memory_decode(packed, reuse->next_block++, err))) {
         return false;
     }
     /* Had the order still named any of it, it would have been taken out. */

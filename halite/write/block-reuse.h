@@ -6,45 +6,19 @@
 #ifndef HALITE_BLOCK_REUSE_H
 #define HALITE_BLOCK_REUSE_H
 
-#include "halite/format/metadata.h"
-#include "halite/guest/installer.h"
 #include "halite/guest/page-set.h"
 #include "halite/write/layout.h"
-
-/* Blocks of an earlier image with the same page numbers. Its functions are for any thread. */
-struct halite_packed_memory {
-    const struct halite_block_info *blocks;
-    uint32_t block_count;
-    const uint64_t *is_packed; /* A bit for each block. None of these hides a page. */
-    const uint64_t *pages;     /* A bit for each of their pages. These are not "populated". */
-
-    uint32_t (*block_of)(void *opaque, uint32_t page);
-    /* The caller frees the result. */
-    struct halite_block *(*decode)(void *opaque, uint32_t block, struct halite_error *err);
-    /* From then on its pages can be read as those that are populated can. */
-    bool (*unpack)(void *opaque, uint32_t block, struct halite_error *err);
-    void *opaque;
-};
-
-/* Goes through a block's pages, and then its copies. */
-static inline uint32_t halite_block_member(const struct halite_block *block, uint32_t index)
-{
-    return index < block->page_count ? block->pages[index]
-                                     : block->copies[index - block->page_count].page;
-}
-
-/* Decompresses every block, on all processors, for the installer alone. */
-bool halite_packed_memory_scan(const struct halite_packed_memory *packed,
-                               const struct halite_installer *installer, struct halite_error *err);
+#include "halite/write/packed-memory.h"
 
 /*
  * Everything is borrowed. `pages`, which is sealed, includes the packed ones. When a block is
  * unpacked, the bits of its pages are set in `pending`, by rank.
  */
 struct halite_block_reuse;
-struct halite_block_reuse *halite_block_reuse_new(const struct halite_packed_memory *packed,
+struct halite_block_reuse *halite_block_reuse_new(struct halite_packed_memory *packed,
                                                   const struct halite_page_set *pages,
-const struct halite_layout *layout, uint64_t *pending, struct halite_error *err);
+                                                  const struct halite_layout *layout,
+                                                  uint64_t *pending, struct halite_error *err);
 void halite_block_reuse_free(struct halite_block_reuse *reuse);
 
 /* Whether the page is in a block that is to be copied; and has that block unpacked instead. */

@@ -173,7 +173,8 @@ static int by_reading_order(const void *a, const void *b, void *opaque)
 }
 
 /* Lists the block references, each with room for its hidden pages. */
-static bool list_block_refs(struct deal *deal, struct halite_block_refs *block_refs, struct halite_error *err)
+static bool list_block_refs(struct deal *deal, struct halite_block_refs *block_refs,
+                            struct halite_error *err)
 {
     const struct halite_block_refs *blocks = deal->blocks;
     AUTO_FREE uint32_t *chosen = halite_alloc(blocks->count, sizeof(*chosen), err);

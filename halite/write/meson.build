@@ -8,6 +8,7 @@ libhalite_sources += files(
   'hashes.c',
   'layout.c',
   'pack.c',
+  'packed-memory.c',
   'plan.c',
   'similar.c',
   'writer.c',

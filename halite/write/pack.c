@@ -75,7 +75,8 @@ struct halite_packer *halite_packer_new(int fd, const struct halite_machine *mac
     packer->memory_block_pages = (uint32_t)(layout->memory_block_bytes / HALITE_PAGE_BYTES);
     if (!(packer->pages = survey_pages(packer, err)) ||
         !(packer->pending = halite_bitmap_new(halite_page_set_count(packer->pages), err)) ||
-        (options->packed && !(packer->reuse = halite_block_reuse_new(options->packed, packer->pages, layout, packer->pending, err))) ||
+        (options->packed && !(packer->reuse = halite_block_reuse_new(
+                                  options->packed, packer->pages, layout, packer->pending, err))) ||
         !(packer->placed = halite_page_set_new(machine->page_count, err)) ||
         !(packer->writer = halite_writer_new(fd, machine, memory, packer->pages, layout, err)) ||
         (!options->hashes &&
@@ -274,7 +275,8 @@ static bool drop_duplicates(struct halite_packer *packer, uint32_t *signatures,
 static bool begin_steps(struct halite_packer *packer, struct halite_error *err)
 {
     packer->stepping = true;
-    if (!(packer->options.hashes ? compare_with_parent(packer, err) : halite_block_reuse_choose(packer->reuse, NULL, err)) ||
+    if (!(packer->options.hashes ? compare_with_parent(packer, err)
+                                 : halite_block_reuse_choose(packer->reuse, NULL, err)) ||
         !halite_writer_flush(packer->writer, err)) {
         return false;
     }

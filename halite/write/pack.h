@@ -29,7 +29,7 @@ struct halite_pack_options {
     struct halite_hashes *hashes;
 
     /* Optional, and borrowed: the rest of the memory, which then has a `populated` bitmap. */
-    const struct halite_packed_memory *packed;
+    struct halite_packed_memory *packed;
 };
 
 struct halite_pack_stats {

@@ -5,7 +5,7 @@
  */
 #include "halite/base/util.h"
 #include "halite/read/source-peer.h"
-#include "restore-daemon/client/backend-local.h"
+#include "restore-daemon/client/backend.h"
 
 #define CONNECT_TIMEOUT_US 20000000
 

@@ -3,12 +3,11 @@
  * Fills RAM with an engine in this process. It waits out what a worker would not, can change to
  * another copy of the image, and alone can move in huge pages or keep memory packed.
  */
-#include "restore-daemon/client/backend-local.h"
-
 #include <errno.h>
 #include <poll.h>
 
 #include "halite/base/util.h"
+#include "restore-daemon/client/backend.h"
 #include "restore-daemon/engine/suspension.h"
 
 #define PACKED_TICK_MS 250
@@ -108,13 +107,16 @@ static void wait_for_engine(struct halite_restore *restore)
 enum halite_fill halite_local_poll(struct halite_restore *restore, struct halite_error *err)
 {
     const struct halite_restore_status *draft = &restore->shared_status.draft;
+    struct halite_suspension *suspension = halite_engine_suspension(restore->engine);
     struct halite_engine_status status;
 
     wait_for_engine(restore);
     if (restore->wanted_whole) {
         halite_engine_unpack(restore->engine);
     }
-    halite_suspension_expect(halite_engine_suspension(restore->engine), restore->save_is_near);
+    if (suspension) {
+        halite_suspension_expect(suspension, restore->save_is_near);
+    }
     if (restore->hurried) {
         halite_engine_hurry(restore->engine);
     } else if (draft->recording && !halite_window_is_open(&restore->window)) {

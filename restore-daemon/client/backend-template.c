@@ -4,7 +4,7 @@
  * in this process supplies the rest, through the template client, which goes on taking the faults.
  */
 #include "halite/base/util.h"
-#include "restore-daemon/client/backend-local.h"
+#include "restore-daemon/client/backend.h"
 #include "restore-daemon/client/template-client.h"
 
 static bool suits(const struct halite_restore *restore)

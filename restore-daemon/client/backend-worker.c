@@ -8,7 +8,7 @@
 
 #include "halite/base/util.h"
 #include "halite/read/fd-server.h"
-#include "restore-daemon/client/backend-local.h"
+#include "restore-daemon/client/backend.h"
 #include "restore-daemon/engine/stage.h"
 
 struct worker {

@@ -2,7 +2,7 @@
 /*
  * A back end is one way to fill a guest's RAM. life.c chooses one from its table and drives it. One
  * that cannot go on puts another in its place, in the end always the engine in this process
- * (backend-local.h). This header is private to the folder.
+ * (backend-local.c). This header is private to the folder.
  */
 #ifndef HALITE_BACKEND_H
 #define HALITE_BACKEND_H
@@ -114,5 +114,18 @@ static inline struct halite_source *halite_backend_source(const struct halite_re
 {
     return restore->copy ? restore->copy : restore->source;
 }
+
+/* The engine in this process, for the back ends that build on it or fall back on it. */
+bool halite_local_start(struct halite_restore *restore, struct halite_error *err);
+enum halite_fill halite_local_poll(struct halite_restore *restore, struct halite_error *err);
+void halite_local_stop(struct halite_restore *restore);
+
+/*
+ * Starts it in place of a process of halited, reading faults from `uffd`. `cause` says how that
+ * process failed, unless the reason is that another copy of the image was offered. Returns RUNNING,
+ * or FATAL with the reason in `cause`.
+ */
+enum halite_fill halite_local_take_over(struct halite_restore *restore, const char *from, int uffd,
+                                        struct halite_error *cause);
 
 #endif

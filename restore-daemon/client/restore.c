@@ -220,21 +220,19 @@ void halite_restore_hurry(struct halite_restore *restore)
     }
 }
 
-/* Needs discard_lock. NULL unless it is packed. */
-static struct halite_suspension *suspension_of(const struct halite_restore *restore)
-{
-    return restore->packed_engine ? halite_engine_suspension(restore->packed_engine) : NULL;
-}
-
 static int set_save_is_near(struct halite_restore *restore, bool is_near, struct halite_error *err)
 {
+    int result = 0;
+
     if (atomic_exchange(&restore->save_is_near, is_near) != is_near) {
         halite_event_signal(restore->wake_fd);
     }
     pthread_mutex_lock(&restore->discard_lock);
-    halite_suspension_expect(suspension_of(restore), is_near);
-    int result = halite_suspension_is_prepared(suspension_of(restore), err);
-
+    if (restore->packed_engine) {
+        halite_suspension_expect(halite_engine_suspension(restore->packed_engine), is_near);
+        result =
+            halite_suspension_is_prepared(halite_engine_suspension(restore->packed_engine), err);
+    }
     pthread_mutex_unlock(&restore->discard_lock);
     return result;
 }
@@ -285,19 +283,23 @@ const struct halite_suspended_restore *halite_restore_suspend(struct halite_rest
     }
     pthread_mutex_lock(&restore->discard_lock);
     const struct halite_suspended_restore *suspended =
-        halite_suspension_begin(suspension_of(restore));
+        restore->packed_engine
+            ? halite_suspension_begin(halite_engine_suspension(restore->packed_engine))
+            : NULL;
 
     pthread_mutex_unlock(&restore->discard_lock);
     return suspended;
 }
 
-bool halite_restore_is_suspended(struct halite_restore *restore)
+bool halite_restore_is_being_saved(struct halite_restore *restore)
 {
     pthread_mutex_lock(&restore->discard_lock);
-    bool is_suspended = halite_suspension_is_active(suspension_of(restore));
+    bool is_being_saved =
+        restore->packed_engine &&
+        halite_suspension_is_wanted(halite_engine_suspension(restore->packed_engine));
 
     pthread_mutex_unlock(&restore->discard_lock);
-    return is_suspended;
+    return is_being_saved;
 }
 
 bool halite_restore_discard(struct halite_restore *restore, uint8_t *host, size_t bytes)

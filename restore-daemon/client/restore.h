@@ -7,8 +7,8 @@
 #ifndef HALITE_RESTORE_H
 #define HALITE_RESTORE_H
 
-#include "halite/capture/packed-ram.h"
 #include "halite/host/ram.h"
+#include "halite/write/packed-memory.h"
 #include "restore-daemon/client/options.h"
 #include "restore-daemon/client/shared-status.h"
 #include "restore-daemon/client/template-client.h"
@@ -80,7 +80,9 @@ bool halite_restore_suits_save(const struct halite_restore *restore, const struc
 
 /* Lets a save take its place. NULL if nothing is packed, or it is about to be done. */
 const struct halite_suspended_restore *halite_restore_suspend(struct halite_restore *restore);
-bool halite_restore_is_suspended(struct halite_restore *restore);
+
+/* Whether it is packed, and a save is near or has taken its place. */
+bool halite_restore_is_being_saved(struct halite_restore *restore);
 
 /*
  * While it is packed, every discard has to come through here. Frees whole pages of one mapping and

@@ -237,7 +237,8 @@ static bool serve(struct halite_engine *engine, struct halite_error *err)
         halite_discards_block(engine->placement.discards);
         bool good = turn(engine, fds[FAULTS].revents, &timeout_ms, err);
 
-        while (halite_suspension_holds(engine->suspension) && !engine->stopping) {
+        while (engine->suspension && halite_suspension_holds(engine->suspension) &&
+               !engine->stopping) {
             publish(engine, NULL);
             poll(&fds[WAKE], 1, -1);
             halite_event_clear(engine->wake_fd);

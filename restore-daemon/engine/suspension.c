@@ -96,9 +96,6 @@ void halite_suspension_free(struct halite_suspension *self)
 
 bool halite_suspension_is_wanted(struct halite_suspension *self)
 {
-    if (!self) {
-        return false;
-    }
     pthread_mutex_lock(&self->lock);
     bool is_wanted = self->is_expected || self->phase != RUNNING;
 
@@ -115,16 +112,6 @@ static bool is_quiet(const struct halite_blocks *blocks)
         }
     }
     return true;
-}
-
-/* The whole map has been checked, so this cannot fail. */
-static struct halite_extent extent_at(const struct halite_suspension *self, uint32_t page)
-{
-    struct halite_error ignored;
-    struct halite_place place;
-
-    halite_lookup_find(halite_reader_lookup(self->placement->reader), page, &place, &ignored);
-    return place.extent;
 }
 
 /*
@@ -154,7 +141,7 @@ static bool find_placed_blocks(struct halite_suspension *self, struct halite_err
             uint32_t page = word * 64 + (uint32_t)__builtin_ctzll(bits);
 
             if (page - extent.first_page >= extent.page_count) {
-                extent = extent_at(self, page);
+                extent = halite_suspended_restore_find(&self->restore, page);
             }
             if (extent.block != HALITE_NO_BLOCK) {
                 bit_set(self->was_placed, extent.block);
@@ -207,7 +194,7 @@ static enum readiness unpack_outdated(struct halite_suspension *self, struct hal
 static uint32_t find_done(const struct halite_suspension *self, uint32_t *page, uint32_t end)
 {
     for (struct halite_extent extent; *page < end; *page = extent.first_page + extent.page_count) {
-        extent = extent_at(self, *page);
+        extent = halite_suspended_restore_find(&self->restore, *page);
         if (extent.block != HALITE_NO_BLOCK &&
             self->blocks->slots[extent.block].state == HALITE_BLOCK_DONE) {
             return MIN(extent.first_page + extent.page_count, end) - *page;
@@ -273,9 +260,6 @@ static void forget_done_pages(struct halite_suspension *self)
 
 bool halite_suspension_advance(struct halite_suspension *self)
 {
-    if (!self) {
-        return false;
-    }
     pthread_mutex_lock(&self->lock);
     bool has_work = self->phase == REQUESTED || (self->is_expected && self->readiness != READY);
 
@@ -302,9 +286,6 @@ bool halite_suspension_advance(struct halite_suspension *self)
 
 bool halite_suspension_holds(struct halite_suspension *self)
 {
-    if (!self) {
-        return false;
-    }
     pthread_mutex_lock(&self->lock);
     if (self->phase == RESUMED) {
         for (uint32_t i = 0; i < self->blocks->info->block_count; i++) {
@@ -327,9 +308,6 @@ bool halite_suspension_holds(struct halite_suspension *self)
 
 void halite_suspension_expect(struct halite_suspension *self, bool is_near)
 {
-    if (!self) {
-        return;
-    }
     pthread_mutex_lock(&self->lock);
     if (is_near != self->is_expected) {
         self->is_expected = is_near;
@@ -341,9 +319,6 @@ void halite_suspension_expect(struct halite_suspension *self, bool is_near)
 
 int halite_suspension_is_prepared(struct halite_suspension *self, struct halite_error *err)
 {
-    if (!self) {
-        return 0;
-    }
     pthread_mutex_lock(&self->lock);
     int result = self->readiness == NO_ROOM ? -1 : self->readiness == READY;
 
@@ -354,23 +329,8 @@ int halite_suspension_is_prepared(struct halite_suspension *self, struct halite_
     return result;
 }
 
-bool halite_suspension_is_active(struct halite_suspension *self)
-{
-    if (!self) {
-        return false;
-    }
-    pthread_mutex_lock(&self->lock);
-    bool is_active = self->phase == SUSPENDED;
-
-    pthread_mutex_unlock(&self->lock);
-    return is_active;
-}
-
 const struct halite_suspended_restore *halite_suspension_begin(struct halite_suspension *self)
 {
-    if (!self) {
-        return NULL;
-    }
     pthread_mutex_lock(&self->lock);
     while (self->phase != RUNNING) {
         pthread_cond_wait(&self->changed, &self->lock);

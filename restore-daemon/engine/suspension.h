@@ -7,14 +7,11 @@
 #ifndef HALITE_SUSPENSION_H
 #define HALITE_SUSPENSION_H
 
-#include "halite/capture/packed-ram.h"
+#include "halite/write/packed-memory.h"
 #include "restore-daemon/engine/blocks.h"
 #include "restore-daemon/engine/stage.h"
 
-/*
- * Everything is borrowed, and the stage is optional. `wake_fd` wakes the loop. An engine that keeps
- * nothing packed has NULL, which every function takes.
- */
+/* Everything is borrowed, and the stage is optional. `wake_fd` wakes the loop. */
 struct halite_suspension;
 struct halite_suspension *halite_suspension_new(struct halite_blocks *blocks,
                                                 const struct halite_placement *placement,
@@ -23,10 +20,7 @@ struct halite_suspension *halite_suspension_new(struct halite_blocks *blocks,
                                                 struct halite_error *err);
 void halite_suspension_free(struct halite_suspension *self);
 
-/* These three are for the loop, with discards blocked. */
-
-/* Whether a save is near, so that nothing should be unpacked in idle time. */
-bool halite_suspension_is_wanted(struct halite_suspension *self);
+/* These two are for the loop, with discards blocked. */
 
 /*
  * For an engine that reads no more, and has settled the frames that are complete. Does a little,
@@ -45,7 +39,8 @@ void halite_suspension_expect(struct halite_suspension *self, bool is_near);
 /* 1 once it has done that, 0 until then, and -1 if the host has too little memory for it. */
 int halite_suspension_is_prepared(struct halite_suspension *self, struct halite_error *err);
 
-bool halite_suspension_is_active(struct halite_suspension *self);
+/* Whether a save is near or under way, so that nothing should be unpacked in idle time. */
+bool halite_suspension_is_wanted(struct halite_suspension *self);
 
 /* Waits for the loop. NULL if nothing is left packed, or the engine cannot get that far. */
 const struct halite_suspended_restore *halite_suspension_begin(struct halite_suspension *self);

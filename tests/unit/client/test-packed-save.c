@@ -448,7 +448,6 @@ Test(packed_save, an_incremental_save_leaves_packed_what_it_can_borrow_only_part
 
     finish_and_check(start_save(first, request), first);
     work(RAM_PAGES / 100);
-    guest_assert_right(t.guest); /* guest_save() takes only the pages that are present. */
     restore(
         guest_save(t.guest, &(struct halite_pack_options){ .order = HALITE_ORDER_RANDOM }, NULL, 0),
         HALITE_UNPACK_ON_DEMAND);

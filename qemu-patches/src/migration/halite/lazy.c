@@ -178,7 +178,7 @@ static bool lazy_device_coming(DeviceListener *listener, const QDict *opts,
     if (!device_pins_ram(opts)) {
         return false;
     }
-    if (halite_restore_is_suspended(lazy.restore)) {
+    if (halite_restore_is_being_saved(lazy.restore)) {
         error_setg(errp, "This device cannot be plugged while the guest is "
                    "being saved; wait for the save to end");
     } else if (qemu_halite_lazy_finish(errp) == 0 && lazy.is_packed) {

@@ -10,7 +10,7 @@
 #include "guest.h"
 #include "object.h"
 
-#include <halite/capture/packed-ram.h>
+#include <halite/write/packed-memory.h>
 
 /*
  * With @shares, the guest is a clone that maps a template if it can.  On
