@@ -26,6 +26,7 @@ typedef struct HaliteCollapse {
 
 /* The run that knows what is owed.  Older ones last as long as their thread. */
 static HaliteCollapse *latest;
+static bool is_put_off;
 
 static void collapse_free(HaliteCollapse *run)
 {
@@ -61,6 +62,14 @@ static void *collapse_thread(void *opaque)
     return NULL;
 }
 
+static void collapse_stop(void)
+{
+    if (latest) {
+        latest->interrupted = true;
+        halite_collapse_stop(latest->work);
+    }
+}
+
 /* Takes @guest, and the place of the latest run.  Returns NULL on failure. */
 static HaliteCollapse *collapse_new(HaliteGuest *guest)
 {
@@ -68,7 +77,7 @@ static HaliteCollapse *collapse_new(HaliteGuest *guest)
     struct halite_ram ram = qemu_halite_guest_ram(guest);
     struct halite_error err;
 
-    qemu_halite_collapse_interrupt();
+    collapse_stop();
     run->guest = guest;
     run->work = halite_collapse_new(&ram, latest ? latest->work : NULL, &err);
     if (!run->work) {
@@ -96,6 +105,11 @@ static void collapse_begin(HaliteCollapse *run)
 {
     static DeviceListener devices;
 
+    /* A restore can end in the midst of a save, which has set RAM aside */
+    if (is_put_off) {
+        run->interrupted = true;
+        return;
+    }
     if (!devices.unrealize) {
         devices.unrealize = collapse_device_unrealized;
         device_listener_register(&devices);
@@ -120,10 +134,8 @@ void qemu_halite_collapse_start(HaliteGuest *guest, const uint64_t *spared)
 
 void qemu_halite_collapse_interrupt(void)
 {
-    if (latest) {
-        latest->interrupted = true;
-        halite_collapse_stop(latest->work);
-    }
+    is_put_off = true;
+    collapse_stop();
 }
 
 void qemu_halite_collapse_resume(void)
@@ -132,6 +144,7 @@ void qemu_halite_collapse_resume(void)
         latest && latest->interrupted ? qemu_halite_guest_new(NULL) : NULL;
     HaliteCollapse *run = guest ? collapse_new(guest) : NULL;
 
+    is_put_off = false;
     if (run) {
         collapse_begin(run);
     }

@@ -16,7 +16,7 @@
  */
 void qemu_halite_collapse_start(HaliteGuest *guest, const uint64_t *spared);
 
-/* Put that off, without waiting, until it is started or resumed. */
+/* Put that off, and any that is started, without waiting, until resumed. */
 void qemu_halite_collapse_interrupt(void);
 void qemu_halite_collapse_resume(void);
 
