@@ -37,10 +37,12 @@ core_tests = {
   'write/test-incremental': true,
 }
 
+with_ancestors = ['client/test-packed-save', 'write/test-incremental']
+
 foreach name, threaded : core_tests
   program = executable(
     name.split('/')[1],
-    [name + '.c', name == 'write/test-incremental' ? lineage_sources : []],
+    [name + '.c', name in with_ancestors ? lineage_sources : []],
     c_args: '-DGOLDEN_DIR="@0@"'.format(meson.project_source_root() / 'tests/golden'),
     link_with: test_guest,
     dependencies: [librestore_dep, glib_dep, criterion],

@@ -264,6 +264,14 @@ Test(packed_save, a_page_that_another_engine_placed_is_not_taken_from_its_block)
     end();
 }
 
+static void suspend_and_resume(void)
+{
+    const struct halite_suspended_restore *suspended = halite_restore_suspend(t.restore);
+
+    cr_assert(suspended);
+    suspended->resume(suspended->opaque);
+}
+
 /* Then the kernel cannot be asked which pages are present. With fewer, poll() would refuse. */
 static void allow_few_files(bool few)
 {
@@ -291,11 +299,8 @@ Test(packed_save, knows_what_the_guest_wrote_before_the_pause_without_scanning_r
     cr_assert(expect_save());
     work(10);
     allow_few_files(true);
-    const struct halite_suspended_restore *suspended = halite_restore_suspend(t.restore);
-
+    suspend_and_resume();
     allow_few_files(false);
-    cr_assert(suspended);
-    suspended->resume(suspended->opaque);
     cr_assert_gt(finish_and_check(start_save(fd, (struct halite_save_request){ 0 }), fd), 0);
     end();
 }
@@ -448,9 +453,14 @@ Test(packed_save, an_incremental_save_leaves_packed_what_it_can_borrow_only_part
 
     finish_and_check(start_save(first, request), first);
     work(RAM_PAGES / 100);
+    guest_assert_right(t.guest); /* guest_save() takes only the pages that are present. */
     restore(
         guest_save(t.guest, &(struct halite_pack_options){ .order = HALITE_ORDER_RANDOM }, NULL, 0),
         HALITE_UNPACK_ON_DEMAND);
+    cr_assert(expect_save());
+    suspend_and_resume();
+    uint64_t before = present_pages();
+
     increment.parent_fd = first;
     lseek(first, 0, SEEK_SET);
     AUTO(halite_save) *save = start_save(second, request);
@@ -458,7 +468,7 @@ Test(packed_save, an_incremental_save_leaves_packed_what_it_can_borrow_only_part
     cr_assert_ok(finish(save));
     struct halite_pack_stats stats = halite_save_stats(save).pack;
 
-    cr_assert_lt(present_pages(), status().stored_pages / 8);
+    cr_assert_lt(present_pages(), before + status().stored_pages / 8);
     cr_assert(stats.borrowed_pages && stats.reused_pages);
     cr_assert_eq(stats.done_pages, stats.total_pages);
     assert_child_has_instant(second, path);
