@@ -23,7 +23,9 @@ from an old copy of the definition.
 Without _FILE_, the checkpoint goes into the domain's catalogue. It stores only the
 memory that differs from the checkpoint that the domain is based on. Pages are
 compared by content, so this also works after a restore or a restart of QEMU. If that
-checkpoint cannot be read, all of memory is stored, with a warning.
+checkpoint cannot be read, all of memory is stored, with a warning. Memory that is
+still compressed after a restore is copied as it is where possible, and stays compressed
+in QEMU.
 
 If a step fails, or the command is interrupted, the domain runs on with the disks
 that it had, and no file is left.
@@ -92,8 +94,8 @@ yours to remove; *halite-prune*(1) names those that are in its way.
 # OPTIONS
 
 *--name* _NAME_
-	Its name in the catalogue: up to 128 bytes, without spaces, "@" or "/". The
-	default is the time in UTC, such as 2026-03-01T09-30-00Z.
+	Its name in the catalogue: up to 128 bytes, without spaces, "@" or "/", and not
+	starting with "-" or ".". The default is the time in UTC, such as 2026-03-01T09-30-00Z.
 
 *--description* _TEXT_
 	A note for *halite-list*(1).
@@ -107,7 +109,8 @@ yours to remove; *halite-prune*(1) names those that are in its way.
 	then be checked only by their files' sizes and times.
 
 *--wait*
-	Return only when the guest has its huge pages back.
+	Return only when the guest has its huge pages back. The checkpoint is complete
+	when the command returns, also without this.
 
 *--trace-ms* _N_
 	How long the guest's accesses decide the order of the image, in milliseconds.

@@ -123,7 +123,7 @@ A _SIZE_ is written as 65536, 64k, 64KiB or 1M. Every unit is a power of 1024.
 *--trace* _FILE_
 	Use this trace in place of the image's own. If it is given several times,
 	what most of the traces touch comes first; among equals, the order is that of the
-	first trace to touch it.
+	first trace to touch it. EXAMPLES shows how to record such a file.
 
 *--keep-duplicates*
 	Store equal pages separately, and do not bring similar ones together.

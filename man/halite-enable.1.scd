@@ -27,7 +27,8 @@ command has spoken to its QEMU. That is only a note in its log.
 A host that the domain migrates to needs Halite too, at the same path.
 
 The change takes effect when the domain next boots. A domain that is running, or
-is restored from an earlier save, keeps its old QEMU until then.
+is restored from an earlier save or checkpoint, keeps its old QEMU and settings until
+then. To apply it without a reboot, give the new definition to *virsh restore --xml*.
 
 Running it again changes only what the options name, and the emulator.
 
@@ -46,6 +47,8 @@ Running it again changes only what the options name, and the emulator.
 	When a restored guest's unused memory is decompressed. With auto, the default, that is
 	done while a processor is idle. With on-demand, memory stays compressed until the guest
 	touches it, so that the host holds more guests, each with slower first accesses.
+	Shared, hugetlb and preallocated RAM never stay compressed. *halite-status*(1) shows
+	how much does.
 
 *--emulator* _PATH_
 	Halite's QEMU. The default is the *qemu-system-x86_64-halite* beside *halite*,

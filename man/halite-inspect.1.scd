@@ -38,7 +38,8 @@ with the disks that are on record.
 *--trace* _FILE_
 	Show the blocks and bytes that a restore would read for this trace without
 	read-ahead, and the share of their memory that it would use. This measures the layout
-	and not the restore, which also reads ahead. May be repeated.
+	and not the restore, which also reads ahead. May be repeated. *halite-convert*(1)
+	shows how to record such a file; *halite-trace*(1) writes none.
 
 *--map* _FILE_
 	Draw guest memory as SVG; *-* is standard output. Memory is drawn twice, from left to

@@ -11,8 +11,9 @@ halite-list - show the checkpoints of a domain, or of all
 
 # DESCRIPTION
 
-Shows the catalogue as a tree, each checkpoint beneath the one that it came from.
-An asterisk marks the one that the domain's present state is based on.
+Shows the catalogue as a tree, each checkpoint beneath the one that it came from. Only
+side branches are indented. An asterisk marks the one that the domain's present state is
+based on.
 
 SIZE is what a checkpoint added: its memory, and the overlays that it froze. FREES
 is about what deleting it alone would give back, which is less where others need
@@ -22,7 +23,9 @@ The catalogue goes by a domain's UUID, so it follows *virsh domrename*. A domain
 libvirt no longer knows is listed under its last name. This command
 changes nothing, and waits for no other.
 
-With _URL_, it shows what *halite-push*(1) has put there.
+With _URL_, it shows what *halite-push*(1) has put there. A directory needs a slash in
+its name, as in _./backup_. MEMORY is the size of the checkpoint's own image, without
+what that takes from earlier ones.
 
 # OPTIONS
 
@@ -43,6 +46,11 @@ With _URL_, it shows what *halite-push*(1) has put there.
 
 *-h*, *--help*
 	Show a summary of the options.
+
+# EXIT STATUS
+
+1 if a domain's catalogue or a checkpoint at _URL_ cannot be read, or on another error;
+2 for misuse; else 0. What can be read is listed all the same, also with *--json*.
 
 # SEE ALSO
 

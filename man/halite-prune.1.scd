@@ -15,8 +15,9 @@ Deletes, as *halite-delete*(1) does, each checkpoint that no rule keeps and that
 no clone. With _PATTERN_, a *glob*(7), the rules apply only to the names that match,
 and all others stay.
 
-Without a rule it deletes no checkpoint. It then finishes or undoes what a killed
-command has left, and frees what could not be freed before.
+A rule with a count of 0 is as if it had not been given. Without a rule it deletes no
+checkpoint. It then finishes or undoes what a killed command has left, and frees what
+could not be freed before.
 
 With _URL_, the rules apply separately to each domain, and to each host that pushed it,
 since two hosts may have domains with one UUID. A host is known by its name, its machine

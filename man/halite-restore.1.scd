@@ -22,8 +22,9 @@ TPM state are written back to their files when the guest runs, or at once with
 The domain's definition gets the checkpoint's disks, network interfaces and other
 attachable devices. Those that were attached since are removed from it, their files
 stay, and each change is printed. Settings, such as the title, the memory size, the
-vCPUs and the medium in a CD-ROM drive, stay as they were last defined. A disk that the
-checkpoint left out stays in use.
+vCPUs, the medium in a CD-ROM drive and those of *halite-enable*(1), stay as they were last
+defined. They apply from the next boot: the restored guest runs with the checkpoint's.
+A disk that the checkpoint left out stays in use.
 
 A domain that has been undefined is defined again. A checkpoint of a shut-off domain
 leaves it shut off, unless *--running* or *--paused* boots it. If the guest is restored
@@ -32,7 +33,7 @@ running and has a guest agent, its clock is set.
 With _URL_, the checkpoint is first pulled, as by *halite-pull*(1). It is refused if its
 domain has another name on this host; pull it, and restore it by that name. From
 s3://_BUCKET_/_PATH_, the memory stays in the bucket, and the guest runs while it
-arrives; see *halite-s3*(7).
+arrives through *halite-serve*(1); see *halite-s3*(7).
 
 # WHAT BECOMES OF THE PRESENT STATE
 
@@ -119,7 +120,8 @@ guest first.
 	the domain had are kept as without *--force*.
 
 *--wait*
-	Return only when the guest has all its memory.
+	Return only when the guest has all its memory. With *halite enable --unpack
+	on-demand*, that memory may still be compressed.
 
 *--json*
 	Print an object with *domain*, *uuid*, *name* or *file*, *disks* (each with
@@ -140,4 +142,4 @@ guest first.
 
 # SEE ALSO
 
-*halite*(1), *halite-checkpoint*(1), *halite-status*(1)
+*halite*(1), *halite-checkpoint*(1), *halite-pull*(1), *halite-status*(1)

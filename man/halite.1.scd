@@ -95,7 +95,8 @@ alone will do if it has only one checkpoint.
 *--wait*
 	*checkpoint*, *restore*, *trace* and *status* return only when the lazy work is
 	over: the guest has all its memory, in huge pages where it can, and no longer
-	needs its image.
+	needs its image. They do not wait for what *halite enable --unpack on-demand*
+	keeps compressed.
 
 # ENVIRONMENT
 
