@@ -28,8 +28,7 @@ checkpoint file the record is an extended attribute of each image of the disk; o
 file system without those, the top image gets a new modification time.
 
 A disk without a digest is checked by the sizes and times of its files. Where that
-cannot be done, as for a block device after a reboot or a file whose disks' directory
-is not on this host, there is a warning and no failure.
+cannot be done, as for a block device after a reboot, there is a warning and no failure.
 
 _IMAGE_ is a Halite image, a libvirt save file that holds one, or *-* for
 standard input. libvirt's own header and XML have no checksum. A memory file in the

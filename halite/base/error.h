@@ -49,4 +49,9 @@ static inline bool halite_false(void)
 #define halite_fail_prefix(...) (halite_error_prefix(__VA_ARGS__), halite_false())
 #define halite_fail_advise(...) (halite_error_advise(__VA_ARGS__), halite_false())
 
+/* And for a function that returns a pointer. */
+#define halite_fail_null(...) (halite_error_set(__VA_ARGS__), (void *)0)
+#define halite_fail_errno_null(...) (halite_error_set_errno(__VA_ARGS__), (void *)0)
+#define halite_fail_prefix_null(...) (halite_error_prefix(__VA_ARGS__), (void *)0)
+
 #endif

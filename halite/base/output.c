@@ -74,8 +74,7 @@ struct halite_output *halite_output_open(const char *path, struct halite_error *
         }
     }
     if (output->fd < 0) {
-        halite_error_set_errno(err, errno, "cannot create %s", path);
-        return NULL;
+        return halite_fail_errno_null(err, errno, "cannot create %s", path);
     }
     return TAKE(output);
 }
@@ -90,8 +89,7 @@ struct halite_output *halite_output_open_at(int directory_fd, const char *name,
     }
     output->fd = output->directory_fd = -1;
     if (!(output->path = strdup(name)) || !open_temporary(output, directory_fd)) {
-        halite_error_set_errno(err, errno, "cannot create %s", name);
-        return NULL;
+        return halite_fail_errno_null(err, errno, "cannot create %s", name);
     }
     return TAKE(output);
 }

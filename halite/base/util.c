@@ -30,8 +30,7 @@ uint8_t *halite_alloc_pages(size_t count, struct halite_error *err)
         mmap(NULL, count * 4 * KIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
     if (pages == MAP_FAILED) {
-        halite_error_set_errno(err, errno, "cannot allocate %zu pages", count);
-        return NULL;
+        return halite_fail_errno_null(err, errno, "cannot allocate %zu pages", count);
     }
     return pages;
 }

@@ -82,10 +82,9 @@ struct halite_aside *halite_aside_new(const struct halite_ram *ram, int uffd, bo
                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 
     if (reserved == MAP_FAILED) {
-        halite_error_set_errno(err, errno,
-                               "cannot reserve address space for a snapshot of guest "
-                               "RAM (check ulimit -v)");
-        return NULL;
+        return halite_fail_errno_null(err, errno,
+                                      "cannot reserve address space for a snapshot of guest "
+                                      "RAM (check ulimit -v)");
     }
     aside->reserved = reserved;
     madvise(reserved, aside->reserved_bytes, MADV_DONTDUMP);

@@ -213,8 +213,7 @@ struct halite_catalogue *halite_catalogue_open(const char *root, const char *uui
 
     catalogue->lock_fd = -1;
     if (!g_uuid_string_is_valid(uuid)) {
-        halite_error_set(err, HALITE_INVALID, "'%s' is not a UUID", uuid);
-        return NULL;
+        return halite_fail_null(err, HALITE_INVALID, "'%s' is not a UUID", uuid);
     }
     catalogue->uuid = g_ascii_strdown(uuid, -1);
     catalogue->directory = g_build_filename(root, catalogue->uuid, NULL);

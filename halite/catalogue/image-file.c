@@ -23,6 +23,16 @@ const char *input_name(const char *path)
     return is_standard_stream(path) ? "standard input" : path;
 }
 
+void input_fail_to_open(const char *path, struct halite_error *err)
+{
+    halite_error_set_errno(err, errno, "cannot open %s", input_name(path));
+    if (err->os_errno == EACCES) {
+        halite_error_advise(err, "use sudo");
+    } else if (err->os_errno == ENOENT && !strpbrk(path, "/.")) {
+        halite_error_advise(err, "if you mean a checkpoint, name it as DOMAIN@NAME");
+    }
+}
+
 int input_open(const char *path, struct halite_error *err)
 {
     if (is_standard_stream(path) && isatty(STDIN_FILENO)) {
@@ -33,7 +43,7 @@ int input_open(const char *path, struct halite_error *err)
                                       : open(path, O_RDONLY | O_NOCTTY | O_CLOEXEC);
 
     if (fd < 0) {
-        halite_error_set_errno(err, errno, "cannot open %s", input_name(path));
+        input_fail_to_open(path, err);
     }
     return fd;
 }
@@ -83,8 +93,7 @@ struct image_file *image_file_open(const char *path, struct halite_error *err)
     AUTO(image_file) *image = image_file_open_index(path, err);
 
     if (image && !ancestors_attach(image->reader, path, err)) {
-        halite_error_prefix(err, "%s", input_name(path));
-        return NULL;
+        return halite_fail_prefix_null(err, "%s", input_name(path));
     }
     return TAKE(image);
 }

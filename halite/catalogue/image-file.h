@@ -12,6 +12,9 @@ bool is_standard_stream(const char *path);
 /* What to call an input in messages. */
 const char *input_name(const char *path);
 
+/* Sets the error from errno, with a remedy for the usual causes. */
+void input_fail_to_open(const char *path, struct halite_error *err);
+
 /* Returns an fd that the caller closes, or -1. */
 int input_open(const char *path, struct halite_error *err);
 

@@ -140,9 +140,8 @@ GPtrArray *halite_overlays_list(const char *root, struct halite_error *err)
         }
     }
     if (error && error->code != G_FILE_ERROR_NOENT) {
-        halite_error_set(err, HALITE_IO, "cannot tell which overlays are in use: %s",
-                         error->message);
-        return NULL;
+        return halite_fail_null(err, HALITE_IO, "cannot tell which overlays are in use: %s",
+                                error->message);
     }
     return g_steal_pointer(&overlays);
 }

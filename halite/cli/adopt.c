@@ -33,8 +33,6 @@ const struct command adopt_command = {
     .name = "adopt",
     .summary = "bring a checkpoint file into the catalogue",
     .operands = "FILE",
-    .min_operands = 1,
-    .max_operands = 1,
     .description =
         "Copies a checkpoint file into its domain's catalogue. FILE keeps working, and its\n"
         "frozen disks are never merged or deleted, unless you give --move.",

@@ -69,8 +69,6 @@ const struct command checkpoint_command = {
     .name = "checkpoint",
     .summary = "save a domain's memory and disks while it keeps running",
     .operands = "DOMAIN [FILE]",
-    .min_operands = 1,
-    .max_operands = 2,
     .description =
         "Captures memory and disks in one short pause, and stores them while the guest runs:\n"
         "in the catalogue, which also takes a domain that is shut off, or else in FILE.\n"

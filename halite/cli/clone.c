@@ -99,6 +99,9 @@ static bool run(char **operands, struct halite_error *err)
 
 static const char *find_misuse(char **operands)
 {
+    if (g_strv_length(operands) > 1 + MAX_CLONES) {
+        return "one command makes at most 1000 clones";
+    }
     if (finishes) {
         return count || wanted.paused || wanted.ephemeral || wanted.is_private || wanted.overlay_dir
                    ? "--finish takes clones that exist, and no options for making one"
@@ -135,9 +138,7 @@ static const struct command_option options[] = {
 const struct command clone_command = {
     .name = "clone",
     .summary = "start new domains from a checkpoint, sharing its memory",
-    .operands = "[URL/]DOMAIN@NAME|FILE NAME...",
-    .min_operands = 1,
-    .max_operands = 1 + MAX_CLONES,
+    .operands = "[URL/]DOMAIN@NAME|FILE [NAME...]",
     .description =
         "Each clone goes on from the checkpoint as a domain of its own, with new MACs, overlays,\n"
         "sockets and ports. Memory that clones have not written is held once. A guest that has\n"

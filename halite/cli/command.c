@@ -159,14 +159,14 @@ static bool take_options(struct halite_error *err)
 
 static bool check_operands(const struct command *command, struct halite_error *err)
 {
-    unsigned count = g_strv_length(operands);
+    g_auto(GStrv) names = g_strsplit(command->operands, " ", -1);
+    unsigned count = g_strv_length(operands), most = g_strv_length(names);
 
-    if (count < command->min_operands) {
+    if (count < most && !(*names[count] == '[' && g_str_has_suffix(names[count], "]"))) {
         return halite_fail(err, HALITE_INVALID, "%s needs %s", command->name, command->operands);
     }
-    if (count > command->max_operands) {
-        return halite_fail(err, HALITE_INVALID, "unexpected argument '%s'",
-                           operands[command->max_operands]);
+    if (count > most && !strstr(command->operands, "...")) {
+        return halite_fail(err, HALITE_INVALID, "unexpected argument '%s'", operands[most]);
     }
     if (g_strv_contains((const char *const *)operands, "")) {
         return halite_fail(err, HALITE_INVALID, "an argument is empty");

@@ -29,8 +29,7 @@ extern struct common_options {
 struct command {
     const char *name;
     const char *summary;  /* One line, for `halite --help`. */
-    const char *operands; /* As the usage line names them. */
-    unsigned min_operands, max_operands;
+    const char *operands; /* As in the usage line: "[NAME]" is optional, and "NAME..." repeats. */
     const char *description, *examples;
     const struct command_option *options; /* They end with one of zeros. May be NULL. */
 
@@ -43,8 +42,6 @@ struct command {
     /* If it fails with HALITE_OK, what it has printed says why. */
     bool (*run)(char **operands, struct halite_error *err);
 };
-
-#define ANY_NUMBER UINT_MAX
 
 /* Options that mean the same in several commands. Each takes a pointer. */
 #define WAIT_OPTION(to)                                                                            \

@@ -82,8 +82,6 @@ const struct command convert_command = {
     .name = "convert",
     .summary = "turn a stock save into an image, repack one, or turn it back",
     .operands = "IN OUT",
-    .min_operands = 2,
-    .max_operands = 2,
     .description =
         "Converts a saved guest. IN is a Halite image, a QEMU stream or a libvirt save\n"
         "file, compressed or not. libvirt's header and XML are kept. IN and OUT may be -.\n"

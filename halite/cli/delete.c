@@ -19,7 +19,7 @@ static void print_lines(json_object *result)
             json_object_get_string(name));
     }
     if (!json_object_array_length(names)) {
-        say("No checkpoint needs to be deleted.");
+        say("No --keep rule calls for a checkpoint to be deleted.");
     }
     if (json_count(result, "freed_bytes")) {
         say("Freed %s.", format_size(json_count(result, "freed_bytes")).text);
@@ -60,8 +60,6 @@ const struct command delete_command = {
     .name = "delete",
     .summary = "delete checkpoints, and keep all others exact",
     .operands = "[URL/]DOMAIN@NAME...",
-    .min_operands = 1,
-    .max_operands = ANY_NUMBER,
     .description =
         "Deletes any checkpoint, with the domain running or shut off. What other checkpoints\n"
         "and the guest need of its memory and disks is merged into theirs.",
@@ -88,8 +86,6 @@ const struct command prune_command = {
     .name = "prune",
     .summary = "delete the checkpoints that no rule keeps",
     .operands = "DOMAIN[@PATTERN]|URL[/DOMAIN@PATTERN]",
-    .min_operands = 1,
-    .max_operands = 1,
     .description =
         "Deletes the checkpoints that none of the rules keeps; with PATTERN, only among those\n"
         "whose names match it. Without a rule it deletes none, and only frees unused space.",

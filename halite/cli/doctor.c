@@ -37,7 +37,6 @@ const struct command doctor_command = {
     .name = "doctor",
     .summary = "check that saves and restores will be lazy",
     .operands = "[DOMAIN]",
-    .max_operands = 1,
     .description =
         "Checks the kernel, userfaultfd, halited, libvirt and the domain, and gives the fix for\n"
         "each problem. Exits 0 if checkpoints and restores will work and be lazy, and 1 if not.",

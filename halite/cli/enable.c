@@ -27,6 +27,7 @@ static bool print_result(const struct enable_result *result)
         say("It will resume from its managed save as it was, and change at the boot after that.");
     }
     if (is_enabled) {
+        say("Earlier saves and checkpoints keep the settings that they were made with.");
         say("A host that it migrates to needs Halite too.");
     }
     return true;
@@ -62,8 +63,6 @@ const struct command enable_command = {
     .name = "enable",
     .summary = "make a domain save and restore with Halite",
     .operands = "DOMAIN",
-    .min_operands = 1,
-    .max_operands = 1,
     .description =
         "Checks that Halite's QEMU can run the domain, and edits its definition to use it.\n"
         "From the domain's next boot, virsh save and managedsave write Halite images.",
@@ -76,8 +75,6 @@ const struct command disable_command = {
     .name = "disable",
     .summary = "put a domain's definition back as it was",
     .operands = "DOMAIN",
-    .min_operands = 1,
-    .max_operands = 1,
     .description =
         "Undoes 'halite enable', from the domain's next boot. Files that were saved with\n"
         "Halite still restore while it is installed.",

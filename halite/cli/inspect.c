@@ -156,8 +156,6 @@ const struct command inspect_command = {
     .name = "inspect",
     .summary = "show what an image holds and how it is laid out",
     .operands = "IMAGE|[URL/]DOMAIN@NAME",
-    .min_operands = 1,
-    .max_operands = 1,
     .description =
         "Shows what a Halite image holds and how it is laid out; for a checkpoint, also its\n"
         "domain, date, parent and disks. IMAGE may be a libvirt save file, or - for\n"

@@ -143,7 +143,6 @@ const struct command list_command = {
     .name = "list",
     .summary = "show the checkpoints of a domain, or of all",
     .operands = "[DOMAIN|URL]",
-    .max_operands = 1,
     .description =
         "Shows the catalogue as a tree, each checkpoint beneath the one that it came from.\n"
         "* marks the one that the domain's present state is based on. SIZE is what a\n"

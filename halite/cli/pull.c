@@ -52,8 +52,6 @@ const struct command pull_command = {
     .name = "pull",
     .summary = "bring pushed checkpoints into this host's catalogue",
     .operands = "URL [DOMAIN[@NAME]]",
-    .min_operands = 1,
-    .max_operands = 2,
     .description =
         "Fetches what this host lacks of the checkpoints at URL, which is a directory or\n"
         "s3://BUCKET/PATH, or of those named, and gives them this host's paths.\n"

@@ -33,8 +33,6 @@ const struct command push_command = {
     .name = "push",
     .summary = "copy a checkpoint, with its disks, to a directory or to S3",
     .operands = "DOMAIN@NAME|FILE URL",
-    .min_operands = 2,
-    .max_operands = 2,
     .description =
         "Copies a checkpoint with its disks, UEFI variables, TPM state and definition to URL,\n"
         "which is a directory or s3://BUCKET/PATH. It sends only what is missing there, and\n"

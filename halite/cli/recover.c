@@ -34,8 +34,6 @@ const struct command recover_command = {
     .name = "recover",
     .summary = "finish a restore from another copy of its image",
     .operands = "DOMAIN FILE|URL",
-    .min_operands = 2,
-    .max_operands = 2,
     .description =
         "For a guest whose image can no longer be read: checks FILE, a copy of that image, and\n"
         "gives the guest the rest of its memory from it. The guest goes on where it was.",

@@ -64,8 +64,6 @@ const struct command restore_command = {
     .name = "restore",
     .summary = "bring a domain back from a save or a checkpoint",
     .operands = "[URL/]DOMAIN@NAME|FILE",
-    .min_operands = 1,
-    .max_operands = 1,
     .description =
         "Restores a checkpoint, on new overlays, so that memory and disks are both those of\n"
         "the instant. With DOMAIN@NAME, what the guest has written since its last checkpoint\n"

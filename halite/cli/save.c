@@ -29,8 +29,6 @@ const struct command save_command = {
     .name = "save",
     .summary = "trace a domain, then save and stop it",
     .operands = "DOMAIN FILE",
-    .min_operands = 2,
-    .max_operands = 2,
     .description =
         "Traces the guest for a moment and then saves it as virsh save does, so that the image\n"
         "is in access order. The domain stops; 'virsh restore FILE' brings it back.",
@@ -61,8 +59,6 @@ const struct command trace_command = {
     .name = "trace",
     .summary = "record a running domain's accesses for its next save",
     .operands = "DOMAIN",
-    .min_operands = 1,
-    .max_operands = 1,
     .description =
         "Records the order in which the guest touches its memory. The next virsh save or\n"
         "managedsave lays the image out in that order.",

@@ -7,7 +7,7 @@ static const char *worker;
 
 static const char *find_misuse(char **operands)
 {
-    return !worker == !operands[0] ? NULL : "serve takes no arguments";
+    return !worker == !operands[0] ? NULL : "serve takes no arguments but with --worker";
 }
 
 static bool run(char **operands, struct halite_error *err)
@@ -17,16 +17,14 @@ static bool run(char **operands, struct halite_error *err)
 }
 
 static const struct command_option options[] = {
-    { "worker", "KIND", "only for the service itself, which starts its workers so",
-      .text = &worker },
+    { "worker", "KIND", "internal: do one kind of work for the domain UUID", .text = &worker },
     { 0 },
 };
 
 const struct command serve_command = {
     .name = "serve",
     .summary = "do the work that outlasts a command (starts by itself)",
-    .operands = "",
-    .max_operands = 1,
+    .operands = "[UUID]",
     .description =
         "Fetches the memory of guests that are restored from a bucket, and removes the files\n"
         "of ephemeral clones when they stop. systemd starts it, or else the command that\n"

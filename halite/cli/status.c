@@ -131,7 +131,6 @@ const struct command status_command = {
     .name = "status",
     .summary = "show the progress of saves and restores",
     .operands = "[DOMAIN...]",
-    .max_operands = ANY_NUMBER,
     .description =
         "Shows the latest save and restore of these domains, or of all that run with Halite:\n"
         "progress, page faults, and how long those waited. Exits 1 if a restore has failed,\n"

@@ -59,8 +59,6 @@ const struct command verify_command = {
     .name = "verify",
     .summary = "check every byte of an image or a checkpoint",
     .operands = "IMAGE|DOMAIN@NAME|URL[/DOMAIN@NAME]...",
-    .min_operands = 1,
-    .max_operands = ANY_NUMBER,
     .description =
         "Checks every byte of a Halite image, and names up to 20 damaged blocks. For a\n"
         "checkpoint, also reads its disks as the guest would, and looks for the other files\n"

@@ -78,8 +78,7 @@ static bool decode_fixed(const uint8_t raw[static HALITE_LIBVIRT_FIXED_BYTES],
 static char *copy_string(const char *data, size_t start, size_t end, struct halite_error *err)
 {
     if (start >= end || !memchr(data + start, '\0', end - start)) {
-        halite_error_set(err, HALITE_CORRUPT, "the XML in libvirt's header is damaged");
-        return NULL;
+        return halite_fail_null(err, HALITE_CORRUPT, "the XML in libvirt's header is damaged");
     }
     return g_strdup(data + start);
 }

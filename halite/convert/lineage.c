@@ -104,8 +104,7 @@ static char *search(const char *directory, const struct halite_block_refs *block
     char id[HALITE_ID_TEXT_BYTES];
 
     if (!listing) {
-        halite_error_set_errno(err, errno, "cannot look for its ancestors in %s", directory);
-        return NULL;
+        return halite_fail_errno_null(err, errno, "cannot look for its ancestors in %s", directory);
     }
     halite_id_format(block_refs->ancestors[ancestor].bytes, id);
     for (int by_name = 1; by_name >= 0; by_name--, rewinddir(listing)) {
@@ -268,8 +267,7 @@ static uint8_t *encode_start(const struct halite_extent_map *kept, size_t *lengt
     halite_record_end(&out, sizeof(preamble), HALITE_RECORD_KEPT);
     if (out.failed) {
         free(out.bytes);
-        halite_error_set_errno(err, ENOMEM, "cannot encode a partial image");
-        return NULL;
+        return halite_fail_errno_null(err, ENOMEM, "cannot encode a partial image");
     }
     halite_record_seal(out.bytes + sizeof(preamble), &kept->preamble, sizeof(preamble));
     *length = out.length;

@@ -96,8 +96,7 @@ struct halite_page_store *halite_page_store_new(int fd, uint32_t page_count,
     pthread_mutex_init(&store->lock, NULL);
     store->layout = layout;
     if ((store->fd = fcntl(fd, F_DUPFD_CLOEXEC, 0)) < 0) {
-        halite_error_set_errno(err, errno, "cannot duplicate a file descriptor");
-        return NULL;
+        return halite_fail_errno_null(err, errno, "cannot duplicate a file descriptor");
     }
     if (!(store->pages = halite_page_set_new(page_count, err))) {
         return NULL;

@@ -64,8 +64,7 @@ static const struct signature *identify(const struct head *head, struct halite_e
             continue;
         }
         if (signature->refusal) {
-            halite_error_set(err, HALITE_FOREIGN, "%s", signature->refusal);
-            return NULL;
+            return halite_fail_null(err, HALITE_FOREIGN, "%s", signature->refusal);
         }
         return signature;
     }

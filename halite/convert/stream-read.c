@@ -432,8 +432,7 @@ struct halite_guest *halite_guest_read_stream(int fd, uint64_t base, struct hali
     struct stat status;
 
     if (fstat(fd, &status) < 0) {
-        halite_error_set_errno(err, errno, "cannot read");
-        return NULL;
+        return halite_fail_errno_null(err, errno, "cannot read");
     }
     parser->guest = guest;
     parser->in.fd = fd;

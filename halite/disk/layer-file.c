@@ -128,8 +128,7 @@ struct halite_layer_file *halite_layer_file_read(const char *path, struct halite
     char name[MAX_BACKING_BYTES + 1] = "";
 
     if (fd < 0 || pread(fd, header, sizeof(header), 0) < 0) {
-        halite_error_set_errno(err, errno, "cannot read %s", path);
-        return NULL;
+        return halite_fail_errno_null(err, errno, "cannot read %s", path);
     }
     if (!is_qcow2(header)) {
         return TAKE(file);
@@ -139,8 +138,7 @@ struct halite_layer_file *halite_layer_file_read(const char *path, struct halite
 
     if (name_offset && name_offset < INT32_MAX &&
         pread(fd, name, name_bytes, (off_t)name_offset) < 0) {
-        halite_error_set_errno(err, errno, "cannot read %s", path);
-        return NULL;
+        return halite_fail_errno_null(err, errno, "cannot read %s", path);
     }
     file->is_qcow2 = true;
     file->backing = *name ? resolve_backing(path, name) : NULL;

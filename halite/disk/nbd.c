@@ -101,15 +101,13 @@ struct halite_nbd *halite_nbd_open(const GPtrArray *layers, unsigned first, bool
         const struct halite_layer *layer = layers->pdata[i];
 
         if (!layer->path || !layer->format) {
-            halite_error_set(err, HALITE_UNSUPPORTED,
-                             "an image beneath %s is not a local file of a known format",
-                             top->path);
-            return NULL;
+            return halite_fail_null(err, HALITE_UNSUPPORTED,
+                                    "an image beneath %s is not a local file of a known format",
+                                    top->path);
         }
         if (access(layer->path, R_OK) < 0) {
-            halite_error_set(err, HALITE_IO, "cannot read %s: %s%s", layer->path, g_strerror(errno),
-                             errno == EACCES ? "; use sudo" : "");
-            return NULL;
+            return halite_fail_null(err, HALITE_IO, "cannot read %s: %s%s", layer->path,
+                                    g_strerror(errno), errno == EACCES ? "; use sudo" : "");
         }
         halite_chain_add(nbd->layers, layer->path, layer->format);
     }
@@ -119,8 +117,7 @@ struct halite_nbd *halite_nbd_open(const GPtrArray *layers, unsigned first, bool
         return NULL;
     }
     if (nbd->bytes > HALITE_MAX_DISK_BYTES) {
-        halite_error_set(err, HALITE_UNSUPPORTED, "%s is larger than 256 TiB", top->path);
-        return NULL;
+        return halite_fail_null(err, HALITE_UNSUPPORTED, "%s is larger than 256 TiB", top->path);
     }
     return TAKE(nbd);
 }

@@ -146,8 +146,8 @@ struct halite_block *halite_block_decode(struct halite_decoder payload,
         slot += unit->page_count;
     }
     if (!halite_decoder_done(&in) || slot != block->page_count) {
-        halite_error_set(err, HALITE_CORRUPT, "the block is malformed; " HALITE_DAMAGE_REMEDY);
-        return NULL;
+        return halite_fail_null(err, HALITE_CORRUPT,
+                                "the block is malformed; " HALITE_DAMAGE_REMEDY);
     }
     if (!hid_all || (expected && (shape.page_count != expected->page_count ||
                                   shape.copy_count != expected->copy_count))) {

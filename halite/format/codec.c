@@ -97,8 +97,7 @@ struct halite_coder *halite_coder_new(struct halite_error *err)
 
     /* Made now, so that running out of memory is never mistaken for damage. */
     if (coder && !(coder->zstd_decompressor = ZSTD_createDCtx())) {
-        halite_error_set(err, HALITE_IO, "cannot allocate a decompressor");
-        return NULL;
+        return halite_fail_null(err, HALITE_IO, "cannot allocate a decompressor");
     }
     return TAKE(coder);
 }

@@ -27,8 +27,7 @@ uint8_t *halite_frames_map(size_t bytes, struct halite_error *err)
                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 
     if (mapped == MAP_FAILED) {
-        halite_error_set_errno(err, errno, "cannot reserve addresses for huge pages");
-        return NULL;
+        return halite_fail_errno_null(err, errno, "cannot reserve addresses for huge pages");
     }
     size_t slack = -(uintptr_t)mapped % HALITE_HUGE_BYTES;
     uint8_t *frames = mapped + slack;

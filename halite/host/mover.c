@@ -82,8 +82,7 @@ struct halite_mover *halite_mover_new(int uffd, struct halite_error *err)
     halite_uffd_move(uffd, (uintptr_t)mover->siding, mover->siding + HALITE_PAGE_BYTES,
                      HALITE_PAGE_BYTES, false);
     if (errno != ENOENT || mover->pagemap < 0 || !halite_huge_pages_are_allowed()) {
-        halite_error_set(err, HALITE_UNSUPPORTED, "this host cannot move huge pages");
-        return NULL;
+        return halite_fail_null(err, HALITE_UNSUPPORTED, "this host cannot move huge pages");
     }
     mover->merges = halite_kernel_is_at_least(FIRST_MERGING_KERNEL) && all_io_pins();
     return TAKE(mover);

@@ -73,8 +73,7 @@ struct halite_numa_binding *halite_numa_binding_new(const struct halite_ram *ram
         }
         bit_set(binding->bound, i);
         if (!set_policy(ram, i, &own)) {
-            halite_error_set_errno(err, errno, "cannot keep guest RAM on its NUMA nodes");
-            return NULL;
+            return halite_fail_errno_null(err, errno, "cannot keep guest RAM on its NUMA nodes");
         }
     }
     return TAKE(binding);

@@ -45,8 +45,7 @@ static struct halite_template *map_tail(int fd, uint32_t page_count, int protect
                          (off_t)(page_count * HALITE_PAGE_BYTES));
 
     if (tail == MAP_FAILED) {
-        halite_error_set_errno(err, errno, "cannot map the template");
-        return NULL;
+        return halite_fail_errno_null(err, errno, "cannot map the template");
     }
     tmpl->progress = tail;
     tmpl->data = (_Atomic uint64_t *)(tail + HALITE_PAGE_BYTES);
@@ -72,8 +71,7 @@ struct halite_template *halite_template_create(uint32_t page_count, struct halit
     AUTO_CLOSE int fd = memfd_create(HALITE_TEMPLATE_NAME, MFD_CLOEXEC | MFD_ALLOW_SEALING);
 
     if (fd < 0 || ftruncate(fd, file_bytes(page_count)) < 0) {
-        halite_error_set_errno(err, errno, "cannot make the template");
-        return NULL;
+        return halite_fail_errno_null(err, errno, "cannot make the template");
     }
     AUTO(halite_template) *tmpl = map_tail(fd, page_count, PROT_READ | PROT_WRITE, err);
 
@@ -88,9 +86,8 @@ struct halite_template *halite_template_open(int fd, uint32_t page_count, struct
 
     if (seals < 0 || (seals & SEALS) != SEALS || fstat(own, &status) < 0 ||
         status.st_size != file_bytes(page_count)) {
-        halite_error_set(err, HALITE_CORRUPT,
-                         "the template is not a sealed file of the right size");
-        return NULL;
+        return halite_fail_null(err, HALITE_CORRUPT,
+                                "the template is not a sealed file of the right size");
     }
     struct halite_template *tmpl = map_tail(own, page_count, PROT_READ, err);
 

@@ -65,8 +65,7 @@ struct relay *relay_start(int file, int *pipe_fd, struct halite_error *err)
         return NULL;
     }
     if (pipe2(ends, O_CLOEXEC) < 0) {
-        halite_error_set_errno(err, errno, "cannot make a pipe");
-        return NULL;
+        return halite_fail_errno_null(err, errno, "cannot make a pipe");
     }
     relay->pipe = ends[0];
     *pipe_fd = ends[1];

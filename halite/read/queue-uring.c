@@ -105,8 +105,7 @@ struct halite_queue_driver *halite_queue_uring_new(struct halite_source *source,
         io_uring_queue_exit(&self->ring);
     }
     if (status < 0) {
-        halite_error_set_errno(err, -status, "cannot set up io_uring");
-        return NULL;
+        return halite_fail_errno_null(err, -status, "cannot set up io_uring");
     }
     self->driver = (struct halite_queue_driver){ submit, reap, destroy, self->ring.ring_fd };
     self->source = source;

@@ -32,12 +32,11 @@ struct halite_source *halite_source_from_file(int fd, uint64_t base, uint32_t re
     struct stat status;
 
     if (own < 0 || fstat(own, &status) < 0) {
-        halite_error_set_errno(err, errno, "cannot examine the image");
-        return NULL;
+        return halite_fail_errno_null(err, errno, "cannot examine the image");
     }
     if (!S_ISREG(status.st_mode)) {
-        halite_error_set(err, HALITE_INVALID, "the image is not a regular file; copy it to one");
-        return NULL;
+        return halite_fail_null(err, HALITE_INVALID,
+                                "the image is not a regular file; copy it to one");
     }
     struct halite_source *source = halite_alloc(1, sizeof(*source), err);
 

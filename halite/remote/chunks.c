@@ -2,8 +2,6 @@
 /* Threads take chunks from a list in turn. Each writes only the tasks that it took. */
 #include "halite/remote/chunks.h"
 
-#include <errno.h>
-
 #include "halite/base/bytes.h"
 #include "halite/base/threads.h"
 #include "halite/job/parallel-for.h"

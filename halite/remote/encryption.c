@@ -247,8 +247,7 @@ struct halite_remote *halite_encrypted_open(struct halite_remote *outer,
                                             const struct halite_key *key, struct halite_error *err)
 {
     if (sodium_init() < 0) {
-        halite_error_set(err, HALITE_IO, "libsodium cannot start");
-        return NULL;
+        return halite_fail_null(err, HALITE_IO, "libsodium cannot start");
     }
     g_autofree char *id = halite_key_id(key);
     struct encrypted *self = g_new(struct encrypted, 1);

@@ -290,11 +290,11 @@ struct halite_manifest *halite_manifest_decode(const char *text, struct halite_e
         get_part(json_object_array_get_idx(list, i), manifest, &bad_key);
     }
     if (bad_key) {
-        halite_error_set(err, HALITE_CORRUPT,
-                         "a \"%s\" in the checkpoint's manifest is missing or wrong; push the "
-                         "checkpoint again with --force",
-                         bad_key);
-        return NULL;
+        return halite_fail_null(
+            err, HALITE_CORRUPT,
+            "a \"%s\" in the checkpoint's manifest is missing or wrong; push the "
+            "checkpoint again with --force",
+            bad_key);
     }
     return TAKE(manifest);
 }

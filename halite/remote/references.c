@@ -129,8 +129,7 @@ struct halite_manifest *halite_reference_read(struct halite_transfer *transfer,
             "this file has been renamed, and is the reference to %s; give it that name again",
             found);
     }
-    halite_error_prefix(err, "%s", key);
-    return NULL;
+    return halite_fail_prefix_null(err, "%s", key);
 }
 
 struct reading {

@@ -49,15 +49,13 @@ virConnect *virt_connect(const char *uri, struct halite_error *err)
     g_autoptr(virConnect) connection = virConnectOpenAuth(uri, virConnectAuthPtrDefault, 0);
 
     if (!connection) {
-        halite_error_set(err, HALITE_IO, "cannot connect to libvirt: %s; %s",
-                         virGetLastErrorMessage(), connection_remedy(virGetLastError()));
-        return NULL;
+        return halite_fail_null(err, HALITE_IO, "cannot connect to libvirt: %s; %s",
+                                virGetLastErrorMessage(), connection_remedy(virGetLastError()));
     }
     if (g_strcmp0(virConnectGetType(connection), "QEMU") != 0) {
-        halite_error_set(err, HALITE_UNSUPPORTED,
-                         "that connection is not to libvirt's QEMU driver; "
-                         "try --connect qemu:///system");
-        return NULL;
+        return halite_fail_null(err, HALITE_UNSUPPORTED,
+                                "that connection is not to libvirt's QEMU driver; "
+                                "try --connect qemu:///system");
     }
     return g_steal_pointer(&connection);
 }
@@ -113,15 +111,15 @@ virDomain *virt_lookup(virConnect *connection, const char *name, struct halite_e
         return domain;
     }
     if (virGetLastErrorCode() != VIR_ERR_NO_DOMAIN) {
-        virt_error_set(err, "cannot look up '%s'", name);
-        return NULL;
+        return virt_fail_null(err, "cannot look up '%s'", name);
     }
     g_autofree char *uri = virConnectGetURI(connection);
 
-    halite_error_set(err, HALITE_INVALID,
-                     "there is no domain '%s' at %s; see 'virsh list --all', or use --connect",
-                     name, uri ? uri : "this connection");
-    return NULL;
+    return halite_fail_null(
+        err, HALITE_INVALID, "there is no domain '%s' at %s; %s", name, uri ?: "this connection",
+        strchr(name, '@')                       ? "give the domain's name alone"
+        : g_file_test(name, G_FILE_TEST_IS_DIR) ? "for the directory of that name, put ./ before it"
+                                                : "see 'virsh list --all', or use --connect");
 }
 
 virDomain *virt_open_domain(const char *uri, const char *name, struct halite_error *err)

@@ -14,6 +14,7 @@ G_DEFINE_AUTOPTR_CLEANUP_FUNC(virDomain, virDomainFree)
 /* Sets the error to the message, followed by libvirt's last one. */
 void virt_error_set(struct halite_error *err, const char *format, ...) HALITE_PRINTF(2);
 #define virt_fail(...) (virt_error_set(__VA_ARGS__), halite_false())
+#define virt_fail_null(...) (virt_error_set(__VA_ARGS__), (void *)0)
 
 /* A NULL URI leaves the choice to libvirt, which honours LIBVIRT_DEFAULT_URI. */
 virConnect *virt_connect(const char *uri, struct halite_error *err);

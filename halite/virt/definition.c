@@ -1,8 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/virt/definition.h"
 
-#include <string.h>
-
 #define EMULATOR "/domain/devices/emulator"
 #define NOTE "/domain/metadata/halite:enabled"
 #define COMMAND_LINE "/domain/qemu:commandline"

@@ -7,7 +7,6 @@
 #include <sys/stat.h>
 
 #include "halite/disk/qemu-img.h"
-#include "halite/job/progress.h"
 
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(virDomainSnapshot, virDomainSnapshotFree)
 

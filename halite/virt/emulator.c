@@ -6,7 +6,6 @@
  */
 #include "halite/virt/emulator.h"
 
-#include <errno.h>
 #include <string.h>
 
 #include "halite/job/program.h"

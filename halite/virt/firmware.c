@@ -8,7 +8,6 @@
 #include <sys/stat.h>
 
 #include "halite/disk/qemu-img.h"
-#include "halite/job/progress.h"
 #include "halite/virt/paths.h"
 
 #define VARIABLES_RAM_BLOCK "system.flash1"

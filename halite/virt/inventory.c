@@ -26,8 +26,7 @@ GPtrArray *virt_list_domains(virConnect *connection, struct halite_error *err)
     int count = virConnectListAllDomains(connection, &domains, 0);
 
     if (count < 0) {
-        virt_error_set(err, "cannot list the domains");
-        return NULL;
+        return virt_fail_null(err, "cannot list the domains");
     }
     return take_list(domains, count, (void *)virDomainFree);
 }
@@ -103,8 +102,7 @@ GPtrArray *virt_list_pools(virConnect *connection, struct halite_error *err)
     /* libvirt's storage driver is optional, as a module or as a daemon. */
     if (count < 0 && virGetLastErrorCode() != VIR_ERR_NO_SUPPORT &&
         virGetLastErrorCode() != VIR_ERR_SYSTEM_ERROR) {
-        virt_error_set(err, "cannot list the storage pools");
-        return NULL;
+        return virt_fail_null(err, "cannot list the storage pools");
     }
     GPtrArray *docs = g_ptr_array_new_with_free_func((GDestroyNotify)xmlFreeDoc);
 

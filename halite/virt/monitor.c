@@ -17,8 +17,8 @@ bool monitor_require_halite(virDomain *domain, struct halite_error *err)
         return false;
     }
     if (!virt_is_active(domain)) {
-        return halite_fail(err, HALITE_INVALID, "'%s' is shut off; start it with 'virsh start'",
-                           name);
+        return halite_fail(err, HALITE_INVALID,
+                           "'%s' is shut off; start it, or restore it if it has been saved", name);
     }
     if (definition_has_halite(live)) {
         return true;
@@ -47,8 +47,7 @@ json_object *monitor_call(virDomain *domain, const char *command, json_object *a
                : virDomainQemuMonitorCommandWithFiles(domain, line, 1, &fd, NULL, NULL, &text, 0);
 
     if (result < 0) {
-        virt_error_set(err, "cannot send %s to QEMU", command);
-        return NULL;
+        return virt_fail_null(err, "cannot send %s to QEMU", command);
     }
     g_autoptr(json_object) reply = json_tokener_parse(text);
     json_object *value = json_object_object_get(reply, "return");

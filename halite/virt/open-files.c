@@ -3,7 +3,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <sys/stat.h>
 
 #include "halite/base/io.h"
 #include "halite/disk/layer-file.h"

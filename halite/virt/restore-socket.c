@@ -166,7 +166,8 @@ static bool check_may_offer(pid_t pid, struct halite_control_report *report,
     if (!ask(pid, report, err)) {
         return err->os_errno == ECONNREFUSED &&
                halite_fail(err, HALITE_INVALID,
-                           "no lazy restore is under way there; see 'halite status'");
+                           "that guest has no lazy restore under way, so there is nothing to "
+                           "recover; see 'halite status'");
     }
     return true;
 }

@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 
 #include "halite/base/output.h"
+#include "halite/catalogue/image-file.h"
 #include "halite/job/interrupt.h"
 
 #define LIBVIRT_WITH_SPARSE VERSION(11, 2)
@@ -21,18 +22,17 @@ static struct halite_libvirt_header *read_header(const char *path, struct halite
     struct stat status;
 
     if (fd < 0) {
-        halite_error_set(err, HALITE_IO, "cannot open %s: %s%s", path, g_strerror(errno),
-                         errno == EACCES ? "; use sudo" : "");
+        input_fail_to_open(path, err);
         return NULL;
     }
     if (fstat(fd, &status) < 0 || !S_ISREG(status.st_mode) ||
         !halite_read_at(fd, magic, sizeof(magic), 0, err) ||
         !halite_libvirt_has_magic(magic, sizeof(magic))) {
-        halite_error_set(err, HALITE_FOREIGN,
-                         "%s is not a libvirt save file; name one from 'virsh save', 'halite save' "
-                         "or 'halite checkpoint'",
-                         path);
-        return NULL;
+        return halite_fail_null(
+            err, HALITE_FOREIGN,
+            "%s is not a libvirt save file; name one from 'virsh save', 'halite save' "
+            "or 'halite checkpoint'",
+            path);
     }
     struct halite_libvirt_header *header = halite_libvirt_header_read(&input, err);
 
@@ -62,12 +62,11 @@ struct save_file *save_file_open(const char *path, struct halite_error *err)
         return NULL;
     }
     if (!parse(file, err)) {
-        halite_error_prefix(err, "%s is damaged", path);
-        return NULL;
+        return halite_fail_prefix_null(err, "%s is damaged", path);
     }
     if (!(file->path = realpath(path, NULL))) {
-        halite_error_set(err, HALITE_INVALID, "libvirt cannot open %s; name the file itself", path);
-        return NULL;
+        return halite_fail_null(err, HALITE_INVALID, "libvirt cannot open %s; name the file itself",
+                                path);
     }
     return TAKE(file);
 }

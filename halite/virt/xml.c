@@ -14,8 +14,7 @@ xmlDoc *xml_parse(const char *text, struct halite_error *err)
 
     /* libvirt writes no DTD, and the entities of one could expand without bound. */
     if (!doc || doc->intSubset) {
-        halite_error_set(err, HALITE_CORRUPT, "the XML is malformed");
-        return NULL;
+        return halite_fail_null(err, HALITE_CORRUPT, "the XML is malformed");
     }
     return g_steal_pointer(&doc);
 }
@@ -52,8 +51,7 @@ xmlDoc *xml_of_domain(virDomain *domain, unsigned flags, struct halite_error *er
     g_autofree char *text = virDomainGetXMLDesc(domain, flags | VIR_DOMAIN_XML_SECURE);
 
     if (!text) {
-        virt_error_set(err, "cannot read the domain's XML");
-        return NULL;
+        return virt_fail_null(err, "cannot read the domain's XML");
     }
     return xml_parse(text, err);
 }
@@ -64,8 +62,7 @@ xmlDoc *xml_of_managed_save(virDomain *domain, struct halite_error *err)
         virDomainManagedSaveGetXMLDesc(domain, VIR_DOMAIN_SAVE_IMAGE_XML_SECURE);
 
     if (!text) {
-        virt_error_set(err, "cannot read the domain's managed save");
-        return NULL;
+        return virt_fail_null(err, "cannot read the domain's managed save");
     }
     return xml_parse(text, err);
 }

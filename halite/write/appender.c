@@ -54,8 +54,7 @@ struct halite_appender *halite_appender_new(int fd, const struct halite_machine 
     }
     if (getrandom(appender->preamble.id, HALITE_IMAGE_ID_BYTES, 0) != HALITE_IMAGE_ID_BYTES ||
         fstat(fd, &status) < 0) {
-        halite_error_set_errno(err, errno, "cannot start the image");
-        return NULL;
+        return halite_fail_errno_null(err, errno, "cannot start the image");
     }
     if (!S_ISREG(status.st_mode)) {
         appender->old_flags = fcntl(fd, F_GETFL);

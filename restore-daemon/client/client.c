@@ -115,8 +115,7 @@ struct halite_client *halite_client_connect(const struct halite_daemon *daemon, 
                                             struct halite_error *err)
 {
     if (!daemon->socket_path || !*daemon->socket_path) {
-        halite_error_set(err, HALITE_UNSUPPORTED, "no socket of halited is configured");
-        return NULL;
+        return halite_fail_null(err, HALITE_UNSUPPORTED, "no socket of halited is configured");
     }
     AUTO(halite_client) *client = halite_alloc(1, sizeof(*client), err);
 
@@ -127,8 +126,7 @@ struct halite_client *halite_client_connect(const struct halite_daemon *daemon, 
     client->guard_fd = -1;
     if ((client->socket = halite_client_dial(daemon, err)) < 0 ||
         !greet(client, image_fd, daemon->timeout_ms, err)) {
-        halite_error_prefix(err, "halited at %s", daemon->socket_path);
-        return NULL;
+        return halite_fail_prefix_null(err, "halited at %s", daemon->socket_path);
     }
     return TAKE(client);
 }

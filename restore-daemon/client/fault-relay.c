@@ -119,8 +119,7 @@ struct halite_fault_relay *halite_fault_relay_new(int uffd,
     relay->count = count;
     memcpy(relay->ranges, ranges, count * sizeof(*ranges));
     if ((relay->uffd = fcntl(uffd, F_DUPFD_CLOEXEC, 0)) < 0) {
-        halite_error_set_errno(err, errno, "cannot keep its userfaultfd");
-        return NULL;
+        return halite_fail_errno_null(err, errno, "cannot keep its userfaultfd");
     }
     /* A hugetlb page is in its file long before it is complete, so it is never missing. */
     for (size_t i = 0; i < count; i++) {

@@ -89,8 +89,7 @@ struct halite_image_lock *halite_image_lock_new(int fd, struct halite_client *cl
     lock->lease_errno = MAX(-leased, 0);
     lock->fd = lock->leased ? leased : fcntl(fd, F_DUPFD_CLOEXEC, 0);
     if (lock->fd < 0) {
-        halite_error_set_errno(err, errno, "cannot keep the image open");
-        return NULL;
+        return halite_fail_errno_null(err, errno, "cannot keep the image open");
     }
     if (lock->guard_fd < 0 && (lock->leased || halite_lease_is_withheld(fd, lock->lease_errno))) {
         lock->guard_fd = start_own_guard(lock->fd, &lock->guard_error);

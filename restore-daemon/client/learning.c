@@ -61,15 +61,13 @@ static struct halite_read *read_soon(struct halite_source *source, uint64_t offs
         return NULL;
     }
     if (length > UINT32_MAX || !halite_queue_submit(queue, offset, (uint32_t)length, false)) {
-        halite_error_set(err, HALITE_UNSUPPORTED, "its index is too large to read at once");
-        return NULL;
+        return halite_fail_null(err, HALITE_UNSUPPORTED, "its index is too large to read at once");
     }
     struct pollfd ready = { halite_queue_ready_fd(queue), POLLIN, 0 };
 
     while (!(read = halite_queue_reap(queue))) {
         if (poll(&ready, 1, PATIENCE_MS + (int)(length / SLOWEST_BYTES_PER_MS)) == 0) {
-            halite_error_set(err, HALITE_IO, "its storage does not answer");
-            return NULL;
+            return halite_fail_null(err, HALITE_IO, "its storage does not answer");
         }
     }
     if (read->error.code != HALITE_OK) {

@@ -12,7 +12,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <inttypes.h>
 #include <poll.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -138,8 +137,7 @@ struct halite_template_client *halite_template_client_join(
     }
     for (unsigned tries = 1; !ask(client, daemon, &join, &files, err); tries++) {
         if (err->code != HALITE_CANCELLED || tries == JOIN_TRIES) {
-            halite_error_prefix(err, "halited could not share its template's memory");
-            return NULL;
+            return halite_fail_prefix_null(err, "halited could not share its template's memory");
         }
     }
     client->progress = client->tmpl->progress;

@@ -71,8 +71,7 @@ struct halite_stage *halite_stage_new(struct halite_ram ram, struct halite_uffd_
         return stage->hugetlb ? TAKE(stage) : NULL;
     }
     if (halite_ram_is_shared(&ram)) {
-        halite_error_set(err, HALITE_UNSUPPORTED, "nothing can move into shared RAM");
-        return NULL;
+        return halite_fail_null(err, HALITE_UNSUPPORTED, "nothing can move into shared RAM");
     }
     if (!(stage->mover = halite_mover_new(registered.uffd, err)) ||
         !(stage->area = halite_frames_map(stage->area_bytes, err))) {

@@ -7,7 +7,6 @@
 #include "halite/ops/merge/external-users.h"
 #include "halite/ops/merge/merge.h"
 #include "halite/ops/transfer/inventory.h"
-#include "halite/remote/index.h"
 
 /* About what is freed when its checkpoint goes. `users` may be NULL. */
 static uint64_t freed_by_layer(const struct node *node, const struct external_users *users)

@@ -211,9 +211,8 @@ static char *describe_machine(const struct job *job, struct halite_error *err)
         xmlNode *element = disk_element(doc, disk->target);
 
         if (!element) {
-            halite_error_set(err, HALITE_IO, "disk %s has just been detached; try again",
-                             disk->target);
-            return NULL;
+            return halite_fail_null(err, HALITE_IO, "disk %s has just been detached; try again",
+                                    disk->target);
         }
         disk_element_list_chain(element, disk_element(h->live, disk->target));
         disk_element_cover(element, disk, disk->restore_overlay);

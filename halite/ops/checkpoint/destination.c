@@ -46,8 +46,8 @@ static bool check_is_file(const char *path, struct halite_error *err)
 char *destination_check(virDomain *domain, const char *path, bool force, struct halite_error *err)
 {
     if (is_standard_stream(path)) {
-        halite_error_set(err, HALITE_INVALID, "libvirt cannot restore from a stream; name a file");
-        return NULL;
+        return halite_fail_null(err, HALITE_INVALID,
+                                "libvirt cannot restore from a stream; name a file");
     }
     if (!virt_require_local(virDomainGetConnect(domain), err) || !check_is_file(path, err)) {
         return NULL;

@@ -68,8 +68,7 @@ struct incremental *incremental_new(const char *parent_path, const char *cache_p
         (struct incremental){ memfd_create("hashes", MFD_CLOEXEC),
                               memfd_create("parent", MFD_CLOEXEC), g_strdup(cache_path) };
     if (incremental->hashes_fd < 0 || incremental->parent_fd < 0) {
-        halite_error_set_errno(err, errno, "cannot make a file in memory");
-        return NULL;
+        return halite_fail_errno_null(err, errno, "cannot make a file in memory");
     }
     bool has_parent = parent_path && describe_parent(incremental, parent_path, &why);
 

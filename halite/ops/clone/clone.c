@@ -33,8 +33,7 @@ static GPtrArray *given_names(char **operands, struct halite_error *err)
             return NULL;
         }
         if (g_ptr_array_find_with_equal_func(names, *operands, g_str_equal, NULL)) {
-            halite_error_set(err, HALITE_INVALID, "'%s' is named twice", *operands);
-            return NULL;
+            return halite_fail_null(err, HALITE_INVALID, "'%s' is named twice", *operands);
         }
         g_ptr_array_add(names, g_strdup(*operands));
     }

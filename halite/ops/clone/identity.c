@@ -130,8 +130,7 @@ static char *free_port(const struct renewal *r, struct halite_error *err)
 
         if (fd < 0 || bind(fd, (struct sockaddr *)&address, sizeof(address)) < 0 ||
             getsockname(fd, (struct sockaddr *)&address, &(socklen_t){ sizeof(address) }) < 0) {
-            halite_error_set_errno(err, errno, "cannot find a free port");
-            return NULL;
+            return halite_fail_errno_null(err, errno, "cannot find a free port");
         }
         g_autofree char *port = g_strdup_printf("%u", ntohs(address.sin_port));
 

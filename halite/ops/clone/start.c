@@ -102,8 +102,8 @@ virDomain *start_clone(virConnect *connection, const struct clone_template *t,
         return NULL;
     }
     if (virt_name_is_taken(connection, identity->name)) {
-        halite_error_set(err, HALITE_INVALID, "a domain of that name exists; choose another name");
-        return NULL;
+        return halite_fail_null(err, HALITE_INVALID,
+                                "a domain of that name exists; choose another name");
     }
     if (!clone_list_write(connection, identity->uuid, identity->name, files, err) ||
         !record_overlays(connection, identity->disks, err) ||

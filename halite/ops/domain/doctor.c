@@ -139,7 +139,7 @@ static void check_userfaultfd(struct doctor *d, bool daemon)
     static const char sysctl[] = "/proc/sys/vm/unprivileged_userfaultfd";
     bool device = access("/dev/userfaultfd", F_OK) == 0;
 
-    if (d->probe && (json_flag(d->probe, "lazy") || json_flag(d->probe, "lazy-restore"))) {
+    if (d->probe && json_flag(d->probe, "lazy-restore")) {
         add_finding(d, "userfaultfd", FINE, "QEMU can create a userfaultfd");
     } else if (access(sysctl, F_OK) < 0) {
         add_finding(d, "userfaultfd", BOTH,

@@ -9,11 +9,10 @@
 static xmlDoc *read_definition(virDomain *domain, struct halite_error *err)
 {
     if (virt_is_persistent(domain) == 0) {
-        halite_error_set(err, HALITE_INVALID,
-                         "'%s' is transient and has no definition to edit; give it one with "
-                         "'virsh define'",
-                         virDomainGetName(domain));
-        return NULL;
+        return halite_fail_null(err, HALITE_INVALID,
+                                "'%s' is transient and has no definition to edit; give it one with "
+                                "'virsh define'",
+                                virDomainGetName(domain));
     }
     return xml_of_domain(domain, VIR_DOMAIN_XML_INACTIVE, err);
 }

@@ -22,10 +22,9 @@ json_object *domain_trace(const char *uri, const char *name, uint32_t trace_ms, 
         return NULL;
     }
     if (virt_state(domain) != VIR_DOMAIN_RUNNING) {
-        halite_error_set(err, HALITE_INVALID,
-                         "'%s' is paused, so there is nothing to trace; run 'virsh resume'",
-                         virDomainGetName(domain));
-        return NULL;
+        return halite_fail_null(err, HALITE_INVALID,
+                                "'%s' is paused, so there is nothing to trace; run 'virsh resume'",
+                                virDomainGetName(domain));
     }
     g_autoptr(json_object) figures = monitor_trace(domain, trace_ms, err);
 

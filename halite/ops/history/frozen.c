@@ -1,8 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/ops/history/frozen.h"
 
-#include <sys/stat.h>
-
 #include "halite/catalogue/image-file.h"
 #include "halite/host/branch.h"
 #include "halite/host/marks.h"

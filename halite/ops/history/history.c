@@ -120,9 +120,9 @@ struct halite_checkpoint *history_new_checkpoint(const struct history *h, const 
     }
     if (description &&
         (strlen(description) > MAX_DESCRIPTION_BYTES || !g_utf8_validate(description, -1, NULL))) {
-        halite_error_set(err, HALITE_INVALID, "a description must be at most %d bytes of UTF-8",
-                         MAX_DESCRIPTION_BYTES);
-        return NULL;
+        return halite_fail_null(err, HALITE_INVALID,
+                                "a description must be at most %d bytes of UTF-8",
+                                MAX_DESCRIPTION_BYTES);
     }
     struct halite_checkpoint *checkpoint = halite_checkpoint_new(chosen);
 

@@ -146,11 +146,11 @@ static char *find_orphan(const struct history *h, const char *name, struct halit
             continue;
         }
         if (found) {
-            halite_error_set(err, HALITE_INVALID,
-                             "several domains have been called '%s'; name one by its UUID, which "
-                             "'halite list' shows",
-                             name);
-            return NULL;
+            return halite_fail_null(
+                err, HALITE_INVALID,
+                "several domains have been called '%s'; name one by its UUID, which "
+                "'halite list' shows",
+                name);
         }
         found = uuid;
     }
@@ -187,8 +187,8 @@ struct halite_checkpoint *history_find(const struct history *h, const char *name
     struct halite_checkpoint *checkpoint = halite_catalogue_named(h->catalogue, name);
 
     if (!checkpoint) {
-        halite_error_set(err, HALITE_INVALID, "'%s' has no checkpoint '%s'; see 'halite list'",
-                         h->catalogue->domain, name);
+        halite_error_set(err, HALITE_INVALID, "'%s' has no checkpoint '%s'; see 'halite list %s'",
+                         h->catalogue->domain, name, h->catalogue->domain);
     }
     return checkpoint;
 }

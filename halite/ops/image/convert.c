@@ -242,10 +242,9 @@ json_object *convert_run(const struct convert_request *request, struct halite_er
         return NULL;
     }
     if (h && !h->checkpoint->memory) {
-        halite_error_set(err, HALITE_INVALID,
-                         "%s has no memory to convert, because the domain was shut off",
-                         request->input);
-        return NULL;
+        return halite_fail_null(err, HALITE_INVALID,
+                                "%s has no memory to convert, because the domain was shut off",
+                                request->input);
     }
     g_autofree char *path =
         h ? halite_memory_path(h->catalogue, h->checkpoint->memory) : g_strdup(request->input);

@@ -49,15 +49,6 @@ static bool verify_memory(const struct image_file *image, const char *name, json
     return is_intact;
 }
 
-/* Without a digest, nothing is known of a disk that is on another host. */
-static bool is_from_elsewhere(const struct operand *operand, const struct halite_disk *disk)
-{
-    const struct halite_layer *top = disk->layers->pdata[0];
-    g_autofree char *directory = g_path_get_dirname(top->path);
-
-    return !operand->history && !disk->digest && access(directory, F_OK) < 0;
-}
-
 static void add_disk(json_object *entry, const char *target, const char *checked_by,
                      const struct halite_error *failure)
 {
@@ -72,8 +63,7 @@ static bool verify_disk(const struct operand *operand, const struct halite_disk 
     const struct history *h = operand->history;
     bool is_intact = h ? integrity_check_disk(h->catalogue, h->checkpoint, disk, CHECK_ALL, err)
                        : disk_data_check(disk, CHECK_ALL, err);
-    bool is_unchecked = !is_intact && ((!disk->digest && err->code == HALITE_UNSUPPORTED) ||
-                                       is_from_elsewhere(operand, disk));
+    bool is_unchecked = !is_intact && !disk->digest && err->code == HALITE_UNSUPPORTED;
 
     add_disk(entry, disk->target,
              is_unchecked   ? NULL
@@ -121,22 +111,18 @@ static void record_memory(const struct operand *operand, bool is_intact)
     }
 }
 
-/* A plain save, or a file whose disks are elsewhere, need not be meant for this host. */
+/* A plain save need not be meant for this host. */
 static bool verify_needs(const struct operand *operand, const char *name, struct halite_error *err)
 {
-    const struct halite_checkpoint *checkpoint = operand->checkpoint;
-
     if (!operand->machine || operand->is_left_over ||
         preflight_check_read_only(operand->history ? operand->history->connection : NULL,
                                   operand->machine, "a restore", err)) {
         return true;
     }
-    if (checkpoint &&
-        !(checkpoint->disks->len && is_from_elsewhere(operand, checkpoint->disks->pdata[0]))) {
-        return false;
+    if (!operand->checkpoint) {
+        progress_note("%s: on this host, %s", name, err->message);
     }
-    progress_note("%s: on this host, %s", name, err->message);
-    return true;
+    return !operand->checkpoint;
 }
 
 /* In a catalogue, what remains of a deleted checkpoint is in its place, and is no failure. */

@@ -293,6 +293,8 @@ static void explain_kept(const struct usage *u, GPtrArray *kept)
 {
     FOR_EACH (const struct halite_claim, claim, u->history->catalogue->claims) {
         const struct node *orphan = orphaned_by(u, claim);
+        const struct node *node = graph_find(u->graph, claim->path);
+        const struct node *base = node && node->target ? node->backing : NULL;
         const char *reason = why_kept(u, claim);
 
         if (orphan) {
@@ -300,6 +302,11 @@ static void explain_kept(const struct usage *u, GPtrArray *kept)
                                                   "removed. Put that back and run 'halite prune', "
                                                   "or merge the overlays with 'virsh blockcommit'.",
                                                   orphan->layer.path, claim->path));
+        } else if (reason && base && reason == external_users_reason(u->users, base->layer.path)) {
+            g_ptr_array_add(
+                kept, g_strdup_printf(
+                          "%s is kept, and not merged into %s, which must not change because %s.",
+                          claim->path, base->layer.path, reason));
         } else if (reason) {
             g_ptr_array_add(kept, g_strdup_printf("%s is kept, because %s.", claim->path, reason));
         }

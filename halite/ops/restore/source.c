@@ -33,8 +33,7 @@ static struct save_file *open_memory(const struct history *h, struct halite_erro
     }
     history_give_name(h, file->doc);
     if (!save_file_copy(file, path, err)) {
-        halite_error_prefix(err, "cannot give the checkpoint the domain's new name");
-        return NULL;
+        return halite_fail_prefix_null(err, "cannot give the checkpoint the domain's new name");
     }
     return save_file_open(path, err);
 }

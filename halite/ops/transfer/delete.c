@@ -136,8 +136,8 @@ bool remote_delete(const struct delete_request *request, char **urls, json_objec
         }
         if (!(index->is_identified || index->lock) ||
             !g_hash_table_contains(index->entries, wanted)) {
-            return halite_fail(err, HALITE_INVALID, "%s has no '%s'; see 'halite list URL'",
-                               location->plain->url, wanted);
+            return halite_fail(err, HALITE_INVALID, "%s has no '%s'; see 'halite list %s'",
+                               location->plain->url, wanted, location->plain->url);
         }
         if (!g_ptr_array_find_with_equal_func(chosen, wanted, g_str_equal, NULL)) {
             g_ptr_array_add(chosen, g_strdup(wanted));

@@ -45,8 +45,7 @@ static char *fetch_image(const struct images *images, const struct halite_part *
         (header && !halite_libvirt_header_write(halite_output_fd(output), header, err)) ||
         !write_object(images, part, halite_output_fd(output), err) ||
         !halite_output_commit(output, err)) {
-        halite_error_prefix(err, "its memory");
-        return NULL;
+        return halite_fail_prefix_null(err, "its memory");
     }
     if (!halite_lineage_read(path, &kinship, err)) {
         return NULL;

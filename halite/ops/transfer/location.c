@@ -62,11 +62,11 @@ struct location *location_open(const char *text, const char *key_file, bool crea
     struct halite_key key = { 0 };
 
     if (full_name && creates) {
-        halite_error_set(err, HALITE_INVALID,
-                         "a checkpoint keeps its name, so push it to %s; if '%s' is a folder, end "
-                         "it with a slash",
-                         url, full_name);
-        return NULL;
+        return halite_fail_null(
+            err, HALITE_INVALID,
+            "a checkpoint keeps its name, so push it to %s; if '%s' is a folder, end "
+            "it with a slash",
+            url, full_name);
     }
     struct location *location =
         !key_file || halite_key_read(key_file, &key, err)

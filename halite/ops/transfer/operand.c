@@ -123,8 +123,7 @@ struct operand *operand_open(const char *uri, const char *key_file, const char *
         return NULL;
     }
     if (!read_header(operand, err) && is_whole) {
-        halite_error_prefix(err, "%s", input_name(operand->path));
-        return NULL;
+        return halite_fail_prefix_null(err, "%s", input_name(operand->path));
     }
     return TAKE(operand);
 }

@@ -6,7 +6,6 @@
 #include "halite/ops/transfer/pull.h"
 
 #include <errno.h>
-#include <inttypes.h>
 #include <sys/stat.h>
 
 #include "halite/base/output.h"
@@ -17,7 +16,6 @@
 #include "halite/job/progress.h"
 #include "halite/ops/history/cookie.h"
 #include "halite/ops/history/open.h"
-#include "halite/ops/history/report.h"
 #include "halite/ops/merge/cleanup.h"
 #include "halite/ops/transfer/images.h"
 #include "halite/ops/transfer/pulled-media.h"
@@ -466,8 +464,7 @@ static struct puller *puller_new(const char *uri, const char *url,
     puller->trusts_definition = options->trust_definition;
     puller->notes = g_ptr_array_new_with_free_func(g_free);
     if (options->disk_dir && !(puller->disk_dir = realpath(options->disk_dir, NULL))) {
-        halite_error_set_errno(err, errno, "cannot use --disk-dir %s", options->disk_dir);
-        return NULL;
+        return halite_fail_errno_null(err, errno, "cannot use --disk-dir %s", options->disk_dir);
     }
     return (puller->location = location_open(url, options->key_file, false, err)) &&
                    (puller->connection = virt_connect_local(uri, err))

@@ -8,7 +8,6 @@
 #include <sys/file.h>
 
 #include "halite/catalogue/image-file.h"
-#include "halite/disk/check.h"
 #include "halite/ops/merge/external-users.h"
 #include "halite/virt/inventory.h"
 

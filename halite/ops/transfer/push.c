@@ -494,10 +494,10 @@ static bool check_operand(const struct operand *operand, const char *name, struc
 json_object *push_checkpoint(const struct push_request *request, struct halite_error *err)
 {
     if (location_is_named(request->checkpoint)) {
-        halite_error_set(err, HALITE_INVALID,
-                         "name the checkpoint first, and then where it goes; one that has been "
-                         "pushed must be pulled before it can go elsewhere");
-        return NULL;
+        return halite_fail_null(
+            err, HALITE_INVALID,
+            "name the checkpoint first, and then where it goes; one that has been "
+            "pushed must be pulled before it can go elsewhere");
     }
     g_autoptr(virConnect) connection = virt_connect(request->uri, err);
     AUTO(operand) *operand = connection && virt_require_local(connection, err)

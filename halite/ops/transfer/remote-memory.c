@@ -37,10 +37,10 @@ struct remote_memory *remote_memory_open(struct location *location,
 
     *memory = (struct remote_memory){ location, manifest, .fetch_job = -1 };
     if (!halite_remote_image_has_pieces(manifest)) {
-        halite_error_set(err, HALITE_INVALID,
-                         "the memory of %s cannot be read where it is; use 'halite pull' first",
-                         location->full_name);
-        return NULL;
+        return halite_fail_null(
+            err, HALITE_INVALID,
+            "the memory of %s cannot be read where it is; use 'halite pull' first",
+            location->full_name);
     }
     return location_find_cache(&memory->cache, location->plain->is_on_network, err) &&
                    take_lease(memory, err)

@@ -52,11 +52,10 @@ static struct restore_result *pull_and_restore(struct puller *puller,
 
     /* The remote chooses the UUID, and so must not thereby choose whose state is replaced. */
     if (h->domain && !g_str_equal(virDomainGetName(h->domain), puller->manifest->domain)) {
-        halite_error_set(err, HALITE_INVALID,
-                         "%s has the UUID of this host's domain '%s'; to replace that one's "
-                         "state, use 'halite pull', and restore it by this host's name",
-                         puller->full_name, virDomainGetName(h->domain));
-        return NULL;
+        return halite_fail_null(err, HALITE_INVALID,
+                                "%s has the UUID of this host's domain '%s'; to replace that one's "
+                                "state, use 'halite pull', and restore it by this host's name",
+                                puller->full_name, virDomainGetName(h->domain));
     }
     if (!restore_check_not_running(h, request, err)) {
         return NULL;

@@ -214,11 +214,11 @@ struct halite_remote *halite_directory_open(const char *url, bool creates, struc
         halite_is_url(url) ? g_filename_from_uri(url, &host, NULL) : g_strdup(url);
 
     if (!path || (host && !g_str_equal(host, "localhost"))) {
-        halite_error_set(err, HALITE_UNSUPPORTED,
-                         "%s is neither s3://BUCKET/PATH nor a directory of this host; mount it, "
-                         "and name the mount point",
-                         url);
-        return NULL;
+        return halite_fail_null(
+            err, HALITE_UNSUPPORTED,
+            "%s is neither s3://BUCKET/PATH nor a directory of this host; mount it, "
+            "and name the mount point",
+            url);
     }
     bool is_new = creates && mkdir(path, 0700) == 0;
     AUTO_CLOSE int fd =
@@ -228,6 +228,9 @@ struct halite_remote *halite_directory_open(const char *url, bool creates, struc
     if (fd < 0) {
         halite_error_set_errno(err, errno, "cannot %s the directory %s", creates ? "make" : "open",
                                path);
+        if (creates && err->os_errno == ENOENT) {
+            halite_error_advise(err, "make or mount its parent first");
+        }
         return NULL;
     }
     if (parent >= 0 && !halite_sync(parent, err)) {

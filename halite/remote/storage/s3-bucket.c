@@ -193,10 +193,10 @@ struct halite_remote *halite_bucket_open(const char *url, G_GNUC_UNUSED bool cre
     if (!g_utf8_validate(place, -1, NULL) ||
         !g_regex_match_simple("^[A-Za-z0-9][A-Za-z0-9._-]*(/(?!\\.\\.?(/|\\z))[^/[:cntrl:]]+)*\\z",
                               place, 0, 0)) {
-        halite_error_set(err, HALITE_INVALID,
-                         "the URL must be s3://BUCKET/PATH, with no empty, '.' or '..' part; "
-                         "AWS_ENDPOINT_URL names the server");
-        return NULL;
+        return halite_fail_null(
+            err, HALITE_INVALID,
+            "the URL must be s3://BUCKET/PATH, with no empty, '.' or '..' part; "
+            "AWS_ENDPOINT_URL names the server");
     }
     const char *slash = strchrnul(place, '/');
     g_autofree char *name = g_strndup(place, (size_t)(slash - place));
