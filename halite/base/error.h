@@ -49,9 +49,18 @@ static inline bool halite_false(void)
 #define halite_fail_prefix(...) (halite_error_prefix(__VA_ARGS__), halite_false())
 #define halite_fail_advise(...) (halite_error_advise(__VA_ARGS__), halite_false())
 
-/* And for a function that returns a pointer. */
+/* And for a function that returns a pointer, or an fd. */
 #define halite_fail_null(...) (halite_error_set(__VA_ARGS__), (void *)0)
 #define halite_fail_errno_null(...) (halite_error_set_errno(__VA_ARGS__), (void *)0)
 #define halite_fail_prefix_null(...) (halite_error_prefix(__VA_ARGS__), (void *)0)
+#define halite_fail_fd(...) (halite_error_set(__VA_ARGS__), -1)
+#define halite_fail_errno_fd(...) (halite_error_set_errno(__VA_ARGS__), -1)
+
+/* Goes after x_free(), so that an error may return past a `struct x *` that is declared AUTO(x). */
+#define DEFINE_AUTO(type)                                                                          \
+    __attribute__((unused)) static inline void type##_auto(struct type **object)                   \
+    {                                                                                              \
+        type##_free(*object);                                                                      \
+    }
 
 #endif

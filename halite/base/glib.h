@@ -22,6 +22,9 @@ static inline GHashTable *string_set_new(void)
     return g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
 }
 
+/* Appends a formatted string to an array that owns its strings. */
+#define lines_add(lines, ...) g_ptr_array_add(lines, g_strdup_printf(__VA_ARGS__))
+
 /* For g_ptr_array_sort(). */
 static inline int compare_strings(const void *a, const void *b)
 {

@@ -21,7 +21,6 @@ struct halite_output {
     char temporary_name[32];
     bool has_temporary_name;
 };
-DEFINE_AUTO(halite_output)
 
 static bool open_temporary(struct halite_output *output, int at_fd)
 {

@@ -19,5 +19,6 @@ int halite_output_fd(const struct halite_output *output);
 /* Syncs the file, renames it and syncs its directory. */
 bool halite_output_commit(struct halite_output *output, struct halite_error *err);
 void halite_output_free(struct halite_output *output);
+DEFINE_AUTO(halite_output)
 
 #endif

@@ -19,12 +19,7 @@
 #define DIV_UP(n, by) (((n) + (by)-1) / (by))
 #define ARRAY_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
-/* Clean-up by scope. AUTO(x) declares a `struct x *` that x_free() releases. */
-#define DEFINE_AUTO(type)                                                                          \
-    __attribute__((unused)) static inline void type##_auto(struct type **object)                   \
-    {                                                                                              \
-        type##_free(*object);                                                                      \
-    }
+/* Clean-up by scope. AUTO(x) declares a `struct x *` that x_free() releases; see DEFINE_AUTO. */
 #define AUTO(type) __attribute__((cleanup(type##_auto))) struct type
 #define AUTO_FREE __attribute__((cleanup(auto_free)))
 #define AUTO_CLOSE __attribute__((cleanup(close_fd)))
@@ -92,6 +87,9 @@ uint64_t halite_now_us(void);
 
 /* The processors that this thread may run on. */
 unsigned halite_cpu_count(void);
+
+/* Allows this process as many open files as its hard limit does. */
+void halite_raise_fd_limit(void);
 
 /* Starts a thread with all signals blocked. The name must be a constant. */
 bool halite_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *opaque,

@@ -36,7 +36,6 @@
 #include "halite/host/mover.h"
 #include "halite/host/populated.h"
 #include "halite/host/template.h"
-#include "halite/host/uffd.h"
 
 #define CHUNK_WORDS (HALITE_HUGE_PAGES / 64)
 #define LOCK_COUNT 64u

@@ -6,9 +6,6 @@
 #include "halite/base/util.h"
 #include "halite/read/load.h"
 
-DEFINE_AUTO(halite_loader)
-DEFINE_AUTO(halite_page_set)
-
 static bool list_blocks(const struct halite_image_info *info, struct halite_block_refs *blocks,
                         struct halite_error *err)
 {

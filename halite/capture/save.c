@@ -37,8 +37,6 @@ struct halite_save {
     struct halite_packer *packer;
     struct halite_pack_stats pack_stats; /* While there is no packer. */
 };
-DEFINE_AUTO(halite_save)
-DEFINE_AUTO(halite_reader)
 
 static bool check_cancelled(struct halite_save *save, struct halite_error *err)
 {

@@ -62,6 +62,7 @@ uint64_t *halite_save_sparse_chunks(const struct halite_save *save);
 
 /* Cancels and waits if need be. */
 void halite_save_free(struct halite_save *save);
+DEFINE_AUTO(halite_save)
 
 /* The rest are for any thread. */
 void halite_save_guest_runs(struct halite_save *save);

@@ -29,8 +29,6 @@ enum {
     RESERVE_MARGIN_BYTES = 32 << 10
 };
 
-DEFINE_AUTO(halite_output)
-
 char *halite_catalogue_root(bool is_session)
 {
     const char *chosen = g_getenv("HALITE_CATALOGUE");

@@ -10,9 +10,6 @@
 #include "halite/format/unpack.h"
 #include "halite/guest/trace-file.h"
 
-DEFINE_AUTO(halite_block)
-DEFINE_AUTO(halite_unpacker)
-
 bool is_standard_stream(const char *path)
 {
     return strcmp(path, "-") == 0;
@@ -36,8 +33,8 @@ void input_fail_to_open(const char *path, struct halite_error *err)
 int input_open(const char *path, struct halite_error *err)
 {
     if (is_standard_stream(path) && isatty(STDIN_FILENO)) {
-        halite_error_set(err, HALITE_INVALID, "standard input is a terminal; name a file instead");
-        return -1;
+        return halite_fail_fd(err, HALITE_INVALID,
+                              "standard input is a terminal; name a file instead");
     }
     int fd = is_standard_stream(path) ? fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0)
                                       : open(path, O_RDONLY | O_NOCTTY | O_CLOEXEC);

@@ -21,8 +21,6 @@ enum {
     FIELDS
 };
 
-DEFINE_AUTO(halite_output)
-
 static char *entry_of(const char *root, const char *path)
 {
     g_autofree char *hash = g_compute_checksum_for_string(G_CHECKSUM_SHA256, path, -1);

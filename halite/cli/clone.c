@@ -3,7 +3,6 @@
 #include "halite/ops/clone/clone.h"
 
 #include "halite/cli/command.h"
-#include "halite/cli/pull-options.h"
 #include "halite/ops/clone/finish.h"
 
 enum {

@@ -53,6 +53,16 @@ struct command {
         "key-file", "FILE", "the key that the checkpoints at URL are encrypted with", .text = (to) \
     }
 
+/* For a struct pull_options. */
+/* clang-format off */
+#define PULL_OPTIONS(to)                                                                           \
+    { "disk-dir", "DIR", "where disks from URL go (default: in the catalogue)",                    \
+      .text = &(to)->disk_dir },                                                                   \
+    { "trust-definition", .help = "accept a domain from URL that uses host files or devices",      \
+      .flag = &(to)->trust_definition },                                                           \
+    KEY_FILE_OPTION(&(to)->key_file)
+/* clang-format on */
+
 #define DEFAULT_TRACE_MS 2000
 #define TRACE_MS_OPTION(to)                                                                        \
     {                                                                                              \

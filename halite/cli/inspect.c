@@ -7,8 +7,6 @@
 #include "halite/ops/image/describe.h"
 #include "halite/text/sizes.h"
 
-DEFINE_AUTO(halite_output)
-
 #define NO_ADDRESS UINT64_MAX
 
 static bool blocks, force;

@@ -1,7 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* halite pull */
 #include "halite/cli/command.h"
-#include "halite/cli/pull-options.h"
 #include "halite/ops/history/report.h"
 #include "halite/text/sizes.h"
 

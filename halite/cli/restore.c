@@ -3,7 +3,6 @@
 #include "halite/ops/transfer/restore.h"
 
 #include "halite/cli/command.h"
-#include "halite/cli/pull-options.h"
 #include "halite/virt/monitor.h"
 
 static struct restore_request request;

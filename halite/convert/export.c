@@ -8,8 +8,6 @@
 #include "halite/convert/qemu-stream.h"
 #include "halite/job/progress.h"
 
-DEFINE_AUTO(halite_packer)
-
 enum {
     TOUCHES_PER_REPORT = 256,
     BUFFER_BYTES = 512 * 1024,

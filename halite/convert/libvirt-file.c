@@ -14,8 +14,6 @@ enum {
     SPARE_BYTES = 64 * 1024,
 };
 
-DEFINE_AUTO(halite_libvirt_header)
-
 const char *halite_libvirt_format_name(enum halite_libvirt_format format)
 {
     static const char *const names[] = { "raw", "gzip", "bzip2", "xz", "lzop", "zstd", "sparse" };

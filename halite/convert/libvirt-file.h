@@ -40,6 +40,7 @@ struct halite_libvirt_header *halite_libvirt_header_read(const struct halite_inp
                                                          struct halite_error *err);
 /* For the result of halite_libvirt_header_read(), strings included. */
 void halite_libvirt_header_free(struct halite_libvirt_header *header);
+DEFINE_AUTO(halite_libvirt_header)
 
 /* Writes everything before the payload, marked as finished. */
 bool halite_libvirt_header_write(int fd, const struct halite_libvirt_header *header,

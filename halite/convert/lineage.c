@@ -17,10 +17,6 @@
 #define LEAST_GAIN_DIVISOR 16u
 
 DEFINE_AUTO(halite_borrower)
-DEFINE_AUTO(halite_extent_map)
-DEFINE_AUTO(halite_libvirt_header)
-DEFINE_AUTO(halite_output)
-DEFINE_AUTO(halite_reader)
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(DIR, closedir)
 
 /* An open image or partial image. */

@@ -52,8 +52,6 @@ struct head {
     size_t length;
 };
 
-DEFINE_AUTO(halite_saved_file)
-
 static const struct signature *identify(const struct head *head, struct halite_error *err)
 {
     for (size_t i = 0; i < ARRAY_COUNT(signatures); i++) {

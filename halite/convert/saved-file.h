@@ -24,5 +24,6 @@ struct halite_saved_file {
 /* Reads from the position of `fd`, which may be a pipe and is borrowed for the call. */
 struct halite_saved_file *halite_saved_file_open(int fd, struct halite_error *err);
 void halite_saved_file_free(struct halite_saved_file *file);
+DEFINE_AUTO(halite_saved_file)
 
 #endif

@@ -458,14 +458,12 @@ int halite_layer_guard(const char *path, struct halite_error *err)
     struct flock lock = { .l_type = F_RDLCK, .l_start = LOCK_FORBIDS_WRITES, .l_len = 1 };
 
     if (fd < 0 || fcntl(fd, F_OFD_SETLK, &lock) < 0) {
-        halite_error_set_errno(err, errno, "cannot lock %s", path);
-        return -1;
+        return halite_fail_errno_fd(err, errno, "cannot lock %s", path);
     }
     if (is_locked(fd, LOCK_WRITES, 1)) {
-        halite_error_set(err, HALITE_IO,
-                         "another process has %s open for writing; try again when it has finished",
-                         path);
-        return -1;
+        return halite_fail_fd(
+            err, HALITE_IO,
+            "another process has %s open for writing; try again when it has finished", path);
     }
     return take_fd(&fd);
 }

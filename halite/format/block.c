@@ -4,8 +4,6 @@
 #include "halite/base/util.h"
 #include "halite/format/record.h"
 
-DEFINE_AUTO(halite_block)
-
 int halite_page_compare(const void *a, const void *b)
 {
     uint32_t left = *(const uint32_t *)a, right = *(const uint32_t *)b;

@@ -95,6 +95,7 @@ struct halite_block *halite_block_decode(struct halite_decoder payload,
                                          const struct halite_block_info *expected,
                                          struct halite_hidden hidden, struct halite_error *err);
 void halite_block_free(struct halite_block *block);
+DEFINE_AUTO(halite_block)
 
 /* Appends the payload of a block record. */
 void halite_block_encode(const struct halite_block *block, struct halite_encoder *out);

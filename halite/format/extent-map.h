@@ -21,6 +21,7 @@ struct halite_extent_map {
 };
 
 void halite_extent_map_free(struct halite_extent_map *extent_map);
+DEFINE_AUTO(halite_extent_map)
 
 /* The payload of a partial image's list. Its runs must exactly fill the file from `start` to `end`.
  */

@@ -4,13 +4,11 @@
 #include <string.h>
 
 #include "halite/base/util.h"
-#include "halite/guest/installer.h"
 
 struct halite_unpacker {
     struct halite_coder *coder;
     uint8_t *buffer; /* Room for the largest unit; only what is used becomes resident. */
 };
-DEFINE_AUTO(halite_unpacker)
 
 struct halite_unpacker *halite_unpacker_new(struct halite_error *err)
 {

@@ -10,6 +10,7 @@
 struct halite_unpacker;
 struct halite_unpacker *halite_unpacker_new(struct halite_error *err);
 void halite_unpacker_free(struct halite_unpacker *unpacker);
+DEFINE_AUTO(halite_unpacker)
 
 /* The unit's pages, valid until the unpacker is used again or the payload goes away. */
 const uint8_t *halite_unpacker_expand(struct halite_unpacker *unpacker,

@@ -67,6 +67,7 @@ struct halite_machine {
 
 struct halite_machine *halite_machine_new(const char *type, struct halite_error *err);
 void halite_machine_free(struct halite_machine *machine);
+DEFINE_AUTO(halite_machine)
 
 /* These enforce the limits above. Ranges must come in ascending order, after their blocks. */
 bool halite_machine_add_block(struct halite_machine *machine, const char *name, uint64_t bytes,

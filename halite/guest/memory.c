@@ -5,8 +5,6 @@
 
 #include "halite/base/util.h"
 
-DEFINE_AUTO(halite_page_set)
-
 bool halite_memory_populated(const struct halite_memory *memory, uint32_t page)
 {
     if (memory->populated_set) {

@@ -17,7 +17,6 @@ struct halite_page_set {
     struct leaf **leaves;
     uint32_t *ranks; /* Of each leaf's first page; and after them, the count. */
 };
-DEFINE_AUTO(halite_page_set)
 
 struct halite_page_set *halite_page_set_new(uint32_t page_count, struct halite_error *err)
 {

@@ -12,6 +12,7 @@
 struct halite_page_set;
 struct halite_page_set *halite_page_set_new(uint32_t page_count, struct halite_error *err);
 void halite_page_set_free(struct halite_page_set *set);
+DEFINE_AUTO(halite_page_set)
 
 bool halite_page_set_add(struct halite_page_set *set, uint32_t page, struct halite_error *err);
 void halite_page_set_remove(struct halite_page_set *set, uint32_t page);

@@ -10,8 +10,6 @@
  */
 #define MODEST_PAGES (32 * MIB / HALITE_PAGE_BYTES)
 
-DEFINE_AUTO(halite_page_set)
-
 /* In memory blocks. */
 struct splice {
     size_t head;  /* Of the old order, to stay in front of the news. */

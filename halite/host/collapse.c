@@ -32,7 +32,6 @@ struct halite_collapse {
     atomic_uchar *debts; /* By chunk of 2 MiB. */
     atomic_bool stop;
 };
-DEFINE_AUTO(halite_collapse)
 
 static atomic_uchar *debts_of(const struct halite_collapse *collapse, size_t block)
 {

@@ -18,6 +18,7 @@ struct halite_collapse *halite_collapse_new(const struct halite_ram *ram,
                                             const struct halite_collapse *earlier,
                                             struct halite_error *err);
 void halite_collapse_free(struct halite_collapse *collapse);
+DEFINE_AUTO(halite_collapse)
 
 /* Owes huge pages to all anonymous RAM. `spared` is optional, with a bit for each 2 MiB to omit. */
 void halite_collapse_add(struct halite_collapse *collapse, const uint64_t *spared);

@@ -25,13 +25,11 @@ int halite_guard_new(int fd, int ends[2], struct halite_error *err)
                                          O_RDONLY | O_NONBLOCK | O_CLOEXEC);
 
     if (group < 0 || fanotify_mark(group, FAN_MARK_ADD, FAN_OPEN_PERM, fd, NULL) < 0) {
-        halite_error_set_errno(err, errno, "cannot guard the image with fanotify%s",
-                               errno == EMFILE ? " (raise fs.fanotify.max_user_groups)" : "");
-        return -1;
+        return halite_fail_errno_fd(err, errno, "cannot guard the image with fanotify%s",
+                                    errno == EMFILE ? " (raise fs.fanotify.max_user_groups)" : "");
     }
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0) {
-        halite_error_set_errno(err, errno, "cannot make a socket for the guard");
-        return -1;
+        return halite_fail_errno_fd(err, errno, "cannot make a socket for the guard");
     }
     return take_fd(&group);
 }

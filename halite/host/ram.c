@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "halite/base/util.h"
-#include "halite/guest/installer.h"
 
 uint8_t *halite_ram_address(const struct halite_ram *ram, uint32_t page)
 {

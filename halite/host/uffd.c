@@ -44,10 +44,10 @@ int halite_uffd_new(int device_fd, struct halite_error *err)
                                          : (int)syscall(SYS_userfaultfd, flags);
 
     if (uffd < 0 || ioctl(uffd, UFFDIO_API, &api) < 0) {
-        halite_error_set_errno(err, errno,
-                               "no userfaultfd (run halited, or let QEMU open " HALITE_UFFD_DEVICE
-                               "; before Linux 6.1, set vm.unprivileged_userfaultfd=1)");
-        return -1;
+        return halite_fail_errno_fd(
+            err, errno,
+            "no userfaultfd (run halited, or let QEMU open " HALITE_UFFD_DEVICE
+            "; before Linux 6.1, set vm.unprivileged_userfaultfd=1)");
     }
     return take_fd(&uffd);
 }
@@ -110,8 +110,7 @@ int halite_uffd_read(int uffd, struct halite_fault *faults, unsigned room, struc
         return 0;
     }
     if (bytes <= 0) {
-        halite_error_set_errno(err, bytes ? errno : EBADF, "cannot read from the userfaultfd");
-        return -1;
+        return halite_fail_errno_fd(err, bytes ? errno : EBADF, "cannot read from the userfaultfd");
     }
     for (size_t i = 0; i < (size_t)bytes / sizeof(*messages); i++) {
         if (messages[i].event == UFFD_EVENT_PAGEFAULT) {

@@ -3,8 +3,6 @@
 
 #include "halite/base/util.h"
 
-DEFINE_AUTO(halite_extent_map)
-
 static bool read_preamble(struct halite_source *source, struct halite_preamble *preamble,
                           struct halite_error *err)
 {

@@ -25,7 +25,6 @@ struct halite_fd_server {
     pthread_t thread;
     bool has_thread;
 };
-DEFINE_AUTO(halite_fd_server)
 
 void halite_ancestors_to_fds(const struct halite_reader *reader, struct halite_fds *fds)
 {

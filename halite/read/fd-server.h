@@ -21,6 +21,7 @@ struct halite_fd_server;
 struct halite_fd_server *halite_fd_server_start(int image_fd, const struct halite_reader *reader,
                                                 struct halite_error *err);
 void halite_fd_server_free(struct halite_fd_server *server);
+DEFINE_AUTO(halite_fd_server)
 
 /* The other end: gets the reader's ancestors, if it has any, and attaches them. */
 bool halite_fd_server_get_ancestors(int image_fd, struct halite_reader *reader,

@@ -9,7 +9,6 @@
 #include "halite/base/util.h"
 #include "halite/format/metadata.h"
 #include "halite/format/unpack.h"
-#include "halite/guest/installer.h"
 
 /* The kernel's own read-ahead is too small for a disk that counts requests. */
 #define READAHEAD_STEP MIB
@@ -41,9 +40,6 @@ struct halite_loader {
     /* Statistics; they publish nothing. */
     _Atomic uint64_t block_bytes, block_count, page_count;
 };
-DEFINE_AUTO(halite_loader)
-DEFINE_AUTO(halite_block)
-DEFINE_AUTO(halite_unpacker)
 
 static void record_buffer_clear(struct record_buffer *buffer)
 {

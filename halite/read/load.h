@@ -19,6 +19,7 @@ struct halite_loader *halite_loader_open(struct halite_source *source, struct ha
 struct halite_loader *halite_loader_from_reader(struct halite_reader *reader,
                                                 struct halite_error *err);
 void halite_loader_free(struct halite_loader *loader);
+DEFINE_AUTO(halite_loader)
 
 const struct halite_machine *halite_loader_machine(const struct halite_loader *loader);
 

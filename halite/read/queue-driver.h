@@ -33,4 +33,10 @@ struct halite_queue_driver {
     int ready_fd;
 };
 
+/* Through io_uring, for a file; on a few threads, for any source. The source is borrowed. */
+struct halite_queue_driver *halite_queue_uring_new(struct halite_source *source,
+                                                   struct halite_error *err);
+struct halite_queue_driver *halite_queue_threads_new(struct halite_source *source,
+                                                     struct halite_error *err);
+
 #endif

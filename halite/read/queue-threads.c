@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* One lock guards both lists. */
-#include "halite/read/queue-threads.h"
+#include "halite/read/queue-driver.h"
 
 #include "halite/base/util.h"
 

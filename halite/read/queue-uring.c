@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "halite/read/queue-uring.h"
+#include "halite/read/queue-driver.h"
 
 #include <errno.h>
 #include <inttypes.h>

@@ -4,8 +4,7 @@
 #include <poll.h>
 
 #include "halite/base/util.h"
-#include "halite/read/queue-threads.h"
-#include "halite/read/queue-uring.h"
+#include "halite/read/queue-driver.h"
 
 struct halite_queue {
     struct halite_source *source;

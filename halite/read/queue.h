@@ -14,6 +14,7 @@ struct halite_queue *halite_queue_new(struct halite_source *source, bool io_urin
                                       struct halite_error *err);
 /* Never waits for storage: reads in flight are left to a thread that frees them when they end. */
 void halite_queue_free(struct halite_queue *queue);
+DEFINE_AUTO(halite_queue)
 
 /* Readable when there may be something to reap. */
 int halite_queue_ready_fd(const struct halite_queue *queue);

@@ -24,8 +24,6 @@ struct halite_reader {
     struct window tail;
     struct halite_lookup *lookup;
 };
-DEFINE_AUTO(halite_source)
-DEFINE_AUTO(halite_reader)
 
 static void window_clear(struct window *window)
 {

@@ -40,6 +40,7 @@ struct halite_reader *halite_reader_open(struct halite_source *source, struct ha
 /* The same for a file, as for halite_source_from_file(), with no patience for failing reads. */
 struct halite_reader *halite_reader_open_file(int fd, uint64_t base, struct halite_error *err);
 void halite_reader_free(struct halite_reader *reader);
+DEFINE_AUTO(halite_reader)
 
 struct halite_source *halite_reader_source(const struct halite_reader *reader);
 /* Lets go of the source. From then on it can only decode what others read. */

@@ -127,8 +127,7 @@ static ssize_t read_peer(struct halite_source *source, void *buffer, size_t leng
     pthread_mutex_unlock(&self->lock);
     /* NOLINTBEGIN(clang-analyzer-core.StackAddressEscape): the receiver has unlinked it. */
     if (!waiter.is_answered) {
-        halite_error_set_errno(err, EPIPE, "cannot read from the other copy");
-        return -1;
+        return halite_fail_errno_fd(err, EPIPE, "cannot read from the other copy");
     }
     return (ssize_t)waiter.request.length;
     /* NOLINTEND(clang-analyzer-core.StackAddressEscape) */

@@ -56,6 +56,7 @@ struct halite_source *halite_source_from_input(struct halite_input input, struct
 /* Each reference is freed once. */
 struct halite_source *halite_source_ref(struct halite_source *source);
 void halite_source_free(struct halite_source *source);
+DEFINE_AUTO(halite_source)
 
 /* The longest start of a range that lies in one place: in the source itself, or in an ancestor. */
 struct halite_span halite_source_locate(struct halite_source *source, uint64_t offset,

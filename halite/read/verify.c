@@ -7,10 +7,6 @@
 #include "halite/format/unpack.h"
 #include "halite/read/ancestors.h"
 
-DEFINE_AUTO(halite_block)
-DEFINE_AUTO(halite_extent_map)
-DEFINE_AUTO(halite_unpacker)
-
 struct verifier {
     struct halite_reader *reader;
     const struct halite_image_info *info;

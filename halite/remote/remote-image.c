@@ -4,8 +4,6 @@
 #include "halite/job/parallel-for.h"
 #include "halite/read/ancestors.h"
 
-DEFINE_AUTO(halite_reader)
-
 /* The image is the first of each. */
 struct opening {
     const struct halite_part *parts[1 + HALITE_MAX_ANCESTORS];

@@ -134,8 +134,7 @@ static int start_connecting(struct halite_error *err)
     pid_t pid = socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0 ? -1 : fork();
 
     if (pid < 0) {
-        halite_error_set_errno(err, errno, "cannot start the process that connects to QEMU");
-        return -1;
+        return halite_fail_errno_fd(err, errno, "cannot start the process that connects to QEMU");
     }
     if (pid == 0) {
         close(ends[0]);

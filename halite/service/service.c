@@ -193,7 +193,6 @@ bool service_run(struct halite_error *err)
     g_autofree char *root = find_root();
     AUTO_CLOSE int listener =
         g_getenv("LISTEN_FDS") ? SERVICE_LISTENER_FD : service_listen(root, err);
-    struct rlimit files;
 
     if (listener < 0) {
         return false;
@@ -205,9 +204,7 @@ bool service_run(struct halite_error *err)
     prctl(PR_SET_NAME, "halite-serve");
     signal(SIGCHLD, SIG_DFL);
     /* Each task may hold one. */
-    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
-        setrlimit(RLIMIT_NOFILE, &(struct rlimit){ files.rlim_max, files.rlim_max });
-    }
+    halite_raise_fd_limit();
     tasks = g_hash_table_new_full(g_str_hash, g_str_equal, NULL, task_free);
     context = g_main_context_new();
     attach(g_unix_fd_source_new(listener, G_IO_IN), G_SOURCE_FUNC(on_call), NULL);

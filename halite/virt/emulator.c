@@ -153,7 +153,7 @@ static bool check_disk(virConnect *connection, xmlNode *disk, const char *emulat
 static bool check_disks(virConnect *connection, xmlDoc *doc, const char *emulator,
                         struct halite_error *err)
 {
-    g_autoptr(GHashTable) known = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+    g_autoptr(GHashTable) known = string_set_new();
 
     XML_FOR_EACH (element, doc, DISKS_WITH_SOURCE) {
         if (!check_disk(connection, element, emulator, known, err)) {

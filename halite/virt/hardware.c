@@ -58,9 +58,8 @@ static void add_note(GPtrArray *notes, xmlNode *device, const struct kind *kind,
     g_autofree char *name = xml_text(device, kind->name);
     g_autofree char *path = xml_text(device, "source/@file | self::disk/source/@dev");
 
-    g_ptr_array_add(notes, g_strdup_printf("The %s %s%s%s%s %s.", (const char *)device->name,
-                                           name ?: "device", path ? " (" : "", path ?: "",
-                                           path ? ")" : "", what));
+    lines_add(notes, "The %s %s%s%s%s %s.", (const char *)device->name, name ?: "device",
+              path ? " (" : "", path ?: "", path ? ")" : "", what);
 }
 
 static void remove_extra(xmlNode *defined, xmlNode *present, const struct kind *kind,

@@ -30,25 +30,24 @@ char *path_of_pid(virConnect *connection, const char *name)
                : g_strdup_printf("/run/libvirt/qemu/%s.pid", stem->str);
 }
 
+static const char *state_directory(virConnect *connection)
+{
+    return virt_is_session(connection) ? g_get_user_config_dir() : "/var/lib";
+}
+
 char *path_of_managed_save(virConnect *connection, const char *name)
 {
-    return g_strdup_printf("%s/libvirt/qemu/save/%s.save",
-                           virt_is_session(connection) ? g_get_user_config_dir() : "/var/lib",
-                           name);
+    return g_strdup_printf("%s/libvirt/qemu/save/%s.save", state_directory(connection), name);
 }
 
 char *path_of_variables(virConnect *connection, const char *stem)
 {
-    return g_strdup_printf("%s/libvirt/qemu/nvram/%s_VARS.fd",
-                           virt_is_session(connection) ? g_get_user_config_dir() : "/var/lib",
-                           stem);
+    return g_strdup_printf("%s/libvirt/qemu/nvram/%s_VARS.fd", state_directory(connection), stem);
 }
 
 char *path_of_varstore(virConnect *connection, const char *stem)
 {
-    return g_strdup_printf("%s/libvirt/qemu/varstore/%s.json",
-                           virt_is_session(connection) ? g_get_user_config_dir() : "/var/lib",
-                           stem);
+    return g_strdup_printf("%s/libvirt/qemu/varstore/%s.json", state_directory(connection), stem);
 }
 
 char *path_of_tpm_state(virConnect *connection, const char *uuid)

@@ -12,8 +12,6 @@
 
 #define LIBVIRT_WITH_SPARSE VERSION(11, 2)
 
-DEFINE_AUTO(halite_output)
-
 static struct halite_libvirt_header *read_header(const char *path, struct halite_error *err)
 {
     AUTO_CLOSE int fd = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);

@@ -35,7 +35,6 @@ struct halite_cutter {
     uint32_t pages[HALITE_MAX_BLOCK_PAGES];
     struct halite_copy copies[HALITE_MAX_BLOCK_PAGES * HALITE_MAX_PAGE_COPIES];
 };
-DEFINE_AUTO(halite_cutter)
 
 void halite_batch_free(struct halite_batch *batch)
 {

@@ -40,6 +40,7 @@ struct halite_cutter *halite_cutter_new(const struct halite_memory *memory,
                                         const struct halite_layout *layout,
                                         struct halite_error *err);
 void halite_cutter_free(struct halite_cutter *cutter);
+DEFINE_AUTO(halite_cutter)
 
 /* Reads the batch's pages, drops those that are zero, and fills in the results. */
 bool halite_cutter_run(struct halite_cutter *cutter, struct halite_batch *batch,

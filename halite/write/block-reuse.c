@@ -14,7 +14,6 @@ struct halite_block_reuse {
     uint32_t short_pages, next_block;
     uint64_t to_copy[]; /* By block. */
 };
-DEFINE_AUTO(halite_block)
 
 struct halite_block_reuse *halite_block_reuse_new(struct halite_packed_memory *packed,
                                                   const struct halite_page_set *pages,

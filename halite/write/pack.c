@@ -32,8 +32,6 @@ struct halite_packer {
     /* Statistics; they publish nothing. */
     _Atomic uint64_t zero_pages, traced_pages, borrowed_pages, reused_pages;
 };
-DEFINE_AUTO(halite_packer)
-DEFINE_AUTO(halite_block)
 
 static struct halite_page_set *survey_pages(const struct halite_packer *packer,
                                             struct halite_error *err)

@@ -52,6 +52,7 @@ struct halite_packer *halite_packer_new(int fd, const struct halite_machine *mac
                                         struct halite_error *err);
 /* Abandons an unfinished image. Nothing reads the memory after this. */
 void halite_packer_free(struct halite_packer *packer);
+DEFINE_AUTO(halite_packer)
 
 /* Walks the guest's page tables. No page has been released by the time it returns. */
 bool halite_packer_survey(struct halite_packer *packer, struct halite_error *err);

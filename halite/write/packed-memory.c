@@ -6,8 +6,6 @@
 #include "halite/format/unpack.h"
 
 DEFINE_AUTO(halite_packed_memory)
-DEFINE_AUTO(halite_block)
-DEFINE_AUTO(halite_unpacker)
 
 struct halite_extent halite_suspended_restore_find(const struct halite_suspended_restore *restore,
                                                    uint32_t page)

@@ -45,7 +45,6 @@ struct halite_writer {
     uint64_t done_pages;
 };
 DEFINE_AUTO(halite_writer)
-DEFINE_AUTO(halite_cutter)
 DEFINE_AUTO(halite_batch)
 
 static bool stopped_locked(const struct halite_writer *writer)

@@ -11,8 +11,6 @@
 /* A longer gap between our own polls shows a host too busy for halited to have run either. */
 #define LONGEST_COUNTED_GAP_US 20000
 
-DEFINE_AUTO(halite_client)
-
 bool halite_heartbeat_check(struct halite_heartbeat *heartbeat, bool has_beaten,
                             struct halite_error *err)
 {

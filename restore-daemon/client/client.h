@@ -59,6 +59,7 @@ struct halite_client *halite_client_connect(const struct halite_daemon *daemon, 
                                             struct halite_error *err);
 /* Hanging up makes halited kill the worker. */
 void halite_client_free(struct halite_client *client);
+DEFINE_AUTO(halite_client)
 
 /*
  * Makes a userfaultfd from the device, or else from the daemon's open one, or else by the system

@@ -13,7 +13,6 @@
 
 #define RENEW_US 1000000
 
-DEFINE_AUTO(halite_client)
 DEFINE_AUTO(halite_image_lock)
 
 /* A guard in this process, which its thread owns. */

@@ -14,9 +14,6 @@
 #define PATIENCE_MS 5000
 #define SLOWEST_BYTES_PER_MS 1000
 
-DEFINE_AUTO(halite_output)
-DEFINE_AUTO(halite_queue)
-
 void halite_learning_clear(struct halite_learning *learning)
 {
     halite_trace_clear(&learning->recorded);

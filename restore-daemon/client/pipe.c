@@ -12,8 +12,6 @@
 #include "halite/host/iohelper.h"
 #include "halite/read/verify.h"
 
-DEFINE_AUTO(halite_reader)
-
 static int ask_daemon(int socket, int pipe_fd, uint32_t timeout_ms, struct halite_error *err)
 {
     struct halite_message message = { .type = HALITE_MESSAGE_PIPE,
@@ -110,8 +108,7 @@ static int copy_to_memory(const struct halite_pipe *pipe, bool verifies, struct 
     AUTO_CLOSE int fd = memfd_create("halite-image", MFD_CLOEXEC);
 
     if (fd < 0) {
-        halite_error_set_errno(err, errno, "cannot make room for the image");
-        return -1;
+        return halite_fail_errno_fd(err, errno, "cannot make room for the image");
     }
     return copy_all(&pipe->input, fd, err) && (!verifies || verify(fd, err)) ? take_fd(&fd) : -1;
 }
@@ -129,8 +126,7 @@ int halite_pipe_to_file(const struct halite_pipe *pipe, const struct halite_daem
     bool is_incremental = preamble.required_features == HALITE_FEATURE_ANCESTORS;
 
     if (!is_for_lazy && !is_incremental) {
-        halite_error_set(err, HALITE_CANCELLED, "no file is needed for an eager restore");
-        return -1;
+        return halite_fail_fd(err, HALITE_CANCELLED, "no file is needed for an eager restore");
     }
     AUTO_CLOSE int fd =
         helper_has_finished(pipe->fd) ? -1 : get_helpers_file(pipe->fd, daemon, err);

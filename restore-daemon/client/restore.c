@@ -9,8 +9,6 @@
 #include "restore-daemon/engine/stage.h"
 #include "restore-daemon/engine/suspension.h"
 
-DEFINE_AUTO(halite_restore)
-
 /* Gets what the host has to give. */
 static bool equip(struct halite_restore *restore, int fd, struct halite_error *err)
 {

@@ -57,6 +57,7 @@ const uint64_t *halite_restore_discarded_frames(const struct halite_restore *res
 
 /* If it is not done, RAM is left with holes, and the guest must never run. */
 void halite_restore_free(struct halite_restore *restore);
+DEFINE_AUTO(halite_restore)
 
 /* The rest are for any thread. */
 void halite_restore_guest_can_run(struct halite_restore *restore);

@@ -17,8 +17,7 @@ int halite_disk_shares_create(struct halite_error *err)
 
     if (fd < 0 || ftruncate(fd, SHARES_BYTES) < 0 ||
         fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) < 0) {
-        halite_error_set_errno(err, errno, "cannot make the page that workers share");
-        return -1;
+        return halite_fail_errno_fd(err, errno, "cannot make the page that workers share");
     }
     return take_fd(&fd);
 }

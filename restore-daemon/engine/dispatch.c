@@ -26,7 +26,6 @@ struct halite_dispatch {
     struct halite_idle_time idle;
 };
 DEFINE_AUTO(halite_dispatch)
-DEFINE_AUTO(halite_block)
 
 /*
  * Packed blocks and the unfilled part of staged frames both stand for memory that is still to come.

@@ -59,7 +59,6 @@ struct halite_engine {
     struct halite_engine_status status;
 };
 DEFINE_AUTO(halite_engine)
-DEFINE_AUTO(halite_queue)
 
 static void obey(struct halite_engine *engine)
 {

@@ -3,8 +3,6 @@
 
 #include "halite/base/util.h"
 
-DEFINE_AUTO(halite_block)
-
 void halite_loaded_block_free(struct halite_loaded_block *loaded)
 {
     if (loaded) {

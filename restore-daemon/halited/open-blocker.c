@@ -43,9 +43,8 @@ static int fork_open_blocker(int image_fd, bool has_leases, struct halite_error 
         run(group, ours, has_leases);
     }
     if (pid < 0) {
-        halite_error_set_errno(err, errno,
-                               "cannot start the process that blocks writers of the image");
-        return -1;
+        return halite_fail_errno_fd(err, errno,
+                                    "cannot start the process that blocks writers of the image");
     }
     return take_fd(&theirs);
 }
@@ -55,8 +54,7 @@ int open_blocker_start(int image_fd, bool has_leases, struct halite_error *err)
     struct stat status;
 
     if (fstat(image_fd, &status) < 0) {
-        halite_error_set_errno(err, errno, "cannot examine the image");
-        return -1;
+        return halite_fail_errno_fd(err, errno, "cannot examine the image");
     }
     /* Each event opens the file, which an NFS server may allow its owner and refuse root. */
     uid_t uid = (uid_t)setfsuid(status.st_uid);

@@ -5,7 +5,6 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
-#include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/time.h>
 #include <sys/wait.h>
@@ -167,16 +166,6 @@ static int open_signals(void)
     return signalfd(-1, &signals, SFD_CLOEXEC);
 }
 
-static void raise_fd_limit(void)
-{
-    struct rlimit files;
-
-    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
-        files.rlim_cur = files.rlim_max;
-        setrlimit(RLIMIT_NOFILE, &files);
-    }
-}
-
 bool supervisor_run(int listener, const struct supervisor_options *options,
                     struct halite_error *err)
 {
@@ -191,7 +180,7 @@ bool supervisor_run(int listener, const struct supervisor_options *options,
     if (!fds || !children || signals < 0 || shares_fd < 0) {
         return halite_fail_errno(err, errno, "cannot set up the main loop");
     }
-    raise_fd_limit();
+    halite_raise_fd_limit();
     fds[POLL_SIGNALS] = (struct pollfd){ signals, POLLIN, 0 };
     fds[POLL_LISTENER] = (struct pollfd){ listener, POLLIN, 0 };
     log_line("listening: version=" HALITE_VERSION " max_workers=%u", options->max_workers);

@@ -15,9 +15,6 @@
 #include "halite/read/verify.h"
 #include "tests/fuzz/fuzz.h"
 
-DEFINE_AUTO(halite_reader)
-DEFINE_AUTO(halite_source)
-
 /* From docs/internals/format.md. */
 enum {
     PREAMBLE_AT_ID = 24,

@@ -5,8 +5,6 @@
 #include "halite/convert/libvirt-file.h"
 #include "tests/fuzz/fuzz.h"
 
-DEFINE_AUTO(halite_libvirt_header)
-
 static struct halite_libvirt_header *read_header(int fd)
 {
     struct halite_input input = halite_input_from_fd(&fd);

@@ -7,8 +7,6 @@
 #include "halite/guest/pagewalk.h"
 #include "tests/fuzz/fuzz.h"
 
-DEFINE_AUTO(halite_machine)
-
 enum {
     TABLE_PAGES = 16,
     RAM_PAGES = 1024,

@@ -7,7 +7,7 @@
 #include <arpa/inet.h>
 #include <sys/socket.h>
 
-#include "halite/remote/storage/s3-bucket.h"
+#include "halite/remote/storage/remote-kind.h"
 #include "tests/fuzz/fuzz.h"
 
 #define KEY "objects/key"

@@ -5,8 +5,6 @@
 #include "halite/guest/trace-file.h"
 #include "tests/fuzz/fuzz.h"
 
-DEFINE_AUTO(halite_machine)
-
 static bool read_trace(int fd, const struct halite_machine *machine, struct halite_trace *trace)
 {
     struct halite_input input = halite_input_from_fd(&fd);

@@ -13,9 +13,6 @@
 #include "halite/read/load.h"
 #include "restore-daemon/client/client.h"
 
-DEFINE_AUTO(halite_packer)
-DEFINE_AUTO(halite_loader)
-
 struct halite_error err;
 
 static size_t reserved_bytes(const struct guest *guest)

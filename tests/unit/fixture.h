@@ -28,8 +28,6 @@ struct guest {
 struct guest *guest_new(unsigned seed, const uint32_t *sizes);
 void guest_free(struct guest *guest);
 DEFINE_AUTO(guest)
-DEFINE_AUTO(halite_reader)
-DEFINE_AUTO(halite_source)
 
 uint32_t guest_random(struct guest *guest, uint32_t limit);
 uint32_t guest_random_page(struct guest *guest);

@@ -58,7 +58,6 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     which = parser.add_mutually_exclusive_group()
     for flag, plan, text in (
         ("--quick", plans.QUICK, "one sample for each line of the default suite"),
-        ("--lost-time", plans.LOST_TIME, "its lost time and host memory, without libvirt"),
         ("--main", plans.MAIN, "the paper suite, without the paper's layouts"),
         ("--shared", plans.SHARED, "the targets for shared and hugetlb memory"),
         ("--any", plans.EVERYTHING, "choose from every combination, not only from a plan's"),

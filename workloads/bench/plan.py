@@ -160,22 +160,19 @@ def _on_both_guests(experiment: str, debian: str, disks: Sequence[str], *names: 
     return [Group(experiment, guest, disks, names, LEAST_PAIRS) for guest in (debian, "synthetic")]
 
 
-_LOST_TIME = [
-    *_on_both_guests("lost-time", "busy", _SLOW, *_BOTH, "zstd"),
-    *_on_both_guests("lost-time", "busy", _NATIVE, "halite", "mapped-ram"),
-    Group("lost-time", "small", _CLOUD, ["halite"], LEAST_PAIRS),
-    Group("lost-time", "small-cold", _CLOUD, ["halite"], LEAST_PAIRS),
-]
-_FOOTPRINT = _on_both_guests("footprint", "busy", _NATIVE, "halite-on-demand", "zstd")
 TARGETS = Plan(
     [
         *(Group("image", name, _NATIVE, [*_BOTH, "zstd"]) for name in ("apache", "synthetic")),
-        *_LOST_TIME,  # which also gives the bare-metal guest's first replies
+        # These also give the bare-metal guest's first replies.
+        *_on_both_guests("lost-time", "busy", _SLOW, *_BOTH, "zstd"),
+        *_on_both_guests("lost-time", "busy", _NATIVE, "halite", "mapped-ram"),
+        Group("lost-time", "small", _CLOUD, ["halite"], LEAST_PAIRS),
+        Group("lost-time", "small-cold", _CLOUD, ["halite"], LEAST_PAIRS),
         Group("restore", "apache", _SLOW, [*_BOTH, "zstd"], LEAST_PAIRS, brief=True),
         *_on_both_guests("wake", "apache", _NATIVE, "halite", "zstd"),
         *_on_both_guests("fill", "apache", _NATIVE, "halite", "zstd"),
         *_on_both_guests("speed", "apache", _NATIVE, "halite"),
-        *_FOOTPRINT,
+        *_on_both_guests("footprint", "busy", _NATIVE, "halite-on-demand", "zstd"),
     ],
     "targets",
     Settings(libvirt=True),
@@ -183,7 +180,6 @@ TARGETS = Plan(
     repeat_until_s=20 * 60,
 )
 QUICK = replace(TARGETS, groups=[replace(g, repeats=1) for g in TARGETS.groups], most_repeats=0)
-LOST_TIME = replace(TARGETS, groups=_LOST_TIME + _FOOTPRINT, settings=Settings(), most_repeats=0)
 
 
 def _restores(scenario: str) -> list[Group]:

@@ -25,8 +25,6 @@
 #include "halite/virt/monitor.h"
 #include "halite/virt/open-files.h"
 
-DEFINE_AUTO(halite_output)
-
 struct job {
     const struct checkpoint_request *request;
     struct history *history;

@@ -13,9 +13,6 @@
 #include "halite/job/interrupt.h"
 #include "halite/job/progress.h"
 
-DEFINE_AUTO(halite_output)
-DEFINE_AUTO(halite_source)
-
 /* Whatever the new image might use is read, for a checkpoint that succeeds must restore. */
 static bool exclude_damage(const struct image_file *image, const char *path,
                            struct halite_hashes *hashes, struct halite_error *err)

@@ -5,8 +5,6 @@
  */
 #include "halite/ops/clone/batch.h"
 
-#include <sys/resource.h>
-
 #include "halite/job/lock.h"
 #include "halite/ops/clone/start.h"
 #include "halite/ops/history/clone-list.h"
@@ -42,13 +40,9 @@ static void clone_free(void *opaque)
 static GPtrArray *clones_new(const GPtrArray *names)
 {
     GPtrArray *clones = g_ptr_array_new_with_free_func(clone_free);
-    struct rlimit files;
 
     /* Each clone has a few fds until the batch is over. */
-    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
-        files.rlim_cur = files.rlim_max;
-        setrlimit(RLIMIT_NOFILE, &files);
-    }
+    halite_raise_fd_limit();
     FOR_EACH (char, name, names) {
         struct clone *clone = g_new0(struct clone, 1);
 
@@ -75,8 +69,7 @@ static void check_sharing(const struct batch *batch, struct clone *clone)
     struct halite_error err;
 
     if (!footprint_of(clone->domain, &footprint, &err)) {
-        g_ptr_array_add(clone->finish.notes,
-                        g_strdup_printf("its memory may not be shared: %s", err.message));
+        lines_add(clone->finish.notes, "its memory may not be shared: %s", err.message);
         return;
     }
     clone->is_shared = footprint.is_shared;
@@ -85,9 +78,8 @@ static void check_sharing(const struct batch *batch, struct clone *clone)
     }
     g_autoptr(json_object) info = monitor_call(clone->domain, "query-halite", NULL, -1, &err);
 
-    g_ptr_array_add(clone->finish.notes,
-                    g_strdup_printf("its memory is not shared: %s",
-                                    json_text(json_object_object_get(info, "restore"), "reason")));
+    lines_add(clone->finish.notes, "its memory is not shared: %s",
+              json_text(json_object_object_get(info, "restore"), "reason"));
 }
 
 static void finish_one(void *opaque, void *context)
@@ -131,7 +123,7 @@ static void start_one(void *opaque, void *context)
 static bool name_all(struct clone_template *t, const GPtrArray *clones, const char *overlay_dir,
                      struct halite_error *err)
 {
-    g_autoptr(GHashTable) taken = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+    g_autoptr(GHashTable) taken = string_set_new();
     g_autoptr(GPtrArray) uuids = g_ptr_array_new();
 
     FOR_EACH (struct clone, clone, clones) {

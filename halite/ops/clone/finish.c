@@ -120,7 +120,7 @@ void finish_clear(struct finish *finish)
     g_clear_pointer(&finish->notes, g_ptr_array_unref);
 }
 
-#define note(f, ...) g_ptr_array_add((f)->result->notes, g_strdup_printf(__VA_ARGS__))
+#define note(f, ...) lines_add((f)->result->notes, __VA_ARGS__)
 
 static void renewed(const struct finishing *f, const char *what)
 {

@@ -12,8 +12,6 @@
 #include "halite/read/fd-server.h"
 #include "halite/virt/firmware.h"
 
-DEFINE_AUTO(halite_fd_server)
-
 /* libvirt's header, with the clone's XML, and a ticket in place of the memory. */
 static bool write_ticket(int fd, const struct clone_template *t, const struct identity *identity,
                          struct halite_ticket *ticket, struct halite_error *err)
@@ -49,8 +47,7 @@ static int open_image(const struct clone_template *t, struct halite_error *err)
     AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
 
     if (fd < 0 || lseek(fd, (off_t)t->image->file->base, SEEK_SET) < 0) {
-        halite_error_set_errno(err, errno, "cannot open %s", t->file->path);
-        return -1;
+        return halite_fail_errno_fd(err, errno, "cannot open %s", t->file->path);
     }
     return take_fd(&fd);
 }

@@ -122,7 +122,7 @@ struct clone_template *template_open(const char *operand, const struct clone_opt
 /* Forgets the clones that have gone, so that the list does not grow with every CI job. */
 static bool prune_pins(virConnect *connection, GPtrArray *pins, struct halite_error *err)
 {
-    g_autoptr(GHashTable) known = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+    g_autoptr(GHashTable) known = string_set_new();
     g_autoptr(GPtrArray) domains = virt_list_domains(connection, err);
 
     FOR_EACH (virDomain, domain, domains) {

@@ -21,8 +21,6 @@ enum {
     CLONE_LIST_VERSION = 1
 };
 
-DEFINE_AUTO(halite_output)
-
 char *clone_list_directory(const char *root)
 {
     return g_build_filename(root, CLONES, NULL);

@@ -12,8 +12,6 @@
 #define STEM "medium-"
 #define MEDIA DISKS_WITH_SOURCE "[readonly]"
 
-DEFINE_AUTO(halite_output)
-
 static bool copy(const char *from, const char *to, struct halite_error *err)
 {
     AUTO_CLOSE int fd = open(from, O_RDONLY | O_CLOEXEC);

@@ -16,12 +16,6 @@
 #include "halite/virt/definition.h"
 #include "halite/virt/emulator.h"
 
-DEFINE_AUTO(halite_saved_file)
-DEFINE_AUTO(halite_loader)
-DEFINE_AUTO(halite_output)
-DEFINE_AUTO(halite_reader)
-DEFINE_AUTO(halite_source)
-
 /* libvirt restores a file with the QEMU that its XML names, and stock QEMU reads no image. */
 static bool saved_xml_update(struct halite_libvirt_header *header, bool for_halite,
                              struct halite_error *err)

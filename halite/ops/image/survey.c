@@ -7,9 +7,6 @@
 #include "halite/guest/page-set.h"
 #include "halite/text/sizes.h"
 
-DEFINE_AUTO(halite_block)
-DEFINE_AUTO(halite_page_set)
-
 /* Totals over some blocks. */
 struct tally {
     uint64_t blocks;

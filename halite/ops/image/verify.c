@@ -10,8 +10,6 @@
 #include "halite/read/verify.h"
 #include "halite/virt/preflight.h"
 
-DEFINE_AUTO(halite_source)
-
 enum {
     LISTED_DAMAGE = 20
 };

@@ -153,7 +153,7 @@ static void add_named(GHashTable *set, const struct history *h, xmlDoc *doc)
 /* All that the record, the domain's XML or the header of a needed layer names. */
 static GHashTable *find_needed(const struct usage *u)
 {
-    GHashTable *needed = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+    GHashTable *needed = string_set_new();
 
     add_named(needed, u->history, u->history->live);
     add_named(needed, u->history, u->history->defined);
@@ -298,26 +298,24 @@ static void explain_kept(const struct usage *u, GPtrArray *kept)
         const char *reason = why_kept(u, claim);
 
         if (orphan) {
-            g_ptr_array_add(kept, g_strdup_printf("%s is not merged, because %s has been moved or "
-                                                  "removed. Put that back and run 'halite prune', "
-                                                  "or merge the overlays with 'virsh blockcommit'.",
-                                                  orphan->layer.path, claim->path));
+            lines_add(kept,
+                      "%s is not merged, because %s has been moved or "
+                      "removed. Put that back and run 'halite prune', "
+                      "or merge the overlays with 'virsh blockcommit'.",
+                      orphan->layer.path, claim->path);
         } else if (reason && base && reason == external_users_reason(u->users, base->layer.path)) {
-            g_ptr_array_add(
-                kept, g_strdup_printf(
-                          "%s is kept, and not merged into %s, which must not change because %s.",
-                          claim->path, base->layer.path, reason));
+            lines_add(kept, "%s is kept, and not merged into %s, which must not change because %s.",
+                      claim->path, base->layer.path, reason);
         } else if (reason) {
-            g_ptr_array_add(kept, g_strdup_printf("%s is kept, because %s.", claim->path, reason));
+            lines_add(kept, "%s is kept, because %s.", claim->path, reason);
         }
     }
 }
 
 bool cleanup_layers(struct history *h, GPtrArray *kept, struct halite_error *err)
 {
-    __attribute__((cleanup(usage_clear))) struct usage u = {
-        .history = h, .tried = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL)
-    };
+    __attribute__((cleanup(usage_clear))) struct usage u = { .history = h,
+                                                             .tried = string_set_new() };
     struct halite_error later;
     bool has_worked = true;
 

@@ -252,7 +252,7 @@ struct external_users *external_users_find(const struct history *h, struct halit
 
     users->history = h;
     users->reasons = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free);
-    users->seen = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+    users->seen = string_set_new();
     /* The first reason is the one that is reported, so the more helpful come first. */
     if ((h->connection &&
          !virt_for_each_xml(h->connection, h->catalogue->uuid, keep_described, users, err)) ||

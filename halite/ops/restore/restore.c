@@ -136,11 +136,9 @@ static bool make_overlays(const struct job *job, struct halite_error *err)
         /* The catalogue says itself what becomes of the old layers. */
         bool names_old = old && h->domain && !h->checkpoint;
 
-        g_ptr_array_add(job->notes,
-                        g_strdup_printf("%s: the guest now writes to %s%s%s.", disk->target,
-                                        disk->live_overlay,
-                                        names_old ? "; what it had before is kept in " : "",
-                                        names_old ? old : ""));
+        lines_add(job->notes, "%s: the guest now writes to %s%s%s.", disk->target,
+                  disk->live_overlay, names_old ? "; what it had before is kept in " : "",
+                  names_old ? old : "");
     }
     return true;
 }
@@ -379,13 +377,11 @@ static bool run(struct job *job, struct halite_error *err)
     if (h->kept) {
         frozen_mark_for_catalogue(h, h->kept);
         history_add_digests(h, h->kept);
-        g_ptr_array_add(
-            job->notes,
-            g_strdup_printf("The disks that the domain had until now are kept as %s@%s%s; "
-                            "'halite delete' frees them.",
-                            h->catalogue->domain, h->kept->name,
-                            job->request->force ? ", since the checkpoint was not verified first"
-                                                : ""));
+        lines_add(job->notes,
+                  "The disks that the domain had until now are kept as %s@%s%s; "
+                  "'halite delete' frees them.",
+                  h->catalogue->domain, h->kept->name,
+                  job->request->force ? ", since the checkpoint was not verified first" : "");
     }
     return true;
 }

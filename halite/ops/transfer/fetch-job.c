@@ -18,8 +18,6 @@
 #define TYPE "(ayayayayayaayt)"
 #define FORMAT "(^ay^ay^ay^ay^ay^aayt)"
 
-DEFINE_AUTO(halite_output)
-
 static GVariant *encode(const struct location *location, const struct halite_manifest *manifest,
                         const char *pid_file, bool takes_lease)
 {
@@ -51,10 +49,9 @@ int fetch_job_submit(const char *root, const struct location *location,
     struct statfs system;
 
     if (directory >= 0 && (fstatfs(directory, &system) < 0 || system.f_type != TMPFS_MAGIC)) {
-        halite_error_set(
+        return halite_fail_fd(
             err, HALITE_UNSUPPORTED,
             "/run is not a tmpfs, so the credentials for the bucket cannot be kept there");
-        return -1;
     }
     AUTO(halite_output) *output =
         directory < 0 ? NULL : halite_output_open_at(directory, name, err);

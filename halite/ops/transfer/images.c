@@ -10,9 +10,6 @@
 /* Not the name of a whole image, so that one commit of the catalogue exchanges the two. */
 #define INDEX_ONLY_SUFFIX ".hollow"
 
-DEFINE_AUTO(halite_output)
-DEFINE_AUTO(halite_source)
-
 /* What a restore has left in the cache is not fetched again. */
 static bool write_object(const struct images *images, const struct halite_part *part, int fd,
                          struct halite_error *err)

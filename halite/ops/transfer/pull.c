@@ -30,8 +30,6 @@ enum {
     MAX_XML_BYTES = 1 << 20
 };
 
-DEFINE_AUTO(halite_output)
-
 struct pull {
     const struct puller *puller;
     const struct halite_reader *remote_image;

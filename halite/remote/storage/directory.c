@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "halite/remote/storage/directory.h"
+/* A directory as a remote. A key is a file's path in it; no link below it is followed. */
+#include "halite/remote/storage/remote-kind.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -18,7 +19,6 @@ struct directory {
 };
 
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(DIR, closedir)
-DEFINE_AUTO(halite_output)
 
 static bool fail(struct halite_remote *remote, const char *verb, const char *key,
                  struct halite_error *err)

@@ -111,4 +111,16 @@ bool halite_is_url(const char *text);
 
 void halite_listing_add(GPtrArray *listing, const char *name, uint64_t bytes, int64_t written_s);
 
+/* With `creates`, a directory is made, but not its parent: a missing one is likely a missing mount.
+ */
+typedef struct halite_remote *halite_remote_open_fn(const char *url, bool creates,
+                                                    struct halite_error *err);
+
+/* A path, or a file:// URL. */
+halite_remote_open_fn halite_directory_open;
+
+/* It makes no request, and never a bucket. */
+#define HALITE_S3_SCHEME "s3://"
+halite_remote_open_fn halite_bucket_open;
+
 #endif

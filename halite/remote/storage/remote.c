@@ -1,13 +1,12 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/remote/storage/remote.h"
 
-#include "halite/remote/storage/directory.h"
-#include "halite/remote/storage/s3-bucket.h"
+#include "halite/remote/storage/remote-kind.h"
 
 /* The last one takes whatever the others do not. */
 static const struct kind {
     const char *scheme;
-    struct halite_remote *(*open)(const char *url, bool creates, struct halite_error *err);
+    halite_remote_open_fn *open;
     const char *variables; /* A regular expression for those that hold its settings. */
 } kinds[] = {
     { HALITE_S3_SCHEME, halite_bucket_open, "^(AWS_\\w+|HOME|(?i)[a-z]+_proxy)=" },

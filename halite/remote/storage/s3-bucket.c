@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "halite/remote/storage/s3-bucket.h"
+/* s3://BUCKET/PATH as a remote. As for the AWS CLI, PATH is taken as it is, not percent-decoded. */
+#include "halite/remote/storage/remote-kind.h"
 
 #include <errno.h>
 

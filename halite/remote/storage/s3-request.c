@@ -229,8 +229,7 @@ static struct curl_slist *headers_for(const struct attempt *a, const char *url,
     if (call->copies_itself) {
         g_autofree char *path = g_uri_escape_string(call->key, "/", false);
 
-        g_ptr_array_add(lines,
-                        g_strdup_printf("x-amz-copy-source:/%s/%s", a->s3->settings->bucket, path));
+        lines_add(lines, "x-amz-copy-source:/%s/%s", a->s3->settings->bucket, path);
         g_ptr_array_add(lines, g_strdup("x-amz-metadata-directive:REPLACE"));
     } else if (g_str_equal(call->method, "PUT")) {
         /* A bucket with Object Lock takes nothing without it. */

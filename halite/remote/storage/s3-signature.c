@@ -38,7 +38,7 @@ void halite_s3_sign(const struct halite_s3_request *request,
     g_autoptr(GString) canonical = g_string_new(NULL), names = g_string_new(NULL);
     GPtrArray *headers = request->headers;
 
-    g_ptr_array_add(headers, g_strdup_printf("host:%.*s", (int)(path - host), host));
+    lines_add(headers, "host:%.*s", (int)(path - host), host);
     g_ptr_array_add(headers, g_strconcat("x-amz-content-sha256:", request->body_sha256, NULL));
     g_ptr_array_add(headers, g_strconcat("x-amz-date:", time, NULL));
     if (settings->token && *settings->token) {
@@ -59,7 +59,8 @@ void halite_s3_sign(const struct halite_s3_request *request,
     g_autofree char *text = g_strjoin("\n", ALGORITHM, time, scope, hash, NULL);
     g_autofree char *signature = authenticate(settings->secret, scope, text);
 
-    g_ptr_array_add(headers, g_strdup_printf("authorization:" ALGORITHM " Credential=%s/%s, "
-                                             "SignedHeaders=%s, Signature=%s",
-                                             settings->key_id, scope, names->str, signature));
+    lines_add(headers,
+              "authorization:" ALGORITHM " Credential=%s/%s, "
+              "SignedHeaders=%s, Signature=%s",
+              settings->key_id, scope, names->str, signature);
 }

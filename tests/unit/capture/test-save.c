@@ -11,9 +11,6 @@
 #include "halite/host/populated.h"
 #include "tests/unit/fixture.h"
 
-DEFINE_AUTO(halite_collapse)
-DEFINE_AUTO(halite_save)
-
 enum {
     CPU_COUNT = 2
 };

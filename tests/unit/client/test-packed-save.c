@@ -15,9 +15,6 @@
 #include "restore-daemon/client/restore.h"
 #include "tests/unit/fixture.h"
 
-DEFINE_AUTO(halite_loader)
-DEFINE_AUTO(halite_save)
-
 /* ThreadSanitizer needs few rounds to see a race, and is slow at each. */
 #ifdef __SANITIZE_THREAD__
 #define RAM_PAGES 1024u

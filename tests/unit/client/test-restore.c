@@ -10,8 +10,6 @@
 #include "restore-daemon/client/restore.h"
 #include "tests/unit/fixture.h"
 
-DEFINE_AUTO(halite_restore)
-
 static sem_t changed;
 
 static void note_change(void *opaque)

@@ -7,8 +7,6 @@
 #include "halite/convert/libvirt-file.h"
 #include "tests/memory-file.h"
 
-DEFINE_AUTO(halite_libvirt_header)
-
 enum {
     DATA_BYTES = 24,
     FILE_BYTES = HALITE_LIBVIRT_FIXED_BYTES + DATA_BYTES

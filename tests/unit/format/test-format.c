@@ -10,9 +10,6 @@
 #include "halite/read/verify.h"
 #include "tests/unit/fixture.h"
 
-DEFINE_AUTO(halite_block)
-DEFINE_AUTO(halite_unpacker)
-
 static void unpack_all(struct halite_reader *reader, const struct halite_installer *installer)
 {
     AUTO(halite_unpacker) *unpacker = halite_unpacker_new(&err);

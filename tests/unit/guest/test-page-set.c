@@ -4,8 +4,6 @@
 #include "halite/base/util.h"
 #include "halite/guest/page-set.h"
 
-DEFINE_AUTO(halite_page_set)
-
 static struct halite_error err;
 
 Test(page_set, agrees_with_an_array_at_any_density)

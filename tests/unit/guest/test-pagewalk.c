@@ -7,8 +7,6 @@
 #include "halite/guest/pagewalk.h"
 #include "halite/write/plan.h"
 
-DEFINE_AUTO(halite_page_set)
-
 enum {
     PAGE = 4096,
     LOW_PAGES = 4096, /* At address 0; as many again are at 4 GiB. */

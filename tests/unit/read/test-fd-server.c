@@ -9,8 +9,6 @@
 #include "halite/read/verify.h"
 #include "tests/unit/fixture.h"
 
-DEFINE_AUTO(halite_fd_server)
-
 static int open_golden(const char *name)
 {
     AUTO_CLOSE int directory = open(GOLDEN_DIR "/v1-incremental", O_PATH | O_CLOEXEC);

@@ -17,11 +17,6 @@
 #include "restore-daemon/client/restore.h"
 #include "tests/unit/fixture.h"
 
-DEFINE_AUTO(halite_fd_server)
-DEFINE_AUTO(halite_loader)
-DEFINE_AUTO(halite_restore)
-DEFINE_AUTO(halite_save)
-
 enum {
     MAX_IMAGES = 100,
     NONE = -1

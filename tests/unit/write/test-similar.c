@@ -10,8 +10,6 @@
 #define FILE_BYTES (FILE_PAGES * HALITE_PAGE_BYTES)
 #define RAM_PAGES (4 * FILE_PAGES)
 
-DEFINE_AUTO(halite_packer)
-
 /* Noise, zeros, more zeros, and the same noise again, `shift` bytes earlier in its pages. */
 static struct guest *guest_with_file_twice(size_t shift)
 {
