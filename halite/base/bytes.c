@@ -5,10 +5,8 @@
 
 void halite_put_bytes(struct halite_encoder *out, const void *bytes, size_t length)
 {
-    struct halite_error ignored;
-
     if (out->failed ||
-        !halite_grow(&out->bytes, &out->capacity, out->length + length, 1, &ignored)) {
+        !halite_grow(&out->bytes, &out->capacity, out->length + length, 1, IGNORE_ERROR)) {
         out->failed = true;
     } else if (length) {
         memcpy(out->bytes + out->length, bytes, length);

@@ -40,11 +40,10 @@ bool halite_threads_run_count(const char *name, unsigned size, halite_work_fn *w
     struct group group = { .work = work, .opaque = opaque, .err = err };
     pthread_t threads[HALITE_MAX_THREADS];
     unsigned started = 0, wanted = MIN(size, HALITE_MAX_THREADS) - 1;
-    struct halite_error ignored;
 
     /* Fewer threads are only slower. */
     while (started < wanted &&
-           halite_thread_start(&threads[started], name, run_one, &group, &ignored)) {
+           halite_thread_start(&threads[started], name, run_one, &group, IGNORE_ERROR)) {
         started++;
     }
     run_one(&group);

@@ -25,6 +25,9 @@
 #define AUTO_CLOSE __attribute__((cleanup(close_fd)))
 #define TAKE(pointer) ((__typeof__(pointer))take_pointer(&(pointer)))
 
+/* The last argument of a call whose failure needs no explanation. */
+#define IGNORE_ERROR (&(struct halite_error){ 0 })
+
 static inline void *take_pointer(void *slot)
 {
     void *pointer = *(void **)slot;

@@ -142,12 +142,11 @@ static void give(const struct halite_freeze *freeze, const struct held *held, ui
     size_t offset = index * HALITE_PAGE_BYTES;
     const uint8_t *bytes = zeros ? NULL : held->frozen + offset;
     uint64_t address = (uintptr_t)held->guest + offset;
-    struct halite_error ignored;
 
     while (held->tmpl ? !halite_template_give(held->tmpl, held->tmpl_page + index, count, bytes,
-                                              freeze->uffd, address, &ignored)
+                                              freeze->uffd, address, IGNORE_ERROR)
                       : !halite_uffd_fill(freeze->uffd, address, bytes, count * HALITE_PAGE_BYTES,
-                                          &ignored)) {
+                                          IGNORE_ERROR)) {
         usleep(RETRY_WAIT_US);
     }
 }
@@ -447,10 +446,9 @@ static void *serve_faults(void *opaque)
     struct halite_freeze *freeze = opaque;
     struct pollfd fds[] = { { freeze->uffd, POLLIN, 0 }, { freeze->stop_fd, POLLIN, 0 } };
     struct halite_fault faults[FAULT_BATCH];
-    struct halite_error ignored;
 
     while (poll(fds, ARRAY_COUNT(fds), -1) < 0 || !fds[1].revents) {
-        int count = halite_uffd_read(freeze->uffd, faults, FAULT_BATCH, &ignored);
+        int count = halite_uffd_read(freeze->uffd, faults, FAULT_BATCH, IGNORE_ERROR);
         uint64_t start_us = halite_now_us();
 
         for (int i = 0; i < count; i++) {
@@ -467,7 +465,7 @@ static void *serve_faults(void *opaque)
             pthread_mutex_lock(&freeze->trace_lock);
             if (first_touch) {
                 /* A touch that cannot be noted costs only order. */
-                halite_trace_add(&freeze->touches, touch, &ignored);
+                halite_trace_add(&freeze->touches, touch, IGNORE_ERROR);
             }
             halite_fault_stats_add(&freeze->stats, halite_now_us() - start_us);
             pthread_mutex_unlock(&freeze->trace_lock);
@@ -482,7 +480,6 @@ struct halite_freeze *halite_freeze_new(const struct halite_ram *ram, int uffd,
 {
     AUTO(halite_freeze) *freeze = halite_alloc(1, sizeof(*freeze), err);
     uint32_t page_count = ram->machine->page_count;
-    struct halite_error ignored;
 
     if (!freeze) {
         return NULL;
@@ -490,7 +487,7 @@ struct halite_freeze *halite_freeze_new(const struct halite_ram *ram, int uffd,
     freeze->ram = ram;
     freeze->uffd = uffd;
     freeze->memory_block_pages = memory_block_pages;
-    freeze->mover = halite_mover_new(uffd, &ignored);
+    freeze->mover = halite_mover_new(uffd, IGNORE_ERROR);
     freeze->spare_pages = halite_frames_allowance(ram->machine);
     pthread_mutex_init(&freeze->mover_lock, NULL);
     pthread_mutex_init(&freeze->trace_lock, NULL);

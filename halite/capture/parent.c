@@ -9,11 +9,11 @@
 static bool list_blocks(const struct halite_image_info *info, struct halite_block_refs *blocks,
                         struct halite_error *err)
 {
-    const struct halite_block_refs *block_refs = info->block_refs;
+    const struct halite_block_refs *refs = info->refs;
 
-    *blocks = *block_refs;
+    *blocks = *refs;
     blocks->items = halite_alloc(info->block_count, sizeof(*blocks->items), err);
-    blocks->hidden = halite_alloc(block_refs->hidden_count, sizeof(*blocks->hidden), err);
+    blocks->hidden = halite_alloc(refs->hidden_count, sizeof(*blocks->hidden), err);
     if (!blocks->items || !blocks->hidden) {
         return false;
     }
@@ -22,11 +22,11 @@ static bool list_blocks(const struct halite_image_info *info, struct halite_bloc
     for (uint32_t i = 0; i < info->block_count; i++) {
         blocks->items[i] =
             i < info->own_block_count
-                ? (struct halite_block_ref){ block_refs->ancestor_count, info->blocks[i], 0, 0 }
-                : block_refs->items[i - info->own_block_count];
+                ? (struct halite_block_ref){ refs->ancestor_count, info->blocks[i], 0, 0 }
+                : refs->items[i - info->own_block_count];
     }
-    for (size_t i = 0; i < block_refs->hidden_count; i++) {
-        blocks->hidden[i] = block_refs->hidden[i];
+    for (size_t i = 0; i < refs->hidden_count; i++) {
+        blocks->hidden[i] = refs->hidden[i];
     }
     return true;
 }

@@ -344,8 +344,7 @@ bool halite_save_wait(struct halite_save *save, struct halite_trace *order,
 uint64_t *halite_save_sparse_chunks(const struct halite_save *save)
 {
     uint32_t count = DIV_UP(save->request.ram.machine->page_count, HALITE_HUGE_PAGES);
-    struct halite_error ignored;
-    uint64_t *sparse = save->freeze ? halite_bitmap_new(count, &ignored) : NULL;
+    uint64_t *sparse = save->freeze ? halite_bitmap_new(count, IGNORE_ERROR) : NULL;
 
     for (uint32_t chunk = 0; sparse && chunk < count; chunk++) {
         if (halite_freeze_was_sparse(save->freeze, chunk * HALITE_HUGE_PAGES)) {

@@ -14,18 +14,15 @@
 
 bool show_verifying(G_GNUC_UNUSED void *opaque, uint64_t done_bytes, uint64_t total_bytes)
 {
-    struct halite_error ignored;
-
-    return progress_step("Verifying", done_bytes, total_bytes, &ignored);
+    return progress_step("Verifying", done_bytes, total_bytes, IGNORE_ERROR);
 }
 
 static struct disk_check_state load_state(const struct halite_catalogue *catalogue,
                                           const struct halite_checkpoint *checkpoint,
                                           const struct halite_disk *disk)
 {
-    struct halite_error ignored;
     g_autofree char *name = halite_disk_file_name(SCRUB, disk);
-    g_autofree char *text = halite_checkpoint_read(catalogue, checkpoint, name, &ignored);
+    g_autofree char *text = halite_checkpoint_read(catalogue, checkpoint, name, IGNORE_ERROR);
 
     return (struct disk_check_state){ halite_scrub_decode(text),
                                       halite_suspects_have(catalogue, checkpoint, disk) };

@@ -178,13 +178,12 @@ bool memory_free_unused(struct halite_catalogue *catalogue, struct halite_error 
 uint64_t memory_freed_bytes(const struct memory_files *files,
                             const struct halite_checkpoint *checkpoint)
 {
-    struct halite_error ignored;
     uint64_t bytes = 0;
 
     if (!checkpoint->memory || file_named(files, checkpoint->memory)->owner_count > 1) {
         return 0;
     }
-    shrink(files, checkpoint->memory, &bytes, true, &ignored);
+    shrink(files, checkpoint->memory, &bytes, true, IGNORE_ERROR);
     FOR_EACH (const char, name, checkpoint->ancestors) {
         const struct memory_file *file = file_named(files, name);
 

@@ -9,9 +9,8 @@
 static json_object *load(const struct halite_catalogue *catalogue,
                          const struct halite_checkpoint *checkpoint)
 {
-    struct halite_error ignored;
     g_autofree char *text =
-        checkpoint ? halite_checkpoint_read(catalogue, checkpoint, FILE_NAME, &ignored) : NULL;
+        checkpoint ? halite_checkpoint_read(catalogue, checkpoint, FILE_NAME, IGNORE_ERROR) : NULL;
     g_autoptr(json_object) record = text ? json_tokener_parse(text) : NULL;
 
     return json_object_is_type(record, json_type_object) ? g_steal_pointer(&record)

@@ -30,7 +30,6 @@ static const struct command_option options[] = {
 };
 
 const struct command adopt_command = {
-    .name = "adopt",
     .summary = "bring a checkpoint file into the catalogue",
     .operands = "FILE",
     .description =

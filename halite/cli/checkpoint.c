@@ -66,7 +66,6 @@ static const struct command_option options[] = {
 };
 
 const struct command checkpoint_command = {
-    .name = "checkpoint",
     .summary = "save a domain's memory and disks while it keeps running",
     .operands = "DOMAIN [FILE]",
     .description =

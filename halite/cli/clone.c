@@ -135,7 +135,6 @@ static const struct command_option options[] = {
 };
 
 const struct command clone_command = {
-    .name = "clone",
     .summary = "start new domains from a checkpoint, sharing its memory",
     .operands = "[URL/]DOMAIN@NAME|FILE [NAME...]",
     .description =

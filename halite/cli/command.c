@@ -31,7 +31,7 @@ static struct {
 static unsigned given_count;
 static char **operands;
 
-int command_misuse(const struct command *command, const char *format, ...)
+int command_misuse(const char *format, ...)
 {
     va_list args;
 
@@ -39,7 +39,7 @@ int command_misuse(const struct command *command, const char *format, ...)
     g_autofree char *complaint = g_strdup_vprintf(format, args);
     va_end(args);
     progress_note("%s", complaint);
-    fprintf(stderr, "Try 'halite %s%s--help'.\n", command ? command->name : "", command ? " " : "");
+    fprintf(stderr, "Try '%s --help'.\n", g_get_prgname() ?: "halite");
     return EXIT_MISUSE;
 }
 
@@ -77,10 +77,8 @@ static GOptionContext *context_new(const struct command *command)
     GOptionContext *context = g_option_context_new(command->operands);
     GOptionEntry rest[2] = { { G_OPTION_REMAINING, .arg = G_OPTION_ARG_FILENAME_ARRAY,
                                .arg_data = (void *)&operands } };
-    g_autofree char *name = g_strconcat("halite ", command->name, NULL);
     g_autofree char *examples = g_strconcat("Examples:\n", command->examples, NULL);
 
-    g_set_prgname(name);
     g_option_context_set_help_enabled(context, FALSE);
     g_option_context_set_summary(context, command->description);
     g_option_context_set_description(context, examples);
@@ -163,7 +161,7 @@ static bool check_operands(const struct command *command, struct halite_error *e
     unsigned count = g_strv_length(operands), most = g_strv_length(names);
 
     if (count < most && !(*names[count] == '[' && g_str_has_suffix(names[count], "]"))) {
-        return halite_fail(err, HALITE_INVALID, "%s needs %s", command->name, command->operands);
+        return halite_fail(err, HALITE_INVALID, "%s needs %s", g_get_prgname(), command->operands);
     }
     if (count > most && !strstr(command->operands, "...")) {
         return halite_fail(err, HALITE_INVALID, "unexpected argument '%s'", operands[most]);
@@ -223,18 +221,19 @@ int command_main(const struct command *command, char **argv)
     g_autoptr(GOptionContext) context = context_new(command);
     g_auto(GStrv) words = g_strdupv(argv);
     g_autoptr(GError) error = NULL;
+    g_autofree char *name = g_strconcat("halite ", *argv, NULL);
     struct halite_error err = { 0 };
 
+    g_set_prgname(name);
     if (!prepare_words(words, &err)) {
-        return command_misuse(command, "%s", err.message);
+        return command_misuse("%s", err.message);
     }
     if (!g_option_context_parse_strv(context, &words, &error)) {
-        return command_misuse(command, "%c%s", g_ascii_tolower(*error->message),
-                              error->message + 1);
+        return command_misuse("%c%s", g_ascii_tolower(*error->message), error->message + 1);
     }
     operands = operands ?: none;
     if (!take_options(&err) || (!wants_help && !check_operands(command, &err))) {
-        return command_misuse(command, "%s", err.message);
+        return command_misuse("%s", err.message);
     }
     if (wants_help) {
         g_autofree char *help = g_option_context_get_help(context, TRUE, NULL);

@@ -27,7 +27,6 @@ extern struct common_options {
 } common;
 
 struct command {
-    const char *name;
     const char *summary;  /* One line, for `halite --help`. */
     const char *operands; /* As in the usage line: "[NAME]" is optional, and "NAME..." repeats. */
     const char *description, *examples;
@@ -76,7 +75,7 @@ bool command_print(json_object *result, void (*print)(json_object *result));
 /* argv[0] is the command's name. Returns the exit status. */
 int command_main(const struct command *command, char **argv);
 
-/* Prints the complaint, and where to find help. `command` may be NULL. Returns the exit status. */
-int command_misuse(const struct command *command, const char *format, ...) HALITE_PRINTF(2);
+/* Prints the complaint, and where to find help. Returns the exit status. */
+int command_misuse(const char *format, ...) HALITE_PRINTF(1);
 
 #endif

@@ -79,7 +79,6 @@ static bool run(char **operands, struct halite_error *err)
 }
 
 const struct command convert_command = {
-    .name = "convert",
     .summary = "turn a stock save into an image, repack one, or turn it back",
     .operands = "IN OUT",
     .description =

@@ -57,7 +57,6 @@ static bool run_prune(char **operands, struct halite_error *err)
 static const struct command_option delete_options[] = { DELETE_OPTIONS, { 0 } };
 
 const struct command delete_command = {
-    .name = "delete",
     .summary = "delete checkpoints, and keep all others exact",
     .operands = "[URL/]DOMAIN@NAME...",
     .description =
@@ -83,7 +82,6 @@ static const struct command_option prune_options[] = {
 };
 
 const struct command prune_command = {
-    .name = "prune",
     .summary = "delete the checkpoints that no rule keeps",
     .operands = "DOMAIN[@PATTERN]|URL[/DOMAIN@PATTERN]",
     .description =

@@ -34,7 +34,6 @@ static bool run(char **operands, struct halite_error *err)
 }
 
 const struct command doctor_command = {
-    .name = "doctor",
     .summary = "check that saves and restores will be lazy",
     .operands = "[DOMAIN]",
     .description =

@@ -60,7 +60,6 @@ static const struct command_option options[] = {
 };
 
 const struct command enable_command = {
-    .name = "enable",
     .summary = "make a domain save and restore with Halite",
     .operands = "DOMAIN",
     .description =
@@ -72,7 +71,6 @@ const struct command enable_command = {
 };
 
 const struct command disable_command = {
-    .name = "disable",
     .summary = "put a domain's definition back as it was",
     .operands = "DOMAIN",
     .description =

@@ -4,7 +4,6 @@
 #include "halite/cli/command.h"
 #include "halite/cli/progress-bar.h"
 #include "halite/cli/survey-print.h"
-#include "halite/ops/image/describe.h"
 #include "halite/text/sizes.h"
 
 #define NO_ADDRESS UINT64_MAX
@@ -117,7 +116,7 @@ static bool run(char **operands, struct halite_error *err)
     }
     AUTO(operand) *operand =
         operand_open(common.uri, key_file, operands[0], common.json && blocks, err);
-    g_autoptr(json_object) about = operand ? operand_describe(operand) : NULL;
+    g_autoptr(json_object) about = operand ? survey_new(operand) : NULL;
 
     if (!operand || operand->image) {
         return operand && print_survey(operand->image, operands[0], about, err);
@@ -151,7 +150,6 @@ static const struct command_option options[] = {
 };
 
 const struct command inspect_command = {
-    .name = "inspect",
     .summary = "show what an image holds and how it is laid out",
     .operands = "IMAGE|[URL/]DOMAIN@NAME",
     .description =

@@ -140,7 +140,6 @@ static bool run(char **operands, struct halite_error *err)
 static const struct command_option options[] = { KEY_FILE_OPTION(&request.key_file), { 0 } };
 
 const struct command list_command = {
-    .name = "list",
     .summary = "show the checkpoints of a domain, or of all",
     .operands = "[DOMAIN|URL]",
     .description =

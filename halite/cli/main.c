@@ -16,17 +16,20 @@
 /* clang-format on */
 
 #define DECLARE(name) extern const struct command name##_command;
-#define ADDRESS(name) &name##_command,
+#define ENTRY(name) { #name, &name##_command },
 
 COMMANDS(DECLARE)
-static const struct command *const commands[] = { COMMANDS(ADDRESS) };
+static const struct {
+    const char *name;
+    const struct command *command;
+} commands[] = { COMMANDS(ENTRY) };
 
 static void print_help(void)
 {
     puts("Usage: halite [-c URI] COMMAND [OPTIONS] ...\n\n"
          "Checkpoint QEMU/KVM guests so that they come back fast.\n\nCommands:");
     for (size_t i = 0; i < G_N_ELEMENTS(commands); i++) {
-        printf("  %-12s%s\n", commands[i]->name, commands[i]->summary);
+        printf("  %-12s%s\n", commands[i].name, commands[i].command->summary);
     }
     puts("\n'halite COMMAND --help' gives a command's options, with examples.");
 }
@@ -39,12 +42,12 @@ static int run(char **words)
         const char *joined = *words + ((*words)[1] == 'c' ? strlen("-c") : strlen("--connect"));
 
         if (!*joined && !words[1]) {
-            return command_misuse(NULL, "%s needs a value", *words);
+            return command_misuse("%s needs a value", *words);
         }
         common.uri = *joined ? joined + (*joined == '=') : *++words;
     }
     if (!*words) {
-        return command_misuse(NULL, "no command given");
+        return command_misuse("no command given");
     }
     if (g_strv_contains((const char *[]){ "--help", "-h", "help", NULL }, *words)) {
         print_help();
@@ -55,14 +58,14 @@ static int run(char **words)
         return EXIT_SUCCESS;
     }
     for (size_t i = 0; i < G_N_ELEMENTS(commands); i++) {
-        if (g_str_equal(commands[i]->name, *words)) {
-            if (commands[i] != &serve_command) {
+        if (g_str_equal(commands[i].name, *words)) {
+            if (commands[i].command != &serve_command) {
                 service_resume();
             }
-            return command_main(commands[i], words);
+            return command_main(commands[i].command, words);
         }
     }
-    return command_misuse(NULL, "unknown command '%s'", *words);
+    return command_misuse("unknown command '%s'", *words);
 }
 
 int main(int argc, char **argv)

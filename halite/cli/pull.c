@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /* halite pull */
+#include "halite/ops/transfer/pull.h"
 #include "halite/cli/command.h"
 #include "halite/ops/history/report.h"
 #include "halite/text/sizes.h"
@@ -48,7 +49,6 @@ static bool run(char **operands, struct halite_error *err)
 static const struct command_option options[] = { PULL_OPTIONS(&request.options), { 0 } };
 
 const struct command pull_command = {
-    .name = "pull",
     .summary = "bring pushed checkpoints into this host's catalogue",
     .operands = "URL [DOMAIN[@NAME]]",
     .description =

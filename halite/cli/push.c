@@ -30,7 +30,6 @@ static const struct command_option options[] = {
 };
 
 const struct command push_command = {
-    .name = "push",
     .summary = "copy a checkpoint, with its disks, to a directory or to S3",
     .operands = "DOMAIN@NAME|FILE URL",
     .description =

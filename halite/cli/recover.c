@@ -31,7 +31,6 @@ static const struct command_option options[] = {
 };
 
 const struct command recover_command = {
-    .name = "recover",
     .summary = "finish a restore from another copy of its image",
     .operands = "DOMAIN FILE|URL",
     .description =

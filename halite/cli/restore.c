@@ -60,7 +60,6 @@ static const struct command_option options[] = {
 };
 
 const struct command restore_command = {
-    .name = "restore",
     .summary = "bring a domain back from a save or a checkpoint",
     .operands = "[URL/]DOMAIN@NAME|FILE",
     .description =

@@ -26,7 +26,6 @@ static const struct command_option save_options[] = {
 };
 
 const struct command save_command = {
-    .name = "save",
     .summary = "trace a domain, then save and stop it",
     .operands = "DOMAIN FILE",
     .description =
@@ -56,7 +55,6 @@ static const struct command_option trace_options[] = {
 };
 
 const struct command trace_command = {
-    .name = "trace",
     .summary = "record a running domain's accesses for its next save",
     .operands = "DOMAIN",
     .description =

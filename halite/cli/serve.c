@@ -22,7 +22,6 @@ static const struct command_option options[] = {
 };
 
 const struct command serve_command = {
-    .name = "serve",
     .summary = "do the work that outlasts a command (starts by itself)",
     .operands = "[UUID]",
     .description =

@@ -128,7 +128,6 @@ static bool run(char **operands, struct halite_error *err)
 static const struct command_option options[] = { WAIT_OPTION(&waits), { 0 } };
 
 const struct command status_command = {
-    .name = "status",
     .summary = "show the progress of saves and restores",
     .operands = "[DOMAIN...]",
     .description =

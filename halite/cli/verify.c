@@ -56,7 +56,6 @@ static const struct command_option options[] = {
 };
 
 const struct command verify_command = {
-    .name = "verify",
     .summary = "check every byte of an image or a checkpoint",
     .operands = "IMAGE|DOMAIN@NAME|URL[/DOMAIN@NAME]...",
     .description =

@@ -92,8 +92,8 @@ bool halite_lineage_read(const char *path, struct halite_kinship *kinship, struc
 }
 
 /* Returns the path, and the source through *found. */
-static char *search(const char *directory, const struct halite_block_refs *block_refs,
-                    uint32_t ancestor, struct halite_source **found, struct halite_error *err)
+static char *search(const char *directory, const struct halite_block_refs *refs, uint32_t ancestor,
+                    struct halite_source **found, struct halite_error *err)
 {
     g_autoptr(DIR) listing = opendir(directory);
     struct halite_error cause = { 0 }, ignored; /* Most files are something else. */
@@ -102,7 +102,7 @@ static char *search(const char *directory, const struct halite_block_refs *block
     if (!listing) {
         return halite_fail_errno_null(err, errno, "cannot look for its ancestors in %s", directory);
     }
-    halite_id_format(block_refs->ancestors[ancestor].bytes, id);
+    halite_id_format(refs->ancestors[ancestor].bytes, id);
     for (int by_name = 1; by_name >= 0; by_name--, rewinddir(listing)) {
         for (const struct dirent *entry; (entry = readdir(listing));) {
             g_autofree char *path = g_strconcat(directory, "/", entry->d_name, NULL);
@@ -113,11 +113,11 @@ static char *search(const char *directory, const struct halite_block_refs *block
                 !member_open(&member, path, by_name ? &cause : &ignored)) {
                 continue;
             }
-            if (halite_extent_map_serves(member.extent_map, block_refs, ancestor)) {
+            if (halite_extent_map_serves(member.extent_map, refs, ancestor)) {
                 *found = TAKE(member.source);
                 return TAKE(path);
             }
-            if (halite_extent_map_is(member.extent_map, &block_refs->ancestors[ancestor])) {
+            if (halite_extent_map_is(member.extent_map, &refs->ancestors[ancestor])) {
                 halite_error_set(&cause, HALITE_CORRUPT, "%s lacks blocks of it", path);
             }
         }
@@ -134,7 +134,7 @@ char *halite_lineage_find(const char *directory, const struct halite_reader *use
                           uint32_t ancestor, struct halite_error *err)
 {
     struct halite_source *source = NULL;
-    char *path = search(directory, halite_reader_info(user)->block_refs, ancestor, &source, err);
+    char *path = search(directory, halite_reader_info(user)->refs, ancestor, &source, err);
 
     halite_source_free(source);
     return path;
@@ -142,17 +142,17 @@ char *halite_lineage_find(const char *directory, const struct halite_reader *use
 
 bool halite_lineage_attach(struct halite_reader *reader, const char *path, struct halite_error *err)
 {
-    const struct halite_block_refs *block_refs = halite_reader_info(reader)->block_refs;
-    AUTO_FREE char *resolved = block_refs->count ? realpath(path, NULL) : NULL;
+    const struct halite_block_refs *refs = halite_reader_info(reader)->refs;
+    AUTO_FREE char *resolved = refs->count ? realpath(path, NULL) : NULL;
     HALITE_AUTO_SOURCES sources = { 0 };
 
     if (!resolved) {
-        return !block_refs->count || halite_fail_errno(err, errno, "cannot look for its ancestors");
+        return !refs->count || halite_fail_errno(err, errno, "cannot look for its ancestors");
     }
-    for (const char *directory = dirname(resolved); sources.count < block_refs->ancestor_count;
+    for (const char *directory = dirname(resolved); sources.count < refs->ancestor_count;
          sources.count++) {
-        AUTO_FREE char *found = search(directory, block_refs, (uint32_t)sources.count,
-                                       &sources.items[sources.count], err);
+        AUTO_FREE char *found =
+            search(directory, refs, (uint32_t)sources.count, &sources.items[sources.count], err);
 
         if (!found) {
             return false;
@@ -163,7 +163,7 @@ bool halite_lineage_attach(struct halite_reader *reader, const char *path, struc
 
 struct halite_borrower {
     struct stat status;
-    struct halite_block_refs block_refs; /* Without their hidden pages. */
+    struct halite_block_refs refs; /* Without their hidden pages. */
 };
 
 struct halite_borrower *halite_borrower_read(const char *path, struct halite_error *err)
@@ -178,15 +178,15 @@ struct halite_borrower *halite_borrower_read(const char *path, struct halite_err
 
     borrower->status = member.status;
     if (reader) {
-        const struct halite_block_refs *block_refs = halite_reader_info(reader)->block_refs;
-        struct halite_block_refs *copy = &borrower->block_refs;
+        const struct halite_block_refs *refs = halite_reader_info(reader)->refs;
+        struct halite_block_refs *copy = &borrower->refs;
 
-        if (!(copy->items = halite_alloc(block_refs->count, sizeof(*copy->items), err))) {
+        if (!(copy->items = halite_alloc(refs->count, sizeof(*copy->items), err))) {
             return NULL;
         }
-        memcpy(copy->ancestors, block_refs->ancestors, sizeof(copy->ancestors));
-        for (; copy->count < block_refs->count; copy->count++) {
-            copy->items[copy->count] = block_refs->items[copy->count];
+        memcpy(copy->ancestors, refs->ancestors, sizeof(copy->ancestors));
+        for (; copy->count < refs->count; copy->count++) {
+            copy->items[copy->count] = refs->items[copy->count];
         }
     }
     return TAKE(borrower);
@@ -195,7 +195,7 @@ struct halite_borrower *halite_borrower_read(const char *path, struct halite_err
 void halite_borrower_free(struct halite_borrower *borrower)
 {
     if (borrower) {
-        halite_block_refs_clear(&borrower->block_refs);
+        halite_block_refs_clear(&borrower->refs);
         free(borrower);
     }
 }
@@ -227,21 +227,20 @@ static void merge_runs(struct halite_extent_map *kept)
 }
 
 static bool keep_block_refs(struct halite_extent_map *kept, size_t *capacity,
-                            const struct member *ancestor,
-                            const struct halite_block_refs *block_refs, struct halite_error *err)
+                            const struct member *ancestor, const struct halite_block_refs *refs,
+                            struct halite_error *err)
 {
-    if (!halite_grow(&kept->runs, capacity, kept->run_count + block_refs->count,
-                     sizeof(*kept->runs), err)) {
+    if (!halite_grow(&kept->runs, capacity, kept->run_count + refs->count, sizeof(*kept->runs),
+                     err)) {
         return false;
     }
-    for (uint32_t i = 0; i < block_refs->count; i++) {
-        const struct halite_block_ref *block_ref = &block_refs->items[i];
-        struct halite_stored_range run = { block_ref->record.offset, block_ref->record.bytes, 0 };
+    for (uint32_t i = 0; i < refs->count; i++) {
+        const struct halite_block_ref *ref = &refs->items[i];
+        struct halite_stored_range run = { ref->record.offset, ref->record.bytes, 0 };
 
         /* What it lacks may be in another file of the same id. */
-        if (halite_extent_map_is(ancestor->extent_map,
-                                 &block_refs->ancestors[block_ref->ancestor]) &&
-            halite_extent_map_find(ancestor->extent_map, &block_ref->record, &run.position)) {
+        if (halite_extent_map_is(ancestor->extent_map, &refs->ancestors[ref->ancestor]) &&
+            halite_extent_map_find(ancestor->extent_map, &ref->record, &run.position)) {
             kept->runs[kept->run_count++] = run;
         }
     }
@@ -311,7 +310,7 @@ bool halite_lineage_retire(const char *path, struct halite_borrower *const *user
     kept->preamble.required_features = HALITE_FEATURE_PARTIAL_IMAGE;
     kept->preamble.optional_features = 0;
     for (size_t i = 0; i < user_count; i++) {
-        if (!keep_block_refs(kept, &capacity, &ancestor, &users[i]->block_refs, err)) {
+        if (!keep_block_refs(kept, &capacity, &ancestor, &users[i]->refs, err)) {
             return false;
         }
         is_user |= users[i]->status.st_dev == ancestor.status.st_dev &&

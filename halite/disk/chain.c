@@ -30,18 +30,17 @@ static bool add_backing(GPtrArray *chain, bool probes)
 {
     struct halite_layer *layer = chain->pdata[chain->len - 1];
     const char *format = probes ? "qcow2" : layer->format ?: "raw";
-    struct halite_error ignored;
 
     if (!layer->path || (!probes && *layer->path != '/') || g_str_equal(format, "raw")) {
         return false;
     }
     layer->is_unread = access(layer->path, R_OK) < 0 && errno == EACCES;
     if (g_str_equal(format, "qcow2")) {
-        AUTO(halite_layer_file) *file = halite_layer_file_read(layer->path, &ignored);
+        AUTO(halite_layer_file) *file = halite_layer_file_read(layer->path, IGNORE_ERROR);
 
         return file && add_named(chain, file->backing, file->backing_format);
     }
-    g_autoptr(json_object) info = qemu_img_info(layer, &ignored);
+    g_autoptr(json_object) info = qemu_img_info(layer, IGNORE_ERROR);
 
     return add_named(chain, json_text(info, "full-backing-filename"),
                      json_text(info, "backing-filename-format"));
@@ -83,8 +82,8 @@ bool halite_layer_has_backing(const char *path, const char *backing)
 
 guint halite_chain_find_backing(const GPtrArray *chain, guint at)
 {
-    struct halite_error ignored;
-    AUTO(halite_layer_file) *file = halite_layer_file_read(halite_chain_path(chain, at), &ignored);
+    AUTO(halite_layer_file) *file =
+        halite_layer_file_read(halite_chain_path(chain, at), IGNORE_ERROR);
 
     for (guint i = at + 1; file && file->backing && i < chain->len; i++) {
         if (halite_layer_is_same(file->backing, halite_chain_path(chain, i))) {

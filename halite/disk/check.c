@@ -243,7 +243,6 @@ bool disk_data_seems_intact(const struct halite_disk *disk)
     const GPtrArray *layers = disk->layers;
     /* The cached digest is newer than the stamps, and may tell of damage that they do not show. */
     g_autofree char *cached = disk_data_cached_digest(layers, 0);
-    struct halite_error ignored;
 
     if (cached) {
         return g_str_equal(cached, disk->digest);
@@ -255,7 +254,7 @@ bool disk_data_seems_intact(const struct halite_disk *disk)
             return false;
         }
     }
-    return check_stamps(layers, STAMP_EXACT, &ignored);
+    return check_stamps(layers, STAMP_EXACT, IGNORE_ERROR);
 }
 
 bool disk_data_is_small(const struct halite_disk *disk)

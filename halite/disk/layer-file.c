@@ -89,17 +89,16 @@ static char *read_extension(int fd, const uint8_t header[static HEADER_BYTES], u
     /* The header of version 2 ends where the features would be. */
     uint64_t at = load_be(header + AT_VERSION, 4) >= 3 ? load_be(header + AT_HEADER_BYTES, 4)
                                                        : AT_INCOMPATIBLE;
-    struct halite_error ignored;
     uint8_t head[8];
 
-    while (at < cluster_bytes_of(header) && halite_read_at(fd, head, sizeof(head), at, &ignored) &&
-           load_be(head, 4)) {
+    while (at < cluster_bytes_of(header) &&
+           halite_read_at(fd, head, sizeof(head), at, IGNORE_ERROR) && load_be(head, 4)) {
         uint64_t bytes = load_be(head + 4, 4);
         char name[PATH_MAX] = "";
 
         at += sizeof(head);
         if (load_be(head, 4) == type && bytes < sizeof(name) &&
-            halite_read_at(fd, name, bytes, at, &ignored)) {
+            halite_read_at(fd, name, bytes, at, IGNORE_ERROR)) {
             return g_strdup(name);
         }
         at += DIV_UP(bytes, 8) * 8;
@@ -170,9 +169,8 @@ void halite_layer_file_free(struct halite_layer_file *file)
 
 char *halite_layer_data_file(const char *path, const char *format)
 {
-    struct halite_error ignored;
     AUTO(halite_layer_file) *file = path && g_str_equal(format ?: "qcow2", "qcow2")
-                                        ? halite_layer_file_read(path, &ignored)
+                                        ? halite_layer_file_read(path, IGNORE_ERROR)
                                         : NULL;
 
     return file && file->data_file && *file->data_file == '/' ? g_steal_pointer(&file->data_file)
@@ -237,10 +235,9 @@ static struct tables *tables_open(const char *path)
 {
     AUTO(tables) *t = g_new0(struct tables, 1);
     uint8_t header[HEADER_BYTES];
-    struct halite_error ignored;
 
     t->fd = open_image(path);
-    if (t->fd < 0 || !halite_read_at(t->fd, header, sizeof(header), 0, &ignored) ||
+    if (t->fd < 0 || !halite_read_at(t->fd, header, sizeof(header), 0, IGNORE_ERROR) ||
         !is_qcow2(header) || !(t->cluster_bytes = cluster_bytes_of(header)) ||
         (t->l1_count = load_be(header + AT_L1_COUNT, 4)) > MAX_L1_COUNT) {
         return NULL;
@@ -250,7 +247,7 @@ static struct tables *tables_open(const char *path)
     t->span_bytes = t->cluster_bytes / sizeof(*t->l2) / t->entry_words * t->cluster_bytes;
     t->l1 = g_new(uint64_t, t->l1_count + 1);
     return halite_read_at(t->fd, t->l1, t->l1_count * sizeof(*t->l1),
-                          load_be(header + AT_L1_OFFSET, 8), &ignored)
+                          load_be(header + AT_L1_OFFSET, 8), IGNORE_ERROR)
                ? TAKE(t)
                : NULL;
 }
@@ -283,12 +280,11 @@ static void add_range(GArray *ranges, uint64_t start, uint64_t end)
 static const uint64_t *find_entry(struct tables *t, uint64_t at)
 {
     uint64_t offset = GUINT64_FROM_BE(t->l1[at / t->span_bytes]) & OFFSET_MASK;
-    struct halite_error ignored;
 
     if (offset && offset != t->l2_offset) {
         t->l2 = t->l2 ?: g_malloc(t->cluster_bytes);
         t->l2_offset =
-            halite_read_at(t->fd, t->l2, t->cluster_bytes, offset, &ignored) ? offset : 0;
+            halite_read_at(t->fd, t->l2, t->cluster_bytes, offset, IGNORE_ERROR) ? offset : 0;
     }
     return offset && t->l2_offset ? t->l2 + at % t->span_bytes / t->cluster_bytes * t->entry_words
                                   : NULL;
@@ -326,8 +322,7 @@ static bool maps_data(const struct tables *t, const uint64_t *table, int fd)
 static uint64_t add_qcow2_ranges(const char *path, bool is_for_data, GArray *ranges)
 {
     AUTO(tables) *t = tables_open(path);
-    struct halite_error ignored;
-    AUTO(halite_layer_file) *file = t ? halite_layer_file_read(path, &ignored) : NULL;
+    AUTO(halite_layer_file) *file = t ? halite_layer_file_read(path, IGNORE_ERROR) : NULL;
     AUTO_CLOSE int fd = file ? open_image(file->data_file ?: path) : -1;
 
     for (size_t i = 0; t && i < t->l1_count; i++) {

@@ -62,9 +62,8 @@ static bool format_overlay(const struct halite_disk *disk, const char *path,
                            struct halite_error *err)
 {
     const struct halite_layer *top = halite_disk_top(disk);
-    struct halite_error ignored;
     AUTO(halite_layer_file) *file =
-        g_str_equal(top->format, "qcow2") ? halite_layer_file_read(top->path, &ignored) : NULL;
+        g_str_equal(top->format, "qcow2") ? halite_layer_file_read(top->path, IGNORE_ERROR) : NULL;
     /* Whoever chose these for a disk chose them for what the guest writes to it. */
     g_autofree char *options =
         file && file->cluster_bytes

@@ -27,20 +27,19 @@ struct halite_block_refs {
     size_t hidden_count;
 };
 
-static inline uint32_t halite_block_ref_live_pages(const struct halite_block_ref *block_ref)
+static inline uint32_t halite_block_ref_live_pages(const struct halite_block_ref *ref)
 {
-    return halite_block_info_pages(&block_ref->record) - block_ref->hidden_count;
+    return halite_block_info_pages(&ref->record) - ref->hidden_count;
 }
 
-struct halite_hidden halite_block_ref_hidden(const struct halite_block_refs *block_refs,
-                                             const struct halite_block_ref *block_ref);
+struct halite_hidden halite_block_ref_hidden(const struct halite_block_refs *refs,
+                                             const struct halite_block_ref *ref);
 
-void halite_block_refs_encode(const struct halite_block_refs *block_refs,
-                              struct halite_encoder *out);
+void halite_block_refs_encode(const struct halite_block_refs *refs, struct halite_encoder *out);
 /* Leaves malformed input to the caller's check of `in`. Clear the block references even on failure.
  */
-bool halite_block_refs_decode(struct halite_decoder *in, struct halite_block_refs *block_refs,
+bool halite_block_refs_decode(struct halite_decoder *in, struct halite_block_refs *refs,
                               struct halite_error *err);
-void halite_block_refs_clear(struct halite_block_refs *block_refs);
+void halite_block_refs_clear(struct halite_block_refs *refs);
 
 #endif

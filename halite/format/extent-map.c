@@ -75,14 +75,14 @@ bool halite_extent_map_is(const struct halite_extent_map *extent_map, const stru
 }
 
 bool halite_extent_map_serves(const struct halite_extent_map *extent_map,
-                              const struct halite_block_refs *block_refs, uint32_t ancestor)
+                              const struct halite_block_refs *refs, uint32_t ancestor)
 {
-    bool serves = halite_extent_map_is(extent_map, &block_refs->ancestors[ancestor]);
+    bool serves = halite_extent_map_is(extent_map, &refs->ancestors[ancestor]);
     uint64_t position;
 
-    for (uint32_t i = 0; serves && i < block_refs->count; i++) {
-        serves = block_refs->items[i].ancestor != ancestor ||
-                 halite_extent_map_find(extent_map, &block_refs->items[i].record, &position);
+    for (uint32_t i = 0; serves && i < refs->count; i++) {
+        serves = refs->items[i].ancestor != ancestor ||
+                 halite_extent_map_find(extent_map, &refs->items[i].record, &position);
     }
     return serves;
 }

@@ -37,6 +37,6 @@ bool halite_extent_map_find(const struct halite_extent_map *extent_map,
 /* Whether it is of that ancestor; and whether it also has every block that is borrowed from it. */
 bool halite_extent_map_is(const struct halite_extent_map *extent_map, const struct halite_id *id);
 bool halite_extent_map_serves(const struct halite_extent_map *extent_map,
-                              const struct halite_block_refs *block_refs, uint32_t ancestor);
+                              const struct halite_block_refs *refs, uint32_t ancestor);
 
 #endif

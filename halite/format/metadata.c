@@ -253,7 +253,7 @@ bool halite_directory_decode(struct halite_decoder *in, const struct halite_prea
         in->failed |= i && part->number <= part[-1].number;
     }
     if (preamble->required_features == HALITE_FEATURE_ANCESTORS &&
-        !halite_block_refs_decode(in, &directory->block_refs, err)) {
+        !halite_block_refs_decode(in, &directory->refs, err)) {
         return false;
     }
     return (ends_well(in, preamble) && offset == end) || halite_fail_malformed(err, "directory");
@@ -264,17 +264,17 @@ bool halite_directory_list_block_refs(struct halite_directory *directory, uint64
 {
     size_t capacity = directory->block_count;
 
-    if (!halite_grow(&directory->blocks, &capacity, capacity + directory->block_refs.count,
+    if (!halite_grow(&directory->blocks, &capacity, capacity + directory->refs.count,
                      sizeof(*directory->blocks), err)) {
         return false;
     }
-    for (uint32_t i = 0; i < directory->block_refs.count; i++) {
-        const struct halite_block_ref *block_ref = &directory->block_refs.items[i];
-        struct halite_block_info block = block_ref->record;
+    for (uint32_t i = 0; i < directory->refs.count; i++) {
+        const struct halite_block_ref *ref = &directory->refs.items[i];
+        struct halite_block_info block = ref->record;
 
         /* Only the record tells which hidden pages are copies. The sum is what counts. */
-        block.copy_count -= MIN(block_ref->hidden_count, block.copy_count);
-        block.page_count = halite_block_ref_live_pages(block_ref) - block.copy_count;
+        block.copy_count -= MIN(ref->hidden_count, block.copy_count);
+        block.page_count = halite_block_ref_live_pages(ref) - block.copy_count;
         block.offset = offset;
         offset += block.bytes;
         directory->blocks[directory->block_count++] = block;
@@ -286,6 +286,6 @@ void halite_directory_clear(struct halite_directory *directory)
 {
     free(directory->blocks);
     free(directory->parts);
-    halite_block_refs_clear(&directory->block_refs);
+    halite_block_refs_clear(&directory->refs);
     *directory = (struct halite_directory){ 0 };
 }

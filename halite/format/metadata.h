@@ -39,7 +39,7 @@ struct halite_directory {
     uint32_t trace_count;
     struct halite_map_part *parts; /* Ascending. */
     uint32_t part_count;
-    struct halite_block_refs block_refs;
+    struct halite_block_refs refs;
 };
 
 void halite_head_encode(const struct halite_machine *machine, uint32_t memory_block_pages,

@@ -105,9 +105,7 @@ bool halite_mover_merges(const struct halite_mover *mover)
 /* The siding has the only copy of its pages, so what follows waits for any trouble to pass. */
 static void fill(const struct halite_mover *mover, uint8_t *to, const uint8_t *from, size_t bytes)
 {
-    struct halite_error ignored;
-
-    while (!halite_uffd_fill(mover->uffd, (uintptr_t)to, from, bytes, &ignored)) {
+    while (!halite_uffd_fill(mover->uffd, (uintptr_t)to, from, bytes, IGNORE_ERROR)) {
         usleep(RETRY_WAIT_US);
     }
 }

@@ -30,10 +30,8 @@ int halite_pagemap_open(void)
 
 bool halite_pagemap_read(int pagemap, const uint8_t *host, uint32_t count, uint64_t *entries)
 {
-    struct halite_error ignored;
-
     return halite_read_at(pagemap, entries, count * sizeof(*entries),
-                          (uintptr_t)host / HALITE_PAGE_BYTES * sizeof(*entries), &ignored);
+                          (uintptr_t)host / HALITE_PAGE_BYTES * sizeof(*entries), IGNORE_ERROR);
 }
 
 bool halite_pagemap_read_frame(int pagemap, const uint8_t *frame, struct halite_frame_pages *pages)

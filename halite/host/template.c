@@ -230,11 +230,10 @@ bool halite_template_give(const struct halite_template *tmpl, uint32_t first_pag
 
 void halite_template_discard(int uffd, uint8_t *host, size_t bytes)
 {
-    struct halite_error ignored;
     /* Registering comes first, so that no access meanwhile can map the template's page again. */
-    bool is_zero = halite_uffd_register_minor(uffd, (uintptr_t)host, bytes, &ignored) &&
+    bool is_zero = halite_uffd_register_minor(uffd, (uintptr_t)host, bytes, IGNORE_ERROR) &&
                    madvise(host, bytes, MADV_DONTNEED) == 0 &&
-                   halite_uffd_fill(uffd, (uintptr_t)host, NULL, bytes, &ignored);
+                   halite_uffd_fill(uffd, (uintptr_t)host, NULL, bytes, IGNORE_ERROR);
 
     halite_uffd_unregister(uffd, (uintptr_t)host, bytes);
     if (!is_zero) {

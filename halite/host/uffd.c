@@ -82,11 +82,9 @@ void halite_uffd_unregister(int uffd, uint64_t address, uint64_t bytes)
 
 bool halite_uffd_shed(int uffd, uint64_t address, uint64_t bytes)
 {
-    struct halite_error ignored;
-
     /* Unregistering must not follow a failure: the range may be another userfaultfd's. */
     if (!halite_kernel_is_at_least(FIRST_SHEDDING_KERNEL) ||
-        !register_for(UFFDIO_REGISTER_MODE_WP, uffd, address, bytes, &ignored)) {
+        !register_for(UFFDIO_REGISTER_MODE_WP, uffd, address, bytes, IGNORE_ERROR)) {
         return false;
     }
     /* Lifting a protection that was never set is announced to KVM all the same. */

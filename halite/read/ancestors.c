@@ -79,7 +79,7 @@ static void choice_clear(struct choice *choice)
     }
 }
 
-static bool choose(struct choice *choice, const struct halite_block_refs *block_refs,
+static bool choose(struct choice *choice, const struct halite_block_refs *refs,
                    struct halite_source *const *sources, size_t count, struct halite_error *err)
 {
     for (size_t i = 0; i < count; i++) {
@@ -88,20 +88,19 @@ static bool choose(struct choice *choice, const struct halite_block_refs *block_
         if (!extent_map) {
             return halite_fail_prefix(err, "an ancestor");
         }
-        for (uint32_t ancestor = 0; extent_map && ancestor < block_refs->ancestor_count;
-             ancestor++) {
+        for (uint32_t ancestor = 0; extent_map && ancestor < refs->ancestor_count; ancestor++) {
             if (!choice->extent_maps[ancestor] &&
-                halite_extent_map_serves(extent_map, block_refs, ancestor)) {
+                halite_extent_map_serves(extent_map, refs, ancestor)) {
                 choice->sources[ancestor] = sources[i];
                 choice->extent_maps[ancestor] = TAKE(extent_map);
             }
         }
     }
-    for (uint32_t ancestor = 0; ancestor < block_refs->ancestor_count; ancestor++) {
+    for (uint32_t ancestor = 0; ancestor < refs->ancestor_count; ancestor++) {
         char id[HALITE_ID_TEXT_BYTES];
 
         if (!choice->extent_maps[ancestor]) {
-            halite_id_format(block_refs->ancestors[ancestor].bytes, id);
+            halite_id_format(refs->ancestors[ancestor].bytes, id);
             return halite_fail(err, HALITE_CORRUPT,
                                "the image's ancestor %s is missing, or lacks blocks; use a "
                                "complete copy of it",
@@ -114,30 +113,29 @@ static bool choose(struct choice *choice, const struct halite_block_refs *block_
 bool halite_ancestors_attach(struct halite_reader *reader, struct halite_source *const *sources,
                              size_t count, struct halite_error *err)
 {
-    const struct halite_block_refs *block_refs = halite_reader_info(reader)->block_refs;
+    const struct halite_block_refs *refs = halite_reader_info(reader)->refs;
     struct halite_source *source = halite_reader_source(reader);
     __attribute__((cleanup(choice_clear))) struct choice choice = { 0 };
     struct halite_annex *annex = &source->annex;
 
-    if (!block_refs->count) {
+    if (!refs->count) {
         return true;
     }
-    if (!choose(&choice, block_refs, sources, count, err) ||
-        !(annex->spans = halite_alloc(block_refs->count, sizeof(*annex->spans), err))) {
+    if (!choose(&choice, refs, sources, count, err) ||
+        !(annex->spans = halite_alloc(refs->count, sizeof(*annex->spans), err))) {
         return false;
     }
-    for (uint32_t i = 0; i < block_refs->ancestor_count; i++) {
+    for (uint32_t i = 0; i < refs->ancestor_count; i++) {
         annex->ancestors[annex->ancestor_count++] = halite_source_ref(choice.sources[i]);
         source->is_file &= choice.sources[i]->is_file;
     }
-    for (uint32_t i = 0; i < block_refs->count; i++) {
-        const struct halite_block_ref *block_ref = &block_refs->items[i];
-        struct halite_span span = { source->bytes, block_ref->record.bytes,
-                                    choice.sources[block_ref->ancestor], 0 };
+    for (uint32_t i = 0; i < refs->count; i++) {
+        const struct halite_block_ref *ref = &refs->items[i];
+        struct halite_span span = { source->bytes, ref->record.bytes, choice.sources[ref->ancestor],
+                                    0 };
         struct halite_span *last = i ? &annex->spans[annex->span_count - 1] : NULL;
 
-        halite_extent_map_find(choice.extent_maps[block_ref->ancestor], &block_ref->record,
-                               &span.position);
+        halite_extent_map_find(choice.extent_maps[ref->ancestor], &ref->record, &span.position);
         if (last && last->source == span.source && last->position + last->bytes == span.position) {
             last->bytes += span.bytes;
         } else {

@@ -83,7 +83,6 @@ static bool is_copy_of_image(const struct halite_fd_server *server, int fd)
     const struct halite_source *source = server->source;
     uint64_t bytes = (uint64_t)server->image.st_size - source->base;
     uint8_t ours[32 * KIB], theirs[sizeof(ours)];
-    struct halite_error ignored;
     struct stat status;
     bool is_same = server->accepts_copies && fcntl(fd, F_GET_SEALS) >= 0 &&
                    fstat(fd, &status) == 0 && (uint64_t)status.st_size == bytes;
@@ -91,8 +90,8 @@ static bool is_copy_of_image(const struct halite_fd_server *server, int fd)
     for (uint64_t at = 0; is_same && at < bytes; at += sizeof(ours)) {
         size_t length = MIN(sizeof(ours), bytes - at);
 
-        is_same = halite_read_at(source->fd, ours, length, source->base + at, &ignored) &&
-                  halite_read_at(fd, theirs, length, at, &ignored) &&
+        is_same = halite_read_at(source->fd, ours, length, source->base + at, IGNORE_ERROR) &&
+                  halite_read_at(fd, theirs, length, at, IGNORE_ERROR) &&
                   memeql_sec(ours, theirs, length);
     }
     return is_same;

@@ -53,14 +53,13 @@ static void *drain_and_free(void *opaque)
 
 void halite_queue_free(struct halite_queue *queue)
 {
-    struct halite_error ignored;
     pthread_t thread;
 
     if (!queue) {
         return;
     }
     if (queue->in_flight &&
-        halite_thread_start(&thread, "halite-drain", drain_and_free, queue, &ignored)) {
+        halite_thread_start(&thread, "halite-drain", drain_and_free, queue, IGNORE_ERROR)) {
         pthread_detach(thread);
     } else {
         drain_and_free(queue);

@@ -170,11 +170,11 @@ struct halite_reader *halite_reader_open(struct halite_source *source, struct ha
     if (!halite_directory_list_block_refs(&reader->directory, info->image_bytes, err)) {
         return NULL;
     }
-    info->block_refs = &reader->directory.block_refs;
-    info->ancestors = info->block_refs->ancestors;
-    info->ancestor_count = info->block_refs->ancestor_count;
-    for (uint32_t i = 0; i < info->block_refs->count; i++) {
-        info->borrowed_bytes += info->block_refs->items[i].record.bytes;
+    info->refs = &reader->directory.refs;
+    info->ancestors = info->refs->ancestors;
+    info->ancestor_count = info->refs->ancestor_count;
+    for (uint32_t i = 0; i < info->refs->count; i++) {
+        info->borrowed_bytes += info->refs->items[i].record.bytes;
     }
     info->is_index_only = reader->preamble.is_index_only;
     info->version = reader->preamble.version;
@@ -319,17 +319,17 @@ static const struct halite_block_ref *block_ref_of(const struct halite_reader *r
 {
     uint32_t own_count = reader->info.own_block_count;
 
-    return number < own_count ? NULL : &reader->directory.block_refs.items[number - own_count];
+    return number < own_count ? NULL : &reader->directory.refs.items[number - own_count];
 }
 
 static void name_block(const struct halite_reader *reader, uint32_t number,
                        struct halite_error *err)
 {
-    const struct halite_block_ref *block_ref = block_ref_of(reader, number);
+    const struct halite_block_ref *ref = block_ref_of(reader, number);
     char id[HALITE_ID_TEXT_BYTES];
 
-    if (block_ref) {
-        halite_id_format(reader->info.ancestors[block_ref->ancestor].bytes, id);
+    if (ref) {
+        halite_id_format(reader->info.ancestors[ref->ancestor].bytes, id);
         halite_error_prefix(err, "block %u, in the ancestor %s", number, id);
     } else {
         halite_error_prefix(err, "block %u", number);
@@ -358,17 +358,16 @@ uint8_t *halite_reader_read_record(struct halite_reader *reader, uint32_t number
 struct halite_block *halite_reader_decode(const struct halite_reader *reader, uint32_t number,
                                           const uint8_t *record, struct halite_error *err)
 {
-    const struct halite_block_ref *block_ref = block_ref_of(reader, number);
-    const struct halite_block_info *info =
-        block_ref ? &block_ref->record : &reader->info.blocks[number];
+    const struct halite_block_ref *ref = block_ref_of(reader, number);
+    const struct halite_block_info *info = ref ? &ref->record : &reader->info.blocks[number];
     struct halite_preamble owner = reader->preamble;
     struct halite_hidden hidden = { 0 };
     struct halite_block *block = NULL;
     struct halite_decoder payload;
 
-    if (block_ref) {
-        memcpy(owner.id, &reader->info.ancestors[block_ref->ancestor], sizeof(owner.id));
-        hidden = halite_block_ref_hidden(reader->info.block_refs, block_ref);
+    if (ref) {
+        memcpy(owner.id, &reader->info.ancestors[ref->ancestor], sizeof(owner.id));
+        hidden = halite_block_ref_hidden(reader->info.refs, ref);
     }
     if (halite_record_open(record, info->bytes, HALITE_RECORD_BLOCK, &owner, info->offset, &payload,
                            err)) {

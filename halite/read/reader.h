@@ -24,7 +24,7 @@ struct halite_image_info {
     /* Its own, end to end; then those it borrows, end to end after the image, in its source. */
     const struct halite_block_info *blocks;
     uint32_t block_count, own_block_count;
-    const struct halite_block_refs *block_refs;
+    const struct halite_block_refs *refs;
     const struct halite_id *ancestors;
     uint32_t ancestor_count;
     const struct halite_map_part *parts;

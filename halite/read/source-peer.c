@@ -60,9 +60,8 @@ static bool send_all(int socket, const void *bytes, size_t length)
 static bool receive_all(int socket, void *bytes, size_t length)
 {
     struct halite_input input = halite_input_from_fd(&socket);
-    struct halite_error ignored;
 
-    return halite_input_read(&input, bytes, length, &ignored);
+    return halite_input_read(&input, bytes, length, IGNORE_ERROR);
 }
 
 static struct waiter *take_waiter_locked(struct peer_source *self, const struct request *request)

@@ -98,12 +98,10 @@ static void unlock_pieces(const struct cached_object *self, uint64_t piece, unsi
  * right. Returns how many to unlock. */
 static unsigned lock_pieces(const struct cached_object *self, uint64_t piece, unsigned count)
 {
-    struct halite_error ignored;
-
     for (uint64_t start_us = halite_now_us();
          halite_cached_object_is_kept(&self->source) &&
          halite_now_us() - start_us < LOCK_PATIENCE_US &&
-         halite_transfer_step(self->transfer, NULL, 0, 0, &ignored);
+         halite_transfer_step(self->transfer, NULL, 0, 0, IGNORE_ERROR);
          g_usleep(LOCK_POLL_US)) {
         unsigned held = 0;
 
@@ -122,9 +120,9 @@ static unsigned lock_pieces(const struct cached_object *self, uint64_t piece, un
 static bool load(const struct cached_object *self, uint8_t *bytes, size_t length, uint64_t offset)
 {
     struct halite_remote *remote = self->transfer->remote;
-    struct halite_error ignored;
 
-    if (self->source.fd < 0 || !halite_read_at(self->source.fd, bytes, length, offset, &ignored) ||
+    if (self->source.fd < 0 ||
+        !halite_read_at(self->source.fd, bytes, length, offset, IGNORE_ERROR) ||
         halite_is_zero(bytes, length)) {
         return false;
     }

@@ -14,17 +14,15 @@ static char *note_of(const char *key)
 void halite_damage_note(struct halite_remote *remote, const char *key)
 {
     g_autofree char *note = note_of(key);
-    struct halite_error ignored;
 
-    halite_remote_put_bytes(remote, note, TEXT, strlen(TEXT), &ignored);
+    halite_remote_put_bytes(remote, note, TEXT, strlen(TEXT), IGNORE_ERROR);
 }
 
 void halite_damage_forget(struct halite_remote *remote, const char *key)
 {
     g_autofree char *note = note_of(key);
-    struct halite_error ignored;
 
-    remote->remove(remote, note, &ignored);
+    remote->remove(remote, note, IGNORE_ERROR);
 }
 
 GHashTable *halite_damage_list(struct halite_remote *remote, struct halite_error *err)

@@ -51,10 +51,8 @@ bool halite_journal_add(struct halite_journal *journal, const char *key, struct 
 
 void halite_journal_close(struct halite_journal *journal)
 {
-    struct halite_error ignored;
-
     if (journal->is_there) {
-        journal->remote->remove(journal->remote, journal->key, &ignored);
+        journal->remote->remove(journal->remote, journal->key, IGNORE_ERROR);
     }
 }
 

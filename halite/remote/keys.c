@@ -129,9 +129,8 @@ static char *note_of(const struct halite_key *key)
 bool halite_key_is_recorded(struct halite_remote *remote, const struct halite_key *key)
 {
     g_autofree char *name = note_of(key);
-    struct halite_error ignored;
 
-    return halite_remote_has(remote, name, &ignored);
+    return halite_remote_has(remote, name, IGNORE_ERROR);
 }
 
 bool halite_key_record(struct halite_remote *remote, const struct halite_key *key, bool is_in_use,

@@ -368,11 +368,10 @@ static bool guard_late_removals(const struct halite_lock *lock)
 {
     struct halite_remote *remote = lock->transfer->remote;
     g_autofree char *key = key_for(lock, HALITE_LOCK_SWEEP, 0, NULL);
-    struct halite_error ignored;
 
     return lock->kind != HALITE_LOCK_INDEX || !lock->has_renewer ||
            !halite_remote_outermost(remote)->has_unanswered_removal ||
-           halite_remote_put_bytes(remote, key, TEXT, strlen(TEXT), &ignored);
+           halite_remote_put_bytes(remote, key, TEXT, strlen(TEXT), IGNORE_ERROR);
 }
 
 void halite_lock_free(struct halite_lock *lock)

@@ -120,10 +120,9 @@ static bool is_intact(void *opaque)
 {
     const struct candidate *c = opaque;
     g_autofree uint8_t *chunk = c->is_chunk ? g_malloc(HALITE_CHUNK_BYTES) : NULL;
-    struct halite_error ignored;
 
-    return chunk ? halite_chunk_fetch(c->transfer, c->object.hash, chunk, &ignored)
-                 : halite_object_fetch_file(c->transfer, &c->object, -1, &ignored);
+    return chunk ? halite_chunk_fetch(c->transfer, c->object.hash, chunk, IGNORE_ERROR)
+                 : halite_object_fetch_file(c->transfer, &c->object, -1, IGNORE_ERROR);
 }
 
 static bool is_there(struct candidate *c)
@@ -390,7 +389,6 @@ bool halite_chunk_fetch(struct halite_transfer *transfer, const uint8_t *hash, u
 bool halite_chunk_fits_key(struct halite_transfer *transfer, const char *key)
 {
     g_autofree uint8_t *chunk = g_malloc(HALITE_CHUNK_BYTES);
-    struct halite_error ignored;
 
-    return get_chunk(transfer, key, chunk, &ignored);
+    return get_chunk(transfer, key, chunk, IGNORE_ERROR);
 }

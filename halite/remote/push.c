@@ -127,8 +127,7 @@ static bool put_reference(const struct halite_push *push, const struct halite_in
 {
     struct halite_transfer *transfer = push->transfer;
     struct halite_reference there;
-    struct halite_error ignored;
-    bool was_there = halite_reference_get(transfer, push->full_name, &there, &ignored) &&
+    bool was_there = halite_reference_get(transfer, push->full_name, &there, IGNORE_ERROR) &&
                      halite_object_equal(&there.manifest, object);
 
     if (was_there) {
@@ -151,7 +150,7 @@ static bool put_reference(const struct halite_push *push, const struct halite_in
     }
     /* This process may have been stopped in between, for long enough to be swept. */
     if (!was_there && !halite_lock_check(push->lock, err)) {
-        halite_reference_remove(transfer, push->full_name, &ignored);
+        halite_reference_remove(transfer, push->full_name, IGNORE_ERROR);
         return false;
     }
     return true;

@@ -101,9 +101,8 @@ struct halite_stored halite_reference_stat(struct halite_transfer *transfer, con
 {
     g_autofree char *key = key_of(full_name);
     struct halite_stored stored;
-    struct halite_error ignored;
 
-    return transfer->remote->has(transfer->remote, key, &stored, &ignored)
+    return transfer->remote->has(transfer->remote, key, &stored, IGNORE_ERROR)
                ? stored
                : (struct halite_stored){ 0 };
 }

@@ -25,12 +25,11 @@ struct halite_reuse *halite_reuse_new(struct halite_remote *remote,
 {
     struct halite_reuse *reuse = g_new0(struct halite_reuse, 1);
     struct halite_remote *plain = halite_remote_outermost(remote);
-    struct halite_error ignored;
 
     reuse->remote = remote;
     reuse->policy = policy;
     reuse->archives = plain->archives && plain->archives(plain);
-    reuse->damaged = halite_damage_list(remote, &ignored);
+    reuse->damaged = halite_damage_list(remote, IGNORE_ERROR);
     reuse->reads_all = !reuse->damaged;
     reuse->damaged = reuse->damaged ?: string_set_new();
     reuse->good = string_set_new();

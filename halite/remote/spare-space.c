@@ -9,25 +9,22 @@
 bool halite_spare_space_keep(struct halite_remote *remote)
 {
     struct halite_stored index = { 0 };
-    struct halite_error ignored;
 
     if (remote->is_on_network) {
         return true;
     }
-    remote->has(remote, HALITE_INDEX, &index, &ignored);
+    remote->has(remote, HALITE_INDEX, &index, IGNORE_ERROR);
     size_t length = LOCKS_BYTES + MIN(index.bytes, HALITE_MAX_TEXT_BYTES);
     g_autofree void *zeros = g_malloc0(length);
 
-    return halite_remote_put_bytes(remote, SPARE_FILE, zeros, length, &ignored);
+    return halite_remote_put_bytes(remote, SPARE_FILE, zeros, length, IGNORE_ERROR);
 }
 
 void halite_spare_space_release(struct halite_remote *remote)
 {
-    struct halite_error ignored;
-
-    if (!remote->is_on_network && halite_remote_has(remote, SPARE_FILE, &ignored) &&
+    if (!remote->is_on_network && halite_remote_has(remote, SPARE_FILE, IGNORE_ERROR) &&
         !halite_spare_space_keep(remote)) {
-        halite_spare_space_remove(remote, &ignored);
+        halite_spare_space_remove(remote, IGNORE_ERROR);
     }
 }
 

@@ -185,11 +185,11 @@ static bool is_image(struct halite_transfer *transfer, const char *key)
 {
     uint8_t raw[HALITE_PREAMBLE_BYTES];
     struct halite_preamble preamble;
-    struct halite_error ignored;
     size_t length;
 
-    return transfer->remote->get(transfer->remote, key, raw, sizeof(raw), 0, &length, &ignored) &&
-           halite_preamble_decode(raw, length, &preamble, &ignored);
+    return transfer->remote->get(transfer->remote, key, raw, sizeof(raw), 0, &length,
+                                 IGNORE_ERROR) &&
+           halite_preamble_decode(raw, length, &preamble, IGNORE_ERROR);
 }
 
 static bool is_ours(struct sweep *s, const char *key)
@@ -256,8 +256,7 @@ static void evict_freed(const struct sweep *s, const struct halite_cache *cache)
 
 static void forget_damage(const struct sweep *s)
 {
-    struct halite_error ignored;
-    g_autoptr(GHashTable) damaged = halite_damage_list(s->transfer->remote, &ignored);
+    g_autoptr(GHashTable) damaged = halite_damage_list(s->transfer->remote, IGNORE_ERROR);
 
     FOR_EACH_KEY (key, damaged) {
         if (!g_hash_table_contains(s->needed.keys, key)) {

@@ -149,12 +149,11 @@ static int start_connecting(struct halite_error *err)
 static int await_connection(int channel)
 {
     HALITE_AUTO_FDS fds = { 0 };
-    struct halite_error ignored;
     char byte;
 
     return write(channel, "", 1) == 1 && poll(&(struct pollfd){ channel, POLLIN, 0 }, 1, -1) == 1 &&
                    halite_packet_receive(channel, &byte, &(size_t){ 1 }, &fds, REFUSED_CALL_MS,
-                                         &ignored) &&
+                                         IGNORE_ERROR) &&
                    fds.count
                ? take_fd(&fds.fds[0])
                : -1;

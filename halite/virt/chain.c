@@ -19,13 +19,11 @@ enum {
 /* What qemu-img says of this image alone, or NULL. */
 static json_object *read_header(struct halite_layer *layer)
 {
-    struct halite_error ignored;
-
     if (!layer->path || layer->path[0] != '/' || g_str_equal(layer->format ?: "raw", "raw")) {
         return NULL;
     }
     layer->is_unread = access(layer->path, R_OK) < 0 && errno == EACCES;
-    return qemu_img_info(layer, &ignored);
+    return qemu_img_info(layer, IGNORE_ERROR);
 }
 
 static json_object *details_of(json_object *header)
@@ -53,8 +51,7 @@ static bool check_extents(struct halite_layer *layer, struct halite_error *err)
 /* QEMU takes a relative name from its working directory, and newer libvirts from the image's. */
 static bool check_data_file(const struct halite_layer *layer, struct halite_error *err)
 {
-    struct halite_error ignored;
-    AUTO(halite_layer_file) *file = halite_layer_file_read(layer->path, &ignored);
+    AUTO(halite_layer_file) *file = halite_layer_file_read(layer->path, IGNORE_ERROR);
 
     return !file || !file->data_file || *file->data_file == '/' ||
            halite_fail(err, HALITE_UNSUPPORTED,

@@ -131,7 +131,6 @@ void disk_element_set_chain(xmlNode *element, const GPtrArray *layers)
     g_autoptr(xmlDoc) old = xml_copy_element(element);
     const struct halite_layer *layer = layers->pdata[0];
     xmlNode *parent = element;
-    struct halite_error ignored;
     g_autoptr(GPtrArray) sources = xml_find_all(old, "/disk/source | //backingStore/source");
     xmlNode *remote = xml_find(old, "//backingStore[source/@protocol]");
 
@@ -145,8 +144,9 @@ void disk_element_set_chain(xmlNode *element, const GPtrArray *layers)
         xml_add(parent, "format", "type", layer->format, NULL);
         add_source(parent, layer, sources);
     }
-    AUTO(halite_layer_file) *bottom =
-        g_str_equal(layer->format, "raw") ? NULL : halite_layer_file_read(layer->path, &ignored);
+    AUTO(halite_layer_file) *bottom = g_str_equal(layer->format, "raw")
+                                          ? NULL
+                                          : halite_layer_file_read(layer->path, IGNORE_ERROR);
 
     if (remote) {
         xml_remove(xmlAddChild(parent, xmlDocCopyNode(remote, element->doc, 1)), ".//@index");

@@ -68,9 +68,8 @@ struct job {
 static void *abort_on_interrupt(void *opaque)
 {
     const struct job *job = opaque;
-    struct halite_error ignored;
 
-    while (!interrupt_wait(job->over_fd, -1, &ignored) && virDomainAbortJob(job->domain) < 0 &&
+    while (!interrupt_wait(job->over_fd, -1, IGNORE_ERROR) && virDomainAbortJob(job->domain) < 0 &&
            poll(&(struct pollfd){ job->over_fd, POLLIN, 0 }, 1, RETRY_MS) == 0) {
     }
     return NULL;

@@ -102,10 +102,8 @@ static json_object *await_end(virDomain *domain, bool is_interruptible, struct h
 
 void monitor_cancel_save(virDomain *domain)
 {
-    struct halite_error ignored;
-
-    if (monitor_run(domain, "halite-cancel", NULL, -1, &ignored)) {
-        json_object_put(await_end(domain, false, &ignored));
+    if (monitor_run(domain, "halite-cancel", NULL, -1, IGNORE_ERROR)) {
+        json_object_put(await_end(domain, false, IGNORE_ERROR));
     }
 }
 

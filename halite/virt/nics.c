@@ -16,8 +16,7 @@ static char *format_nic(xmlNode *nic, const char *unwanted)
 /* Until then QEMU keeps the NIC, whatever the guest does, since its ROM is part of the image. */
 static bool is_restored(virDomain *domain)
 {
-    struct halite_error ignored;
-    g_autoptr(json_object) info = monitor_call(domain, "query-halite", NULL, -1, &ignored);
+    g_autoptr(json_object) info = monitor_call(domain, "query-halite", NULL, -1, IGNORE_ERROR);
 
     json_object *restore = json_object_object_get(info, "restore");
 

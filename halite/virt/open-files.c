@@ -50,8 +50,7 @@ static bool is_qemu_of(pid_t pid, xmlDoc *live)
 
 static GHashTable *list_open(virDomain *domain, xmlDoc *live)
 {
-    struct halite_error ignored;
-    pid_t pid = virt_qemu_pid(domain, &ignored);
+    pid_t pid = virt_qemu_pid(domain, IGNORE_ERROR);
     g_autofree char *path = g_strdup_printf("/proc/%d/fd", pid);
     g_autofree char *first = g_build_filename(path, "0", NULL);
     g_autoptr(GDir) directory =
@@ -98,13 +97,12 @@ static bool have_same_bytes(const char *a, const char *b)
     off_t size = lseek(first, 0, SEEK_END);
     g_autofree uint8_t *buffer = g_malloc(2 * MIB);
     bool is_same = size >= 0 && lseek(second, 0, SEEK_END) == size;
-    struct halite_error ignored;
 
     for (uint64_t at = 0; is_same && at < (uint64_t)size; at += MIB) {
         size_t length = MIN(size - at, MIB);
 
-        is_same = halite_read_at(first, buffer, length, at, &ignored) &&
-                  halite_read_at(second, buffer + MIB, length, at, &ignored) &&
+        is_same = halite_read_at(first, buffer, length, at, IGNORE_ERROR) &&
+                  halite_read_at(second, buffer + MIB, length, at, IGNORE_ERROR) &&
                   memcmp(buffer, buffer + MIB, length) == 0;
     }
     return is_same;

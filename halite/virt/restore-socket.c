@@ -95,10 +95,8 @@ static void describe_restore(json_object *restore, const struct halite_control_r
 /* Only a restore that lacks a fetcher takes the call. Before it has read anything, one is due. */
 static bool has_no_fetcher(pid_t pid, struct halite_control_report *report)
 {
-    struct halite_error ignored;
-
     for (int left_ms = FETCHER_WAIT_MS; report->reads; left_ms -= PROBE_MS) {
-        int socket = halite_control_call(pid, HALITE_CONTROL_FETCHER, report, &ignored);
+        int socket = halite_control_call(pid, HALITE_CONTROL_FETCHER, report, IGNORE_ERROR);
 
         if (socket < 0) {
             return false;

@@ -96,12 +96,11 @@ static bool check_virtiofs(virConnect *connection, xmlDoc *doc, struct halite_er
     g_autofree char *program = virt_is_local(connection) ? virtiofsd_of(doc) : NULL;
     g_autofree char *features = NULL;
     const char *argv[] = { program, "--print-capabilities", NULL };
-    struct halite_error ignored;
 
     if (virt_version(connection) < VERSION(10, 5)) {
         halite_error_set(err, HALITE_UNSUPPORTED,
                          "libvirt before 10.5 cannot save a virtiofs file system");
-    } else if (program && program_run(argv, &features, &ignored) &&
+    } else if (program && program_run(argv, &features, IGNORE_ERROR) &&
                !strstr(features, "migrate-precopy")) {
         halite_error_set(
             err, HALITE_UNSUPPORTED,

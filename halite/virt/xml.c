@@ -70,9 +70,8 @@ xmlDoc *xml_of_managed_save(virDomain *domain, struct halite_error *err)
 xmlDoc *xml_of_host(virConnect *connection)
 {
     g_autofree char *text = virConnectGetCapabilities(connection);
-    struct halite_error ignored;
 
-    return text ? xml_parse(text, &ignored) : NULL;
+    return text ? xml_parse(text, IGNORE_ERROR) : NULL;
 }
 
 bool xml_define(virConnect *connection, xmlDoc *doc, struct halite_error *err)

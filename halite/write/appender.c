@@ -27,8 +27,8 @@ struct halite_appender {
     struct halite_directory directory;
     size_t block_capacity, part_capacity;
     const struct halite_page_set *pages;
-    uint32_t *map;                              /* By the rank of a page: its block plus 1, or 0. */
-    const struct halite_block_refs *block_refs; /* Or NULL. */
+    uint32_t *map;                        /* By the rank of a page: its block plus 1, or 0. */
+    const struct halite_block_refs *refs; /* Or NULL. */
     const uint32_t *sources;
 };
 DEFINE_AUTO(halite_appender)
@@ -138,12 +138,12 @@ static bool write_record(struct halite_appender *appender, enum halite_record_ty
     return write_out(appender, out->bytes, out->length, err);
 }
 
-void halite_appender_borrow(struct halite_appender *appender,
-                            const struct halite_block_refs *block_refs, const uint32_t *sources)
+void halite_appender_borrow(struct halite_appender *appender, const struct halite_block_refs *refs,
+                            const uint32_t *sources)
 {
-    if (block_refs->count) {
+    if (refs->count) {
         appender->preamble.required_features = HALITE_FEATURE_ANCESTORS;
-        appender->block_refs = block_refs;
+        appender->refs = refs;
         appender->sources = sources;
     }
 }
@@ -205,11 +205,11 @@ static uint32_t expand_part(const struct halite_appender *appender, uint32_t fir
 /* Borrowed blocks are numbered after the image's own. */
 static void map_block_refs(struct halite_appender *appender)
 {
-    for (uint32_t rank = 0; appender->block_refs && rank < halite_page_set_count(appender->pages);
+    for (uint32_t rank = 0; appender->refs && rank < halite_page_set_count(appender->pages);
          rank++) {
         uint32_t source = appender->sources[rank];
 
-        if (source && source <= appender->block_refs->count) {
+        if (source && source <= appender->refs->count) {
             appender->map[rank] = appender->directory.block_count + source;
         }
     }
@@ -255,8 +255,8 @@ bool halite_appender_end(struct halite_appender *appender, const struct halite_t
     }
     store_le64(trailer, appender->bytes);
     halite_directory_encode(directory, begin_record(appender));
-    if (appender->block_refs) {
-        halite_block_refs_encode(appender->block_refs, &appender->pending);
+    if (appender->refs) {
+        halite_block_refs_encode(appender->refs, &appender->pending);
     }
     if (!write_record(appender, HALITE_RECORD_DIRECTORY, err)) {
         return false;

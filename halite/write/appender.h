@@ -20,8 +20,8 @@ void halite_appender_free(struct halite_appender *appender);
  * has, by rank, each page's block reference plus 1, or else what is no such number. Both are
  * borrowed.
  */
-void halite_appender_borrow(struct halite_appender *appender,
-                            const struct halite_block_refs *block_refs, const uint32_t *sources);
+void halite_appender_borrow(struct halite_appender *appender, const struct halite_block_refs *refs,
+                            const uint32_t *sources);
 
 /* In this order: the preamble and head; any number of batches; the index and trailer. */
 bool halite_appender_begin(struct halite_appender *appender, const struct halite_layout *layout,

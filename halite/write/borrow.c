@@ -18,7 +18,7 @@
 /* One of the parent's blocks. */
 struct offer {
     uint32_t live, hot; /* Its pages that are to be borrowed, and those of them in the order. */
-    uint32_t block_ref; /* Plus 1; or 0. */
+    uint32_t ref;       /* Plus 1; or 0. */
 };
 
 struct deal {
@@ -173,7 +173,7 @@ static int by_reading_order(const void *a, const void *b, void *opaque)
 }
 
 /* Lists the block references, each with room for its hidden pages. */
-static bool list_block_refs(struct deal *deal, struct halite_block_refs *block_refs,
+static bool list_block_refs(struct deal *deal, struct halite_block_refs *refs,
                             struct halite_error *err)
 {
     const struct halite_block_refs *blocks = deal->blocks;
@@ -181,51 +181,49 @@ static bool list_block_refs(struct deal *deal, struct halite_block_refs *block_r
     uint32_t new_number[HALITE_MAX_ANCESTORS + 1] = { 0 };
     bool lends[HALITE_MAX_ANCESTORS + 1] = { false };
 
-    if (!chosen ||
-        !(block_refs->items = halite_alloc(blocks->count, sizeof(*block_refs->items), err))) {
+    if (!chosen || !(refs->items = halite_alloc(blocks->count, sizeof(*refs->items), err))) {
         return false;
     }
     for (uint32_t i = 0; i < blocks->count; i++) {
         if (deal->offers[i].live) {
-            chosen[block_refs->count++] = i;
+            chosen[refs->count++] = i;
             lends[blocks->items[i].ancestor] = true;
         }
     }
     for (uint32_t i = 0; i < blocks->ancestor_count; i++) {
         if (lends[i]) {
-            new_number[i] = block_refs->ancestor_count;
-            block_refs->ancestors[block_refs->ancestor_count++] = blocks->ancestors[i];
+            new_number[i] = refs->ancestor_count;
+            refs->ancestors[refs->ancestor_count++] = blocks->ancestors[i];
         }
     }
-    qsort_r(chosen, block_refs->count, sizeof(*chosen), by_reading_order, deal);
-    for (uint32_t i = 0; i < block_refs->count; i++) {
+    qsort_r(chosen, refs->count, sizeof(*chosen), by_reading_order, deal);
+    for (uint32_t i = 0; i < refs->count; i++) {
         const struct halite_block_ref *block = &blocks->items[chosen[i]];
         struct offer *offer = &deal->offers[chosen[i]];
-        struct halite_block_ref *block_ref = &block_refs->items[i];
+        struct halite_block_ref *ref = &refs->items[i];
 
-        *block_ref = (struct halite_block_ref){ new_number[block->ancestor], block->record,
-                                                block_refs->hidden_count, 0 };
-        if (!offer->hot && block_ref->record.origin.kind == HALITE_ORIGIN_ACCESS) {
-            block_ref->record.origin = (struct halite_origin){ .kind = HALITE_ORIGIN_PHYSICAL };
+        *ref = (struct halite_block_ref){ new_number[block->ancestor], block->record,
+                                          refs->hidden_count, 0 };
+        if (!offer->hot && ref->record.origin.kind == HALITE_ORIGIN_ACCESS) {
+            ref->record.origin = (struct halite_origin){ .kind = HALITE_ORIGIN_PHYSICAL };
         }
-        block_refs->hidden_count += halite_block_ref_live_pages(block_ref) - offer->live;
-        offer->block_ref = i + 1;
+        refs->hidden_count += halite_block_ref_live_pages(ref) - offer->live;
+        offer->ref = i + 1;
     }
-    return (block_refs->hidden =
-                halite_alloc(block_refs->hidden_count, sizeof(*block_refs->hidden), err));
+    return (refs->hidden = halite_alloc(refs->hidden_count, sizeof(*refs->hidden), err));
 }
 
-static void hide(struct halite_block_refs *block_refs, const struct offer *offer, uint32_t page)
+static void hide(struct halite_block_refs *refs, const struct offer *offer, uint32_t page)
 {
-    if (offer->block_ref) {
-        struct halite_block_ref *block_ref = &block_refs->items[offer->block_ref - 1];
+    if (offer->ref) {
+        struct halite_block_ref *ref = &refs->items[offer->ref - 1];
 
-        block_refs->hidden[block_ref->first_hidden + block_ref->hidden_count++] = page;
+        refs->hidden[ref->first_hidden + ref->hidden_count++] = page;
     }
 }
 
 /* Hides what the parent hid, and what it had that is not borrowed. */
-static void assign_pages(struct deal *deal, struct halite_block_refs *block_refs)
+static void assign_pages(struct deal *deal, struct halite_block_refs *refs)
 {
     const struct halite_parent *parent = deal->request->parent;
 
@@ -234,7 +232,7 @@ static void assign_pages(struct deal *deal, struct halite_block_refs *block_refs
             halite_block_ref_hidden(deal->blocks, &deal->blocks->items[i]);
 
         for (uint32_t j = 0; j < hidden.count; j++) {
-            hide(block_refs, &deal->offers[i], hidden.pages[j]);
+            hide(refs, &deal->offers[i], hidden.pages[j]);
         }
     }
     for (size_t i = 0; i < parent->extent_count; i++) {
@@ -245,20 +243,20 @@ static void assign_pages(struct deal *deal, struct halite_block_refs *block_refs
             uint32_t *source = source_of(deal, page);
 
             if (source) {
-                *source = deal->offers[extent.block].block_ref;
+                *source = deal->offers[extent.block].ref;
             } else {
-                hide(block_refs, &deal->offers[extent.block], page);
+                hide(refs, &deal->offers[extent.block], page);
             }
         }
     }
-    for (uint32_t i = 0; i < block_refs->count; i++) {
-        qsort(block_refs->hidden + block_refs->items[i].first_hidden,
-              block_refs->items[i].hidden_count, sizeof(*block_refs->hidden), halite_page_compare);
+    for (uint32_t i = 0; i < refs->count; i++) {
+        qsort(refs->hidden + refs->items[i].first_hidden, refs->items[i].hidden_count,
+              sizeof(*refs->hidden), halite_page_compare);
     }
 }
 
 bool halite_borrow(const struct halite_borrowing *request, uint32_t *sources,
-                   struct halite_block_refs *block_refs, struct halite_error *err)
+                   struct halite_block_refs *refs, struct halite_error *err)
 {
     const struct halite_block_refs *blocks = &request->parent->blocks;
     AUTO_FREE struct offer *offers = halite_alloc(blocks->count, sizeof(*offers), err);
@@ -277,9 +275,9 @@ bool halite_borrow(const struct halite_borrowing *request, uint32_t *sources,
         return false;
     }
     count_live(&deal);
-    if (!list_block_refs(&deal, block_refs, err)) {
+    if (!list_block_refs(&deal, refs, err)) {
         return false;
     }
-    assign_pages(&deal, block_refs);
+    assign_pages(&deal, refs);
     return true;
 }

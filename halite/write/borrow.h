@@ -19,6 +19,6 @@ struct halite_borrowing {
  * even on failure.
  */
 bool halite_borrow(const struct halite_borrowing *request, uint32_t *sources,
-                   struct halite_block_refs *block_refs, struct halite_error *err);
+                   struct halite_block_refs *refs, struct halite_error *err);
 
 #endif

@@ -71,12 +71,11 @@ static struct header header_of(const struct halite_hashes *hashes)
 bool halite_hashes_read(int fd, const uint8_t image_id[static HALITE_IMAGE_ID_BYTES],
                         struct halite_hashes *hashes)
 {
-    struct halite_error ignored;
     struct header header;
     struct stat status;
 
     if (fstat(fd, &status) < 0 || !S_ISREG(status.st_mode) ||
-        !halite_read_at(fd, &header, sizeof(header), 0, &ignored) ||
+        !halite_read_at(fd, &header, sizeof(header), 0, IGNORE_ERROR) ||
         memcmp(&header.image, image_id, sizeof(header.image)) != 0) {
         return false;
     }
@@ -84,9 +83,9 @@ bool halite_hashes_read(int fd, const uint8_t image_id[static HALITE_IMAGE_ID_BY
 
     *hashes = (struct halite_hashes){ header.image, header.key, NULL, (uint32_t)count };
     if (count > HALITE_MAX_PAGES ||
-        !(hashes->items = halite_alloc(count, sizeof(*hashes->items), &ignored)) ||
+        !(hashes->items = halite_alloc(count, sizeof(*hashes->items), IGNORE_ERROR)) ||
         !halite_read_at(fd, hashes->items, count * sizeof(*hashes->items), sizeof(header),
-                        &ignored)) {
+                        IGNORE_ERROR)) {
         return false;
     }
     struct header expected = header_of(hashes);

@@ -24,7 +24,7 @@ struct halite_packer {
     struct halite_trace trace;
     bool stepping;
     uint32_t *next_copy;
-    struct halite_block_refs block_refs;
+    struct halite_block_refs refs;
     uint32_t *sources;                /* As from halite_borrow(), or NULL. */
     struct halite_block_reuse *reuse; /* If any memory is packed. */
     bool only_reuse_is_left;
@@ -77,8 +77,7 @@ struct halite_packer *halite_packer_new(int fd, const struct halite_machine *mac
                                   options->packed, packer->pages, layout, packer->pending, err))) ||
         !(packer->placed = halite_page_set_new(machine->page_count, err)) ||
         !(packer->writer = halite_writer_new(fd, machine, memory, packer->pages, layout, err)) ||
-        (!options->hashes &&
-         !halite_writer_begin(packer->writer, &packer->block_refs, NULL, err))) {
+        (!options->hashes && !halite_writer_begin(packer->writer, &packer->refs, NULL, err))) {
         return NULL;
     }
     return TAKE(packer);
@@ -95,7 +94,7 @@ void halite_packer_free(struct halite_packer *packer)
         halite_page_set_free(packer->placed);
         halite_page_set_free(packer->pages);
         free(packer->next_copy);
-        halite_block_refs_clear(&packer->block_refs);
+        halite_block_refs_clear(&packer->refs);
         free(packer->sources);
         free(packer);
     }
@@ -219,7 +218,7 @@ static void pass_over_unstored(struct halite_packer *packer)
         } else if (source) {
             packer->borrowed_pages++;
             packer->traced_pages +=
-                packer->block_refs.items[source - 1].record.origin.kind == HALITE_ORIGIN_ACCESS;
+                packer->refs.items[source - 1].record.origin.kind == HALITE_ORIGIN_ACCESS;
         }
         if (source) {
             bit_clear(packer->pending, rank);
@@ -244,8 +243,8 @@ static bool compare_with_parent(struct halite_packer *packer, struct halite_erro
     options->hashes->image = halite_writer_id(packer->writer);
     packer->sources = halite_compare(packer->memory, options->packed, packer->pages,
                                      options->parent, options->hashes, err);
-    if (!packer->sources || !halite_borrow(&request, packer->sources, &packer->block_refs, err) ||
-        !halite_writer_begin(packer->writer, &packer->block_refs, packer->sources, err)) {
+    if (!packer->sources || !halite_borrow(&request, packer->sources, &packer->refs, err) ||
+        !halite_writer_begin(packer->writer, &packer->refs, packer->sources, err)) {
         return false;
     }
     pass_over_unstored(packer);

@@ -195,10 +195,10 @@ struct halite_writer *halite_writer_new(int fd, const struct halite_machine *mac
     return TAKE(writer);
 }
 
-bool halite_writer_begin(struct halite_writer *writer, const struct halite_block_refs *block_refs,
+bool halite_writer_begin(struct halite_writer *writer, const struct halite_block_refs *refs,
                          const uint32_t *sources, struct halite_error *err)
 {
-    halite_appender_borrow(writer->appender, block_refs, sources);
+    halite_appender_borrow(writer->appender, refs, sources);
     bool started = halite_thread_start(&writer->threads[writer->thread_count], "halite-write",
                                        run_output, writer, err);
 

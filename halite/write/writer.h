@@ -29,7 +29,7 @@ struct halite_writer *halite_writer_new(int fd, const struct halite_machine *mac
 void halite_writer_free(struct halite_writer *writer);
 
 /* Starts the image, before anything is added. The arguments are halite_appender_borrow()'s. */
-bool halite_writer_begin(struct halite_writer *writer, const struct halite_block_refs *block_refs,
+bool halite_writer_begin(struct halite_writer *writer, const struct halite_block_refs *refs,
                          const uint32_t *sources, struct halite_error *err);
 struct halite_id halite_writer_id(const struct halite_writer *writer);
 

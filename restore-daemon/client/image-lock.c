@@ -167,11 +167,10 @@ bool halite_image_lock_is_lasting(const struct halite_image_lock *lock, struct h
 
 static void renew_guard(struct halite_image_lock *lock, const struct halite_daemon *daemon)
 {
-    struct halite_error ignored;
-    AUTO(halite_client) *client = halite_client_connect(daemon, lock->fd, &ignored);
+    AUTO(halite_client) *client = halite_client_connect(daemon, lock->fd, IGNORE_ERROR);
 
     lock->guard_fd = client && client->guard_fd >= 0 ? take_fd(&client->guard_fd)
-                                                     : start_own_guard(lock->fd, &ignored);
+                                                     : start_own_guard(lock->fd, IGNORE_ERROR);
     lock->guarded = lock->guard_fd >= 0;
     lock->renew_us = lock->guarded ? 0 : halite_now_us() + RENEW_US;
 }

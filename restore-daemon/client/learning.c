@@ -24,11 +24,9 @@ void halite_learning_clear(struct halite_learning *learning)
 void halite_learning_add(struct halite_learning *learning, struct halite_trace *touches,
                          bool recorded)
 {
-    struct halite_error ignored;
-
     halite_trace_name_cpus(touches, learning->cpu_threads);
     halite_trace_append(recorded ? &learning->recorded : &learning->missed, learning->machine,
-                        touches, learning->machine, &ignored);
+                        touches, learning->machine, IGNORE_ERROR);
 }
 
 bool halite_learning_has_enough(const struct halite_learning *learning)

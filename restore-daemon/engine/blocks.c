@@ -16,7 +16,6 @@ struct halite_blocks *halite_blocks_new(const struct halite_image_info *info, bo
                                         struct halite_error *err)
 {
     AUTO_FREE struct halite_blocks *blocks = halite_alloc(1, sizeof(*blocks), err);
-    struct halite_error ignored;
 
     if (!blocks ||
         !(blocks->slots = halite_alloc(info->block_count, sizeof(*blocks->slots), err))) {
@@ -32,7 +31,7 @@ struct halite_blocks *halite_blocks_new(const struct halite_image_info *info, bo
     blocks->stored_pages = halite_image_stored_pages(info);
     blocks->block_cache_pages =
         MIN(MAX(blocks->stored_pages / 2, MIN_BLOCK_CACHE_PAGES), MAX_BLOCK_CACHE_PAGES);
-    blocks->packed = packs ? halite_packed_new(info, &ignored) : NULL;
+    blocks->packed = packs ? halite_packed_new(info, IGNORE_ERROR) : NULL;
     return TAKE(blocks);
 }
 

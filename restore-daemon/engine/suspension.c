@@ -160,7 +160,7 @@ static bool is_outdated(const struct halite_suspension *self, uint32_t block)
     return slot->state == HALITE_BLOCK_PACKED &&
            (bit_test(self->was_placed, block) || slot->fault_count || slot->discarded_pages ||
             (block >= info->own_block_count &&
-             info->block_refs->items[block - info->own_block_count].hidden_count));
+             info->refs->items[block - info->own_block_count].hidden_count));
 }
 
 static enum readiness unpack_outdated(struct halite_suspension *self, struct halite_error *err)

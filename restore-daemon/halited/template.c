@@ -214,7 +214,6 @@ static void read_requests(struct server *self)
 static void notify_clones(struct server *self)
 {
     struct halite_message message;
-    struct halite_error ignored;
     bool is_awaited = false;
 
     message.type = HALITE_MESSAGE_FILLED;
@@ -229,7 +228,7 @@ static void notify_clones(struct server *self)
             }
         }
         if (kept < clone->want_count) {
-            halite_message_send(self->fds[POLL_CLONES + i].fd, &message, NULL, 0, &ignored);
+            halite_message_send(self->fds[POLL_CLONES + i].fd, &message, NULL, 0, IGNORE_ERROR);
         }
         clone->want_count = kept;
         is_awaited |= kept;

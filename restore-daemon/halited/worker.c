@@ -51,12 +51,11 @@ struct worker {
 void worker_refuse(int socket, const struct halite_error *cause)
 {
     struct halite_message message = { .type = HALITE_MESSAGE_FAILURE };
-    struct halite_error ignored;
 
     strncpy(message.failure.text, cause->message, sizeof(message.failure.text));
     /* First, because a worker is killed as soon as its client hangs up. */
     log_line("not serving a client: %s", cause->message);
-    halite_message_send(socket, &message, NULL, 0, &ignored);
+    halite_message_send(socket, &message, NULL, 0, IGNORE_ERROR);
 }
 
 static bool receive_greeting(int socket, struct halite_message *message, struct halite_fds *fds,

@@ -51,9 +51,9 @@ static void add_disks(json_object *entry, const struct halite_checkpoint *checkp
 static void add_checkpoints(json_object *list, const struct history *h)
 {
     const struct halite_catalogue *catalogue = h->catalogue;
-    struct halite_error ignored;
     AUTO(graph) *graph = history_graph(h);
-    AUTO(external_users) *users = catalogue->claims->len ? external_users_find(h, &ignored) : NULL;
+    AUTO(external_users) *users =
+        catalogue->claims->len ? external_users_find(h, IGNORE_ERROR) : NULL;
     AUTO(memory_files) *memory = memory_files_new(catalogue);
 
     FOR_EACH (const struct halite_checkpoint, checkpoint, catalogue->checkpoints) {

@@ -56,9 +56,8 @@ bool capture_finish_restore(virDomain *domain, struct halite_error *err)
         return true;
     }
     /* An empty trace does it. A guest that cannot be traced says so only once it is whole. */
-    struct halite_error ignored;
     g_autoptr(json_object) figures = monitor_trace(domain, 0, err);
-    g_autoptr(json_object) after = monitor_call(domain, "query-halite", NULL, -1, &ignored);
+    g_autoptr(json_object) after = monitor_call(domain, "query-halite", NULL, -1, IGNORE_ERROR);
 
     return figures || (after && has_all_memory(after) && interrupt_check(err));
 }
@@ -122,9 +121,8 @@ static bool is_still_paused(struct save *s)
     if (!s->qemu_pauses) {
         return virt_state(s->domain) == VIR_DOMAIN_PAUSED;
     }
-    struct halite_error ignored;
     int64_t asked_at_us = g_get_monotonic_time();
-    g_autoptr(json_object) info = monitor_call(s->domain, "query-halite", NULL, -1, &ignored);
+    g_autoptr(json_object) info = monitor_call(s->domain, "query-halite", NULL, -1, IGNORE_ERROR);
     json_object *since = json_object_object_get(info, "snapshot-pause-us");
 
     if (since) {
@@ -245,7 +243,6 @@ bool capture_run(struct capture *c, int fd, const char *path, struct halite_erro
     struct save s = { c, .domain = c->domain };
     AUTO_CLOSE int pipe_fd = -1;
     AUTO(relay) *relay = relay_start(fd, &pipe_fd, err);
-    struct halite_error ignored;
 
     if (!relay) {
         return false;
@@ -265,7 +262,7 @@ bool capture_run(struct capture *c, int fd, const char *path, struct halite_erro
     }
     /* A save that has begun has taken them. */
     for (int i = 0; !s.has_begun && i < FDS && *s.fd_names[i]; i++) {
-        send_fd_command(&s, "closefd", i, -1, &ignored);
+        send_fd_command(&s, "closefd", i, -1, IGNORE_ERROR);
     }
     /* If writing failed, that is the cause; QEMU saw only a broken pipe. */
     return (relay_finish(relay, err) || halite_fail_prefix(err, "%s", path)) && c->figures;

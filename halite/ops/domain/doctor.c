@@ -408,8 +408,7 @@ static bool check_memory(struct doctor *d)
 /* virsh restore of a checkpoint leaves the definition on the disks that it came from. */
 static void check_next_boot(struct doctor *d)
 {
-    struct halite_error ignored;
-    g_autoptr(xmlDoc) next = xml_of_domain(d->domain, VIR_DOMAIN_XML_INACTIVE, &ignored);
+    g_autoptr(xmlDoc) next = xml_of_domain(d->domain, VIR_DOMAIN_XML_INACTIVE, IGNORE_ERROR);
 
     XML_FOR_EACH (disk, next ? d->doc : NULL, WRITABLE_DISKS) {
         g_autofree char *target = xml_text(disk, "target/@dev");

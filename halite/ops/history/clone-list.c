@@ -83,11 +83,10 @@ void clone_list_forget(virConnect *connection, const char *uuid)
 {
     g_autofree char *path = clone_list_path(connection, uuid, CLONE_LIST_SUFFIX);
     g_autofree char *directory = g_path_get_dirname(path);
-    struct halite_error ignored;
 
     /* An entry that came back after a crash would take the files with it. */
     if (unlink(path) == 0) {
-        halite_layer_sync(directory, &ignored);
+        halite_layer_sync(directory, IGNORE_ERROR);
     }
 }
 
@@ -181,9 +180,8 @@ void clone_list_settle_all(virConnect *connection)
     g_autofree char *directory = clone_list_path(connection, "", "");
     g_autoptr(GDir) entries = g_dir_open(directory, 0, NULL);
     g_autofree char *root = halite_catalogue_root(virt_is_session(connection));
-    struct halite_error ignored;
     /* Listing them forgets those of the clones that their users have removed. */
-    G_GNUC_UNUSED g_autoptr(GPtrArray) overlays = halite_overlays_list(root, &ignored);
+    G_GNUC_UNUSED g_autoptr(GPtrArray) overlays = halite_overlays_list(root, IGNORE_ERROR);
 
     for (const char *name; entries && (name = g_dir_read_name(entries));) {
         g_autofree char *uuid = g_strndup(name, strcspn(name, "."));

@@ -56,8 +56,7 @@ static void copy_stamps(const struct halite_disk *disk, const char *id)
 void frozen_mark_for_file(const struct history *h, const struct halite_checkpoint *checkpoint,
                           const char *path)
 {
-    struct halite_error ignored;
-    AUTO(image_file) *image = image_file_open_index(path, &ignored);
+    AUTO(image_file) *image = image_file_open_index(path, IGNORE_ERROR);
     char id[HALITE_ID_TEXT_BYTES];
 
     if (!image) {

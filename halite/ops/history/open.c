@@ -126,8 +126,8 @@ struct history *history_open_for_file(virConnect *connection, const char *uuid, 
 
 static bool is_orphan_named(const struct history *h, const char *uuid, const char *name)
 {
-    struct halite_error ignored;
-    AUTO(halite_catalogue) *catalogue = halite_catalogue_open(h->root, uuid, HALITE_PEEK, &ignored);
+    AUTO(halite_catalogue) *catalogue =
+        halite_catalogue_open(h->root, uuid, HALITE_PEEK, IGNORE_ERROR);
     g_autoptr(virDomain) domain = virt_find(h->connection, uuid, NULL);
 
     return g_ascii_strcasecmp(uuid, name) == 0 ||
@@ -137,8 +137,7 @@ static bool is_orphan_named(const struct history *h, const char *uuid, const cha
 /* Where there is none, `err` stays as it is. */
 static char *find_orphan(const struct history *h, const char *name, struct halite_error *err)
 {
-    struct halite_error ignored;
-    g_autoptr(GPtrArray) uuids = halite_catalogue_list(h->root, &ignored);
+    g_autoptr(GPtrArray) uuids = halite_catalogue_list(h->root, IGNORE_ERROR);
     const char *found = NULL;
 
     FOR_EACH (char, uuid, uuids) {

@@ -207,8 +207,7 @@ static bool has_old_guest(const struct history *h, enum job_outcome outcome)
     if (!has_save || outcome != JOB_KILLED) {
         return has_save;
     }
-    struct halite_error ignored;
-    g_autoptr(xmlDoc) saved = xml_of_managed_save(h->domain, &ignored);
+    g_autoptr(xmlDoc) saved = xml_of_managed_save(h->domain, IGNORE_ERROR);
 
     FOR_EACH (const struct halite_switch, change, h->catalogue->intent.switches) {
         if (saved && !is_switched(h, saved, change)) {

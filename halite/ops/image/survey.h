@@ -6,8 +6,10 @@
 #ifndef HALITE_OPS_IMAGE_SURVEY_H
 #define HALITE_OPS_IMAGE_SURVEY_H
 
-#include "halite/catalogue/image-file.h"
-#include "halite/text/json.h"
+#include "halite/ops/transfer/operand.h"
+
+/* It starts with "domain", "uuid" and "checkpoint". */
+json_object *survey_new(const struct operand *operand);
 
 bool survey_add_summary(json_object *survey, const struct image_file *image,
                         struct halite_error *err);

@@ -128,9 +128,8 @@ static bool is_partial(const char *path)
 {
     AUTO(halite_catalogue) *catalogue = halite_catalogue_around(path);
     struct halite_kinship kinship;
-    struct halite_error ignored;
 
-    return catalogue && halite_lineage_read(path, &kinship, &ignored) && kinship.is_partial;
+    return catalogue && halite_lineage_read(path, &kinship, IGNORE_ERROR) && kinship.is_partial;
 }
 
 static void verify_partial_image(const char *path, json_object *result)

@@ -105,7 +105,6 @@ static merge_fn *step_for_head(struct usage *u, const struct node *node)
 {
     struct history *h = u->history;
     const struct node *base = base_of(u, node);
-    struct halite_error ignored;
 
     if (!node->target || node->is_listed) {
         return NULL;
@@ -118,7 +117,7 @@ static merge_fn *step_for_head(struct usage *u, const struct node *node)
     }
     /* During a commit the layers between would read other data, so they go first if they can. */
     if (can_commit(u, node, base) && merge_down_is_allowed(h) &&
-        (base == node->backing || !merge_up_has_room(h, node, base, &ignored))) {
+        (base == node->backing || !merge_up_has_room(h, node, base, IGNORE_ERROR))) {
         return once(u, merge_down, node);
     }
     return base == node->backing ? NULL : once(u, merge_up, node);

@@ -29,8 +29,7 @@ static bool restore_source(const struct history *h, xmlNode *element)
 {
     g_autofree char *path = disk_element_path(h->connection, element);
     const struct halite_claim *claim = halite_catalogue_claim_of(h->catalogue, path);
-    struct halite_error ignored;
-    g_autoptr(xmlDoc) doc = claim && claim->source ? xml_parse(claim->source, &ignored) : NULL;
+    g_autoptr(xmlDoc) doc = claim && claim->source ? xml_parse(claim->source, IGNORE_ERROR) : NULL;
     xmlNode *old = doc ? xmlDocGetRootElement(doc) : NULL;
     g_autofree char *named = old ? disk_element_path(h->connection, old) : NULL;
 

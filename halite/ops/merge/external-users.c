@@ -119,10 +119,9 @@ static void keep_own_disks(struct external_users *users, xmlDoc *doc)
 static void keep_pinned_claims(struct external_users *users)
 {
     const struct halite_catalogue *catalogue = users->history->catalogue;
-    struct halite_error ignored;
 
     FOR_EACH (const struct halite_claim, claim, catalogue->claims) {
-        AUTO(halite_layer_file) *file = halite_layer_file_read(claim->path, &ignored);
+        AUTO(halite_layer_file) *file = halite_layer_file_read(claim->path, IGNORE_ERROR);
 
         if (claim->target && !is_in_place(users->history, claim)) {
             keep(users, claim->path, "the domain's former disk %s has its latest data in %s",
@@ -184,9 +183,8 @@ static bool mark_seen(struct external_users *users, const char *path)
 
 static void keep_backing_of(struct external_users *users, const char *path, const char *whose)
 {
-    struct halite_error ignored;
     AUTO(halite_layer_file) *file =
-        mark_seen(users, path) ? halite_layer_file_read(path, &ignored) : NULL;
+        mark_seen(users, path) ? halite_layer_file_read(path, IGNORE_ERROR) : NULL;
 
     if (file && file->backing && *file->backing == '/') {
         keep(users, file->backing, "it is the backing file of %s, which %s", path, whose);

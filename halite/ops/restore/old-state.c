@@ -37,8 +37,7 @@ static const char *last_overlay(const struct halite_catalogue *catalogue, const 
 static xmlDoc *describe_forgotten(const struct history *h, xmlDoc *fallback)
 {
     g_autofree char *text = read_current(h, HALITE_DEFINITION_FILE);
-    struct halite_error ignored;
-    xmlDoc *doc = (text ? xml_parse(text, &ignored) : NULL) ?: xmlCopyDoc(fallback, 1);
+    xmlDoc *doc = (text ? xml_parse(text, IGNORE_ERROR) : NULL) ?: xmlCopyDoc(fallback, 1);
 
     XML_FOR_EACH (element, doc, WRITABLE_DISKS) {
         g_autofree char *target = xml_text(element, "target/@dev");
@@ -88,8 +87,7 @@ static bool is_unchanged(const struct history *h, const char *target, const char
 {
     const struct halite_checkpoint *current = current_of(h);
     const struct halite_disk *disk = current ? disks_find(current->disks, target) : NULL;
-    struct halite_error ignored;
-    AUTO(halite_layer_file) *file = halite_layer_file_read(top, &ignored);
+    AUTO(halite_layer_file) *file = halite_layer_file_read(top, IGNORE_ERROR);
 
     return file && disk && halite_layer_is_same(file->backing, halite_disk_top(disk)->path) &&
            file->capacity_bytes == disk->capacity_bytes && !halite_layer_has_data(top);

@@ -223,11 +223,11 @@ static bool change_definition(struct job *job, struct halite_error *err)
 /* Such a guest cannot be saved, and may not even answer. */
 static bool lacks_memory(const struct history *h)
 {
-    struct halite_error ignored;
     g_autoptr(json_object) waiting = restore_socket_query_if_waiting(h->domain);
-    g_autoptr(json_object) info = !waiting && definition_has_halite(h->live)
-                                      ? monitor_call(h->domain, "query-halite", NULL, -1, &ignored)
-                                      : NULL;
+    g_autoptr(json_object) info =
+        !waiting && definition_has_halite(h->live)
+            ? monitor_call(h->domain, "query-halite", NULL, -1, IGNORE_ERROR)
+            : NULL;
 
     return waiting || json_count(json_object_object_get(info, "restore"), "lost-blocks");
 }
@@ -390,8 +390,7 @@ static struct restore_result *describe(struct job *job)
 {
     struct history *h = job->history;
     struct restore_result *result = g_new0(struct restore_result, 1);
-    struct halite_error ignored;
-    xmlDoc *machine = history_refresh(h, &ignored) ? history_machine(h) : NULL;
+    xmlDoc *machine = history_refresh(h, IGNORE_ERROR) ? history_machine(h) : NULL;
 
     result->notes = g_steal_pointer(&job->notes);
     result->domain = h->live && virDomainRef(h->domain) == 0 ? h->domain : NULL;
@@ -447,7 +446,6 @@ static bool restore_checkpoint_file(struct job *job, struct halite_error *err)
     AUTO(halite_checkpoint) *checkpoint = halite_checkpoint_new(NULL);
     bool has_firmware = old_state_has_firmware(h, file->doc);
     guint claim_count = h->catalogue->claims->len;
-    struct halite_error ignored;
 
     job->source.disks = g_ptr_array_ref(checkpoint->disks);
     if (!cookie_import(file, job->request->trust_disks, checkpoint, err) ||
@@ -465,7 +463,7 @@ static bool restore_checkpoint_file(struct job *job, struct halite_error *err)
     bool is_restored = check_domain(job, has_firmware && !job->discards, err) && run(job, err);
 
     history_release_claims(h, claim_count);
-    if (is_restored && h->domain && !check_no_internal_snapshot(h->domain, &ignored)) {
+    if (is_restored && h->domain && !check_no_internal_snapshot(h->domain, IGNORE_ERROR)) {
         progress_note("the domain's internal snapshots stay in the disks that it had before");
     }
     return is_restored;

@@ -20,9 +20,8 @@ void inventory_describe(struct halite_manifest *manifest)
 char *inventory_find_parent(struct location *location, const struct halite_manifest *manifest)
 {
     const char *id = manifest->checkpoint->parent;
-    struct halite_error ignored;
     g_autoptr(GPtrArray) names =
-        id ? halite_references_list(&location->transfer, manifest->domain, &ignored) : NULL;
+        id ? halite_references_list(&location->transfer, manifest->domain, IGNORE_ERROR) : NULL;
     g_autoptr(GPtrArray) all =
         names ? halite_references_read(&location->transfer, names, false) : NULL;
 

@@ -97,11 +97,11 @@ static const struct halite_disk *find_base(const struct pull *p, const struct ha
 
 static bool can_build_on(const struct halite_disk *base, guint first)
 {
-    struct halite_error ignored;
-    AUTO(halite_nbd) *view = halite_nbd_open(base->layers, first, false, &ignored);
+    AUTO(halite_nbd) *view = halite_nbd_open(base->layers, first, false, IGNORE_ERROR);
     const struct halite_layer *bottom = base->layers->pdata[base->layers->len - 1];
-    AUTO(halite_layer_file) *header =
-        g_str_equal(bottom->format, "raw") ? NULL : halite_layer_file_read(bottom->path, &ignored);
+    AUTO(halite_layer_file) *header = g_str_equal(bottom->format, "raw")
+                                          ? NULL
+                                          : halite_layer_file_read(bottom->path, IGNORE_ERROR);
 
     return view && !(header && header->backing);
 }
@@ -401,7 +401,6 @@ bool puller_fetch(struct puller *puller, const struct halite_reader *remote_imag
     struct history *h = puller->history;
     struct halite_checkpoint *known = halite_catalogue_find(h->catalogue, puller->id);
     struct images images = { &puller->location->transfer, puller->manifest, h->catalogue, known };
-    struct halite_error ignored;
 
     h->checkpoint = NULL;
     if (!known && h->catalogue->claims->len) {
@@ -413,7 +412,7 @@ bool puller_fetch(struct puller *puller, const struct halite_reader *remote_imag
         h->checkpoint = halite_catalogue_find(h->catalogue, puller->id);
         return true;
     }
-    if (halite_catalogue_reload(h->catalogue, &ignored)) {
+    if (halite_catalogue_reload(h->catalogue, IGNORE_ERROR)) {
         cleanup_after_job(h, NULL);
     }
     return halite_fail_prefix(err, "%s", puller->full_name);

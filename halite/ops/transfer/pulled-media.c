@@ -39,7 +39,6 @@ bool pulled_media_have(const struct history *h, const struct halite_part *part)
     g_autofree char *path = pulled_media_path(h, part);
     struct halite_layer layer = { .path = path, .format = "qcow2" };
     g_autoptr(GPtrArray) layers = g_ptr_array_new();
-    struct halite_error ignored;
 
     if (part->kind == HALITE_PART_FILE) {
         return has_file(path, &part->object);
@@ -47,7 +46,7 @@ bool pulled_media_have(const struct history *h, const struct halite_part *part)
     g_ptr_array_add(layers, &layer);
     g_autofree char *wanted = halite_digest_format(&part->digest);
     g_autofree char *found =
-        access(path, F_OK) == 0 ? halite_digest_of(layers, 0, NULL, &ignored) : NULL;
+        access(path, F_OK) == 0 ? halite_digest_of(layers, 0, NULL, IGNORE_ERROR) : NULL;
 
     return g_strcmp0(found, wanted) == 0;
 }
@@ -105,8 +104,8 @@ static bool keep_for_checkpoint(GPtrArray *names, const struct halite_catalogue 
 /* Layers that outlast their checkpoints may be a saved guest's, whose file we cannot see. */
 static bool keep_for_catalogue(GPtrArray *names, const struct history *h, const char *uuid)
 {
-    struct halite_error ignored;
-    AUTO(halite_catalogue) *catalogue = halite_catalogue_open(h->root, uuid, HALITE_PEEK, &ignored);
+    AUTO(halite_catalogue) *catalogue =
+        halite_catalogue_open(h->root, uuid, HALITE_PEEK, IGNORE_ERROR);
     g_autoptr(virDomain) domain = virt_find(h->connection, uuid, NULL);
     bool is_sure = catalogue && (domain || catalogue->checkpoints->len || !catalogue->claims->len);
 
@@ -123,21 +122,21 @@ void pulled_media_tidy(const struct history *h)
     g_autofree char *directory = g_build_filename(h->root, MEDIA_DIRECTORY, NULL);
     g_autoptr(GDir) listing = lock < 0 ? NULL : g_dir_open(directory, 0, NULL);
     g_autoptr(GPtrArray) names = g_ptr_array_new_with_free_func(g_free);
-    struct halite_error ignored;
 
     for (const char *name; listing && (name = g_dir_read_name(listing));) {
         if (g_regex_match_simple(OUR_NAME, name, G_REGEX_RAW, 0)) {
             g_ptr_array_add(names, g_strdup(name));
         }
     }
-    g_autoptr(GPtrArray) uuids = names->len ? halite_catalogue_list(h->root, &ignored) : NULL;
-    AUTO(external_users) *external_users = uuids ? external_users_find(h, &ignored) : NULL;
+    g_autoptr(GPtrArray) uuids = names->len ? halite_catalogue_list(h->root, IGNORE_ERROR) : NULL;
+    AUTO(external_users) *external_users = uuids ? external_users_find(h, IGNORE_ERROR) : NULL;
     bool is_sure = external_users;
 
     for (guint i = 0; is_sure && i < uuids->len; i++) {
         is_sure = keep_for_catalogue(names, h, uuids->pdata[i]);
     }
-    is_sure = is_sure && virt_for_each_xml(h->connection, NULL, keep_for_domain, names, &ignored);
+    is_sure =
+        is_sure && virt_for_each_xml(h->connection, NULL, keep_for_domain, names, IGNORE_ERROR);
     for (guint i = 0; is_sure && i < names->len; i++) {
         g_autofree char *path = g_build_filename(directory, names->pdata[i], NULL);
 

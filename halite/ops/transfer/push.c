@@ -47,9 +47,7 @@ static void remember_parts(const struct push *p, const struct halite_manifest *e
 static bool keep_verifying(void *opaque, G_GNUC_UNUSED uint64_t done_bytes,
                            G_GNUC_UNUSED uint64_t total_bytes)
 {
-    struct halite_error ignored;
-
-    return halite_transfer_step(opaque, NULL, 0, 0, &ignored);
+    return halite_transfer_step(opaque, NULL, 0, 0, IGNORE_ERROR);
 }
 
 struct image_job {
@@ -92,8 +90,7 @@ static bool send_image(const struct push *p, enum halite_part_kind kind, const u
 static uint64_t payload_offset(int fd)
 {
     struct halite_input input = halite_input_from_fd(&fd);
-    struct halite_error ignored;
-    struct halite_libvirt_header *header = halite_libvirt_header_read(&input, &ignored);
+    struct halite_libvirt_header *header = halite_libvirt_header_read(&input, IGNORE_ERROR);
     uint64_t offset = header ? halite_libvirt_payload_offset(header) : 0;
 
     halite_libvirt_header_free(header);

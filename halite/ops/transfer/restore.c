@@ -19,7 +19,6 @@ static struct restore_result *restore_lazily(struct puller *puller,
     struct history *h = puller->history;
     AUTO(remote_memory) *memory = remote_memory_open(puller->location, puller->manifest, err);
     bool was_live = h->live; /* Then it is that guest which a failure leaves running. */
-    struct halite_error ignored;
 
     if (!memory) {
         return NULL;
@@ -36,7 +35,7 @@ static struct restore_result *restore_lazily(struct puller *puller,
     struct restore_result *result = restore_checkpoint(h, request, &source, err);
 
     /* Only QEMU knows all that can make a restore eager, which takes the whole file. */
-    if (!result && source.was_used && history_refresh(h, &ignored) && (!h->live || was_live)) {
+    if (!result && source.was_used && history_refresh(h, IGNORE_ERROR) && (!h->live || was_live)) {
         progress_note("QEMU did not start with its memory in the bucket, so that is fetched first; "
                       "'halite doctor' says what keeps a restore from being lazy");
         *tries_whole = true;

@@ -55,9 +55,8 @@ static void list_parts(const struct upload *u)
     for (uint64_t after = 0, last = 0;; after = last) {
         g_autofree char *query = query_of(u->id, after ? "part-number-marker" : NULL, after);
         HALITE_AUTO_CALL call = { "GET", u->key, query, .root = "ListPartsResult" };
-        struct halite_error ignored;
 
-        halite_s3_call(u->s3, &call, &ignored);
+        halite_s3_call(u->s3, &call, IGNORE_ERROR);
         REPLY_FOR_EACH (part, call.result, "Part") {
             uint64_t number = g_ascii_strtoull(halite_reply_text(part, "PartNumber"), NULL, 10);
 
@@ -156,9 +155,8 @@ static bool complete(const struct upload *u, struct halite_error *err)
 static int64_t written_s(const struct upload *u)
 {
     HALITE_AUTO_CALL call = { "HEAD", .key = u->key };
-    struct halite_error ignored;
 
-    return halite_s3_call(u->s3, &call, &ignored) && call.stored.bytes == u->body->bytes
+    return halite_s3_call(u->s3, &call, IGNORE_ERROR) && call.stored.bytes == u->body->bytes
                ? MAX(call.stored.written_s, 1)
                : 0;
 }

@@ -1,4 +1,0 @@
-libmanage_sources += files(
-  'delete.c',
-  'list.c',
-)

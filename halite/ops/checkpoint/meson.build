@@ -1,7 +1,0 @@
-libmanage_sources += files(
-  'adopt.c',
-  'capture.c',
-  'checkpoint.c',
-  'destination.c',
-  'incremental.c',
-)

@@ -1,6 +1,0 @@
-libmanage_sources += files(
-  'doctor.c',
-  'enable.c',
-  'save.c',
-  'status.c',
-)

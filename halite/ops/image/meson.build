@@ -1,6 +1,0 @@
-libmanage_sources += files(
-  'convert.c',
-  'describe.c',
-  'survey.c',
-  'verify.c',
-)

@@ -1,6 +1,0 @@
-libmanage_sources += files(
-  'cleanup.c',
-  'disk-source.c',
-  'external-users.c',
-  'merge.c',
-)

@@ -1,5 +1,0 @@
-libmanage_sources += files(
-  'old-state.c',
-  'restore.c',
-  'source.c',
-)
