@@ -17,8 +17,10 @@ bool monitor_require_halite(virDomain *domain, struct halite_error *err)
         return false;
     }
     if (!virt_is_active(domain)) {
-        return halite_fail(err, HALITE_INVALID,
-                           "'%s' is shut off; start it, or restore it if it has been saved", name);
+        return halite_fail(
+            err, HALITE_INVALID,
+            "'%s' is shut off; use 'virsh start', or 'virsh restore' if it was saved to a file",
+            name);
     }
     if (definition_has_halite(live)) {
         return true;
