@@ -19,7 +19,7 @@ static void print_lines(json_object *result)
             json_object_get_string(name));
     }
     if (!json_object_array_length(names)) {
-        say("No --keep rule calls for a checkpoint to be deleted.");
+        say("No checkpoint is due for deletion under the --keep rules.");
     }
     if (json_count(result, "freed_bytes")) {
         say("Freed %s.", format_size(json_count(result, "freed_bytes")).text);
