@@ -47,8 +47,8 @@ static bool ask(pid_t pid, struct halite_control_report *report, struct halite_e
 static void describe_save(json_object *save)
 {
     static const char *const counters[] = {
-        "pause-us",     "elapsed-ms", "total-bytes",   "remaining-bytes", "image-bytes",
-        "traced-bytes", "faults",     "fault-mean-us", "fault-max-us",
+        "pause-us",     "elapsed-ms",   "total-bytes", "remaining-bytes", "image-bytes",
+        "traced-bytes", "reused-bytes", "faults",      "fault-mean-us",   "fault-max-us",
     };
 
     json_add_text(save, "status", "none");
