@@ -25,7 +25,8 @@ def test_halited_killed_in_mid_restore(web, machine):
     """QEMU takes over, its progress does not fall back, and systemd starts a new halited."""
 
     def percent():
-        return int(re.findall(r"restore: active, lazy, (\d+)%", web.halite("status"))[0])
+        said = web.run("halite status web || true")
+        return int(re.findall(r"restore: active, lazy, (\d+)%", said)[0])
 
     def no_longer_halited():
         restore = web.status()["restore"]

@@ -12,6 +12,8 @@ def main_pid(machine):
 
 
 def test_started_by_its_socket_after_a_kill_and_at_boot(machine, new_guest):
+    # The reboot would wait five minutes for it to shut down.
+    machine.run("virsh destroy web || true")
     template = new_guest("warm").define()
     template.halite("enable")
     template.start().digest()

@@ -133,7 +133,9 @@ class Guest:
         return int(self.run(f"pgrep --oldest --full '[g]uest={self.name},'"))
 
     def status(self) -> Any:
-        return json.loads(self.halite("status", "--json"))["domains"][0]
+        """The command exits with 1 while the guest waits, as it does on a slow disk."""
+        command = shlex.join(["halite", "status", "--json", self.name])
+        return json.loads(self.run(f"{command} || true"))["domains"][0]
 
     def wait_restored(self) -> Any:
         """Wait for the restore to end, and return its part of status()."""
