@@ -1,25 +1,29 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
 """A save that stays under way for as long as its owner likes: nobody reads its pipe till then."""
 
+import contextlib
 import os
 import select
 import sys
 from pathlib import Path
-from typing import Self
 
 from workloads import host
 from workloads.qmp import Json
 from workloads.vm import VM
 
 
-class HeldSave:
-    """Captures the instant at once. What is read from the pipe goes to `path`."""
+class HeldSave(contextlib.ExitStack):
+    """Captures the instant at once. What is read from the pipe goes to `path`.
+
+    Closing it fails a save that is still under way.
+    """
 
     def __init__(self, vm: VM, path: Path, trace_ms: int = 0) -> None:
+        super().__init__()
         self._vm = vm
         self._path = path
         reading, writing = os.pipe()
-        self._pipe = os.fdopen(reading, "rb", buffering=0)
+        self._pipe = self.enter_context(os.fdopen(reading, "rb", buffering=0))
         with os.fdopen(writing, "wb"):
             # Leaves no room, not even for a small image.
             self._padding = os.write(writing, bytes(host.enlarge_pipe(writing)))
@@ -43,13 +47,3 @@ class HeldSave:
         assert self._vm.query()["save"]["status"] == "active", "the save was not held"
         self.let_through()
         return self._vm.wait_save()
-
-    def close(self) -> None:
-        """A save that is still under way fails."""
-        self._pipe.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()

@@ -2,6 +2,7 @@
 """Where things are on the host, the cache of slow products, and waiting with a deadline."""
 
 import contextlib
+import ctypes
 import fcntl
 import hashlib
 import os
@@ -26,6 +27,7 @@ CACHE = Path(
 )
 STOCK_QEMU = Path(shutil.which("qemu-system-x86_64") or "/usr/bin/qemu-system-x86_64")
 TIMEOUT_S = 120.0
+_CLONE_NEWNET = 0x40000000
 
 
 def _program(name: str, directory: str) -> Path:
@@ -51,6 +53,13 @@ def pids() -> list[int]:
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])
+
+
+def join_network(pid: int) -> None:
+    """Enters that process's network namespace, for this thread and those it starts."""
+    with open(f"/proc/{pid}/ns/net") as namespace:
+        if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
+            raise OSError(ctypes.get_errno(), f"cannot join the network of process {pid}")
 
 
 def any_qemu() -> Path:

@@ -7,18 +7,18 @@ import json
 import os
 import shutil
 import socket
-import subprocess
 import tempfile
 import uuid
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import boto3  # type: ignore[import-untyped]
 import botocore.config  # type: ignore[import-untyped]
 import botocore.exceptions  # type: ignore[import-untyped]
 
 from workloads import host
+from workloads.process import Process
 
 KEY_ID = "halite-test-key"
 SECRET = "halite/test+secret:0123456789"
@@ -28,16 +28,26 @@ CEPH = host.CACHE / "ceph"
 _numbers = itertools.count()
 
 
-class Server:
+class _Daemon(Process):
+    def __init__(self, environment: dict[str, str], *argv: str | Path) -> None:
+        super().__init__()
+        self._spawn(["setpriv", "--pdeathsig=KILL", *_with_only(environment), *argv])
+
+
+def _with_only(environment: dict[str, str]) -> list[str]:
+    return ["env", "-i", *(f"{name}={value}" for name, value in environment.items())]
+
+
+class Server(ExitStack):
     """Use it as a context manager. It speaks HTTP on `port`, and HTTPS on `tls_port`."""
 
     def __init__(self) -> None:
-        self._cleanup = ExitStack()
-        self._daemons: dict[str, subprocess.Popen[bytes]] = {}
+        super().__init__()
+        self._daemons: list[_Daemon] = []
         self.port, self.tls_port = host.free_port(), host.free_port()
         try:
             scratch = tempfile.TemporaryDirectory(prefix="halite-s3-", dir="/var/tmp")
-            self.directory = Path(self._cleanup.enter_context(scratch))
+            self.directory = Path(self.enter_context(scratch))
             self.certificate = self.directory / "public.crt"
             host.run(
                 *"openssl req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=halite-test".split(),
@@ -47,14 +57,8 @@ class Server:
             self._start()
             host.wait_for(self._answers, "the S3 server", 300, 0.2)
         except BaseException:
-            self._cleanup.close()
+            self.close()
             raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
 
     @staticmethod
     def missing() -> str | None:
@@ -64,23 +68,12 @@ class Server:
     def _start(self) -> None:
         raise NotImplementedError
 
-    def _spawn(self, name: str, environment: dict[str, str], *argv: str | Path) -> None:
-        with open(self.directory / f"{name}.log", "wb") as log:
-            daemon = self._daemons[name] = subprocess.Popen(
-                ["setpriv", "--pdeathsig=KILL", *argv],
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
-        self._cleanup.callback(daemon.wait)
-        self._cleanup.callback(daemon.kill)
+    def _spawn(self, environment: dict[str, str], *argv: str | Path) -> None:
+        self._daemons.append(self.enter_context(_Daemon(environment, *argv)))
 
     def _answers(self) -> bool:
-        for name, daemon in self._daemons.items():
-            if daemon.poll() is not None:
-                said = (self.directory / f"{name}.log").read_text(errors="replace")
-                raise RuntimeError(f"{name} exited: {said[-2000:]}")
+        for daemon in self._daemons:
+            daemon.require_alive()
         try:
             return all(self.client(tls).list_buckets() for tls in (False, True))
         except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
@@ -181,7 +174,7 @@ class Ceph(Server):
         }
 
         def run(*argv: str | Path) -> None:
-            host.run("env", *(f"{name}={value}" for name, value in environment.items()), *argv)
+            host.run(*_with_only(environment), *argv)
 
         def accepts() -> bool:
             with socket.socket() as probe:
@@ -191,14 +184,14 @@ class Ceph(Server):
             (self.directory / name).mkdir()
         run("monmaptool", "--create", "--fsid", str(cluster), "--addv", "a", monitor, monitors)
         run("ceph-mon", "-i", "a", "--mkfs", "--monmap", monitors)
-        self._spawn("mon", environment, "ceph-mon", "-f", "-i", "a")
+        self._spawn(environment, "ceph-mon", "-f", "-i", "a")
         host.wait_for(accepts, "Ceph's monitor")
         self._add_osd(configuration, osd)
         run("ceph-osd", "-i", "0", "--mkfs", "--osd-uuid", str(osd))
-        self._spawn("osd", environment, "ceph-osd", "-f", "-i", "0")
+        self._spawn(environment, "ceph-osd", "-f", "-i", "0")
         user = ("--uid=test", "--display-name=test", "--access-key", KEY_ID, "--secret", SECRET)
         run("timeout", "300", "radosgw-admin", "user", "create", *user)
-        self._spawn("gateway", environment, "radosgw", "-f")
+        self._spawn(environment, "radosgw", "-f")
 
 
 class MinIO(Server):
@@ -223,7 +216,7 @@ class MinIO(Server):
                 f"--certs-dir={self.directory / certificates}",
             )
             data = self.directory / str(port)
-            self._spawn(f"minio-{port}", environment, "minio", "server", *options, data)
+            self._spawn(environment, "minio", "server", *options, data)
 
 
 SERVERS: dict[str, type[Server]] = {"ceph": Ceph, "minio": MinIO}

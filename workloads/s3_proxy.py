@@ -2,15 +2,14 @@
 """What lies between a host and its S3 server: it counts, slows down and spoils requests."""
 
 import contextlib
-import ctypes
-import os
 import socket
 import struct
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from http.client import HTTPConnection, HTTPException, HTTPResponse, parse_headers
 from io import BufferedReader
 from typing import Self
 from urllib.parse import unquote
@@ -18,7 +17,6 @@ from urllib.parse import unquote
 from workloads import host
 
 _SLICE_BYTES = 128 << 10
-_CLONE_NEWNET = 0x40000000
 _BUSY = b"<Error><Code>SlowDown</Code></Error>"
 
 # "503" and "reset" come instead of the request. The others spoil the server's answer: "lost" is a
@@ -40,56 +38,20 @@ class Request:
     added: dict[str, str] = field(default_factory=dict)  # to the answer's, by a fault
 
 
-@dataclass
-class _Message:
-    start: str
-    headers: list[tuple[str, str]]
-    body: bytes = b""
-
-    def header(self, wanted: str) -> str:
-        return next((value for name, value in self.headers if name.lower() == wanted), "")
-
-    def head(self, length: int | None) -> bytes:
-        """With a length, for a body that is sent in one piece, unasked."""
-        left_out = ("content-length", "transfer-encoding", "expect") if length is not None else ()
-        lines = [f"{name}: {value}" for name, value in self.headers if name.lower() not in left_out]
-        lines += [f"Content-Length: {length}"] if left_out else []
-        return "\r\n".join([self.start, *lines, "", ""]).encode("latin-1")
-
-
-def _read_head(stream: BufferedReader) -> _Message:
-    if not (start := stream.readline().decode("latin-1").strip()):
-        raise ConnectionError
-    headers = []
-    while line := stream.readline().decode("latin-1").strip():
-        name, value = line.split(":", 1)
-        headers.append((name, value.strip()))
-    return _Message(start, headers)
-
-
-def _read_exactly(stream: BufferedReader, length: int) -> bytes:
-    if len(data := stream.read(length)) < length:
-        raise ConnectionError
-    return data
-
-
-def _read_body(stream: BufferedReader, message: _Message) -> bytes:
-    if not message.header("transfer-encoding"):
-        return _read_exactly(stream, int(message.header("content-length") or 0))
-    chunks = []
-    while length := int(stream.readline() or "0", 16):
-        chunks.append(_read_exactly(stream, length + 2)[:-2])
-    stream.readline()
-    return b"".join(chunks)
+def _head(status: str, headers: Iterable[tuple[str, str]], length: int | None) -> bytes:
+    """With a length, for a body that is sent in one piece."""
+    left_out = ("content-length", "transfer-encoding") if length is not None else ()
+    lines = [f"{name}: {value}" for name, value in headers if name.lower() not in left_out]
+    lines += [f"Content-Length: {length}"] if left_out else []
+    return "\r\n".join([f"HTTP/1.1 {status}", *lines, "", ""]).encode("latin-1")
 
 
 def _listen(pid: int | None) -> socket.socket:
     """On the loopback of that process's network namespace, which only a passing thread enters."""
 
     def make() -> socket.socket:
-        with open(f"/proc/{pid or 'self'}/ns/net", "rb") as space:
-            if pid and ctypes.CDLL(None, use_errno=True).setns(space.fileno(), _CLONE_NEWNET):
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        if pid:
+            host.join_network(pid)
         return socket.create_server(("127.0.0.1", 0), backlog=256)
 
     with ThreadPoolExecutor(1) as thread:
@@ -127,15 +89,15 @@ class Proxy:
                 threading.Thread(target=self._serve, args=(client,), daemon=True).start()
 
     def _serve(self, client: socket.socket) -> None:
-        with contextlib.suppress(OSError), client:
-            server = socket.create_connection(("127.0.0.1", self._server_port))
-            with server, client.makefile("rb") as asking, server.makefile("rb") as answering:
-                for end in (client, server):
-                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                if self._tunnel:
-                    threading.Thread(target=self._pump, args=(server, client), daemon=True).start()
-                    self._pump(client, server)
-                while not self._tunnel and self._relay(client, asking, server, answering):
+        server = HTTPConnection("127.0.0.1", self._server_port)
+        with contextlib.suppress(OSError, HTTPException), client, contextlib.closing(server):
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            server.connect()
+            if self._tunnel:
+                threading.Thread(target=self._pump, args=(server.sock, client), daemon=True).start()
+                self._pump(client, server.sock)
+            with client.makefile("rb") as asking:
+                while not self._tunnel and self._relay(client, asking, server):
                     pass
 
     @staticmethod
@@ -157,52 +119,48 @@ class Proxy:
                 time.sleep(max(due - now, 0))
             yield piece
 
-    def _relay(
-        self,
-        client: socket.socket,
-        asking: BufferedReader,
-        server: socket.socket,
-        answering: BufferedReader,
-    ) -> bool:
+    def _relay(self, client: socket.socket, asking: BufferedReader, server: HTTPConnection) -> bool:
         """One request. Returns whether the connection lives on."""
-        question = _read_head(asking)
-        if question.header("expect"):
+        if not (start := asking.readline().decode("latin-1").split()):
+            return False
+        headers = {name.lower(): value for name, value in parse_headers(asking).items()}
+        if headers.pop("expect", None):
             client.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
-        body = _read_body(asking, question)
-        method, target, _ = question.start.split()
+        length = int(headers.get("content-length", 0))
+        if len(body := asking.read(length)) < length:
+            return False
+        method, target, _ = start
         path, _, query = target.partition("?")
-        offset = int(question.header("range").removeprefix("bytes=").split("-")[0] or 0)
-        self.requests.append(request := Request(method, unquote(path), query, offset, len(body)))
-        request.headers = {name.lower(): value for name, value in question.headers}
+        offset = int(headers.get("range", "").removeprefix("bytes=").split("-")[0] or 0)
+        request = Request(method, unquote(path), query, offset, length, headers=headers)
+        self.requests.append(request)
         fault = self.fault(request)
         time.sleep(self.latency_s)
         if fault == "503":
-            head = _Message("HTTP/1.1 503 Slow Down", []).head(len(_BUSY))
-            client.sendall(head + _BUSY * (method != "HEAD"))
+            client.sendall(_head("503 Slow Down", [], len(_BUSY)) + _BUSY * (method != "HEAD"))
             return True
-        if fault != "reset":
-            server.sendall(question.head(len(body) if method in ("PUT", "POST") else None))
-            for piece in self._paced(body):
-                server.sendall(piece)
-            answer = _read_head(answering)
-            answer.body = b"" if method == "HEAD" else _read_body(answering, answer)
-            answer.headers = [*request.added.items(), *answer.headers]
-            request.status = int(answer.start.split()[1])
         if fault in ("reset", "lost"):
             client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        if fault == "reset":
             return False
-        return self._answer(client, request, answer, fault)
+        server.request(method, target, self._paced(body) if body else None, headers)
+        return self._answer(client, request, server.getresponse(), fault)
 
     def _answer(
-        self, client: socket.socket, request: Request, answer: _Message, fault: str | None
+        self, client: socket.socket, request: Request, answer: HTTPResponse, fault: str | None
     ) -> bool:
-        body, middle = answer.body, len(answer.body) // 2
+        body, request.status = answer.read(), answer.status
+        if fault == "lost":
+            return False
+        middle = len(body) // 2
         if body and request.method == "GET" and request.status < 300:
             if fault == "cut":
                 body = body[:middle]
             elif fault == "flip":
                 body = body[:middle] + bytes([body[middle] ^ 1]) + body[middle + 1 :]
-        head = answer.head(None if request.method == "HEAD" else len(body))
+        headers = [*request.added.items(), *answer.getheaders()]
+        length = None if request.method == "HEAD" else len(body)
+        head = _head(f"{answer.status} {answer.reason}", headers, length)
         if fault in ("stall", "short"):
             client.sendall(head + body[:middle] if body else b"")
             if fault == "stall":
@@ -212,4 +170,4 @@ class Proxy:
         client.sendall(head)
         for piece in self._paced(body):
             client.sendall(piece)
-        return answer.header("connection").lower() != "close"
+        return not answer.will_close

@@ -257,14 +257,10 @@ class Soak:
                 self.work(vm)
                 save.finish()
 
-    def overwrite(self) -> None:
-        """Blocks until the restore has given up its lease."""
-        self.image.write_bytes(b"not an image")
-
     def inject(self, fault: str, daemon: Halited, workers: list[int], delays: list[float]) -> None:
         time.sleep(delays[0])
         if fault == "overwrite":
-            self.overwrite()
+            self.image.write_bytes(b"not an image")  # Blocks until the restore gives up its lease.
         elif fault == "unlink":
             self.image.unlink()
         elif fault == "daemon-frozen":

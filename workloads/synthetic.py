@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
 """The bare-metal guest of baremetal/: building it, booting it and talking to it."""
 
+import contextlib
 import functools
 import os
 import random
@@ -94,13 +95,10 @@ class Control:
         # newline ends the one, and the tag tells the other from ours.
         tag = random.SystemRandom().randrange(10**5, 10**6)
         deadline = time.monotonic() + timeout
-        channel = Channel.connect(self._serial)
-        try:
+        with contextlib.closing(Channel.connect(self._serial)) as channel:
             channel.send(f"\n{tag} {command}")
             while not (line := self._receive(channel, deadline)).startswith(f"{tag} "):
                 pass
-        finally:
-            channel.close()
         _, verdict, *numbers = line.split()
         if verdict != "ok":
             raise ValueError(f"the guest does not know {command!r}")

@@ -6,7 +6,6 @@ they do without libvirt, so the same saved guests serve both. A second monitor i
 """
 
 import contextlib
-import ctypes
 import os
 import select
 import shutil
@@ -34,14 +33,11 @@ _ZSTD = """#!/usr/bin/perl
 fcntl($_, 1031, 1 << 20) for STDIN, STDOUT; # F_SETPIPE_SZ
 exec "zstd", "-q", "-T0", @ARGV;
 """
-_CLONE_NEWNET = 0x40000000
 
 
 def join_network(virt: Libvirtd) -> None:
     """For this thread and those it starts. Guests' ports are on libvirtd's loopback."""
-    with open(f"/proc/{virt.pid}/ns/net") as namespace:
-        if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
-            raise OSError(ctypes.get_errno(), "cannot join libvirtd's network")
+    host.join_network(virt.pid)
 
 
 def expose(virt: Libvirtd, *directories: Path) -> None:
