@@ -1,7 +1,6 @@
 libmanage_sources += files(
   'chain.c',
   'check.c',
-  'copy.c',
   'digest.c',
   'layer-file.c',
   'model.c',

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* Names and makes the qcow2 overlays that Halite puts on disks. */
+/* Names, makes and fills the qcow2 overlays that Halite puts on disks. */
 #ifndef HALITE_DISK_OVERLAY_H
 #define HALITE_DISK_OVERLAY_H
 
@@ -18,5 +18,14 @@ void disks_name_overlays(GPtrArray *disks, const char *chosen, const char *for_d
 bool disk_make_overlay(const struct halite_disk *disk, const char *path, struct halite_error *err);
 /* Makes the live overlays. */
 bool disks_make_overlays(const GPtrArray *disks, struct halite_error *err);
+
+/*
+ * Copies the upper layers of a chain into one, at a cost that follows their data.
+ * `path` is an empty qcow2 overlay on what lies beneath the top `depth` of these struct
+ * halite_layer. It gets every block of which those hold any part, zeros included, and then reads
+ * the same with them beneath it as without.
+ */
+bool halite_disk_copy_top(const GPtrArray *layers, unsigned depth, const char *path,
+                          struct halite_error *err);
 
 #endif

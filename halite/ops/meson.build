@@ -18,7 +18,6 @@ libmanage_sources += files(
   'domain/status.c',
   'history/clone-list.c',
   'history/cookie.c',
-  'history/digests.c',
   'history/frozen.c',
   'history/history.c',
   'history/media.c',

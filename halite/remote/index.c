@@ -6,6 +6,8 @@
 #include "halite/job/parallel-for.h"
 
 #define MAX_INDEX_BYTES (256 * MIB)
+#define SPARE_FILE "halite-reserve"
+#define LOCKS_BYTES (64 * KIB)
 
 enum {
     INDEX_VERSION = 1
@@ -361,4 +363,31 @@ void halite_index_count_push(struct halite_index *index, const char *domain, con
     uint64_t count = halite_index_push_count(index, domain, host);
 
     g_hash_table_insert(index->push_counts, source_of(domain, host), GSIZE_TO_POINTER(count + 1));
+}
+
+bool halite_spare_space_keep(struct halite_remote *remote)
+{
+    struct halite_stored index = { 0 };
+
+    if (remote->is_on_network) {
+        return true;
+    }
+    remote->has(remote, HALITE_INDEX, &index, IGNORE_ERROR);
+    size_t length = LOCKS_BYTES + MIN(index.bytes, HALITE_MAX_TEXT_BYTES);
+    g_autofree void *zeros = g_malloc0(length);
+
+    return halite_remote_put_bytes(remote, SPARE_FILE, zeros, length, IGNORE_ERROR);
+}
+
+void halite_spare_space_release(struct halite_remote *remote)
+{
+    if (!remote->is_on_network && halite_remote_has(remote, SPARE_FILE, IGNORE_ERROR) &&
+        !halite_spare_space_keep(remote)) {
+        halite_spare_space_remove(remote, IGNORE_ERROR);
+    }
+}
+
+bool halite_spare_space_remove(struct halite_remote *remote, struct halite_error *err)
+{
+    return remote->is_on_network || remote->remove(remote, SPARE_FILE, err);
 }

@@ -50,4 +50,13 @@ uint64_t halite_index_push_count(const struct halite_index *index, const char *d
                                  const char *host);
 void halite_index_count_push(struct halite_index *index, const char *domain, const char *host);
 
+/*
+ * Pushes keep a file of zeros in a directory, so that a delete can still write the index on a full
+ * disk. This makes it as large as the index now needs, and returns whether there was room for that.
+ */
+bool halite_spare_space_keep(struct halite_remote *remote);
+/* Gives it up, unless there is as much room again. */
+void halite_spare_space_release(struct halite_remote *remote);
+bool halite_spare_space_remove(struct halite_remote *remote, struct halite_error *err);
+
 #endif

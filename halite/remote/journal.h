@@ -10,7 +10,6 @@
 
 struct halite_journal *halite_journal_new(struct halite_remote *remote);
 void halite_journal_free(struct halite_journal *journal);
-DEFINE_AUTO(halite_journal)
 
 /* Before a put, from any thread. With a NULL key, it only sees to it that the journal is there. */
 bool halite_journal_add(struct halite_journal *journal, const char *key, struct halite_error *err);

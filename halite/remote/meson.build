@@ -1,7 +1,6 @@
 libmanage_sources += files(
   'cache.c',
   'chunks.c',
-  'damage.c',
   'encryption.c',
   'index.c',
   'journal.c',
@@ -13,7 +12,6 @@ libmanage_sources += files(
   'push.c',
   'references.c',
   'remote-image.c',
-  'spare-space.c',
   'reuse.c',
   'sweep.c',
 )

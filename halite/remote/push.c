@@ -3,7 +3,6 @@
 
 #include "halite/remote/index.h"
 #include "halite/remote/keys.h"
-#include "halite/remote/spare-space.h"
 
 struct halite_push {
     struct halite_transfer *transfer;

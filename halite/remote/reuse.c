@@ -1,13 +1,14 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/remote/reuse.h"
 
-#include "halite/remote/damage.h"
-
 /* What a push reads again beyond its share of the rotation, so that a small checkpoint is checked
  * whole. */
 #define LOCAL_ALLOWANCE_BYTES (256 * MIB)
 #define NETWORK_ALLOWANCE_BYTES (64 * MIB)
 #define DAY_S (G_TIME_SPAN_DAY / G_TIME_SPAN_SECOND)
+
+#define DAMAGE_FOLDER "halite-damaged"
+#define DAMAGE_TEXT "The next push that needs this sends it again.\n"
 
 struct halite_reuse {
     struct halite_remote *remote;
@@ -135,4 +136,37 @@ void halite_reuse_mark_sent(struct halite_reuse *reuse, const char *key)
     if (contains(reuse, reuse->damaged, key)) {
         halite_damage_forget(reuse->remote, key);
     }
+}
+
+static char *note_of(const char *key)
+{
+    g_autofree char *name = g_strdelimit(g_strdup(key), "/", '-');
+
+    return g_strconcat(DAMAGE_FOLDER "/", name, NULL);
+}
+
+void halite_damage_note(struct halite_remote *remote, const char *key)
+{
+    g_autofree char *note = note_of(key);
+
+    halite_remote_put_bytes(remote, note, DAMAGE_TEXT, strlen(DAMAGE_TEXT), IGNORE_ERROR);
+}
+
+void halite_damage_forget(struct halite_remote *remote, const char *key)
+{
+    g_autofree char *note = note_of(key);
+
+    remote->remove(remote, note, IGNORE_ERROR);
+}
+
+GHashTable *halite_damage_list(struct halite_remote *remote, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) notes =
+        halite_remote_list_matching(remote, DAMAGE_FOLDER, "[a-z]+-[0-9a-f]{2}-[0-9a-f]{64}", err);
+    GHashTable *keys = notes ? string_set_new() : NULL;
+
+    FOR_EACH (const struct halite_listed, note, notes) {
+        g_hash_table_add(keys, g_strdelimit(g_strdup(note->name), "-", '/'));
+    }
+    return keys;
 }

@@ -9,7 +9,6 @@
 #include "halite/format/record.h"
 #include "halite/job/parallel-for.h"
 #include "halite/remote/cached-object.h"
-#include "halite/remote/damage.h"
 
 struct marks {
     GHashTable *keys;

@@ -11,7 +11,6 @@
 #include "halite/ops/checkpoint/destination.h"
 #include "halite/ops/history/clone-list.h"
 #include "halite/ops/history/cookie.h"
-#include "halite/ops/history/digests.h"
 #include "halite/ops/history/frozen.h"
 #include "halite/ops/history/media.h"
 #include "halite/ops/history/open.h"

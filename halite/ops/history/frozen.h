@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
- * Marks a checkpoint's disks, so that Halite's QEMU can refuse what virsh would do to them later.
- * The checkpoint stands without its marks, so none of this fails.
+ * Protects a checkpoint's frozen disks. Marks let Halite's QEMU refuse what virsh would do to them
+ * later, and digests show a change. The checkpoint stands without either, so none of this fails.
  */
 #ifndef HALITE_OPS_HISTORY_FROZEN_H
 #define HALITE_OPS_HISTORY_FROZEN_H
@@ -20,5 +20,8 @@ void frozen_mark_branch(const struct history *h, const struct halite_checkpoint 
 
 /* Fails if the domain is shut off, and last ran on other disks than its definition has. */
 bool frozen_check_branch(const struct history *h, struct halite_error *err);
+
+/* The first time, this reads whole disks. So it comes last. */
+void history_add_digests(const struct history *h, struct halite_checkpoint *checkpoint);
 
 #endif

@@ -12,7 +12,6 @@
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 
-#include "halite/disk/copy.h"
 #include "halite/disk/qemu-img.h"
 #include "halite/disk/stamp.h"
 #include "halite/ops/history/recovery.h"

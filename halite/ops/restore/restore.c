@@ -18,7 +18,6 @@
 #include "halite/catalogue/suspects.h"
 #include "halite/job/interrupt.h"
 #include "halite/ops/history/cookie.h"
-#include "halite/ops/history/digests.h"
 #include "halite/ops/history/frozen.h"
 #include "halite/ops/history/open.h"
 #include "halite/ops/history/recorded.h"
@@ -187,8 +186,8 @@ static bool change_definition(struct job *job, struct halite_error *err)
     bool is_transient = h->domain && !h->defined;
 
     if (!h->domain && !source->definition) {
-        g_ptr_array_add(job->notes, g_strdup("The domain is transient: libvirt forgets it when it "
-                                             "stops, unless you 'virsh define' its XML."));
+        lines_add(job->notes, "The domain is transient: libvirt forgets it when it stops, unless "
+                              "you 'virsh define' its XML.");
         return true;
     }
     if (is_transient && !source->file->header) {
@@ -211,8 +210,7 @@ static bool change_definition(struct job *job, struct halite_error *err)
         hardware_match(job->new_definition, source->file->doc, source->disks, job->notes);
     }
     if (!h->domain) {
-        g_ptr_array_add(job->notes,
-                        g_strdup("The domain has been defined, as it was at the checkpoint."));
+        lines_add(job->notes, "The domain has been defined, as it was at the checkpoint.");
     }
     intent->defines = xml_define(h->connection, job->new_definition, err);
     return intent->defines ||
@@ -281,7 +279,7 @@ static bool replace_guest(const struct job *job, struct halite_error *err)
     FOR_EACH (struct halite_disk, disk, disks) {
         utimensat(AT_FDCWD, disk->live_overlay, NULL, 0);
     }
-    g_ptr_array_add(job->notes, g_strdup("Discarded the memory of the guest that was running."));
+    lines_add(job->notes, "Discarded the memory of the guest that was running.");
     return xml_define(h->connection, job->new_definition, err);
 }
 
@@ -302,8 +300,8 @@ static bool record_old_state(const struct job *job, struct halite_error *err)
             old_state_list_discarded(h, job->notes);
         }
         if (has_firmware) {
-            g_ptr_array_add(job->notes, g_strdup("Discarded the UEFI variables and TPM state that "
-                                                 "the domain had."));
+            lines_add(job->notes,
+                      "Discarded the UEFI variables and TPM state that the domain had.");
         }
     } else if ((h->checkpoint || has_firmware) &&
                !old_state_keep(h, job->old_machine, firmware, job->source.file->doc, err)) {

@@ -6,7 +6,6 @@
 
 #include "halite/catalogue/retention.h"
 #include "halite/ops/transfer/location.h"
-#include "halite/remote/spare-space.h"
 #include "halite/remote/sweep.h"
 
 /* Where nothing shows that it is a remote, not even a lock is written. */
