@@ -13,6 +13,7 @@
 #include "halite/base/output.h"
 #include "halite/catalogue/record.h"
 #include "halite/disk/layer-file.h"
+#include "halite/job/lock.h"
 
 #define RECORD "catalogue.json"
 #define LOCK "lock"
@@ -141,28 +142,13 @@ static bool take_lock(struct halite_catalogue *catalogue, const char *root, bool
 {
     g_autofree char *path = path_of(catalogue, LOCK);
 
-    for (;;) {
+    do {
         if (changes && !halite_root_make_directory(root, catalogue->uuid, err)) {
             return false;
         }
-        AUTO_CLOSE int fd = open(path, O_RDWR | O_NOFOLLOW | O_CLOEXEC | O_CREAT, 0600);
-        struct stat status;
-
-        if (fd < 0 && errno == ENOENT) {
-            if (changes) {
-                continue;
-            }
-            return true;
-        }
-        if (fd < 0 || flock(fd, (changes ? LOCK_EX : LOCK_SH) | LOCK_NB) < 0 ||
-            fstat(fd, &status) < 0) {
-            return fail_on("lock", path, err);
-        }
-        if (status.st_nlink) {
-            catalogue->lock_fd = take_fd(&fd);
-            return true;
-        }
-    }
+        catalogue->lock_fd = lock_file_take(path, changes ? LOCK_EX : LOCK_SH);
+    } while (changes && catalogue->lock_fd < 0 && errno == ENOENT);
+    return catalogue->lock_fd >= 0 || errno == ENOENT || fail_on("lock", path, err);
 }
 
 bool halite_catalogue_reload(struct halite_catalogue *catalogue, struct halite_error *err)

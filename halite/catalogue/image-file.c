@@ -75,14 +75,12 @@ static bool open_reader(struct image_file *image, int fd, struct halite_error *e
 struct image_file *image_file_open_index(const char *path, struct halite_error *err)
 {
     AUTO_CLOSE int fd = input_open(path, err);
-    struct image_file *image = fd < 0 ? NULL : halite_alloc(1, sizeof(*image), err);
+    AUTO(image_file) *image = fd < 0 ? NULL : halite_alloc(1, sizeof(*image), err);
 
     if (image && !open_reader(image, fd, err)) {
-        halite_error_prefix(err, "%s", input_name(path));
-        image_file_free(image);
-        return NULL;
+        return halite_fail_prefix_null(err, "%s", input_name(path));
     }
-    return image;
+    return TAKE(image);
 }
 
 struct image_file *image_file_open(const char *path, struct halite_error *err)

@@ -1,5 +1,4 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* The lock is a file that its holder removes, so one that has lost its name locks nothing. */
 #include "halite/job/lock.h"
 
 #include <errno.h>
@@ -11,6 +10,21 @@ struct domain_lock {
     char *path;
     int fd;
 };
+
+int lock_file_take(const char *path, int operation)
+{
+    for (;;) {
+        AUTO_CLOSE int fd = open(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
+        struct stat status;
+
+        if (fd < 0 || flock(fd, operation | LOCK_NB) < 0 || fstat(fd, &status) < 0) {
+            return -1;
+        }
+        if (status.st_nlink) {
+            return take_fd(&fd);
+        }
+    }
+}
 
 struct domain_lock *domain_lock_take(const char *uuid, struct halite_error *err)
 {
@@ -24,28 +38,21 @@ struct domain_lock *domain_lock_take(const char *uuid, struct halite_error *err)
         }
     }
     g_autofree char *path = g_strdup_printf("%s/halite-%s.lock", directory, digits->str);
+    int fd = lock_file_take(path, LOCK_EX);
 
-    for (;;) {
-        AUTO_CLOSE int fd = open(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
-        struct stat status;
+    if (fd >= 0) {
+        struct domain_lock lock = { g_steal_pointer(&path), fd };
 
-        if (fd < 0 || flock(fd, LOCK_EX | LOCK_NB) < 0 || fstat(fd, &status) < 0) {
-            if (errno == EWOULDBLOCK) {
-                halite_error_set(err, HALITE_INVALID,
-                                 "another checkpoint or restore of this domain is under way; try "
-                                 "again when it has finished");
-                err->os_errno = EWOULDBLOCK;
-            } else {
-                halite_error_set_errno(err, errno, "cannot lock %s", path);
-            }
-            return NULL;
-        }
-        if (status.st_nlink) {
-            struct domain_lock lock = { g_steal_pointer(&path), take_fd(&fd) };
-
-            return g_memdup2(&lock, sizeof(lock));
-        }
+        return g_memdup2(&lock, sizeof(lock));
     }
+    if (errno != EWOULDBLOCK) {
+        return halite_fail_errno_null(err, errno, "cannot lock %s", path);
+    }
+    halite_error_set(err, HALITE_INVALID,
+                     "another checkpoint or restore of this domain is under way; try again when it "
+                     "has finished");
+    err->os_errno = EWOULDBLOCK;
+    return NULL;
 }
 
 void domain_lock_free(struct domain_lock *lock)

@@ -49,12 +49,12 @@ struct halite_lock {
     char *host, *key;
     int64_t taken_s;
     pthread_t renewer;
+    GAsyncQueue *ending; /* Anything in it ends the renewer. */
     bool has_renewer, is_resumed;
 
-    GMutex mutex; /* For the rest. */
-    GCond ended;
+    GMutex mutex;      /* For the rest. */
     int64_t renewed_s; /* When the last put that worked was begun. */
-    bool has_expired, is_ending;
+    bool has_expired;
 };
 
 /* It goes on while this host sleeps. */
@@ -122,23 +122,13 @@ static bool put(struct halite_lock *lock, struct halite_error *err)
     return halite_remote_put_bytes(lock->remote, lock->key, TEXT, strlen(TEXT), err);
 }
 
-/* Returns false at the end. */
-static bool wait_to_renew(struct halite_lock *lock, int seconds)
-{
-    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&lock->mutex);
-    gint64 until_us = g_get_monotonic_time() + seconds * G_TIME_SPAN_SECOND;
-
-    while (!lock->is_ending && g_cond_wait_until(&lock->ended, &lock->mutex, until_us)) {
-    }
-    return !lock->is_ending;
-}
-
 static void *renew(void *opaque)
 {
     struct halite_lock *lock = opaque;
     struct halite_error ignored; /* The lock then expires. */
 
-    for (int wait_s = lock->is_resumed ? 0 : RENEW_S; wait_to_renew(lock, wait_s);) {
+    for (int wait_s = lock->is_resumed ? 0 : RENEW_S;
+         !g_async_queue_timeout_pop(lock->ending, wait_s * G_TIME_SPAN_SECOND);) {
         int64_t begun_s = now_s();
         bool is_renewed = lock->kind == HALITE_LOCK_LEASE
                               ? put(lock, &ignored)
@@ -289,7 +279,7 @@ static struct halite_lock *lock_new(struct halite_transfer *transfer, enum halit
     lock->host = identify_host();
     lock->key = key_for(lock, kind, holder, tag);
     g_mutex_init(&lock->mutex);
-    g_cond_init(&lock->ended);
+    lock->ending = g_async_queue_new();
     return lock;
 }
 
@@ -381,17 +371,14 @@ void halite_lock_free(struct halite_lock *lock)
     if (!lock) {
         return;
     }
-    g_mutex_lock(&lock->mutex);
-    lock->is_ending = true;
-    g_cond_signal(&lock->ended);
-    g_mutex_unlock(&lock->mutex);
     if (lock->has_renewer) {
+        g_async_queue_push(lock->ending, lock);
         pthread_join(lock->renewer, NULL);
     }
     if (guard_late_removals(lock)) {
         lock->remote->remove(lock->remote, lock->key, &ignored);
     }
-    g_cond_clear(&lock->ended);
+    g_async_queue_unref(lock->ending);
     g_mutex_clear(&lock->mutex);
     g_free(lock->host);
     g_free(lock->key);

@@ -156,15 +156,17 @@ char *halite_manifest_encode(const struct halite_manifest *manifest)
 }
 
 /* Failure is sticky: the first key that is wrong is kept, and decoding goes on harmlessly. */
+static bool expect(bool is_right, const char *key, const char **bad_key)
+{
+    *bad_key = *bad_key || is_right ? *bad_key : key;
+    return is_right;
+}
+
 static json_object *get(json_object *object, const char *key, json_type type, const char **bad_key)
 {
     json_object *value = json_object_object_get(object, key);
 
-    if (json_object_is_type(value, type)) {
-        return value;
-    }
-    *bad_key = *bad_key ?: key;
-    return NULL;
+    return expect(json_object_is_type(value, type), key, bad_key) ? value : NULL;
 }
 
 static char *check_text(json_object *value, const char *key, const char *pattern,
@@ -172,14 +174,11 @@ static char *check_text(json_object *value, const char *key, const char *pattern
 {
     g_autofree char *whole = g_strdup_printf("^(?:%s)\\z", pattern);
     const char *text = json_object_get_string(value);
+    bool is_right = json_object_is_type(value, json_type_string) &&
+                    g_utf8_validate(text, json_object_get_string_len(value), NULL) &&
+                    g_regex_match_simple(whole, text, 0, 0);
 
-    if (json_object_is_type(value, json_type_string) &&
-        g_utf8_validate(text, json_object_get_string_len(value), NULL) &&
-        g_regex_match_simple(whole, text, 0, 0)) {
-        return g_strdup(text);
-    }
-    *bad_key = *bad_key ?: key;
-    return g_strdup("");
+    return g_strdup(expect(is_right, key, bad_key) ? text : "");
 }
 
 static char *get_text(json_object *object, const char *key, const char *pattern,
@@ -199,9 +198,7 @@ static uint64_t get_number(json_object *object, const char *key, uint64_t most,
 {
     uint64_t number = json_object_get_int64(get(object, key, json_type_int, bad_key));
 
-    if (number > most) {
-        *bad_key = *bad_key ?: key;
-    }
+    expect(number <= most, key, bad_key);
     return number;
 }
 
@@ -210,9 +207,7 @@ static size_t get_list(json_object *object, const char *key, json_object **list,
 {
     size_t count = json_length(*list = get(object, key, json_type_array, bad_key));
 
-    if (count > MAX_PARTS) {
-        *bad_key = *bad_key ?: key;
-    }
+    expect(count <= MAX_PARTS, key, bad_key);
     return *bad_key ? 0 : count;
 }
 
@@ -240,15 +235,13 @@ static void get_part(json_object *entry, struct halite_manifest *manifest, const
     while (kind < ARRAY_COUNT(kinds) && !g_str_equal(kinds[kind].word, word)) {
         kind++;
     }
-    if (kind == ARRAY_COUNT(kinds)) {
-        *bad_key = *bad_key ?: "kind";
+    if (!expect(kind < ARRAY_COUNT(kinds), "kind", bad_key)) {
         return;
     }
     g_autofree char *name = get_text(entry, "name", kinds[kind].name_pattern, bad_key);
 
-    if (halite_manifest_find(manifest, kind, kind == HALITE_PART_MEMORY ? NULL : name)) {
-        *bad_key = *bad_key ?: "name";
-    }
+    expect(!halite_manifest_find(manifest, kind, kind == HALITE_PART_MEMORY ? NULL : name), "name",
+           bad_key);
     struct halite_part *part = halite_manifest_add(manifest, kind, name);
     g_autofree char *digest =
         kinds[kind].is_disk ? get_text(entry, "digest", ANY_TEXT, bad_key) : NULL;
@@ -257,11 +250,10 @@ static void get_part(json_object *entry, struct halite_manifest *manifest, const
     if (json_object_object_get(entry, "pieces")) {
         get_object(json_object_object_get(entry, "pieces"), &part->pieces, bad_key);
     }
-    if (digest && (!halite_digest_parse(digest, &part->digest) ||
-                   part->digest.disk_bytes > HALITE_MAX_DISK_BYTES ||
-                   part->digest.disk_bytes % SECTOR_BYTES)) {
-        *bad_key = *bad_key ?: "digest";
-    }
+    expect(!digest || (halite_digest_parse(digest, &part->digest) &&
+                       part->digest.disk_bytes <= HALITE_MAX_DISK_BYTES &&
+                       part->digest.disk_bytes % SECTOR_BYTES == 0),
+           "digest", bad_key);
 }
 
 struct halite_manifest *halite_manifest_decode(const char *text, struct halite_error *err)

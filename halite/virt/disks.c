@@ -2,8 +2,6 @@
 #include "halite/virt/disks.h"
 
 #include <errno.h>
-#include <fcntl.h>
-#include <string.h>
 #include <sys/stat.h>
 
 #include "halite/disk/qemu-img.h"
@@ -123,11 +121,8 @@ void disks_flush(const GPtrArray *disks)
     /* The second round writes what the guest added during the first. */
     for (guint i = 0; i < 2 * disks->len; i++) {
         const struct halite_disk *disk = disks->pdata[i % disks->len];
-        AUTO_CLOSE int fd = open(halite_disk_top(disk)->path, O_RDONLY | O_CLOEXEC);
 
-        if (fd >= 0) {
-            fdatasync(fd);
-        }
+        halite_layer_sync(halite_disk_top(disk)->path, IGNORE_ERROR);
     }
 }
 

@@ -2,9 +2,7 @@
 #include "halite/virt/domain.h"
 #include "halite/job/interrupt.h"
 #include "halite/virt/events.h"
-#include <errno.h>
 #include <poll.h>
-#include <sys/eventfd.h>
 
 enum {
     RETRY_MS = 25
@@ -77,20 +75,17 @@ static void *abort_on_interrupt(void *opaque)
 
 bool virt_save(virDomain *domain, const char *path, struct halite_error *err)
 {
-    AUTO_CLOSE int over_fd = eventfd(0, EFD_CLOEXEC);
+    AUTO_CLOSE int over_fd = halite_event_new(err);
     struct job job = { domain, over_fd };
     pthread_t watcher;
 
-    if (over_fd < 0) {
-        return halite_fail_errno(err, errno, "cannot make an eventfd");
-    }
-    if (!halite_thread_start(&watcher, "watcher", abort_on_interrupt, &job, err)) {
+    if (over_fd < 0 || !halite_thread_start(&watcher, "watcher", abort_on_interrupt, &job, err)) {
         return false;
     }
     bool saved = (path ? virDomainSave(domain, path) : virDomainManagedSave(domain, 0)) == 0 ||
                  virt_fail(err, "cannot save the domain");
 
-    eventfd_write(over_fd, 1);
+    halite_event_signal(over_fd);
     pthread_join(watcher, NULL);
     return saved;
 }

@@ -4,7 +4,6 @@
 
 #include <libvirt/libvirt-qemu.h>
 #include <poll.h>
-#include <sys/eventfd.h>
 
 #include "halite/job/interrupt.h"
 
@@ -47,7 +46,7 @@ void virt_events_start(void)
     static void name(G_GNUC_UNUSED virConnect *connection, G_GNUC_UNUSED virDomain *domain,        \
                      __VA_ARGS__, void *watch)                                                     \
     {                                                                                              \
-        eventfd_write(((struct virt_watch *)watch)->fd, 1);                                        \
+        halite_event_signal(((struct virt_watch *)watch)->fd);                                     \
     }
 
 CALLBACK(on_state, G_GNUC_UNUSED int state, G_GNUC_UNUSED int reason)
@@ -86,7 +85,7 @@ struct virt_watch *virt_watch_new(virConnect *connection, virDomain *domain, uns
 
     virConnectRef(connection);
     watch->connection = connection;
-    watch->fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    watch->fd = halite_event_new(IGNORE_ERROR);
     for (unsigned i = 0; i < G_N_ELEMENTS(event_ids); i++) {
         watch->callbacks[i] =
             events & 1u << i
@@ -122,13 +121,11 @@ void virt_watch_free(struct virt_watch *watch)
 
 bool virt_watch_wait(struct virt_watch *watch, struct halite_error *err)
 {
-    eventfd_t count;
-
     if (!err) {
         poll(&(struct pollfd){ watch->fd, POLLIN, 0 }, 1, LONGEST_WAIT_MS);
     } else if (!interrupt_wait(watch->fd, LONGEST_WAIT_MS, err)) {
         return false;
     }
-    eventfd_read(watch->fd, &count);
+    halite_event_clear(watch->fd);
     return true;
 }

@@ -77,11 +77,10 @@ static void remove_extra(xmlNode *defined, xmlNode *present, const struct kind *
 /* Gives up a slot, or a place in the boot order, that something in the definition has taken. */
 static void drop_if_taken(xmlNode *device, const char *child, xmlNode *defined, const char *rivals)
 {
-    g_autoptr(GPtrArray) taken = xml_find_all(defined, rivals);
     xmlNode *wanted = xml_find(device, child);
 
-    for (guint i = 0; wanted && i < taken->len; i++) {
-        if (are_alike(wanted, taken->pdata[i], "@*")) {
+    XML_FOR_EACH (taken, wanted ? defined : NULL, rivals) {
+        if (are_alike(wanted, taken, "@*")) {
             xml_remove(device, child);
             return;
         }
@@ -109,17 +108,16 @@ static void add_missing(xmlNode *defined, xmlNode *present, const struct kind *k
 
 static void copy_storage(xmlNode *to, xmlNode *from)
 {
-    g_autoptr(GPtrArray) parts = xml_find_all(from, "driver | source | backingStore");
     g_autofree char *format = xml_text(from, "driver/@type");
     xmlNode *driver = xml_find(to, "driver");
 
     xml_remove(to, "source | backingStore");
     xml_set(to, "type", "file");
-    for (guint i = 0; i < parts->len; i++) {
-        if (driver && xml_find(parts->pdata[i], "self::driver")) {
+    XML_FOR_EACH (part, from, "driver | source | backingStore") {
+        if (driver && xml_find(part, "self::driver")) {
             xml_set(driver, "type", format);
         } else {
-            xmlAddChild(to, xmlDocCopyNode(parts->pdata[i], to->doc, 1));
+            xmlAddChild(to, xmlDocCopyNode(part, to->doc, 1));
         }
     }
 }

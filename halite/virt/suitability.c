@@ -49,22 +49,21 @@ static const struct obstacle not_lazy[] = {
       "a host device, which pins its memory", "detach the device" },
 };
 
-static const struct obstacle *find_obstacle(xmlDoc *doc, const struct obstacle *list, size_t count)
+static bool check_obstacles(xmlDoc *doc, const struct obstacle *list, size_t count,
+                            const char *opening, struct halite_error *err)
 {
     for (size_t i = 0; i < count; i++) {
         if (xml_find(doc, list[i].xpath)) {
-            return &list[i];
+            return halite_fail(err, HALITE_UNSUPPORTED, "%s %s; %s", opening, list[i].what,
+                               list[i].remedy);
         }
     }
-    return NULL;
+    return true;
 }
 
 bool check_lazy(xmlDoc *doc, struct halite_error *err)
 {
-    const struct obstacle *obstacle = find_obstacle(doc, not_lazy, G_N_ELEMENTS(not_lazy));
-
-    return !obstacle || halite_fail(err, HALITE_UNSUPPORTED, "the domain has %s; %s",
-                                    obstacle->what, obstacle->remedy);
+    return check_obstacles(doc, not_lazy, G_N_ELEMENTS(not_lazy), "the domain has", err);
 }
 
 bool check_lazy_saves(xmlDoc *doc, struct halite_error *err)
@@ -115,13 +114,9 @@ static bool check_virtiofs(virConnect *connection, xmlDoc *doc, struct halite_er
 
 bool check_savable(virConnect *connection, xmlDoc *doc, struct halite_error *err)
 {
-    const struct obstacle *obstacle = find_obstacle(doc, not_savable, G_N_ELEMENTS(not_savable));
-
-    if (obstacle) {
-        return halite_fail(err, HALITE_UNSUPPORTED, "libvirt cannot save a domain with %s; %s",
-                           obstacle->what, obstacle->remedy);
-    }
-    return (!xml_find(doc, VIRTIOFS) || check_virtiofs(connection, doc, err)) &&
+    return check_obstacles(doc, not_savable, G_N_ELEMENTS(not_savable),
+                           "libvirt cannot save a domain with", err) &&
+           (!xml_find(doc, VIRTIOFS) || check_virtiofs(connection, doc, err)) &&
            emulator_check_saves(connection, doc, err) &&
            chain_check_all_depths(connection, doc, err);
 }

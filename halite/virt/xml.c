@@ -50,10 +50,7 @@ xmlDoc *xml_of_domain(virDomain *domain, unsigned flags, struct halite_error *er
 {
     g_autofree char *text = virDomainGetXMLDesc(domain, flags | VIR_DOMAIN_XML_SECURE);
 
-    if (!text) {
-        return virt_fail_null(err, "cannot read the domain's XML");
-    }
-    return xml_parse(text, err);
+    return text ? xml_parse(text, err) : virt_fail_null(err, "cannot read the domain's XML");
 }
 
 xmlDoc *xml_of_managed_save(virDomain *domain, struct halite_error *err)
@@ -61,10 +58,8 @@ xmlDoc *xml_of_managed_save(virDomain *domain, struct halite_error *err)
     g_autofree char *text =
         virDomainManagedSaveGetXMLDesc(domain, VIR_DOMAIN_SAVE_IMAGE_XML_SECURE);
 
-    if (!text) {
-        return virt_fail_null(err, "cannot read the domain's managed save");
-    }
-    return xml_parse(text, err);
+    return text ? xml_parse(text, err)
+                : virt_fail_null(err, "cannot read the domain's managed save");
 }
 
 xmlDoc *xml_of_host(virConnect *connection)

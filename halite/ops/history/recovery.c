@@ -175,9 +175,11 @@ static bool abort_block_job(const struct history *h, const struct halite_switch 
            block_job_abort(h->domain, change->target, is_pull, err);
 }
 
-static bool end_block_job(struct history *h, enum job_outcome outcome, bool is_pull,
-                          struct halite_error *err)
+static bool end_block_job(void *owner, enum job_outcome outcome, struct halite_error *err)
 {
+    struct history *h = owner;
+    bool is_pull = g_str_equal(h->catalogue->intent.kind, "pull");
+
     FOR_EACH (const struct halite_switch, change, h->catalogue->intent.switches) {
         if ((outcome != JOB_SUCCEEDED &&
              !(history_refresh(h, err) && abort_block_job(h, change, is_pull, err))) ||
@@ -186,16 +188,6 @@ static bool end_block_job(struct history *h, enum job_outcome outcome, bool is_p
         }
     }
     return true;
-}
-
-static bool end_merge(void *h, enum job_outcome outcome, struct halite_error *err)
-{
-    return end_block_job(h, outcome, false, err);
-}
-
-static bool end_pull(void *h, enum job_outcome outcome, struct halite_error *err)
-{
-    return end_block_job(h, outcome, true, err);
 }
 
 /* Whether the domain's managed save is of the guest that the restore stopped. */
@@ -431,8 +423,8 @@ static bool end_rewrite(void *h, G_GNUC_UNUSED enum job_outcome outcome,
 static const struct job_kind kinds[] = {
     { "checkpoint", end_checkpoint, .is_final = true },
     { "restore", end_restore, .is_final = true },
-    { "merge", end_merge, .is_final = false },
-    { "pull", end_pull, .is_final = false },
+    { "merge", end_block_job, .is_final = false },
+    { "pull", end_block_job, .is_final = false },
     { "rewrite", end_rewrite, .is_final = false },
     { 0 },
 };
