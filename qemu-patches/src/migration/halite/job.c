@@ -11,6 +11,7 @@
 #include "migration/misc.h"
 #include "monitor/monitor.h"
 #include "qapi/error.h"
+#include "qapi/qapi-commands-halite.h"
 #include "qemu/coroutine.h"
 #include "qemu/cutils.h"
 #include "qemu/error-report.h"
@@ -24,12 +25,11 @@
 #include "hooks.h"
 #include "job.h"
 #include "lazy.h"
-#include "merge.h"
 #include "obstacles.h"
+#include "prepare.h"
 #include "save.h"
-#include "shed.h"
-#include "stop.h"
 
+#define HALITE_DEFAULT_TRACE_MS 2000
 #define HALITE_POLL_US 2000
 /* An exit waits for a save for as long as it gets anywhere within this time */
 #define HALITE_EXIT_PATIENCE_US (30 * G_USEC_PER_SEC)
@@ -101,7 +101,8 @@ static void save_job_done(void *opaque)
     qemu_bh_schedule(((HaliteJob *)opaque)->done_bh);
 }
 
-static HaliteJob *save_job_new(HaliteSaveKind kind, uint32_t trace_ms)
+static HaliteJob *save_job_new(HaliteSaveKind kind, bool has_trace_ms,
+                               uint32_t trace_ms)
 {
     HaliteJob *job = g_new0(HaliteJob, 1);
 
@@ -109,7 +110,7 @@ static HaliteJob *save_job_new(HaliteSaveKind kind, uint32_t trace_ms)
         .kind = kind,
         .fd = -1,
         .uffd = -1,
-        .trace_ms = trace_ms,
+        .trace_ms = has_trace_ms ? trace_ms : HALITE_DEFAULT_TRACE_MS,
         .done = save_job_done,
         .opaque = job,
     };
@@ -208,7 +209,7 @@ static void save_job_capture_bh(void *opaque)
     aio_co_wake(job->co);
 }
 
-/* Takes @job. */
+/* Takes @job, and returns once the instant is captured. */
 static void coroutine_fn save_job_run(HaliteJob *job, Error **errp)
 {
     g_autoptr(HaliteGuest) prepared = NULL;
@@ -221,8 +222,7 @@ static void coroutine_fn save_job_run(HaliteJob *job, Error **errp)
         prepared = qemu_halite_guest_new(NULL);
     }
     if (prepared) {
-        qemu_halite_merge_suspend(prepared);
-        qemu_halite_shed_kvm_mappings(prepared);
+        qemu_halite_prepare_ram(prepared);
     }
     if (ready >= 0 && exiting) {
         /* monitor_cleanup() would sleep through a wake-up from the BH */
@@ -236,7 +236,7 @@ static void coroutine_fn save_job_run(HaliteJob *job, Error **errp)
         error_propagate(errp, job->error);
     }
     if (prepared) {
-        qemu_halite_merge_resume(prepared);
+        qemu_halite_prepare_undo(prepared);
     }
     qemu_halite_lazy_end_preparing();
     if (current_job != job) {
@@ -292,12 +292,12 @@ static bool save_job_open_increment(HaliteJob *job, const char *hashes,
            (!parent || take_file(parent, &job->increment.parent_fd, errp));
 }
 
-void coroutine_fn qemu_halite_job_save(const char *uri, uint32_t trace_ms,
-                                       const char *hashes, const char *parent,
-                                       Error **errp)
+void coroutine_fn qmp_halite_save(const char *uri, bool has_trace_ms,
+                                  uint32_t trace_ms, const char *hashes,
+                                  const char *parent, Error **errp)
 {
     g_autoptr(HaliteJob) job =
-        save_job_new(HALITE_SAVE_KIND_SAVE, trace_ms);
+        save_job_new(HALITE_SAVE_KIND_SAVE, has_trace_ms, trace_ms);
     struct stat st;
 
     if (!save_job_open(job, uri, errp) ||
@@ -313,10 +313,12 @@ void coroutine_fn qemu_halite_job_save(const char *uri, uint32_t trace_ms,
     }
 }
 
-void coroutine_fn qemu_halite_job_trace(uint32_t trace_ms, Error **errp)
+void coroutine_fn qmp_halite_trace(bool has_trace_ms, uint32_t trace_ms,
+                                   Error **errp)
 {
     if (qemu_halite_get(errp) && is_idle(errp)) {
-        save_job_run(save_job_new(HALITE_SAVE_KIND_TRACE, trace_ms), errp);
+        save_job_run(
+            save_job_new(HALITE_SAVE_KIND_TRACE, has_trace_ms, trace_ms), errp);
     }
 }
 

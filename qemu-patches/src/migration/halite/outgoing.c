@@ -19,7 +19,6 @@
 #include "hooks.h"
 #include "lazy.h"
 #include "save.h"
-#include "stop.h"
 
 #define HALITE_POLL_MS 2
 

@@ -1,5 +1,5 @@
 /*
- * Halite's QMP commands
+ * Halite's QMP commands that start no work of their own
  *
  * SPDX-License-Identifier: GPL-2.0-or-later
  */
@@ -16,34 +16,10 @@
 #include "save.h"
 #include "snapshot.h"
 
-#define HALITE_DEFAULT_TRACE_MS 2000
-
-void coroutine_fn qmp_halite_save(const char *uri, bool has_trace_ms,
-                                  uint32_t trace_ms, const char *hashes,
-                                  const char *parent, Error **errp)
-{
-    qemu_halite_job_save(uri, has_trace_ms ? trace_ms : HALITE_DEFAULT_TRACE_MS,
-                         hashes, parent, errp);
-}
-
-void coroutine_fn qmp_halite_trace(bool has_trace_ms, uint32_t trace_ms,
-                                   Error **errp)
-{
-    qemu_halite_job_trace(has_trace_ms ? trace_ms : HALITE_DEFAULT_TRACE_MS,
-                          errp);
-}
-
 void qmp_halite_cancel(Error **errp)
 {
     if (qemu_halite_get(errp) && qemu_halite_save_current()) {
         halite_save_cancel(qemu_halite_save_current());
-    }
-}
-
-void qmp_halite_pause_at_snapshot(const char *overlay, Error **errp)
-{
-    if (qemu_halite_get(errp)) {
-        qemu_halite_snapshot_await(overlay);
     }
 }
 

@@ -18,6 +18,7 @@
 #include "devices.h"
 #include "error.h"
 #include "guest.h"
+#include "hooks.h"
 #include "lazy.h"
 #include "obstacles.h"
 #include "order.h"
@@ -27,6 +28,7 @@
 
 static struct {
     HaliteSaveInfo info;
+    RunState *resume_state;
 
     /* While a save is under way */
     struct halite_save *save;
@@ -338,4 +340,39 @@ void qemu_halite_save_get_info(HaliteSaveInfo *info)
     *info = state.info;
     info->cause = g_strdup(info->cause);
     info->reason = g_strdup(info->reason);
+}
+
+void qemu_halite_stop_record_in(RunState *variable)
+{
+    state.resume_state = variable;
+}
+
+/*
+ * QEMU drops requests to stop a guest that is stopped already, which does
+ * little harm in the last moments of a migration.  But a save can hold the
+ * guest for minutes, and then resumes it.
+ */
+void qemu_halite_vm_stop(RunState request)
+{
+    /* As ever, only the first of several reasons to stop counts */
+    if (!state.resume_state || !runstate_is_live(*state.resume_state) ||
+        !runstate_check(RUN_STATE_FINISH_MIGRATE)) {
+        return;
+    }
+    switch (request) {
+    case RUN_STATE_PAUSED:
+    case RUN_STATE_DEBUG:   /* There is no way there from finish-migrate */
+        *state.resume_state = RUN_STATE_PAUSED;
+        break;
+    /* The guest can ask for these just before the save stops it */
+    case RUN_STATE_GUEST_PANICKED:
+    case RUN_STATE_INTERNAL_ERROR:
+    case RUN_STATE_IO_ERROR:
+    case RUN_STATE_SHUTDOWN:
+    case RUN_STATE_WATCHDOG:
+        *state.resume_state = request;
+        break;
+    default:
+        break;
+    }
 }

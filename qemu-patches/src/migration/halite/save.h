@@ -7,6 +7,7 @@
 #ifndef QEMU_MIGRATION_HALITE_SAVE_H
 #define QEMU_MIGRATION_HALITE_SAVE_H
 
+#include "qapi/qapi-types-run-state.h"
 #include "object.h"
 
 #include <halite/base/output.h>
@@ -43,5 +44,11 @@ void qemu_halite_save_lose_shared_ram(void);
 /* The save under way, or NULL. */
 struct halite_save *qemu_halite_save_current(void);
 void qemu_halite_save_get_info(HaliteSaveInfo *info);
+
+/*
+ * Name the variable that says which state the guest goes back to from
+ * finish-migrate, for such requests to change; or NULL to drop them.
+ */
+void qemu_halite_stop_record_in(RunState *state);
 
 #endif

@@ -9,9 +9,11 @@
 
 #include "qemu/osdep.h"
 #include "block/block_int.h"
+#include "qapi/qapi-commands-halite.h"
 #include "qapi/qapi-types-transaction.h"
 #include "system/blockdev-notify.h"
 #include "system/runstate.h"
+#include "object.h"
 #include "snapshot.h"
 
 static char *awaited_overlay;
@@ -61,10 +63,13 @@ static void snapshot_transaction(Notifier *notifier, void *data)
     }
 }
 
-void qemu_halite_snapshot_await(const char *overlay)
+void qmp_halite_pause_at_snapshot(const char *overlay, Error **errp)
 {
     static Notifier notifier = { .notify = snapshot_transaction };
 
+    if (!qemu_halite_get(errp)) {
+        return;
+    }
     if (!awaited_overlay) {
         blockdev_add_transaction_notifier(&notifier);
     }

@@ -7,9 +7,6 @@
 #ifndef QEMU_MIGRATION_HALITE_SNAPSHOT_H
 #define QEMU_MIGRATION_HALITE_SNAPSHOT_H
 
-/* Pause at the next transaction that puts the file @overlay on a disk. */
-void qemu_halite_snapshot_await(const char *overlay);
-
 /* Whether the guest is still in such a pause, and for how long it has been. */
 bool qemu_halite_snapshot_get_pause(uint64_t *pause_us);
 
