@@ -21,6 +21,14 @@
 #define DATA_LIMIT_BYTES (4 * GIB)
 #define FD_LIMIT 64
 
+enum role {
+    WORKER = 1,
+    TEMPLATE = 2,
+    BLOCKER = 4,
+    LEASELESS = 8,
+    HOLDER = 16
+};
+
 void sandbox_detach(const char *name)
 {
     setsid();
@@ -67,128 +75,69 @@ bool sandbox_drop_privileges(struct identity identity, struct halite_error *err)
            halite_fail_errno(err, errno, "cannot drop privileges");
 }
 
-static int allow(scmp_filter_ctx filter, const int *calls, size_t count)
-{
-    int status = 0;
-
-    for (size_t i = 0; !status && i < count; i++) {
-        status = seccomp_rule_add(filter, SCMP_ACT_ALLOW, calls[i], 0);
+/* Allows the calls to processes that have one of the roles, if the conditions hold. */
+struct rule {
+    unsigned roles;
+    const int *calls;
+    size_t call_count;
+    struct scmp_arg_cmp conditions[2];
+};
+#define CALLS(...) (const int[]){ __VA_ARGS__ }, .call_count = ARRAY_COUNT(((int[]){ __VA_ARGS__ }))
+#define CALL_IF(name, ...)                                                                         \
+    CALLS(SCMP_SYS(name)),                                                                         \
+    {                                                                                              \
+        __VA_ARGS__                                                                                \
     }
-    return status;
-}
 
-static int add_open_blocker_rules(scmp_filter_ctx filter)
+static int add_rules(scmp_filter_ctx filter, unsigned roles)
 {
-    static const int calls[] = {
-        SCMP_SYS(clock_gettime), SCMP_SYS(close), SCMP_SYS(exit_group), SCMP_SYS(fcntl),
-        SCMP_SYS(poll),          SCMP_SYS(ppoll), SCMP_SYS(read),       SCMP_SYS(restart_syscall),
-        SCMP_SYS(sendto),        SCMP_SYS(write),
-    };
-
-    return allow(filter, calls, ARRAY_COUNT(calls));
-}
-
-static int add_leaseless_blocker_rules(scmp_filter_ctx filter)
-{
-    int status = add_open_blocker_rules(filter);
-
-    return status ? status
-                  : seccomp_rule_add(filter, SCMP_ACT_ALLOW, SCMP_SYS(openat), 1,
-                                     SCMP_A2(SCMP_CMP_EQ, O_RDONLY | O_CLOEXEC, 0));
-}
-
-static int add_uffd_holder_rules(scmp_filter_ctx filter)
-{
-    static const int calls[] = {
-        SCMP_SYS(close), SCMP_SYS(exit_group), SCMP_SYS(poll),
-        SCMP_SYS(ppoll), SCMP_SYS(pread64),    SCMP_SYS(restart_syscall),
-    };
-    static const unsigned long requests[] = { UFFDIO_UNREGISTER, UFFDIO_WAKE };
-    int status = allow(filter, calls, ARRAY_COUNT(calls));
-
-    for (size_t i = 0; !status && i < ARRAY_COUNT(requests); i++) {
-        status = seccomp_rule_add(filter, SCMP_ACT_ALLOW, SCMP_SYS(ioctl), 1,
-                                  SCMP_A1(SCMP_CMP_EQ, requests[i], 0));
-    }
-    return status;
-}
-
-static int add_worker_rules(scmp_filter_ctx filter)
-{
-    static const int plain[] = {
-        SCMP_SYS(brk),
-        SCMP_SYS(clock_gettime),
-        SCMP_SYS(clock_nanosleep),
-        SCMP_SYS(close),
-        SCMP_SYS(eventfd2),
-        SCMP_SYS(exit),
-        SCMP_SYS(exit_group),
-        SCMP_SYS(fstat),
-        SCMP_SYS(futex),
-        SCMP_SYS(getpid),
-        SCMP_SYS(getrandom),
-        SCMP_SYS(gettid),
-        SCMP_SYS(io_uring_enter),
-        SCMP_SYS(madvise),
-        SCMP_SYS(mremap),
-        SCMP_SYS(munmap),
-        SCMP_SYS(poll),
-        SCMP_SYS(ppoll),
-        SCMP_SYS(pread64),
-        SCMP_SYS(read),
-        SCMP_SYS(recvmsg),
-        SCMP_SYS(restart_syscall),
-        SCMP_SYS(rseq),
-        SCMP_SYS(rt_sigaction),
-        SCMP_SYS(rt_sigprocmask),
-        SCMP_SYS(rt_sigreturn),
-        SCMP_SYS(sched_getaffinity),
-        SCMP_SYS(sched_yield),
-        SCMP_SYS(sendmsg),
-        SCMP_SYS(set_robust_list),
-        SCMP_SYS(write),
-    };
-    const struct {
-        int call;
-        struct scmp_arg_cmp condition;
-    } conditional[] = {
-        { SCMP_SYS(clone), SCMP_A0(SCMP_CMP_MASKED_EQ, CLONE_THREAD, CLONE_THREAD) },
-        { SCMP_SYS(ioctl), SCMP_A1(SCMP_CMP_EQ, UFFDIO_COPY, 0) },
-        { SCMP_SYS(ioctl), SCMP_A1(SCMP_CMP_EQ, UFFDIO_WAKE, 0) },
-        { SCMP_SYS(ioctl), SCMP_A1(SCMP_CMP_EQ, UFFDIO_ZEROPAGE, 0) },
-        { SCMP_SYS(mmap), SCMP_A2(SCMP_CMP_MASKED_EQ, PROT_EXEC, 0) },
-        { SCMP_SYS(mprotect), SCMP_A2(SCMP_CMP_MASKED_EQ, PROT_EXEC, 0) },
-        { SCMP_SYS(prctl), SCMP_A0(SCMP_CMP_EQ, PR_SET_NAME, 0) },
+    const struct rule rules[] = {
+        { WORKER | BLOCKER | HOLDER, CALLS(SCMP_SYS(close), SCMP_SYS(exit_group), SCMP_SYS(poll),
+                                           SCMP_SYS(ppoll), SCMP_SYS(restart_syscall)) },
+        { WORKER | BLOCKER, CALLS(SCMP_SYS(clock_gettime), SCMP_SYS(read), SCMP_SYS(write)) },
+        { WORKER | HOLDER, CALLS(SCMP_SYS(pread64)) },
+        { WORKER | HOLDER, CALL_IF(ioctl, SCMP_A1(SCMP_CMP_EQ, UFFDIO_WAKE, 0)) },
+        { WORKER,
+          CALLS(SCMP_SYS(brk), SCMP_SYS(clock_nanosleep), SCMP_SYS(eventfd2), SCMP_SYS(exit),
+                SCMP_SYS(fstat), SCMP_SYS(futex), SCMP_SYS(getpid), SCMP_SYS(getrandom),
+                SCMP_SYS(gettid), SCMP_SYS(io_uring_enter), SCMP_SYS(madvise), SCMP_SYS(mremap),
+                SCMP_SYS(munmap), SCMP_SYS(recvmsg), SCMP_SYS(rseq), SCMP_SYS(rt_sigaction),
+                SCMP_SYS(rt_sigprocmask), SCMP_SYS(rt_sigreturn), SCMP_SYS(sched_getaffinity),
+                SCMP_SYS(sched_yield), SCMP_SYS(sendmsg), SCMP_SYS(set_robust_list)) },
+        { WORKER, CALL_IF(clone, SCMP_A0(SCMP_CMP_MASKED_EQ, CLONE_THREAD, CLONE_THREAD)) },
+        { WORKER, CALL_IF(ioctl, SCMP_A1(SCMP_CMP_EQ, UFFDIO_COPY, 0)) },
+        { WORKER, CALL_IF(ioctl, SCMP_A1(SCMP_CMP_EQ, UFFDIO_ZEROPAGE, 0)) },
+        { WORKER, CALL_IF(mmap, SCMP_A2(SCMP_CMP_MASKED_EQ, PROT_EXEC, 0)) },
+        { WORKER, CALL_IF(mprotect, SCMP_A2(SCMP_CMP_MASKED_EQ, PROT_EXEC, 0)) },
+        { WORKER, CALL_IF(prctl, SCMP_A0(SCMP_CMP_EQ, PR_SET_NAME, 0)) },
         /* glibc's fstat(). It can name a path too, but that tells no file's contents. */
-        { SCMP_SYS(newfstatat), SCMP_A3(SCMP_CMP_EQ, AT_EMPTY_PATH, 0) },
+        { WORKER, CALL_IF(newfstatat, SCMP_A3(SCMP_CMP_EQ, AT_EMPTY_PATH, 0)) },
+        { WORKER,
+          CALL_IF(setpriority, SCMP_A0(SCMP_CMP_EQ, PRIO_PROCESS, 0), SCMP_A1(SCMP_CMP_EQ, 0, 0)) },
+        { TEMPLATE, CALLS(SCMP_SYS(accept4), SCMP_SYS(getsockopt)) },
+        { BLOCKER, CALLS(SCMP_SYS(fcntl), SCMP_SYS(sendto)) },
+        { LEASELESS, CALL_IF(openat, SCMP_A2(SCMP_CMP_EQ, O_RDONLY | O_CLOEXEC, 0)) },
+        { HOLDER, CALL_IF(ioctl, SCMP_A1(SCMP_CMP_EQ, UFFDIO_UNREGISTER, 0)) },
     };
     /* Its arguments are beyond the filter's sight; this answer makes glibc use clone(). */
-    int status = seccomp_rule_add(filter, SCMP_ACT_ERRNO(ENOSYS), SCMP_SYS(clone3), 0);
+    int status =
+        roles & WORKER ? seccomp_rule_add(filter, SCMP_ACT_ERRNO(ENOSYS), SCMP_SYS(clone3), 0) : 0;
 
-    status = status ? status : allow(filter, plain, ARRAY_COUNT(plain));
-    for (size_t i = 0; !status && i < ARRAY_COUNT(conditional); i++) {
-        status = seccomp_rule_add_array(filter, SCMP_ACT_ALLOW, conditional[i].call, 1,
-                                        &conditional[i].condition);
+    for (const struct rule *rule = rules; rule < rules + ARRAY_COUNT(rules); rule++) {
+        unsigned count = !!rule->conditions[0].op + !!rule->conditions[1].op;
+
+        for (size_t i = 0; !status && (rule->roles & roles) && i < rule->call_count; i++) {
+            status = seccomp_rule_add_array(filter, SCMP_ACT_ALLOW, rule->calls[i], count,
+                                            rule->conditions);
+        }
     }
-    return status ? status
-                  : seccomp_rule_add(filter, SCMP_ACT_ALLOW, SCMP_SYS(setpriority), 2,
-                                     SCMP_A0(SCMP_CMP_EQ, PRIO_PROCESS, 0),
-                                     SCMP_A1(SCMP_CMP_EQ, 0, 0));
+    return status;
 }
 
-static int add_template_rules(scmp_filter_ctx filter)
-{
-    static const int calls[] = { SCMP_SYS(accept4), SCMP_SYS(getsockopt) };
-    int status = add_worker_rules(filter);
-
-    return status ? status : allow(filter, calls, ARRAY_COUNT(calls));
-}
-
-static bool seal(int (*add_rules)(scmp_filter_ctx filter), rlim_t fd_limit,
-                 struct halite_error *err)
+static bool seal(unsigned roles, rlim_t fd_limit, struct halite_error *err)
 {
     scmp_filter_ctx filter = seccomp_init(SCMP_ACT_ERRNO(EPERM));
-    int status = filter && limit(RLIMIT_NOFILE, fd_limit) ? add_rules(filter) : -ENOMEM;
+    int status = filter && limit(RLIMIT_NOFILE, fd_limit) ? add_rules(filter, roles) : -ENOMEM;
 
     if (!status && !(status = seccomp_attr_set(filter, SCMP_FLTATR_CTL_TSYNC, 1))) {
         status = seccomp_load(filter);
@@ -199,17 +148,17 @@ static bool seal(int (*add_rules)(scmp_filter_ctx filter), rlim_t fd_limit,
 
 bool sandbox_seal_worker(struct halite_error *err)
 {
-    return seal(add_worker_rules, FD_LIMIT, err);
+    return seal(WORKER, FD_LIMIT, err);
 }
 
 bool sandbox_seal_template(struct halite_error *err)
 {
-    return seal(add_template_rules, FD_LIMIT + SANDBOX_MAX_CLONES, err);
+    return seal(WORKER | TEMPLATE, FD_LIMIT + SANDBOX_MAX_CLONES, err);
 }
 
 bool sandbox_seal_uffd_holder(struct halite_error *err)
 {
-    return seal(add_uffd_holder_rules, FD_LIMIT, err);
+    return seal(HOLDER, FD_LIMIT, err);
 }
 
 bool sandbox_seal_open_blocker(bool has_leases, struct halite_error *err)
@@ -220,5 +169,5 @@ bool sandbox_seal_open_blocker(bool has_leases, struct halite_error *err)
         prctl(PR_SET_DUMPABLE, 0) < 0) {
         return halite_fail_errno(err, errno, "cannot drop privileges");
     }
-    return seal(has_leases ? add_open_blocker_rules : add_leaseless_blocker_rules, FD_LIMIT, err);
+    return seal(has_leases ? BLOCKER : BLOCKER | LEASELESS, FD_LIMIT, err);
 }
