@@ -22,7 +22,7 @@ struct halite_output {
     bool has_temporary_name;
 };
 
-static bool open_temporary(struct halite_output *output, int at_fd)
+static void open_temporary(struct halite_output *output, int at_fd)
 {
     char *slash = strrchr(output->path, '/');
     AUTO_FREE char *directory =
@@ -30,17 +30,17 @@ static bool open_temporary(struct halite_output *output, int at_fd)
     uint64_t random;
 
     if (!directory || getrandom(&random, sizeof(random), 0) != sizeof(random)) {
-        return false;
+        return;
     }
     snprintf(output->temporary_name, sizeof(output->temporary_name), ".halite-%016" PRIx64, random);
     output->name = slash ? slash + 1 : output->path;
     if (!*output->name || strlen(output->name) > NAME_MAX) {
         errno = *output->name ? ENAMETOOLONG : ENOENT;
-        return false;
+        return;
     }
     output->directory_fd = openat(at_fd, directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (output->directory_fd < 0) {
-        return false;
+        return;
     }
     /* Giving an unnamed file a name takes /proc. */
     if (access("/proc/self/fd", X_OK) == 0) {
@@ -51,10 +51,10 @@ static bool open_temporary(struct halite_output *output, int at_fd)
                             O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0600);
         output->has_temporary_name = output->fd >= 0;
     }
-    return output->fd >= 0;
 }
 
-struct halite_output *halite_output_open(const char *path, struct halite_error *err)
+static struct halite_output *output_open(int at_fd, const char *path, bool follows,
+                                         struct halite_error *err)
 {
     AUTO(halite_output) *output = halite_alloc(1, sizeof(*output), err);
     struct stat status;
@@ -63,34 +63,26 @@ struct halite_output *halite_output_open(const char *path, struct halite_error *
         return NULL;
     }
     output->fd = output->directory_fd = -1;
-    if (stat(path, &status) == 0 && !S_ISREG(status.st_mode)) {
+    if (follows && stat(path, &status) == 0 && !S_ISREG(status.st_mode)) {
         /* Without O_NONBLOCK, a FIFO that nobody reads would hang the caller. */
         output->fd = open(path, O_WRONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
-    } else {
-        output->path = realpath(path, NULL);
-        if (output->path || (output->path = strdup(path))) {
-            open_temporary(output, AT_FDCWD);
-        }
+    } else if ((follows && (output->path = realpath(path, NULL))) ||
+               (output->path = strdup(path))) {
+        open_temporary(output, at_fd);
     }
-    if (output->fd < 0) {
-        return halite_fail_errno_null(err, errno, "cannot create %s", path);
-    }
-    return TAKE(output);
+    return output->fd >= 0 ? TAKE(output)
+                           : halite_fail_errno_null(err, errno, "cannot create %s", path);
+}
+
+struct halite_output *halite_output_open(const char *path, struct halite_error *err)
+{
+    return output_open(AT_FDCWD, path, true, err);
 }
 
 struct halite_output *halite_output_open_at(int directory_fd, const char *name,
                                             struct halite_error *err)
 {
-    AUTO(halite_output) *output = halite_alloc(1, sizeof(*output), err);
-
-    if (!output) {
-        return NULL;
-    }
-    output->fd = output->directory_fd = -1;
-    if (!(output->path = strdup(name)) || !open_temporary(output, directory_fd)) {
-        return halite_fail_errno_null(err, errno, "cannot create %s", name);
-    }
-    return TAKE(output);
+    return output_open(directory_fd, name, false, err);
 }
 
 int halite_output_fd(const struct halite_output *output)

@@ -52,3 +52,30 @@ bool halite_threads_run_count(const char *name, unsigned size, halite_work_fn *w
     }
     return !group.stop;
 }
+
+struct loop {
+    uint64_t count;
+    halite_task_fn *task;
+    void *opaque;
+    _Atomic uint64_t next; /* Hands out work; publishes nothing. */
+};
+
+static bool run_tasks(void *opaque, const atomic_bool *stop, struct halite_error *err)
+{
+    struct loop *loop = opaque;
+
+    for (uint64_t index; !*stop && (index = loop->next++) < loop->count;) {
+        if (!loop->task(loop->opaque, index, err)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+bool halite_threads_for_each(const char *name, unsigned size, uint64_t count, halite_task_fn *task,
+                             void *opaque, struct halite_error *err)
+{
+    struct loop loop = { count, task, opaque, 0 };
+
+    return !count || halite_threads_run_count(name, MIN(size, count), run_tasks, &loop, err);
+}

@@ -4,6 +4,7 @@
 #define HALITE_BASE_THREADS_H
 
 #include <stdatomic.h>
+#include <stdint.h>
 
 #include "halite/base/error.h"
 
@@ -23,5 +24,10 @@ bool halite_threads_run(const char *name, halite_work_fn *work, void *opaque,
 /* The same with that many threads, at least one, for work that mostly waits. */
 bool halite_threads_run_count(const char *name, unsigned size, halite_work_fn *work, void *opaque,
                               struct halite_error *err);
+
+/* Hands out the numbers below `count`, in order, until one fails. */
+typedef bool halite_task_fn(void *opaque, uint64_t index, struct halite_error *err);
+bool halite_threads_for_each(const char *name, unsigned size, uint64_t count, halite_task_fn *task,
+                             void *opaque, struct halite_error *err);
 
 #endif

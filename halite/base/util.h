@@ -56,6 +56,31 @@ static inline void close_fd(int *fd)
     }
 }
 
+static inline void auto_unlock(pthread_mutex_t **mutex)
+{
+    pthread_mutex_unlock(*mutex);
+}
+
+/* Holds the mutex to the end of the scope. */
+#define LOCK_GUARD(mutex)                                                                          \
+    __attribute__((cleanup(auto_unlock), unused)) pthread_mutex_t *held_mutex =                    \
+        (pthread_mutex_lock(mutex), (mutex))
+
+/* A binary search for the first `index` of which `is_before` is false; `count` if there is none. */
+#define LOWER_BOUND(index, count, is_before)                                                       \
+    ({                                                                                             \
+        size_t low_ = 0;                                                                           \
+        for (size_t high_ = (count); low_ < high_;) {                                              \
+            size_t index = (low_ + high_) / 2;                                                     \
+            if (is_before) {                                                                       \
+                low_ = index + 1;                                                                  \
+            } else {                                                                               \
+                high_ = index;                                                                     \
+            }                                                                                      \
+        }                                                                                          \
+        low_;                                                                                      \
+    })
+
 static inline bool bit_test(const uint64_t *bits, uint64_t at)
 {
     return bits[at / 64] >> (at % 64) & 1;
@@ -84,6 +109,10 @@ void halite_free_pages(uint8_t *pages, size_t count);
 
 /* Makes room for `count` elements in the array that `slot` points to. New ones are undefined. */
 bool halite_grow(void *slot, size_t *capacity, size_t count, size_t size, struct halite_error *err);
+
+#define APPEND(array, count, capacity, item, err)                                                  \
+    (halite_grow(&(array), &(capacity), (count) + 1, sizeof(*(array)), err) &&                     \
+     ((array)[(count)++] = (item), true))
 
 /* The monotonic clock. */
 uint64_t halite_now_us(void);

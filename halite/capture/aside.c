@@ -47,11 +47,8 @@ static bool read_boundaries(struct halite_aside *aside, struct halite_error *err
     while (good && getline(&line, &line_capacity, maps) > 0) {
         const char *dash = strchr(line, '-');
 
-        good = halite_grow(&aside->boundaries, &aside->boundary_capacity, aside->boundary_count + 1,
-                           sizeof(*aside->boundaries), err);
-        if (good && dash) {
-            aside->boundaries[aside->boundary_count++] = strtoull(dash + 1, NULL, 16);
-        }
+        good = !dash || APPEND(aside->boundaries, aside->boundary_count, aside->boundary_capacity,
+                               strtoull(dash + 1, NULL, 16), err);
     }
     fclose(maps);
     return good;

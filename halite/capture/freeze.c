@@ -186,11 +186,8 @@ static bool needs_copying(const struct halite_freeze *freeze, const struct held 
 
 static bool move_home(struct halite_freeze *freeze, const struct held *held)
 {
-    pthread_mutex_lock(&freeze->mover_lock);
-    bool moved = freeze->mover && halite_mover_move(freeze->mover, held->guest, held->frozen);
-
-    pthread_mutex_unlock(&freeze->mover_lock);
-    return moved;
+    LOCK_GUARD(&freeze->mover_lock);
+    return freeze->mover && halite_mover_move(freeze->mover, held->guest, held->frozen);
 }
 
 static void copy_home(const struct halite_freeze *freeze, const struct held *held)
@@ -462,13 +459,12 @@ static void *serve_faults(void *opaque)
                                unpack_memory_block(freeze, touch.page) &&
                                answer(freeze, touch.page);
 
-            pthread_mutex_lock(&freeze->trace_lock);
+            LOCK_GUARD(&freeze->trace_lock);
             if (first_touch) {
                 /* A touch that cannot be noted costs only order. */
                 halite_trace_add(&freeze->touches, touch, IGNORE_ERROR);
             }
             halite_fault_stats_add(&freeze->stats, halite_now_us() - start_us);
-            pthread_mutex_unlock(&freeze->trace_lock);
         }
     }
     return NULL;
@@ -644,18 +640,14 @@ void halite_freeze_trace_only(struct halite_freeze *freeze)
 
 void halite_freeze_take_touches(struct halite_freeze *freeze, struct halite_trace *touches)
 {
-    pthread_mutex_lock(&freeze->trace_lock);
+    LOCK_GUARD(&freeze->trace_lock);
     halite_trace_take(touches, &freeze->touches);
-    pthread_mutex_unlock(&freeze->trace_lock);
 }
 
 struct halite_fault_stats halite_freeze_stats(struct halite_freeze *freeze)
 {
-    pthread_mutex_lock(&freeze->trace_lock);
-    struct halite_fault_stats stats = freeze->stats;
-
-    pthread_mutex_unlock(&freeze->trace_lock);
-    return stats;
+    LOCK_GUARD(&freeze->trace_lock);
+    return freeze->stats;
 }
 
 void halite_freeze_thaw(struct halite_freeze *freeze)

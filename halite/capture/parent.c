@@ -51,11 +51,9 @@ static bool read_map(struct halite_parent *parent, struct halite_reader *reader,
             }
             return true;
         }
-        if (!halite_grow(&parent->extents, &capacity, parent->extent_count + 1, sizeof(extent),
-                         err)) {
+        if (!APPEND(parent->extents, parent->extent_count, capacity, extent, err)) {
             break;
         }
-        parent->extents[parent->extent_count++] = extent;
         mapped[extent.block] += extent.page_count;
         *total += extent.page_count;
     }
@@ -100,7 +98,7 @@ bool halite_parent_check(struct halite_reader *reader, struct halite_hashes *has
     uint32_t total = 0;
 
     if (!damaged || !read_map(&parent, reader, &total, err) ||
-        !halite_verify_checksums(reader, observer, damaged, damage, err)) {
+        !halite_verify_blocks(reader, observer, damaged, damage, err)) {
         return false;
     }
     if (total != hashes->count) {

@@ -28,6 +28,7 @@ struct halite_save {
     struct halite_trace fresh, traced, order;
     struct halite_hashes hashes;
     struct halite_error failure;
+    bool has_hidden_holes; /* In RAM that is read in place. */
 
     /* Flags that publish nothing. */
     atomic_bool hurried, cancelled, over;
@@ -155,20 +156,11 @@ static const uint8_t *get_page(void *opaque, uint32_t page, uint8_t *scratch,
                                struct halite_error *err)
 {
     const struct halite_save *save = opaque;
+    const uint8_t *address = halite_ram_address(&save->request.ram, page);
+    const struct halite_mapping *mapping =
+        save->has_hidden_holes ? halite_ram_mapping(&save->request.ram, page) : NULL;
 
-    (void)scratch;
-    (void)err;
-    return halite_ram_address(&save->request.ram, page);
-}
-
-static const uint8_t *get_page_past_holes(void *opaque, uint32_t page, uint8_t *scratch,
-                                          struct halite_error *err)
-{
-    const struct halite_ram *ram = &((const struct halite_save *)opaque)->request.ram;
-    const struct halite_mapping *mapping = halite_ram_mapping(ram, page);
-    const uint8_t *address = halite_ram_address(ram, page);
-
-    if (!mapping->hugetlb) {
+    if (!mapping || !mapping->hugetlb) {
         return address;
     }
     return halite_memfile_read(mapping, (uint64_t)(address - mapping->host), scratch,
@@ -189,7 +181,7 @@ static bool write_in_place(struct halite_save *save, struct halite_error *err)
     const struct halite_ram *ram = &save->request.ram;
     AUTO_FREE uint64_t *populated = halite_bitmap_new(ram->machine->page_count, err);
     struct halite_memory memory = {
-        .page = halite_memfile_hides_holes(ram) ? get_page_past_holes : get_page,
+        .page = get_page,
         .populated = populated,
         .opaque = save,
         .confirm = confirm,
@@ -198,6 +190,7 @@ static bool write_in_place(struct halite_save *save, struct halite_error *err)
     if (!populated) {
         return false;
     }
+    save->has_hidden_holes = halite_memfile_hides_holes(ram);
     halite_ram_find_populated(ram, populated);
     return write_image(save, &memory, err);
 }
@@ -384,11 +377,10 @@ void halite_save_hurry(struct halite_save *save)
 void halite_save_cancel(struct halite_save *save)
 {
     save->cancelled = true;
-    pthread_mutex_lock(&save->lock);
+    LOCK_GUARD(&save->lock);
     if (save->packer) {
         halite_packer_cancel(save->packer);
     }
-    pthread_mutex_unlock(&save->lock);
 }
 
 bool halite_save_is_over(struct halite_save *save)

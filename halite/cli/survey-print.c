@@ -179,31 +179,26 @@ static void print_cost(json_object *cost)
         percent(cost, "used_bytes", "memory_bytes"), size_of(cost, "memory_bytes").text);
 }
 
-static void separate(unsigned *part_count)
-{
-    if ((*part_count)++) {
-        putchar('\n');
-    }
-}
-
 void survey_print_text(json_object *survey, const struct halite_reader *reader, bool with_blocks)
 {
     json_object *answer = json_object_object_get(survey, "address");
-    unsigned part_count = 0;
+    const char *gap = ""; /* Before the next part. */
 
     if (with_blocks) {
-        separate(&part_count);
         print_blocks(reader, 0, halite_reader_info(reader)->block_count);
+        gap = "\n";
     }
     if (answer) {
-        separate(&part_count);
+        fputs(gap, stdout);
         print_address(answer, reader);
+        gap = "\n";
     }
     JSON_FOR_EACH (cost, survey, "trace_costs") {
-        separate(&part_count);
+        fputs(gap, stdout);
         print_cost(cost);
+        gap = "\n";
     }
-    if (!part_count) {
+    if (!*gap) {
         print_summary(survey, halite_reader_machine(reader));
     }
 }

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-#include "halite/convert/export.h"
+/* Writes a guest: as an image, as a stock QEMU stream, or as raw guest-physical memory. */
+#include "halite/convert/guest.h"
 
 #include <errno.h>
 

@@ -3,7 +3,7 @@
  * An image is unpacked into a temporary file first. Reading it in place in another order would
  * decompress each large unit once for every page in it.
  */
-#include "halite/convert/import.h"
+#include "halite/convert/guest.h"
 
 #include "halite/convert/spool.h"
 #include "halite/guest/installer.h"

@@ -16,7 +16,6 @@
 /* Trimming a partial image copies it. */
 #define LEAST_GAIN_DIVISOR 16u
 
-DEFINE_AUTO(halite_borrower)
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(DIR, closedir)
 
 /* An open image or partial image. */
@@ -24,10 +23,12 @@ struct member {
     struct stat status;
     struct halite_source *source;
     struct halite_extent_map *extent_map;
+    struct halite_reader *reader;
 };
 
 static void member_clear(struct member *member)
 {
+    halite_reader_free(member->reader);
     halite_source_free(member->source);
     halite_extent_map_free(member->extent_map);
 }
@@ -64,29 +65,29 @@ static bool is_partial(const struct member *member)
     return member->extent_map->preamble.required_features == HALITE_FEATURE_PARTIAL_IMAGE;
 }
 
-/* Leaves *reader NULL if the file borrows nothing. */
-static bool open_borrower(const struct member *member, const char *path,
-                          struct halite_reader **reader, struct halite_error *err)
+/* Leaves it without a reader if the file borrows nothing. */
+static bool member_open_borrower(struct member *member, const char *path, struct halite_error *err)
 {
-    return member->extent_map->preamble.required_features != HALITE_FEATURE_ANCESTORS ||
-           (*reader = halite_reader_open(member->source, err)) ||
-           halite_fail_prefix(err, "%s", path);
+    return member_open(member, path, err) &&
+           (member->extent_map->preamble.required_features != HALITE_FEATURE_ANCESTORS ||
+            (member->reader = halite_reader_open(member->source, err)) ||
+            halite_fail_prefix(err, "%s", path));
 }
 
 bool halite_lineage_read(const char *path, struct halite_kinship *kinship, struct halite_error *err)
 {
     AUTO_MEMBER member = { 0 };
-    AUTO(halite_reader) *reader = NULL;
 
-    if (!member_open(&member, path, err) || !open_borrower(&member, path, &reader, err)) {
+    if (!member_open_borrower(&member, path, err)) {
         return false;
     }
     *kinship = (struct halite_kinship){ .is_partial = is_partial(&member) };
     memcpy(&kinship->id, member.extent_map->preamble.id, sizeof(kinship->id));
-    if (reader) {
-        kinship->ancestor_count = halite_reader_info(reader)->ancestor_count;
-        memcpy(kinship->ancestors, halite_reader_info(reader)->ancestors,
-               sizeof(kinship->ancestors));
+    if (member.reader) {
+        const struct halite_block_refs *refs = halite_reader_info(member.reader)->refs;
+
+        kinship->ancestor_count = refs->ancestor_count;
+        memcpy(kinship->ancestors, refs->ancestors, sizeof(kinship->ancestors));
     }
     return true;
 }
@@ -169,27 +170,21 @@ struct halite_borrower {
 struct halite_borrower *halite_borrower_read(const char *path, struct halite_error *err)
 {
     AUTO_MEMBER member = { 0 };
-    AUTO(halite_reader) *reader = NULL;
 
-    if (!member_open(&member, path, err) || !open_borrower(&member, path, &reader, err)) {
+    if (!member_open_borrower(&member, path, err)) {
         return NULL;
     }
-    AUTO(halite_borrower) *borrower = g_new0(struct halite_borrower, 1);
+    struct halite_borrower *borrower = g_new0(struct halite_borrower, 1);
 
     borrower->status = member.status;
-    if (reader) {
-        const struct halite_block_refs *refs = halite_reader_info(reader)->refs;
-        struct halite_block_refs *copy = &borrower->refs;
+    if (member.reader) {
+        struct halite_block_refs *refs = &borrower->refs;
 
-        if (!(copy->items = halite_alloc(refs->count, sizeof(*copy->items), err))) {
-            return NULL;
-        }
-        memcpy(copy->ancestors, refs->ancestors, sizeof(copy->ancestors));
-        for (; copy->count < refs->count; copy->count++) {
-            copy->items[copy->count] = refs->items[copy->count];
-        }
+        *refs = *halite_reader_info(member.reader)->refs;
+        refs->items = g_memdup2(refs->items, refs->count * sizeof(*refs->items));
+        refs->hidden = NULL;
     }
-    return TAKE(borrower);
+    return borrower;
 }
 
 void halite_borrower_free(struct halite_borrower *borrower)

@@ -8,7 +8,6 @@ libmanage_sources += lineage_sources + files(
   'physical-map.c',
   'saved-file.c',
   'spool.c',
-  'stream-cursor.c',
   'stream-read.c',
   'trace-merge.c',
 )

@@ -135,34 +135,22 @@ static bool extend_run(struct run *run, uint32_t page, uint64_t offset)
     return true;
 }
 
-static bool add_locked(struct halite_page_store *store, uint32_t page, uint64_t offset,
-                       struct halite_error *err)
-{
-    if (store->layout == HALITE_PAGES_SCATTERED &&
-        !(store->run_count && extend_run(&store->runs[store->run_count - 1], page, offset))) {
-        if (!halite_grow(&store->runs, &store->run_capacity, store->run_count + 1,
-                         sizeof(*store->runs), err)) {
-            return false;
-        }
-        store->runs[store->run_count++] = (struct run){ offset, page, 1, 0 };
-    }
-    store->end = MAX(store->end, offset + HALITE_PAGE_BYTES);
-    return halite_page_set_add(store->pages, page, err);
-}
-
 bool halite_page_store_set(struct halite_page_store *store, uint32_t page, uint64_t offset,
                            struct halite_error *err)
 {
-    bool ok = true;
-
-    pthread_mutex_lock(&store->lock);
+    LOCK_GUARD(&store->lock);
     if (offset == HALITE_PAGE_IS_ZERO) {
         halite_page_set_remove(store->pages, page);
-    } else {
-        ok = add_locked(store, page, offset, err);
+        return true;
     }
-    pthread_mutex_unlock(&store->lock);
-    return ok;
+    if (store->layout == HALITE_PAGES_SCATTERED &&
+        !(store->run_count && extend_run(&store->runs[store->run_count - 1], page, offset)) &&
+        !APPEND(store->runs, store->run_count, store->run_capacity,
+                ((struct run){ offset, page, 1, 0 }), err)) {
+        return false;
+    }
+    store->end = MAX(store->end, offset + HALITE_PAGE_BYTES);
+    return halite_page_set_add(store->pages, page, err);
 }
 
 bool halite_page_store_seal(struct halite_page_store *store, struct halite_error *err)

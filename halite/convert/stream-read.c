@@ -7,15 +7,15 @@
  */
 #include <errno.h>
 #include <inttypes.h>
+#include <stdarg.h>
 #include <sys/stat.h>
 
 #include "halite/base/bytes.h"
 #include "halite/base/io.h"
 #include "halite/convert/device-state.h"
-#include "halite/convert/import.h"
+#include "halite/convert/guest.h"
 #include "halite/convert/physical-map.h"
 #include "halite/convert/qemu-stream.h"
-#include "halite/convert/stream-cursor.h"
 #include "halite/job/progress.h"
 
 enum {
@@ -32,6 +32,23 @@ enum {
     RECORDS_PER_REPORT = 4096,
 };
 
+/*
+ * Buffered reading of big-endian fields. Running out of file is HALITE_CORRUPT. Failure is sticky:
+ * the first error stands, and every later result is false, 0 or "".
+ */
+struct cursor {
+    int fd;
+    uint64_t position;
+    uint64_t end;
+    struct halite_error *err;
+    bool failed;
+
+    char name[HALITE_MAX_NAME_BYTES + 1];
+    uint64_t buffer_start;
+    size_t buffer_length;
+    uint8_t buffer[256 * KIB];
+};
+
 struct parser {
     struct halite_guest *guest;
     bool is_mapped_ram;
@@ -44,26 +61,106 @@ struct parser {
     bool has_page_contents;
     uint64_t record_count;
 
-    struct halite_cursor in;
+    struct cursor in;
 };
 
-static bool refuse(struct halite_cursor *in, const char *feature)
+HALITE_PRINTF(3)
+static bool cursor_fail(struct cursor *in, enum halite_code code, const char *format, ...)
 {
-    return halite_cursor_fail(
-        in, HALITE_UNSUPPORTED,
-        "the stream uses %s, which Halite cannot convert; save the guest without it", feature);
+    va_list args;
+
+    va_start(args, format);
+    g_autofree char *message = g_strdup_vprintf(format, args);
+    va_end(args);
+    if (!in->failed) {
+        halite_error_set(in->err, code, "%s", message);
+    }
+    in->failed = true;
+    return false;
 }
 
-static bool expect(struct halite_cursor *in, size_t length, uint64_t expected, const char *what)
+static bool cursor_damaged(struct cursor *in, const char *what)
 {
-    return halite_cursor_number(in, length) == expected ? !in->failed
-                                                        : halite_cursor_damaged(in, what);
+    return cursor_fail(in, HALITE_CORRUPT, "the QEMU stream is damaged near byte %" PRIu64 ": %s",
+                       in->position, what);
+}
+
+static bool has_left(struct cursor *in, uint64_t length)
+{
+    return (!in->failed && length <= in->end - in->position) ||
+           cursor_fail(
+               in, HALITE_CORRUPT,
+               "the QEMU stream is cut short; use a complete copy, or save the guest again");
+}
+
+static const uint8_t *next_bytes(struct cursor *in, size_t length)
+{
+    if (has_left(in, length) && in->position + length > in->buffer_start + in->buffer_length) {
+        in->buffer_start = in->position;
+        in->buffer_length = MIN(sizeof(in->buffer), in->end - in->position);
+        in->failed = !halite_read_at(in->fd, in->buffer, in->buffer_length, in->position, in->err);
+    }
+    return in->failed ? NULL : in->buffer + (in->position - in->buffer_start);
+}
+
+static bool cursor_skip(struct cursor *in, uint64_t length)
+{
+    if (has_left(in, length)) {
+        in->position += length;
+    }
+    return !in->failed;
+}
+
+/* An integer of 1 to 8 bytes, which is left unread. */
+static uint64_t cursor_peek(struct cursor *in, size_t length)
+{
+    const uint8_t *bytes = next_bytes(in, length);
+
+    return bytes ? load_be(bytes, length) : 0;
+}
+
+static uint64_t cursor_number(struct cursor *in, size_t length)
+{
+    uint64_t value = cursor_peek(in, length);
+
+    cursor_skip(in, length);
+    return value;
+}
+
+/* A length of `length_bytes` bytes, then text of that length. Valid until the next name is read. */
+static const char *cursor_name(struct cursor *in, size_t length_bytes)
+{
+    uint64_t length = cursor_number(in, length_bytes);
+    const uint8_t *bytes = NULL;
+
+    if (!length || length > HALITE_MAX_NAME_BYTES) {
+        cursor_damaged(in, "a name is empty or too long");
+    } else if ((bytes = next_bytes(in, length)) && memchr(bytes, '\0', length)) {
+        cursor_damaged(in, "a name is not text");
+    }
+    if (!bytes || !cursor_skip(in, length)) {
+        return "";
+    }
+    in->name[length] = '\0';
+    return memcpy(in->name, bytes, length);
+}
+
+static bool refuse(struct cursor *in, const char *feature)
+{
+    return cursor_fail(in, HALITE_UNSUPPORTED,
+                       "the stream uses %s, which Halite cannot convert; save the guest without it",
+                       feature);
+}
+
+static bool expect(struct cursor *in, size_t length, uint64_t expected, const char *what)
+{
+    return cursor_number(in, length) == expected ? !in->failed : cursor_damaged(in, what);
 }
 
 static bool read_capabilities(struct parser *parser)
 {
-    for (uint64_t count = halite_cursor_number(&parser->in, 4); count; count--) {
-        const char *name = halite_cursor_name(&parser->in, 1);
+    for (uint64_t count = cursor_number(&parser->in, 4); count; count--) {
+        const char *name = cursor_name(&parser->in, 1);
 
         if (strcmp(name, "mapped-ram") != 0) {
             return refuse(&parser->in, name);
@@ -74,7 +171,7 @@ static bool read_capabilities(struct parser *parser)
 }
 
 /* Appends the stream from `start` up to the cursor. */
-static bool keep_since(const struct halite_cursor *in, uint64_t start, struct halite_blob *blob,
+static bool keep_since(const struct cursor *in, uint64_t start, struct halite_blob *blob,
                        struct halite_error *err)
 {
     size_t length = in->position - start, capacity = blob->length;
@@ -93,9 +190,9 @@ static bool keep_since(const struct halite_cursor *in, uint64_t start, struct ha
 
 static bool read_subsection(struct parser *parser, struct halite_error *err)
 {
-    struct halite_cursor *in = &parser->in;
+    struct cursor *in = &parser->in;
     uint64_t start = in->position++;
-    const char *name = halite_cursor_name(in, 1);
+    const char *name = cursor_name(in, 1);
 
     expect(in, 4, 1, "unknown version of the configuration");
     /* Capabilities say how RAM is sent, so they do not carry over to another format. */
@@ -103,10 +200,10 @@ static bool read_subsection(struct parser *parser, struct halite_error *err)
         return read_capabilities(parser);
     }
     if (strcmp(name, "configuration/uuid") == 0) {
-        halite_cursor_skip(in, UUID_BYTES);
+        cursor_skip(in, UUID_BYTES);
     } else if (strcmp(name, "configuration/target-page-bits") != 0) {
         return refuse(in, name);
-    } else if (halite_cursor_number(in, 4) != PAGE_BITS) {
+    } else if (cursor_number(in, 4) != PAGE_BITS) {
         return refuse(in, "a page size other than 4 KiB");
     }
     return !in->failed && keep_since(in, start, &parser->guest->machine->state_head, err);
@@ -121,27 +218,27 @@ static bool is_x86(const char *type)
 
 static bool read_configuration(struct parser *parser, struct halite_error *err)
 {
-    struct halite_cursor *in = &parser->in;
+    struct cursor *in = &parser->in;
     uint64_t start = in->position;
 
     expect(in, 4, QEMU_MAGIC, "wrong magic number");
     expect(in, 4, QEMU_VERSION, "unknown version");
-    if (halite_cursor_number(in, 1) != QEMU_CONFIGURATION) {
-        return halite_cursor_fail(in, HALITE_UNSUPPORTED,
-                                  "the stream does not name its machine type; Halite converts "
-                                  "those of QEMU 2.4 and later");
+    if (cursor_number(in, 1) != QEMU_CONFIGURATION) {
+        return cursor_fail(in, HALITE_UNSUPPORTED,
+                           "the stream does not name its machine type; Halite converts "
+                           "those of QEMU 2.4 and later");
     }
-    const char *type = halite_cursor_name(in, 4);
+    const char *type = cursor_name(in, 4);
 
     if (!is_x86(type)) {
-        return halite_cursor_fail(in, HALITE_UNSUPPORTED,
-                                  "the machine type is %s; Halite converts only x86 guests", type);
+        return cursor_fail(in, HALITE_UNSUPPORTED,
+                           "the machine type is %s; Halite converts only x86 guests", type);
     }
     if (!(parser->guest->machine = halite_machine_new(type, err)) ||
         !keep_since(in, start, &parser->guest->machine->state_head, err)) {
         return false;
     }
-    for (int i = 0; i < MAX_SUBSECTIONS && halite_cursor_peek(in, 1) == QEMU_SUBSECTION; i++) {
+    for (int i = 0; i < MAX_SUBSECTIONS && cursor_peek(in, 1) == QEMU_SUBSECTION; i++) {
         if (!read_subsection(parser, err)) {
             return false;
         }
@@ -155,20 +252,19 @@ struct mapped_block {
     uint64_t pages_offset;
 };
 
-static bool skip_mapped_block(struct halite_cursor *in, uint64_t bytes, struct mapped_block *mapped)
+static bool skip_mapped_block(struct cursor *in, uint64_t bytes, struct mapped_block *mapped)
 {
     uint64_t bitmap_bytes = DIV_UP(bytes / HALITE_PAGE_BYTES, 64) * sizeof(uint64_t);
 
     expect(in, 4, MAPPED_RAM_VERSION, "unknown version of mapped-ram");
     expect(in, 8, HALITE_PAGE_BYTES, "mapped-ram has the wrong page size");
-    mapped->bitmap_offset = halite_cursor_number(in, 8);
-    mapped->pages_offset = halite_cursor_number(in, 8);
+    mapped->bitmap_offset = cursor_number(in, 8);
+    mapped->pages_offset = cursor_number(in, 8);
     if (mapped->bitmap_offset != in->position ||
         mapped->pages_offset < in->position + bitmap_bytes) {
-        return halite_cursor_damaged(in, "mapped-ram's offsets are not those of this file");
+        return cursor_damaged(in, "mapped-ram's offsets are not those of this file");
     }
-    return halite_cursor_skip(in, mapped->pages_offset - in->position) &&
-           halite_cursor_skip(in, bytes);
+    return cursor_skip(in, mapped->pages_offset - in->position) && cursor_skip(in, bytes);
 }
 
 static bool index_mapped_block(struct parser *parser, const struct halite_ram_block *block,
@@ -215,21 +311,21 @@ static bool create_store(struct parser *parser, struct halite_error *err)
 static bool read_block_table(struct parser *parser, uint64_t total_bytes, struct halite_error *err)
 {
     struct halite_machine *machine = parser->guest->machine;
-    struct halite_cursor *in = &parser->in;
+    struct cursor *in = &parser->in;
     g_autofree struct mapped_block *mapped = g_new0(struct mapped_block, HALITE_MAX_RAM_BLOCKS);
 
     if (parser->guest->store || !total_bytes) {
-        return halite_cursor_damaged(in, "the table of RAM blocks is empty or comes twice");
+        return cursor_damaged(in, "the table of RAM blocks is empty or comes twice");
     }
     for (uint64_t bytes; total_bytes; total_bytes -= bytes) {
-        const char *name = halite_cursor_name(in, 1);
+        const char *name = cursor_name(in, 1);
 
-        bytes = halite_cursor_number(in, 8);
+        bytes = cursor_number(in, 8);
         if (in->failed || !halite_machine_add_block(machine, name, bytes, err)) {
             return false;
         }
         if (bytes > total_bytes) {
-            return halite_cursor_damaged(in, "the RAM blocks exceed their total");
+            return cursor_damaged(in, "the RAM blocks exceed their total");
         }
         if (parser->is_mapped_ram &&
             !skip_mapped_block(in, bytes, &mapped[machine->block_count - 1])) {
@@ -250,17 +346,16 @@ static bool read_block_table(struct parser *parser, uint64_t total_bytes, struct
 static bool read_page(struct parser *parser, uint64_t offset, unsigned flags,
                       struct halite_error *err)
 {
-    struct halite_cursor *in = &parser->in;
+    struct cursor *in = &parser->in;
 
     if (!parser->guest->store || parser->is_mapped_ram) {
-        return halite_cursor_damaged(in, "a page where none can be");
+        return cursor_damaged(in, "a page where none can be");
     }
     if (!(flags & QEMU_RAM_SAME_BLOCK)) {
-        parser->block =
-            halite_machine_block_named(parser->guest->machine, halite_cursor_name(in, 1));
+        parser->block = halite_machine_block_named(parser->guest->machine, cursor_name(in, 1));
     }
     if (in->failed || !parser->block || offset / HALITE_PAGE_BYTES >= parser->block->page_count) {
-        return halite_cursor_damaged(in, "a page is in no RAM block");
+        return cursor_damaged(in, "a page is in no RAM block");
     }
     uint32_t page = parser->block->first_page + (uint32_t)(offset / HALITE_PAGE_BYTES);
 
@@ -274,7 +369,7 @@ static bool read_page(struct parser *parser, uint64_t offset, unsigned flags,
     }
     parser->has_page_contents = true;
     return halite_page_store_set(parser->guest->store, page, in->position, err) &&
-           halite_cursor_skip(in, HALITE_PAGE_BYTES);
+           cursor_skip(in, HALITE_PAGE_BYTES);
 }
 
 static bool read_ram_record(struct parser *parser, uint64_t word, struct halite_error *err)
@@ -296,15 +391,15 @@ static bool read_ram_record(struct parser *parser, uint64_t word, struct halite_
     case QEMU_RAM_RDMA:
         return refuse(&parser->in, "RDMA");
     default:
-        return halite_cursor_damaged(&parser->in, "unknown kind of RAM record");
+        return cursor_damaged(&parser->in, "unknown kind of RAM record");
     }
 }
 
 static bool read_ram_section(struct parser *parser, struct halite_error *err)
 {
-    struct halite_cursor *in = &parser->in;
+    struct cursor *in = &parser->in;
 
-    for (uint64_t word; (word = halite_cursor_number(in, 8)) != QEMU_RAM_END;) {
+    for (uint64_t word; (word = cursor_number(in, 8)) != QEMU_RAM_END;) {
         if (!read_ram_record(parser, word, err)) {
             return false;
         }
@@ -333,15 +428,15 @@ static bool refuse_section(const char *name, struct halite_error *err)
 
 static bool read_first_section(struct parser *parser, uint64_t kind, struct halite_error *err)
 {
-    struct halite_cursor *in = &parser->in;
-    uint64_t id = halite_cursor_number(in, 4);
-    const char *name = halite_cursor_name(in, 1);
+    struct cursor *in = &parser->in;
+    uint64_t id = cursor_number(in, 4);
+    const char *name = cursor_name(in, 1);
 
     if (kind != QEMU_SECTION_START || strcmp(name, "ram") != 0) {
         return !in->failed && refuse_section(name, err);
     }
     if (parser->has_ram_section) {
-        return halite_cursor_damaged(in, "RAM starts twice");
+        return cursor_damaged(in, "RAM starts twice");
     }
     parser->has_ram_section = true;
     parser->ram_section_id = id;
@@ -350,33 +445,33 @@ static bool read_first_section(struct parser *parser, uint64_t kind, struct hali
            read_ram_section(parser, err);
 }
 
-static bool read_command(struct halite_cursor *in)
+static bool read_command(struct cursor *in)
 {
-    uint64_t command = halite_cursor_number(in, 2);
-    uint64_t length = halite_cursor_number(in, 2);
+    uint64_t command = cursor_number(in, 2);
+    uint64_t length = cursor_number(in, 2);
 
     switch (command) {
     case COMMAND_OPEN_RETURN_PATH:
     case COMMAND_PING:
     case COMMAND_SWITCHOVER_START:
-        return halite_cursor_skip(in, length);
+        return cursor_skip(in, length);
     case COMMAND_COLO:
         return refuse(in, "COLO");
     default:
         return command && command < COMMAND_SWITCHOVER_START
                    ? refuse(in, "postcopy")
-                   : halite_cursor_damaged(in, "unknown command");
+                   : cursor_damaged(in, "unknown command");
     }
 }
 
 /* Stops at the first device's section. Background snapshots get there without ending RAM. */
 static bool read_sections(struct parser *parser, struct halite_error *err)
 {
-    struct halite_cursor *in = &parser->in;
+    struct cursor *in = &parser->in;
     bool is_past_setup = false, ok = true;
 
     while (ok) {
-        uint64_t kind = halite_cursor_number(in, 1);
+        uint64_t kind = cursor_number(in, 1);
 
         if (kind == QEMU_SECTION_FULL && is_past_setup) {
             in->position--;
@@ -392,7 +487,7 @@ static bool read_sections(struct parser *parser, struct halite_error *err)
         } else if (kind == QEMU_COMMAND) {
             ok = read_command(in);
         } else {
-            ok = halite_cursor_damaged(in, "unknown kind of section");
+            ok = cursor_damaged(in, "unknown kind of section");
         }
     }
     return false;

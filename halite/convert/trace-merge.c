@@ -1,83 +1,47 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/convert/trace-merge.h"
 
-#include "halite/base/util.h"
+#include "halite/base/glib.h"
 
 struct entry {
-    struct halite_touch touch;
-    uint32_t memory_block;
-    uint32_t trace;
-    uint32_t votes;
-    size_t position; /* In all the traces, end to end. */
+    struct halite_touch touch; /* The first of its memory block. */
+    size_t votes, last_trace;
 };
-
-static int compare(uint64_t a, uint64_t b)
-{
-    return (a > b) - (a < b);
-}
-
-static int by_memory_block(const void *left, const void *right)
-{
-    const struct entry *a = left, *b = right;
-    int order = compare(a->memory_block, b->memory_block);
-
-    return order ? order : compare(a->position, b->position);
-}
 
 static int by_votes(const void *left, const void *right)
 {
     const struct entry *a = left, *b = right;
-    int order = compare(b->votes, a->votes);
 
-    return order ? order : compare(a->position, b->position);
-}
-
-/* Leaves each memory block's first entry, with a vote for each trace. Returns how many are left. */
-static size_t count_votes(struct entry *entries, size_t count)
-{
-    size_t kept = 0;
-
-    qsort(entries, count, sizeof(*entries), by_memory_block);
-    for (size_t i = 0; i < count; i++) {
-        struct entry *last = kept ? &entries[kept - 1] : NULL;
-
-        if (!last || last->memory_block != entries[i].memory_block) {
-            entries[kept++] = entries[i];
-        } else if (last->trace != entries[i].trace) {
-            last->trace = entries[i].trace;
-            last->votes++;
-        }
-    }
-    return kept;
+    return (a->votes < b->votes) - (a->votes > b->votes);
 }
 
 bool halite_trace_merge(struct halite_trace *merged, const struct halite_trace *traces,
                         size_t count, uint32_t memory_block_pages, struct halite_error *err)
 {
-    size_t total = 0;
+    g_autoptr(GArray) entries = g_array_new(false, false, sizeof(struct entry));
+    g_autoptr(GHashTable) places = g_hash_table_new(NULL, NULL); /* By memory block; from 1. */
 
     for (size_t i = 0; i < count; i++) {
-        total += traces[i].count;
-    }
-    AUTO_FREE struct entry *entries = halite_alloc(total, sizeof(*entries), err);
+        for (size_t j = 0; j < traces[i].count; j++) {
+            struct entry fresh = { traces[i].touches[j], 1, i };
+            void *block = GUINT_TO_POINTER(fresh.touch.page / memory_block_pages);
+            guint place = GPOINTER_TO_UINT(g_hash_table_lookup(places, block));
 
-    if (!entries) {
-        return false;
-    }
-    for (size_t i = 0, position = 0; i < count; i++) {
-        for (size_t j = 0; j < traces[i].count; j++, position++) {
-            entries[position] = (struct entry){
-                .touch = traces[i].touches[j],
-                .memory_block = traces[i].touches[j].page / memory_block_pages,
-                .trace = (uint32_t)i,
-                .position = position,
-            };
+            if (place) {
+                struct entry *entry = &g_array_index(entries, struct entry, place - 1);
+
+                entry->votes += entry->last_trace != i;
+                entry->last_trace = i;
+            } else {
+                g_array_append_val(entries, fresh);
+                g_hash_table_insert(places, block, GUINT_TO_POINTER(entries->len));
+            }
         }
     }
-    total = count_votes(entries, total);
-    qsort(entries, total, sizeof(*entries), by_votes);
-    for (size_t i = 0; i < total; i++) {
-        if (!halite_trace_add(merged, entries[i].touch, err)) {
+    /* This sort is stable. */
+    g_array_sort(entries, by_votes);
+    for (guint i = 0; i < entries->len; i++) {
+        if (!halite_trace_add(merged, g_array_index(entries, struct entry, i).touch, err)) {
             return false;
         }
     }

@@ -77,6 +77,13 @@ static inline uint32_t halite_block_pages(const struct halite_block *block)
     return block->page_count + block->copy_count;
 }
 
+/* Goes through a block's pages, and then its copies. */
+static inline uint32_t halite_block_member(const struct halite_block *block, uint32_t index)
+{
+    return index < block->page_count ? block->pages[index]
+                                     : block->copies[index - block->page_count].page;
+}
+
 /* Of page numbers, for qsort(). */
 int halite_page_compare(const void *a, const void *b);
 

@@ -30,33 +30,45 @@ void halite_unpacker_free(struct halite_unpacker *unpacker)
     }
 }
 
-static bool is_stored_plain(const struct halite_unit *unit)
+/* Returns where the pages are: in `room`, unless they are stored as they are. */
+static const uint8_t *expand(struct halite_unpacker *unpacker, const struct halite_block *block,
+                             const struct halite_unit *unit, uint8_t *room,
+                             struct halite_error *err)
 {
-    return unit->stored_bytes == unit->page_count * HALITE_PAGE_BYTES;
+    size_t bytes = unit->page_count * HALITE_PAGE_BYTES;
+
+    if (unit->stored_bytes == bytes) {
+        return unit->stored;
+    }
+    return halite_coder_decompress(unpacker->coder, block->codec, unit->stored, unit->stored_bytes,
+                                   room, bytes, err)
+               ? room
+               : NULL;
 }
 
 bool halite_unpacker_expand_into(struct halite_unpacker *unpacker, const struct halite_block *block,
-                                 const struct halite_unit *unit, uint8_t *pages,
-                                 struct halite_error *err)
+                                 uint8_t *pages, struct halite_error *err)
 {
-    if (is_stored_plain(unit)) {
-        memcpy(pages, unit->stored, unit->stored_bytes);
-        return true;
+    for (uint32_t i = 0; i < block->unit_count; i++) {
+        const struct halite_unit *unit = &block->units[i];
+        uint8_t *room = pages + unit->first_slot * HALITE_PAGE_BYTES;
+        const uint8_t *bytes = expand(unpacker, block, unit, room, err);
+
+        if (!bytes) {
+            return false;
+        }
+        if (bytes != room) {
+            memcpy(room, bytes, unit->stored_bytes);
+        }
     }
-    return halite_coder_decompress(unpacker->coder, block->codec, unit->stored, unit->stored_bytes,
-                                   pages, unit->page_count * HALITE_PAGE_BYTES, err);
+    return true;
 }
 
 const uint8_t *halite_unpacker_expand(struct halite_unpacker *unpacker,
                                       const struct halite_block *block,
                                       const struct halite_unit *unit, struct halite_error *err)
 {
-    if (is_stored_plain(unit)) {
-        return unit->stored;
-    }
-    return halite_unpacker_expand_into(unpacker, block, unit, unpacker->buffer, err)
-               ? unpacker->buffer
-               : NULL;
+    return expand(unpacker, block, unit, unpacker->buffer, err);
 }
 
 bool halite_unit_deliver(const struct halite_block *block, const struct halite_unit *unit,

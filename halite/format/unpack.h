@@ -17,10 +17,9 @@ const uint8_t *halite_unpacker_expand(struct halite_unpacker *unpacker,
                                       const struct halite_block *block,
                                       const struct halite_unit *unit, struct halite_error *err);
 
-/* The same, into room for them. */
+/* All its units, into room for their pages by slot. */
 bool halite_unpacker_expand_into(struct halite_unpacker *unpacker, const struct halite_block *block,
-                                 const struct halite_unit *unit, uint8_t *pages,
-                                 struct halite_error *err);
+                                 uint8_t *pages, struct halite_error *err);
 
 /* Gives the installer the unit's pages that are not hidden, from `bytes`, and their copies. */
 bool halite_unit_deliver(const struct halite_block *block, const struct halite_unit *unit,

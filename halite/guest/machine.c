@@ -95,11 +95,6 @@ bool halite_machine_add_blocks_of(struct halite_machine *machine, const struct h
     return true;
 }
 
-static uint64_t range_end(const struct halite_range *range)
-{
-    return range->address + range->page_count * HALITE_PAGE_BYTES;
-}
-
 bool halite_machine_add_range(struct halite_machine *machine, struct halite_range range,
                               struct halite_error *err)
 {
@@ -109,7 +104,7 @@ bool halite_machine_add_range(struct halite_machine *machine, struct halite_rang
     if (!block || !range.page_count ||
         range.page_count > block->page_count - (range.first_page - block->first_page) ||
         range.address % HALITE_PAGE_BYTES || range.address >> 62 ||
-        (count && range.address < range_end(&machine->ranges[count - 1]))) {
+        (count && range.address < halite_range_end(&machine->ranges[count - 1]))) {
         return halite_fail(err, HALITE_CORRUPT,
                            "the guest-physical range at 0x%" PRIx64
                            " is out of order or not in RAM",
@@ -160,36 +155,22 @@ const struct halite_ram_block *halite_machine_block_named(const struct halite_ma
 const struct halite_ram_block *halite_machine_block_of(const struct halite_machine *machine,
                                                        uint32_t page)
 {
-    for (size_t low = 0, high = machine->block_count; low < high;) {
-        size_t middle = (low + high) / 2;
-        const struct halite_ram_block *block = &machine->blocks[middle];
+    const struct halite_ram_block *blocks = machine->blocks;
+    size_t at =
+        LOWER_BOUND(i, machine->block_count, blocks[i].first_page + blocks[i].page_count <= page);
 
-        if (page < block->first_page) {
-            high = middle;
-        } else if (page - block->first_page >= block->page_count) {
-            low = middle + 1;
-        } else {
-            return block;
-        }
-    }
-    return NULL;
+    return at < machine->block_count && blocks[at].first_page <= page ? &blocks[at] : NULL;
 }
 
 uint32_t halite_machine_page_at(const struct halite_machine *machine, uint64_t address)
 {
-    for (size_t low = 0, high = machine->range_count; low < high;) {
-        size_t middle = (low + high) / 2;
-        const struct halite_range *range = &machine->ranges[middle];
+    const struct halite_range *ranges = machine->ranges;
+    size_t at = LOWER_BOUND(i, machine->range_count, halite_range_end(&ranges[i]) <= address);
 
-        if (address < range->address) {
-            high = middle;
-        } else if (address >= range_end(range)) {
-            low = middle + 1;
-        } else {
-            return range->first_page + (uint32_t)((address - range->address) / HALITE_PAGE_BYTES);
-        }
-    }
-    return HALITE_NO_PAGE;
+    return at < machine->range_count && ranges[at].address <= address
+               ? ranges[at].first_page +
+                     (uint32_t)((address - ranges[at].address) / HALITE_PAGE_BYTES)
+               : HALITE_NO_PAGE;
 }
 
 uint32_t halite_machine_page_mapped(const struct halite_machine *machine, const uint64_t *starts,

@@ -37,6 +37,11 @@ struct halite_range {
     uint32_t page_count;
 };
 
+static inline uint64_t halite_range_end(const struct halite_range *range)
+{
+    return range->address + range->page_count * HALITE_PAGE_BYTES;
+}
+
 /* The x86 registers that say how a vCPU translates addresses. */
 struct halite_cpu {
     uint64_t cr0, cr3, cr4, efer;

@@ -3,7 +3,10 @@
 
 #include <string.h>
 
+#include "halite/base/threads.h"
 #include "halite/base/util.h"
+
+#define SLICE_PAGES 4096u
 
 bool halite_memory_populated(const struct halite_memory *memory, uint32_t page)
 {
@@ -39,6 +42,36 @@ struct halite_page_set *halite_memory_survey(const struct halite_memory *memory,
     }
     halite_page_set_seal(set);
     return TAKE(set);
+}
+
+struct scan {
+    const struct halite_page_set *pages;
+    halite_page_fn *visit;
+    void *opaque;
+};
+
+static bool scan_slice(void *opaque, uint64_t slice, struct halite_error *err)
+{
+    const struct scan *scan = opaque;
+    uint32_t rank = (uint32_t)slice * SLICE_PAGES, end = rank + SLICE_PAGES;
+    uint8_t scratch[HALITE_PAGE_BYTES];
+
+    for (uint32_t page = halite_page_set_at(scan->pages, rank);
+         rank < end && page != HALITE_NO_PAGE;
+         rank++, page = halite_page_set_next(scan->pages, page + 1)) {
+        if (!scan->visit(scan->opaque, page, rank, scratch, err)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+bool halite_memory_scan(const struct halite_page_set *pages, halite_page_fn *visit, void *opaque,
+                        struct halite_error *err)
+{
+    return halite_threads_for_each("halite-hash", halite_threads_default_count(),
+                                   DIV_UP(halite_page_set_count(pages), SLICE_PAGES), scan_slice,
+                                   &(struct scan){ pages, visit, opaque }, err);
 }
 
 bool halite_page_is_zero(const uint8_t *bytes)

@@ -33,6 +33,15 @@ struct halite_page_set *halite_memory_survey(const struct halite_memory *memory,
                                              const struct halite_machine *machine,
                                              struct halite_error *err);
 
+/*
+ * Visits each page of a sealed set, on all processors. The ranks that share a word of a bitmap go
+ * to one thread. `scratch` is for the memory's `page`.
+ */
+typedef bool halite_page_fn(void *opaque, uint32_t page, uint32_t rank, uint8_t *scratch,
+                            struct halite_error *err);
+bool halite_memory_scan(const struct halite_page_set *pages, halite_page_fn *visit, void *opaque,
+                        struct halite_error *err);
+
 bool halite_page_is_zero(const uint8_t *bytes);
 
 #endif

@@ -106,20 +106,10 @@ uint32_t halite_page_set_rank(const struct halite_page_set *set, uint32_t page)
 
 uint32_t halite_page_set_at(const struct halite_page_set *set, uint32_t rank)
 {
-    uint32_t index = 0, word = 0;
-
     if (rank >= halite_page_set_count(set)) {
         return HALITE_NO_PAGE;
     }
-    for (uint32_t high = set->leaf_count - 1; index < high;) {
-        uint32_t middle = (index + high) / 2;
-
-        if (set->ranks[middle + 1] <= rank) {
-            index = middle + 1;
-        } else {
-            high = middle;
-        }
-    }
+    uint32_t index = LOWER_BOUND(i, set->leaf_count - 1, set->ranks[i + 1] <= rank), word = 0;
     const struct leaf *leaf = set->leaves[index];
 
     rank -= set->ranks[index];

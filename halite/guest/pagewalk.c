@@ -86,16 +86,6 @@ struct walk {
     uint8_t scratch[MAX_LEVELS + 1][HALITE_PAGE_BYTES]; /* By level; 0 is for comparisons. */
 };
 
-static void walk_free(struct walk *walk)
-{
-    if (walk) {
-        free(walk->reported);
-        free(walk->entered);
-        free(walk);
-    }
-}
-DEFINE_AUTO(walk)
-
 static struct paging paging_of(const struct halite_cpu *cpu)
 {
     if (!(cpu->cr0 & CR0_PG)) {
@@ -193,30 +183,17 @@ static bool report_pages(struct walk *walk, uint32_t page, uint32_t end, struct 
     return true;
 }
 
-static uint64_t range_end(const struct halite_range *range)
-{
-    return range->address + range->page_count * HALITE_PAGE_BYTES;
-}
-
 /* A large page may span several ranges and the holes between them. */
 static bool report_span(struct walk *walk, uint64_t start, uint64_t end, struct halite_error *err)
 {
     const struct halite_range *ranges = walk->machine->ranges;
-    size_t count = walk->machine->range_count, at = 0;
+    size_t count = walk->machine->range_count;
+    size_t at = LOWER_BOUND(i, count, halite_range_end(&ranges[i]) <= start);
 
-    for (size_t high = count; at < high;) {
-        size_t middle = (at + high) / 2;
-
-        if (range_end(&ranges[middle]) <= start) {
-            at = middle + 1;
-        } else {
-            high = middle;
-        }
-    }
     for (; at < count && ranges[at].address < end; at++, walk->budget--) {
         const struct halite_range *range = &ranges[at];
         uint64_t from = (MAX(start, range->address) - range->address) >> PAGE_SHIFT;
-        uint64_t to = (MIN(end, range_end(range)) - range->address) >> PAGE_SHIFT;
+        uint64_t to = (MIN(end, halite_range_end(range)) - range->address) >> PAGE_SHIFT;
 
         if (!report_pages(walk, range->first_page + from, range->first_page + to, err)) {
             return false;
@@ -536,7 +513,7 @@ static bool walk_heap(struct walk *walk, struct halite_error *err)
         return true;
     }
     uint64_t base = walk->direct_map.offset | ~(BIT(PAGE_SHIFT + 9 * levels) - 1);
-    uint64_t bytes = range_end(&machine->ranges[machine->range_count - 1]);
+    uint64_t bytes = halite_range_end(&machine->ranges[machine->range_count - 1]);
 
     for (uint32_t page = halite_page_set_next(walk->pages, 0), rank = 0; page != HALITE_NO_PAGE;
          page = halite_page_set_next(walk->pages, page + 1), rank++) {
@@ -561,13 +538,16 @@ bool halite_pagewalk(const struct halite_machine *machine, const struct halite_m
                      const struct halite_page_set *pages, const struct halite_walk_visitor *visitor,
                      struct halite_error *err)
 {
-    AUTO(walk) *walk = halite_alloc(1, sizeof(*walk), err);
+    AUTO_FREE struct walk *walk = halite_alloc(1, sizeof(*walk), err);
     uint32_t count = halite_page_set_count(pages);
+    AUTO_FREE uint64_t *reported = halite_bitmap_new(count, err);
+    AUTO_FREE uint64_t *entered = halite_bitmap_new(count, err);
 
-    if (!walk || !(walk->reported = halite_bitmap_new(count, err)) ||
-        !(walk->entered = halite_bitmap_new(count, err))) {
+    if (!walk || !reported || !entered) {
         return false;
     }
+    walk->reported = reported;
+    walk->entered = entered;
     walk->machine = machine;
     walk->memory = memory;
     walk->pages = pages;

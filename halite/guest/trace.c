@@ -6,11 +6,7 @@
 bool halite_trace_add(struct halite_trace *trace, struct halite_touch touch,
                       struct halite_error *err)
 {
-    if (!halite_grow(&trace->touches, &trace->capacity, trace->count + 1, sizeof(touch), err)) {
-        return false;
-    }
-    trace->touches[trace->count++] = touch;
-    return true;
+    return APPEND(trace->touches, trace->count, trace->capacity, touch, err);
 }
 
 void halite_trace_clear(struct halite_trace *trace)

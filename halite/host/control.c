@@ -54,40 +54,33 @@ static bool set_timeout(int socket, time_t seconds)
            setsockopt(socket, SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof(timeout)) == 0;
 }
 
-static bool exchange(int server, pid_t pid, char request, struct halite_control_report *report,
-                     struct halite_error *err)
+int halite_control_call(pid_t pid, enum halite_control_request request,
+                        struct halite_control_report *report, struct halite_error *err)
 {
+    AUTO_CLOSE int server = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     struct halite_address address = address_of(pid);
 
     /* The timeout comes first, since it bounds the wait for room in the backlog. */
     if (server < 0 || !set_timeout(server, REPORT_TIMEOUT_S) ||
         connect(server, (struct sockaddr *)&address.un, address.length) < 0) {
-        return halite_fail_errno(err, errno, "cannot ask QEMU about its restore");
+        return halite_fail_errno_fd(err, errno, "cannot ask QEMU about its restore");
     }
     struct ucred peer = halite_socket_peer(server);
 
     /* Anyone can take the name, and an offer would hand them the guest's memory. */
     if (peer.pid != pid) {
-        return halite_fail(err, HALITE_INVALID,
-                           "process %d, which is not the guest's QEMU, listens on the socket of "
-                           "its restore; end that process",
-                           peer.pid);
+        return halite_fail_fd(err, HALITE_INVALID,
+                              "process %d, which is not the guest's QEMU, listens on the socket of "
+                              "its restore; end that process",
+                              peer.pid);
     }
-    if (send(server, &request, 1, MSG_NOSIGNAL) != 1 ||
+    if (send(server, &(char){ (char)request }, 1, MSG_NOSIGNAL) != 1 ||
         recv(server, report, sizeof(*report), MSG_WAITALL) != sizeof(*report) ||
         !set_timeout(server, 0)) {
-        return halite_fail(
+        return halite_fail_fd(
             err, HALITE_IO,
             "QEMU did not answer about its restore, which may have just ended; try again, as root");
     }
     report->cause[sizeof(report->cause) - 1] = report->waiting[sizeof(report->waiting) - 1] = 0;
-    return true;
-}
-
-int halite_control_call(pid_t pid, enum halite_control_request request,
-                        struct halite_control_report *report, struct halite_error *err)
-{
-    AUTO_CLOSE int server = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-
-    return exchange(server, pid, (char)request, report, err) ? take_fd(&server) : -1;
+    return take_fd(&server);
 }

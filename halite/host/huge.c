@@ -2,11 +2,11 @@
 #include "halite/host/huge.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 
+#include "halite/base/io.h"
 #include "halite/base/util.h"
 
 #define MIN_ALLOWANCE_PAGES ((uint32_t)(64 * MIB / HALITE_PAGE_BYTES))
@@ -14,11 +14,10 @@
 
 bool halite_huge_pages_are_allowed(void)
 {
-    AUTO_CLOSE int fd = open("/sys/kernel/mm/transparent_hugepage/enabled", O_RDONLY | O_CLOEXEC);
-    char text[64] = { 0 };
+    char text[64];
 
-    return fd >= 0 && read(fd, text, sizeof(text) - 1) > 0 && !strstr(text, "[never]") &&
-           prctl(PR_GET_THP_DISABLE, 0, 0, 0, 0) != 1;
+    return halite_read_text("/sys/kernel/mm/transparent_hugepage/enabled", text, sizeof(text)) &&
+           !strstr(text, "[never]") && prctl(PR_GET_THP_DISABLE, 0, 0, 0, 0) != 1;
 }
 
 uint8_t *halite_frames_map(size_t bytes, struct halite_error *err)

@@ -2,12 +2,12 @@
 #include "halite/host/idle-time.h"
 
 #include <ctype.h>
-#include <fcntl.h>
 #include <sched.h>
 #include <stdio.h>
 #include <string.h>
 #include <time.h>
 
+#include "halite/base/io.h"
 #include "halite/base/util.h"
 
 /* /proc/stat counts in steps of 10 ms. The first look comes early, since work waits for it. */
@@ -79,9 +79,7 @@ static uint64_t read_waited_us(uint32_t thread_id)
     char path[64], line[96] = "";
 
     snprintf(path, sizeof(path), "/proc/self/task/%u/schedstat", thread_id);
-    AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
-
-    return fd >= 0 && read(fd, line, sizeof(line) - 1) > 0 ? add_fields(line, 1, 1) / 1000 : 0;
+    return halite_read_text(path, line, sizeof(line)) ? add_fields(line, 1, 1) / 1000 : 0;
 }
 
 static struct halite_cpu_accounts read_accounts(struct halite_cpu_threads vcpus, uint64_t spent_us)

@@ -7,8 +7,8 @@
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/pidfd.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 
 #include "halite/base/util.h"
 
@@ -75,39 +75,35 @@ static bool may_be_given(int fd, const struct stat *pipe)
            (pipe->st_uid == 0 || pipe->st_uid == file.st_uid);
 }
 
-static bool get_file(int pipe_fd, int *file_fd, struct halite_error *err)
+int halite_iohelper_get_file(int pipe_fd, struct halite_error *err)
 {
     struct stat pipe;
 
     if (!is_only_for_reading(pipe_fd) || fstat(pipe_fd, &pipe) < 0 || !S_ISFIFO(pipe.st_mode)) {
-        return halite_fail(err, HALITE_INVALID, "that is not the reading end of a pipe");
+        return halite_fail_fd(err, HALITE_INVALID, "that is not the reading end of a pipe");
     }
     /* Looking would only fill the audit log of a confined process. */
     if (geteuid() != 0 && geteuid() != pipe.st_uid) {
-        return halite_fail(err, HALITE_UNSUPPORTED, "only root can tell what writes to the pipe");
+        return halite_fail_fd(err, HALITE_UNSUPPORTED,
+                              "only root can tell what writes to the pipe");
     }
     long pid = find_helper(&pipe);
-    AUTO_CLOSE int pidfd = pid ? (int)syscall(SYS_pidfd_open, pid, 0) : -1;
+    AUTO_CLOSE int pidfd = pid ? pidfd_open(pid, 0) : -1;
 
     /* Again, since the id may have passed to another process before it was opened. */
     if (pidfd < 0 || !is_helper(pid, &pipe)) {
-        return halite_fail(err, HALITE_FOREIGN, "the pipe does not come from " PROGRAM);
+        return halite_fail_fd(err, HALITE_FOREIGN, "the pipe does not come from " PROGRAM);
     }
-    AUTO_CLOSE int output = (int)syscall(SYS_pidfd_getfd, pidfd, STDOUT_FILENO, 0);
+    AUTO_CLOSE int output = pidfd_getfd(pidfd, STDOUT_FILENO, 0);
+    AUTO_CLOSE int file = output < 0 ? -1 : pidfd_getfd(pidfd, STDIN_FILENO, 0);
 
-    if (output < 0 || (*file_fd = (int)syscall(SYS_pidfd_getfd, pidfd, STDIN_FILENO, 0)) < 0) {
-        return halite_fail_errno(err, errno, "cannot get the file from " PROGRAM);
+    if (file < 0) {
+        return halite_fail_errno_fd(err, errno, "cannot get the file from " PROGRAM);
     }
-    return (is_same_file(output, &pipe) && may_be_given(*file_fd, &pipe)) ||
-           halite_fail(err, HALITE_UNSUPPORTED,
-                       PROGRAM " does not read a regular file of the user who started it");
-}
-
-int halite_iohelper_get_file(int pipe_fd, struct halite_error *err)
-{
-    AUTO_CLOSE int file_fd = -1;
-
-    return get_file(pipe_fd, &file_fd, err) ? take_fd(&file_fd) : -1;
+    return is_same_file(output, &pipe) && may_be_given(file, &pipe)
+               ? take_fd(&file)
+               : halite_fail_fd(err, HALITE_UNSUPPORTED,
+                                PROGRAM " does not read a regular file of the user who started it");
 }
 
 bool halite_iohelper_finish(int pipe_fd, int file_fd, struct halite_error *err)

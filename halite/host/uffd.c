@@ -222,15 +222,21 @@ uint64_t halite_uffd_move(int uffd, uint64_t address, const uint8_t *from, uint6
     return ioctl(uffd, UFFDIO_MOVE, &move) == 0 ? length : (uint64_t)MAX(move.move, 0);
 }
 
+uint64_t halite_uffd_address(const struct halite_uffd_ram *ram, uint32_t page)
+{
+    const struct halite_ram_block *block = halite_machine_block_of(ram->machine, page);
+
+    return ram->addresses[block - ram->machine->blocks] +
+           (page - block->first_page) * HALITE_PAGE_BYTES;
+}
+
 static bool fill_pages(void *opaque, uint32_t first_page, uint32_t count, const uint8_t *bytes,
                        struct halite_error *err)
 {
     const struct halite_uffd_ram *ram = opaque;
-    const struct halite_ram_block *block = halite_machine_block_of(ram->machine, first_page);
-    uint64_t address = ram->addresses[block - ram->machine->blocks] +
-                       (first_page - block->first_page) * HALITE_PAGE_BYTES;
 
-    return halite_uffd_fill(ram->uffd, address, bytes, count * HALITE_PAGE_BYTES, err);
+    return halite_uffd_fill(ram->uffd, halite_uffd_address(ram, first_page), bytes,
+                            count * HALITE_PAGE_BYTES, err);
 }
 
 struct halite_installer halite_uffd_installer(const struct halite_uffd_ram *ram)

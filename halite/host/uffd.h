@@ -79,6 +79,7 @@ struct halite_uffd_ram {
     int uffd;
 };
 
+uint64_t halite_uffd_address(const struct halite_uffd_ram *ram, uint32_t page);
 /* Fills pages of `ram`, which it borrows, as halite_uffd_fill() does. */
 struct halite_installer halite_uffd_installer(const struct halite_uffd_ram *ram);
 

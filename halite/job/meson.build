@@ -1,7 +1,6 @@
 libmanage_sources += files(
   'interrupt.c',
   'lock.c',
-  'parallel-for.c',
   'program.c',
   'progress.c',
   'relay.c',

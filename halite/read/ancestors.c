@@ -3,8 +3,8 @@
 
 #include "halite/base/util.h"
 
-static bool read_preamble(struct halite_source *source, struct halite_preamble *preamble,
-                          struct halite_error *err)
+bool halite_source_read_preamble(struct halite_source *source, struct halite_preamble *preamble,
+                                 struct halite_error *err)
 {
     uint8_t raw[HALITE_PREAMBLE_BYTES];
     size_t length;
@@ -18,7 +18,7 @@ bool halite_source_is_incremental(struct halite_source *source)
     struct halite_preamble preamble;
     struct halite_error ignored; /* Whoever reads the image will meet it. */
 
-    return read_preamble(source, &preamble, &ignored) &&
+    return halite_source_read_preamble(source, &preamble, &ignored) &&
            preamble.required_features == HALITE_FEATURE_ANCESTORS;
 }
 
@@ -52,7 +52,7 @@ struct halite_extent_map *halite_extent_map_read(struct halite_source *source,
 {
     AUTO(halite_extent_map) *extent_map = halite_alloc(1, sizeof(*extent_map), err);
 
-    if (!extent_map || !read_preamble(source, &extent_map->preamble, err)) {
+    if (!extent_map || !halite_source_read_preamble(source, &extent_map->preamble, err)) {
         return NULL;
     }
     if (extent_map->preamble.required_features == HALITE_FEATURE_PARTIAL_IMAGE) {

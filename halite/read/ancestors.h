@@ -6,6 +6,8 @@
 #include "halite/format/extent-map.h"
 #include "halite/read/reader.h"
 
+bool halite_source_read_preamble(struct halite_source *source, struct halite_preamble *preamble,
+                                 struct halite_error *err);
 /* Whether the source begins as an incremental image does. It must allow random access. */
 bool halite_source_is_incremental(struct halite_source *source);
 

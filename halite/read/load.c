@@ -9,6 +9,7 @@
 #include "halite/base/util.h"
 #include "halite/format/metadata.h"
 #include "halite/format/unpack.h"
+#include "halite/read/ancestors.h"
 
 /* The kernel's own read-ahead is too small for a disk that counts requests. */
 #define READAHEAD_STEP MIB
@@ -105,14 +106,8 @@ static bool read_checked(struct halite_loader *loader, enum halite_record_type t
 
 static bool read_preamble(struct halite_loader *loader, struct halite_error *err)
 {
-    uint8_t raw[HALITE_PREAMBLE_BYTES];
-    size_t length;
-
-    if (!halite_source_read_up_to(loader->source, raw, sizeof(raw), 0, &length, err)) {
-        return false;
-    }
-    loader->bytes = length;
-    return halite_preamble_decode(raw, length, &loader->preamble, err) &&
+    loader->bytes = HALITE_PREAMBLE_BYTES;
+    return halite_source_read_preamble(loader->source, &loader->preamble, err) &&
            halite_preamble_require_image(&loader->preamble, err) &&
            (!loader->preamble.is_index_only || halite_fail_index_only(err)) &&
            (!loader->preamble.required_features ||

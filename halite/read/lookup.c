@@ -56,31 +56,27 @@ static bool is_lacking_locked(const struct part *part)
 bool halite_lookup_feed(struct halite_lookup *lookup, uint64_t offset, const uint8_t *bytes,
                         size_t length, struct halite_error *err)
 {
-    bool good = true;
-
-    pthread_mutex_lock(&lookup->lock);
-    for (uint32_t i = 0; good && i < lookup->directory->part_count; i++) {
+    LOCK_GUARD(&lookup->lock);
+    for (uint32_t i = 0; i < lookup->directory->part_count; i++) {
         const struct halite_map_part *entry = &lookup->directory->parts[i];
         struct part *part = &lookup->parts[i];
 
         if (entry->offset >= offset && entry->offset + entry->bytes <= offset + length &&
             is_lacking_locked(part)) {
-            part->record = halite_alloc(entry->bytes, 1, err);
-            good = part->record;
-            if (good) {
-                memcpy(part->record, bytes + (entry->offset - offset), entry->bytes);
+            if (!(part->record = halite_alloc(entry->bytes, 1, err))) {
+                return false;
             }
+            memcpy(part->record, bytes + (entry->offset - offset), entry->bytes);
         }
     }
-    pthread_mutex_unlock(&lookup->lock);
-    return good;
+    return true;
 }
 
 uint64_t halite_lookup_lacks(struct halite_lookup *lookup, uint64_t *offset)
 {
     uint64_t end = *offset = 0;
 
-    pthread_mutex_lock(&lookup->lock);
+    LOCK_GUARD(&lookup->lock);
     for (uint32_t i = 0; i < lookup->directory->part_count; i++) {
         const struct halite_map_part *entry = &lookup->directory->parts[i];
 
@@ -89,12 +85,12 @@ uint64_t halite_lookup_lacks(struct halite_lookup *lookup, uint64_t *offset)
             end = entry->offset + entry->bytes;
         }
     }
-    pthread_mutex_unlock(&lookup->lock);
     return end - *offset;
 }
 
-static bool decode_locked(struct halite_lookup *lookup, uint32_t index, struct halite_error *err)
+static bool decode(struct halite_lookup *lookup, uint32_t index, struct halite_error *err)
 {
+    LOCK_GUARD(&lookup->lock);
     const struct halite_map_part *entry = &lookup->directory->parts[index];
     struct part *part = &lookup->parts[index];
     AUTO_FREE uint8_t *record = TAKE(part->record);
@@ -111,23 +107,6 @@ static bool decode_locked(struct halite_lookup *lookup, uint32_t index, struct h
     return part->extents;
 }
 
-/* The first directory entry for this part of the map or a later one. */
-static uint32_t find_entry(const struct halite_directory *directory, uint32_t number)
-{
-    uint32_t low = 0;
-
-    for (uint32_t high = directory->part_count; low < high;) {
-        uint32_t middle = (low + high) / 2;
-
-        if (directory->parts[middle].number < number) {
-            low = middle + 1;
-        } else {
-            high = middle;
-        }
-    }
-    return low;
-}
-
 static uint32_t end_of(const struct halite_extent *extent)
 {
     return extent->first_page + extent->page_count;
@@ -137,17 +116,8 @@ static uint32_t end_of(const struct halite_extent *extent)
 static void find_in_part(const struct halite_extent *extents, uint32_t count, uint32_t page,
                          struct halite_place *place)
 {
-    uint32_t low = 0;
+    uint32_t low = LOWER_BOUND(i, count, end_of(&extents[i]) <= page);
 
-    for (uint32_t high = count; low < high;) {
-        uint32_t middle = (low + high) / 2;
-
-        if (end_of(&extents[middle]) <= page) {
-            low = middle + 1;
-        } else {
-            high = middle;
-        }
-    }
     if (low < count && extents[low].first_page <= page) {
         place->kind = HALITE_PLACE_BLOCK;
         place->extent = extents[low];
@@ -163,7 +133,8 @@ bool halite_lookup_find(struct halite_lookup *lookup, uint32_t page, struct hali
                         struct halite_error *err)
 {
     const struct halite_directory *directory = lookup->directory;
-    uint32_t number = page / HALITE_MAP_PART_PAGES, index = find_entry(directory, number);
+    uint32_t number = page / HALITE_MAP_PART_PAGES;
+    uint32_t index = LOWER_BOUND(i, directory->part_count, directory->parts[i].number < number);
 
     *place = (struct halite_place){
         .kind = HALITE_PLACE_ZERO,
@@ -174,13 +145,7 @@ bool halite_lookup_find(struct halite_lookup *lookup, uint32_t page, struct hali
         return true;
     }
     struct part *part = &lookup->parts[index];
-    bool good = true;
-
-    if (!part->extents) {
-        pthread_mutex_lock(&lookup->lock);
-        good = decode_locked(lookup, index, err);
-        pthread_mutex_unlock(&lookup->lock);
-    }
+    bool good = part->extents || decode(lookup, index, err);
     const struct halite_extent *extents = part->extents;
 
     if (extents) {

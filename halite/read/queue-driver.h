@@ -3,6 +3,8 @@
 #ifndef HALITE_QUEUE_DRIVER_H
 #define HALITE_QUEUE_DRIVER_H
 
+#include <sys/queue.h>
+
 #include "halite/read/source.h"
 
 /* The most reads that may be submitted and not yet reaped. */
@@ -18,7 +20,7 @@ struct halite_read {
     /* The queue's and its driver's. */
     uint32_t done;
     ssize_t result; /* Of the latest attempt, as from a source. */
-    struct halite_read *next;
+    STAILQ_ENTRY(halite_read) link;
 
     uint8_t bytes[];
 };

@@ -15,25 +15,16 @@ struct thread_driver {
 
     pthread_mutex_t lock;
     pthread_cond_t has_work;
-    struct halite_read *waiting, *finished;
+    STAILQ_HEAD(reads, halite_read) waiting, finished;
     bool stopping;
 };
 
-static void append(struct halite_read **list, struct halite_read *read)
+static struct halite_read *pop(struct reads *list)
 {
-    while (*list) {
-        list = &(*list)->next;
-    }
-    read->next = NULL;
-    *list = read;
-}
-
-static struct halite_read *pop(struct halite_read **list)
-{
-    struct halite_read *read = *list;
+    struct halite_read *read = STAILQ_FIRST(list);
 
     if (read) {
-        *list = read->next;
+        STAILQ_REMOVE_HEAD(list, link);
     }
     return read;
 }
@@ -55,7 +46,7 @@ static void *run_reader(void *opaque)
             halite_source_try(self->source, read->bytes + read->done, read->length - read->done,
                               read->offset + read->done, &read->error);
         pthread_mutex_lock(&self->lock);
-        append(&self->finished, read);
+        STAILQ_INSERT_TAIL(&self->finished, read, link);
         halite_event_signal(self->driver.ready_fd);
     }
     pthread_mutex_unlock(&self->lock);
@@ -79,10 +70,9 @@ static void submit(struct halite_queue_driver *driver, struct halite_read *read)
     if (++self->in_flight > self->thread_count && self->thread_count < THREAD_COUNT) {
         add_thread(self, &ignored);
     }
-    pthread_mutex_lock(&self->lock);
-    append(&self->waiting, read);
+    LOCK_GUARD(&self->lock);
+    STAILQ_INSERT_TAIL(&self->waiting, read, link);
     pthread_cond_signal(&self->has_work);
-    pthread_mutex_unlock(&self->lock);
 }
 
 static struct halite_read *reap(struct halite_queue_driver *driver)
@@ -92,7 +82,7 @@ static struct halite_read *reap(struct halite_queue_driver *driver)
     pthread_mutex_lock(&self->lock);
     struct halite_read *read = pop(&self->finished);
 
-    if (read && !self->finished) {
+    if (read && STAILQ_EMPTY(&self->finished)) {
         halite_event_clear(driver->ready_fd);
     }
     pthread_mutex_unlock(&self->lock);
@@ -127,6 +117,8 @@ struct halite_queue_driver *halite_queue_threads_new(struct halite_source *sourc
     }
     self->driver = (struct halite_queue_driver){ submit, reap, destroy, halite_event_new(err) };
     self->source = source;
+    STAILQ_INIT(&self->waiting);
+    STAILQ_INIT(&self->finished);
     pthread_mutex_init(&self->lock, NULL);
     pthread_cond_init(&self->has_work, NULL);
     if (self->driver.ready_fd < 0 || !add_thread(self, err)) {

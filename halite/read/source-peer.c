@@ -197,11 +197,10 @@ static bool answer(struct server *server, struct request request, struct halite_
         return false;
     }
     /* If the reader has gone, receiving will show it. */
-    pthread_mutex_lock(&server->sending);
+    LOCK_GUARD(&server->sending);
     if (send_all(server->socket, &request, sizeof(request))) {
         send_all(server->socket, bytes, request.length);
     }
-    pthread_mutex_unlock(&server->sending);
     return true;
 }
 

@@ -80,20 +80,11 @@ struct halite_source *halite_source_ref(struct halite_source *source)
     return source;
 }
 
-/* An ancestor has no annex of its own. */
-static void release(struct halite_source *source)
-{
-    if (source->other_references-- == 0) {
-        close_fd(&source->fd);
-        free(source);
-    }
-}
-
 void halite_source_free(struct halite_source *source)
 {
     if (source && source->other_references-- == 0) {
         for (uint32_t i = 0; i < source->annex.ancestor_count; i++) {
-            release(source->annex.ancestors[i]);
+            halite_source_free(source->annex.ancestors[i]);
         }
         free(source->annex.spans);
         close_fd(&source->fd);

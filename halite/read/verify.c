@@ -49,9 +49,8 @@ static bool check_pages(struct halite_reader *reader, uint32_t number,
     if (!pages) {
         return false;
     }
-    memcpy(pages, block->pages, block->page_count * sizeof(*pages));
-    for (uint32_t i = 0; i < block->copy_count; i++) {
-        pages[block->page_count + i] = block->copies[i].page;
+    for (uint32_t i = 0; i < count; i++) {
+        pages[i] = halite_block_member(block, i);
     }
     qsort(pages, count, sizeof(*pages), halite_page_compare);
     for (uint32_t i = 0; i < count && pages[i] != HALITE_NO_PAGE; i++) {
@@ -90,7 +89,7 @@ static bool report(struct verifier *verifier, uint32_t number, const struct hali
 {
     const struct halite_verify_observer *observer = &verifier->observer;
 
-    pthread_mutex_lock(&verifier->lock);
+    LOCK_GUARD(&verifier->lock);
     if (damage) {
         if (!verifier->damaged_count++ || number < verifier->first_damaged) {
             verifier->first_damaged = number;
@@ -104,10 +103,8 @@ static bool report(struct verifier *verifier, uint32_t number, const struct hali
         }
     }
     verifier->done_bytes += verifier->info->blocks[number].bytes;
-    bool go_on = !observer->progress || observer->progress(observer->opaque, verifier->done_bytes,
-                                                           verifier->info->block_bytes);
-    pthread_mutex_unlock(&verifier->lock);
-    return go_on;
+    return !observer->progress ||
+           observer->progress(observer->opaque, verifier->done_bytes, verifier->info->block_bytes);
 }
 
 static bool check_blocks(void *opaque, const atomic_bool *stop, struct halite_error *err)
@@ -130,17 +127,18 @@ static bool check_blocks(void *opaque, const atomic_bool *stop, struct halite_er
     return unpacker;
 }
 
-static bool check_all(struct halite_reader *reader, const struct halite_verify_observer *observer,
-                      uint64_t *damaged, struct halite_error *damage, struct halite_error *err)
+bool halite_verify_blocks(struct halite_reader *reader,
+                          const struct halite_verify_observer *observer, uint64_t *damaged,
+                          struct halite_error *damage, struct halite_error *err)
 {
     struct verifier verifier = {
         .reader = reader,
         .info = halite_reader_info(reader),
         .observer = observer ? *observer : (struct halite_verify_observer){ 0 },
         .lock = PTHREAD_MUTEX_INITIALIZER,
+        .damaged = damaged,
     };
 
-    verifier.damaged = damaged;
     if (!check_index(reader, err) ||
         !halite_threads_run("halite-verify", check_blocks, &verifier, err)) {
         return false;
@@ -158,20 +156,13 @@ bool halite_verify(struct halite_reader *reader, const struct halite_verify_obse
 {
     struct halite_error damage;
 
-    if (!check_all(reader, observer, NULL, &damage, err)) {
+    if (!halite_verify_blocks(reader, observer, NULL, &damage, err)) {
         return false;
     }
     if (damage.code) {
         *err = damage;
     }
     return !damage.code;
-}
-
-bool halite_verify_checksums(struct halite_reader *reader,
-                             const struct halite_verify_observer *observer, uint64_t *damaged,
-                             struct halite_error *damage, struct halite_error *err)
-{
-    return check_all(reader, observer, damaged, damage, err);
 }
 
 /* Checks the first record of a run, and takes it off. */

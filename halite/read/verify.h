@@ -22,12 +22,12 @@ bool halite_verify(struct halite_reader *reader, const struct halite_verify_obse
                    struct halite_error *err);
 
 /*
- * The same without decompressing, which is enough to find what storage has done to the blocks. It
- * sets the bit of each that fails, and sums them up in `*damage`, which otherwise gets HALITE_OK.
+ * The same, but damaged blocks are summed up in `*damage`, which otherwise gets HALITE_OK. With
+ * `damaged`, it sets their bits and decompresses nothing, which is enough to find what storage did.
  */
-bool halite_verify_checksums(struct halite_reader *reader,
-                             const struct halite_verify_observer *observer, uint64_t *damaged,
-                             struct halite_error *damage, struct halite_error *err);
+bool halite_verify_blocks(struct halite_reader *reader,
+                          const struct halite_verify_observer *observer, uint64_t *damaged,
+                          struct halite_error *damage, struct halite_error *err);
 
 /* Checks the checksums of all the blocks of a partial image, and counts them. */
 bool halite_verify_partial_image(struct halite_source *source, uint32_t *block_count,

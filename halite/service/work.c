@@ -4,12 +4,12 @@
 #include <errno.h>
 #include <grp.h>
 #include <pwd.h>
+#include <sys/pidfd.h>
 #include <sys/prctl.h>
-#include <sys/syscall.h>
 
 int work_await_process(pid_t pid)
 {
-    int fd = (int)syscall(SYS_pidfd_open, pid, 0);
+    int fd = pidfd_open(pid, 0);
 
     return fd >= 0 ? fd : WORK_LATER;
 }

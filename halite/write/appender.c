@@ -228,15 +228,13 @@ static bool write_map(struct halite_appender *appender, struct halite_error *err
         if (!halite_map_encode(part, expand_part(appender, page, part), begin_record(appender))) {
             continue;
         }
+        struct halite_map_part entry = { page / HALITE_MAP_PART_PAGES,
+                                         .bytes = (uint32_t)appender->pending.length };
+
         if (!write_record(appender, HALITE_RECORD_MAP, err) ||
-            !halite_grow(&directory->parts, &appender->part_capacity, directory->part_count + 1,
-                         sizeof(*directory->parts), err)) {
+            !APPEND(directory->parts, directory->part_count, appender->part_capacity, entry, err)) {
             return false;
         }
-        directory->parts[directory->part_count++] = (struct halite_map_part){
-            .number = page / HALITE_MAP_PART_PAGES,
-            .bytes = (uint32_t)appender->pending.length,
-        };
     }
     return true;
 }

@@ -113,11 +113,8 @@ bool halite_batch_add_block(struct halite_batch *batch, const struct halite_bloc
         .codec = block->codec,
         .origin = block->origin,
     };
-    for (uint32_t i = 0; i < block->page_count; i++) {
-        batch->members[batch->member_count++] = block->pages[i];
-    }
-    for (uint32_t i = 0; i < block->copy_count; i++) {
-        batch->members[batch->member_count++] = block->copies[i].page;
+    for (uint32_t i = 0; i < halite_block_pages(block); i++) {
+        batch->members[batch->member_count++] = halite_block_member(block, i);
     }
     batch->copy_count += block->copy_count;
     return true;

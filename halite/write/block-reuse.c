@@ -37,11 +37,6 @@ struct halite_block_reuse *halite_block_reuse_new(struct halite_packed_memory *p
     return reuse;
 }
 
-void halite_block_reuse_free(struct halite_block_reuse *reuse)
-{
-    free(reuse);
-}
-
 static uint32_t rank_of(const struct halite_block_reuse *reuse, const struct halite_block *block,
                         uint32_t index)
 {
@@ -56,25 +51,22 @@ static bool unpack(struct halite_block_reuse *reuse, uint32_t number, struct hal
     if (!block || !halite_packed_memory_unpack(reuse->packed, number, err)) {
         return false;
     }
-    for (uint32_t i = 0; i < block->page_count + block->copy_count; i++) {
+    for (uint32_t i = 0; i < halite_block_pages(block); i++) {
         bit_set(reuse->pending, rank_of(reuse, block, i));
     }
     bit_clear(reuse->to_copy, number);
     return true;
 }
 
-bool halite_block_reuse_has(const struct halite_block_reuse *reuse, uint32_t page)
-{
-    const struct halite_packed_memory *packed = reuse->packed;
-
-    return halite_page_set_has(reuse->pages, page) && bit_test(packed->pages, page) &&
-           bit_test(reuse->to_copy, halite_suspended_restore_find(packed->restore, page).block);
-}
-
 bool halite_block_reuse_take_out(struct halite_block_reuse *reuse, uint32_t page,
                                  struct halite_error *err)
 {
-    return unpack(reuse, halite_suspended_restore_find(reuse->packed->restore, page).block, err);
+    if (!halite_page_set_has(reuse->pages, page) || !bit_test(reuse->packed->pages, page)) {
+        return true;
+    }
+    uint32_t number = halite_suspended_restore_find(reuse->packed->restore, page).block;
+
+    return !bit_test(reuse->to_copy, number) || unpack(reuse, number, err);
 }
 
 /* Each save ends every origin with a short block. Copied for ever, those would pile up. */

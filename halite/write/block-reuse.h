@@ -12,17 +12,15 @@
 
 /*
  * Everything is borrowed. `pages`, which is sealed, includes the packed ones. When a block is
- * unpacked, the bits of its pages are set in `pending`, by rank.
+ * unpacked, the bits of its pages are set in `pending`, by rank. Release it with free().
  */
 struct halite_block_reuse;
 struct halite_block_reuse *halite_block_reuse_new(struct halite_packed_memory *packed,
                                                   const struct halite_page_set *pages,
                                                   const struct halite_layout *layout,
                                                   uint64_t *pending, struct halite_error *err);
-void halite_block_reuse_free(struct halite_block_reuse *reuse);
 
-/* Whether the page is in a block that is to be copied; and has that block unpacked instead. */
-bool halite_block_reuse_has(const struct halite_block_reuse *reuse, uint32_t page);
+/* If the page is in a block that is to be copied, has that block unpacked instead. */
 bool halite_block_reuse_take_out(struct halite_block_reuse *reuse, uint32_t page,
                                  struct halite_error *err);
 

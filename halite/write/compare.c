@@ -1,17 +1,13 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/write/compare.h"
 
-#include "halite/base/threads.h"
 #include "halite/base/util.h"
-
-#define SLICE_PAGES 4096u
 
 struct comparison {
     const struct halite_memory *memory;
     const struct halite_packed_memory *packed;
     const struct halite_page_set *pages;
     const struct halite_hasher *hasher;
-    _Atomic uint64_t next_rank; /* Hands out work; publishes nothing. */
 
     /* By rank. */
     struct halite_hash *hashes;
@@ -48,30 +44,20 @@ static bool hash_unpacked(void *opaque, uint32_t page, uint32_t count, const uin
     return true;
 }
 
-static bool hash_pages(void *opaque, const atomic_bool *stop, struct halite_error *err)
+static bool hash_present(void *opaque, uint32_t page, uint32_t rank, uint8_t *scratch,
+                         struct halite_error *err)
 {
     struct comparison *job = opaque;
-    uint32_t count = halite_page_set_count(job->pages);
-    uint8_t scratch[HALITE_PAGE_BYTES];
 
-    for (uint64_t start;
-         !*stop && (start = atomic_fetch_add(&job->next_rank, SLICE_PAGES)) < count;) {
-        uint32_t page = halite_page_set_at(job->pages, (uint32_t)start);
-
-        for (uint64_t rank = start; rank < MIN(start + SLICE_PAGES, count);
-             rank++, page = halite_page_set_next(job->pages, page + 1)) {
-            if (job->packed && bit_test(job->packed->pages, page)) {
-                continue;
-            }
-            const uint8_t *bytes = job->memory->page(job->memory->opaque, page, scratch, err);
-
-            if (!bytes) {
-                return false;
-            }
-            hash_page(job, rank, bytes);
-        }
+    if (job->packed && bit_test(job->packed->pages, page)) {
+        return true;
     }
-    return true;
+    const uint8_t *bytes = job->memory->page(job->memory->opaque, page, scratch, err);
+
+    if (bytes) {
+        hash_page(job, rank, bytes);
+    }
+    return bytes;
 }
 
 static void match(struct comparison *job, const struct halite_parent *parent)
@@ -109,7 +95,7 @@ uint32_t *halite_compare(const struct halite_memory *memory,
     struct halite_installer installer = { .put = hash_unpacked, .opaque = &job };
 
     if (!hasher || !sources || !hashes->items ||
-        !halite_threads_run("halite-hash", hash_pages, &job, err) ||
+        !halite_memory_scan(pages, hash_present, &job, err) ||
         (packed && !halite_packed_memory_scan(packed, &installer, err))) {
         return NULL;
     }

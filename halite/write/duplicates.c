@@ -8,14 +8,12 @@
 #include <string.h>
 #include <xxhash.h>
 
-#include "halite/base/threads.h"
 #include "halite/base/util.h"
 #include "halite/write/layout.h"
 #include "halite/write/similar.h"
 
 #define SAMPLE_LINES 4u
 #define LINE_BYTES 64u
-#define SLICE_PAGES 4096u /* Whole words of the bitmap, so that threads share none. */
 #define PROBE_LIMIT 8u
 
 struct entry {
@@ -31,9 +29,6 @@ struct finder {
     uint64_t *pending;
     uint32_t *slots; /* By rank: first its hash, then the next in its chain. */
     uint32_t *signatures;
-
-    /* Counters of the first pass; they publish nothing. */
-    _Atomic uint64_t next_rank, zero_count, hashed_count;
 
     struct entry *table;
     uint64_t table_size;
@@ -60,46 +55,35 @@ static void pass_over(struct finder *finder, uint32_t page, uint64_t rank)
     }
 }
 
-static bool hash_pages(void *opaque, const atomic_bool *stop, struct halite_error *err)
+static bool hash_page(void *opaque, uint32_t page, uint32_t rank, uint8_t *scratch,
+                      struct halite_error *err)
 {
     struct finder *finder = opaque;
-    const struct halite_memory *memory = finder->memory;
-    uint32_t count = halite_page_set_count(finder->pages);
-    uint8_t scratch[HALITE_PAGE_BYTES];
 
-    while (!*stop) {
-        uint64_t start = atomic_fetch_add(&finder->next_rank, SLICE_PAGES), zeros = 0, hashed = 0;
-
-        if (start >= count) {
-            break;
-        }
-        uint32_t page = halite_page_set_at(finder->pages, (uint32_t)start);
-
-        for (uint64_t rank = start; rank < MIN(start + SLICE_PAGES, count);
-             rank++, page = halite_page_set_next(finder->pages, page + 1)) {
-            if (!bit_test(finder->pending, rank)) {
-                continue;
-            }
-            const uint8_t *bytes = memory->page(memory->opaque, page, scratch, err);
-
-            if (!bytes) {
-                return false;
-            }
-            if (halite_page_is_zero(bytes)) {
-                pass_over(finder, page, rank);
-                zeros++;
-                continue;
-            }
-            if (finder->signatures) {
-                finder->signatures[rank] = halite_page_signature(bytes);
-            }
-            finder->slots[rank] = sample_hash(bytes);
-            hashed++;
-        }
-        finder->zero_count += zeros;
-        finder->hashed_count += hashed;
+    if (!bit_test(finder->pending, rank)) {
+        return true;
     }
-    return true;
+    const uint8_t *bytes = finder->memory->page(finder->memory->opaque, page, scratch, err);
+
+    if (bytes && halite_page_is_zero(bytes)) {
+        pass_over(finder, page, rank);
+    } else if (bytes) {
+        if (finder->signatures) {
+            finder->signatures[rank] = halite_page_signature(bytes);
+        }
+        finder->slots[rank] = sample_hash(bytes);
+    }
+    return bytes;
+}
+
+static uint64_t count_pending(const struct finder *finder)
+{
+    uint64_t count = 0;
+
+    for (uint32_t i = 0; i < DIV_UP(halite_page_set_count(finder->pages), 64); i++) {
+        count += __builtin_popcountll(finder->pending[i]);
+    }
+    return count;
 }
 
 static bool compare(const struct halite_memory *memory, uint32_t a, uint32_t b, bool *equal,
@@ -159,10 +143,14 @@ uint32_t *halite_duplicates_find(const struct halite_memory *memory,
         .signatures = signatures,
     };
 
-    if (!slots || !halite_threads_run("halite-hash", hash_pages, &finder, err)) {
+    uint64_t visited = count_pending(&finder);
+
+    if (!slots || !halite_memory_scan(pages, hash_page, &finder, err)) {
         return NULL;
     }
-    finder.table_size = finder.hashed_count + finder.hashed_count / 8;
+    uint64_t hashed = count_pending(&finder);
+
+    finder.table_size = hashed + hashed / 8;
     AUTO_FREE struct entry *table =
         halite_alloc(finder.table_size + PROBE_LIMIT, sizeof(*table), err);
 
@@ -176,6 +164,6 @@ uint32_t *halite_duplicates_find(const struct halite_memory *memory,
             return NULL;
         }
     }
-    *zero_count = finder.zero_count;
+    *zero_count = visited - hashed;
     return TAKE(slots);
 }

@@ -15,6 +15,7 @@ struct halite_packer {
     const struct halite_memory *memory;
     struct halite_pack_options options;
     uint32_t memory_block_pages;
+    struct halite_appender *appender;
     struct halite_writer *writer;
 
     struct halite_page_set *pages; /* Those that may hold data. */
@@ -76,8 +77,10 @@ struct halite_packer *halite_packer_new(int fd, const struct halite_machine *mac
         (options->packed && !(packer->reuse = halite_block_reuse_new(
                                   options->packed, packer->pages, layout, packer->pending, err))) ||
         !(packer->placed = halite_page_set_new(machine->page_count, err)) ||
-        !(packer->writer = halite_writer_new(fd, machine, memory, packer->pages, layout, err)) ||
-        (!options->hashes && !halite_writer_begin(packer->writer, &packer->refs, NULL, err))) {
+        !(packer->appender = halite_appender_new(fd, machine, packer->pages, err)) ||
+        !(packer->writer =
+              halite_writer_new(packer->appender, machine, memory, packer->pages, layout, err)) ||
+        (!options->hashes && !halite_writer_begin(packer->writer, err))) {
         return NULL;
     }
     return TAKE(packer);
@@ -87,8 +90,9 @@ void halite_packer_free(struct halite_packer *packer)
 {
     if (packer) {
         halite_writer_free(packer->writer);
+        halite_appender_free(packer->appender);
         halite_plan_free(packer->plan);
-        halite_block_reuse_free(packer->reuse);
+        free(packer->reuse);
         halite_trace_clear(&packer->trace);
         free(packer->pending);
         halite_page_set_free(packer->placed);
@@ -169,8 +173,7 @@ static bool take_out_of_reuse(struct halite_packer *packer, uint32_t page, struc
     uint32_t first = block_start(packer, page);
 
     for (page = first; page < first + packer->memory_block_pages; page++) {
-        if (halite_block_reuse_has(packer->reuse, page) &&
-            !halite_block_reuse_take_out(packer->reuse, page, err)) {
+        if (!halite_block_reuse_take_out(packer->reuse, page, err)) {
             return false;
         }
     }
@@ -240,11 +243,14 @@ static bool compare_with_parent(struct halite_packer *packer, struct halite_erro
     struct halite_borrowing request = { options->parent, packer->pages, &packer->trace,
                                         packer->memory_block_pages, packer->reuse };
 
-    options->hashes->image = halite_writer_id(packer->writer);
+    options->hashes->image = halite_appender_id(packer->appender);
     packer->sources = halite_compare(packer->memory, options->packed, packer->pages,
                                      options->parent, options->hashes, err);
-    if (!packer->sources || !halite_borrow(&request, packer->sources, &packer->refs, err) ||
-        !halite_writer_begin(packer->writer, &packer->refs, packer->sources, err)) {
+    if (!packer->sources || !halite_borrow(&request, packer->sources, &packer->refs, err)) {
+        return false;
+    }
+    halite_appender_borrow(packer->appender, &packer->refs, packer->sources);
+    if (!halite_writer_begin(packer->writer, err)) {
         return false;
     }
     pass_over_unstored(packer);
@@ -367,14 +373,14 @@ void halite_packer_cancel(struct halite_packer *packer)
 
 struct halite_pack_stats halite_packer_stats(struct halite_packer *packer)
 {
-    struct halite_writer_stats written = halite_writer_stats(packer->writer);
 
     return (struct halite_pack_stats){
         .total_pages = halite_machine_ram_pages(packer->machine),
-        .done_pages = packer->zero_pages + packer->borrowed_pages + written.done_pages,
+        .done_pages =
+            packer->zero_pages + packer->borrowed_pages + halite_writer_done_pages(packer->writer),
         .borrowed_pages = packer->borrowed_pages,
         .reused_pages = packer->reused_pages,
         .traced_pages = packer->traced_pages,
-        .image_bytes = written.image_bytes,
+        .image_bytes = halite_appender_bytes(packer->appender),
     };
 }

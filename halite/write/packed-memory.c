@@ -44,12 +44,8 @@ static bool unpack_locked(struct halite_packed_memory *packed, uint32_t number,
 {
     AUTO(halite_block) *block = halite_packed_memory_decode(packed, number, err);
 
-    for (uint32_t i = 0; block && i < block->unit_count; i++) {
-        if (!halite_unpacker_expand_into(
-                packed->unpacker, block, &block->units[i],
-                packed->buffer + block->units[i].first_slot * HALITE_PAGE_BYTES, err)) {
-            return halite_fail_prefix(err, "block %u", number);
-        }
+    if (block && !halite_unpacker_expand_into(packed->unpacker, block, packed->buffer, err)) {
+        return halite_fail_prefix(err, "block %u", number);
     }
     for (uint32_t i = 0; block && i < block->unit_count; i++) {
         halite_unit_deliver(block, &block->units[i],
@@ -71,11 +67,8 @@ bool halite_packed_memory_unpack(struct halite_packed_memory *packed, uint32_t n
     if (!is_packed(packed, number)) {
         return true;
     }
-    pthread_mutex_lock(&packed->lock);
-    bool good = bit_test(packed->restore->unpacked, number) || unpack_locked(packed, number, err);
-
-    pthread_mutex_unlock(&packed->lock);
-    return good;
+    LOCK_GUARD(&packed->lock);
+    return bit_test(packed->restore->unpacked, number) || unpack_locked(packed, number, err);
 }
 
 struct scan {

@@ -61,11 +61,4 @@ bool halite_packed_memory_unpack(struct halite_packed_memory *packed, uint32_t n
 bool halite_packed_memory_scan(const struct halite_packed_memory *packed,
                                const struct halite_installer *installer, struct halite_error *err);
 
-/* Goes through a block's pages, and then its copies. */
-static inline uint32_t halite_block_member(const struct halite_block *block, uint32_t index)
-{
-    return index < block->page_count ? block->pages[index]
-                                     : block->copies[index - block->page_count].page;
-}
-
 #endif

@@ -53,7 +53,6 @@ struct halite_plan {
     size_t next_follower;
 };
 DEFINE_AUTO(halite_plan)
-DEFINE_AUTO(halite_sightings)
 
 /* A memory block's position in `sequence` plus 1, or 0; NULL for one that has no pages. */
 static uint32_t *position_of(const struct halite_plan *plan, uint32_t block)
@@ -80,22 +79,18 @@ static bool find_block(const struct halite_plan *plan, uint32_t *block)
 static bool add_span(struct halite_plan *plan, enum halite_origin_kind kind,
                      struct halite_space space, struct halite_error *err)
 {
-    if (!halite_grow(&plan->spans, &plan->span_capacity, plan->span_count + 1, sizeof(*plan->spans),
-                     err)) {
-        return false;
-    }
-    plan->spans[plan->span_count++] = (struct span){
+    struct span span = {
         .origin = { kind, space.root }, .space = space, .start = plan->length, .end = plan->length
     };
-    return true;
+
+    return APPEND(plan->spans, plan->span_count, plan->span_capacity, span, err);
 }
 
 static bool add_block(struct halite_plan *plan, uint32_t block, struct halite_error *err)
 {
-    if (!halite_grow(&plan->sequence, &plan->capacity, plan->length + 1, sizeof(block), err)) {
+    if (!APPEND(plan->sequence, plan->length, plan->capacity, block, err)) {
         return false;
     }
-    plan->sequence[plan->length++] = block;
     plan->spans[plan->span_count - 1].end = plan->length;
     return true;
 }
@@ -188,18 +183,7 @@ void halite_plan_free(struct halite_plan *plan)
 
 static struct span *span_of(const struct halite_plan *plan, uint32_t position)
 {
-    size_t low = 0;
-
-    for (size_t high = plan->span_count - 1; low < high;) {
-        size_t middle = (low + high) / 2;
-
-        if (plan->spans[middle].end < position) {
-            low = middle + 1;
-        } else {
-            high = middle;
-        }
-    }
-    return &plan->spans[low];
+    return &plan->spans[LOWER_BOUND(i, plan->span_count - 1, plan->spans[i].end < position)];
 }
 
 /* Goes through the order as it is without followers. */
@@ -234,7 +218,7 @@ static int by_place(const void *a, const void *b)
 bool halite_plan_group(struct halite_plan *plan, const uint32_t *signatures,
                        struct halite_error *err)
 {
-    AUTO(halite_sightings) *sightings =
+    AUTO_FREE struct halite_sightings *sightings =
         halite_sightings_new(halite_page_set_count(plan->pages), err);
     uint32_t size = plan->memory_block_pages, stretch = DIV_UP(STRETCH_PAGES, size);
     struct cursor cursor = { .place = (uint32_t)plan->kernel_length };
@@ -258,14 +242,11 @@ bool halite_plan_group(struct halite_plan *plan, const uint32_t *signatures,
 
             place = may_follow ? MIN(place, first) : place;
         }
-        if (place >= cursor.place) {
-            continue;
-        }
-        if (!halite_grow(&plan->followers, &plan->follower_capacity, plan->follower_count + 1,
-                         sizeof(*plan->followers), err)) {
+        if (place < cursor.place &&
+            !APPEND(plan->followers, plan->follower_count, plan->follower_capacity,
+                    ((struct follower){ place, block }), err)) {
             return false;
         }
-        plan->followers[plan->follower_count++] = (struct follower){ place, block };
     }
     if (plan->followers) {
         qsort(plan->followers, plan->follower_count, sizeof(*plan->followers), by_place);

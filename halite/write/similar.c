@@ -53,11 +53,6 @@ struct halite_sightings *halite_sightings_new(uint32_t count, struct halite_erro
     return sightings;
 }
 
-void halite_sightings_free(struct halite_sightings *sightings)
-{
-    free(sightings);
-}
-
 uint32_t halite_sightings_meet(struct halite_sightings *sightings, uint32_t signature,
                                uint32_t place)
 {

@@ -16,10 +16,9 @@
  */
 uint32_t halite_page_signature(const uint8_t *bytes);
 
-/* Remembers where signatures were first seen; nearly all, up to `count` of them. */
+/* Remembers where signatures were first seen; nearly all, up to `count`. For free(). */
 struct halite_sightings;
 struct halite_sightings *halite_sightings_new(uint32_t count, struct halite_error *err);
-void halite_sightings_free(struct halite_sightings *sightings);
 
 /* The place at which the signature was first seen. If that is now, `place`. */
 uint32_t halite_sightings_meet(struct halite_sightings *sightings, uint32_t signature,

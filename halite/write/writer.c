@@ -8,7 +8,6 @@
 
 #include "halite/base/threads.h"
 #include "halite/base/util.h"
-#include "halite/write/appender.h"
 
 #define RING_SLOTS (HALITE_MAX_THREADS + 4)
 /* A batch's last block is short, so a batch should hold several. Traced ones interleave finer. */
@@ -55,7 +54,7 @@ static bool stopped_locked(const struct halite_writer *writer)
 /* With NULL, the image is complete. */
 static void stop(struct halite_writer *writer, const struct halite_error *failure)
 {
-    pthread_mutex_lock(&writer->lock);
+    LOCK_GUARD(&writer->lock);
     if (!stopped_locked(writer)) {
         writer->finished = !failure;
         if (failure) {
@@ -65,7 +64,6 @@ static void stop(struct halite_writer *writer, const struct halite_error *failur
     pthread_cond_broadcast(&writer->has_work);
     pthread_cond_broadcast(&writer->has_output);
     pthread_cond_broadcast(&writer->has_room);
-    pthread_mutex_unlock(&writer->lock);
 }
 
 static bool compress_batches(struct halite_writer *writer, struct halite_error *err)
@@ -94,10 +92,9 @@ static bool compress_batches(struct halite_writer *writer, struct halite_error *
             memory->release(memory->opaque, batch->pages, batch->page_count);
         }
 
-        pthread_mutex_lock(&writer->lock);
+        LOCK_GUARD(&writer->lock);
         writer->ring[slot].compressed = true;
         pthread_cond_signal(&writer->has_output);
-        pthread_mutex_unlock(&writer->lock);
     }
     return false;
 }
@@ -140,13 +137,12 @@ static bool append_batches(struct halite_writer *writer, struct halite_error *er
             return false;
         }
 
-        pthread_mutex_lock(&writer->lock);
+        LOCK_GUARD(&writer->lock);
         writer->written++;
         /* A batch of blocks that came compressed has no pages of its own. */
         writer->done_pages +=
             batch->page_count ? batch->page_count + batch->copy_count : batch->member_count;
         pthread_cond_signal(&writer->has_room);
-        pthread_mutex_unlock(&writer->lock);
     }
 }
 
@@ -161,11 +157,10 @@ static void *run_output(void *opaque)
     return NULL;
 }
 
-struct halite_writer *halite_writer_new(int fd, const struct halite_machine *machine,
-                                        const struct halite_memory *memory,
-                                        const struct halite_page_set *pages,
-                                        const struct halite_layout *layout,
-                                        struct halite_error *err)
+struct halite_writer *
+halite_writer_new(struct halite_appender *appender, const struct halite_machine *machine,
+                  const struct halite_memory *memory, const struct halite_page_set *pages,
+                  const struct halite_layout *layout, struct halite_error *err)
 {
     AUTO(halite_writer) *writer = halite_alloc(1, sizeof(*writer), err);
     unsigned compressors = halite_threads_default_count();
@@ -177,13 +172,13 @@ struct halite_writer *halite_writer_new(int fd, const struct halite_machine *mac
     pthread_cond_init(&writer->has_work, NULL);
     pthread_cond_init(&writer->has_output, NULL);
     pthread_cond_init(&writer->has_room, NULL);
+    writer->appender = appender;
     writer->memory = memory;
     writer->copies.pages = pages;
     writer->layout = *layout;
     writer->cpu_count = machine->cpu_count;
     writer->ring_limit = MIN(2 * compressors + 4, RING_SLOTS);
-    if (!(writer->open = halite_alloc(writer->cpu_count + 2, sizeof(void *), err)) ||
-        !(writer->appender = halite_appender_new(fd, machine, pages, err))) {
+    if (!(writer->open = halite_alloc(writer->cpu_count + 2, sizeof(void *), err))) {
         return NULL;
     }
     for (; writer->thread_count < compressors; writer->thread_count++) {
@@ -195,20 +190,13 @@ struct halite_writer *halite_writer_new(int fd, const struct halite_machine *mac
     return TAKE(writer);
 }
 
-bool halite_writer_begin(struct halite_writer *writer, const struct halite_block_refs *refs,
-                         const uint32_t *sources, struct halite_error *err)
+bool halite_writer_begin(struct halite_writer *writer, struct halite_error *err)
 {
-    halite_appender_borrow(writer->appender, refs, sources);
     bool started = halite_thread_start(&writer->threads[writer->thread_count], "halite-write",
                                        run_output, writer, err);
 
     writer->thread_count += started;
     return started;
-}
-
-struct halite_id halite_writer_id(const struct halite_writer *writer)
-{
-    return halite_appender_id(writer->appender);
 }
 
 void halite_writer_free(struct halite_writer *writer)
@@ -229,7 +217,6 @@ void halite_writer_free(struct halite_writer *writer)
         halite_batch_free(writer->open[i]);
     }
     free(writer->open);
-    halite_appender_free(writer->appender);
     pthread_cond_destroy(&writer->has_work);
     pthread_cond_destroy(&writer->has_output);
     pthread_cond_destroy(&writer->has_room);
@@ -249,7 +236,7 @@ static bool submit(struct halite_writer *writer, struct halite_batch **batch,
         return true;
     }
     (*batch)->copies = writer->copies;
-    pthread_mutex_lock(&writer->lock);
+    LOCK_GUARD(&writer->lock);
     while (!stopped_locked(writer) && writer->submitted - writer->written == writer->ring_limit) {
         pthread_cond_wait(&writer->has_room, &writer->lock);
     }
@@ -261,7 +248,6 @@ static bool submit(struct halite_writer *writer, struct halite_batch **batch,
     } else {
         *err = writer->failure;
     }
-    pthread_mutex_unlock(&writer->lock);
     return good;
 }
 
@@ -337,12 +323,8 @@ void halite_writer_cancel(struct halite_writer *writer)
     halite_appender_cancel(writer->appender);
 }
 
-struct halite_writer_stats halite_writer_stats(struct halite_writer *writer)
+uint64_t halite_writer_done_pages(struct halite_writer *writer)
 {
-    struct halite_writer_stats stats = { .image_bytes = halite_appender_bytes(writer->appender) };
-
-    pthread_mutex_lock(&writer->lock);
-    stats.done_pages = writer->done_pages;
-    pthread_mutex_unlock(&writer->lock);
-    return stats;
+    LOCK_GUARD(&writer->lock);
+    return writer->done_pages;
 }

@@ -9,29 +9,22 @@
 #include "halite/format/block-refs.h"
 #include "halite/guest/memory.h"
 #include "halite/guest/trace.h"
+#include "halite/write/appender.h"
 #include "halite/write/layout.h"
-
-struct halite_writer_stats {
-    uint64_t done_pages; /* Of those added, and their copies. */
-    uint64_t image_bytes;
-};
 
 /*
  * `pages`, which is sealed, has all that may be added. The layout must be settled. Everything is
  * borrowed until the writer is freed.
  */
 struct halite_writer;
-struct halite_writer *halite_writer_new(int fd, const struct halite_machine *machine,
-                                        const struct halite_memory *memory,
-                                        const struct halite_page_set *pages,
-                                        const struct halite_layout *layout,
-                                        struct halite_error *err);
+struct halite_writer *
+halite_writer_new(struct halite_appender *appender, const struct halite_machine *machine,
+                  const struct halite_memory *memory, const struct halite_page_set *pages,
+                  const struct halite_layout *layout, struct halite_error *err);
 void halite_writer_free(struct halite_writer *writer);
 
-/* Starts the image, before anything is added. The arguments are halite_appender_borrow()'s. */
-bool halite_writer_begin(struct halite_writer *writer, const struct halite_block_refs *refs,
-                         const uint32_t *sources, struct halite_error *err);
-struct halite_id halite_writer_id(const struct halite_writer *writer);
+/* Starts the image, before anything is added. The appender is then the writer's to drive. */
+bool halite_writer_begin(struct halite_writer *writer, struct halite_error *err);
 
 /*
  * Gives chains of equal pages: by a page's rank, the next page plus 1, or 0. Only the head of a
@@ -59,6 +52,6 @@ bool halite_writer_finish(struct halite_writer *writer, const struct halite_trac
 
 /* These two are for any thread. */
 void halite_writer_cancel(struct halite_writer *writer);
-struct halite_writer_stats halite_writer_stats(struct halite_writer *writer);
+uint64_t halite_writer_done_pages(struct halite_writer *writer); /* With their copies. */
 
 #endif

@@ -42,7 +42,6 @@ static bool start(struct halite_restore *restore, struct halite_error *err)
 const struct halite_backend halite_backend_fetched = {
     .suits = suits,
     .open = open_source,
-    .register_ram = halite_backend_register_ram,
     .start = start,
     .poll = halite_local_poll,
     .stop = halite_local_stop,

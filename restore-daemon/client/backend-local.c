@@ -153,8 +153,6 @@ void halite_local_stop(struct halite_restore *restore)
 }
 
 const struct halite_backend halite_backend_local = {
-    .open = halite_backend_open_ancestors,
-    .register_ram = halite_backend_register_ram,
     .start = halite_local_start,
     .poll = halite_local_poll,
     .stop = halite_local_stop,

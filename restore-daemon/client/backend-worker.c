@@ -186,8 +186,6 @@ static enum halite_fill poll_worker(struct halite_restore *restore, struct halit
 
 const struct halite_backend halite_backend_worker = {
     .suits = suits,
-    .open = halite_backend_open_ancestors,
-    .register_ram = halite_backend_register_ram,
     .start = start,
     .poll = poll_worker,
     .stop = stop,

@@ -1,12 +1,9 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "restore-daemon/client/backend.h"
 
-#include <errno.h>
 #include <poll.h>
-#include <sys/mman.h>
 
 #include "halite/base/util.h"
-#include "halite/host/memfile.h"
 #include "halite/read/fd-server.h"
 #include "halite/read/source-peer.h"
 
@@ -19,28 +16,6 @@ bool halite_backend_open_ancestors(struct halite_restore *restore, int fd, struc
     }
     /* Again, for the ancestors. A worker shares their descriptions. */
     halite_source_expect_random(restore->source);
-    return true;
-}
-
-/* Registering comes first, so that no access can put zeros in what was just emptied. */
-bool halite_backend_register_ram(struct halite_restore *restore, struct halite_error *err)
-{
-    const struct halite_uffd_ram *ram = &restore->ram;
-
-    for (size_t i = 0; i < ram->machine->block_count; i++) {
-        const struct halite_mapping *mapping = &restore->claimed.mappings[i];
-        size_t bytes = ram->machine->blocks[i].page_count * HALITE_PAGE_BYTES;
-
-        if (mapping->shared_fd >= 0) {
-            if (!halite_memfile_empty(mapping, bytes, ram->uffd, err)) {
-                return false;
-            }
-        } else if (!halite_uffd_register(ram->uffd, ram->addresses[i], bytes, err)) {
-            return false;
-        } else if (madvise(mapping->host, bytes, MADV_DONTNEED) < 0) {
-            return halite_fail_errno(err, errno, "cannot empty guest RAM");
-        }
-    }
     return true;
 }
 

@@ -25,9 +25,9 @@ struct halite_restore;
 /* The first four run once, in this order, before the restore has a thread. */
 struct halite_backend {
     bool (*suits)(const struct halite_restore *restore); /* NULL if it suits any. */
-    /* Gets what it needs beside the image, which is in `fd`. It may narrow the options. */
+    /* Optional: gets what it needs beside the image, in `fd`. It may narrow the options. */
     bool (*open)(struct halite_restore *restore, int fd, struct halite_error *err);
-    /* Registers RAM with the userfaultfd, and empties it. */
+    /* Optional: its own way to register RAM with the userfaultfd, and empty it. */
     bool (*register_ram)(struct halite_restore *restore, struct halite_error *err);
     bool (*start)(struct halite_restore *restore, struct halite_error *err);
 
@@ -91,10 +91,9 @@ struct halite_restore {
     uint64_t *discarded_frames;          /* A bitmap, if anything can be packed. */
 };
 
-/* The usual `open` and `register_ram`. */
+/* What is done for a back end without `open`. */
 bool halite_backend_open_ancestors(struct halite_restore *restore, int fd,
                                    struct halite_error *err);
-bool halite_backend_register_ram(struct halite_restore *restore, struct halite_error *err);
 
 /*
  * Waits a few milliseconds, or for one of the fds, which may be -1. Meanwhile it answers the

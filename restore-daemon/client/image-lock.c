@@ -20,41 +20,31 @@ struct own_guard {
     int group, socket;
 };
 
-static void own_guard_free(struct own_guard *guard)
-{
-    if (guard) {
-        close_fd(&guard->group);
-        close_fd(&guard->socket);
-        free(guard);
-    }
-}
-DEFINE_AUTO(own_guard)
-
 static void *run_own_guard(void *opaque)
 {
-    AUTO(own_guard) *guard = opaque;
+    AUTO_FREE struct own_guard *guard = opaque;
 
     halite_guard_run(guard->group, guard->socket);
+    close(guard->group);
+    close(guard->socket);
     return NULL;
 }
 
 /* Returns our end of its socket, or -1. */
 static int start_own_guard(int fd, struct halite_error *err)
 {
-    AUTO(own_guard) *guard = halite_alloc(1, sizeof(*guard), err);
+    AUTO_FREE struct own_guard *guard = halite_alloc(1, sizeof(*guard), err);
     int ends[2];
     pthread_t thread;
 
-    if (!guard) {
-        return -1;
-    }
-    *guard = (struct own_guard){ halite_guard_new(fd, ends, err), -1 };
-    if (guard->group < 0) {
+    if (!guard || (guard->group = halite_guard_new(fd, ends, err)) < 0) {
         return -1;
     }
     guard->socket = ends[1];
     if (!halite_thread_start(&thread, "halite-guard", run_own_guard, guard, err)) {
+        close(guard->group);
         close(ends[0]);
+        close(ends[1]);
         return -1;
     }
     (void)TAKE(guard);

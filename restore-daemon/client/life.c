@@ -24,14 +24,13 @@ bool halite_life_open(struct halite_restore *restore, int fd, struct halite_erro
         backend++;
     }
     restore->backend = *backend;
-    return restore->backend->open(restore, fd, err);
+    return (restore->backend->open ?: halite_backend_open_ancestors)(restore, fd, err);
 }
 
 static void route_discards(struct halite_restore *restore, struct halite_engine *engine)
 {
-    pthread_mutex_lock(&restore->discard_lock);
+    LOCK_GUARD(&restore->discard_lock);
     restore->packed_engine = engine;
-    pthread_mutex_unlock(&restore->discard_lock);
 }
 
 static void let_go_of_ram(struct halite_restore *restore)

@@ -9,7 +9,6 @@ librestore_sources += files(
   'image-lock.c',
   'learning.c',
   'life.c',
-  'misses.c',
   'pipe.c',
   'restore.c',
   'shared-status.c',

@@ -2,6 +2,9 @@
 /* Opens the image and makes RAM ready. From there on, the restore is in the hands of life.c. */
 #include "restore-daemon/client/restore.h"
 
+#include <errno.h>
+#include <sys/mman.h>
+
 #include "halite/base/util.h"
 #include "halite/capture/aside.h"
 #include "halite/host/memfile.h"
@@ -74,6 +77,28 @@ struct halite_reader *halite_restore_reader(const struct halite_restore *restore
     return restore->reader;
 }
 
+/* Registering comes first, so that no access can put zeros in what was just emptied. */
+static bool register_ram(struct halite_restore *restore, struct halite_error *err)
+{
+    const struct halite_uffd_ram *ram = &restore->ram;
+
+    for (size_t i = 0; i < ram->machine->block_count; i++) {
+        const struct halite_mapping *mapping = &restore->claimed.mappings[i];
+        size_t bytes = ram->machine->blocks[i].page_count * HALITE_PAGE_BYTES;
+
+        if (mapping->shared_fd >= 0) {
+            if (!halite_memfile_empty(mapping, bytes, ram->uffd, err)) {
+                return false;
+            }
+        } else if (!halite_uffd_register(ram->uffd, ram->addresses[i], bytes, err)) {
+            return false;
+        } else if (madvise(mapping->host, bytes, MADV_DONTNEED) < 0) {
+            return halite_fail_errno(err, errno, "cannot empty guest RAM");
+        }
+    }
+    return true;
+}
+
 static bool claim_ram(struct halite_restore *restore, const struct halite_ram *ram,
                       struct halite_error *err)
 {
@@ -83,7 +108,7 @@ static bool claim_ram(struct halite_restore *restore, const struct halite_ram *r
     restore->claimed = *ram;
     restore->ram.machine = ram->machine;
     restore->ram.addresses = halite_ram_addresses(ram, err);
-    return restore->ram.addresses && restore->backend->register_ram(restore, err);
+    return restore->ram.addresses && (restore->backend->register_ram ?: register_ram)(restore, err);
 }
 
 /* Others wait for shared RAM to be whole, and preallocated RAM is to have its memory back soon. */
@@ -225,13 +250,12 @@ static int set_save_is_near(struct halite_restore *restore, bool is_near, struct
     if (atomic_exchange(&restore->save_is_near, is_near) != is_near) {
         halite_event_signal(restore->wake_fd);
     }
-    pthread_mutex_lock(&restore->discard_lock);
+    LOCK_GUARD(&restore->discard_lock);
     if (restore->packed_engine) {
         halite_suspension_expect(halite_engine_suspension(restore->packed_engine), is_near);
         result =
             halite_suspension_is_prepared(halite_engine_suspension(restore->packed_engine), err);
     }
-    pthread_mutex_unlock(&restore->discard_lock);
     return result;
 }
 
@@ -279,32 +303,24 @@ const struct halite_suspended_restore *halite_restore_suspend(struct halite_rest
                                               page * HALITE_PAGE_BYTES);
         }
     }
-    pthread_mutex_lock(&restore->discard_lock);
-    const struct halite_suspended_restore *suspended =
-        restore->packed_engine
-            ? halite_suspension_begin(halite_engine_suspension(restore->packed_engine))
-            : NULL;
-
-    pthread_mutex_unlock(&restore->discard_lock);
-    return suspended;
+    LOCK_GUARD(&restore->discard_lock);
+    return restore->packed_engine
+               ? halite_suspension_begin(halite_engine_suspension(restore->packed_engine))
+               : NULL;
 }
 
 bool halite_restore_is_being_saved(struct halite_restore *restore)
 {
-    pthread_mutex_lock(&restore->discard_lock);
-    bool is_being_saved =
-        restore->packed_engine &&
-        halite_suspension_is_wanted(halite_engine_suspension(restore->packed_engine));
-
-    pthread_mutex_unlock(&restore->discard_lock);
-    return is_being_saved;
+    LOCK_GUARD(&restore->discard_lock);
+    return restore->packed_engine &&
+           halite_suspension_is_wanted(halite_engine_suspension(restore->packed_engine));
 }
 
 bool halite_restore_discard(struct halite_restore *restore, uint8_t *host, size_t bytes)
 {
     uint32_t first = HALITE_NO_PAGE;
 
-    pthread_mutex_lock(&restore->discard_lock);
+    LOCK_GUARD(&restore->discard_lock);
     if (restore->packed_engine && bytes) {
         first = halite_machine_page_mapped(restore->ram.machine, restore->ram.addresses,
                                            (uintptr_t)host);
@@ -319,7 +335,6 @@ bool halite_restore_discard(struct halite_restore *restore, uint8_t *host, size_
             bit_set(restore->discarded_frames, page / HALITE_HUGE_PAGES);
         }
     }
-    pthread_mutex_unlock(&restore->discard_lock);
     return first != HALITE_NO_PAGE;
 }
 

@@ -48,9 +48,8 @@ bool halite_shared_status_publish(struct halite_shared_status *shared)
     bool changed = draft->is_done != old->is_done || draft->is_packed != old->is_packed ||
                    !draft->loss.code != !old->loss.code;
 
-    pthread_mutex_lock(&shared->lock);
+    LOCK_GUARD(&shared->lock);
     shared->published = *draft;
-    pthread_mutex_unlock(&shared->lock);
     return changed;
 }
 
@@ -94,7 +93,6 @@ void halite_shared_status_report(const struct halite_shared_status *shared,
 void halite_shared_status_get(struct halite_shared_status *shared,
                               struct halite_restore_status *status)
 {
-    pthread_mutex_lock(&shared->lock);
+    LOCK_GUARD(&shared->lock);
     *status = shared->published;
-    pthread_mutex_unlock(&shared->lock);
 }

@@ -16,8 +16,8 @@
 #include <sys/queue.h>
 
 #include "halite/read/queue.h"
+#include "halite/read/retry.h"
 #include "restore-daemon/common/stats.h"
-#include "restore-daemon/engine/failure.h"
 #include "restore-daemon/engine/loaded-block.h"
 #include "restore-daemon/engine/packed.h"
 

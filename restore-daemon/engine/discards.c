@@ -5,31 +5,13 @@
 
 struct halite_discards {
     pthread_rwlock_t lock; /* A discard is its writer. */
+    struct filter {
+        const struct halite_discards *discards;
+        struct halite_installer inner;
+    } filters[2];
     uint32_t page_count;
     uint64_t pages[];
 };
-
-struct halite_discards *halite_discards_new(const struct halite_machine *machine,
-                                            struct halite_error *err)
-{
-    struct halite_discards *discards = halite_alloc(
-        1, sizeof(*discards) + DIV_UP((size_t)machine->page_count, 64) * sizeof(uint64_t), err);
-
-    if (discards) {
-        /* The engine's threads overlap, and would keep a discard waiting until they had ended. */
-        discards->lock = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
-        discards->page_count = machine->page_count;
-    }
-    return discards;
-}
-
-void halite_discards_free(struct halite_discards *discards)
-{
-    if (discards) {
-        pthread_rwlock_destroy(&discards->lock);
-        free(discards);
-    }
-}
 
 void halite_discards_block(struct halite_discards *discards)
 {
@@ -66,7 +48,7 @@ bool halite_discards_find(const struct halite_discards *discards, uint32_t page,
 static bool put_rest(void *opaque, uint32_t page, uint32_t count, const uint8_t *bytes,
                      struct halite_error *err)
 {
-    const struct halite_discard_filter *filter = opaque;
+    const struct filter *filter = opaque;
     const struct halite_installer *inner = &filter->inner;
 
     if (!bytes) {
@@ -84,19 +66,37 @@ static bool put_rest(void *opaque, uint32_t page, uint32_t count, const uint8_t 
     return true;
 }
 
-struct halite_installer halite_discard_filter_installer(const struct halite_discard_filter *filter)
+struct halite_discards *halite_discards_new(const struct halite_machine *machine,
+                                            struct halite_installer *installer,
+                                            struct halite_installer *cold_installer,
+                                            struct halite_error *err)
 {
-    return (struct halite_installer){ .put = put_rest, .opaque = (void *)filter };
+    struct halite_discards *discards = halite_alloc(
+        1, sizeof(*discards) + DIV_UP((size_t)machine->page_count, 64) * sizeof(uint64_t), err);
+
+    if (discards) {
+        /* The engine's threads overlap, and would keep a discard waiting until they had ended. */
+        discards->lock = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+        discards->page_count = machine->page_count;
+        discards->filters[0] = (struct filter){ discards, *installer };
+        discards->filters[1] = (struct filter){ discards, *cold_installer };
+        *installer = (struct halite_installer){ put_rest, &discards->filters[0] };
+        *cold_installer = (struct halite_installer){ put_rest, &discards->filters[1] };
+    }
+    return discards;
+}
+
+void halite_discards_free(struct halite_discards *discards)
+{
+    if (discards) {
+        pthread_rwlock_destroy(&discards->lock);
+        free(discards);
+    }
 }
 
 void halite_discards_begin(struct halite_discards *discards)
 {
     pthread_rwlock_wrlock(&discards->lock);
-}
-
-void halite_discards_end(struct halite_discards *discards)
-{
-    pthread_rwlock_unlock(&discards->lock);
 }
 
 bool halite_discards_add(struct halite_discards *discards, uint32_t page)

@@ -13,8 +13,11 @@
 #include "halite/format/metadata.h"
 #include "halite/guest/installer.h"
 
+/* Wraps both installers, which then leave discarded pages out and need discards blocked. */
 struct halite_discards;
 struct halite_discards *halite_discards_new(const struct halite_machine *machine,
+                                            struct halite_installer *installer,
+                                            struct halite_installer *cold_installer,
                                             struct halite_error *err);
 void halite_discards_free(struct halite_discards *discards);
 
@@ -22,23 +25,12 @@ void halite_discards_free(struct halite_discards *discards);
 void halite_discards_block(struct halite_discards *discards);
 void halite_discards_unblock(struct halite_discards *discards);
 
-/* The next two need discards blocked. */
-
-/* If the page is discarded, gives the run of such pages around it, within an aligned window. */
+/* While blocked: if the page is discarded, gives its run of such pages in an aligned window. */
 bool halite_discards_find(const struct halite_discards *discards, uint32_t page, uint32_t window,
                           struct halite_extent *run);
 
-/* An installer that gives `inner` all but the stored bytes of discarded pages. */
-struct halite_discard_filter {
-    const struct halite_discards *discards;
-    struct halite_installer inner;
-};
-
-struct halite_installer halite_discard_filter_installer(const struct halite_discard_filter *filter);
-
-/* Between these, the caller has the engine to itself. */
+/* Until it unblocks them, the caller has the engine to itself. */
 void halite_discards_begin(struct halite_discards *discards);
-void halite_discards_end(struct halite_discards *discards);
 
 /* Returns whether the page is new to them. */
 bool halite_discards_add(struct halite_discards *discards, uint32_t page);

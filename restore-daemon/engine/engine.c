@@ -28,7 +28,6 @@ struct halite_engine {
     /* Constant once the loop starts. */
     struct halite_uffd_ram ram;
     struct halite_placement placement;
-    struct halite_discard_filter filter, cold_filter;
     int event_fd;                         /* To the owner. */
     int wake_fd;                          /* To the loop. */
     struct halite_suspension *suspension; /* If it packs. */
@@ -269,43 +268,31 @@ static void *run_loop(void *opaque)
     return NULL;
 }
 
-static bool allow_discards(struct halite_engine *engine, struct halite_error *err)
-{
-    struct halite_placement *placement = &engine->placement;
-
-    if (!(placement->discards = halite_discards_new(engine->ram.machine, err))) {
-        return false;
-    }
-    engine->filter = (struct halite_discard_filter){ placement->discards, placement->installer };
-    engine->cold_filter =
-        (struct halite_discard_filter){ placement->discards, placement->cold_installer };
-    placement->installer = halite_discard_filter_installer(&engine->filter);
-    placement->cold_installer = halite_discard_filter_installer(&engine->cold_filter);
-    return true;
-}
-
 static bool build(struct halite_engine *engine, struct halite_error *err)
 {
-    const struct halite_reader *reader = engine->placement.reader;
+    struct halite_placement *placement = &engine->placement;
+    const struct halite_reader *reader = placement->reader;
     bool packs = engine->options.unpack != HALITE_UNPACK_AT_ONCE;
 
     engine->event_fd = halite_event_new(err);
     engine->wake_fd = halite_event_new(err);
     return engine->event_fd >= 0 && engine->wake_fd >= 0 &&
            (engine->blocks = halite_blocks_new(halite_reader_info(reader), packs, err)) &&
-           (!packs || (allow_discards(engine, err) &&
-                       (engine->suspension = halite_suspension_new(
-                            engine->blocks, &engine->placement, engine->options.stage, &engine->ram,
-                            engine->wake_fd, err)))) &&
+           (!packs ||
+            ((placement->discards = halite_discards_new(engine->ram.machine, &placement->installer,
+                                                        &placement->cold_installer, err)) &&
+             (engine->suspension =
+                  halite_suspension_new(engine->blocks, placement, engine->options.stage,
+                                        &engine->ram, engine->wake_fd, err)))) &&
            (engine->fetch = halite_fetch_new(engine->blocks, halite_reader_lookup(reader),
                                              &engine->options, err)) &&
-           (engine->faults = halite_faults_new(&engine->ram, &engine->placement, engine->blocks,
+           (engine->faults = halite_faults_new(&engine->ram, placement, engine->blocks,
                                                engine->fetch, &engine->options, err)) &&
-           (engine->dispatch = halite_dispatch_new(engine->blocks, &engine->placement,
-                                                   &engine->options, engine->wake_fd, err)) &&
+           (engine->dispatch = halite_dispatch_new(engine->blocks, placement, &engine->options,
+                                                   engine->wake_fd, err)) &&
            (!engine->options.stage ||
-            (engine->frames = halite_frames_new(engine->options.stage, reader, engine->blocks,
-                                                engine->fetch, err)));
+            (engine->frames = halite_frames_new(engine->options.stage, engine->ram.machine,
+                                                engine->blocks, engine->fetch, err)));
 }
 
 struct halite_engine *halite_engine_start(const struct halite_reader *reader,
@@ -442,7 +429,7 @@ void halite_engine_discard(struct halite_engine *engine, uint32_t first_page, ui
     if (engine->blocks->held_count != held_count) {
         halite_event_signal(engine->wake_fd);
     }
-    halite_discards_end(engine->placement.discards);
+    halite_discards_unblock(engine->placement.discards);
 }
 
 struct halite_suspension *halite_engine_suspension(const struct halite_engine *engine)

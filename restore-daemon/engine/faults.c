@@ -126,18 +126,16 @@ static void note_touch(struct halite_faults *faults, const struct waiter *waiter
     struct halite_touch touch = { waiter->page, waiter->thread_id };
     struct halite_error ignored; /* A touch that cannot be noted costs only order. */
 
-    pthread_mutex_lock(&faults->lock);
+    LOCK_GUARD(&faults->lock);
     if (faults->touches.count < faults->ram->machine->page_count) {
         halite_trace_add(&faults->touches, touch, &ignored);
     }
-    pthread_mutex_unlock(&faults->lock);
 }
 
 void halite_faults_take_touches(struct halite_faults *faults, struct halite_trace *touches)
 {
-    pthread_mutex_lock(&faults->lock);
+    LOCK_GUARD(&faults->lock);
     halite_trace_take(touches, &faults->touches);
-    pthread_mutex_unlock(&faults->lock);
 }
 
 static const struct halite_failure *failure_of(const struct halite_faults *faults,
@@ -145,7 +143,7 @@ static const struct halite_failure *failure_of(const struct halite_faults *fault
 {
     return waiter->place.kind == HALITE_PLACE_BLOCK
                ? faults->blocks->slots[waiter->place.extent.block].failure
-               : *halite_fetch_map_failure(faults->fetch, waiter->place.part);
+               : halite_fetch_map_failure(faults->fetch, waiter->place.part);
 }
 
 /* Reads what the waiter lacks. However long that has been lost, each fault has its own tries. */
@@ -276,20 +274,9 @@ static enum outcome answer_from_loaded(struct halite_faults *faults, const struc
     return ANSWERED;
 }
 
-static bool find(struct halite_faults *faults, struct waiter *waiter, struct halite_error *err)
-{
-    struct halite_lookup *lookup = halite_reader_lookup(faults->placer.placement->reader);
-    struct halite_place *place = &waiter->place;
-    struct halite_error cause;
-
-    return halite_lookup_find(lookup, waiter->page, place, &cause) ||
-           halite_failure_note(halite_fetch_map_failure(faults->fetch, place->part), &cause, 0,
-                               err);
-}
-
 static bool look_up(struct halite_faults *faults, struct waiter *waiter, struct halite_error *err)
 {
-    if (!find(faults, waiter, err)) {
+    if (!halite_fetch_find(faults->fetch, waiter->page, &waiter->place, err)) {
         return false;
     }
     if (waiter->place.kind == HALITE_PLACE_BLOCK ||
@@ -316,8 +303,7 @@ static enum outcome place_block(struct halite_faults *faults, uint32_t block,
 static enum outcome advance_part(struct halite_faults *faults, struct waiter *part,
                                  struct halite_error *err)
 {
-    part->place.kind = HALITE_PLACE_UNKNOWN;
-    if (!find(faults, part, err)) {
+    if (!halite_fetch_find(faults->fetch, part->page, &part->place, err)) {
         return FATAL;
     }
     if (part->place.kind != HALITE_PLACE_BLOCK) {
@@ -371,13 +357,7 @@ static enum outcome advance_frame(struct halite_faults *faults, struct waiter *w
     if (!halite_stage_settle(faults->options->stage, frame, err)) {
         return FATAL;
     }
-    const struct halite_ram_block *block =
-        halite_machine_block_of(faults->ram->machine, waiter->page);
-
-    halite_memfile_answer(faults->ram->uffd,
-                          faults->ram->addresses[block - faults->ram->machine->blocks] +
-                              (waiter->page - block->first_page) * HALITE_PAGE_BYTES,
-                          true);
+    halite_memfile_answer(faults->ram->uffd, halite_uffd_address(faults->ram, waiter->page), true);
     if (waiter->is_noted) {
         halite_fault_stats_add(&faults->blocks->stats.faults, halite_now_us() - waiter->since_us);
     } else {

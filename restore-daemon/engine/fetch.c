@@ -238,16 +238,14 @@ bool halite_fetch_ask_for_map(struct halite_fetch *fetch, uint32_t part)
 enum halite_fetch_ending halite_fetch_end(struct halite_fetch *fetch)
 {
     uint32_t part = fetch->checked_parts;
-    struct halite_error cause, ignored;
     struct halite_place place;
 
     if (part == fetch->info->part_count) {
         drop_queue(fetch);
         return HALITE_FETCH_ENDED;
     }
-    if (!halite_lookup_find(fetch->lookup, fetch->info->parts[part].number * HALITE_MAP_PART_PAGES,
-                            &place, &cause)) {
-        halite_failure_note(&fetch->map_failures[part], &cause, 0, &ignored);
+    if (!halite_fetch_find(fetch, fetch->info->parts[part].number * HALITE_MAP_PART_PAGES, &place,
+                           IGNORE_ERROR)) {
         return HALITE_FETCH_MAP_IS_LOST;
     }
     if (place.kind == HALITE_PLACE_UNKNOWN) {
@@ -258,9 +256,19 @@ enum halite_fetch_ending halite_fetch_end(struct halite_fetch *fetch)
     return HALITE_FETCH_CHECKING;
 }
 
-struct halite_failure **halite_fetch_map_failure(struct halite_fetch *fetch, uint32_t part)
+bool halite_fetch_find(struct halite_fetch *fetch, uint32_t page, struct halite_place *place,
+                       struct halite_error *err)
 {
-    return &fetch->map_failures[part];
+    struct halite_error cause;
+
+    return halite_lookup_find(fetch->lookup, page, place, &cause) ||
+           halite_failure_note(&fetch->map_failures[place->part], &cause, 0, err);
+}
+
+const struct halite_failure *halite_fetch_map_failure(const struct halite_fetch *fetch,
+                                                      uint32_t part)
+{
+    return fetch->map_failures[part];
 }
 
 /* Each by itself, so that one bad sector loses one block. Returns whether any is left. */

@@ -27,8 +27,11 @@ void halite_fetch_demand_map(struct halite_fetch *fetch, uint32_t part);
 /* The same for a part that no fault waits for, so it is patient. Returns whether there is hope. */
 bool halite_fetch_ask_for_map(struct halite_fetch *fetch, uint32_t part);
 
-/* Where the failure of a part of the page map is kept. */
-struct halite_failure **halite_fetch_map_failure(struct halite_fetch *fetch, uint32_t part);
+/* As halite_lookup_find(), but damage becomes that part's failure. Fails for lack of memory. */
+bool halite_fetch_find(struct halite_fetch *fetch, uint32_t page, struct halite_place *place,
+                       struct halite_error *err);
+const struct halite_failure *halite_fetch_map_failure(const struct halite_fetch *fetch,
+                                                      uint32_t part);
 
 /* Starts what is due. Returns whether something waits for time to pass. */
 bool halite_fetch_advance(struct halite_fetch *fetch);

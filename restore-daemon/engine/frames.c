@@ -18,7 +18,6 @@ SLIST_HEAD(frame_list, frame);
 
 struct halite_frames {
     struct halite_stage *stage;
-    struct halite_lookup *lookup;
     const struct halite_blocks *blocks;
     struct halite_fetch *fetch;
 
@@ -32,7 +31,7 @@ struct halite_frames {
 DEFINE_AUTO(halite_frames)
 
 struct halite_frames *halite_frames_new(struct halite_stage *stage,
-                                        const struct halite_reader *reader,
+                                        const struct halite_machine *machine,
                                         const struct halite_blocks *blocks,
                                         struct halite_fetch *fetch, struct halite_error *err)
 {
@@ -42,10 +41,9 @@ struct halite_frames *halite_frames_new(struct halite_stage *stage,
         return NULL;
     }
     self->stage = stage;
-    self->lookup = halite_reader_lookup(reader);
     self->blocks = blocks;
     self->fetch = fetch;
-    self->page_count = halite_reader_machine(reader)->page_count;
+    self->page_count = machine->page_count;
     self->frame_count = DIV_UP(self->page_count, HALITE_HUGE_PAGES);
     if (!(self->frames = halite_alloc(self->frame_count, sizeof(*self->frames), err)) ||
         !(self->waiting = halite_alloc(blocks->info->block_count, sizeof(*self->waiting), err))) {
@@ -69,13 +67,11 @@ static bool enlist(struct halite_frames *self, struct frame *frame)
 {
     uint32_t number = (uint32_t)(frame - self->frames);
     uint32_t end = MIN((number + 1) * HALITE_HUGE_PAGES, self->page_count);
-    struct halite_error cause, ignored;
+    struct halite_error ignored; /* The sweep finds the frame. */
     struct halite_place place;
 
     for (; frame->page < end; frame->page = place.extent.first_page + place.extent.page_count) {
-        if (!halite_lookup_find(self->lookup, frame->page, &place, &cause)) {
-            halite_failure_note(halite_fetch_map_failure(self->fetch, place.part), &cause, 0,
-                                &ignored);
+        if (!halite_fetch_find(self->fetch, frame->page, &place, &ignored)) {
             return true;
         }
         if (place.kind == HALITE_PLACE_UNKNOWN) {

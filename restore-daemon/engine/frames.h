@@ -12,7 +12,7 @@
 /* Everything is borrowed. */
 struct halite_frames;
 struct halite_frames *halite_frames_new(struct halite_stage *stage,
-                                        const struct halite_reader *reader,
+                                        const struct halite_machine *machine,
                                         const struct halite_blocks *blocks,
                                         struct halite_fetch *fetch, struct halite_error *err);
 void halite_frames_free(struct halite_frames *frames);

@@ -71,14 +71,9 @@ bool halite_loaded_block_expand(struct halite_loaded_block *loaded, struct halit
     if (!block) {
         return false;
     }
-    for (uint32_t i = 0; i < block->unit_count; i++) {
-        const struct halite_unit *unit = &block->units[i];
-
-        placer->placement->unpacked_units++;
-        if (!halite_unpacker_expand_into(placer->unpacker, block, unit,
-                                         room + unit->first_slot * HALITE_PAGE_BYTES, err)) {
-            return halite_fail_prefix(err, "block %u", loaded->number);
-        }
+    placer->placement->unpacked_units += block->unit_count;
+    if (!halite_unpacker_expand_into(placer->unpacker, block, room, err)) {
+        return halite_fail_prefix(err, "block %u", loaded->number);
     }
     loaded->block = TAKE(block);
     loaded->pages = room;

@@ -3,7 +3,6 @@ librestore_sources += files(
   'discards.c',
   'dispatch.c',
   'engine.c',
-  'failure.c',
   'faults.c',
   'fetch.c',
   'frames.c',

@@ -49,10 +49,9 @@ static void resume(void *opaque)
 {
     struct halite_suspension *self = opaque;
 
-    pthread_mutex_lock(&self->lock);
+    LOCK_GUARD(&self->lock);
     self->phase = RESUMED;
     halite_event_signal(self->wake_fd);
-    pthread_mutex_unlock(&self->lock);
 }
 
 struct halite_suspension *halite_suspension_new(struct halite_blocks *blocks,
@@ -96,11 +95,8 @@ void halite_suspension_free(struct halite_suspension *self)
 
 bool halite_suspension_is_wanted(struct halite_suspension *self)
 {
-    pthread_mutex_lock(&self->lock);
-    bool is_wanted = self->is_expected || self->phase != RUNNING;
-
-    pthread_mutex_unlock(&self->lock);
-    return is_wanted;
+    LOCK_GUARD(&self->lock);
+    return self->is_expected || self->phase != RUNNING;
 }
 
 static bool is_quiet(const struct halite_blocks *blocks)
@@ -286,7 +282,7 @@ bool halite_suspension_advance(struct halite_suspension *self)
 
 bool halite_suspension_holds(struct halite_suspension *self)
 {
-    pthread_mutex_lock(&self->lock);
+    LOCK_GUARD(&self->lock);
     if (self->phase == RESUMED) {
         for (uint32_t i = 0; i < self->blocks->info->block_count; i++) {
             if (bit_test(self->restore.unpacked, i)) {
@@ -300,38 +296,33 @@ bool halite_suspension_holds(struct halite_suspension *self)
         self->phase = RUNNING;
         pthread_cond_broadcast(&self->changed);
     }
-    bool holds = self->phase == SUSPENDED;
-
-    pthread_mutex_unlock(&self->lock);
-    return holds;
+    return self->phase == SUSPENDED;
 }
 
 void halite_suspension_expect(struct halite_suspension *self, bool is_near)
 {
-    pthread_mutex_lock(&self->lock);
+    LOCK_GUARD(&self->lock);
     if (is_near != self->is_expected) {
         self->is_expected = is_near;
         self->readiness = SETTLING;
         halite_event_signal(self->wake_fd);
     }
-    pthread_mutex_unlock(&self->lock);
 }
 
 int halite_suspension_is_prepared(struct halite_suspension *self, struct halite_error *err)
 {
-    pthread_mutex_lock(&self->lock);
+    LOCK_GUARD(&self->lock);
     int result = self->readiness == NO_ROOM ? -1 : self->readiness == READY;
 
     if (result < 0) {
         *err = self->shortage;
     }
-    pthread_mutex_unlock(&self->lock);
     return result;
 }
 
 const struct halite_suspended_restore *halite_suspension_begin(struct halite_suspension *self)
 {
-    pthread_mutex_lock(&self->lock);
+    LOCK_GUARD(&self->lock);
     while (self->phase != RUNNING) {
         pthread_cond_wait(&self->changed, &self->lock);
     }
@@ -340,8 +331,5 @@ const struct halite_suspended_restore *halite_suspension_begin(struct halite_sus
     while (self->phase == REQUESTED) {
         pthread_cond_wait(&self->changed, &self->lock);
     }
-    bool is_suspended = self->phase == SUSPENDED;
-
-    pthread_mutex_unlock(&self->lock);
-    return is_suspended ? &self->restore : NULL;
+    return self->phase == SUSPENDED ? &self->restore : NULL;
 }

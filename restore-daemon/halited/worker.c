@@ -13,7 +13,7 @@
 #include <poll.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/syscall.h>
+#include <sys/pidfd.h>
 
 #include "halite/base/util.h"
 #include "halite/host/iohelper.h"
@@ -123,7 +123,7 @@ static bool send_welcome(struct worker *worker, struct identity identity, struct
                                 !halite_lease_is_withheld(worker->image_fd, MAX(-leased, 0)))
                   : -1;
     AUTO_CLOSE int device_fd = open(HALITE_UFFD_DEVICE, O_RDWR | O_CLOEXEC);
-    AUTO_CLOSE int pidfd = (int)syscall(SYS_pidfd_open, getpid(), 0);
+    AUTO_CLOSE int pidfd = pidfd_open(getpid(), 0);
     struct halite_fds fds = { { pidfd }, 1 };
     struct halite_message message = {
         .type = HALITE_MESSAGE_WELCOME,

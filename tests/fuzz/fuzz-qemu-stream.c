@@ -2,8 +2,7 @@
 /* A stream that is accepted can be written back, and then reads as the same guest. */
 #include <string.h>
 
-#include "halite/convert/export.h"
-#include "halite/convert/import.h"
+#include "halite/convert/guest.h"
 #include "tests/fuzz/fuzz.h"
 
 static void require_same_memory(const struct halite_guest *a, const struct halite_guest *b)

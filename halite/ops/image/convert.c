@@ -6,8 +6,7 @@
 
 #include "halite/base/output.h"
 #include "halite/catalogue/image-file.h"
-#include "halite/convert/export.h"
-#include "halite/convert/import.h"
+#include "halite/convert/guest.h"
 #include "halite/convert/physical-map.h"
 #include "halite/convert/trace-merge.h"
 #include "halite/ops/history/open.h"
@@ -80,15 +79,15 @@ static bool replace_trace(struct halite_guest *guest, const struct convert_reque
 {
     size_t count = g_strv_length((char **)request->traces);
     uint32_t block_pages = request->pack.layout.memory_block_bytes / HALITE_PAGE_BYTES;
-    AUTO_FREE struct halite_trace *traces = halite_alloc(count, sizeof(*traces), err);
-    bool ok = traces;
+    g_autofree struct halite_trace *traces = g_new0(struct halite_trace, count);
+    bool ok = true;
 
     for (size_t i = 0; ok && i < count; i++) {
         ok = trace_load(request->traces[i], guest->machine, &traces[i], err);
     }
     halite_trace_clear(&guest->trace);
     ok = ok && halite_trace_merge(&guest->trace, traces, count, block_pages, err);
-    for (size_t i = 0; traces && i < count; i++) {
+    for (size_t i = 0; i < count; i++) {
         halite_trace_clear(&traces[i]);
     }
     return ok;
