@@ -104,6 +104,19 @@ yours to remove; *halite-prune*(1) names those that are in its way.
 	Leave this disk out of a checkpoint in the catalogue. A restore keeps it as it
 	then is, so the guest must not have had it mounted. May be repeated.
 
+*--disks-only*
+	Leave out the memory of a domain that runs. The guest is not paused. Its agent,
+	*qemu-ga*(8), runs its fsfreeze hook, flushes the file systems, and holds writes back until
+	the disks are frozen. A restore boots the domain from them.
+
+	libvirt thaws the file systems itself, even if this command is killed. If libvirtd dies in that
+	moment too, the next command on the domain's checkpoints does, such as *halite prune* _DOMAIN_.
+	The agent gets 300 s. Without an agent that answers, or if the guest is paused or has been
+	frozen by another program, the command fails and changes nothing.
+
+*--no-quiesce*
+	With *--disks-only*, do without the agent. The disks are then as after a power cut.
+
 *--no-digest*
 	Do not read the frozen disks, which the first checkpoint does in full. They can
 	then be checked only by their files' sizes and times.

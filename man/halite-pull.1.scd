@@ -68,6 +68,9 @@ A console's file or listening socket
 	Accept such a definition, which is to trust its author as root. Consoles stay
 	where they were if this host has their directories.
 
+*--bwlimit* _SIZE_
+	As for *halite-push*(1).
+
 *--json*
 	Print an object whose *checkpoints* lists those that are now here. Each has
 	*domain*, *uuid*, *name*, *description*, *created*, *parent*, *state*, *is\_new*,

@@ -7,13 +7,17 @@ halite-push - copy a checkpoint, with its disks, to a directory or to S3
 
 # SYNOPSIS
 
-*halite push* [_OPTIONS_] _DOMAIN_@_NAME_|_FILE_ _URL_
+*halite push* [_OPTIONS_] _DOMAIN_[@_NAME_]|_FILE_ _URL_
 
 # DESCRIPTION
 
 Copies a checkpoint's memory, disks, UEFI variables, TPM state and definition, and
 the read-only media and kernel that its domain uses. *halite-pull*(1) brings it
 to any host. The guest may run meanwhile; other changes to its catalogue wait.
+
+With _DOMAIN_ alone, it pushes each of that domain's checkpoints that _URL_ lacks, oldest first.
+One that cannot be pushed does not stop the others, and makes the exit status 1. If a file has
+the domain's name, that file is meant; give the domain's UUID then.
 
 One _URL_ holds any number of checkpoints, of any domains, and stores what they
 share once. Only what it lacks is sent, in 4 MiB chunks for disks, so a push that was
@@ -52,8 +56,13 @@ files, as for the AWS CLI; *halite-s3*(7) lists them.
 	file of 32 bytes that reads as text counts as a password: it cannot start a new
 	remote, but opens one that has that key.
 
+*--bwlimit* _SIZE_
+	Move at most so many bytes per second to and from _URL_, over all connections together. The
+	least is 64k. Each unit is a power of 1024, so 10M is about 84 Mbit/s.
+
 *--json*
-	Print an object with *domain*, *uuid*, *name*, *url* and *sent\_bytes*.
+	Print an object with *domain*, *uuid*, *name*, *url* and *sent\_bytes*. For a
+	_DOMAIN_, *checkpoints* takes the place of *name*, and has such an object for each one sent.
 
 *-c*, *--connect* _URI_
 	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.

@@ -93,6 +93,17 @@ guest first.
 
 # OPTIONS
 
+*--as* _NAME_
+	Make a separate domain of that name, and leave the original alone, running or not. It gets
+	its own UUID, MACs, overlays, sockets and ports, as by *halite-clone*(1), but nothing is
+	changed inside the guest. So all its network links are down, in its definition too;
+	*virsh domif-setlink* raises one. A checkpoint without memory is booted, without the disks that
+	were left out of it and without storage that it would share with the original. One with memory
+	is refused if it has such disks or storage, or a device of the host's.
+
+	The checkpoint cannot be deleted until the domain is undefined. Its overlays, which the
+	command names, are yours to remove then.
+
 *--force*
 	Discard the running guest, and with _DOMAIN_@_NAME_ what it has written since
 	its last checkpoint, after the checks above. This is for checkpoints only, because

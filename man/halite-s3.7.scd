@@ -40,12 +40,24 @@ files they may be followed by a comment. *sudo*(8) drops variables unless it is 
 *AWS\_CONFIG\_FILE*, *AWS\_SHARED\_CREDENTIALS\_FILE*
 	The defaults are _~/.aws/config_ and _~/.aws/credentials_.
 
-Halite asks no metadata service for credentials, runs no *credential\_process*, and follows no
-redirect. For a role or SSO, this prints the variables:
+*credential\_process*
+	Only in the profile: a command that prints the credentials. It is used if no keys are set.
+
+Halite asks no metadata service for credentials, and follows no redirect. For a role or SSO, let the
+AWS CLI get them from another profile:
 
 ```
-aws configure export-credentials --format env
+[default]
+credential_process = aws configure export-credentials --profile my-role
 ```
+
+The command prints JSON with *Version* 1, *AccessKeyId*, *SecretAccessKey*, and optionally
+*SessionToken* and *Expiration*. It is run again 5 minutes before that time, or halfway to it if that
+is later, and whenever the server refuses the credentials. While it fails, the old ones are used for as
+long as they last. It gets 60 s, no input and no shell, and its errors are shown only on a terminal.
+
+It runs as the user of the *halite* command, even for a worker that has given up root. So it is refused
+if it is named in a file that a user other than that one and root can write.
 
 During a lazy restore, a worker of *halite-serve*(1) reads the profile files, so it must be able to
 see them. With a *HALITE\_CATALOGUE* of your own, that service is started by the command, and ends with

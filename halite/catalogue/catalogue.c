@@ -11,6 +11,7 @@
 
 #include "halite/base/io.h"
 #include "halite/base/output.h"
+#include "halite/catalogue/last-push.h"
 #include "halite/catalogue/record.h"
 #include "halite/disk/layer-file.h"
 #include "halite/job/lock.h"
@@ -327,7 +328,8 @@ static void remove_all_but(const struct halite_catalogue *catalogue, const char 
 
 static void remove_if_empty(const struct halite_catalogue *catalogue)
 {
-    static const char *const names[] = { DISKS, MEMORY, FILES, RESERVE, RECORD, LOCK, NULL };
+    static const char *const names[] = { DISKS,  MEMORY, FILES, RESERVE, HALITE_LAST_PUSH_FILE,
+                                         RECORD, LOCK,   NULL };
 
     if (catalogue->checkpoints->len || catalogue->claims->len || catalogue->intent.kind) {
         return;

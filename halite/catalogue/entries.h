@@ -12,8 +12,8 @@ struct halite_checkpoint {
     char *description; /* Or NULL. */
     char *parent;      /* The id of the checkpoint that the domain came from, or NULL. */
     uint64_t created_us;
-    bool was_running;     /* Rather than paused, if it has memory. */
-    char *memory;         /* A file in memory/, or NULL if the domain was shut off. */
+    bool was_running;     /* Rather than paused; or without memory, rather than shut off. */
+    char *memory;         /* A file in memory/, or NULL if it has only disks. */
     GPtrArray *ancestors; /* The other files in memory/ that hold pages of it. */
     GPtrArray *disks;     /* Of struct halite_disk. */
     GPtrArray *left_out;  /* Targets of the disks that a restore leaves as they are. */

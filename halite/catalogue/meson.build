@@ -4,6 +4,7 @@ libmanage_sources += files(
   'graph.c',
   'image-file.c',
   'integrity.c',
+  'last-push.c',
   'memory.c',
   'overlays.c',
   'read-only.c',

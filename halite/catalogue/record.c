@@ -128,6 +128,7 @@ static const struct field intent_fields[] = {
     { FIELD(intent, kind), .kind = TEXT },
     { FIELD(intent, switches), LIST, false, switch_fields, append_switch },
     { FIELD(intent, resumes), .kind = FLAG },
+    { FIELD(intent, thaws), .kind = FLAG },
     { FIELD(intent, checkpoint), .kind = NAME },
     { FIELD(intent, definition), .kind = TEXT },
     { FIELD(intent, defines), .kind = FLAG },

@@ -19,6 +19,9 @@ static void print_lines(json_object *report)
     if (save) {
         say("Checkpointed %s: %.1f MiB, %.1f MiB of memory in access order.", what,
             json_mib(save, "image-bytes"), json_mib(save, "traced-bytes"));
+    } else if (json_is(report, "state", "disks")) {
+        say("Checkpointed %s: its disks, %s.", what,
+            request.no_quiesce ? "as a power cut would leave them" : "with file systems flushed");
     } else {
         say("Checkpointed %s, which is shut off.", what);
     }
@@ -44,6 +47,10 @@ static bool run(char **operands, struct halite_error *err)
 
 static const char *find_misuse(char **operands)
 {
+    if (request.disks_only ? operands[1] != NULL : request.no_quiesce) {
+        return operands[1] ? "--disks-only is for the catalogue; leave FILE out"
+                           : "--no-quiesce goes with --disks-only";
+    }
     return operands[1] && (request.name || request.description || request.skip_disks)
                ? "--name, --description and --skip-disk are for the catalogue; leave FILE out"
                : NULL;
@@ -54,6 +61,10 @@ static const struct command_option options[] = {
     { "description", "TEXT", "a note for 'halite list'", .text = &request.description },
     { "skip-disk", "TARGET", "leave this disk out, so that a restore keeps it as it is",
       .texts = &request.skip_disks },
+    { "disks-only", .help = "leave out memory, and have the guest agent quiesce the disks",
+      .flag = &request.disks_only },
+    { "no-quiesce", .help = "with --disks-only, do without the agent",
+      .flag = &request.no_quiesce },
     { "no-digest", .help = "do not read the disks; a restore then checks only sizes and times",
       .flag = &request.no_digest },
     TRACE_MS_OPTION(&request.trace_ms),

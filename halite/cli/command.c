@@ -118,8 +118,13 @@ static bool take_value(const struct command_option *option, const char *value,
         return take_choice(option, word, err);
     }
     if (option->size) {
-        return (parse_size(value, option->size) && *option->size >= option->least) ||
-               halite_fail(err, HALITE_INVALID, "a number of bytes, such as 64k, 1M or 0x1f000");
+        if (!parse_size(value, option->size)) {
+            return halite_fail(err, HALITE_INVALID,
+                               "a number of bytes, such as 64k, 1M or 0x1f000");
+        }
+        return *option->size >= option->least ||
+               halite_fail(err, HALITE_INVALID, "a number of bytes, at least %s",
+                           format_size(option->least).text);
     }
     if (option->text) {
         *option->text = value;

@@ -4,6 +4,7 @@
 #define HALITE_CLI_COMMAND_H
 
 #include "halite/cli/print.h"
+#include "halite/remote/storage/bandwidth.h"
 
 /* One of the pointers is set. What it points to keeps its value unless the option is given. */
 struct command_option {
@@ -50,6 +51,12 @@ struct command {
 #define KEY_FILE_OPTION(to)                                                                        \
     {                                                                                              \
         "key-file", "FILE", "the key that the checkpoints at URL are encrypted with", .text = (to) \
+    }
+
+#define BWLIMIT_OPTION                                                                             \
+    {                                                                                              \
+        "bwlimit", "SIZE", "move at most so many bytes per second to or from URL, such as 10M",    \
+            .size = &halite_bandwidth_limit, .least = HALITE_LEAST_BANDWIDTH                       \
     }
 
 /* For a struct pull_options. */

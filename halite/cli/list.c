@@ -4,6 +4,7 @@
 
 #include "halite/cli/command.h"
 #include "halite/text/sizes.h"
+#include "halite/text/times.h"
 
 static struct list_request request;
 
@@ -57,10 +58,7 @@ static void print_table(const struct rows *rows, bool is_remote)
     for (guint i = 0; i < rows->labels->len; i++) {
         json_object *checkpoint = rows->checkpoints->pdata[i];
         const char *label = rows->labels->pdata[i];
-        g_autoptr(GDateTime) utc =
-            g_date_time_new_from_iso8601(json_text(checkpoint, "created"), NULL);
-        g_autoptr(GDateTime) local = utc ? g_date_time_to_local(utc) : NULL;
-        g_autofree char *date = local ? g_date_time_format(local, "%F %T") : NULL;
+        g_autofree char *date = format_local_time(json_text(checkpoint, "created"));
         g_autofree char *line = g_strdup_printf(
             "%s%*s  %-19s  %-8s  %10s%*s  %s", label, width - (int)g_utf8_strlen(label, -1), "",
             date ?: "?", json_text(checkpoint, "state"),

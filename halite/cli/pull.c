@@ -46,7 +46,9 @@ static bool run(char **operands, struct halite_error *err)
     return is_pulled;
 }
 
-static const struct command_option options[] = { PULL_OPTIONS(&request.options), { 0 } };
+static const struct command_option options[] = { PULL_OPTIONS(&request.options),
+                                                 BWLIMIT_OPTION,
+                                                 { 0 } };
 
 const struct command pull_command = {
     .summary = "bring pushed checkpoints into this host's catalogue",

@@ -3,17 +3,20 @@
 #include "halite/ops/transfer/restore.h"
 
 #include "halite/cli/command.h"
+#include "halite/ops/clone/separate.h"
 #include "halite/virt/monitor.h"
 
 static struct restore_request request;
 static struct pull_options pull_options;
+static const char *new_name;
 static bool keeps_clock, waits;
 
 static bool run(char **operands, struct halite_error *err)
 {
     request.uri = common.uri;
     AUTO(restore_result) *result =
-        location_is_named(operands[0])
+        new_name ? restore_separately(&request, operands[0], new_name, &pull_options, err)
+        : location_is_named(operands[0])
             ? restore_from_remote(&request, operands[0], &pull_options, err)
             : restore_local(&request, operands[0], err);
 
@@ -39,10 +42,16 @@ static bool run(char **operands, struct halite_error *err)
 
 static const char *find_misuse(G_GNUC_UNUSED char **operands)
 {
+    if (new_name && (!*new_name || request.force || request.no_verify)) {
+        return *new_name ? "--as replaces no guest, so leave out --force and --no-verify"
+                         : "--as needs a name for the new domain";
+    }
     return request.paused && request.running ? "--paused and --running exclude each other" : NULL;
 }
 
 static const struct command_option options[] = {
+    { "as", "NAME", "make a separate domain, with its links down, and leave the original alone",
+      .text = &new_name },
     { "force", .help = "discard the running guest and its writes, once the checkpoint is verified",
       .flag = &request.force },
     { "no-verify", .help = "with --force, do not read all of it first, and keep the old disks",
@@ -69,7 +78,8 @@ const struct command restore_command = {
         "A FILE that is a plain save is restored as virsh restore does.\n"
         "A guest that has an agent has its clock set. From s3://BUCKET/PATH, the disks\n"
         "are fetched first, and the guest runs while its memory is fetched.",
-    .examples = "  halite restore --force db@before-upgrade\n",
+    .examples = "  halite restore --force db@before-upgrade\n"
+                "  halite restore --as db-drill /mnt/backup/db@monday\n",
     .options = options,
     .is_job = true,
     .find_misuse = find_misuse,

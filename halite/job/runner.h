@@ -20,6 +20,7 @@ struct halite_intent {
     char *kind;          /* The name of a struct job_kind. */
     GPtrArray *switches; /* Of struct halite_switch. */
     bool resumes;        /* A checkpoint pauses a guest that was running. */
+    bool thaws;          /* It freezes the guest's file systems. */
 
     /* For a restore. */
     char *checkpoint;    /* Its id; NULL for a checkpoint file. */

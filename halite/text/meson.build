@@ -1,4 +1,6 @@
 libmanage_sources += files(
+  'json-file.c',
   'json.c',
   'sizes.c',
+  'times.c',
 )

@@ -147,7 +147,8 @@ static char *snapshot_request(xmlDoc *live, const GPtrArray *disks)
     return xml_format(doc);
 }
 
-bool disks_freeze(virDomain *domain, xmlDoc *live, const GPtrArray *disks, struct halite_error *err)
+bool disks_freeze(virDomain *domain, xmlDoc *live, const GPtrArray *disks, bool quiesces,
+                  struct halite_error *err)
 {
     if (disks->len == 0) {
         return true;
@@ -156,7 +157,8 @@ bool disks_freeze(virDomain *domain, xmlDoc *live, const GPtrArray *disks, struc
     g_autoptr(virDomainSnapshot) snapshot = virDomainSnapshotCreateXML(
         domain, request,
         VIR_DOMAIN_SNAPSHOT_CREATE_DISK_ONLY | VIR_DOMAIN_SNAPSHOT_CREATE_ATOMIC |
-            VIR_DOMAIN_SNAPSHOT_CREATE_REUSE_EXT | VIR_DOMAIN_SNAPSHOT_CREATE_NO_METADATA);
+            VIR_DOMAIN_SNAPSHOT_CREATE_REUSE_EXT | VIR_DOMAIN_SNAPSHOT_CREATE_NO_METADATA |
+            (quiesces ? VIR_DOMAIN_SNAPSHOT_CREATE_QUIESCE : 0));
 
     return snapshot || virt_fail(err, "cannot snapshot the disks");
 }

@@ -25,8 +25,11 @@ const struct halite_disk *disks_find(const GPtrArray *disks, const char *target)
 /* Writes back what the host has cached, so that little is left to flush in the pause. */
 void disks_flush(const GPtrArray *disks);
 
-/* Moves the domain onto the live overlays, all or none. */
-bool disks_freeze(virDomain *domain, xmlDoc *live, const GPtrArray *disks,
+/*
+ * Moves the domain onto the live overlays, all or none. If it `quiesces`, libvirt has the guest
+ * agent freeze the file systems for that moment, and thaws them even if the caller dies.
+ */
+bool disks_freeze(virDomain *domain, xmlDoc *live, const GPtrArray *disks, bool quiesces,
                   struct halite_error *err);
 /* Whether each disk of `live` is now its overlay, directly on what was to be frozen. */
 bool disks_are_frozen(virConnect *connection, xmlDoc *live, const GPtrArray *disks);

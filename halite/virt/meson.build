@@ -22,6 +22,7 @@ libmanage_sources += files(
   'paths.c',
   'preflight.c',
   'qemu-user.c',
+  'quiesce.c',
   'restore-socket.c',
   'save-file.c',
   'suitability.c',

@@ -68,6 +68,7 @@ foreach name : [
   'remote/test-s3-settings',
   'remote/test-transfer',
   'text/test-sizes',
+  'text/test-times',
 ]
   program = executable(
     name.split('/')[1],

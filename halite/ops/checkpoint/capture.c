@@ -10,6 +10,7 @@
 #include "halite/job/interrupt.h"
 #include "halite/job/relay.h"
 #include "halite/virt/monitor.h"
+#include "halite/virt/quiesce.h"
 #include "halite/virt/suitability.h"
 
 /* Tells apart any two sets of devices, or of images that are not being frozen. */
@@ -135,7 +136,7 @@ static bool freeze_and_save(struct save *s, struct halite_error *err)
 {
     const struct capture *c = s->capture;
 
-    return disks_freeze(c->domain, c->live, c->disks, err) && check_same_hardware(c, err) &&
+    return disks_freeze(c->domain, c->live, c->disks, false, err) && check_same_hardware(c, err) &&
            begin_save(s, err) &&
            (is_still_paused(s) ||
             halite_fail(err, HALITE_IO,
@@ -219,6 +220,15 @@ static bool update_definition(const struct capture *c, struct halite_error *err)
         }
     }
     return doc && (!changed || xml_define(connection, doc, err));
+}
+
+bool capture_disks(const struct capture *c, bool quiesces, struct halite_error *err)
+{
+    disks_flush(c->disks);
+    return interrupt_check(err) &&
+           (quiesces ? quiesce_and_snapshot(c->domain, c->live, c->disks, err)
+                     : disks_freeze(c->domain, c->live, c->disks, false, err)) &&
+           check_same_hardware(c, err) && update_definition(c, err);
 }
 
 static bool send_fd_command(const struct save *s, const char *command, int which, int fd,

@@ -31,4 +31,7 @@ bool capture_check(virDomain *domain, xmlDoc *live, struct halite_error *err);
  */
 bool capture_run(struct capture *capture, int fd, const char *path, struct halite_error *err);
 
+/* Only freezes the disks, with no pause. After a failure the guest may be on the overlays. */
+bool capture_disks(const struct capture *capture, bool quiesces, struct halite_error *err);
+
 #endif

@@ -23,12 +23,13 @@
 #include "halite/virt/inventory.h"
 #include "halite/virt/monitor.h"
 #include "halite/virt/open-files.h"
+#include "halite/virt/quiesce.h"
 
 struct job {
     const struct checkpoint_request *request;
     struct history *history;
     struct halite_checkpoint *checkpoint; /* Ours, unless it is the history's. */
-    char *path;                           /* Of its save file; NULL if the domain is shut off. */
+    char *path;                           /* Of its save file; NULL if it gets no memory. */
     GHashTable *media;                    /* From media_keep(), or NULL. */
     struct capture capture;
 };
@@ -125,7 +126,8 @@ static bool prepare_for_catalogue(struct job *job, struct halite_error *err)
 {
     struct history *h = job->history;
 
-    if ((h->live && !(job->media = media_keep(h, job->checkpoint, err))) ||
+    if ((h->live && !job->request->disks_only &&
+         !(job->media = media_keep(h, job->checkpoint, err))) ||
         !prepare_chains(job, err) || !history_store_definition(h, job->checkpoint, err)) {
         return false;
     }
@@ -143,6 +145,11 @@ static bool prepare_for_catalogue(struct job *job, struct halite_error *err)
            (job->capture.incremental = incremental_new(parent, hashes, err));
 }
 
+static bool quiesces(const struct job *job)
+{
+    return job->history->live && job->request->disks_only && !job->request->no_quiesce;
+}
+
 /* All of this can take long, so it ends with a fresh look at the domain. */
 static bool prepare(struct job *job, struct halite_error *err)
 {
@@ -154,11 +161,16 @@ static bool prepare(struct job *job, struct halite_error *err)
         !history_refresh(h, err)) {
         return false;
     }
-    if (!h->domain || was_active != (h->live != NULL) || was_active != (job->path != NULL)) {
+    if (!h->domain || was_active != (h->live != NULL) ||
+        (was_active && !job->request->disks_only) != (job->path != NULL)) {
         return halite_fail(err, HALITE_IO, "'%s' has just been started or stopped; try again",
                            h->catalogue->domain);
     }
-    return !h->live || capture_check(h->domain, h->live, err);
+    if (quiesces(job) && !quiesce_check(h->domain, h->live, err)) {
+        halite_error_prefix(err, "cannot freeze the file systems of '%s'", h->catalogue->domain);
+        return halite_fail_advise(err, "--no-quiesce takes the disks as a power cut leaves them");
+    }
+    return !job->path || capture_check(h->domain, h->live, err);
 }
 
 /* Gives the checkpoint its disks, and names their overlays. */
@@ -281,6 +293,46 @@ static bool write_save_file(struct job *job, struct halite_error *err)
            halite_output_commit(output, err);
 }
 
+static bool store_firmware(const struct job *job, struct halite_error *err)
+{
+    const struct history *h = job->history;
+    g_autofree char *firmware = firmware_export(h->connection, history_machine(h), err);
+
+    return firmware && halite_checkpoint_write(h->catalogue, job->checkpoint, HALITE_FIRMWARE_FILE,
+                                               firmware, err);
+}
+
+/* A restore boots from the stored definition, so that must have the disks that are frozen. */
+static bool store_bootable_definition(const struct job *job, struct halite_error *err)
+{
+    const struct history *h = job->history;
+    g_autofree char *live = xml_signature(h->live, WRITABLE_DISKS "/target/@dev");
+    g_autofree char *defined =
+        h->defined ? xml_signature(h->defined, WRITABLE_DISKS "/target/@dev") : NULL;
+
+    if (g_strcmp0(live, defined) == 0) {
+        return true;
+    }
+    g_autoptr(xmlDoc) doc = xml_of_domain(h->domain, VIR_DOMAIN_XML_MIGRATABLE, err);
+    g_autofree char *xml = doc ? xml_format(doc) : NULL;
+
+    return xml &&
+           halite_checkpoint_write(h->catalogue, job->checkpoint, HALITE_DEFINITION_FILE, xml, err);
+}
+
+static bool take_disks_only(const struct job *job, struct halite_error *err)
+{
+    const struct history *h = job->history;
+    struct capture capture = { h->domain, h->live, .disks = job->checkpoint->disks };
+
+    job->checkpoint->was_running = true;
+    if (!store_bootable_definition(job, err) || !capture_disks(&capture, quiesces(job), err)) {
+        return false;
+    }
+    history_stamp_layers(job->checkpoint);
+    return store_firmware(job, err);
+}
+
 static bool take_shut_off(const struct job *job, struct halite_error *err)
 {
     struct history *h = job->history;
@@ -297,14 +349,10 @@ static bool take_shut_off(const struct job *job, struct halite_error *err)
         disk_element_cover(element, disk, disk->live_overlay);
         disk_element_forget_partial_chain(h->connection, element);
     }
-    g_autofree char *firmware = firmware_export(h->connection, h->defined, err);
-
     disks_flush(disks);
     history_stamp_layers(job->checkpoint);
-    return firmware &&
-           halite_checkpoint_write(h->catalogue, job->checkpoint, HALITE_FIRMWARE_FILE, firmware,
-                                   err) &&
-           interrupt_check(err) && xml_define(h->connection, doc, err) && history_refresh(h, err) &&
+    return store_firmware(job, err) && interrupt_check(err) &&
+           xml_define(h->connection, doc, err) && history_refresh(h, err) &&
            (!h->live || halite_fail(err, HALITE_IO, "'%s' has just been started; try again",
                                     h->catalogue->domain));
 }
@@ -319,7 +367,7 @@ static bool add_to_catalogue(struct job *job, struct halite_error *err)
     }
     checkpoint->parent = catalogue->current;
     catalogue->current = g_strdup(checkpoint->id);
-    catalogue->intent.resumes = false;
+    catalogue->intent.resumes = catalogue->intent.thaws = false;
     halite_catalogue_add(catalogue, checkpoint);
     if (!halite_catalogue_commit(catalogue, err)) {
         halite_catalogue_remove(catalogue, g_steal_pointer(&job->checkpoint));
@@ -334,7 +382,9 @@ static bool take(void *opaque, struct halite_error *err)
     struct job *job = opaque;
 
     return disks_make_overlays(job->checkpoint->disks, err) &&
-           (job->path ? write_save_file(job, err) : take_shut_off(job, err)) &&
+           (job->path            ? write_save_file(job, err)
+            : job->history->live ? take_disks_only(job, err)
+                                 : take_shut_off(job, err)) &&
            (job->request->file || add_to_catalogue(job, err));
 }
 
@@ -344,7 +394,8 @@ static bool run(struct job *job, struct halite_error *err)
     struct halite_intent *intent = &h->catalogue->intent;
 
     halite_intent_reset(intent, "checkpoint");
-    intent->resumes = virt_state(h->domain) == VIR_DOMAIN_RUNNING;
+    intent->resumes = job->path && virt_state(h->domain) == VIR_DOMAIN_RUNNING;
+    intent->thaws = quiesces(job);
     FOR_EACH (const struct halite_disk, disk, job->checkpoint->disks) {
         const char *top = halite_disk_top(disk)->path;
 

@@ -19,6 +19,8 @@ struct checkpoint_request {
     uint32_t trace_ms;
     bool force; /* Replaces the file, or ignores that the domain has been saved. */
     bool no_digest;
+    bool disks_only; /* Leaves out the memory of an active domain. Only in the catalogue. */
+    bool no_quiesce; /* Then does without the guest agent. */
 };
 
 /*

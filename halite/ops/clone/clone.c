@@ -10,7 +10,7 @@ enum {
     MAX_NAME_BYTES = 200 /* Files are named after it. */
 };
 
-static bool check_name(const char *name, struct halite_error *err)
+bool clone_check_name(const char *name, struct halite_error *err)
 {
     bool is_plain = g_utf8_validate(name, -1, NULL) && strlen(name) <= MAX_NAME_BYTES;
 
@@ -29,7 +29,7 @@ static GPtrArray *given_names(char **operands, struct halite_error *err)
     g_autoptr(GPtrArray) names = g_ptr_array_new_with_free_func(g_free);
 
     for (; *operands; operands++) {
-        if (!check_name(*operands, err)) {
+        if (!clone_check_name(*operands, err)) {
             return NULL;
         }
         if (g_ptr_array_find_with_equal_func(names, *operands, g_str_equal, NULL)) {
@@ -93,7 +93,7 @@ json_object *clone_create(const char *source, char **names, unsigned count,
     g_autoptr(GPtrArray) given = given_names(names, err);
     AUTO(clone_template) *t = given ? template_open(source, options, err) : NULL;
 
-    if (!t || (!*names && !check_name(t->domain, err))) {
+    if (!t || (!*names && !clone_check_name(t->domain, err))) {
         return NULL;
     }
     clone_list_settle_all(t->connection);

@@ -16,4 +16,7 @@ json_object *clone_create(const char *source, char **names, unsigned count,
 json_object *clone_resume(char **names, const struct clone_options *options,
                           struct halite_error *err);
 
+/* Whether a new domain, and its files, can be called this. */
+bool clone_check_name(const char *name, struct halite_error *err);
+
 #endif

@@ -105,8 +105,8 @@ virDomain *start_clone(virConnect *connection, const struct clone_template *t,
     if (!clone_list_write(connection, identity->uuid, identity->name, files, err) ||
         !record_overlays(connection, identity->disks, err) ||
         !disks_make_overlays(identity->disks, err) ||
-        !firmware_write_variables(&machine, t->image, err) ||
-        !restore(connection, t, identity, options, ticket, err) ||
+        (!t->firmware && (!firmware_write_variables(&machine, t->image, err) ||
+                          !restore(connection, t, identity, options, ticket, err))) ||
         (!options->ephemeral && !xml_define(connection, identity->definition, err))) {
         return NULL;
     }

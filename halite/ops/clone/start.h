@@ -7,7 +7,7 @@
 
 /*
  * The caller has the clone's lock. The files are in the clone list from before they are made, and
- * stay there. After a failure too, call start_undo().
+ * stay there. After a failure too, call start_undo(). A template without memory is only defined.
  */
 virDomain *start_clone(virConnect *connection, const struct clone_template *t,
                        const struct identity *identity, const struct clone_options *options,

@@ -40,6 +40,28 @@ static bool open_file(struct clone_template *t, const char *path,
     return cookie_import(t->file, options->trust_disks, checkpoint, err);
 }
 
+/* A boot can do without the disks that were left out, which are the original's. */
+static bool open_for_boot(struct clone_template *t, enum disk_check how, struct halite_error *err)
+{
+    __attribute__((cleanup(restore_source_clear))) struct restore_source source = { 0 };
+
+    if (!restore_source_from_catalogue(&source, t->history, how, err)) {
+        return false;
+    }
+    t->file = TAKE(source.file);
+    t->disks = TAKE(source.disks);
+    t->firmware = TAKE(source.firmware);
+    FOR_EACH (const char, target, t->history->checkpoint->left_out) {
+        xmlNode *element = disk_element(t->file->doc, target);
+
+        if (element) {
+            progress_note("disk %s is left off, since it is not part of %s", target, t->label);
+            xml_remove(element, ".");
+        }
+    }
+    return true;
+}
+
 static bool open_checkpoint(struct clone_template *t, const char *reference,
                             const struct clone_options *options, struct halite_error *err)
 {
@@ -53,10 +75,13 @@ static bool open_checkpoint(struct clone_template *t, const char *reference,
     virConnectRef(t->connection = h->connection);
     t->domain = g_strdup(h->catalogue->domain);
     t->label = g_strdup_printf("%s@%s", t->domain, h->checkpoint->name);
+    if (!h->checkpoint->memory && options->may_boot) {
+        return open_for_boot(t, options->trust_disks ? CHECK_PRESENT : CHECK_QUICK, err);
+    }
     if (!h->checkpoint->memory) {
         return halite_fail(err, HALITE_INVALID,
-                           "%s is of a domain that was shut off, and has no memory to clone; use "
-                           "virt-clone, or take a checkpoint while the domain runs",
+                           "%s has only disks, and no memory to clone; boot it with 'halite "
+                           "restore --as', or take a checkpoint while the domain runs",
                            t->label);
     }
     g_autofree char *path = halite_memory_path(h->catalogue, h->checkpoint->memory);
@@ -70,7 +95,7 @@ static bool open_checkpoint(struct clone_template *t, const char *reference,
 static bool check_machine(const struct clone_template *t, struct halite_error *err)
 {
 
-    if (!definition_has_halite(t->file->doc)) {
+    if (!t->firmware && !definition_has_halite(t->file->doc)) {
         return halite_fail(err, HALITE_UNSUPPORTED,
                            "%s was saved without Halite; use 'halite enable', and take another",
                            t->label);
@@ -114,7 +139,7 @@ struct clone_template *template_open(const char *operand, const struct clone_opt
 
     return (history_is_reference(name) || location_is_named(name) ? open_checkpoint : open_file)(
                t, name, options, err) &&
-                   check_machine(t, err) && open_image(t, err)
+                   check_machine(t, err) && (t->firmware || open_image(t, err))
                ? TAKE(t)
                : NULL;
 }
@@ -168,6 +193,7 @@ void clone_template_free(struct clone_template *t)
     g_clear_pointer(&t->disks, g_ptr_array_unref);
     save_file_free(t->file);
     g_clear_pointer(&t->connection, virConnectClose);
+    g_free(t->firmware);
     g_free(t->label);
     g_free(t->domain);
     g_free(t);

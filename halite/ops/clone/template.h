@@ -14,6 +14,7 @@ struct clone_options {
     const char *overlay_dir; /* Or NULL. */
     struct pull_options pull;
     bool ephemeral, is_private, paused, keep_clock, trust_disks, wait;
+    bool may_boot; /* Takes a checkpoint without memory too. */
 };
 
 /* Constant once opened, and then for any thread but for its XML trees. */
@@ -26,6 +27,7 @@ struct clone_template {
     GPtrArray *disks;       /* Of struct halite_disk. */
     struct image_file *image;
     struct halite_fd_server *fd_server; /* Of its ancestors. */
+    char *firmware; /* In place of those two, if it has no memory; from firmware_export(). */
 };
 
 /* `operand` is DOMAIN@NAME, a URL or a file. */

@@ -16,6 +16,7 @@
 #include "halite/virt/block-job.h"
 #include "halite/virt/firmware.h"
 #include "halite/virt/monitor.h"
+#include "halite/virt/quiesce.h"
 
 static bool has_top(const struct history *h, xmlDoc *doc, const char *target, const char *path)
 {
@@ -141,6 +142,10 @@ static bool end_checkpoint(void *owner, enum job_outcome outcome, struct halite_
     if (!history_refresh(h, err) ||
         (outcome == JOB_KILLED && h->live && !resume_after_checkpoint(h, err))) {
         return false;
+    }
+    /* libvirt thaws the guest itself, unless it has died or has given up on the agent. */
+    if (h->catalogue->intent.thaws && h->live && !quiesce_thaw(h->domain, err)) {
+        progress_note("%s", err->message);
     }
     FOR_EACH (const struct halite_switch, change, h->catalogue->intent.switches) {
         bool is_merged = outcome == JOB_FAILED && merge_back(h, change);

@@ -236,7 +236,8 @@ json_object *convert_run(const struct convert_request *request, struct halite_er
     }
     if (h && !h->checkpoint->memory) {
         return halite_fail_null(err, HALITE_INVALID,
-                                "%s has no memory to convert, because the domain was shut off",
+                                "%s has no memory to convert, because the domain was shut off or "
+                                "only its disks were taken",
                                 request->input);
     }
     g_autofree char *path =

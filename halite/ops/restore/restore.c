@@ -192,7 +192,7 @@ static bool change_definition(struct job *job, struct halite_error *err)
     }
     if (is_transient && !source->file->header) {
         return halite_fail(err, HALITE_INVALID,
-                           "'%s' is transient, and the checkpoint is of a shut-off domain; use "
+                           "'%s' is transient, and the checkpoint has no memory; use "
                            "'virsh destroy' first",
                            h->catalogue->domain);
     }
@@ -255,7 +255,10 @@ static bool stop_guest(const struct history *h, struct halite_error *err)
 
 static bool is_started(const struct job *job)
 {
-    return job->source.file->header || job->request->paused || job->request->running;
+    const struct halite_checkpoint *checkpoint = job->history->checkpoint;
+
+    return job->source.file->header || job->request->paused || job->request->running ||
+           (checkpoint && checkpoint->was_running);
 }
 
 /* A checkpoint without memory is booted from the definition, if at all. */

@@ -10,6 +10,7 @@
 #include <sys/stat.h>
 
 #include "halite/catalogue/integrity.h"
+#include "halite/catalogue/last-push.h"
 #include "halite/catalogue/suspects.h"
 #include "halite/convert/lineage.h"
 #include "halite/job/parallel-for.h"
@@ -410,7 +411,7 @@ static bool send_parts(const struct push *p, struct halite_error *err)
  * Hosts that were cloned may share a machine id or a name, and one host may have several
  * catalogues. The id is not to be shown, so it goes through a keyed hash.
  */
-static char *identify_host(virConnect *connection)
+char *push_identify_host(virConnect *connection)
 {
     g_autofree char *root = halite_catalogue_root(virt_is_session(connection)), *machine = NULL;
     g_autofree char *name = g_uri_escape_string(g_get_host_name(), NULL, false);
@@ -428,7 +429,7 @@ static bool send_checkpoint(struct location *location, virConnect *connection,
 {
     AUTO(halite_manifest) *manifest =
         halite_manifest_new(operand->domain, operand->uuid, operand->checkpoint);
-    g_autofree char *host = identify_host(connection);
+    g_autofree char *host = push_identify_host(connection);
     g_autoptr(GHashTable) earlier = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free);
     struct push p = { &location->transfer, connection, operand, manifest, .earlier = earlier };
     AUTO(halite_push) *push = halite_push_begin(p.transfer, location->key, manifest, host, err);
@@ -488,6 +489,17 @@ static bool check_operand(const struct operand *operand, const char *name, struc
                                 "a checkpoint in the catalogue keeps its name; leave out --name");
 }
 
+/* A copy of a catalogue, which is named by a file in it, is not this host's to write. */
+static void record_push(const struct operand *operand, const char *url)
+{
+    const struct history *h = operand->history;
+    struct halite_error err;
+
+    if (h && h->root && !last_push_record(h->catalogue, url, h->checkpoint->name, &err)) {
+        progress_note("the push has worked, but 'halite status' will not show it: %s", err.message);
+    }
+}
+
 json_object *push_checkpoint(const struct push_request *request, struct halite_error *err)
 {
     if (location_is_named(request->checkpoint)) {
@@ -513,6 +525,7 @@ json_object *push_checkpoint(const struct push_request *request, struct halite_e
     }
     json_object *result = json_object_new_object();
 
+    record_push(operand, location->transfer.remote->url);
     json_add_text(result, "domain", operand->domain);
     json_add_text(result, "uuid", operand->uuid);
     json_add_text(result, "name", operand->checkpoint->name);

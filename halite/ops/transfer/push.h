@@ -3,7 +3,7 @@
 #ifndef HALITE_OPS_TRANSFER_PUSH_H
 #define HALITE_OPS_TRANSFER_PUSH_H
 
-#include "halite/text/json.h"
+#include "halite/virt/connection.h"
 
 struct push_request {
     const char *checkpoint; /* DOMAIN@NAME, or a file. */
@@ -15,5 +15,8 @@ struct push_request {
 /* Nothing appears in the remote unless it is whole, and as it was taken. Returns what
  * halite-push(1) describes. */
 json_object *push_checkpoint(const struct push_request *request, struct halite_error *err);
+
+/* What the manifests that this host pushes have as their host. For g_free(). */
+char *push_identify_host(virConnect *connection);
 
 #endif

@@ -10,6 +10,7 @@
 #include "halite/base/io.h"
 #include "halite/base/output.h"
 #include "halite/base/threads.h"
+#include "halite/remote/storage/bandwidth.h"
 
 #define PIECE_BYTES (4 * MIB)
 
@@ -91,6 +92,7 @@ static bool directory_put(struct halite_remote *remote, const char *key,
         if (!body->read(body->opaque, buffer, length, at, err)) {
             return false;
         }
+        halite_bandwidth_spend(length);
         is_written = halite_write_all(halite_output_fd(output), buffer, length, err);
     }
     return (is_written && halite_output_commit(output, err)) ||
@@ -112,6 +114,7 @@ static bool directory_get(struct halite_remote *remote, const char *key, void *b
         return fail(remote, "read", key, err);
     }
     *done = MIN(length, (uint64_t)status.st_size - MIN(offset, (uint64_t)status.st_size));
+    halite_bandwidth_spend(*done);
     return halite_read_at(fd, buffer, *done, offset, err) ||
            halite_fail_prefix(err, "%s/%s", remote->url, key);
 }

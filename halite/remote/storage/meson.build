@@ -1,8 +1,10 @@
 libmanage_sources += files(
+  'bandwidth.c',
   'directory.c',
   'remote-kind.c',
   'remote.c',
   's3-bucket.c',
+  's3-credentials.c',
   's3-profile.c',
   's3-reply.c',
   's3-request.c',

@@ -9,7 +9,7 @@ static const struct kind {
     halite_remote_open_fn *open;
     const char *variables; /* A regular expression for those that hold its settings. */
 } kinds[] = {
-    { HALITE_S3_SCHEME, halite_bucket_open, "^(AWS_\\w+|HOME|(?i)[a-z]+_proxy)=" },
+    { HALITE_S3_SCHEME, halite_bucket_open, "^(AWS_\\w+|HOME|PATH|(?i)[a-z]+_proxy)=" },
     { "", halite_directory_open, NULL },
 };
 

@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <sys/stat.h>
 
 #include "halite/base/io.h"
 
@@ -13,7 +14,7 @@
 struct parser {
     const char *wanted;
     GHashTable *values;
-    bool is_within, is_found;
+    bool is_within, is_found, has_command;
     char *parent; /* The last setting, if it had no value. */
     size_t parent_indent;
 };
@@ -81,7 +82,10 @@ static bool take_line(struct parser *p, char *line)
     if (g_regex_match_simple("^\\s+[#;]\\s", value, G_REGEX_RAW, 0)) {
         *value = '\0';
     }
-    if (*halite_profile_unquote(drop_comment(value))) {
+    bool is_command = g_str_equal(name, HALITE_CREDENTIAL_PROCESS);
+
+    p->has_command |= is_command;
+    if (*(is_command ? g_strstrip(value) : halite_profile_unquote(drop_comment(value)))) {
         g_hash_table_insert(p->values,
                             p->parent ? g_strconcat(p->parent, ".", name, NULL) : g_strdup(name),
                             g_strdup(value));
@@ -90,6 +94,14 @@ static bool take_line(struct parser *p, char *line)
         p->parent_indent = indent;
     }
     return true;
+}
+
+static bool is_safe(int fd)
+{
+    struct stat status;
+
+    return fstat(fd, &status) == 0 && (status.st_uid == 0 || status.st_uid == geteuid()) &&
+           !(status.st_mode & (S_IWGRP | S_IWOTH));
 }
 
 bool halite_profile_read(const char *path, const char *section, GHashTable *values, bool *is_found,
@@ -121,6 +133,9 @@ bool halite_profile_read(const char *path, const char *section, GHashTable *valu
     }
     g_free(p.parent);
     *is_found |= p.is_found;
+    if (p.has_command && !is_safe(fd)) {
+        g_hash_table_insert(values, g_strdup(HALITE_UNSAFE_FILE), g_strdup(path));
+    }
     /* The line may hold a secret, so it is not shown. */
     return is_good ||
            halite_fail(err, HALITE_INVALID, "line %u of %s is neither [PROFILE] nor NAME = VALUE",

@@ -5,6 +5,12 @@
 
 #include "halite/base/glib.h"
 
+/* Its value is a command line, and keeps its quotes. */
+#define HALITE_CREDENTIAL_PROCESS "credential_process"
+/* No setting has this name. It gets the path of a file that names such a command, if a user other
+ * than this one and root can write to that. */
+#define HALITE_UNSAFE_FILE "=unsafe"
+
 /*
  * Puts a section's settings in a table of strings, and sets *is_found if the file has it. Names
  * are in lower case, and a nested one is like "s3.addressing_style". A missing file is empty.

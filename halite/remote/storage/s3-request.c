@@ -12,6 +12,8 @@
 #include <sys/mman.h>
 
 #include "halite/job/interrupt.h"
+#include "halite/remote/storage/bandwidth.h"
+#include "halite/remote/storage/s3-credentials.h"
 #include "halite/remote/storage/s3-signature.h"
 
 #define MAX_REPLY_BYTES (16 * MIB)
@@ -38,6 +40,7 @@ enum outcome {
 
 struct halite_s3 {
     struct halite_s3_settings *settings;
+    struct halite_s3_credentials *credentials;
     int ca_copy; /* Or -1. */
     GAsyncQueue *idle;
 };
@@ -50,11 +53,12 @@ struct sums {
 
 struct attempt {
     const struct halite_s3 *s3;
+    const struct halite_s3_settings *signer;
     struct halite_s3_call *call;
     CURL *curl;
     GByteArray *text; /* Whatever is not the range that was asked for. */
     uint64_t started_us, moved_us, stall_ms;
-    curl_off_t moved_bytes;
+    curl_off_t moved_bytes, sent_bytes;
     bool is_cancelled;
     struct halite_error *err;
 };
@@ -110,7 +114,8 @@ struct halite_s3 *halite_s3_new(const char *bucket, struct halite_error *err)
 {
     struct halite_s3 s3 = { .settings = halite_s3_settings_new(bucket, err) };
 
-    if (!s3.settings) {
+    if (!s3.settings || !(s3.credentials = halite_s3_credentials_new(s3.settings, err))) {
+        halite_s3_settings_free(s3.settings);
         return NULL;
     }
     s3.ca_copy = copy_ca_bundle(s3.settings);
@@ -126,6 +131,7 @@ void halite_s3_free(struct halite_s3 *s3)
     if (s3) {
         g_async_queue_unref(s3->idle);
         close_fd(&s3->ca_copy);
+        halite_s3_credentials_free(s3->credentials);
         halite_s3_settings_free(s3->settings);
         g_free(s3);
     }
@@ -172,6 +178,7 @@ static size_t take_bytes(char *bytes, G_GNUC_UNUSED size_t one, size_t length, v
     struct attempt *a = opaque;
     struct halite_s3_call *call = a->call;
 
+    halite_bandwidth_spend(length);
     if (!call->buffer || status_of(a) / 100 != 2) {
         g_byte_array_append(a->text, (const guint8 *)bytes, length);
         return a->text->len <= MAX_REPLY_BYTES ? length : 0;
@@ -188,6 +195,9 @@ static int watch(void *opaque, G_GNUC_UNUSED curl_off_t to_get, curl_off_t got,
                  G_GNUC_UNUSED curl_off_t to_send, curl_off_t sent)
 {
     struct attempt *a = opaque;
+
+    halite_bandwidth_spend(MAX(sent - a->sent_bytes, 0));
+    a->sent_bytes = sent;
     uint64_t now_us = halite_now_us();
 
     if (got + sent != a->moved_bytes) {
@@ -237,8 +247,8 @@ static struct curl_slist *headers_for(const struct attempt *a, const char *url,
 
         g_ptr_array_add(lines, g_strconcat("content-md5:", md5, NULL));
     }
-    halite_s3_sign(&(struct halite_s3_request){ call->method, url, sums->sha256, lines },
-                   a->s3->settings, now);
+    halite_s3_sign(&(struct halite_s3_request){ call->method, url, sums->sha256, lines }, a->signer,
+                   now);
     FOR_EACH (const char, line, lines) {
         headers = curl_slist_append(headers, line);
     }
@@ -257,6 +267,8 @@ static struct curl_slist *prepare(struct attempt *a, const struct sums *sums)
     g_autofree char *range =
         g_strdup_printf("%" PRIu64 "-%" PRIu64, call->offset, call->offset + call->length - 1);
     CURL *curl = a->curl;
+    /* Under a limit, each connection waits after each buffer, and must not fall silent for long. */
+    long buffer_bytes = (long)((halite_bandwidth_limit ? 16 : 256) * KIB);
 
     curl_easy_reset(curl);
     curl_easy_setopt(curl, CURLOPT_URL, url);
@@ -266,7 +278,7 @@ static struct curl_slist *prepare(struct attempt *a, const struct sums *sums)
     curl_easy_setopt(curl, CURLOPT_USERAGENT, "halite/" HALITE_VERSION);
     curl_easy_setopt(curl, CURLOPT_HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1);
     curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
-    curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, (long)(256 * KIB));
+    curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, buffer_bytes);
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, take_bytes);
     curl_easy_setopt(curl, CURLOPT_WRITEDATA, a);
     curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, watch);
@@ -276,7 +288,7 @@ static struct curl_slist *prepare(struct attempt *a, const struct sums *sums)
     if (call->body) {
         curl_easy_setopt(curl, CURLOPT_POSTFIELDS, call->body);
         curl_easy_setopt(curl, CURLOPT_POSTFIELDSIZE_LARGE, (curl_off_t)call->body_bytes);
-        curl_easy_setopt(curl, CURLOPT_UPLOAD_BUFFERSIZE, (long)(256 * KIB));
+        curl_easy_setopt(curl, CURLOPT_UPLOAD_BUFFERSIZE, buffer_bytes);
         /* Waiting for "100 Continue" would cost a round trip. */
         curl_easy_setopt(curl, CURLOPT_EXPECT_100_TIMEOUT_MS, 1L);
     }
@@ -326,6 +338,13 @@ static enum outcome judge_refusal(const struct attempt *a, long status, xmlNode 
         halite_error_advise(a->err, remedy);
     } else if (status == 404 && a->call->key) {
         a->err->os_errno = ENOENT;
+    }
+    /* They may have been revoked early. The answer to a HEAD has no code that would tell. */
+    if ((status == 403 || (status == 400 && (!*code || strstr(code, "Token")))) &&
+        !a->call->has_new_credentials &&
+        halite_s3_credentials_replace(a->s3->credentials, a->signer)) {
+        a->call->has_new_credentials = true;
+        return AGAIN;
     }
     return status == 408 || status == 429 || (status >= 500 && status != 501 && status != 507) ||
                    g_strv_contains(passing_codes, code)
@@ -399,10 +418,16 @@ static enum outcome judge(const struct attempt *a)
 static enum outcome try_once(struct halite_s3 *s3, struct halite_s3_call *call,
                              const struct sums *sums, unsigned doublings, struct halite_error *err)
 {
+    AUTO(halite_s3_settings) *signer = halite_s3_credentials_get(s3->credentials, err);
+
+    if (!signer) {
+        return err->code == HALITE_IO ? AGAIN : FAILED;
+    }
     g_autoptr(GByteArray) text = g_byte_array_new();
     bool writes = call->body || g_str_equal(call->method, "DELETE");
     struct attempt a = {
         .s3 = s3,
+        .signer = signer,
         .call = call,
         .curl = g_async_queue_try_pop(s3->idle) ?: curl_easy_init(),
         .text = text,

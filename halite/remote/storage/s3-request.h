@@ -31,6 +31,7 @@ struct halite_s3_call {
     uint64_t bytes;              /* In the buffer. */
     struct halite_stored stored; /* For a HEAD. */
     bool was_given_up;           /* An attempt got no answer, and may yet take effect. */
+    bool has_new_credentials;    /* An attempt was refused, and was made again with others. */
     char *etag;
     halite_reply *reply;
     xmlNode *result; /* Its root. */

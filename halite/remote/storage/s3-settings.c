@@ -29,11 +29,17 @@ static bool matches(const char *pattern, const char *text)
     return g_regex_match_simple(pattern, text, G_REGEX_RAW | G_REGEX_DOLLAR_ENDONLY, 0);
 }
 
+/* GLib's answer is fixed at its first use, and a worker or a scheduled run sets HOME later. */
+static const char *home_directory(void)
+{
+    return variable("HOME") ?: g_get_home_dir();
+}
+
 static char *file_named(const char *name, const char *usual)
 {
     const char *path = variable(name) ?: usual;
 
-    return g_str_has_prefix(path, "~/") ? g_build_filename(g_get_home_dir(), path + 2, NULL)
+    return g_str_has_prefix(path, "~/") ? g_build_filename(home_directory(), path + 2, NULL)
                                         : g_strdup(path);
 }
 
@@ -64,6 +70,23 @@ static bool read_profile(GHashTable *values, struct halite_error *err)
             (is_found || halite_fail(err, HALITE_INVALID, "%s has no [%s]", config, more)));
 }
 
+static bool find_process(struct halite_s3_settings *s, GHashTable *profile,
+                         struct halite_error *err)
+{
+    const char *unsafe = g_hash_table_lookup(profile, HALITE_UNSAFE_FILE);
+
+    if (unsafe) {
+        return halite_fail(err, HALITE_INVALID,
+                           "credential_process is not run, because another user can change %s; "
+                           "put the profile in a file that only this user or root can write",
+                           unsafe);
+    }
+    return g_shell_parse_argv(g_hash_table_lookup(profile, HALITE_CREDENTIAL_PROCESS), NULL,
+                              &s->process, NULL) ||
+           halite_fail(err, HALITE_INVALID,
+                       "the profile's credential_process is empty or has an unclosed quote");
+}
+
 static bool find_credentials(struct halite_s3_settings *s, GHashTable *profile,
                              struct halite_error *err)
 {
@@ -75,15 +98,24 @@ static bool find_credentials(struct halite_s3_settings *s, GHashTable *profile,
         s->key_id = g_strdup(g_hash_table_lookup(profile, "aws_access_key_id"));
         s->secret = g_strdup(g_hash_table_lookup(profile, "aws_secret_access_key"));
         s->token = g_strdup(g_hash_table_lookup(profile, "aws_session_token"));
+        if (!s->key_id && g_hash_table_contains(profile, HALITE_CREDENTIAL_PROCESS)) {
+            return find_process(s, profile, err);
+        }
     }
     if (!s->key_id || !s->secret) {
         return halite_fail(err, HALITE_INVALID,
                            "there are no credentials for S3; set AWS_ACCESS_KEY_ID and "
                            "AWS_SECRET_ACCESS_KEY, which sudo drops, or put them in "
-                           "%s/.aws/credentials. For a role or SSO, 'aws configure "
-                           "export-credentials --format env' gives them",
-                           g_get_home_dir());
+                           "%s/.aws/credentials. For a role or SSO, use a profile whose "
+                           "credential_process is 'aws configure export-credentials'",
+                           home_directory());
     }
+    return halite_s3_settings_check_credentials(s, err);
+}
+
+bool halite_s3_settings_check_credentials(const struct halite_s3_settings *s,
+                                          struct halite_error *err)
+{
     return (matches("^" TOKEN "+$", s->key_id) && matches("^" TOKEN "*$", s->token ?: "") &&
             !matches("^" CURLY_QUOTE, s->secret)) ||
            halite_fail(err, HALITE_INVALID,
@@ -163,6 +195,7 @@ void halite_s3_settings_free(struct halite_s3_settings *settings)
         g_free(settings->base);
         g_free(settings->bucket);
         g_free(settings->region);
+        g_strfreev(settings->process);
         g_free(settings->key_id);
         g_free(settings->secret);
         g_free(settings->token);

@@ -8,7 +8,9 @@
 
 struct halite_s3_settings {
     char *base; /* The bucket's URL, without a final slash. */
-    char *bucket, *region, *key_id, *secret;
+    char *bucket, *region;
+    char **process;          /* The command that prints the credentials; or NULL. */
+    char *key_id, *secret;   /* NULL if there is one. */
     char *token, *ca_bundle; /* Or NULL. */
     unsigned max_attempts;
 };
@@ -16,5 +18,9 @@ struct halite_s3_settings {
 struct halite_s3_settings *halite_s3_settings_new(const char *bucket, struct halite_error *err);
 void halite_s3_settings_free(struct halite_s3_settings *settings);
 DEFINE_AUTO(halite_s3_settings)
+
+/* Whether they are fit for the headers of a request. */
+bool halite_s3_settings_check_credentials(const struct halite_s3_settings *settings,
+                                          struct halite_error *err);
 
 #endif
