@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
-"""Our two guests as domains of a private libvirtd, defined for the distribution's QEMU."""
+"""Our guests as domains of a private libvirtd, defined for the distribution's QEMU."""
 
 import itertools
 import json
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 from xml.sax.saxutils import escape, quoteattr
 
-from workloads import debian, host, synthetic
+from workloads import cloud, debian, host, network, synthetic
 from workloads.libvirtd import Argument, CommandFailed, Libvirtd
 
 _numbers = itertools.count()
@@ -163,3 +163,72 @@ class DebianDomain(Domain):
 
     def wait_ready(self) -> None:
         self.guest.wait_ready()
+
+
+class CloudDomain(Domain):
+    """A cloud image on the NAT network. For a clone, make one with its name, undefined."""
+
+    def define(
+        self,
+        accel: str,
+        variant: str = "netplan",
+        *,
+        memory_mib: int = cloud.MEMORY_MIB,
+        agent: bool = True,
+        new_mac: str | None = None,
+        devices: str = "",
+        extra: str = "",
+    ) -> Self:
+        """With `new_mac` it is a new instance to cloud-init, as a variant's second must be."""
+        files, share = cloud.files(variant), self.libvirtd.share
+        network.start(self.libvirtd)
+        disk = self.directory / "root.qcow2"
+        self.libvirtd.run(
+            "qemu-img", "create", "-f", "qcow2", "-b", share(files.root), "-F", "raw", disk
+        )
+        seed = share(files.seed)
+        if new_mac:
+            seed = cloud.make_seed(self.directory / "seed.iso", self.name, new_mac)
+        boot = (
+            f"<kernel>{share(files.kernel)}</kernel><initrd>{share(files.initrd)}</initrd>"
+            f"<cmdline>{cloud.COMMAND_LINE}</cmdline>"
+        )
+        devices += (
+            f"<serial type='file'><source path='{self.directory}/console'/></serial>"
+            + disk_xml(disk)
+            + disk_xml(seed, "vdb", "raw", "<readonly/>")
+            + network.interface_xml(new_mac or files.mac)
+            + (cloud.AGENT_CHANNEL if agent else "")
+        )
+        self._define(accel, memory_mib, boot, devices, extra)
+        return self
+
+    def mac(self) -> str:
+        element = ElementTree.fromstring(self.virsh("dumpxml")).find("devices/interface/mac")
+        assert element is not None
+        return element.attrib["address"]
+
+    def address(self, version: int = 4) -> str | None:
+        return network.address_of(self.libvirtd, self.mac(), version)
+
+    def ssh(self, command: str, address: str | None = None) -> str:
+        """Run a command as root, with one try. Raises CommandFailed."""
+        if not (address := address or self.address()):
+            raise CommandFailed(f"{self.name} has no lease")
+        login = ("-i", cloud.key(), f"root@{address}")
+        return self.libvirtd.run("ssh", *cloud.SSH_OPTIONS, *login, command).stdout
+
+    def wait_ssh(self, command: str = "true") -> None:
+        """Wait until the guest is reachable, and the command succeeds."""
+
+        def succeeds() -> bool:
+            try:
+                self.ssh(command)
+            except CommandFailed:
+                return False
+            return True
+
+        host.wait_for(succeeds, f"SSH to {self.name}", cloud.BOOT_TIMEOUT_S, interval=0.25)
+
+    def wait_ready(self) -> None:
+        self.wait_ssh(cloud.AWAIT_BOOT)
