@@ -53,22 +53,6 @@ does, nothing is deleted and the exit status is 1. Any push writes a lost index 
 *-h*, *--help*
 	Show a summary of the options.
 
-# PERIODIC CHECKPOINTS
-
-```
-systemctl enable --now halite-checkpoint@db.timer
-```
-
-Each hour, unless the domain is shut off, this takes a checkpoint whose name starts
-with "auto-", and prunes those alone, to 24 hourly, 7 daily and 4 weekly ones. Give
-the UUID of a domain whose name systemd does not take. *systemctl edit* changes the
-timer's *OnCalendar*, or the rules in *halite-checkpoint@db.service*:
-
-```
-[Service]
-Environment="KEEP=--keep-last 3 --keep-daily 30"
-```
-
 # SEE ALSO
 
-*halite*(1), *halite-delete*(1), *halite-list*(1)
+*halite*(1), *halite-delete*(1), *halite-list*(1), *halite-schedule*(1)

@@ -27,7 +27,8 @@ defined. They apply from the next boot: the restored guest runs with the checkpo
 A disk that the checkpoint left out stays in use.
 
 A domain that has been undefined is defined again. A checkpoint of a shut-off domain
-leaves it shut off, unless *--running* or *--paused* boots it. If the guest is restored
+leaves it shut off, unless *--running* or *--paused* boots it. One that was taken with
+*--disks-only* is booted. If the guest is restored
 running and has a guest agent, its clock is set.
 
 With _URL_, the checkpoint is first pulled, as by *halite-pull*(1). It is refused if its

@@ -11,8 +11,8 @@ halite-serve - do the work that outlasts a command
 
 # DESCRIPTION
 
-The service fetches the memory of guests that are restored from a bucket, and
-removes the files of ephemeral clones when they stop. You need not start it, and
+The service fetches the memory of guests that are restored from a bucket, starts
+the runs of *halite-schedule*(1), and removes the files of ephemeral clones when they stop. You need not start it, and
 it ends when it has nothing left to do.
 
 For root and the catalogue _/var/lib/halite_, systemd starts it: through

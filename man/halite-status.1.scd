@@ -27,6 +27,8 @@ image, with the cause. That comes from libvirt's log, so it needs to run on the
 domain's host and, for qemu:///system, as root. Where *virsh start* or *virsh
 restore* itself fails, virsh prints the cause, and newer libvirt does not log it.
 
+For a domain that has a schedule, running or not, it shows how the last run went and when the next is due.
+
 # OPTIONS
 
 *--wait*
@@ -39,7 +41,8 @@ restore* itself fails, virsh prints the cause, and newer libvirt does not log it
 	the members that the QMP command *query-halite* returns, among them *save* and
 	*restore*. A clone also has *template* and, for root on its host, *memory* with
 	*shared*, *shared-bytes* and *private-bytes*. If a domain has stopped because of its
-	image, there is also *stopped*, a list whose elements have *name* and *cause*.
+	image, there is also *stopped*, a list whose elements have *name* and *cause*. If a
+	domain has a schedule, there is *schedules*, as in *halite-schedule*(1).
 
 *-c*, *--connect* _URI_
 	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.
@@ -50,7 +53,7 @@ restore* itself fails, virsh prints the cause, and newer libvirt does not log it
 # EXIT STATUS
 
 1 if a restore that it shows has failed, has lost a block or keeps its guest waiting,
-or on an error; 2 for misuse; else 0.
+if a schedule has failed, or on an error; 2 for misuse; else 0.
 
 # SEE ALSO
 

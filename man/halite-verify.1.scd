@@ -35,12 +35,22 @@ standard input. libvirt's own header and XML have no checksum. A memory file in 
 catalogue stands for its checkpoint. Of a partial image that a deleted checkpoint has left
 there, the blocks are checked.
 
-What *halite-push*(1) has put at _URL_ is fetched, and checked against its hashes.
+What *halite-push*(1) has put at _URL_ is fetched, and checked against its hashes. What
+several checkpoints share is fetched once.
 
 # OPTIONS
 
 *--no-disks*
 	Check only memory, and look for no other file.
+
+*--share* _PERCENT_
+	Read only about so much of what is at _URL_, going on from where this host's last such run on the
+	same operand ended. With 10, any ten runs in a row read all that was there throughout. Each run
+	also reads every manifest and list of chunks, and whatever has been found damaged before. A memory
+	image is read whole or not at all. A run that cannot reach the remote does not count.
+
+*--bwlimit* _SIZE_
+	As for *halite-push*(1).
 
 *--json*
 	Print JSON, the stable form for scripts. See JSON below.
@@ -66,6 +76,9 @@ The object has *results*, with an element for each operand:
 
 *image\_bytes*, *block\_count*, *damaged\_block\_count*
 	These are absent for a _URL_, if there is no image, or if it cannot be opened.
+
+*share\_percent*
+	Only with *--share*.
 
 *disks*
 	For each disk, *target*; *checked\_by*, which is *digest*, *time* or null; and *error*,

@@ -62,6 +62,9 @@ reach *halited*(8).
 *halite-push*(1), *halite-pull*(1)
 	Copy a checkpoint, with its disks, to a directory or to S3; bring it to any host.
 
+*halite-schedule*(1)
+	Checkpoint, push and prune a domain at set times.
+
 *halite-serve*(1)
 	Do the work that outlasts a command. It starts by itself.
 

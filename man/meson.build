@@ -21,6 +21,7 @@ pages = [
   'halite-recover.1',
   'halite-restore.1',
   'halite-save.1',
+  'halite-schedule.1',
   'halite-serve.1',
   'halite-status.1',
   'halite-trace.1',

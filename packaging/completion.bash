@@ -26,6 +26,7 @@ _halite_value() {
     convert:--order) _halite_offer "$word" < <(printf '%s\n' access virtual physical random) ;;
     *:--overlay-dir) compopt -o dirnames 2>/dev/null ;;
     *:--name | *:--count | *:--description | *:--skip-disk | *:--keep-*) ;;
+    *:--remote-keep-* | *:--every | *:--at | *:--verify | *:--share | *:--bwlimit | *:--as) ;;
     *:--*-ms | *:--*-size | *:--level | *:--address) ;;
     *) _halite_files ;;
     esac
@@ -66,13 +67,13 @@ _halite() {
         _halite_offer "$word" < <(grep -E '^ +-' <<<"$help" | grep -oE -- '--[a-z][a-z-]*' | sort -u)
     else
         case $command:$operands in
-        enable:0 | disable:0 | doctor:0 | checkpoint:0 | list:0 | prune:0)
+        enable:0 | disable:0 | doctor:0 | checkpoint:0 | list:0 | prune:0 | schedule:0)
             _halite_offer "$word" < <(virsh "${connect[@]}" list --name --all 2>/dev/null)
             ;;
         trace:0 | save:0 | recover:0 | status:*)
             _halite_offer "$word" < <(virsh "${connect[@]}" list --name 2>/dev/null)
             ;;
-        enable:* | disable:* | doctor:* | trace:* | list:* | prune:* | delete:* | serve:*) ;;
+        enable:* | disable:* | doctor:* | trace:* | list:* | prune:* | delete:* | serve:* | schedule:*) ;;
         *) _halite_files ;;
         esac
     fi

@@ -1,6 +1,10 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/catalogue/retention.h"
 
+const char *const halite_retention_names[] = {
+    "last", "hourly", "daily", "weekly", "monthly", "yearly",
+};
+
 /* The offset tells apart the two hours of one name when the clocks go back. */
 static const char *const period_formats[HALITE_RETENTION_RULES] = {
     NULL, "%F %H %z", "%F", "%G %V", "%Y %m", "%Y",

@@ -7,6 +7,7 @@
 
 /* Last, hourly, daily, weekly, monthly and yearly, in that order. */
 #define HALITE_RETENTION_RULES 6
+extern const char *const halite_retention_names[HALITE_RETENTION_RULES];
 
 /* Without one, a prune deletes no checkpoint. */
 bool halite_retention_has_rule(const uint32_t counts[static HALITE_RETENTION_RULES]);

@@ -59,12 +59,7 @@ static const char *find_misuse(char **operands)
 static const struct command_option options[] = {
     { "name", "NAME", "its name in the catalogue (default: the time)", .text = &request.name },
     { "description", "TEXT", "a note for 'halite list'", .text = &request.description },
-    { "skip-disk", "TARGET", "leave this disk out, so that a restore keeps it as it is",
-      .texts = &request.skip_disks },
-    { "disks-only", .help = "leave out memory, and have the guest agent quiesce the disks",
-      .flag = &request.disks_only },
-    { "no-quiesce", .help = "with --disks-only, do without the agent",
-      .flag = &request.no_quiesce },
+    DISKS_OPTIONS(&request),
     { "no-digest", .help = "do not read the disks; a restore then checks only sizes and times",
       .flag = &request.no_digest },
     TRACE_MS_OPTION(&request.trace_ms),

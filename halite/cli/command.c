@@ -130,6 +130,9 @@ static bool take_value(const struct command_option *option, const char *value,
         *option->text = value;
         return true;
     }
+    if (g_strcmp0(option->value_name, "PERCENT") == 0 && g_str_has_suffix(word, "%")) {
+        g_strchomp(g_strdelimit(word, "%", ' '));
+    }
     if (!g_ascii_string_to_unsigned(word, 10, option->least, option->most, &number, NULL)) {
         return halite_fail(err, HALITE_INVALID, "a whole number from %u to %u", option->least,
                            option->most);

@@ -67,6 +67,25 @@ struct command {
     { "trust-definition", .help = "accept a domain from URL that uses host files or devices",      \
       .flag = &(to)->trust_definition },                                                           \
     KEY_FILE_OPTION(&(to)->key_file)
+
+/* For the counts of halite_retention_expired(). */
+#define KEEP_RULE(to, index) .number = &(to)[index], .most = 1000 * 1000
+#define KEEP_OPTIONS(name, to, keep)                                                               \
+    { name "-last", "N", keep " the newest N", KEEP_RULE(to, 0) },                                 \
+    { name "-hourly", "N", keep " the newest of each of the last N hours that have one",           \
+      KEEP_RULE(to, 1) },                                                                          \
+    { name "-daily", "N", "the same for days", KEEP_RULE(to, 2) },                                 \
+    { name "-weekly", "N", "the same for weeks", KEEP_RULE(to, 3) },                               \
+    { name "-monthly", "N", "the same for months", KEEP_RULE(to, 4) },                             \
+    { name "-yearly", "N", "the same for years", KEEP_RULE(to, 5) }
+
+/* For a struct checkpoint_request, or a struct schedule. */
+#define DISKS_OPTIONS(to)                                                                          \
+    { "skip-disk", "TARGET", "leave this disk out, so that a restore keeps it as it is",           \
+      .texts = &(to)->skip_disks },                                                                \
+    { "disks-only", .help = "leave out memory, and have the guest agent quiesce the disks",        \
+      .flag = &(to)->disks_only },                                                                 \
+    { "no-quiesce", .help = "with --disks-only, do without the agent", .flag = &(to)->no_quiesce }
 /* clang-format on */
 
 #define DEFAULT_TRACE_MS 2000

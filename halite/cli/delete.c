@@ -68,15 +68,8 @@ const struct command delete_command = {
     .run = run_delete,
 };
 
-#define RULE(index) .number = &keep[index], .most = 1000 * 1000
-
 static const struct command_option prune_options[] = {
-    { "keep-last", "N", "keep the newest N", RULE(0) },
-    { "keep-hourly", "N", "keep the newest of each of the last N hours that have one", RULE(1) },
-    { "keep-daily", "N", "the same for days", RULE(2) },
-    { "keep-weekly", "N", "the same for weeks", RULE(3) },
-    { "keep-monthly", "N", "the same for months", RULE(4) },
-    { "keep-yearly", "N", "the same for years", RULE(5) },
+    KEEP_OPTIONS("keep", keep, "keep"),
     DELETE_OPTIONS,
     { 0 },
 };

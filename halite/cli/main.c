@@ -11,7 +11,7 @@
 /* clang-format off */
 #define COMMANDS(X) \
     X(enable) X(disable) X(trace) X(save) X(checkpoint) X(restore) X(clone) X(list) X(delete) \
-    X(prune) X(adopt) X(push) X(pull) X(recover) X(status) X(doctor) X(inspect) X(verify) \
+    X(prune) X(adopt) X(push) X(pull) X(schedule) X(recover) X(status) X(doctor) X(inspect) X(verify) \
     X(convert) X(serve)
 /* clang-format on */
 

@@ -22,6 +22,7 @@ cli_sources = survey_sources + files(
   'recover.c',
   'restore.c',
   'save.c',
+  'schedule.c',
   'serve.c',
   'status.c',
   'verify.c',

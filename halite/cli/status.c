@@ -5,6 +5,7 @@
 #include <inttypes.h>
 
 #include "halite/cli/command.h"
+#include "halite/cli/schedule.h"
 
 static bool waits;
 
@@ -106,7 +107,8 @@ static void print_domain(json_object *entry)
 static void print_status(json_object *status)
 {
     if (!json_length(json_object_object_get(status, "domains")) &&
-        !json_object_object_get(status, "stopped")) {
+        !json_object_object_get(status, "stopped") &&
+        !json_object_object_get(status, "schedules")) {
         say("No domain is running with Halite.");
     }
     JSON_FOR_EACH (entry, status, "domains") {
@@ -115,6 +117,9 @@ static void print_status(json_object *status)
     JSON_FOR_EACH (entry, status, "stopped") {
         say("%s: shut off, because its restore failed", json_text(entry, "name"));
         print_details(entry);
+    }
+    JSON_FOR_EACH (entry, status, "schedules") {
+        print_schedule_state(entry);
     }
 }
 
@@ -133,7 +138,8 @@ const struct command status_command = {
     .description =
         "Shows the latest save and restore of these domains, or of all that run with Halite:\n"
         "progress, page faults, and how long those waited. Exits 1 if a restore has failed,\n"
-        "cannot read part of its image or keeps its guest waiting, and gives the cause.",
+        "cannot read part of its image or keeps its guest waiting, and gives the cause.\n"
+        "It shows schedules too, and exits 1 if the last run of one has failed.",
     .examples = "  watch halite status",
     .options = options,
     .run = run,

@@ -4,6 +4,7 @@
 
 #include "halite/catalogue/image-file.h"
 #include "halite/cli/command.h"
+#include "halite/ops/transfer/location.h"
 #include "halite/text/sizes.h"
 
 static struct verify_request request;
@@ -22,6 +23,9 @@ static void print_intact(json_object *result)
                                json_is(disk, "checked_by", "digest") ? ""
                                : json_is(disk, "checked_by", "time") ? " (by size and time only)"
                                                                      : " (not checked)");
+    }
+    if (json_count(result, "share_percent")) {
+        g_string_append_printf(line, " (a share of %u%%)", request.share_percent);
     }
     say("%s: OK%s", input_name(json_text(result, "name")), line->str);
 }
@@ -48,9 +52,22 @@ static bool run(char **operands, G_GNUC_UNUSED struct halite_error *err)
     return is_intact;
 }
 
+static const char *find_misuse(char **operands)
+{
+    for (; request.share_percent && *operands; operands++) {
+        if (!location_is_named(*operands)) {
+            return "--share is only for a directory or a bucket that 'halite push' has written to";
+        }
+    }
+    return NULL;
+}
+
 static const struct command_option options[] = {
     { "no-disks", .help = "check only memory", .flag = &request.skips_disks },
     { "quiet", .help = "say nothing of intact images", .flag = &is_quiet, .letter = 'q' },
+    { "share", "PERCENT", "read so much of URL, going on from where the last run ended",
+      .number = &request.share_percent, .least = 1, .most = 100 },
+    BWLIMIT_OPTION,
     KEY_FILE_OPTION(&request.key_file),
     { 0 },
 };
@@ -66,5 +83,6 @@ const struct command verify_command = {
     .examples = "  halite verify db@before-upgrade\n"
                 "  halite verify --quiet /var/lib/libvirt/qemu/save/*.save",
     .options = options,
+    .find_misuse = find_misuse,
     .run = run,
 };

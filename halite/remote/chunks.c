@@ -5,6 +5,7 @@
 #include "halite/base/bytes.h"
 #include "halite/base/threads.h"
 #include "halite/job/parallel-for.h"
+#include "halite/remote/share.h"
 
 /* An entry of the map. */
 enum {
@@ -305,8 +306,18 @@ bool halite_disk_fetch(struct halite_transfer *transfer, const struct halite_sen
 static bool verify_chunk(struct job *job, struct task *task, uint8_t *chunk,
                          struct halite_error *err)
 {
+    struct halite_shared_value value = { HALITE_CHUNKS, task->hash,
+                                         (uint64_t)task->terms + task->number };
+
+    if (!halite_share_is_due(job->transfer, value)) {
+        return true;
+    }
     if (halite_chunk_fetch(job->transfer, task->hash, chunk, err)) {
-        return terms_of(task, chunk) == task->terms || fail_map(job->transfer, err);
+        if (terms_of(task, chunk) != task->terms) {
+            return fail_map(job->transfer, err);
+        }
+        halite_share_mark_intact(job->transfer, value);
+        return true;
     }
     if (!atomic_exchange(&job->has_loss, true)) {
         job->loss = *err;

@@ -30,7 +30,7 @@ bool halite_disk_send(struct halite_transfer *transfer, const GPtrArray *layers,
 bool halite_disk_fetch(struct halite_transfer *transfer, const struct halite_sent_disk *sent,
                        const GPtrArray *layers, struct halite_error *err);
 
-/* Fetches all of it, and holds that against its digest. */
+/* Fetches all of it, or the transfer's share, and holds that against its digest. */
 bool halite_disk_verify(struct halite_transfer *transfer, const struct halite_sent_disk *sent,
                         struct halite_error *err);
 

@@ -13,5 +13,6 @@ libmanage_sources += files(
   'references.c',
   'remote-image.c',
   'reuse.c',
+  'share.c',
   'sweep.c',
 )

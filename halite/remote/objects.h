@@ -32,6 +32,8 @@ struct halite_transfer {
     /* Only while it sends. */
     struct halite_reuse *reuse;
     struct halite_journal *journal;
+
+    struct halite_share *share; /* Only while it verifies. */
 };
 
 /* As progress_step(), and fails once the transfer is abandoned. */

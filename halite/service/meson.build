@@ -1,1 +1,1 @@
-libmanage_sources += files('clones.c', 'fetcher.c', 'service.c', 'work.c')
+libmanage_sources += files('clones.c', 'fetcher.c', 'schedules.c', 'service.c', 'work.c')

@@ -15,7 +15,7 @@
 #include "halite/job/service-socket.h"
 #include "halite/service/work.h"
 
-static const struct work_kind *const kinds[] = { &fetch_work, &clone_work };
+static const struct work_kind *const kinds[] = { &fetch_work, &clone_work, &schedule_work };
 
 enum {
     FIRST_PAUSE_MS = 100,
@@ -28,7 +28,8 @@ struct task {
     const struct work_kind *kind;
     char *path, *uuid;
     GSource *source;
-    int fd; /* Or -1. */
+    int fd;                  /* Or -1. */
+    struct timespec changed; /* Of its item, when the task began. */
     gint64 attended_us;
     unsigned pause_ms;
     bool is_failing;
@@ -148,9 +149,22 @@ static gboolean attend(void *opaque)
     return G_SOURCE_REMOVE;
 }
 
-static gboolean is_gone(void *path, G_GNUC_UNUSED void *task, G_GNUC_UNUSED void *opaque)
+/* Zeros if it has gone. */
+static struct timespec change_time(const char *path)
 {
-    return !g_file_test(path, G_FILE_TEST_EXISTS);
+    struct stat status;
+
+    return stat(path, &status) == 0 ? status.st_ctim : (struct timespec){ 0 };
+}
+
+static gboolean is_gone(void *path, void *value, G_GNUC_UNUSED void *opaque)
+{
+    const struct task *task = value;
+    struct timespec changed = change_time(path);
+
+    return !changed.tv_sec ||
+           (task->kind->follows_changes &&
+            (changed.tv_sec != task->changed.tv_sec || changed.tv_nsec != task->changed.tv_nsec));
 }
 
 static void look(void)
@@ -167,6 +181,7 @@ static void look(void)
 
                 *task = (struct task){ kinds[i], g_steal_pointer(&path), g_strdup(uuids->pdata[j]),
                                        .fd = -1 };
+                task->changed = change_time(task->path);
                 g_hash_table_insert(tasks, task->path, task);
                 attend_later(task);
             }

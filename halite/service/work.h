@@ -24,9 +24,12 @@ struct work_kind {
     int (*attend)(const char *path, const char *uuid, struct halite_error *err);
     /* Optional: what a process of work_spawn() does. */
     bool (*work)(const char *path, struct halite_error *err);
+
+    bool
+        follows_changes; /* An item that has been replaced is attended at once, at the next call. */
 };
 
-extern const struct work_kind clone_work, fetch_work;
+extern const struct work_kind clone_work, fetch_work, schedule_work;
 
 /* Returns an fd that can be read once the process has ended, or WORK_LATER if it has already. */
 int work_await_process(pid_t pid);

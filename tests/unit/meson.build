@@ -65,8 +65,10 @@ foreach name : [
   'guest/test-pagewalk',
   'guest/test-trace-aging',
   'guest/test-trace-file',
+  'remote/test-s3-credentials',
   'remote/test-s3-settings',
   'remote/test-transfer',
+  'schedule/test-schedule',
   'text/test-sizes',
   'text/test-times',
 ]

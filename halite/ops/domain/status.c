@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <string.h>
 
+#include "halite/ops/schedule/manage.h"
 #include "halite/virt/clone-metadata.h"
 #include "halite/virt/definition.h"
 #include "halite/virt/domain-log.h"
@@ -124,10 +125,21 @@ json_object *status_query(const char *uri, char **names, bool waits, struct hali
     if (!connection || (!*names && !add_all(&report, err))) {
         return NULL;
     }
+    json_object *schedules = json_add_array(status, "schedules");
+
+    if (!*names) {
+        schedule_report(connection, NULL, schedules);
+    }
     for (; *names; names++) {
-        if (!add_named(&report, *names, err)) {
+        bool has_schedule = schedule_report(connection, *names, schedules);
+
+        /* Then there is something to show of a domain that is shut off too. */
+        if (!add_named(&report, *names, err) && !(has_schedule && err->code == HALITE_INVALID)) {
             return NULL;
         }
+    }
+    if (!json_length(schedules)) {
+        json_object_object_del(status, "schedules");
     }
     if (!json_length(report.stopped)) {
         json_object_object_del(status, "stopped");
@@ -156,5 +168,6 @@ bool status_check(json_object *status, struct halite_error *err)
     }
     json_object *stopped = json_item(json_object_object_get(status, "stopped"), 0);
 
-    return !stopped || fail_over(stopped, "has failed", json_text(stopped, "cause"), err);
+    return stopped ? fail_over(stopped, "has failed", json_text(stopped, "cause"), err)
+                   : schedule_check(status, err);
 }

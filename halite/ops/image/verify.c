@@ -1,13 +1,17 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/ops/image/verify.h"
 
+#include <errno.h>
+
 #include "halite/catalogue/integrity.h"
 #include "halite/catalogue/read-only.h"
 #include "halite/catalogue/suspects.h"
 #include "halite/convert/lineage.h"
+#include "halite/ops/image/rotation.h"
 #include "halite/ops/transfer/inventory.h"
 #include "halite/ops/transfer/operand.h"
 #include "halite/read/verify.h"
+#include "halite/remote/share.h"
 #include "halite/virt/preflight.h"
 
 enum {
@@ -184,7 +188,8 @@ static void verify(const struct verify_request *request, const char *text, json_
     }
 }
 
-static void verify_pushed(const struct verify_request *request, struct location *location,
+/* Returns whether all that was due has been judged, as intact or not. */
+static bool verify_pushed(const struct verify_request *request, struct location *location,
                           const char *label, json_object *results)
 {
     g_autofree char *name = g_strconcat(location->plain->url, "/", label, NULL);
@@ -192,8 +197,13 @@ static void verify_pushed(const struct verify_request *request, struct location 
     struct halite_error err;
     AUTO(halite_manifest) *manifest = halite_reference_read(&location->transfer, label, &err);
 
+    bool is_judged = manifest || halite_is_lost(&err);
+
     if (!manifest) {
         add_failure(result, NULL, &err);
+    }
+    if (request->share_percent) {
+        json_add_number(result, "share_percent", request->share_percent);
     }
     for (guint i = 0; manifest && i < manifest->parts->len; i++) {
         const struct halite_part *part = manifest->parts->pdata[i];
@@ -208,9 +218,11 @@ static void verify_pushed(const struct verify_request *request, struct location 
                      "digest", is_intact ? NULL : &err);
         }
         if (!is_intact) {
+            is_judged &= halite_is_lost(&err) || err.os_errno == EIO;
             add_failure(result, name, &err);
         }
     }
+    return is_judged;
 }
 
 static void verify_location(const struct verify_request *request, const char *text,
@@ -218,16 +230,29 @@ static void verify_location(const struct verify_request *request, const char *te
 {
     struct halite_error err;
     AUTO(location) *location = location_open(text, request->key_file, false, &err);
-    g_autoptr(GPtrArray) labels =
-        location ? location_choose(location, location->full_name, &err) : NULL;
+    const char *selection = location ? location->full_name ?: request->domain : NULL;
+    g_autoptr(GPtrArray) labels = location ? location_choose(location, selection, &err) : NULL;
+    unsigned first = labels ? rotation_read(location->plain->url, selection) : 0;
+    unsigned count = request->share_percent ?: HALITE_SHARE_SLOTS;
+    AUTO(halite_share) *share =
+        labels ? halite_share_new(&location->transfer, first, count, &err) : NULL;
+    bool is_judged = true;
 
-    if (!labels) {
+    if (!share) {
+        add_failure(add_result(results, text), NULL, &err);
+        return;
+    }
+    location->transfer.share = share;
+    FOR_EACH (const char, label, labels) {
+        is_judged &= verify_pushed(request, location, label, results);
+    }
+    if (!location->full_name && !inventory_verify_index(location, &err)) {
         add_failure(add_result(results, text), NULL, &err);
     }
-    for (guint i = 0; labels && i < labels->len; i++) {
-        verify_pushed(request, location, labels->pdata[i], results);
-    }
-    if (labels && !location->full_name && !inventory_verify_index(location, &err)) {
+    /* Damage must not hold the rotation up. It has been noted, and so is read by every run. */
+    if (request->share_percent && is_judged &&
+        !rotation_write(location->plain->url, selection, (first + count) % HALITE_SHARE_SLOTS,
+                        &err)) {
         add_failure(add_result(results, text), NULL, &err);
     }
 }

@@ -8,6 +8,10 @@
 struct verify_request {
     const char *uri, *key_file;
     bool skips_disks;
+
+    /* For a URL. */
+    const char *domain;     /* Only its checkpoints; or NULL. */
+    uint32_t share_percent; /* Only so much, from where the last run ended; or 0. */
 };
 
 /*

@@ -93,6 +93,22 @@ static bool is_unchanged(const struct history *h, const char *target, const char
            file->capacity_bytes == disk->capacity_bytes && !halite_layer_has_data(top);
 }
 
+bool old_state_is_unchanged(const struct history *h)
+{
+    const struct halite_checkpoint *current = current_of(h);
+
+    XML_FOR_EACH (element, current ? h->defined : NULL, WRITABLE_DISKS) {
+        g_autofree char *target = xml_text(element, "target/@dev");
+        g_autofree char *top = disk_element_path(h->connection, element);
+
+        if (!g_ptr_array_find_with_equal_func(current->left_out, target, g_str_equal, NULL) &&
+            !(top && is_unchanged(h, target, top))) {
+            return false;
+        }
+    }
+    return current;
+}
+
 static bool is_switched(const struct halite_intent *intent, const char *target)
 {
     FOR_EACH (const struct halite_switch, change, intent->switches) {

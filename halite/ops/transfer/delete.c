@@ -202,7 +202,13 @@ bool remote_prune(const struct delete_request *request, const char *url, const u
                            "nothing is deleted, since the checkpoints above cannot be read; push "
                            "them again with --force, or delete them by name");
     }
-    for (g_ptr_array_extend(left, manifests, NULL, NULL); left->len;) {
+    FOR_EACH (struct halite_manifest, manifest, manifests) {
+        if (!request->uuid || (g_str_equal(manifest->uuid, request->uuid) &&
+                               g_strcmp0(manifest->host, request->host) == 0)) {
+            g_ptr_array_add(left, manifest);
+        }
+    }
+    while (left->len) {
         expire_domain(keep, left, chosen);
     }
     return remove_all(request, location, TAKE(index), chosen, result, err);

@@ -8,6 +8,7 @@
 struct delete_request {
     const char *uri, *key_file; /* Or NULL. */
     bool dry_run;
+    const char *uuid, *host; /* Or NULL. A prune of a remote then leaves all others' alone. */
 };
 
 /* Adds what the results for a remote and for a catalogue have in common. */

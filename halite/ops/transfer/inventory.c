@@ -4,6 +4,7 @@
 #include <errno.h>
 
 #include "halite/remote/index.h"
+#include "halite/remote/share.h"
 
 void inventory_describe(struct halite_manifest *manifest)
 {
@@ -33,6 +34,21 @@ char *inventory_find_parent(struct location *location, const struct halite_manif
     return NULL;
 }
 
+static bool verify_object(struct halite_transfer *transfer, const struct halite_object *object,
+                          struct halite_error *err)
+{
+    struct halite_shared_value value = { HALITE_OBJECTS, object->hash, object->bytes };
+
+    if (!halite_share_is_due(transfer, value)) {
+        return true;
+    }
+    if (!halite_object_fetch_file(transfer, object, -1, err)) {
+        return false;
+    }
+    halite_share_mark_intact(transfer, value);
+    return true;
+}
+
 bool inventory_verify_part(struct location *location, const struct halite_part *part,
                            struct halite_error *err)
 {
@@ -41,9 +57,8 @@ bool inventory_verify_part(struct location *location, const struct halite_part *
 
     return halite_part_is_disk(part)
                ? halite_disk_verify(transfer, &disk, err)
-               : halite_object_fetch_file(transfer, &part->object, -1, err) &&
-                     (!part->pieces.bytes ||
-                      halite_object_fetch_file(transfer, &part->pieces, -1, err));
+               : verify_object(transfer, &part->object, err) &&
+                     (!part->pieces.bytes || verify_object(transfer, &part->pieces, err));
 }
 
 bool inventory_verify_index(struct location *location, struct halite_error *err)

@@ -350,3 +350,32 @@ def test_clones_start_from_the_bucket_and_each_object_comes_once(far, pushed, pr
         assert Control(Path(serial.get("path"))).check() == pushed.accesses["b"]
         assert read_disk(clone) == ord("b")
     assert_each_byte_came_once(proxy)
+
+
+@pytest.mark.slow
+def test_a_worker_without_root_has_its_credentials_renewed(far, pushed, proxy, there):
+    process, runs = far.directory / "credentials", far.directory / "runs"
+    keys = {
+        "Version": 1,
+        "AccessKeyId": s3.KEY_ID,
+        "SecretAccessKey": s3.SECRET,
+        "Expiration": "%s",
+    }
+    process.write_text(
+        f"#!/bin/sh\nid -u >>{runs}\nprintf '{json.dumps(keys)}' \"$(date -Is -d '4 seconds')\"\n"
+    )
+    process.chmod(0o700)
+    (far.directory / "config").write_text(f"[default]\ncredential_process = {process}\n")
+    (far.directory / "config").chmod(0o600)
+    far.env = {name: value for name, value in far.env.items() if "_KEY" not in name}
+    far.env["AWS_CONFIG_FILE"] = str(far.directory / "config")
+    proxy.fault = lambda request: "503" if pushed.is_cold(request) else None
+    far.halite("restore", pushed.url("a"))
+    (worker,) = far.processes("halite-fetch")
+    assert "Uid:\t65534" in far.inside(f"/proc/{worker}/status").read_text()
+    count = len(runs.read_text().split())
+    host.wait_for(lambda: len(runs.read_text().split()) > count + 1, "two renewals", interval=0.2)
+    assert far.processes("halite-fetch") == {worker} and set(runs.read_text().split()) == {"0"}
+    proxy.fault = lambda _: None
+    await_end(there)
+    check(there, pushed, "a")
