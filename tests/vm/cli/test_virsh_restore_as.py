@@ -68,7 +68,8 @@ def test_disks_alone_are_listed_pushed_pruned_and_booted(virt, far, with_disk, r
     take(domain, "later")
     assert domain.virsh("domid") == same_qemu
     push(virt, domain.name, remote)
-    virt.halite("delete", f"{domain.name}@a", f"{remote}/{domain.name}@a")
+    for place in (domain.name, f"{remote}/{domain.name}"):
+        virt.halite("prune", "--keep-last=1", f"{place}@[ab]")
     for place in (domain.name, remote):
         (listed,) = json.loads(virt.halite("list", "--json", place))["domains"]
         assert [each["state"] for each in listed["checkpoints"]] == ["running", "disks", "running"]

@@ -3,6 +3,8 @@
 
 import json
 import os
+import re
+import shutil
 import time
 
 import pytest
@@ -177,6 +179,7 @@ def test_a_damaged_remote_fails_runs_and_spares_what_is_here(virt, off):
     run(off)
 
 
+@SLOW
 def test_a_saved_guest_is_left_alone_until_it_runs(virt, with_disk):
     domain = with_disk()
     domain.halite("schedule", *NEVER)
@@ -214,6 +217,7 @@ def test_runs_take_turns_and_a_killed_or_missed_one_shows(virt, off, bucket, con
     assert len(names(virt, f"s3://{bucket.name}")) == 1
 
 
+@SLOW
 def test_under_systemd_each_run_is_a_unit(virt, off):
     systemctl, calls = virt.bin / "systemctl", off.directory / "calls"
     systemctl.write_text(
@@ -345,3 +349,40 @@ def test_credentials_that_are_refused_are_replaced(virt, shut_off, bucket, conne
     proxy.fault = rotate
     push(virt, take(shut_off, "a"), f"s3://{bucket.name}")
     assert proxy.requests[0].status == 403
+
+
+@SLOW
+def test_the_manual_leads_from_nothing_to_a_restore_drill(virt, far, with_disk, bucket, connect):
+    page = (host.ROOT / "docs/backup.md").read_text()
+    enable, profile, key, schedule, drill, tidy = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
+    domain = with_disk(name="db")
+    write_disk(domain, 5)
+    words = {
+        "YOUR-KEY-ID": s3.KEY_ID,
+        "YOUR-SECRET": s3.SECRET,
+        "s3://fleet": f"s3://{bucket.name}",
+        "virsh shutdown": "virsh destroy",  # This guest has no power button.
+    }
+
+    def follow(machine, script):
+        for old, new in words.items():
+            script = script.replace(old, new)
+        said = machine.run("bash", "-ec", f"exec 2>&1\n{script}").stdout
+        print(said)
+        return said
+
+    for machine in (virt, far):
+        words["https://s3.example.org"] = f"http://127.0.0.1:{connect(machine, bucket).port}"
+        machine.env = {name: value for name, value in machine.env.items() if "AWS_" not in name}
+        assert "There are no checkpoints" in follow(machine, profile)
+    follow(virt, enable)
+    domain.wait_ready()
+    words["auto-DATE"] = re.search(r"Pushed db@(\S+)", follow(virt, key + schedule))[1]
+    shutil.copy(virt.directory / "fleet.key", far.directory)
+    for machine in (far, virt):
+        follow(machine, drill)
+        assert read_disk(Domain(machine, "db-drill")) == 5
+        follow(machine, tidy)
+    follow(far, "halite delete db@auto-DATE")
+    follow(virt, "halite status db; rm -r ~/.aws")
+    domain.guest.check()
