@@ -37,6 +37,7 @@ libhalite_dep = declare_dependency(
 libmanage_sources = []
 subdir('text')
 subdir('job')
+subdir('net')
 subdir('convert')
 subdir('disk')
 subdir('catalogue')
@@ -49,7 +50,7 @@ subdir('service')
 glib_dep = dependency('glib-2.0', include_type: 'system')
 libmanage_deps = [libhalite_dep, glib_dep, dependency('json-c')]
 libmanage_deps += dependency('libcurl', version: '>=7.88', include_type: 'system')
-foreach name : ['libnbd', 'libsodium', 'libvirt', 'libvirt-qemu', 'libxml-2.0']
+foreach name : ['libnbd', 'libnl-3.0', 'libseccomp', 'libsodium', 'libvirt', 'libvirt-qemu', 'libxml-2.0']
   libmanage_deps += dependency(name, include_type: 'system')
 endforeach
 libmanage = static_library('halite-manage', libmanage_sources, dependencies: libmanage_deps)

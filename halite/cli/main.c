@@ -10,9 +10,9 @@
 /* Each is the NAME_command of a file in this folder. This is the order of --help. */
 /* clang-format off */
 #define COMMANDS(X) \
-    X(enable) X(disable) X(trace) X(save) X(checkpoint) X(restore) X(clone) X(list) X(delete) \
-    X(prune) X(adopt) X(push) X(pull) X(schedule) X(recover) X(status) X(doctor) X(inspect) X(verify) \
-    X(convert) X(serve)
+    X(enable) X(disable) X(trace) X(save) X(checkpoint) X(restore) X(clone) X(park) X(wake) \
+    X(list) X(delete) X(prune) X(adopt) X(push) X(pull) X(schedule) X(recover) X(status) \
+    X(doctor) X(inspect) X(verify) X(convert) X(serve)
 /* clang-format on */
 
 #define DECLARE(name) extern const struct command name##_command;

@@ -17,6 +17,8 @@ cli_sources = survey_sources + files(
   'inspect.c',
   'list.c',
   'main.c',
+  'park.c',
+  'prometheus.c',
   'pull.c',
   'push.c',
   'recover.c',

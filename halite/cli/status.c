@@ -6,8 +6,10 @@
 
 #include "halite/cli/command.h"
 #include "halite/cli/schedule.h"
+#include "halite/cli/prometheus.h"
+#include "halite/text/times.h"
 
-static bool waits;
+static bool waits, is_for_prometheus;
 
 static unsigned percent(uint64_t part, uint64_t whole)
 {
@@ -86,6 +88,47 @@ static void print_clone(json_object *entry)
     }
 }
 
+static void print_parking(json_object *parking)
+{
+    static const char *const notes[] = { "waiting", "warning", "error" };
+    json_object *last = json_object_object_get(parking, "last-wake");
+    g_autofree char *after = format_duration(json_count(parking, "after-seconds"));
+    g_autofree char *woken = format_local_time(json_text(last, "time"));
+
+    if (json_count(parking, "after-seconds")) {
+        say("  parks when idle for %s", after);
+    }
+    if (*json_text(parking, "ports")) {
+        say("  wakes only for port %s", json_text(parking, "ports"));
+    }
+    if (woken) {
+        say("  last woken at %s by %s, in %" PRIu64 " ms", woken, json_text(last, "cause"),
+            json_count(last, "elapsed-ms"));
+    }
+    for (size_t i = 0; i < ARRAY_COUNT(notes); i++) {
+        if (*json_text(parking, notes[i])) {
+            say("  %s: %s", notes[i], json_text(parking, notes[i]));
+        }
+    }
+}
+
+static void print_parked(json_object *entry)
+{
+    json_object *parking = json_object_object_get(entry, "parking");
+    g_autofree char *since = format_local_time(json_text(parking, "since"));
+    g_autoptr(GString) addresses = g_string_new(NULL);
+
+    JSON_FOR_EACH (address, parking, "addresses") {
+        g_string_append_printf(addresses, " %s", json_object_get_string(address));
+    }
+    say("%s: parked%s%s, %.1f MiB", json_text(entry, "name"), since ? " since " : "", since ?: "",
+        json_mib(parking, "image-bytes"));
+    if (addresses->len) {
+        say("  addresses:%s", addresses->str);
+    }
+    print_parking(parking);
+}
+
 static void print_domain(json_object *entry)
 {
     json_object *save = json_object_object_get(entry, "save");
@@ -102,17 +145,22 @@ static void print_domain(json_object *entry)
     if (saved) {
         print_save(save);
     }
+    print_parking(json_object_object_get(entry, "parking"));
 }
 
 static void print_status(json_object *status)
 {
     if (!json_length(json_object_object_get(status, "domains")) &&
+        !json_object_object_get(status, "parked") &&
         !json_object_object_get(status, "stopped") &&
         !json_object_object_get(status, "schedules")) {
         say("No domain is running with Halite.");
     }
     JSON_FOR_EACH (entry, status, "domains") {
         print_domain(entry);
+    }
+    JSON_FOR_EACH (entry, status, "parked") {
+        print_parked(entry);
     }
     JSON_FOR_EACH (entry, status, "stopped") {
         say("%s: shut off, because its restore failed", json_text(entry, "name"));
@@ -123,24 +171,40 @@ static void print_status(json_object *status)
     }
 }
 
+static const char *find_misuse(G_GNUC_UNUSED char **operands)
+{
+    return is_for_prometheus && common.json ? "give either --json or --prometheus" : NULL;
+}
+
 static bool run(char **operands, struct halite_error *err)
 {
     g_autoptr(json_object) status = status_query(common.uri, operands, waits, err);
 
+    if (is_for_prometheus) {
+        return status && status_add_histories(status, common.uri, operands, err) &&
+               command_print(json_object_get(status), prometheus_print);
+    }
     return command_print(json_object_get(status), print_status) && status_check(status, err);
 }
 
-static const struct command_option options[] = { WAIT_OPTION(&waits), { 0 } };
+static const struct command_option options[] = {
+    WAIT_OPTION(&waits),
+    { "prometheus", .help = "print metrics in Prometheus's text format",
+      .flag = &is_for_prometheus },
+    { 0 },
+};
 
 const struct command status_command = {
-    .summary = "show the progress of saves and restores",
+    .summary = "show saves, restores and parked domains",
     .operands = "[DOMAIN...]",
     .description =
         "Shows the latest save and restore of these domains, or of all that run with Halite:\n"
         "progress, page faults, and how long those waited. Exits 1 if a restore has failed,\n"
         "cannot read part of its image or keeps its guest waiting, and gives the cause.\n"
-        "It shows schedules too, and exits 1 if the last run of one has failed.",
+        "It shows schedules too, and exits 1 if the last run of one has failed.\n"
+        "It lists parked domains with what last woke each, and exits 1 if one cannot be woken.",
     .examples = "  watch halite status",
     .options = options,
+    .find_misuse = find_misuse,
     .run = run,
 };

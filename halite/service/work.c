@@ -14,21 +14,25 @@ int work_await_process(pid_t pid)
     return fd >= 0 ? fd : WORK_LATER;
 }
 
+pid_t work_start(const char *kind, const char *uuid, int input_fd, struct halite_error *err)
+{
+    const char *argv[] = { "/proc/self/exe", "halite", "serve", "--worker", kind, uuid, NULL };
+    g_autoptr(GError) error = NULL;
+    GPid pid = 0;
+
+    if (!g_spawn_async_with_fds(NULL, (char **)argv, NULL,
+                                G_SPAWN_FILE_AND_ARGV_ZERO | G_SPAWN_DO_NOT_REAP_CHILD, NULL, NULL,
+                                &pid, input_fd, -1, -1, &error)) {
+        halite_error_set(err, HALITE_IO, "cannot start a worker: %s", error->message);
+    }
+    return pid;
+}
+
 int work_spawn(const struct work_kind *kind, const char *uuid, struct halite_error *err)
 {
-    const char *argv[] = {
-        "/proc/self/exe", "halite", "serve", "--worker", kind->name, uuid, NULL
-    };
-    g_autoptr(GError) error = NULL;
-    GPid pid;
+    pid_t pid = work_start(kind->name, uuid, -1, err);
 
-    if (!g_spawn_async(NULL, (char **)argv, NULL,
-                       G_SPAWN_FILE_AND_ARGV_ZERO | G_SPAWN_DO_NOT_REAP_CHILD, NULL, NULL, &pid,
-                       &error)) {
-        halite_error_set(err, HALITE_IO, "cannot start a worker: %s", error->message);
-        return WORK_FAILED;
-    }
-    return work_await_process(pid);
+    return pid ? work_await_process(pid) : WORK_FAILED;
 }
 
 /* Others run as that user too, and may not look into this process. */

@@ -29,12 +29,14 @@ struct work_kind {
         follows_changes; /* An item that has been replaced is attended at once, at the next call. */
 };
 
-extern const struct work_kind clone_work, fetch_work, schedule_work;
+extern const struct work_kind clone_work, fetch_work, park_work, schedule_work;
 
 /* Returns an fd that can be read once the process has ended, or WORK_LATER if it has already. */
 int work_await_process(pid_t pid);
 /* Starts a worker, which outlives the service. Returns as `attend` does. */
 int work_spawn(const struct work_kind *kind, const char *uuid, struct halite_error *err);
+/* The same, with `input_fd` as its standard input, unless that is -1. Returns its id, or 0. */
+pid_t work_start(const char *kind, const char *uuid, int input_fd, struct halite_error *err);
 /* For a worker, before it reads from the network. Its open files stay open. */
 bool work_drop_privileges(struct halite_error *err);
 

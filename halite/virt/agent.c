@@ -162,7 +162,7 @@ bool agent_run(virDomain *domain, const struct agent_script *script, char **outp
     return false;
 }
 
-static bool is_clock_right(virDomain *domain)
+bool agent_has_right_clock(virDomain *domain)
 {
     int64_t before_us = g_get_real_time();
     long long seconds;
@@ -195,7 +195,7 @@ static bool set_and_check(virDomain *domain, struct halite_error *err)
             return false;
         }
     }
-    return is_clock_right(domain);
+    return agent_has_right_clock(domain);
 }
 
 bool agent_set_clock(virDomain *domain, struct halite_error *err)

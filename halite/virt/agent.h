@@ -33,5 +33,6 @@ bool agent_run(virDomain *domain, const struct agent_script *script, char **outp
 
 /* Sets the guest's clock, which has stood still since the save, to the host's. */
 bool agent_set_clock(virDomain *domain, struct halite_error *err);
+bool agent_has_right_clock(virDomain *domain);
 
 #endif

@@ -77,6 +77,14 @@ bool xml_define(virConnect *connection, xmlDoc *doc, struct halite_error *err)
     return domain || virt_fail(err, "libvirt refuses the new definition");
 }
 
+bool xml_define_managed_save(virDomain *domain, xmlDoc *doc, struct halite_error *err)
+{
+    g_autofree char *text = xml_format(doc);
+
+    return virDomainManagedSaveDefineXML(domain, text, 0) == 0 ||
+           virt_fail(err, "libvirt refuses to change the managed save");
+}
+
 GPtrArray *xml_find_all(void *from, const char *xpath)
 {
     xmlNode *node = from;

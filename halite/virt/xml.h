@@ -26,6 +26,7 @@ xmlDoc *xml_of_managed_save(virDomain *domain, struct halite_error *err);
 xmlDoc *xml_of_host(virConnect *connection);
 /* Makes this the domain's persistent definition. */
 bool xml_define(virConnect *connection, xmlDoc *doc, struct halite_error *err);
+bool xml_define_managed_save(virDomain *domain, xmlDoc *doc, struct halite_error *err);
 
 /* `from` is a document or a node. The array holds xmlNode pointers. */
 GPtrArray *xml_find_all(void *from, const char *xpath);

@@ -4,6 +4,9 @@
 #include <errno.h>
 #include <string.h>
 
+#include "halite/catalogue/catalogue.h"
+#include "halite/catalogue/last-push.h"
+#include "halite/ops/park/request.h"
 #include "halite/ops/schedule/manage.h"
 #include "halite/virt/clone-metadata.h"
 #include "halite/virt/definition.h"
@@ -15,7 +18,7 @@
 
 struct report {
     virConnect *connection;
-    json_object *running, *stopped; /* Lists. */
+    json_object *running, *parked, *stopped; /* Lists. */
     bool waits;
 };
 
@@ -39,6 +42,29 @@ static void add_clone(json_object *entry, virDomain *domain)
     }
 }
 
+static void add_parking(json_object *entry, virDomain *domain)
+{
+    json_object *parking = park_describe(domain);
+
+    if (parking) {
+        json_object_object_add(entry, "parking", parking);
+    }
+    if (json_count(parking, "after-seconds")) {
+        park_adopt(domain);
+    }
+}
+
+static bool add_if_parked(const struct report *report, virDomain *domain)
+{
+    g_autoptr(json_object) entry = json_object_new_object();
+
+    json_add_text(entry, "name", virDomainGetName(domain));
+    json_add_text(entry, "uuid", virt_uuid(domain).text);
+    add_parking(entry, domain);
+    return json_flag(json_object_object_get(entry, "parking"), "parked") &&
+           json_object_array_add(report->parked, g_steal_pointer(&entry)) == 0;
+}
+
 static bool add_domain(const struct report *report, virDomain *domain, struct halite_error *err)
 {
     /* What makes the wait fail is in the report. */
@@ -53,6 +79,7 @@ static bool add_domain(const struct report *report, virDomain *domain, struct ha
     json_add_text(entry, "name", virDomainGetName(domain));
     json_add_text(entry, "uuid", virt_uuid(domain).text);
     add_clone(entry, domain);
+    add_parking(entry, domain);
     json_object_array_add(report->running, entry);
     return true;
 }
@@ -94,12 +121,15 @@ static bool add_all(const struct report *report, struct halite_error *err)
         }
         /* One in trouble must not hide the rest. */
         if (!virt_is_active(domain)) {
-            add_if_stopped(report, domain, virDomainGetName(domain));
+            if (!add_if_parked(report, domain)) {
+                add_if_stopped(report, domain, virDomainGetName(domain));
+            }
         } else if (live) {
             progress_note("%s", err->message);
         }
     }
     json_object_array_sort(report->running, compare_names);
+    json_object_array_sort(report->parked, compare_names);
     json_object_array_sort(report->stopped, compare_names);
     return domains;
 }
@@ -112,7 +142,8 @@ static bool add_named(const struct report *report, const char *name, struct hali
         return true;
     }
     return (!domain || !virt_is_active(domain)) &&
-           add_if_stopped(report, domain, domain ? virDomainGetName(domain) : name);
+           ((domain && add_if_parked(report, domain)) ||
+            add_if_stopped(report, domain, domain ? virDomainGetName(domain) : name));
 }
 
 json_object *status_query(const char *uri, char **names, bool waits, struct halite_error *err)
@@ -120,7 +151,8 @@ json_object *status_query(const char *uri, char **names, bool waits, struct hali
     g_autoptr(virConnect) connection = virt_connect(uri, err);
     g_autoptr(json_object) status = json_object_new_object();
     struct report report = { connection, json_add_array(status, "domains"),
-                             json_add_array(status, "stopped"), waits };
+                             json_add_array(status, "parked"), json_add_array(status, "stopped"),
+                             waits };
 
     if (!connection || (!*names && !add_all(&report, err))) {
         return NULL;
@@ -141,10 +173,52 @@ json_object *status_query(const char *uri, char **names, bool waits, struct hali
     if (!json_length(schedules)) {
         json_object_object_del(status, "schedules");
     }
+    if (!json_length(report.parked)) {
+        json_object_object_del(status, "parked");
+    }
     if (!json_length(report.stopped)) {
         json_object_object_del(status, "stopped");
     }
     return g_steal_pointer(&status);
+}
+
+static void add_age(json_object *entry, const char *key, uint64_t then_us)
+{
+    json_add_number(entry, key, MAX(g_get_real_time() - (int64_t)then_us, 0) / G_USEC_PER_SEC);
+}
+
+static void add_history(json_object *list, const char *root, virDomain *domain)
+{
+    AUTO(halite_catalogue) *catalogue =
+        halite_catalogue_open(root, virt_uuid(domain).text, HALITE_PEEK, IGNORE_ERROR);
+    AUTO(last_push) *push = catalogue ? last_push_read(catalogue) : NULL;
+    json_object *entry = json_append_object(list);
+
+    json_add_text(entry, "name", virDomainGetName(domain));
+    FOR_EACH (const struct halite_checkpoint, checkpoint,
+              catalogue ? catalogue->checkpoints : NULL) {
+        add_age(entry, "checkpoint-age-seconds", checkpoint->created_us);
+    }
+    if (push) {
+        add_age(entry, "push-age-seconds", push->pushed_us);
+    }
+}
+
+bool status_add_histories(json_object *status, const char *uri, char **names,
+                          struct halite_error *err)
+{
+    g_autoptr(virConnect) connection = virt_connect_local(uri, err);
+    g_autoptr(GPtrArray) domains = connection ? virt_list_domains(connection, err) : NULL;
+    g_autofree char *root = domains ? halite_catalogue_root(virt_is_session(connection)) : NULL;
+    json_object *list = json_add_array(status, "histories");
+
+    FOR_EACH (virDomain, domain, domains) {
+        if (!*names || g_strv_contains((const char *const *)names, virDomainGetName(domain)) ||
+            g_strv_contains((const char *const *)names, virt_uuid(domain).text)) {
+            add_history(list, root, domain);
+        }
+    }
+    return domains;
 }
 
 static bool fail_over(json_object *entry, const char *what, const char *why,
@@ -164,6 +238,14 @@ bool status_check(json_object *status, struct halite_error *err)
         }
         if (*json_text(restore, "waiting")) {
             return fail_over(entry, "keeps the guest waiting", json_text(restore, "waiting"), err);
+        }
+    }
+    JSON_FOR_EACH (entry, status, "parked") {
+        const char *error = json_text(json_object_object_get(entry, "parking"), "error");
+
+        if (*error) {
+            return halite_fail(err, HALITE_IO, "'%s' is parked: %s", json_text(entry, "name"),
+                               error);
         }
     }
     json_object *stopped = json_item(json_object_object_get(status, "stopped"), 0);

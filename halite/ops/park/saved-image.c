@@ -1,0 +1,85 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/ops/park/saved-image.h"
+
+#include <sys/stat.h>
+
+#include "halite/catalogue/image-file.h"
+#include "halite/read/verify.h"
+#include "halite/virt/save-file.h"
+
+#define QEMU_BYTES (64 * MIB)
+
+char *saved_image_stamp(const char *path)
+{
+    struct stat status;
+
+    return stat(path, &status) < 0
+               ? NULL
+               : g_strdup_printf("%ju:%jd:%jd.%09ld", (uintmax_t)status.st_ino,
+                                 (intmax_t)status.st_size, (intmax_t)status.st_ctim.tv_sec,
+                                 status.st_ctim.tv_nsec);
+}
+
+static uint64_t own_bytes(const struct halite_image_info *info)
+{
+    uint64_t pages = 0;
+
+    for (uint32_t i = 0; i < info->own_block_count; i++) {
+        pages += halite_block_info_pages(&info->blocks[i]);
+    }
+    return pages * HALITE_PAGE_BYTES;
+}
+
+/*
+ * A file that libvirt has compressed, a stock stream, and a clone's image that refers to its
+ * template are loaded in full before the guest runs. Damage fails the start, and the file stays.
+ */
+bool saved_image_check(const char *path, const char *stamp, uint64_t *memory_bytes,
+                       struct halite_error *err)
+{
+    g_autofree char *now = saved_image_stamp(path);
+    AUTO(save_file) *file = save_file_open(path, err);
+
+    if (!file) {
+        return false;
+    }
+    bool is_plain =
+        file->header->format == HALITE_LIBVIRT_RAW || file->header->format == HALITE_LIBVIRT_SPARSE;
+    AUTO(image_file) *image = is_plain ? image_file_open_index(path, err) : NULL;
+    const struct halite_image_info *info = image ? halite_reader_info(image->reader) : NULL;
+    g_autofree char *kib = xml_text(file->doc, "/domain/memory");
+
+    *memory_bytes = QEMU_BYTES;
+    if (!xml_find(file->doc, "/domain/memoryBacking/hugepages")) {
+        *memory_bytes += info && !xml_find(file->doc, "/domain/memoryBacking/locked | /domain/"
+                                                      "memoryBacking/allocation[@mode='immediate']")
+                             ? own_bytes(info)
+                             : g_ascii_strtoull(kib ?: "0", NULL, 10) * KIB;
+    }
+    if (!image) {
+        return !is_plain || err->code == HALITE_FOREIGN;
+    }
+    return g_strcmp0(now, stamp) == 0 || info->ancestor_count ||
+           halite_verify(image->reader, NULL, err) || halite_fail_prefix(err, "%s", path);
+}
+
+char *saved_image_kept_path(const char *path)
+{
+    return g_strconcat(path, ".waking", NULL);
+}
+
+void saved_image_let_go(const char *path)
+{
+    g_autofree char *kept = saved_image_kept_path(path);
+
+    unlink(kept);
+}
+
+/* Not every file system has links, and the guest is to wake all the same. */
+void saved_image_keep(const char *path)
+{
+    g_autofree char *kept = saved_image_kept_path(path);
+
+    unlink(kept);
+    G_GNUC_UNUSED int status = link(path, kept);
+}

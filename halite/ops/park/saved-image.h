@@ -1,0 +1,26 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/*
+ * A parked guest's managed save. libvirt boots the domain afresh if that is missing or incomplete,
+ * and removes it once a lazy restore has begun. So damage has to be found before the start.
+ */
+#ifndef HALITE_OPS_PARK_SAVED_IMAGE_H
+#define HALITE_OPS_PARK_SAVED_IMAGE_H
+
+#include "halite/base/glib.h"
+
+/* Changes whenever the file is written or replaced. NULL, with errno set, if it is out of reach. */
+char *saved_image_stamp(const char *path);
+
+/*
+ * Checks its header and index. If it no longer has `stamp`, that of when it was known to be whole,
+ * all of it is read. Gives about how much of the host's memory the guest will take.
+ */
+bool saved_image_check(const char *path, const char *stamp, uint64_t *memory_bytes,
+                       struct halite_error *err);
+
+/* Gives it a second name, under which it outlasts libvirt's removal; and takes that away. */
+void saved_image_keep(const char *path);
+void saved_image_let_go(const char *path);
+char *saved_image_kept_path(const char *path);
+
+#endif

@@ -1,0 +1,283 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+#include "halite/service/wake.h"
+
+#include <errno.h>
+#include <inttypes.h>
+
+#include "halite/job/lock.h"
+#include "halite/job/program.h"
+#include "halite/ops/park/record.h"
+#include "halite/ops/park/saved-image.h"
+#include "halite/text/times.h"
+#include "halite/virt/clock.h"
+#include "halite/virt/domain-log.h"
+#include "halite/virt/monitor.h"
+#include "halite/virt/restore-socket.h"
+
+enum {
+    RETRY_US = 100 * 1000,
+    FIRST_PAUSE_S = 2, /* After a failure, doubling up to */
+    MOST_DOUBLINGS = 5
+};
+
+enum attempt {
+    STARTED,
+    LATER,
+    FAILED
+};
+
+static void count(struct guest *g, const char *key, uint64_t more)
+{
+    json_add_number(g->record, key, json_count(g->record, key) + more);
+}
+
+static void mark_unparked(struct guest *g)
+{
+    static const char *const keys[] = { "since", "stamp", "owes-reply", "waiting", "warning" };
+
+    if (json_is(g->record, "state", "parked")) {
+        json_object_object_del(g->record, "error");
+    }
+    for (size_t i = 0; i < ARRAY_COUNT(keys); i++) {
+        json_object_object_del(g->record, keys[i]);
+    }
+    json_add_text(g->record, "state", "unparked");
+    g->failure_count = 0;
+    g->retry_us = 0;
+    guest_commit(g);
+}
+
+static void deliver(struct guest *g)
+{
+    struct halite_error err;
+    g_autoptr(xmlDoc) live = xml_of_domain(g->domain, 0, &err);
+
+    if (!live || !ports_deliver(g->ports, live, &err)) {
+        progress_note("%s: the packets that were held for it are lost: %s", guest_name(g),
+                      err.message);
+    }
+}
+
+static void welcome(struct guest *g, const char *cause, int64_t wanted_us)
+{
+    if (json_flag(g->record, "agent")) {
+        clock_set_promptly(g->domain);
+    }
+    deliver(g);
+    uint64_t elapsed_ms = MAX(g_get_monotonic_time() - wanted_us, 0) / 1000;
+    g_autofree char *now = format_utc_time(g_get_real_time());
+    json_object *last = json_add_object(g->record, "last-wake");
+
+    json_add_text(last, "time", now);
+    json_add_text(last, "cause", cause);
+    json_add_number(last, "elapsed-ms", elapsed_ms);
+    count(g, "wakes", 1);
+    count(g, "wake-ms", elapsed_ms);
+    mark_unparked(g);
+    progress_note("%s: woken by %s: elapsed_ms=%" PRIu64, guest_name(g), cause, elapsed_ms);
+}
+
+/* A file that has been found damaged is not read again at every packet. */
+static bool check_image(struct guest *g, uint64_t *memory_bytes, struct halite_error *err)
+{
+    const char *path = json_text(g->record, "path");
+    g_autofree char *stamp = saved_image_stamp(path);
+
+    if (g->damage.code == HALITE_CORRUPT && g_strcmp0(stamp, g->seen_stamp) == 0) {
+        *err = g->damage;
+        return false;
+    }
+    g_free(g->seen_stamp);
+    g->seen_stamp = g_strdup(stamp);
+    if (!saved_image_check(path, json_text(g->record, "stamp"), memory_bytes, err)) {
+        halite_error_advise(err, "it stays parked. Put a good copy of the file back, or give up "
+                                 "the guest's memory with 'virsh managedsave-remove'");
+        g->damage = *err;
+        return false;
+    }
+    g->damage.code = HALITE_OK;
+    json_add_text(g->record, "stamp", stamp);
+    return true;
+}
+
+/* By then libvirt-guests may have saved the others, and this one would be switched off. */
+static bool is_host_stopping(void)
+{
+    static const char *const argv[] = { "systemctl", "show", "--value", "-pSystemState", NULL };
+    g_autofree char *state = NULL;
+
+    return access("/run/systemd/system", F_OK) == 0 && program_run(argv, &state, IGNORE_ERROR) &&
+           g_str_has_prefix(state, "stopping");
+}
+
+static enum attempt try_start(struct guest *g, struct halite_error *err)
+{
+    uint64_t memory_bytes;
+
+    if (!guest_connect(g, err)) {
+        return g->is_gone ? FAILED : LATER;
+    }
+    if (virt_is_active(g->domain) && virt_await_job(g->domain, err) && virt_is_active(g->domain)) {
+        return STARTED;
+    }
+    if (!check_image(g, &memory_bytes, err)) {
+        return virt_is_active(g->domain) ? LATER : FAILED;
+    }
+    AUTO(domain_lock) *lock =
+        memory_queue_admit(&g->ticket, memory_bytes, err) ? domain_lock_take(g->uuid, err) : NULL;
+
+    if (!lock) {
+        return LATER;
+    }
+    if (is_host_stopping()) {
+        halite_error_set(err, HALITE_INVALID, "the host is shutting down");
+        return FAILED;
+    }
+    saved_image_keep(json_text(g->record, "path"));
+    ports_divert(g->ports, true, err);
+    if (virt_start(g->domain)) {
+        return STARTED;
+    }
+    virt_error_set(err, "libvirt cannot start it");
+    ports_divert(g->ports, false, IGNORE_ERROR);
+    /* Someone else has been quicker, or libvirtd has gone. */
+    return virt_has_stopped(g->domain) ? FAILED : LATER;
+}
+
+/* The record forgets the image, which is thus never removed. */
+static void abandon_image(struct guest *g, const char *what)
+{
+    g_autofree char *kept = saved_image_kept_path(json_text(g->record, "path"));
+    g_autofree char *text =
+        g_strdup_printf("%s; its image is kept as %s, but its disks may be newer", what, kept);
+
+    json_object_object_del(g->record, "path");
+    guest_report(g, "error", text);
+}
+
+bool guest_wake(struct guest *g, const char *cause, int64_t wanted_us, struct halite_error *err)
+{
+    int64_t deadline_us = g_get_monotonic_time() + (int64_t)MAX_HELD_S * G_USEC_PER_SEC;
+    enum attempt attempt;
+
+    ports_order(g->ports, STAND_IN_WAKING, err);
+    while ((attempt = try_start(g, err)) == LATER && g_get_monotonic_time() < deadline_us) {
+        guest_report(g, "waiting", err->message);
+        g_usleep(RETRY_US);
+    }
+    if (attempt == STARTED) {
+        welcome(g, cause, wanted_us);
+        if (g->ticket.is_admitted &&
+            virt_state_is(g->domain, VIR_DOMAIN_RUNNING, VIR_DOMAIN_RUNNING_BOOTED) == 1) {
+            abandon_image(g, "libvirt could not read its managed save, and has booted it afresh");
+        }
+        return true;
+    }
+    g_autofree char *text = g_strconcat("cannot wake it: ", err->message, NULL);
+
+    memory_queue_leave(&g->ticket);
+    ports_order(g->ports, STAND_IN_PARKED, IGNORE_ERROR);
+    g->retry_us = g_get_monotonic_time() + ((int64_t)FIRST_PAUSE_S * G_USEC_PER_SEC
+                                            << MIN(g->failure_count, MOST_DOUBLINGS));
+    g->failure_count++;
+    count(g, "failed-wakes", 1);
+    json_object_object_del(g->record, "waiting");
+    guest_report(g, "error", text);
+    guest_commit(g);
+    return false;
+}
+
+static void stay_parked(struct guest *g)
+{
+    struct halite_error err;
+    uint64_t memory_bytes;
+
+    if (json_is(g->record, "state", "saving")) {
+        g_autofree char *now = format_utc_time(g_get_real_time());
+
+        saved_image_let_go(json_text(g->record, "path"));
+        json_add_text(g->record, "state", "parked");
+        json_add_text(g->record, "since", now);
+    }
+    bool was_damaged = g->damage.code != HALITE_OK;
+
+    ports_divert(g->ports, false, &err);
+    if (!check_image(g, &memory_bytes, &err)) {
+        halite_error_prefix(&err, "cannot wake it");
+        guest_report(g, "error", err.message);
+    } else if (was_damaged) {
+        g->retry_us = 0;
+        guest_report(g, "error", NULL);
+    }
+    guest_commit(g);
+}
+
+bool guest_look(struct guest *g, struct halite_error *err)
+{
+    int64_t now_us = g_get_monotonic_time();
+
+    if (!guest_connect(g, err) || !virt_await_job(g->domain, err)) {
+        return false;
+    }
+    int has_save = virt_has_managed_save(g->domain), state = virt_state(g->domain);
+
+    if (has_save < 0 || state == VIR_DOMAIN_NOSTATE) {
+        return virt_fail(err, "cannot tell whether the domain runs");
+    }
+    if (state != VIR_DOMAIN_SHUTOFF && json_is(g->record, "state", "parked")) {
+        welcome(g, "a start through libvirt", now_us);
+    } else if (state != VIR_DOMAIN_SHUTOFF) {
+        deliver(g);
+        mark_unparked(g);
+    } else if (virt_has_managed_save(g->domain) != 0) {
+        stay_parked(g);
+    } else {
+        progress_note("%s: no longer parked, since it has no managed save", guest_name(g));
+        mark_unparked(g);
+    }
+    return true;
+}
+
+static bool is_restoring(struct guest *g, bool *needs_image)
+{
+    g_autoptr(json_object) info =
+        restore_socket_query_if_waiting(g->domain)
+            ?: monitor_call(g->domain, "query-halite", NULL, -1, IGNORE_ERROR);
+    json_object *restore = json_object_object_get(info, "restore");
+
+    *needs_image = json_is(restore, "status", "active") || json_is(restore, "status", "failed");
+    return json_is(restore, "status", "active") || json_flag(info, "collapsing");
+}
+
+void guest_finish_waking(struct guest *g)
+{
+    const char *path = json_text(g->record, "path");
+    bool needs_image;
+
+    if (json_object_object_get(g->record, "nics")) {
+        ports_retire(g->ports, guest_connection(g));
+        json_object_object_del(g->record, "nics");
+        guest_commit(g);
+    }
+    if (!*path || !g->domain) {
+        memory_queue_leave(&g->ticket);
+        return;
+    }
+    if (is_restoring(g, &needs_image)) {
+        return;
+    }
+    memory_queue_leave(&g->ticket);
+    g_autofree char *kept = saved_image_kept_path(path);
+    g_autofree char *cause = virt_has_stopped(g->domain) && virt_has_managed_save(g->domain) == 0 &&
+                                     access(kept, F_OK) == 0
+                                 ? domain_log_cause(guest_connection(g), guest_name(g))
+                                 : NULL;
+
+    if (cause) {
+        abandon_image(g, cause);
+    } else if (!needs_image) {
+        saved_image_let_go(path);
+        json_object_object_del(g->record, "path");
+        guest_commit(g);
+    }
+}
