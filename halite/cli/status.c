@@ -5,8 +5,8 @@
 #include <inttypes.h>
 
 #include "halite/cli/command.h"
-#include "halite/cli/schedule.h"
 #include "halite/cli/prometheus.h"
+#include "halite/cli/schedule.h"
 #include "halite/text/times.h"
 
 static bool waits, is_for_prometheus;
@@ -151,8 +151,7 @@ static void print_domain(json_object *entry)
 static void print_status(json_object *status)
 {
     if (!json_length(json_object_object_get(status, "domains")) &&
-        !json_object_object_get(status, "parked") &&
-        !json_object_object_get(status, "stopped") &&
+        !json_object_object_get(status, "parked") && !json_object_object_get(status, "stopped") &&
         !json_object_object_get(status, "schedules")) {
         say("No domain is running with Halite.");
     }

@@ -17,6 +17,7 @@
 #include "halite/service/stand-ins.h"
 #include "halite/service/wake.h"
 #include "halite/service/work.h"
+#include "halite/virt/clock.h"
 #include "halite/virt/paths.h"
 
 enum {
@@ -129,9 +130,10 @@ static int tend_unparked(struct guest *g)
     if (park_record_is_parked(g->record)) {
         return 0;
     }
-    return *json_text(g->record, "path") ? RESTORING_LOOK_MS
-           : g->policy.after_s           ? guest_sample_interval_ms(g)
-                                         : NO_MORE_WORK;
+    if (*json_text(g->record, "path") || (!g->policy.after_s && clock_is_being_set())) {
+        return RESTORING_LOOK_MS;
+    }
+    return g->policy.after_s ? guest_sample_interval_ms(g) : NO_MORE_WORK;
 }
 
 static int tend(struct attendant *a)

@@ -5,6 +5,8 @@
  */
 #include "halite/virt/clock.h"
 
+#include <stdatomic.h>
+
 #include "halite/virt/agent.h"
 
 enum {
@@ -17,6 +19,13 @@ struct setting {
     virDomain *domain;
     GAsyncQueue *steps; /* Gets an item as each of the two calls returns. */
 };
+
+static atomic_uint busy_count;
+
+bool clock_is_being_set(void)
+{
+    return busy_count;
+}
 
 static void *set(void *opaque)
 {
@@ -45,6 +54,7 @@ static void *set(void *opaque)
     if (!is_right && !agent_set_clock(domain, &err) && virt_state(domain) == VIR_DOMAIN_RUNNING) {
         progress_note("the clock of '%s' is behind: %s", virDomainGetName(domain), err.message);
     }
+    busy_count--;
     return NULL;
 }
 
@@ -54,6 +64,7 @@ void clock_set_promptly(virDomain *domain)
     struct setting setting = { domain, g_async_queue_ref(steps) };
     int64_t began_us = g_get_monotonic_time();
 
+    busy_count++;
     virDomainRef(domain);
     g_thread_unref(g_thread_new("clock", set, g_memdup2(&setting, sizeof(setting))));
     if (g_async_queue_timeout_pop(steps, SILENT_US)) {

@@ -11,4 +11,7 @@
  */
 void clock_set_promptly(virDomain *domain);
 
+/* Whether that goes on for any guest. It puts a setting of the domain back at its end. */
+bool clock_is_being_set(void);
+
 #endif

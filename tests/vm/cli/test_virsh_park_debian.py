@@ -2,6 +2,7 @@
 """What the clients of a parked Debian guest see. One guest serves all tests but the last."""
 
 import random
+import re
 import socket
 import subprocess
 import threading
@@ -25,7 +26,8 @@ FILTER = """
 </filter>"""
 # Another machine on the guest's bridge, and one that is routed to a forwarded port.
 NEIGHBOURS = """
-ip netns add near; ip link add near type veth peer eth0 netns near; ip link set near master virbr0 up
+ip netns add near; ip link add near type veth peer eth0 netns near
+ip link set near master virbr0 up
 ip -n near address add 192.168.122.250/24 dev eth0; ip -n near link set eth0 up
 ip netns add far; ip link add far type veth peer eth0 netns far
 ip address add 198.51.100.1/24 dev far; ip link set far up
@@ -66,7 +68,8 @@ def park(web, *options):
     parking.forget_neighbours(web.libvirtd)
 
 
-def curl(virt, place, *prefix):
+def curl(virt, place, namespace=None):
+    prefix = ("ip", "netns", "exec", namespace) if namespace else ()
     said = virt.run(*prefix, "curl", "-sS", "--fail", f"http://{place}/pages/7.html").stdout
     debian.check_page(7, said.encode())
 
@@ -100,11 +103,11 @@ def test_each_protocol_gets_its_answer(virt, web):
         ("a ping from fd00:122::1", lambda: ping(virt, parking.ADDRESS6)),
         (
             "TCP from 192.168.122.250 ",
-            lambda: curl(virt, web.address, "ip", "netns", "exec", "near"),
+            lambda: curl(virt, web.address, "near"),
         ),
         (
             "TCP from 198.51.100.2 ",
-            lambda: curl(virt, "198.51.100.1:8080", "ip", "netns", "exec", "far"),
+            lambda: curl(virt, "198.51.100.1:8080", "far"),
         ),
     ]
     for cause, client in clients:
@@ -204,9 +207,7 @@ def test_parks_when_idle_and_only_then(virt, web):
     web.guest.run("kill $(cat /run/work)")
     stays_awake(lambda: echo(virt, web.address))
 
-    terminal = (
-        web.virsh("qemu-monitor-command", "--hmp", "info chardev").split("pty:")[1].split()[0]
-    )
+    terminal = re.findall(r"/dev/pts/\d+", web.virsh("dumpxml"))[0]
     with virt.spawn("sh", "-c", f"exec sleep 600 <{terminal}") as console:
         await_waiting("its console is open")
         web.virsh("blockcopy", "vda", web.directory / "copy", "--shallow", "--transient-job")
