@@ -12,7 +12,8 @@ halite-serve - do the work that outlasts a command
 # DESCRIPTION
 
 The service fetches the memory of guests that are restored from a bucket, starts
-the runs of *halite-schedule*(1), and removes the files of ephemeral clones when they stop. You need not start it, and
+the runs of *halite-schedule*(1), parks and wakes guests for *halite-park*(1),
+and removes the files of ephemeral clones when they stop. You need not start it, and
 it ends when it has nothing left to do.
 
 For root and the catalogue _/var/lib/halite_, systemd starts it: through
@@ -26,6 +27,9 @@ next started, and any *halite* command starts it if there is work.
 Each restore has a worker, *halite-fetch*, which runs as _nobody_ and is started
 again if it dies. Stopping, restarting or upgrading the service leaves the workers
 running, so their guests go on.
+
+The packets of parked guests are read by *halite-park*, which also runs as _nobody_.
+While the service is stopped, parked guests stay parked, and *virsh start* resumes them.
 
 # OPTIONS
 
@@ -53,6 +57,9 @@ _/var/cache/halite/fetch.log_
 
 _/var/lib/halite/clones/_
 	The files that are to go with each ephemeral clone.
+
+_/var/lib/halite/parking/_
+	The addresses and bridges of each parked guest, and what last woke it.
 
 # SEE ALSO
 

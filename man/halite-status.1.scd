@@ -3,7 +3,7 @@ halite-status(1)
 
 # NAME
 
-halite-status - show the progress of saves and restores
+halite-status - show saves, restores and parked domains
 
 # SYNOPSIS
 
@@ -29,6 +29,9 @@ restore* itself fails, virsh prints the cause, and newer libvirt does not log it
 
 For a domain that has a schedule, running or not, it shows how the last run went and when the next is due.
 
+For root it lists parked domains too. For those and for running ones, it shows what last woke
+them, and why they wait to be parked or woken.
+
 # OPTIONS
 
 *--wait*
@@ -44,16 +47,51 @@ For a domain that has a schedule, running or not, it shows how the last run went
 	image, there is also *stopped*, a list whose elements have *name* and *cause*. If a
 	domain has a schedule, there is *schedules*, as in *halite-schedule*(1).
 
+	If a domain is parked, there is *parked*, whose elements have *name*, *uuid* and
+	*parking*. A running domain can have *parking* too. That has *parked*, *wakes*,
+	*wake\_ms* (their sum) and *failed\_wakes*; while it is parked, *since*,
+	*image\_bytes* and *addresses*; and where they apply, *after\_seconds*, *ports*, *last\_wake*
+	(with *time*, *cause* and *elapsed\_ms*), and the texts *waiting*, *warning* and *error*.
+
+*--prometheus*
+	Print the METRICS in Prometheus's text format, as for node\_exporter's textfile
+	collector. The exit status is then 1 only on an error.
+
 *-c*, *--connect* _URI_
 	The libvirt to use. The default is that of *virsh*(1): *LIBVIRT\_DEFAULT\_URI* if it is set.
 
 *-h*, *--help*
 	Show a summary of the options.
 
+# METRICS
+
+All but the first have the label *domain*, and are left out where they do not apply.
+
+*halite\_domains*
+	How many run with Halite or are parked, by the label *state*.
+
+*halite\_parked*, *halite\_parked\_image\_bytes*
+	Whether it is parked, and the size of its managed save.
+
+*halite\_wake\_seconds\_sum*, *halite\_wake\_seconds\_count*, *halite\_last\_wake\_seconds*
+	The time from the first packet until it was delivered.
+
+*halite\_wake\_failures\_total*
+	Attempts to wake it that failed.
+
+*halite\_restore\_faults\_total*, *halite\_restore\_fault\_mean\_seconds*, *halite\_restore\_lost\_blocks*
+	Of the restore that started it.
+
+*halite\_packed\_bytes*
+	Restored memory that is still compressed.
+
+*halite\_last\_checkpoint\_age\_seconds*, *halite\_last\_push\_age\_seconds*
+	For any domain with checkpoints in the catalogue, running or not.
+
 # EXIT STATUS
 
 1 if a restore that it shows has failed, has lost a block or keeps its guest waiting,
-if a schedule has failed, or on an error; 2 for misuse; else 0.
+if a schedule has failed, if a parked domain cannot be woken, or on an error; 2 for misuse; else 0.
 
 # SEE ALSO
 

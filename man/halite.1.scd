@@ -37,7 +37,7 @@ A _DOMAIN_ is a name, an id or a UUID. _DOMAIN_@_NAME_ is a checkpoint in its
 catalogue, unless there is a file of that name.
 
 All commands but *enable*, *disable*, *trace* and *status* must run on the domain's host.
-Under qemu:///session, only *recover* needs root. The user has to be in the group _kvm_ to
+Under qemu:///session, only *recover* needs root, and nothing can be parked. The user has to be in the group _kvm_ to
 reach *halited*(8).
 
 *halite-enable*(1), *halite-disable*(1)
@@ -52,6 +52,9 @@ reach *halited*(8).
 
 *halite-clone*(1)
 	Start new domains from a checkpoint, sharing its memory.
+
+*halite-park*(1), *halite-wake*(1)
+	Save an idle domain until traffic comes for it; start it sooner.
 
 *halite-list*(1), *halite-delete*(1), *halite-prune*(1)
 	Show the catalogue of checkpoints; delete from it by name, or by age.

@@ -15,6 +15,7 @@ pages = [
   'halite-enable.1',
   'halite-inspect.1',
   'halite-list.1',
+  'halite-park.1',
   'halite-prune.1',
   'halite-pull.1',
   'halite-push.1',
@@ -26,6 +27,7 @@ pages = [
   'halite-status.1',
   'halite-trace.1',
   'halite-verify.1',
+  'halite-wake.1',
 ]
 
 foreach page : pages

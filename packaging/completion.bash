@@ -24,6 +24,8 @@ _halite_value() {
     enable:--restore) _halite_offer "$word" < <(printf '%s\n' auto lazy eager) ;;
     convert:--to) _halite_offer "$word" < <(printf '%s\n' halite qemu raw) ;;
     convert:--order) _halite_offer "$word" < <(printf '%s\n' access virtual physical random) ;;
+    park:--after) _halite_offer "$word" <<<never ;;
+    park:--port) _halite_offer "$word" <<<any ;;
     *:--overlay-dir) compopt -o dirnames 2>/dev/null ;;
     *:--name | *:--count | *:--description | *:--skip-disk | *:--keep-*) ;;
     *:--remote-keep-* | *:--every | *:--at | *:--verify | *:--share | *:--bwlimit | *:--as) ;;
@@ -67,13 +69,13 @@ _halite() {
         _halite_offer "$word" < <(grep -E '^ +-' <<<"$help" | grep -oE -- '--[a-z][a-z-]*' | sort -u)
     else
         case $command:$operands in
-        enable:0 | disable:0 | doctor:0 | checkpoint:0 | list:0 | prune:0 | schedule:0)
+        enable:0 | disable:0 | doctor:0 | checkpoint:0 | list:0 | prune:0 | park:0 | wake:0 | schedule:0)
             _halite_offer "$word" < <(virsh "${connect[@]}" list --name --all 2>/dev/null)
             ;;
         trace:0 | save:0 | recover:0 | status:*)
             _halite_offer "$word" < <(virsh "${connect[@]}" list --name 2>/dev/null)
             ;;
-        enable:* | disable:* | doctor:* | trace:* | list:* | prune:* | delete:* | serve:* | schedule:*) ;;
+        enable:* | disable:* | doctor:* | trace:* | list:* | prune:* | delete:* | serve:* | park:* | wake:* | schedule:*) ;;
         *) _halite_files ;;
         esac
     fi

@@ -27,15 +27,15 @@ static void print_parking(json_object *result)
 {
     json_object *parking = json_object_object_get(result, "parking");
     const char *name = json_text(result, "domain"), *only = json_text(parking, "ports");
-    g_autofree char *after = format_duration(json_count(parking, "after-seconds"));
+    g_autofree char *after = format_duration(json_count(parking, "after_seconds"));
 
-    if (json_count(parking, "after-seconds") && settings.after) {
+    if (json_count(parking, "after_seconds") && settings.after) {
         say("'%s' will be parked whenever it has been idle for %s.", name, after);
     } else if (settings.after) {
         say("'%s' will not be parked when it is idle.%s", name,
             json_flag(parking, "parked") ? " It is parked now, and traffic still wakes it." : "");
     } else if (json_flag(parking, "parked")) {
-        say("Parked '%s': %.1f MiB. Traffic%s%s wakes it.", name, json_mib(parking, "image-bytes"),
+        say("Parked '%s': %.1f MiB. Traffic%s%s wakes it.", name, json_mib(parking, "image_bytes"),
             *only ? " to port " : "", only);
     } else {
         say("Parked '%s', and traffic has woken it again.", name);

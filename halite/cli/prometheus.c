@@ -10,14 +10,14 @@ static const struct metric {
 } metrics[] = {
     { "parked", "gauge", "Whether the domain is parked.", "/parking/parked", 1 },
     { "parked_image_bytes", "gauge", "Size of the parked domain's managed save.",
-      "/parking/image-bytes", 1 },
+      "/parking/image_bytes", 1 },
     { "wake_seconds", "summary", "Time from the first packet until it was delivered.",
-      "/parking/wake-ms", 1e-3 },
+      "/parking/wake_ms", 1e-3 },
     { "wake_seconds_count", NULL, NULL, "/parking/wakes", 1 },
     { "last_wake_seconds", "gauge", "The same for the latest waking.",
-      "/parking/last-wake/elapsed-ms", 1e-3 },
+      "/parking/last_wake/elapsed_ms", 1e-3 },
     { "wake_failures_total", "counter", "Attempts to wake the domain that failed.",
-      "/parking/failed-wakes", 1 },
+      "/parking/failed_wakes", 1 },
     { "restore_faults_total", "counter", "Accesses that waited for a page of the image.",
       "/restore/faults", 1 },
     { "restore_fault_mean_seconds", "gauge", "Mean time that such an access waited.",
@@ -27,9 +27,9 @@ static const struct metric {
     { "packed_bytes", "gauge", "Guest memory that QEMU still holds compressed.",
       "/restore/packed-bytes", 1 },
     { "last_checkpoint_age_seconds", "gauge", "Time since the domain's latest checkpoint.",
-      "/checkpoint-age-seconds", 1 },
+      "/checkpoint_age_seconds", 1 },
     { "last_push_age_seconds", "gauge", "Time since a checkpoint of the domain was last pushed.",
-      "/push-age-seconds", 1 },
+      "/push_age_seconds", 1 },
 };
 
 static void print_sample(const struct metric *metric, json_object *entry)

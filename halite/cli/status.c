@@ -91,11 +91,11 @@ static void print_clone(json_object *entry)
 static void print_parking(json_object *parking)
 {
     static const char *const notes[] = { "waiting", "warning", "error" };
-    json_object *last = json_object_object_get(parking, "last-wake");
-    g_autofree char *after = format_duration(json_count(parking, "after-seconds"));
+    json_object *last = json_object_object_get(parking, "last_wake");
+    g_autofree char *after = format_duration(json_count(parking, "after_seconds"));
     g_autofree char *woken = format_local_time(json_text(last, "time"));
 
-    if (json_count(parking, "after-seconds")) {
+    if (json_count(parking, "after_seconds")) {
         say("  parks when idle for %s", after);
     }
     if (*json_text(parking, "ports")) {
@@ -103,7 +103,7 @@ static void print_parking(json_object *parking)
     }
     if (woken) {
         say("  last woken at %s by %s, in %" PRIu64 " ms", woken, json_text(last, "cause"),
-            json_count(last, "elapsed-ms"));
+            json_count(last, "elapsed_ms"));
     }
     for (size_t i = 0; i < ARRAY_COUNT(notes); i++) {
         if (*json_text(parking, notes[i])) {
@@ -122,7 +122,7 @@ static void print_parked(json_object *entry)
         g_string_append_printf(addresses, " %s", json_object_get_string(address));
     }
     say("%s: parked%s%s, %.1f MiB", json_text(entry, "name"), since ? " since " : "", since ?: "",
-        json_mib(parking, "image-bytes"));
+        json_mib(parking, "image_bytes"));
     if (addresses->len) {
         say("  addresses:%s", addresses->str);
     }

@@ -131,7 +131,7 @@ static bool take_over(struct guest *g, xmlDoc *live, bool is_forced, struct hali
         return halite_fail(err, HALITE_CANCELLED, "it is no longer idle");
     }
     if (traffic_us > quiet_us) {
-        json_add_flag(g->record, "owes-reply", true);
+        json_add_flag(g->record, "owes_reply", true);
         return park_record_write(g->uuid, g->record, err);
     }
     return true;

@@ -93,11 +93,11 @@ static void tend_parked(struct attendant *a)
     if (g->is_gone || !park_record_is_parked(g->record)) {
         return;
     }
-    if (now_us >= g->retry_us && (report || json_flag(g->record, "owes-reply"))) {
+    if (now_us >= g->retry_us && (report || json_flag(g->record, "owes_reply"))) {
         g_autofree char *cause = report ? describe_packet(&report->cause)
                                         : g_strdup("traffic just before it was parked");
 
-        json_object_object_del(g->record, "owes-reply");
+        json_object_object_del(g->record, "owes_reply");
         guest_wake(g, cause, report ? CLAMP(report->wanted_us, 0, now_us) : now_us, &err);
     } else {
         keep_attached(a);

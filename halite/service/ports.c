@@ -183,7 +183,7 @@ static bool port_attach(struct port *port, virConnect *connection, struct halite
 {
     const char *filter = json_text(port->nic, "filter"), *bridge = json_text(port->nic, "bridge");
     g_autoptr(GArray) vlans = park_nic_vlans(port->nic);
-    struct port_settings settings = { mac_parse(json_text(port->nic, "tap-mac")),
+    struct port_settings settings = { mac_parse(json_text(port->nic, "tap_mac")),
                                       json_flag(port->nic, "isolated"), vlans };
     bool is_attached = false;
 
@@ -222,7 +222,7 @@ bool ports_await_forwarding(GPtrArray *ports, struct halite_error *err)
 /* Where libvirt keeps the table, it takes its entry out at the pause, and minds any of ours. */
 static bool may_divert(const struct port *port)
 {
-    return !json_flag(port->nic, "libvirt-keeps-table");
+    return !json_flag(port->nic, "libvirt_keeps_table");
 }
 
 static bool port_divert(const struct port *port, bool diverts, struct halite_error *err)

@@ -33,7 +33,7 @@ static void count(struct guest *g, const char *key, uint64_t more)
 
 static void mark_unparked(struct guest *g)
 {
-    static const char *const keys[] = { "since", "stamp", "owes-reply", "waiting", "warning" };
+    static const char *const keys[] = { "since", "stamp", "owes_reply", "waiting", "warning" };
 
     if (json_is(g->record, "state", "parked")) {
         json_object_object_del(g->record, "error");
@@ -66,13 +66,13 @@ static void welcome(struct guest *g, const char *cause, int64_t wanted_us)
     deliver(g);
     uint64_t elapsed_ms = MAX(g_get_monotonic_time() - wanted_us, 0) / 1000;
     g_autofree char *now = format_utc_time(g_get_real_time());
-    json_object *last = json_add_object(g->record, "last-wake");
+    json_object *last = json_add_object(g->record, "last_wake");
 
     json_add_text(last, "time", now);
     json_add_text(last, "cause", cause);
-    json_add_number(last, "elapsed-ms", elapsed_ms);
+    json_add_number(last, "elapsed_ms", elapsed_ms);
     count(g, "wakes", 1);
-    count(g, "wake-ms", elapsed_ms);
+    count(g, "wake_ms", elapsed_ms);
     mark_unparked(g);
     progress_note("%s: woken by %s: elapsed_ms=%" PRIu64, guest_name(g), cause, elapsed_ms);
 }
@@ -180,7 +180,7 @@ bool guest_wake(struct guest *g, const char *cause, int64_t wanted_us, struct ha
     g->retry_us = g_get_monotonic_time() + ((int64_t)FIRST_PAUSE_S * G_USEC_PER_SEC
                                             << MIN(g->failure_count, MOST_DOUBLINGS));
     g->failure_count++;
-    count(g, "failed-wakes", 1);
+    count(g, "failed_wakes", 1);
     json_object_object_del(g->record, "waiting");
     guest_report(g, "error", text);
     guest_commit(g);

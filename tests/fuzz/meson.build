@@ -8,6 +8,7 @@ fuzz_targets = {
   'image': survey_sources,
   'libvirt-header': [],
   'manifest': 'golden-remote.c',
+  'packet': [],
   'pagewalk': [],
   'protocol': [],
   'qcow2': [],

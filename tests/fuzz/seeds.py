@@ -182,6 +182,38 @@ def s3_replies():
     return [(operation + "\0".join(replies)).encode() for operation, replies in conversations]
 
 
+def packets():
+    """Each frame comes to a parked guest's stand-in, and then in every other mode and direction."""
+    guest, client, v6 = "525400000001", "020000000009", "fd" + "00" * 14
+
+    def ipv4(protocol, payload):
+        return f"0800 45000000 00000000 40{protocol}0000 0a000001 0a000002 {payload}"
+
+    def ipv6(protocol, payload):
+        return f"86dd 60000000 0000{protocol}ff {v6}01 {v6}02 {payload}"
+
+    def step(code, frame):
+        data = bytes.fromhex(frame)
+        return bytes([code]) + len(data).to_bytes(2, "big") + data
+
+    syn = "c0000050 00000000 00000000 50020000 00000000"
+    dhcp = "00430044 00000000 02010600 00000001" + "00" * 228 + "63825363 350105 00 330400000e10 ff"
+    bodies = [
+        f"0806 0001080006040001 {client} 0a000001 000000000000 0a000002",
+        "8100 0005" + ipv4("06", syn),
+        ipv4("01", "0800000000000000"),
+        ipv4("11", dhcp),
+        ipv6("3a", f"8700000000000000 {v6}02"),
+        ipv6("00", f"3a00050200000100 8200000000000000 {v6}00"),
+        ipv6("2c", "0600000100000000" + syn),
+    ]
+    return [
+        b"".join(step(code, guest + client + body) for code in (0x22, 3, 4, 5))
+        + b"".join(step(code, client + guest + body) for code in (0x10, 0x11, 0x15))
+        for body in bodies
+    ]
+
+
 def main(halite, directory):
     directory.mkdir(parents=True, exist_ok=True)
     seeds = {
@@ -190,6 +222,7 @@ def main(halite, directory):
         "image": images(halite, directory),
         "libvirt-header": [qs.libvirt_header(), qs.libvirt_header(b"<a/>", b"<cookie/>", 6)],
         "manifest": manifests(),
+        "packet": packets(),
         "pagewalk": walks(),
         "protocol": messages(),
         "qcow2": qcow2_images(),

@@ -65,6 +65,7 @@ foreach name : [
   'guest/test-pagewalk',
   'guest/test-trace-aging',
   'guest/test-trace-file',
+  'net/test-stand-in',
   'remote/test-s3-credentials',
   'remote/test-s3-settings',
   'remote/test-transfer',

@@ -28,6 +28,7 @@ _SUITES = {
     "history": "incremental checkpoints",
     "scale": "how commands grow with the number of checkpoints and a disk's size",
     "buckets": "pushing to S3, and restoring from it",
+    "parking": "how soon a parked guest answers, and what fifty of them cost",
 }
 _CHOICES: dict[str, Collection[str]] = {
     "experiments": plans.EXPERIMENTS,

@@ -49,7 +49,7 @@ static void add_parking(json_object *entry, virDomain *domain)
     if (parking) {
         json_object_object_add(entry, "parking", parking);
     }
-    if (json_count(parking, "after-seconds")) {
+    if (json_count(parking, "after_seconds")) {
         park_adopt(domain);
     }
 }
@@ -197,10 +197,10 @@ static void add_history(json_object *list, const char *root, virDomain *domain)
     json_add_text(entry, "name", virDomainGetName(domain));
     FOR_EACH (const struct halite_checkpoint, checkpoint,
               catalogue ? catalogue->checkpoints : NULL) {
-        add_age(entry, "checkpoint-age-seconds", checkpoint->created_us);
+        add_age(entry, "checkpoint_age_seconds", checkpoint->created_us);
     }
     if (push) {
-        add_age(entry, "push-age-seconds", push->pushed_us);
+        add_age(entry, "push_age_seconds", push->pushed_us);
     }
 }
 

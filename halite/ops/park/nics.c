@@ -22,7 +22,7 @@ static bool describe_port(json_object *nic, const char *tap, struct halite_error
     json_object *list = json_add_array(nic, "vlans");
 
     json_add_text(nic, "bridge", bridge);
-    json_add_text(nic, "tap-mac", mac_format(link.mac).text);
+    json_add_text(nic, "tap_mac", mac_format(link.mac).text);
     json_add_flag(nic, "isolated", link.is_isolated);
     for (guint i = 0; vlans && i < vlans->len; i++) {
         const struct bridge_vlan_info *vlan = &g_array_index(vlans, struct bridge_vlan_info, i);
@@ -51,7 +51,7 @@ json_object *park_nics_describe(virDomain *domain, xmlDoc *live, struct halite_e
 
         json_add_text(nic, "mac", mac);
         json_add_text(nic, "port", port);
-        json_add_flag(nic, "libvirt-keeps-table",
+        json_add_flag(nic, "libvirt_keeps_table",
                       xml_find(interface, "source[@macTableManager = 'libvirt']"));
         if (!describe_port(nic, tap ?: "", err)) {
             return NULL;
@@ -88,7 +88,7 @@ bool park_nic_resolve(json_object *nic, virDomain *domain, xmlDoc *live,
     struct dhcp_lease lease = interface_find_lease(virDomainGetConnect(domain), interface, &set);
 
     link_find_neighbour((int)if_nametoindex(json_text(nic, "bridge")), mac, &set);
-    take_addresses(nic, "given-addresses", &set);
+    take_addresses(nic, "given_addresses", &set);
     ip_set_merge(&set, claimed);
     /* Whether another server has leased it cannot be told. */
     for (unsigned i = 0; i < set.count && !xml_find(interface, "self::*[@type = 'network']"); i++) {
@@ -102,7 +102,7 @@ bool park_nic_resolve(json_object *nic, virDomain *domain, xmlDoc *live,
 
     add_addresses(nic, "addresses", &set);
     json_add_text(nic, "lease", lease.address.length ? ip_format(lease.address).text : NULL);
-    json_add_text(nic, "client-id", client_id);
+    json_add_text(nic, "client_id", client_id);
     json_add_text(nic, "filter", filter);
     return set.count;
 }
@@ -113,7 +113,7 @@ void park_nics_apply_policy(json_object *nics, const struct park_policy *policy)
         json_add_text(json_item(nics, i), "ports", policy->ports);
     }
     if (json_length(nics)) {
-        add_addresses(json_item(nics, 0), "given-addresses", &policy->addresses);
+        add_addresses(json_item(nics, 0), "given_addresses", &policy->addresses);
     }
 }
 
@@ -126,10 +126,10 @@ struct stand_in_config park_nic_config(json_object *nic, enum stand_in_mode mode
 {
     struct stand_in_config config = { mode, .mac = park_nic_mac(nic) };
     gsize id_bytes;
-    g_autofree guchar *id = g_base64_decode(json_text(nic, "client-id"), &id_bytes);
+    g_autofree guchar *id = g_base64_decode(json_text(nic, "client_id"), &id_bytes);
     struct link bridge;
 
-    take_addresses(nic, "given-addresses", &config.addresses);
+    take_addresses(nic, "given_addresses", &config.addresses);
     take_addresses(nic, "addresses", &config.addresses);
     port_set_parse(json_text(nic, "ports"), &config.ports);
     config.lease.address = ip_parse(json_text(nic, "lease"));

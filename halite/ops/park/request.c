@@ -191,7 +191,7 @@ static void describe_parked(json_object *parking, json_object *record)
 
     copy_member(parking, record, "since");
     if (stat(json_text(record, "path"), &status) == 0) {
-        json_add_number(parking, "image-bytes", status.st_size);
+        json_add_number(parking, "image_bytes", status.st_size);
     }
     JSON_FOR_EACH (nic, record, "nics") {
         JSON_FOR_EACH (address, nic, "addresses") {
@@ -202,8 +202,8 @@ static void describe_parked(json_object *parking, json_object *record)
 
 json_object *park_describe(virDomain *domain)
 {
-    static const char *const copied[] = { "last-wake", "error", "waiting", "warning" };
-    static const char *const counted[] = { "wakes", "wake-ms", "failed-wakes" };
+    static const char *const copied[] = { "last_wake", "error", "waiting", "warning" };
+    static const char *const counted[] = { "wakes", "wake_ms", "failed_wakes" };
     g_autoptr(json_object) record = may_park(virDomainGetConnect(domain))
                                         ? park_record_open(virt_uuid(domain).text, IGNORE_ERROR)
                                         : NULL;
@@ -219,7 +219,7 @@ json_object *park_describe(virDomain *domain)
     json_object *parking = json_pair("parked", json_object_new_boolean(is_parked));
 
     if (policy.after_s) {
-        json_add_number(parking, "after-seconds", policy.after_s);
+        json_add_number(parking, "after_seconds", policy.after_s);
     }
     if (*policy.ports) {
         json_add_text(parking, "ports", policy.ports);

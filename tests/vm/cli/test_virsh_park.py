@@ -91,7 +91,7 @@ def test_only_traffic_wakes_and_only_a_whole_image(virt, parked, refused):
             if device.startswith("vnet"):
                 delivered += [text for text in (b"unwanted", b"first", b"second") if text in frame]
     assert delivered == [b"first", b"second"]
-    assert await_status(parked, "last-wake")["cause"] == f"UDP from {network.GATEWAY6} to port 9"
+    assert await_status(parked, "last_wake")["cause"] == f"UDP from {network.GATEWAY6} to port 9"
     parked.guest.check()
     assert parked.status()["restore"]["mode"] == "lazy"
     await_gone(virt)
@@ -152,7 +152,7 @@ def test_wakes_after_everything_has_been_restarted(virt, parked):
     send(virt, b"while libvirtd is away")
     host.wait_for(lambda: "cannot connect" in parking.service_log(virt), "an attempt")
     virt.start_libvirtd()
-    assert await_status(parked, "last-wake")["cause"].endswith("to port 9")
+    assert await_status(parked, "last_wake")["cause"].endswith("to port 9")
     parked.guest.check()
 
 
@@ -172,7 +172,7 @@ def test_wakings_wait_for_memory(virt, parked, new_guest):
     finally:
         virt.run("umount", "/proc/meminfo")
     for guest in (parked, other):
-        await_status(guest, "last-wake")
+        await_status(guest, "last_wake")
         guest.guest.check()
 
 
@@ -203,4 +203,4 @@ def test_the_port_is_like_the_guests_own(virt, new_guest):
     (port,) = json.loads(said)
     assert (port["mtu"], port["linkinfo"]["info_slave_data"]["isolated"]) == (9000, True)
     send(virt, bytes(8000), "192.168.123.5")
-    await_status(guest, "last-wake")
+    await_status(guest, "last_wake")

@@ -114,7 +114,7 @@ def test_each_protocol_gets_its_answer(virt, web):
         park(web)
         client()
         web.halite("wake")
-        assert parking.status(web)["last-wake"]["cause"].startswith(cause)
+        assert parking.status(web)["last_wake"]["cause"].startswith(cause)
 
 
 def test_the_clock_is_set_first_and_a_dead_agent_holds_nothing_up(virt, web):
@@ -159,7 +159,7 @@ def test_an_idle_connection_goes_on_and_the_lease_is_renewed(virt, web):
             chatter.sendto(b"everyone", ("192.168.122.255", parking.ECHO_PORT))
         parking.get_page(connection, 1)
     web.halite("wake")
-    assert parking.status(web)["last-wake"]["cause"].endswith("to port 80")
+    assert parking.status(web)["last_wake"]["cause"].endswith("to port 80")
 
 
 def test_the_guests_filter_applies(virt, web):
@@ -182,7 +182,7 @@ def test_the_guests_filter_applies(virt, web):
             with pytest.raises(BlockingIOError):
                 client.recv(100)
         web.halite("wake")
-        assert parking.status(web)["last-wake"]["cause"].endswith("to port 80")
+        assert parking.status(web)["last_wake"]["cause"].endswith("to port 80")
         host.wait_for(lambda: "park" not in virt.virsh("nwfilter-binding-list"), "the unbinding")
     finally:
         web.halite("wake")
