@@ -25,9 +25,9 @@ const struct command serve_command = {
     .summary = "do the work that outlasts a command (starts by itself)",
     .operands = "[UUID]",
     .description =
-        "Fetches the memory of guests that are restored from a bucket, and removes the files\n"
-        "of ephemeral clones when they stop. systemd starts it, or else the command that\n"
-        "needs it. It ends when it has nothing left to do.",
+        "Parks and wakes guests, starts scheduled runs, fetches the memory of guests that are\n"
+        "restored from a bucket, and removes the files of ephemeral clones. systemd starts it,\n"
+        "or else the command that needs it. It ends when it has nothing left to do.",
     .examples = "  systemctl status halite-serve\n",
     .options = options,
     .find_misuse = find_misuse,
