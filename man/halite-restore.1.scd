@@ -98,7 +98,8 @@ guest first.
 	Make a separate domain of that name, and leave the original alone, running or not. It gets
 	its own UUID, MACs, overlays, sockets and ports, as by *halite-clone*(1), but nothing is
 	changed inside the guest. So all its network links are down, in its definition too;
-	*virsh domif-setlink* raises one. A checkpoint without memory is booted, without the disks that
+	*virsh domif-setlink* raises one. It has no schedule, and is not parked when idle.
+	A checkpoint without memory is booted, without the disks that
 	were left out of it and without storage that it would share with the original. One with memory
 	is refused if it has such disks or storage, or a device of the host's.
 

@@ -38,7 +38,10 @@ from an @reboot line of *crontab*(5).
 The domain is shut off
 	It is checkpointed if its disks have changed since the last run.
 
-It has been saved, as by *virsh managedsave*
+It is parked
+	If its disks have changed, it is woken, checkpointed and parked again.
+
+It has been saved otherwise, as by *virsh managedsave*
 	If its disks have changed, the run is _postponed_, which is no failure. It is tried every
 	5 minutes until the guest runs again.
 

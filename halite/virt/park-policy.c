@@ -5,8 +5,6 @@
 
 #include "halite/text/times.h"
 
-#define XML_NS_PARK "urn:halite:park:1"
-
 static bool is_word(const char *text, const char *word)
 {
     g_autofree char *stripped = g_strstrip(g_strdup(text));

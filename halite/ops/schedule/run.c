@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
- * Nothing is deleted, at either end, unless this run has brought the domain's present state to the
- * remote. So however long runs have been failing, the last good checkpoint is still there.
+ * Nothing is deleted, at either end, unless this run has found the remote to have the newest
+ * checkpoint. So however long runs have been failing, the last good one is still there.
  */
 #include "halite/ops/schedule/run.h"
 
@@ -13,6 +13,7 @@
 #include "halite/ops/history/open.h"
 #include "halite/ops/history/saved.h"
 #include "halite/ops/image/verify.h"
+#include "halite/ops/park/request.h"
 #include "halite/ops/restore/old-state.h"
 #include "halite/ops/schedule/last-run.h"
 #include "halite/ops/schedule/manage.h"
@@ -90,6 +91,25 @@ static bool take(struct run *run, const struct history *h, struct halite_error *
     return true;
 }
 
+/* Else a guest that is parked every night would never be backed up. */
+static bool wake_and_take(struct run *run, struct history *h, struct halite_error *err)
+{
+    g_autoptr(json_object) woken = domain_wake(run->schedule->uri, run->uuid, err);
+    struct halite_error later;
+
+    if (!woken) {
+        return false;
+    }
+    bool is_taken = history_refresh(h, err) && take(run, h, err);
+    g_autoptr(json_object) parked =
+        domain_park(run->schedule->uri, run->uuid, &(struct park_settings){ 0 }, &later);
+
+    if (!parked) {
+        progress_note("the guest was woken for its checkpoint, and runs on: %s", later.message);
+    }
+    return is_taken;
+}
+
 static bool checkpoint_if_due(struct run *run, struct halite_error *err)
 {
     g_autoptr(virConnect) connection = virt_connect_local(run->schedule->uri, err);
@@ -117,6 +137,11 @@ static bool checkpoint_if_due(struct run *run, struct halite_error *err)
     }
     if (is_unchanged(run, h)) {
         return true;
+    }
+    g_autoptr(json_object) parking = h->live ? NULL : park_describe(h->domain);
+
+    if (json_flag(parking, "parked")) {
+        return wake_and_take(run, h, err);
     }
     run->is_postponed = history_is_saved(h);
     return run->is_postponed || take(run, h, err);
@@ -224,7 +249,7 @@ static void take_steps(struct run *run, bool was_postponed)
         !(interrupt_check(&err) || note_failure(run, &err))) {
         return;
     }
-    /* After the note of a guest that was not quiesced, the last one that was has to stay. */
+    /* If this checkpoint could not be quiesced, the last one that was has to stay. */
     is_safe &= run->failure->code == HALITE_OK;
     if (url) {
         is_safe &= (push(run, url, &err) || note_failure(run, &err)) &&

@@ -11,7 +11,7 @@ import pytest
 from transfer_steps import Gate, catalogue_of, files_in, guest_of, kill, push, take
 from virsh_steps import damage, read_disk, write_disk
 
-from workloads import host, s3
+from workloads import host, network, s3
 from workloads.domains import Domain, disk_xml
 
 MIB = host.MIB
@@ -191,6 +191,27 @@ def test_a_saved_guest_is_left_alone_until_it_runs(virt, with_disk):
     domain.virsh("start")
     assert names(virt, domain.name) == [] and run(domain)["checkpoint"]
     domain.guest.check()
+
+
+@SLOW
+def test_a_parked_guest_is_woken_for_its_checkpoint(virt, with_disk, new_domain):
+    if problem := network.missing():
+        pytest.skip(f"needs {problem}")
+    network.start(virt, stp=False)
+    domain = with_disk(devices=lambda _: network.interface_xml())
+    domain.halite("schedule", *NEVER)
+    write_disk(domain, 1)
+    accesses = domain.guest.touch(100)
+    domain.halite("park", "--address=192.168.122.77")
+    name = run(domain)["checkpoint"]
+    assert name and "parked since" in domain.halite("status")
+    assert run(domain)["checkpoint"] is None, "its disks have not changed"
+
+    copy = new_domain(Domain)
+    virt.halite("restore", "--as", copy.name, f"{domain.name}@{name}")
+    assert read_disk(copy) == 1 and "192.168.122.77" not in copy.virsh("dumpxml")
+    domain.halite("wake")
+    assert domain.guest.check() == accesses
 
 
 @SLOW
