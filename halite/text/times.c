@@ -56,10 +56,13 @@ char *format_duration(uint32_t seconds)
 {
     GString *text = g_string_new(seconds ? "" : "0s");
 
-    for (size_t i = 0; i < ARRAY_COUNT(units); seconds %= units[i++].seconds) {
-        if (seconds >= units[i].seconds) {
-            g_string_append_printf(text, "%u%c", seconds / units[i].seconds, *units[i].names);
+    for (size_t i = 0; i < ARRAY_COUNT(units); i++) {
+        ldiv_t parts = ldiv(seconds, units[i].seconds);
+
+        if (parts.quot) {
+            g_string_append_printf(text, "%ld%c", parts.quot, *units[i].names);
         }
+        seconds = parts.rem;
     }
     return g_string_free(text, false);
 }

@@ -60,7 +60,7 @@ struct last_run last_run_read(const char *root, const char *uuid, const struct s
     g_autoptr(json_object) record = json_file_read(path, RUN_VERSION, IGNORE_ERROR);
 
     if (json_count(record, "set_us") != schedule->set_us) {
-        return (struct last_run){ RUN_NONE };
+        return (struct last_run){ .outcome = RUN_NONE };
     }
     struct last_run run = { .started_us = json_count(record, "started_us"),
                             .ended_us = json_count(record, "ended_us"),

@@ -327,7 +327,7 @@ bool schedule_run(const struct schedule *fallback, json_object **result, struct 
     if (stored && !last_run_write(root, uuid, stored, &run.state, err)) {
         return false;
     }
-    *err = (struct halite_error){ HALITE_OK };
+    *err = (struct halite_error){ .code = HALITE_OK };
     *result = run.result = json_pair("domain", json_object_new_string(run.schedule->domain));
     json_add_text(run.result, "uuid", uuid);
     json_add_null(run.result, "checkpoint");
