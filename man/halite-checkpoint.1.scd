@@ -134,8 +134,10 @@ yours to remove; *halite-prune*(1) names those that are in its way.
 	beside _FILE_ or in the catalogue.
 
 *--force*
-	Replace _FILE_. Without _FILE_, accept a domain that *virsh save* has shut off;
-	Halite's QEMU then refuses to restore that save.
+	Replace _FILE_, or the checkpoint that has the *--name*. That one keeps the name until
+	the new one is whole, and is then deleted as by *halite delete --force*, so its
+	clones run on. Without _FILE_, also accept a domain that *virsh save* has
+	shut off; Halite's QEMU then refuses to restore that save.
 
 *--json*
 	Print an object with *domain*, *uuid*, *file*, *pause-us*, *disks* (each with *target*, *frozen*

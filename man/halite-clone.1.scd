@@ -3,13 +3,15 @@ halite-clone(1)
 
 # NAME
 
-halite-clone - start new domains from a checkpoint, sharing its memory
+halite-clone - start new domains from a checkpoint or a running guest, sharing memory
 
 # SYNOPSIS
 
 *halite clone* [_OPTIONS_] [_URL_/]_DOMAIN_@_NAME_ | _FILE_ _NAME_...
 
 *halite clone* [_OPTIONS_] *--count* _N_ [_URL_/]_DOMAIN_@_NAME_ | _FILE_ [_STEM_]
+
+*halite clone* [_OPTIONS_] *--live* _DOMAIN_ _NAME_...
 
 *halite clone* [_OPTIONS_] *--finish* _NAME_...
 
@@ -30,8 +32,9 @@ and those devices. It gets:
 - free ports for displays, serial ports and forwards, which *virsh dumpxml* shows.
 
 A clone that fails, or whose hook does, is removed with its files; the others stay. An
-interrupt removes the clones that are not finished. A checkpoint in the catalogue cannot be
-deleted while it has clones. If the template is in the catalogue, a clone's first checkpoint
+interrupt removes the clones that are not finished. A checkpoint in the catalogue that has
+clones is deleted or replaced only with *--force*, and then goes with the last of them.
+If the template is in the catalogue, a clone's first checkpoint
 there stores only what differs from it.
 
 The command has to run on libvirt's own host and, for qemu:///system, as root.
@@ -81,6 +84,13 @@ is no agent.
 	Make _N_ clones, up to 1000, named _STEM_-1, _STEM_-2 and so on. Names that are
 	taken are passed over. The default _STEM_ is the name of the template's domain.
 
+*--live*
+	Fork _DOMAIN_, which is running or paused. The command takes a checkpoint of it, with
+	the usual pause, and the domain moves to a new overlay. That checkpoint serves only
+	these clones: it is not traced, pushed or restored. Once libvirt knows none of them
+	and none is saved, *halite-serve*(1) deletes it and merges the overlay. A name that
+	is taken is refused before the pause. Also works with *--count*.
+
 *--ephemeral*
 	Make transient domains, whose files are removed when they stop. The files of
 	one that has been saved, migrated, checkpointed or defined stay.
@@ -114,7 +124,8 @@ is no agent.
 	Print an object with *template*, *ephemeral*, *not\_unique*, *clones* and
 	*failed*. Each clone has *name*, *uuid*, *state*, *shared*, *renewed*,
 	*addresses*, *notes*, *files*, *start\_ms* and *finish\_ms*; each failure has
-	*name* and *error*. *--finish* leaves out what concerns the template and the
+	*name* and *error*. *--live* adds the parent's *pause-us*.
+	*--finish* leaves out what concerns the template and the
 	start.
 
 *-c*, *--connect* _URI_

@@ -12,7 +12,8 @@ halite-delete - delete checkpoints, and keep all others exact
 # DESCRIPTION
 
 Deletes any checkpoints of one domain, which may be running or shut off. If one of
-the names is wrong, or names a checkpoint that has a clone, none is deleted.
+the names is wrong, or names a checkpoint that has a clone and *--force* is not given,
+none is deleted.
 
 What other checkpoints and the guest need of the deleted memory and disks is kept, and
 disk images are merged where they can be. After the last checkpoint, the domain is back
@@ -78,6 +79,11 @@ What a guest is still being restored from stays until a later *halite-prune*(1).
 of a checkpoint that is being deleted fails, and leaves nothing behind.
 
 # OPTIONS
+
+*--force*
+	Accept a checkpoint in the catalogue that has clones. They run on, and its name is
+	free at once. *halite-list*(1) shows it as _NAME_~_ID_ until its last clone is gone,
+	and *halite-serve*(1) then frees its space.
 
 *--dry-run*
 	Only say which checkpoints would go.

@@ -3,7 +3,7 @@ halite-list(1)
 
 # NAME
 
-halite-list - show the checkpoints of a domain, or of all
+halite-list - show the checkpoints and clones of a domain, or of all
 
 # SYNOPSIS
 
@@ -19,6 +19,11 @@ SIZE is what a checkpoint added: its memory, and the overlays that it froze. FRE
 is about what deleting it alone would give back, which is less where others need
 its data.
 
+The clones of those checkpoints follow, as far as libvirt knows them. Clones of a checkpoint
+file are only in *halite-status*(1). A name such as _warm~3f9a1c02_ is that of a checkpoint
+which was deleted or replaced, or was taken by *halite clone --live*. It is kept only for
+its clones, and no command takes it.
+
 The catalogue goes by a domain's UUID, so it follows *virsh domrename*. A domain that
 libvirt no longer knows is listed under its last name. This command
 changes nothing, and waits for no other.
@@ -31,10 +36,12 @@ what that takes from earlier ones.
 
 *--json*
 	Print an object with *domains*. Each has *domain*, *uuid*, *state*, *current*,
+	*template* (null unless it is a clone),
 	*size\_bytes* and *checkpoints*, oldest first. Each of those has *name*,
 	*description*, *created*, *parent*, *state*, *size\_bytes*, *frees\_bytes*,
 	*file* (its memory, or null), *disks* (each with *target*, and *layers* from the
-	top) and *left\_out*. For _URL_, the object also has *url*, and a checkpoint has
+	top), *left\_out*, *deleted* and *clones* (each with *name*, *uuid*, *state* and
+	*ephemeral*). For _URL_, the object also has *url*, and a checkpoint has
 	*host*, which pushed it, and *memory\_bytes*, and its disks *capacity\_bytes*, in place
 	of what describes this host.
 

@@ -17,7 +17,7 @@ and all others stay.
 
 A rule with a count of 0 is as if it had not been given. Without a rule it deletes no
 checkpoint. It then finishes or undoes what a killed command has left, and frees what
-could not be freed before.
+could not be freed before, such as a deleted checkpoint whose last clone has gone.
 
 With _URL_, the rules apply separately to each domain, and to each host that pushed it,
 since two hosts may have domains with one UUID. A host is known by its name, its machine

@@ -13,7 +13,9 @@ halite-serve - do the work that outlasts a command
 
 The service fetches the memory of guests that are restored from a bucket, starts
 the runs of *halite-schedule*(1), parks and wakes guests for *halite-park*(1),
-and removes the files of ephemeral clones when they stop. You need not start it, and
+and removes the files of ephemeral clones when they stop. After the last clone of a deleted
+checkpoint or of *halite clone --live*, it does what *halite-delete*(1) would have done,
+which can include a block job on the running domain. You need not start it, and
 it ends when it has nothing left to do.
 
 For root and the catalogue _/var/lib/halite_, systemd starts it: through
@@ -57,6 +59,9 @@ _/var/cache/halite/fetch.log_
 
 _/var/lib/halite/clones/_
 	The files that are to go with each ephemeral clone.
+
+_/var/lib/halite/deleted/_
+	The checkpoints that are to go with their last clone.
 
 _/var/lib/halite/parking/_
 	The addresses and bridges of each parked guest, and what last woke it.

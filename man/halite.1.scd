@@ -56,8 +56,8 @@ reach *halited*(8).
 *halite-park*(1), *halite-wake*(1)
 	Save an idle domain until traffic comes for it; start it sooner.
 
-*halite-list*(1), *halite-delete*(1), *halite-prune*(1)
-	Show the catalogue of checkpoints; delete from it by name, or by age.
+*halite-list*(1), *halite-rename*(1), *halite-delete*(1), *halite-prune*(1)
+	Show the catalogue of checkpoints and their clones; rename one; delete by name, or by age.
 
 *halite-adopt*(1)
 	Bring a checkpoint file into the catalogue.

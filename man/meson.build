@@ -20,6 +20,7 @@ pages = [
   'halite-pull.1',
   'halite-push.1',
   'halite-recover.1',
+  'halite-rename.1',
   'halite-restore.1',
   'halite-save.1',
   'halite-schedule.1',

@@ -68,6 +68,7 @@ _halite() {
     elif [[ $word == -* ]]; then
         _halite_offer "$word" < <(grep -E '^ +-' <<<"$help" | grep -oE -- '--[a-z][a-z-]*' | sort -u)
     else
+        [[ $command != clone || " ${words[*]} " != *' --live '* ]] || command=trace
         case $command:$operands in
         enable:0 | disable:0 | doctor:0 | checkpoint:0 | list:0 | prune:0 | park:0 | wake:0 | schedule:0)
             _halite_offer "$word" < <(virsh "${connect[@]}" list --name --all 2>/dev/null)
@@ -75,7 +76,7 @@ _halite() {
         trace:0 | save:0 | recover:0 | status:*)
             _halite_offer "$word" < <(virsh "${connect[@]}" list --name 2>/dev/null)
             ;;
-        enable:* | disable:* | doctor:* | trace:* | list:* | prune:* | delete:* | serve:* | park:* | wake:* | schedule:*) ;;
+        enable:* | disable:* | doctor:* | trace:* | list:* | prune:* | delete:* | rename:* | serve:* | park:* | wake:* | schedule:*) ;;
         *) _halite_files ;;
         esac
     fi

@@ -149,9 +149,10 @@ bool halite_catalogue_check_name(const struct halite_catalogue *catalogue, const
                            MAX_NAME_BYTES, name);
     }
     return !halite_catalogue_named(catalogue, name) ||
-           halite_fail(err, HALITE_INVALID,
-                       "there is a checkpoint '%s' already; choose another name, or delete it",
-                       name);
+           halite_fail(
+               err, HALITE_INVALID,
+               "there is a checkpoint '%s' already; choose another name, or rename or delete it",
+               name);
 }
 
 void halite_catalogue_add(struct halite_catalogue *catalogue, struct halite_checkpoint *checkpoint)
@@ -173,8 +174,8 @@ static void redirect(char **id, const struct halite_checkpoint *removed)
     }
 }
 
-void halite_catalogue_remove(struct halite_catalogue *catalogue,
-                             struct halite_checkpoint *checkpoint)
+static void redirect_all(struct halite_catalogue *catalogue,
+                         const struct halite_checkpoint *checkpoint)
 {
     FOR_EACH (struct halite_checkpoint, other, catalogue->checkpoints) {
         if (other != checkpoint) {
@@ -182,7 +183,24 @@ void halite_catalogue_remove(struct halite_catalogue *catalogue,
         }
     }
     redirect(&catalogue->current, checkpoint);
+}
+
+void halite_catalogue_remove(struct halite_catalogue *catalogue,
+                             struct halite_checkpoint *checkpoint)
+{
+    redirect_all(catalogue, checkpoint);
     g_ptr_array_remove(catalogue->checkpoints, checkpoint);
+}
+
+/* A restore takes the current checkpoint to hold what the guest wrote before it, and to last. */
+void halite_catalogue_mark_deleted(struct halite_catalogue *catalogue,
+                                   struct halite_checkpoint *checkpoint)
+{
+    g_autofree char *name = checkpoint->name;
+
+    redirect_all(catalogue, checkpoint);
+    checkpoint->name = g_strdup_printf("%s~%.8s", name, checkpoint->id);
+    checkpoint->is_deleted = true;
 }
 
 struct halite_claim *halite_catalogue_claim(struct halite_catalogue *catalogue, const char *path)

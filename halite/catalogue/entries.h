@@ -18,6 +18,7 @@ struct halite_checkpoint {
     GPtrArray *disks;     /* Of struct halite_disk. */
     GPtrArray *left_out;  /* Targets of the disks that a restore leaves as they are. */
     GPtrArray *clones;    /* UUIDs of the domains that keep it from being deleted. */
+    bool is_deleted;      /* It is kept only for those, and is nothing's parent. */
 };
 
 /* A layer that the catalogue may change. It never writes or deletes any other. */
@@ -69,6 +70,10 @@ void halite_catalogue_add(struct halite_catalogue *catalogue, struct halite_chec
 /* Frees it, and gives its children to its parent. Its files go when nothing else needs them. */
 void halite_catalogue_remove(struct halite_catalogue *catalogue,
                              struct halite_checkpoint *checkpoint);
+
+/* Frees its name instead, and gives its children to its parent. */
+void halite_catalogue_mark_deleted(struct halite_catalogue *catalogue,
+                                   struct halite_checkpoint *checkpoint);
 
 /* Claim a layer, and commit that, before making its file. Returns the claim that it has. */
 struct halite_claim *halite_catalogue_claim(struct halite_catalogue *catalogue, const char *path);

@@ -15,12 +15,20 @@ char *memory_parent(const struct halite_catalogue *catalogue)
     for (guint steps = 0; nearest && !nearest->memory; steps++) {
         nearest = steps < all->len ? halite_catalogue_find(catalogue, nearest->parent) : NULL;
     }
-    for (guint i = all->len; !nearest && i > 0; i--) {
-        const struct halite_checkpoint *newest = all->pdata[i - 1];
+    return nearest ? halite_memory_path(catalogue, nearest->memory)
+                   : memory_newest(catalogue, false);
+}
 
-        nearest = newest->memory ? newest : NULL;
+char *memory_newest(const struct halite_catalogue *catalogue, bool is_deleted)
+{
+    for (guint i = catalogue->checkpoints->len; i > 0; i--) {
+        const struct halite_checkpoint *checkpoint = catalogue->checkpoints->pdata[i - 1];
+
+        if (checkpoint->memory && checkpoint->is_deleted == is_deleted) {
+            return halite_memory_path(catalogue, checkpoint->memory);
+        }
     }
-    return nearest ? halite_memory_path(catalogue, nearest->memory) : NULL;
+    return NULL;
 }
 
 static bool link_memory(const struct halite_catalogue *from, const struct halite_catalogue *to,
@@ -61,7 +69,8 @@ bool memory_enter(const struct halite_catalogue *catalogue, struct halite_checkp
     for (uint32_t i = 0; i < halite_reader_info(image->reader)->ancestor_count; i++) {
         AUTO_FREE char *ancestor = halite_lineage_find(directory, image->reader, i, err);
 
-        if (!ancestor) {
+        /* It may be a fork's, which is not synced when it is written. */
+        if (!ancestor || !halite_layer_sync(ancestor, err)) {
             return halite_fail_prefix(err, "%s", path);
         }
         g_ptr_array_add(checkpoint->ancestors, g_path_get_basename(ancestor));

@@ -10,10 +10,12 @@
 
 /* The path of the image that the domain's memory is most likely to resemble; or NULL. */
 char *memory_parent(const struct halite_catalogue *catalogue);
+/* That of the newest checkpoint that has memory, among the deleted ones or the others; or NULL. */
+char *memory_newest(const struct halite_catalogue *catalogue, bool is_deleted);
 
 /*
  * Makes a new file in memory/ the checkpoint's own: renames it after its image, and records the
- * files that it borrows from, which must be there.
+ * files that it borrows from, which must be there, and syncs those.
  */
 bool memory_enter(const struct halite_catalogue *catalogue, struct halite_checkpoint *checkpoint,
                   const char *path, struct halite_error *err);

@@ -99,6 +99,7 @@ static const struct field checkpoint_fields[] = {
     { FIELD(checkpoint, disks), LIST, false, disk_fields, append_disk },
     { FIELD(checkpoint, left_out), .kind = NAMES },
     { FIELD(checkpoint, clones), .kind = NAMES },
+    { FIELD(checkpoint, is_deleted), .kind = FLAG },
     { 0 },
 };
 

@@ -65,7 +65,7 @@ static const struct command_option options[] = {
     TRACE_MS_OPTION(&request.trace_ms),
     { "overlay-dir", "DIR", "where overlays go (default: beside each disk)",
       .text = &request.overlay_dir },
-    { "force", .help = "replace FILE, or go ahead although the domain has been saved",
+    { "force", .help = "replace FILE or NAME; go ahead although the domain has been saved",
       .flag = &request.force },
     WAIT_OPTION(&waits),
     { 0 },

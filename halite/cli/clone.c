@@ -28,6 +28,9 @@ static void print_clones(json_object *result)
 {
     g_autofree char *shared = join(result, "not_unique");
 
+    if (json_count(result, "pause-us")) {
+        say("The parent was paused for %.0f ms.", (double)json_count(result, "pause-us") / 1000);
+    }
     JSON_FOR_EACH (clone, result, "clones") {
         g_autofree char *renewed = join(clone, "renewed"), *addresses = join(clone, "addresses");
 
@@ -102,9 +105,13 @@ static const char *find_misuse(char **operands)
         return "one command makes at most 1000 clones";
     }
     if (finishes) {
-        return count || wanted.paused || wanted.ephemeral || wanted.is_private || wanted.overlay_dir
+        return count || wanted.live || wanted.paused || wanted.ephemeral || wanted.is_private ||
+                       wanted.overlay_dir
                    ? "--finish takes clones that exist, and no options for making one"
                    : NULL;
+    }
+    if (wanted.live && strchr(operands[0], '/')) {
+        return "--live takes a running domain, and no file or URL";
     }
     if (count) {
         return g_strv_length(operands) > 2
@@ -117,6 +124,8 @@ static const char *find_misuse(char **operands)
 static const struct command_option options[] = {
     { "count", "N", "make N, named NAME-1, NAME-2... (default NAME: the domain)", .number = &count,
       .least = 1, .most = MAX_CLONES },
+    { "live", .help = "fork the running DOMAIN, with no checkpoint to name or delete",
+      .flag = &wanted.live },
     { "ephemeral", .help = "when a clone stops, it vanishes with its files",
       .flag = &wanted.ephemeral },
     { "private", .help = "give each clone its own memory, in huge pages",
@@ -135,15 +144,16 @@ static const struct command_option options[] = {
 };
 
 const struct command clone_command = {
-    .summary = "start new domains from a checkpoint, sharing its memory",
-    .operands = "[URL/]DOMAIN@NAME|FILE [NAME...]",
+    .summary = "start new domains from a checkpoint or a running guest, sharing memory",
+    .operands = "[URL/]DOMAIN@NAME|FILE|DOMAIN [NAME...]",
     .description =
         "Each clone goes on from the checkpoint as a domain of its own, with new MACs, overlays,\n"
         "sockets and ports. Memory that clones have not written is held once. A guest that has\n"
         "an agent gets the time, entropy, its host name, a machine id and a lease, and then\n"
         "runs " CLONE_HOOK " if it has one. With --finish, give only the clones' names.",
     .examples = "  halite clone web@warm test-1 test-2\n"
-                "  halite clone --ephemeral --count 10 web@warm ci",
+                "  halite clone --ephemeral --count 10 web@warm ci\n"
+                "  halite clone --live db try-upgrade",
     .options = options,
     .is_job = true,
     .find_misuse = find_misuse,

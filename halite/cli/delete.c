@@ -54,7 +54,12 @@ static bool run_prune(char **operands, struct halite_error *err)
       .flag = &request.dry_run },                                                                  \
         KEY_FILE_OPTION(&request.key_file)
 
-static const struct command_option delete_options[] = { DELETE_OPTIONS, { 0 } };
+static const struct command_option delete_options[] = {
+    { "force", .help = "accept a checkpoint that has clones; its files go with the last",
+      .flag = &request.force },
+    DELETE_OPTIONS,
+    { 0 },
+};
 
 const struct command delete_command = {
     .summary = "delete checkpoints, and keep all others exact",

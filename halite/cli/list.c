@@ -27,15 +27,19 @@ static void add_tree(struct rows *rows, json_object *domain, const char *parent,
 {
     json_object *all = json_object_object_get(domain, "checkpoints");
     g_autoptr(GPtrArray) children = g_ptr_array_new();
+    gint deleted_count = 0;
 
+    /* Nothing descends from a deleted one, so those come first. */
     JSON_FOR_EACH (checkpoint, domain, "checkpoints") {
         if (json_is(checkpoint, "parent", parent)) {
-            g_ptr_array_add(children, checkpoint);
+            g_ptr_array_insert(children, json_flag(checkpoint, "deleted") ? deleted_count++ : -1,
+                               checkpoint);
         }
     }
     for (guint i = 0; i < children->len && rows->labels->len < json_object_array_length(all); i++) {
         const char *name = json_text(children->pdata[i], "name");
-        bool branches = *parent && i + 1 < children->len;
+        bool branches =
+            *parent && (i + 1 < children->len || json_flag(children->pdata[i], "deleted"));
         g_autofree char *deeper = g_strconcat(indent, branches ? "|  " : "", NULL);
 
         add_row(rows, children->pdata[i],
@@ -65,9 +69,37 @@ static void print_table(const struct rows *rows, bool is_remote)
             format_size(json_count(checkpoint, is_remote ? "memory_bytes" : "size_bytes")).text,
             is_remote ? 0 : 12,
             is_remote ? "" : format_size(json_count(checkpoint, "frees_bytes")).text,
-            json_text(checkpoint, "description"));
+            json_flag(checkpoint, "deleted") ? "(goes with its last clone)"
+                                             : json_text(checkpoint, "description"));
 
         say("%s", g_strchomp(line));
+    }
+}
+
+static void print_clones(const GPtrArray *checkpoints)
+{
+    int width = (int)strlen("CLONE");
+    bool has_any = false;
+
+    FOR_EACH (json_object, checkpoint, checkpoints) {
+        JSON_FOR_EACH (clone, checkpoint, "clones") {
+            width = MAX(width, (int)g_utf8_strlen(json_text(clone, "name"), -1));
+            has_any = true;
+        }
+    }
+    if (has_any) {
+        say("%s", "");
+        say("  %-*s  %-8s  %-10s  TEMPLATE", width, "CLONE", "STATE", "KIND");
+    }
+    FOR_EACH (json_object, checkpoint, checkpoints) {
+        JSON_FOR_EACH (clone, checkpoint, "clones") {
+            const char *name = json_text(clone, "name");
+
+            say("  %s%*s  %-8s  %-10s  %s", name, width - (int)g_utf8_strlen(name, -1), "",
+                json_text(clone, "state"),
+                json_flag(clone, "ephemeral") ? "ephemeral" : "persistent",
+                json_text(checkpoint, "name"));
+        }
     }
 }
 
@@ -79,6 +111,9 @@ static void print_domain(json_object *domain)
     const char *current = json_text(domain, "current");
 
     add_tree(&rows, domain, "", "");
+    if (*json_text(domain, "template")) {
+        say("'%s' is a clone of %s.", json_text(domain, "domain"), json_text(domain, "template"));
+    }
     if (!labels->len) {
         say("'%s' has no checkpoints.", json_text(domain, "domain"));
         return;
@@ -87,6 +122,7 @@ static void print_domain(json_object *domain)
         json_text(domain, "uuid"), json_text(domain, "state"), *current ? ", based on " : "",
         current, format_size(json_count(domain, "size_bytes")).text);
     print_table(&rows, false);
+    print_clones(checkpoints);
 }
 
 static void print_remote(json_object *listing)
@@ -138,13 +174,13 @@ static bool run(char **operands, struct halite_error *err)
 static const struct command_option options[] = { KEY_FILE_OPTION(&request.key_file), { 0 } };
 
 const struct command list_command = {
-    .summary = "show the checkpoints of a domain, or of all",
+    .summary = "show the checkpoints and clones of a domain, or of all",
     .operands = "[DOMAIN|URL]",
     .description =
         "Shows the catalogue as a tree, each checkpoint beneath the one that it came from.\n"
         "* marks the one that the domain's present state is based on. SIZE is what a\n"
         "checkpoint added, and FREES is about what deleting it alone would give back.\n"
-        "With URL, it shows what has been pushed there.",
+        "The clones of the checkpoints follow. With URL, it shows what has been pushed there.",
     .examples = "  halite list db\n",
     .options = options,
     .run = run,

@@ -11,8 +11,8 @@
 /* clang-format off */
 #define COMMANDS(X) \
     X(enable) X(disable) X(trace) X(save) X(checkpoint) X(restore) X(clone) X(park) X(wake) \
-    X(list) X(delete) X(prune) X(adopt) X(push) X(pull) X(schedule) X(recover) X(status) \
-    X(doctor) X(inspect) X(verify) X(convert) X(serve)
+    X(list) X(delete) X(prune) X(rename) X(adopt) X(push) X(pull) X(schedule) X(recover) \
+    X(status) X(doctor) X(inspect) X(verify) X(convert) X(serve)
 /* clang-format on */
 
 #define DECLARE(name) extern const struct command name##_command;

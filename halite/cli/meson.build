@@ -22,6 +22,7 @@ cli_sources = survey_sources + files(
   'pull.c',
   'push.c',
   'recover.c',
+  'rename.c',
   'restore.c',
   'save.c',
   'schedule.c',

@@ -26,8 +26,9 @@ const struct command serve_command = {
     .operands = "[UUID]",
     .description =
         "Parks and wakes guests, starts scheduled runs, fetches the memory of guests that are\n"
-        "restored from a bucket, and removes the files of ephemeral clones. systemd starts it,\n"
-        "or else the command that needs it. It ends when it has nothing left to do.",
+        "restored from a bucket, and removes the files of ephemeral clones and of deleted\n"
+        "templates. systemd starts it, or else the command that needs it. It ends when it has\n"
+        "nothing left to do.",
     .examples = "  systemctl status halite-serve\n",
     .options = options,
     .find_misuse = find_misuse,

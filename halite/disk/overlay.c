@@ -17,6 +17,11 @@ enum {
     RANDOM_LETTERS = 6
 };
 
+struct overlay_maker {
+    GMutex lock;        /* Held while qemu-img runs, so that the others wait for its result. */
+    GHashTable *blanks; /* By target: the GBytes of an empty overlay, which never change. */
+};
+
 /* web.qcow2, and any overlay on it, give web.halite-XXXXXX.qcow2. */
 char *disk_overlay_name(const char *path, const char *directory)
 {
@@ -78,6 +83,31 @@ static bool format_overlay(const struct halite_disk *disk, const char *path,
            halite_fail_prefix(err, "cannot make an overlay");
 }
 
+/* An empty overlay does not depend on its own path. */
+static bool format_or_copy(struct overlay_maker *maker, const struct halite_disk *disk,
+                           const char *path, int fd, struct halite_error *err)
+{
+    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&maker->lock);
+    GBytes *blank = g_hash_table_lookup(maker->blanks, disk->target);
+    char *bytes;
+    size_t length;
+
+    if (blank) {
+        g_clear_pointer(&locker, g_mutex_locker_free);
+        return halite_write_all(fd, g_bytes_get_data(blank, NULL), g_bytes_get_size(blank), err) ||
+               halite_fail_prefix(err, "cannot make the overlay %s", path);
+    }
+    if (!format_overlay(disk, path, err)) {
+        return false;
+    }
+    g_autofree char *own = g_strdup_printf("/proc/self/fd/%d", fd);
+
+    if (g_file_get_contents(own, &bytes, &length, NULL)) {
+        g_hash_table_insert(maker->blanks, g_strdup(disk->target), g_bytes_new_take(bytes, length));
+    }
+    return true;
+}
+
 /* Where libvirt does not change owners, QEMU can open the overlay if it could open the disk. */
 static void copy_ownership(const struct halite_disk *disk, int fd)
 {
@@ -89,7 +119,9 @@ static void copy_ownership(const struct halite_disk *disk, int fd)
     }
 }
 
-bool disk_make_overlay(const struct halite_disk *disk, const char *path, struct halite_error *err)
+/* `maker` may be NULL. */
+static bool make_overlay(struct overlay_maker *maker, const struct halite_disk *disk,
+                         const char *path, struct halite_error *err)
 {
     g_autofree char *directory = g_path_get_dirname(path);
     AUTO_CLOSE int fd = open(path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
@@ -100,8 +132,8 @@ bool disk_make_overlay(const struct halite_disk *disk, const char *path, struct 
             err, HALITE_IO, "cannot make an overlay for disk %s in %s: %s; use %s--overlay-dir",
             disk->target, directory, g_strerror(errno), errno == EACCES ? "sudo, or " : "");
     }
-    if (!format_overlay(disk, path, err) || !halite_sync(fd, err) ||
-        (directory_fd >= 0 && !halite_sync(directory_fd, err))) {
+    if (!(maker ? format_or_copy(maker, disk, path, fd, err) : format_overlay(disk, path, err)) ||
+        !halite_sync(fd, err) || (directory_fd >= 0 && !halite_sync(directory_fd, err))) {
         unlink(path);
         return false;
     }
@@ -109,10 +141,40 @@ bool disk_make_overlay(const struct halite_disk *disk, const char *path, struct 
     return true;
 }
 
+bool disk_make_overlay(const struct halite_disk *disk, const char *path, struct halite_error *err)
+{
+    return make_overlay(NULL, disk, path, err);
+}
+
 bool disks_make_overlays(const GPtrArray *disks, struct halite_error *err)
 {
+    return overlay_maker_run(NULL, disks, err);
+}
+
+struct overlay_maker *overlay_maker_new(void)
+{
+    struct overlay_maker *maker = g_new(struct overlay_maker, 1);
+
+    g_mutex_init(&maker->lock);
+    maker->blanks =
+        g_hash_table_new_full(g_str_hash, g_str_equal, g_free, (GDestroyNotify)g_bytes_unref);
+    return maker;
+}
+
+void overlay_maker_free(struct overlay_maker *maker)
+{
+    if (maker) {
+        g_hash_table_unref(maker->blanks);
+        g_mutex_clear(&maker->lock);
+        g_free(maker);
+    }
+}
+
+bool overlay_maker_run(struct overlay_maker *maker, const GPtrArray *disks,
+                       struct halite_error *err)
+{
     FOR_EACH (const struct halite_disk, disk, disks) {
-        if (!disk_make_overlay(disk, disk->live_overlay, err)) {
+        if (!make_overlay(maker, disk, disk->live_overlay, err)) {
             return false;
         }
     }

@@ -19,6 +19,12 @@ bool disk_make_overlay(const struct halite_disk *disk, const char *path, struct 
 /* Makes the live overlays. */
 bool disks_make_overlays(const GPtrArray *disks, struct halite_error *err);
 
+/* Makes the live overlays of many copies of the same disks, on any threads. */
+struct overlay_maker *overlay_maker_new(void);
+bool overlay_maker_run(struct overlay_maker *maker, const GPtrArray *disks,
+                       struct halite_error *err);
+void overlay_maker_free(struct overlay_maker *maker);
+
 /*
  * Copies the upper layers of a chain into one, at a cost that follows their data.
  * `path` is an empty qcow2 overlay on what lies beneath the top `depth` of these struct

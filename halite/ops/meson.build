@@ -1,6 +1,7 @@
 libmanage_sources += files(
   'catalogue/delete.c',
   'catalogue/list.c',
+  'catalogue/rename.c',
   'checkpoint/adopt.c',
   'checkpoint/capture.c',
   'checkpoint/checkpoint.c',
@@ -19,6 +20,7 @@ libmanage_sources += files(
   'domain/status.c',
   'history/clone-list.c',
   'history/cookie.c',
+  'history/dependents.c',
   'history/frozen.c',
   'history/history.c',
   'history/media.c',
@@ -33,6 +35,7 @@ libmanage_sources += files(
   'image/survey.c',
   'image/verify.c',
   'merge/cleanup.c',
+  'merge/deferred.c',
   'merge/disk-source.c',
   'merge/external-users.c',
   'merge/merge.c',

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
- * Removes the files of ephemeral clones when they stop. It waits for QEMU's process rather than for
- * libvirt's events, so libvirtd may come and go. One thread makes the calls to libvirt, which can
- * hang.
+ * Removes the files of ephemeral clones when they stop, and a deleted checkpoint after its last
+ * clone. It waits for QEMU's process rather than for libvirt's events, so libvirtd may come and go.
+ * One thread makes the calls to libvirt, which can hang.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -10,15 +10,25 @@
 #include <sys/eventfd.h>
 
 #include "halite/ops/history/clone-list.h"
+#include "halite/ops/history/dependents.h"
+#include "halite/ops/history/open.h"
+#include "halite/ops/merge/deferred.h"
+#include "halite/ops/transfer/pulled-media.h"
 #include "halite/service/work.h"
 #include "halite/virt/restore-socket.h"
 
 enum {
-    MAX_PAUSE_MS = 5000
+    MAX_PAUSE_MS = 5000,
+    /* A clone that is shut off has no process to wait for, and may stay for months. */
+    MAX_DELETED_PAUSE_MS = 30000
 };
+
+/* Runs on the thread, once that is connected. Returns as `attend` does. */
+typedef int check_fn(const char *path, const char *uuid, struct halite_error *err);
 
 /* The thread's until it sets `is_done`, and then the main loop's. */
 struct check {
+    check_fn *run;
     char *path, *uuid;
     int event, outcome;
     struct halite_error err;
@@ -26,7 +36,7 @@ struct check {
 };
 
 static GThreadPool *pool;
-static GHashTable *checks; /* By UUID. Main loop only. */
+static GHashTable *checks; /* By path. Main loop only. */
 
 /* The thread's. Clones start and stop in batches. */
 static virConnect *connection;
@@ -38,9 +48,9 @@ static void disconnect(void)
     g_clear_pointer(&connected_uri, g_free);
 }
 
-static int check_clone(const char *path, const char *uuid, struct halite_error *err)
+static int connect_and_check(const struct check *check, struct halite_error *err)
 {
-    g_autofree char *uri = clone_list_find_uri(path);
+    g_autofree char *uri = clone_list_find_uri(check->path);
 
     if (!uri) {
         return WORK_DONE;
@@ -52,6 +62,11 @@ static int check_clone(const char *path, const char *uuid, struct halite_error *
         }
         connected_uri = g_steal_pointer(&uri);
     }
+    return check->run(check->path, check->uuid, err);
+}
+
+static int check_clone(G_GNUC_UNUSED const char *path, const char *uuid, struct halite_error *err)
+{
     if (!clone_list_settle(connection, uuid)) {
         return WORK_DONE;
     }
@@ -62,12 +77,55 @@ static int check_clone(const char *path, const char *uuid, struct halite_error *
     return pid ? work_await_process(pid) : WORK_LATER;
 }
 
+static int check_deleted(const char *path, const char *id, struct halite_error *err)
+{
+    g_autofree char *uuid = deferred_find_domain(path);
+    AUTO(history) *h = uuid ? history_open_uuid(connection, uuid, "", HALITE_PEEK, err) : NULL;
+
+    if (!h) {
+        return uuid ? WORK_FAILED : WORK_DONE;
+    }
+    const struct halite_checkpoint *checkpoint = halite_catalogue_find(h->catalogue, id);
+
+    if (!checkpoint || !checkpoint->is_deleted || !deferred_is_needed(h, checkpoint)) {
+        return work_spawn(&deleted_work, id, err);
+    }
+    g_autoptr(GPtrArray) clones = dependents_list_clones(h, checkpoint);
+
+    FOR_EACH (virDomain, clone, clones) {
+        pid_t pid = virt_qemu_pid(clone, err);
+
+        if (pid) {
+            return work_await_process(pid);
+        }
+    }
+    return WORK_LATER;
+}
+
+/* It waits for the catalogue's lock, looks again, and merges disks. */
+static bool remove_deleted(const char *path, struct halite_error *err)
+{
+    g_autofree char *uri = clone_list_find_uri(path), *uuid = deferred_find_domain(path);
+
+    if (!uri || !uuid) {
+        return true;
+    }
+    g_autoptr(virConnect) own = virt_connect(uri, err);
+    AUTO(history) *h = own ? history_open_uuid(own, uuid, "", HALITE_CHANGE, err) : NULL;
+
+    if (h) {
+        deferred_collect(h);
+        pulled_media_tidy(h);
+    }
+    return h;
+}
+
 static void run_check(void *opaque, G_GNUC_UNUSED void *context)
 {
     struct check *check = opaque;
     AUTO_CLOSE int event = check->event;
 
-    check->outcome = check_clone(check->path, check->uuid, &check->err);
+    check->outcome = connect_and_check(check, &check->err);
     if (!g_thread_pool_unprocessed(pool)) {
         disconnect();
     }
@@ -76,13 +134,13 @@ static void run_check(void *opaque, G_GNUC_UNUSED void *context)
 }
 
 /* One call starts a check, and the next takes its outcome. */
-static int attend(const char *path, const char *uuid, struct halite_error *err)
+static int attend(check_fn *run, const char *path, const char *uuid, struct halite_error *err)
 {
     if (!pool) {
         pool = g_thread_pool_new(run_check, NULL, 1, false, NULL);
         checks = g_hash_table_new(g_str_hash, g_str_equal);
     }
-    struct check *check = g_hash_table_lookup(checks, uuid);
+    struct check *check = g_hash_table_lookup(checks, path);
 
     if (check && !check->is_done) {
         return WORK_LATER;
@@ -91,7 +149,7 @@ static int attend(const char *path, const char *uuid, struct halite_error *err)
         int outcome = check->outcome;
 
         *err = check->err;
-        g_hash_table_remove(checks, uuid);
+        g_hash_table_remove(checks, path);
         g_free(check->path);
         g_free(check->uuid);
         g_free(check);
@@ -104,11 +162,24 @@ static int attend(const char *path, const char *uuid, struct halite_error *err)
         return WORK_FAILED;
     }
     check = g_new(struct check, 1);
-    *check = (struct check){ g_strdup(path), g_strdup(uuid), .event = take_fd(&event) };
-    g_hash_table_insert(checks, check->uuid, check);
+    *check = (struct check){ run, g_strdup(path), g_strdup(uuid), .event = take_fd(&event) };
+    g_hash_table_insert(checks, check->path, check);
     g_thread_pool_push(pool, check, NULL);
     return take_fd(&copy);
 }
 
+static int attend_clone(const char *path, const char *uuid, struct halite_error *err)
+{
+    return attend(check_clone, path, uuid, err);
+}
+
+static int attend_deleted(const char *path, const char *id, struct halite_error *err)
+{
+    return attend(check_deleted, path, id, err);
+}
+
+const struct work_kind deleted_work = { "deleted",         deferred_directory,
+                                        CLONE_LIST_SUFFIX, MAX_DELETED_PAUSE_MS,
+                                        attend_deleted,    .work = remove_deleted };
 const struct work_kind clone_work = { "clone", clone_list_directory, CLONE_LIST_SUFFIX,
-                                      MAX_PAUSE_MS, .attend = attend };
+                                      MAX_PAUSE_MS, .attend = attend_clone };

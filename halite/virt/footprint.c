@@ -6,10 +6,12 @@
 #include "halite/host/template.h"
 #include "halite/virt/restore-socket.h"
 
-bool footprint_of(virDomain *domain, struct footprint *footprint, struct halite_error *err)
+/* `maps` has those lines of `smaps` that name a mapping. */
+static bool read_footprint(virDomain *domain, const char *file, struct footprint *footprint,
+                           struct halite_error *err)
 {
     pid_t pid = virt_qemu_pid(domain, err);
-    g_autofree char *path = g_strdup_printf("/proc/%d/smaps", pid), *text = NULL;
+    g_autofree char *path = g_strdup_printf("/proc/%d/%s", pid, file), *text = NULL;
     g_autoptr(GError) error = NULL;
     bool is_template = false;
 
@@ -33,4 +35,15 @@ bool footprint_of(virDomain *domain, struct footprint *footprint, struct halite_
         }
     }
     return true;
+}
+
+bool footprint_of(virDomain *domain, struct footprint *footprint, struct halite_error *err)
+{
+    return read_footprint(domain, "smaps", footprint, err);
+}
+
+bool footprint_find_template(virDomain *domain, struct footprint *footprint,
+                             struct halite_error *err)
+{
+    return read_footprint(domain, "maps", footprint, err);
 }

@@ -13,5 +13,8 @@ struct footprint {
 
 /* From /proc, so it takes the domain's host and, for qemu:///system, root. */
 bool footprint_of(virDomain *domain, struct footprint *footprint, struct halite_error *err);
+/* Only `is_shared`, which takes no walk through the page tables. */
+bool footprint_find_template(virDomain *domain, struct footprint *footprint,
+                             struct halite_error *err);
 
 #endif

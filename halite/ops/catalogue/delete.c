@@ -8,54 +8,19 @@
 #include <fnmatch.h>
 
 #include "halite/catalogue/memory.h"
+#include "halite/ops/history/dependents.h"
 #include "halite/ops/history/open.h"
 #include "halite/ops/history/report.h"
 #include "halite/ops/merge/cleanup.h"
+#include "halite/ops/merge/deferred.h"
 #include "halite/ops/merge/disk-source.h"
 #include "halite/ops/transfer/pulled-media.h"
 
-static bool check_no_clone(const struct history *h, const struct halite_checkpoint *checkpoint,
-                           struct halite_error *err)
-{
-    FOR_EACH (const char, uuid, checkpoint->clones) {
-        bool is_gone;
-        g_autoptr(virDomain) clone = virt_find(h->connection, uuid, &is_gone);
-
-        if (!is_gone) {
-            return halite_fail(
-                err, HALITE_INVALID,
-                "cannot delete %s@%s, which has the clone '%s'; remove the clone first",
-                h->catalogue->domain, checkpoint->name, clone ? virDomainGetName(clone) : uuid);
-        }
-    }
-    return true;
-}
-
-/* A checkpoint keeps a copy of a read-only disk that was deleted, and a restore may define that. */
-static bool check_not_in_definition(const struct history *h,
-                                    const struct halite_checkpoint *checkpoint,
-                                    struct halite_error *err)
-{
-    g_autofree char *directory = halite_checkpoint_path(h->catalogue, checkpoint, NULL);
-
-    XML_FOR_EACH (file, h->defined, "//source/@file") {
-        g_autofree char *path = xml_text(file, ".");
-
-        if (g_str_has_prefix(path, directory)) {
-            return halite_fail(
-                err, HALITE_INVALID,
-                "cannot delete %s@%s: it holds %s, which the domain's next boot needs; copy that "
-                "elsewhere and name the copy with 'virsh edit', or detach the disk",
-                h->catalogue->domain, checkpoint->name, path);
-        }
-    }
-    return true;
-}
-
 static bool check_deletable(const struct history *h, const struct halite_checkpoint *checkpoint,
-                            struct halite_error *err)
+                            bool force, struct halite_error *err)
 {
-    return check_no_clone(h, checkpoint, err) && check_not_in_definition(h, checkpoint, err);
+    return (force || dependents_check_clones(h, checkpoint, err)) &&
+           dependents_check_definition(h, checkpoint, err);
 }
 
 /* Memory goes first, since merging disks needs room. */
@@ -72,23 +37,45 @@ static bool free_space(struct history *h, GPtrArray *notes, struct halite_error 
     return true;
 }
 
-static bool remove_all(struct history *h, bool dry_run, const GPtrArray *chosen,
-                       json_object **result, struct halite_error *err)
+/* Does not commit. */
+static bool remove_one(struct history *h, struct halite_checkpoint *checkpoint, bool force,
+                       GPtrArray *notes, struct halite_error *err)
+{
+    if (force && deferred_is_needed(h, checkpoint)) {
+        lines_add(notes, "The files of %s@%s stay until its last clone is gone.",
+                  h->catalogue->domain, checkpoint->name);
+        return deferred_delete(h, checkpoint, err);
+    }
+    disk_source_remember(h, checkpoint);
+    halite_catalogue_remove(h->catalogue, checkpoint);
+    return true;
+}
+
+static bool remove_all(struct history *h, const struct delete_request *request,
+                       const GPtrArray *chosen, json_object **result, struct halite_error *err)
 {
     g_autoptr(GPtrArray) names = g_ptr_array_new_with_free_func(g_free);
     g_autoptr(GPtrArray) notes = g_ptr_array_new_with_free_func(g_free);
     uint64_t bytes = halite_catalogue_size_bytes(h->catalogue);
+    bool dry_run = request->dry_run;
 
     FOR_EACH (struct halite_checkpoint, checkpoint, chosen) {
         g_ptr_array_add(names, g_strdup(checkpoint->name));
-        disk_source_remember(h, checkpoint);
-        halite_catalogue_remove(h->catalogue, checkpoint);
+        if (!dry_run && !remove_one(h, checkpoint, request->force, notes, err)) {
+            return false;
+        }
     }
     h->checkpoint = NULL;
-    if (!dry_run && !halite_catalogue_commit(h->catalogue, err)) {
-        return false;
+    bool is_freed = true;
+
+    if (!dry_run) {
+        deferred_drop(h);
+        if (!halite_catalogue_commit(h->catalogue, err)) {
+            return false;
+        }
+        is_freed = free_space(h, notes, err);
+        deferred_hand_over(h);
     }
-    bool is_freed = dry_run || free_space(h, notes, err);
     uint64_t left_bytes = halite_catalogue_size_bytes(h->catalogue);
 
     *result = report_start(h);
@@ -128,14 +115,14 @@ bool delete_checkpoints(const struct delete_request *request, char **operands, j
         }
         struct halite_checkpoint *checkpoint = history_find(h, *operand + prefix_bytes, err);
 
-        if (!checkpoint || !check_deletable(h, checkpoint, err)) {
+        if (!checkpoint || !check_deletable(h, checkpoint, request->force, err)) {
             return false;
         }
         if (!g_ptr_array_find(chosen, checkpoint, NULL)) {
             g_ptr_array_add(chosen, checkpoint);
         }
     }
-    return h && remove_all(h, request->dry_run, chosen, result, err);
+    return h && remove_all(h, request, chosen, result, err);
 }
 
 static GPtrArray *find_expired(const struct history *h, const uint32_t *keep, const char *pattern)
@@ -147,14 +134,14 @@ static GPtrArray *find_expired(const struct history *h, const uint32_t *keep, co
     for (guint i = 0; halite_retention_has_rule(keep) && i < h->catalogue->checkpoints->len; i++) {
         struct halite_checkpoint *checkpoint = h->catalogue->checkpoints->pdata[i];
 
-        if (fnmatch(pattern, checkpoint->name, 0) == 0) {
+        if (!checkpoint->is_deleted && fnmatch(pattern, checkpoint->name, 0) == 0) {
             g_ptr_array_add(matching, checkpoint);
         }
     }
     GPtrArray *expired = halite_retention_expired(matching, keep, zone);
 
     for (guint i = expired->len; i > 0; i--) {
-        if (!check_deletable(h, expired->pdata[i - 1], &why)) {
+        if (!check_deletable(h, expired->pdata[i - 1], false, &why)) {
             progress_note("%s", why.message);
             g_ptr_array_remove_index(expired, i - 1);
         }
@@ -175,5 +162,5 @@ bool prune_checkpoints(const struct delete_request *request, const char *operand
     AUTO(history) *h = history_open_domain(request->uri, domain, access_for(request), err);
     g_autoptr(GPtrArray) expired = h ? find_expired(h, keep, at ? at + 1 : "*") : NULL;
 
-    return h && remove_all(h, request->dry_run, expired, result, err);
+    return h && remove_all(h, request, expired, result, err);
 }

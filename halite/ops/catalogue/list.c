@@ -2,6 +2,7 @@
 #include "halite/ops/catalogue/list.h"
 
 #include "halite/catalogue/memory.h"
+#include "halite/ops/history/dependents.h"
 #include "halite/ops/history/open.h"
 #include "halite/ops/history/report.h"
 #include "halite/ops/merge/external-users.h"
@@ -48,6 +49,35 @@ static void add_disks(json_object *entry, const struct halite_checkpoint *checkp
     json_add_texts(entry, "left_out", checkpoint->left_out);
 }
 
+static const char *state_of(virDomain *domain)
+{
+    switch (virt_state(domain)) {
+    case VIR_DOMAIN_NOSTATE:
+        return "unknown";
+    case VIR_DOMAIN_SHUTOFF:
+        return "shut off";
+    case VIR_DOMAIN_PAUSED:
+        return "paused";
+    default:
+        return "running";
+    }
+}
+
+static void add_clones(json_object *list, const struct history *h,
+                       const struct halite_checkpoint *checkpoint)
+{
+    g_autoptr(GPtrArray) clones = dependents_list_clones(h, checkpoint);
+
+    FOR_EACH (virDomain, clone, clones) {
+        json_object *entry = json_append_object(list);
+
+        json_add_text(entry, "name", virDomainGetName(clone));
+        json_add_text(entry, "uuid", virt_uuid(clone).text);
+        json_add_text(entry, "state", state_of(clone));
+        json_add_flag(entry, "ephemeral", virt_is_persistent(clone) == 0);
+    }
+}
+
 static void add_checkpoints(json_object *list, const struct history *h)
 {
     const struct halite_catalogue *catalogue = h->catalogue;
@@ -75,26 +105,25 @@ static void add_checkpoints(json_object *list, const struct history *h)
         json_add_number(entry, "frees_bytes", frees_bytes);
         json_add_text(entry, "file", file);
         add_disks(entry, checkpoint, false);
+        json_add_flag(entry, "deleted", checkpoint->is_deleted);
+        add_clones(json_add_array(entry, "clones"), h, checkpoint);
     }
 }
 
 static const char *domain_state(const struct history *h)
 {
-    if (!h->domain) {
-        return h->connection ? "undefined" : "unknown";
-    }
-    return !h->live                                     ? "shut off"
-           : virt_state(h->domain) == VIR_DOMAIN_PAUSED ? "paused"
-                                                        : "running";
+    return h->domain ? state_of(h->domain) : h->connection ? "undefined" : "unknown";
 }
 
 static void add_domain(json_object *domains, const struct history *h)
 {
     const struct halite_checkpoint *current =
         halite_catalogue_find(h->catalogue, h->catalogue->current);
+    g_autofree char *template = dependents_find_template(h->connection, history_machine(h));
     json_object *object = report_start(h);
 
     json_add_text(object, "state", domain_state(h));
+    json_add_text(object, "template", template);
     json_add_text(object, "current", current ? current->name : NULL);
     json_add_number(object, "size_bytes", halite_catalogue_size_bytes(h->catalogue));
     add_checkpoints(json_add_array(object, "checkpoints"), h);

@@ -26,7 +26,8 @@ static char *find_parent(const struct halite_catalogue *catalogue, const char *t
 
     for (guint at = 1; at < chain->len; at++) {
         FOR_EACH (const struct halite_checkpoint, other, catalogue->checkpoints) {
-            if (halite_layer_is_same(first_disk_of(other), halite_chain_path(chain, at))) {
+            if (!other->is_deleted &&
+                halite_layer_is_same(first_disk_of(other), halite_chain_path(chain, at))) {
                 return g_strdup(other->id);
             }
         }

@@ -2,6 +2,7 @@
 #include "halite/ops/checkpoint/checkpoint.h"
 
 #include <errno.h>
+#include <fcntl.h>
 
 #include "halite/base/output.h"
 #include "halite/catalogue/memory.h"
@@ -18,6 +19,7 @@
 #include "halite/ops/history/report.h"
 #include "halite/ops/history/saved.h"
 #include "halite/ops/merge/cleanup.h"
+#include "halite/ops/merge/deferred.h"
 #include "halite/virt/clone-metadata.h"
 #include "halite/virt/firmware.h"
 #include "halite/virt/inventory.h"
@@ -31,6 +33,7 @@ struct job {
     struct halite_checkpoint *checkpoint; /* Ours, unless it is the history's. */
     char *path;                           /* Of its save file; NULL if it gets no memory. */
     GHashTable *media;                    /* From media_keep(), or NULL. */
+    bool is_for_clones, stores_hashes;
     struct capture capture;
 };
 
@@ -43,7 +46,6 @@ static void job_clear(struct job *job)
     if (job->history && job->checkpoint != job->history->checkpoint) {
         halite_checkpoint_free(job->checkpoint);
     }
-    history_free(job->history);
 }
 
 static struct history *open_history(const struct checkpoint_request *request,
@@ -134,13 +136,18 @@ static bool prepare_for_catalogue(struct job *job, struct halite_error *err)
     if (!job->media || !h->live) {
         return true;
     }
+    job->path = halite_memory_path(h->catalogue, job->checkpoint->id);
     g_autofree char *hashes = halite_hashes_path(h->catalogue);
     g_autofree char *origin = xml_text(h->live, CLONE_MARK "/@domain");
     g_autofree char *origin_id = xml_text(h->live, CLONE_MARK "/@checkpoint");
-    g_autofree char *parent =
-        memory_parent(h->catalogue) ?: memory_inherit(h->catalogue, origin, origin_id);
+    g_autofree char *parent = memory_parent(h->catalogue);
 
-    job->path = halite_memory_path(h->catalogue, job->checkpoint->id);
+    /* One that is for clones leaves the cache to the next checkpoint, unless only forks use it. */
+    job->stores_hashes = !job->is_for_clones || !parent;
+    if (!parent && job->is_for_clones) {
+        parent = memory_newest(h->catalogue, true);
+    }
+    parent = parent ?: memory_inherit(h->catalogue, origin, origin_id);
     return capture_finish_restore(h->domain, err) &&
            (job->capture.incremental = incremental_new(parent, hashes, err));
 }
@@ -255,15 +262,14 @@ static bool seek(const struct job *job, int fd, uint64_t offset, struct halite_e
 }
 
 /* The header is written last, because it stamps the frozen disks. A draft of it measures it. */
-static bool write_save_file(struct job *job, struct halite_error *err)
+static bool write_save_file(struct job *job, int fd, struct halite_error *err)
 {
     const struct history *h = job->history;
     struct capture *capture = &job->capture;
     g_autofree char *xml = describe_machine(job, err);
-    AUTO(halite_output) *output = xml ? halite_output_open(job->path, err) : NULL;
 
-    if (!output) {
-        return err->os_errno == EACCES && halite_fail_advise(err, "use sudo, or another directory");
+    if (!xml) {
+        return false;
     }
     history_stamp_layers(job->checkpoint);
     g_autofree char *draft = cookie_format(job->checkpoint, h->live);
@@ -271,7 +277,6 @@ static bool write_save_file(struct job *job, struct halite_error *err)
                                             .xml = xml,
                                             .cookie = draft };
     uint64_t offset = halite_libvirt_payload_offset(&header);
-    int fd = halite_output_fd(output);
 
     capture->domain = h->domain;
     capture->live = h->live;
@@ -289,8 +294,24 @@ static bool write_save_file(struct job *job, struct halite_error *err)
     header.was_running = job->checkpoint->was_running = capture->was_running;
     /* From the moment that it exists, the checkpoint needs the files of an ephemeral clone. */
     clone_list_forget(h->connection, h->catalogue->uuid);
-    return seek(job, fd, 0, err) && halite_libvirt_header_write(fd, &header, err) &&
-           halite_output_commit(output, err);
+    return seek(job, fd, 0, err) && halite_libvirt_header_write(fd, &header, err);
+}
+
+static bool take_active(struct job *job, struct halite_error *err)
+{
+    /* A crash ends the clones too, and what the record does not name is swept. */
+    if (job->is_for_clones) {
+        AUTO_CLOSE int fd = open(job->path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+
+        return fd < 0 ? halite_fail_errno(err, errno, "cannot create %s", job->path)
+                      : write_save_file(job, fd, err);
+    }
+    AUTO(halite_output) *output = halite_output_open(job->path, err);
+
+    if (!output) {
+        return err->os_errno == EACCES && halite_fail_advise(err, "use sudo, or another directory");
+    }
+    return write_save_file(job, halite_output_fd(output), err) && halite_output_commit(output, err);
 }
 
 static bool store_firmware(const struct job *job, struct halite_error *err)
@@ -357,6 +378,13 @@ static bool take_shut_off(const struct job *job, struct halite_error *err)
                                     h->catalogue->domain));
 }
 
+static void make_current(struct halite_catalogue *catalogue,
+                         const struct halite_checkpoint *checkpoint)
+{
+    g_free(catalogue->current);
+    catalogue->current = g_strdup(checkpoint->id);
+}
+
 static bool add_to_catalogue(struct job *job, struct halite_error *err)
 {
     struct halite_catalogue *catalogue = job->history->catalogue;
@@ -365,8 +393,18 @@ static bool add_to_catalogue(struct job *job, struct halite_error *err)
     if (job->path && !memory_enter(catalogue, checkpoint, job->path, err)) {
         return false;
     }
-    checkpoint->parent = catalogue->current;
-    catalogue->current = g_strdup(checkpoint->id);
+    g_autofree char *borrower = job->is_for_clones && checkpoint->ancestors->len
+                                    ? halite_memory_path(catalogue, checkpoint->memory)
+                                    : NULL;
+
+    /* What it borrows cannot shrink unless its index can be read, also after a crash. */
+    if (borrower && !halite_layer_sync(borrower, err)) {
+        return false;
+    }
+    checkpoint->parent = g_strdup(catalogue->current);
+    if (!checkpoint->is_deleted) {
+        make_current(catalogue, checkpoint);
+    }
     catalogue->intent.resumes = catalogue->intent.thaws = false;
     halite_catalogue_add(catalogue, checkpoint);
     if (!halite_catalogue_commit(catalogue, err)) {
@@ -382,7 +420,7 @@ static bool take(void *opaque, struct halite_error *err)
     struct job *job = opaque;
 
     return disks_make_overlays(job->checkpoint->disks, err) &&
-           (job->path            ? write_save_file(job, err)
+           (job->path            ? take_active(job, err)
             : job->history->live ? take_disks_only(job, err)
                                  : take_shut_off(job, err)) &&
            (job->request->file || add_to_catalogue(job, err));
@@ -466,11 +504,11 @@ static json_object *describe(const struct job *job)
 }
 
 /* The checkpoint stands, so none of this fails. */
-static json_object *finish(struct job *job)
+static void finish(struct job *job)
 {
     struct history *h = job->history;
 
-    if (job->capture.incremental) {
+    if (job->capture.incremental && job->stores_hashes) {
         incremental_store_hashes(job->capture.incremental);
     }
     if (h->checkpoint) {
@@ -480,7 +518,6 @@ static json_object *finish(struct job *job)
         frozen_mark_for_catalogue(h, h->checkpoint);
     }
     frozen_mark_branch(h, job->checkpoint);
-    return describe(job);
 }
 
 /* The clock may have been set back, and the newest must still come last. */
@@ -492,26 +529,75 @@ static uint64_t next_time_us(const GPtrArray *checkpoints)
     return MAX((uint64_t)g_get_real_time(), newest ? newest->created_us : 0);
 }
 
+/* One that is deleted from the start goes by itself, however the command ends. */
+static bool take_checkpoint(struct job *job, const char *name, bool is_deleted,
+                            struct halite_error *err)
+{
+    struct history *h = job->history;
+
+    if (!(job->checkpoint =
+              history_new_checkpoint(h, is_deleted ? NULL : name, job->request->description,
+                                     next_time_us(h->catalogue->checkpoints), err))) {
+        return false;
+    }
+    if (is_deleted) {
+        g_free(job->checkpoint->name);
+        job->checkpoint->name = g_strdup(name);
+    }
+    if (!prepare(job, err) || !add_disks(job, err) ||
+        (is_deleted && !deferred_delete(h, job->checkpoint, err)) ||
+        !(job->request->file ? run_for_file : run)(job, err)) {
+        return false;
+    }
+    finish(job);
+    return true;
+}
+
+/* The old one keeps the name until the new one is whole. */
+static bool replace(struct job *job, struct halite_error *err)
+{
+    struct history *h = job->history;
+
+    if (!take_checkpoint(job, job->request->name, true, err)) {
+        return false;
+    }
+    make_current(h->catalogue, h->checkpoint);
+    return deferred_replace(h, h->checkpoint, job->request->name, err);
+}
+
 json_object *checkpoint_take(const struct checkpoint_request *request, virDomain **active,
                              struct halite_error *err)
 {
-    struct history *h = open_history(request, err);
+    AUTO(history) *h = open_history(request, err);
     __attribute__((cleanup(job_clear))) struct job job = { request, .history = h };
+    bool replaces = h && request->force && history_can_replace(h, request->name);
 
-    if (!h ||
-        !(job.checkpoint = history_new_checkpoint(h, request->name, request->description,
-                                                  next_time_us(h->catalogue->checkpoints), err))) {
+    if (!h || (request->name && !replaces && !history_check_name(h, request->name, err))) {
         return NULL;
     }
-    bool is_taken = prepare(&job, err) && add_disks(&job, err) &&
-                    (request->file ? run_for_file : run)(&job, err);
-    json_object *report = is_taken ? finish(&job) : NULL;
+    bool is_taken =
+        replaces ? replace(&job, err) : take_checkpoint(&job, request->name, false, err);
+    json_object *report = is_taken ? describe(&job) : NULL;
 
-    if (!request->file) {
+    if (replaces) {
+        /* The history's pointers are about to change. */
+        job.checkpoint = job.checkpoint == h->checkpoint ? NULL : job.checkpoint;
+        deferred_collect(h);
+    } else if (!request->file) {
         cleanup_after_job(h, NULL);
     }
     if (report && h->live) {
         *active = g_steal_pointer(&h->domain);
     }
     return report;
+}
+
+bool checkpoint_take_for_clones(struct history *h, uint64_t *pause_us, struct halite_error *err)
+{
+    static const struct checkpoint_request request = { .no_digest = true };
+    __attribute__((cleanup(job_clear))) struct job job = { &request, h, .is_for_clones = true };
+    bool is_taken = take_checkpoint(&job, "live", true, err);
+
+    *pause_us = job.capture.pause_us;
+    return is_taken;
 }

@@ -7,7 +7,7 @@
 #ifndef HALITE_OPS_CHECKPOINT_CHECKPOINT_H
 #define HALITE_OPS_CHECKPOINT_CHECKPOINT_H
 
-#include "halite/virt/connection.h"
+#include "halite/ops/history/history.h"
 
 /* Any pointer but `domain` may be NULL. */
 struct checkpoint_request {
@@ -17,7 +17,7 @@ struct checkpoint_request {
     const char *const *skip_disks;  /* Targets, ending with NULL. Only in the catalogue. */
     const char *overlay_dir;
     uint32_t trace_ms;
-    bool force; /* Replaces the file, or ignores that the domain has been saved. */
+    bool force; /* Replaces what has the file or name, and ignores that the domain is saved. */
     bool no_digest;
     bool disks_only; /* Leaves out the memory of an active domain. Only in the catalogue. */
     bool no_quiesce; /* Then does without the guest agent. */
@@ -29,5 +29,12 @@ struct checkpoint_request {
  */
 json_object *checkpoint_take(const struct checkpoint_request *request, virDomain **active,
                              struct halite_error *err);
+
+/*
+ * Takes one that is only for clones, and sets h->checkpoint. It is deleted from the start, so it is
+ * nothing's parent, has no digests, and its memory need not outlast a crash of the host. Whether or
+ * not this works, the caller ends with deferred_hand_over() or deferred_collect().
+ */
+bool checkpoint_take_for_clones(struct history *h, uint64_t *pause_us, struct halite_error *err);
 
 #endif

@@ -68,7 +68,7 @@ static void check_sharing(const struct batch *batch, struct clone *clone)
     struct footprint footprint;
     struct halite_error err;
 
-    if (!footprint_of(clone->domain, &footprint, &err)) {
+    if (!footprint_find_template(clone->domain, &footprint, &err)) {
         lines_add(clone->finish.notes, "its memory may not be shared: %s", err.message);
         return;
     }

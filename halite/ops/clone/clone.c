@@ -55,6 +55,18 @@ static GPtrArray *counted_names(virConnect *connection, const char *stem, unsign
     return names;
 }
 
+/* A fork is not worth the parent's pause unless every clone has a chance. */
+static bool check_free(virConnect *connection, const GPtrArray *names, struct halite_error *err)
+{
+    FOR_EACH (const char, name, names) {
+        if (virt_name_is_taken(connection, name)) {
+            return halite_fail(err, HALITE_INVALID, "a domain '%s' exists; choose another name",
+                               name);
+        }
+    }
+    return true;
+}
+
 static void describe(json_object *entry, const struct clone *clone, bool is_paused)
 {
     json_add_text(entry, "uuid", virt_uuid(clone->domain).text);
@@ -99,6 +111,11 @@ json_object *clone_create(const char *source, char **names, unsigned count,
     clone_list_settle_all(t->connection);
     g_autoptr(GPtrArray) chosen =
         count ? counted_names(t->connection, *names ?: t->domain, count) : g_ptr_array_ref(given);
+
+    if (options->live &&
+        !((count || check_free(t->connection, chosen, err)) && template_fork(t, err))) {
+        return NULL;
+    }
     g_autoptr(GPtrArray) clones = batch_make(t, chosen, options, err);
     g_autoptr(GPtrArray) shared = g_ptr_array_new_with_free_func(g_free);
 
@@ -111,6 +128,9 @@ json_object *clone_create(const char *source, char **names, unsigned count,
     g_ptr_array_add(shared, g_strdup("the keys and seeds that its programs and files hold"));
     identity_list_common(t->file->doc, shared);
     json_add_text(result, "template", t->label);
+    if (options->live) {
+        json_add_number(result, "pause-us", t->pause_us);
+    }
     json_add_flag(result, "ephemeral", options->ephemeral);
     json_add_texts(result, "not_unique", shared);
     describe_all(result, clones, options->paused);

@@ -6,8 +6,8 @@
 #include "halite/ops/clone/template.h"
 
 /*
- * `source` is DOMAIN@NAME, a URL or a file, and `names` end with NULL. With a `count`, the clones
- * are numbered after the one name, or else the template's. Some may be among the result's "failed".
+ * `source` is as for template_open(), and `names` end with NULL. With a `count`, the clones are
+ * numbered after the one name, or else the template's. Some may be among the result's "failed".
  */
 json_object *clone_create(const char *source, char **names, unsigned count,
                           const struct clone_options *options, struct halite_error *err);

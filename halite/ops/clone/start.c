@@ -104,7 +104,7 @@ virDomain *start_clone(virConnect *connection, const struct clone_template *t,
     }
     if (!clone_list_write(connection, identity->uuid, identity->name, files, err) ||
         !record_overlays(connection, identity->disks, err) ||
-        !disks_make_overlays(identity->disks, err) ||
+        !overlay_maker_run(t->overlays, identity->disks, err) ||
         (!t->firmware && (!firmware_write_variables(&machine, t->image, err) ||
                           !restore(connection, t, identity, options, ticket, err))) ||
         (!options->ephemeral && !xml_define(connection, identity->definition, err))) {

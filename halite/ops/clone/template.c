@@ -1,9 +1,12 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/ops/clone/template.h"
 
+#include "halite/ops/checkpoint/checkpoint.h"
 #include "halite/ops/history/cookie.h"
+#include "halite/ops/history/dependents.h"
 #include "halite/ops/history/open.h"
 #include "halite/ops/history/recorded.h"
+#include "halite/ops/merge/deferred.h"
 #include "halite/ops/restore/source.h"
 #include "halite/ops/transfer/location.h"
 #include "halite/read/fd-server.h"
@@ -28,8 +31,11 @@ static const struct {
 static bool open_file(struct clone_template *t, const char *path,
                       const struct clone_options *options, struct halite_error *err)
 {
-    if (!(t->file = save_file_open(path, err)) ||
-        !(t->connection = virt_connect_local(options->uri, err))) {
+    if (!(t->file = save_file_open(path, err))) {
+        return !strchr(path, '/') && !g_file_test(path, G_FILE_TEST_IS_REGULAR) &&
+               halite_fail_advise(err, "to clone a running domain, use --live");
+    }
+    if (!(t->connection = virt_connect_local(options->uri, err))) {
         return false;
     }
     t->label = g_strdup(t->file->path);
@@ -62,21 +68,25 @@ static bool open_for_boot(struct clone_template *t, enum disk_check how, struct 
     return true;
 }
 
-static bool open_checkpoint(struct clone_template *t, const char *reference,
-                            const struct clone_options *options, struct halite_error *err)
+/* Takes `h` over, and fails if that is NULL. */
+static bool take_history(struct clone_template *t, struct history *h)
 {
-    struct history *h = t->history =
-        location_is_named(reference) ? pull_one(options->uri, reference, &options->pull, err)
-                                     : history_open(options->uri, reference, HALITE_CHANGE, err);
-
-    if (!h) {
-        return false;
+    if ((t->history = h)) {
+        virConnectRef(t->connection = h->connection);
+        t->domain = g_strdup(h->catalogue->domain);
     }
-    virConnectRef(t->connection = h->connection);
-    t->domain = g_strdup(h->catalogue->domain);
+    return h;
+}
+
+static bool read_checkpoint(struct clone_template *t, enum disk_check how, bool may_boot,
+                            struct halite_error *err)
+{
+    const struct history *h = t->history;
+
+    g_free(t->label);
     t->label = g_strdup_printf("%s@%s", t->domain, h->checkpoint->name);
-    if (!h->checkpoint->memory && options->may_boot) {
-        return open_for_boot(t, options->trust_disks ? CHECK_PRESENT : CHECK_QUICK, err);
+    if (!h->checkpoint->memory && may_boot) {
+        return open_for_boot(t, how, err);
     }
     if (!h->checkpoint->memory) {
         return halite_fail(err, HALITE_INVALID,
@@ -88,13 +98,34 @@ static bool open_checkpoint(struct clone_template *t, const char *reference,
 
     t->disks = halite_disks_new();
     return (t->file = save_file_open(path, err)) &&
-           restore_source_add_disks(h, t->file, t->disks,
-                                    options->trust_disks ? CHECK_PRESENT : CHECK_QUICK, err);
+           restore_source_add_disks(h, t->file, t->disks, how, err);
+}
+
+static bool open_checkpoint(struct clone_template *t, const char *reference,
+                            const struct clone_options *options, struct halite_error *err)
+{
+    return take_history(t, location_is_named(reference)
+                               ? pull_one(options->uri, reference, &options->pull, err)
+                               : history_open(options->uri, reference, HALITE_CHANGE, err)) &&
+           read_checkpoint(t, options->trust_disks ? CHECK_PRESENT : CHECK_QUICK, options->may_boot,
+                           err);
+}
+
+/* What can be told of a machine before there is a checkpoint of it. */
+static bool check_devices(const struct clone_template *t, xmlDoc *machine, struct halite_error *err)
+{
+    for (size_t i = 0; i < G_N_ELEMENTS(exclusive); i++) {
+        if (xml_find(machine, exclusive[i].xpath)) {
+            return halite_fail(err, HALITE_UNSUPPORTED, "%s has %s, which clones cannot share; %s",
+                               t->label, exclusive[i].what,
+                               t->file ? "take it without" : "detach that first");
+        }
+    }
+    return true;
 }
 
 static bool check_machine(const struct clone_template *t, struct halite_error *err)
 {
-
     if (!t->firmware && !definition_has_halite(t->file->doc)) {
         return halite_fail(err, HALITE_UNSUPPORTED,
                            "%s was saved without Halite; use 'halite enable', and take another",
@@ -110,14 +141,8 @@ static bool check_machine(const struct clone_template *t, struct halite_error *e
                                target, t->label);
         }
     }
-    for (size_t i = 0; i < G_N_ELEMENTS(exclusive); i++) {
-        if (xml_find(t->file->doc, exclusive[i].xpath)) {
-            return halite_fail(err, HALITE_UNSUPPORTED,
-                               "%s has %s, which clones cannot share; take it without", t->label,
-                               exclusive[i].what);
-        }
-    }
-    return chain_check_all_depths(t->connection, t->file->doc, err);
+    return check_devices(t, t->file->doc, err) &&
+           chain_check_all_depths(t->connection, t->file->doc, err);
 }
 
 static bool open_image(struct clone_template *t, struct halite_error *err)
@@ -131,10 +156,30 @@ static bool open_image(struct clone_template *t, struct halite_error *err)
            (t->fd_server = halite_fd_server_start(t->image->file->fd, t->image->reader, err));
 }
 
+static bool open_domain(struct clone_template *t, const char *name,
+                        const struct clone_options *options, struct halite_error *err)
+{
+    if (!take_history(t, history_open_domain(options->uri, name, HALITE_CHANGE, err))) {
+        return false;
+    }
+    t->label = g_strdup_printf("'%s'", t->domain);
+    if (!t->history->live) {
+        return halite_fail(err, HALITE_INVALID,
+                           "%s is not running; start it, or leave out --live and name a checkpoint",
+                           t->label);
+    }
+    return check_devices(t, t->history->live, err);
+}
+
 struct clone_template *template_open(const char *operand, const struct clone_options *options,
                                      struct halite_error *err)
 {
     AUTO(clone_template) *t = g_new0(struct clone_template, 1);
+
+    t->overlays = overlay_maker_new();
+    if (options->live) {
+        return open_domain(t, operand, options, err) ? TAKE(t) : NULL;
+    }
     g_autofree char *name = recorded_resolve(operand);
 
     return (history_is_reference(name) || location_is_named(name) ? open_checkpoint : open_file)(
@@ -142,6 +187,15 @@ struct clone_template *template_open(const char *operand, const struct clone_opt
                    check_machine(t, err) && (t->firmware || open_image(t, err))
                ? TAKE(t)
                : NULL;
+}
+
+/* The guest was running on these disks a moment ago, so they need no check. */
+bool template_fork(struct clone_template *t, struct halite_error *err)
+{
+    t->is_fork = true;
+    return checkpoint_take_for_clones(t->history, &t->pause_us, err) &&
+           read_checkpoint(t, CHECK_PRESENT, false, err) && check_machine(t, err) &&
+           open_image(t, err);
 }
 
 /* Forgets the clones that have gone, so that the list does not grow with every CI job. */
@@ -168,7 +222,8 @@ bool template_pin(struct clone_template *t, const GPtrArray *uuids, struct halit
     }
     GPtrArray *pins = t->history->checkpoint->clones;
 
-    if (!prune_pins(t->connection, pins, err)) {
+    if (pins->len && !dependents_have_saved_clone(t->history, t->history->checkpoint) &&
+        !prune_pins(t->connection, pins, err)) {
         return false;
     }
     FOR_EACH (char, uuid, uuids) {
@@ -179,8 +234,16 @@ bool template_pin(struct clone_template *t, const GPtrArray *uuids, struct halit
 
 void template_release(struct clone_template *t)
 {
+    struct history *h = TAKE(t->history);
+
     halite_fd_server_free(TAKE(t->fd_server));
-    history_free(TAKE(t->history));
+    /* Merging what earlier forks have left would keep the clones waiting. */
+    if (h && t->is_fork && h->checkpoint && deferred_is_needed(h, h->checkpoint)) {
+        deferred_hand_over(h);
+    } else if (h && t->is_fork) {
+        deferred_collect(h);
+    }
+    history_free(h);
 }
 
 void clone_template_free(struct clone_template *t)
@@ -189,6 +252,7 @@ void clone_template_free(struct clone_template *t)
         return;
     }
     template_release(t);
+    overlay_maker_free(t->overlays);
     image_file_free(t->image);
     g_clear_pointer(&t->disks, g_ptr_array_unref);
     save_file_free(t->file);

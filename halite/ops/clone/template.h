@@ -13,6 +13,7 @@ struct clone_options {
     const char *uri;
     const char *overlay_dir; /* Or NULL. */
     struct pull_options pull;
+    bool live; /* The operand is a running domain. */
     bool ephemeral, is_private, paused, keep_clock, trust_disks, wait;
     bool may_boot; /* Takes a checkpoint without memory too. */
 };
@@ -21,18 +22,24 @@ struct clone_options {
 struct clone_template {
     virConnect *connection;
     struct history *history; /* NULL for a file. Its lock is held until the release. */
+    bool is_fork;            /* Its checkpoint is only for these clones. */
+    uint64_t pause_us;       /* Of the parent of a fork. */
     char *label;             /* What to call it. */
     char *domain;            /* What its domain is called. */
     struct save_file *file; /* Each frozen disk in its XML is an overlay that is yet to be named. */
     GPtrArray *disks;       /* Of struct halite_disk. */
+    struct overlay_maker *overlays;
     struct image_file *image;
     struct halite_fd_server *fd_server; /* Of its ancestors. */
     char *firmware; /* In place of those two, if it has no memory; from firmware_export(). */
 };
 
-/* `operand` is DOMAIN@NAME, a URL or a file. */
+/* `operand` is DOMAIN@NAME, a URL or a file; or with `live`, a domain, which is only checked. */
 struct clone_template *template_open(const char *operand, const struct clone_options *options,
                                      struct halite_error *err);
+
+/* With `live`, this takes the checkpoint. Until then, there is no file, image or disk. */
+bool template_fork(struct clone_template *t, struct halite_error *err);
 
 /* Keeps it from being deleted while libvirt knows any of these UUIDs. */
 bool template_pin(struct clone_template *t, const GPtrArray *uuids, struct halite_error *err);

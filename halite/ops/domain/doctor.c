@@ -466,6 +466,9 @@ static void check_checkpoints(struct doctor *d)
 
     FOR_EACH (const struct halite_checkpoint, checkpoint,
               catalogue ? catalogue->checkpoints : NULL) {
+        if (checkpoint->is_deleted) {
+            continue;
+        }
         if (!checkpoint_check_presence(d->connection, catalogue, checkpoint, &err)) {
             add_finding(d, "checkpoints", RESTORES_FAIL, "%s@%s: %s", catalogue->domain,
                         checkpoint->name, err.message);

@@ -6,9 +6,9 @@
 
 #include "halite/catalogue/catalogue.h"
 #include "halite/catalogue/last-push.h"
+#include "halite/ops/history/dependents.h"
 #include "halite/ops/park/request.h"
 #include "halite/ops/schedule/manage.h"
-#include "halite/virt/clone-metadata.h"
 #include "halite/virt/definition.h"
 #include "halite/virt/domain-log.h"
 #include "halite/virt/footprint.h"
@@ -26,7 +26,7 @@ static void add_clone(json_object *entry, virDomain *domain)
 {
     struct halite_error ignored; /* It has just stopped. */
     g_autoptr(xmlDoc) live = xml_of_domain(domain, 0, &ignored);
-    g_autofree char *label = live ? xml_text(live, CLONE_MARK "/@template") : NULL;
+    g_autofree char *label = dependents_find_template(virDomainGetConnect(domain), live);
     struct footprint footprint;
 
     if (!label) {

@@ -33,33 +33,39 @@ char *clone_list_path(virConnect *connection, const char *uuid, const char *suff
     return g_strconcat(root, "/" CLONES "/", uuid, suffix, NULL);
 }
 
+bool clone_list_write_item(virConnect *connection, const char *directory, const char *uuid,
+                           json_object *item, struct halite_error *err)
+{
+    g_autofree char *root = halite_catalogue_root(virt_is_session(connection));
+    g_autofree char *path = g_strconcat(root, "/", directory, "/", uuid, CLONE_LIST_SUFFIX, NULL);
+    g_autofree char *uri = virConnectGetURI(connection), *service = service_directory(root);
+
+    json_add_number(item, "version", CLONE_LIST_VERSION);
+    json_add_text(item, "uri", uri);
+    json_add_text(item, "service", service);
+    if (!halite_root_make_directory(root, directory, err)) {
+        return false;
+    }
+    AUTO(halite_output) *output = halite_output_open(path, err);
+    const char *text = json_format(item, true);
+
+    return output && halite_write_all(halite_output_fd(output), text, strlen(text), err) &&
+           halite_output_commit(output, err);
+}
+
 bool clone_list_write(virConnect *connection, const char *uuid, const char *name,
                       const GPtrArray *files, struct halite_error *err)
 {
-    g_autofree char *path = clone_list_path(connection, uuid, CLONE_LIST_SUFFIX);
-    g_autofree char *root = halite_catalogue_root(virt_is_session(connection));
-    g_autofree char *uri = virConnectGetURI(connection), *service = service_directory(root);
     g_autoptr(json_object) entry = json_object_new_object();
 
-    json_add_number(entry, "version", CLONE_LIST_VERSION);
     json_add_text(entry, "name", name);
-    json_add_text(entry, "uri", uri);
-    json_add_text(entry, "service", service);
     json_object *list = json_add_array(entry, "files");
 
     /* As they are, even if they are not UTF-8. */
     for (guint i = 0; i < files->len; i++) {
         json_object_array_add(list, json_object_new_string(files->pdata[i]));
     }
-
-    if (!halite_root_make_directory(root, CLONES, err)) {
-        return false;
-    }
-    AUTO(halite_output) *output = halite_output_open(path, err);
-    const char *text = json_format(entry, true);
-
-    return output && halite_write_all(halite_output_fd(output), text, strlen(text), err) &&
-           halite_output_commit(output, err);
+    return clone_list_write_item(connection, CLONES, uuid, entry, err);
 }
 
 bool clone_list_watch(virConnect *connection, struct halite_error *err)

@@ -23,6 +23,10 @@ char *clone_list_path(virConnect *connection, const char *uuid, const char *suff
 bool clone_list_write(virConnect *connection, const char *uuid, const char *name,
                       const GPtrArray *files, struct halite_error *err);
 
+/* Writes ROOT/DIRECTORY/UUID.json: `item`, with the version, libvirt and service of an entry. */
+bool clone_list_write_item(virConnect *connection, const char *directory, const char *uuid,
+                           json_object *item, struct halite_error *err);
+
 /* Has 'halite serve' act on each entry when its clone stops. */
 bool clone_list_watch(virConnect *connection, struct halite_error *err);
 /* For that service: the libvirt that has an entry's clone. NULL unless the entry is for it. */

@@ -109,6 +109,23 @@ char *history_name_from_time(const struct history *h, const char *prefix, uint64
     return name;
 }
 
+bool history_can_replace(const struct history *h, const char *name)
+{
+    const struct halite_checkpoint *checkpoint = halite_catalogue_named(h->catalogue, name);
+
+    return checkpoint && !checkpoint->is_deleted;
+}
+
+bool history_check_name(const struct history *h, const char *name, struct halite_error *err)
+{
+    return !history_can_replace(h, name)
+               ? halite_catalogue_check_name(h->catalogue, name, err)
+               : halite_fail(err, HALITE_INVALID,
+                             "there is a checkpoint '%s' already; choose another name, or use "
+                             "--force to replace it",
+                             name);
+}
+
 struct halite_checkpoint *history_new_checkpoint(const struct history *h, const char *name,
                                                  const char *description, uint64_t created_us,
                                                  struct halite_error *err)

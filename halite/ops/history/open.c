@@ -188,6 +188,12 @@ struct halite_checkpoint *history_find(const struct history *h, const char *name
     if (!checkpoint) {
         halite_error_set(err, HALITE_INVALID, "'%s' has no checkpoint '%s'; see 'halite list %s'",
                          h->catalogue->domain, name, h->catalogue->domain);
+    } else if (checkpoint->is_deleted) {
+        return halite_fail_null(
+            err, HALITE_INVALID,
+            "%s@%s is kept only for its clones, and goes with the last of them; "
+            "see 'halite list %s'",
+            h->catalogue->domain, name, h->catalogue->domain);
     }
     return checkpoint;
 }

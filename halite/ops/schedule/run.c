@@ -124,7 +124,7 @@ static bool checkpoint_if_due(struct run *run, struct halite_error *err)
     run->host = push_identify_host(connection);
     json_add_text(run->result, "domain", run->domain);
     FOR_EACH (const struct halite_checkpoint, checkpoint, h->catalogue->checkpoints) {
-        if (g_str_has_prefix(checkpoint->name, SCHEDULE_PREFIX)) {
+        if (!checkpoint->is_deleted && g_str_has_prefix(checkpoint->name, SCHEDULE_PREFIX)) {
             g_free(run->newest);
             run->newest = g_strdup(checkpoint->name);
         }

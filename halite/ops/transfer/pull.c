@@ -17,6 +17,7 @@
 #include "halite/ops/history/cookie.h"
 #include "halite/ops/history/open.h"
 #include "halite/ops/merge/cleanup.h"
+#include "halite/ops/merge/deferred.h"
 #include "halite/ops/transfer/images.h"
 #include "halite/ops/transfer/pulled-media.h"
 #include "halite/ops/transfer/relocation.h"
@@ -334,7 +335,10 @@ static bool record(const struct pull *p, struct halite_error *err)
         !halite_checkpoint_write(catalogue, p->checkpoint, HALITE_DEFINITION_FILE, xml, err)) {
         return false;
     }
-    if (!halite_catalogue_find(catalogue, p->checkpoint->parent)) {
+    const struct halite_checkpoint *parent =
+        halite_catalogue_find(catalogue, p->checkpoint->parent);
+
+    if (!parent || parent->is_deleted) {
         g_clear_pointer(&p->checkpoint->parent, g_free);
     }
     halite_catalogue_add(catalogue, g_steal_pointer(&p->manifest->checkpoint));
@@ -403,6 +407,15 @@ bool puller_fetch(struct puller *puller, const struct halite_reader *remote_imag
     struct images images = { &puller->location->transfer, puller->manifest, h->catalogue, known };
 
     h->checkpoint = NULL;
+    /* It was deleted here, and its clones have kept it. */
+    if (known && known->is_deleted) {
+        const char *name = puller->manifest->checkpoint->name;
+
+        if (!halite_catalogue_check_name(h->catalogue, name, err) ||
+            !deferred_replace(h, known, name, err)) {
+            return halite_fail_prefix(err, "%s", puller->full_name);
+        }
+    }
     if (!known && h->catalogue->claims->len) {
         remove_leftovers(h);
     }

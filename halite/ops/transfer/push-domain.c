@@ -33,7 +33,8 @@ static int compare_dates(const void *a, const void *b)
 static bool is_selected(const struct push_selection *selection,
                         const struct halite_checkpoint *checkpoint)
 {
-    return !selection || fnmatch(selection->pattern, checkpoint->name, 0) == 0;
+    return !checkpoint->is_deleted &&
+           (!selection || fnmatch(selection->pattern, checkpoint->name, 0) == 0);
 }
 
 /* Without this, what the remote's rules have deleted would be sent again by every run. */

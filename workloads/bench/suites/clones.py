@@ -1,19 +1,23 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
-"""Starts N guests from one cold image: as clones, through zstd, and by a private mmap of RAM."""
+"""Starts N guests from one cold image: as clones, through zstd, and by a private mmap of RAM.
+
+The other parts, which time the command, are in clone_command.py.
+"""
 
 import argparse
 import itertools
 import json
 import os
 import random
+import shutil
 import sys
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from statistics import mean, median
 
-from workloads import clones, disks, host, synthetic, usage
-from workloads.bench import memory, pairs, suites
+from workloads import clones, debian, disks, host, libvirtd, network, synthetic, usage
+from workloads.bench import clone_command, memory, pairs, suites
 from workloads.bench.contenders import CONTENDERS, HALITE
 from workloads.bench.reserve import Reserve
 from workloads.bench.rig import Rig, Settings, Trial
@@ -26,6 +30,7 @@ from workloads.vm import VM
 COMMAND = "halite clone"
 MMAPS = ("mmap", "mmap-128k")
 _TIMEOUT_S = 1800
+_PARTS = ("engine", "command", "live", "cloud")
 # With the bounds on their ratios to zstd and to mmap.
 _TARGETS = [
     ("last_reply_s", "Last first reply (s)", 0.2, 1),
@@ -34,11 +39,6 @@ _TARGETS = [
 
 Figures = dict[str, float]
 Samples = dict[tuple[str, int], list[Figures]]
-
-
-def _width() -> int:
-    """How many guests are started at once, as halite clone chooses."""
-    return min(2 * len(os.sched_getaffinity(0)), 8)
 
 
 def _host_mib() -> float:
@@ -63,7 +63,7 @@ def _work(guests: list[synthetic.Control], scenario: Scenario) -> None:
 
 
 def without_libvirt(trial: Trial, count: int) -> Figures:
-    pool = trial.enter_context(ThreadPoolExecutor(_width()))
+    pool = trial.enter_context(ThreadPoolExecutor(clone_command.width()))
     askers = trial.enter_context(ThreadPoolExecutor(count))
     image = trial.cold_image()
     vms = [trial.vm(image) for _ in range(count)]
@@ -175,16 +175,19 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     bare_metal = [name for name, scenario in SCENARIOS.items() if scenario.guest.workload]
     add("--scenario", choices=bare_metal, default="small")
+    add("--parts", choices=_PARTS, nargs="+", default=_PARTS, help="(default: all)")
+    add("--live-scenario", choices=bare_metal, default="synthetic", help="the guest of 'live'")
+    add("--persistent", action="store_true", help="'command' also defines the domains")
+    add("--no-stp", action="store_true", help="'cloud' turns STP off on libvirt's network")
     add("--profile", choices=disks.PROFILES, default="cloud")
     add("--counts", type=suites.positive, nargs="+", default=[1, 10, 50], metavar="N")
-    suites.add_count(parser, "--rounds", 3, "without libvirt")
-    add("--libvirt-rounds", type=int, default=1, metavar="N", help=f"of '{COMMAND}' itself")
-    add("--json", type=Path, metavar="FILE", help="for every sample")
+    suites.add_count(parser, "--rounds", 3, "of all but --libvirt-rounds")
+    add("--libvirt-rounds", type=int, default=1, metavar="N", help=f"of '{COMMAND}' in 'engine'")
+    add("--json", type=Path, metavar="FILE", help="for every sample of 'engine'")
     suites.add_store(parser)
 
 
-def run(options: argparse.Namespace) -> None:
-    options.counts = sorted(set(options.counts))
+def compare_engines(options: argparse.Namespace) -> None:
     accel = SCENARIOS[options.scenario].guest.accel
     suites.announce(f"{options.scenario}, from the {options.profile} disk,", accel)
     with Rig(options.store, Settings()) as rig:
@@ -193,3 +196,30 @@ def run(options: argparse.Namespace) -> None:
         rows = [{"way": way, "count": n, "samples": each} for (way, n), each in samples.items()]
         options.json.write_text(json.dumps(rows, indent=1))
     report(samples, options.counts)
+
+
+def time_command(options: argparse.Namespace) -> None:
+    guest, verdicts = SCENARIOS[options.scenario].guest, []
+    suites.announce(f"Cloud images under {debian.best_accel()}, and bare metal", guest.accel)
+    with Libvirtd(host.BUILD / "bin") as virt:
+        commands = clone_command.Commands(virt, options.rounds)
+        if "command" in options.parts:
+            verdicts += commands.against_libvirt(guest, options.counts, options.persistent)
+        if "live" in options.parts:
+            verdicts += commands.live(SCENARIOS[options.live_scenario].guest)
+        if "cloud" in options.parts:
+            verdicts += commands.cloud(stp=not options.no_stp)
+    print(pairs.verdict_table(verdicts))
+
+
+def run(options: argparse.Namespace) -> None:
+    options.counts = sorted(set(options.counts))
+    has_command = set(options.parts) != {"engine"}
+    if has_command:
+        suites.require(libvirtd.missing())
+    if "cloud" in options.parts:
+        suites.require(network.missing() if shutil.which("virt-clone") else "virt-clone")
+    if "engine" in options.parts:
+        compare_engines(options)
+    if has_command:
+        time_command(options)

@@ -1,0 +1,26 @@
+/* SPDX-License-Identifier: LGPL-2.1-or-later */
+/* The domains that need a checkpoint's own files: its clones, and the domain's next boot. */
+#ifndef HALITE_OPS_HISTORY_DEPENDENTS_H
+#define HALITE_OPS_HISTORY_DEPENDENTS_H
+
+#include "halite/ops/history/history.h"
+
+/* These fail, with a message for a delete, if there may be such a domain. */
+bool dependents_check_clones(const struct history *h, const struct halite_checkpoint *checkpoint,
+                             struct halite_error *err);
+bool dependents_check_definition(const struct history *h,
+                                 const struct halite_checkpoint *checkpoint,
+                                 struct halite_error *err);
+
+/* libvirt forgets a transient clone that has been saved, so this goes by the overlays on record. */
+bool dependents_have_saved_clone(const struct history *h,
+                                 const struct halite_checkpoint *checkpoint);
+
+/* The clones that libvirt knows, as virDomain, oldest first. */
+GPtrArray *dependents_list_clones(const struct history *h,
+                                  const struct halite_checkpoint *checkpoint);
+
+/* For a clone's XML: DOMAIN@NAME of its template now, or else what it was made from. Or NULL. */
+char *dependents_find_template(virConnect *connection, xmlDoc *doc);
+
+#endif
