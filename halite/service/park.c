@@ -127,7 +127,8 @@ static bool take_over(struct guest *g, xmlDoc *live, bool is_forced, struct hali
     }
     int64_t traffic_us = ports_find_traffic(g->ports);
 
-    if (!is_forced && (traffic_us || !quiet_us || activity_find_user(g->domain, live))) {
+    if (!is_forced && (traffic_us || !quiet_us || ports_find_cause(g->ports) ||
+                       activity_find_user(g->domain, live))) {
         return halite_fail(err, HALITE_CANCELLED, "it is no longer idle");
     }
     if (traffic_us > quiet_us) {
@@ -135,6 +136,24 @@ static bool take_over(struct guest *g, xmlDoc *live, bool is_forced, struct hali
         return park_record_write(g->uuid, g->record, err);
     }
     return true;
+}
+
+/* A stand-in speaks unasked when a packet has come, whose client need not wait for a whole save. */
+static bool save(struct guest *g, bool is_forced, struct halite_error *err)
+{
+    g_autofree int *channels = g_new(int, g->ports->len);
+
+    FOR_EACH (const struct port, port, g->ports) {
+        channels[port_index] = port->channel;
+    }
+    if (virt_save_unless(g->domain, NULL, channels, is_forced ? 0 : g->ports->len, err)) {
+        return true;
+    }
+    ports_read_reports(g->ports);
+    if (ports_find_cause(g->ports)) {
+        err->code = HALITE_CANCELLED;
+    }
+    return false;
 }
 
 /* What the guest does not touch then stays packed, and its next save only copies that. */
@@ -156,7 +175,7 @@ bool guest_park(struct guest *g, bool is_forced, struct halite_error *err)
 
     g_clear_pointer(&g->seen_stamp, g_free);
     json_object_object_del(g->record, "stamp");
-    if (!live || !take_over(g, live, is_forced, err) || !virt_save(g->domain, NULL, err)) {
+    if (!live || !take_over(g, live, is_forced, err) || !save(g, is_forced, err)) {
         return false;
     }
     const char *path = json_text(g->record, "path");

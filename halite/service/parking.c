@@ -258,6 +258,7 @@ static void attendant_free(struct attendant *a)
     g_autoptr(GMutexLocker) locker = NULL;
 
     if (g->is_gone) {
+        saved_image_let_go(json_text(g->record, "path"));
         park_record_remove(g->uuid);
     }
     g_ptr_array_unref(g->ports);

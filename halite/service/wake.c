@@ -140,6 +140,9 @@ static enum attempt try_start(struct guest *g, struct halite_error *err)
     }
     virt_error_set(err, "libvirt cannot start it");
     ports_divert(g->ports, false, IGNORE_ERROR);
+    if (access(json_text(g->record, "path"), F_OK) == 0) {
+        saved_image_let_go(json_text(g->record, "path"));
+    }
     /* Someone else has been quicker, or libvirtd has gone. */
     return virt_has_stopped(g->domain) ? FAILED : LATER;
 }

@@ -2,7 +2,10 @@
 #include "halite/virt/domain.h"
 #include "halite/job/interrupt.h"
 #include "halite/virt/events.h"
+#include <errno.h>
 #include <poll.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
 
 enum {
     RETRY_MS = 25
@@ -60,6 +63,7 @@ bool virt_await_job(virDomain *domain, struct halite_error *err)
 struct job {
     virDomain *domain;
     int over_fd; /* An eventfd that tells the watcher to end. */
+    int any_fd;  /* An epoll of that, and of those that cancel the job. */
 };
 
 /* libvirt would go on with the save after we had gone. It cannot abort one that has not begun. */
@@ -67,19 +71,33 @@ static void *abort_on_interrupt(void *opaque)
 {
     const struct job *job = opaque;
 
-    while (!interrupt_wait(job->over_fd, -1, IGNORE_ERROR) && virDomainAbortJob(job->domain) < 0 &&
-           poll(&(struct pollfd){ job->over_fd, POLLIN, 0 }, 1, RETRY_MS) == 0) {
+    interrupt_wait(job->any_fd, -1, IGNORE_ERROR);
+    for (int wait_ms = 0; poll(&(struct pollfd){ job->over_fd, POLLIN, 0 }, 1, wait_ms) == 0 &&
+                          virDomainAbortJob(job->domain) < 0;) {
+        wait_ms = RETRY_MS;
     }
     return NULL;
 }
 
 bool virt_save(virDomain *domain, const char *path, struct halite_error *err)
 {
-    AUTO_CLOSE int over_fd = halite_event_new(err);
-    struct job job = { domain, over_fd };
+    return virt_save_unless(domain, path, NULL, 0, err);
+}
+
+bool virt_save_unless(virDomain *domain, const char *path, const int *fds, size_t fd_count,
+                      struct halite_error *err)
+{
+    AUTO_CLOSE int over_fd = eventfd(0, EFD_CLOEXEC), any_fd = epoll_create1(EPOLL_CLOEXEC);
+    struct job job = { domain, over_fd, any_fd };
     pthread_t watcher;
 
-    if (over_fd < 0 || !halite_thread_start(&watcher, "watcher", abort_on_interrupt, &job, err)) {
+    for (size_t i = 0; i <= fd_count; i++) {
+        if (epoll_ctl(any_fd, EPOLL_CTL_ADD, i < fd_count ? fds[i] : over_fd,
+                      &(struct epoll_event){ .events = EPOLLIN }) < 0) {
+            return halite_fail_errno(err, errno, "cannot watch the save");
+        }
+    }
+    if (!halite_thread_start(&watcher, "watcher", abort_on_interrupt, &job, err)) {
         return false;
     }
     bool saved = (path ? virDomainSave(domain, path) : virDomainManagedSave(domain, 0)) == 0 ||

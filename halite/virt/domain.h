@@ -24,6 +24,9 @@ bool virt_await_job(virDomain *domain, struct halite_error *err);
  * runs on.
  */
 bool virt_save(virDomain *domain, const char *path, struct halite_error *err);
+/* The same, but it is also cancelled once any of `fds` can be read. */
+bool virt_save_unless(virDomain *domain, const char *path, const int *fds, size_t fd_count,
+                      struct halite_error *err);
 
 /* If one of the following fails, virt_fail() adds libvirt's cause to the caller's words. */
 bool virt_pause(virDomain *domain);

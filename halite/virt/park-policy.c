@@ -117,7 +117,10 @@ bool park_policy_write(virDomain *domain, const struct park_policy *policy,
     g_autofree char *text =
         attributes->len ? g_strdup_printf("<policy%s/>", attributes->str) : NULL;
 
+    /* A checkpoint, and so a clone, gets what the running domain has. */
+    unsigned live = virt_is_active(domain) ? VIR_DOMAIN_AFFECT_LIVE : 0;
+
     return virDomainSetMetadata(domain, VIR_DOMAIN_METADATA_ELEMENT, text, "park", XML_NS_PARK,
-                                VIR_DOMAIN_AFFECT_CONFIG) == 0 ||
+                                VIR_DOMAIN_AFFECT_CONFIG | live) == 0 ||
            virt_fail(err, "cannot change the domain's metadata");
 }

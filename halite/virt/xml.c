@@ -93,6 +93,7 @@ GPtrArray *xml_find_all(void *from, const char *xpath)
 
     xmlXPathRegisterNs(context, BAD_CAST "halite", BAD_CAST XML_NS_HALITE);
     xmlXPathRegisterNs(context, BAD_CAST "clone", BAD_CAST XML_NS_CLONE);
+    xmlXPathRegisterNs(context, BAD_CAST "park", BAD_CAST XML_NS_PARK);
     xmlXPathRegisterNs(context, BAD_CAST "qemu", BAD_CAST XML_NS_QEMU);
     g_autoptr(xmlXPathObject) result = xmlXPathNodeEval(node, BAD_CAST xpath, context);
 

@@ -7,9 +7,10 @@
 
 #include "halite/virt/domain.h"
 
-/* XPaths may use these as the prefixes halite:, clone: and qemu:. */
+/* XPaths may use these as the prefixes halite:, clone:, park: and qemu:. */
 #define XML_NS_HALITE "urn:halite:libvirt:1"
 #define XML_NS_CLONE "urn:halite:clone:1"
+#define XML_NS_PARK "urn:halite:park:1"
 #define XML_NS_QEMU "http://libvirt.org/schemas/domain/qemu/1.0"
 
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(xmlDoc, xmlFreeDoc)

@@ -5,6 +5,7 @@
 
 #include "halite/ops/clone/batch.h"
 #include "halite/ops/history/clone-list.h"
+#include "halite/ops/park/request.h"
 
 enum {
     MAX_NAME_BYTES = 200 /* Files are named after it. */
@@ -92,6 +93,7 @@ static void describe_all(json_object *result, const GPtrArray *clones, bool is_p
 
         json_add_text(entry, "name", clone->name);
         if (clone->domain) {
+            park_adopt(clone->domain);
             describe(entry, clone, is_paused);
         } else {
             json_add_text(entry, "error", clone->error.message);

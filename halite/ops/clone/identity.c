@@ -260,6 +260,7 @@ struct identity *identity_new(const struct clone_template *t, const char *name,
     identity->disks = halite_disks_new();
     identity->files = g_ptr_array_new_with_free_func(g_free);
     xml_remove(identity->machine, CHOSEN_BY_LIBVIRT);
+    xml_remove(identity->machine, "/domain/metadata/park:policy/@addresses");
     mend_links(identity->machine);
     renew_names(&r);
     renew_macs(&r);

@@ -72,7 +72,9 @@ void saved_image_let_go(const char *path)
 {
     g_autofree char *kept = saved_image_kept_path(path);
 
-    unlink(kept);
+    if (*path) {
+        unlink(kept);
+    }
 }
 
 /* Not every file system has links, and the guest is to wake all the same. */

@@ -204,3 +204,15 @@ def test_the_port_is_like_the_guests_own(virt, new_guest):
     assert (port["mtu"], port["linkinfo"]["info_slave_data"]["isolated"]) == (9000, True)
     send(virt, bytes(8000), "192.168.123.5")
     await_status(guest, "last_wake")
+
+
+@pytest.mark.slow
+def test_a_clone_inherits_the_policy_but_not_the_address(virt, new_guest, new_domain):
+    template, twin = new_guest(), new_domain(name="twin")
+    template.halite("park", "--after=1h", "--port=22", f"--address={ADDRESS}")
+    template.halite("checkpoint", "--name=warm", "--trace-ms=0")
+    virt.halite("clone", "--paused", f"{template.name}@warm", twin.name)
+    assert 'after="1h" ports="22"/>' in twin.definition()
+    assert (virt.directory / f"catalogue/parking/{twin.virsh('domuuid')}.watch").exists()
+    for guest in (template, twin):
+        guest.halite("park", "--after=never")

@@ -215,6 +215,8 @@ def test_parks_when_idle_and_only_then(virt, web):
     await_waiting("a block job is running on it")
     web.virsh("blockjob", "vda", "--abort")
 
+    host.wait_for(lambda: web.state() != "running", "the save to begin")
+    curl(virt, web.address)
     for _ in range(2):
         host.wait_for(lambda: parking.status(web)["parked"], "the guest to be parked", interval=0.5)
         curl(virt, web.address)
