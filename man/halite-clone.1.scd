@@ -41,42 +41,52 @@ The command has to run on libvirt's own host and, for qemu:///system, as root.
 
 # STEPS IN THE GUEST
 
-Except where noted, these steps need the guest agent, with *guest-exec*, and _/bin/sh_. A
-step that fails leaves a note, and *--json* lists those that worked under *renewed*.
+These steps need the guest agent, with *guest-exec*, and a Linux guest with _/bin/sh_ and *ip*.
+If the checkpoint shows that the agent cannot take them, the command refuses before it makes
+anything. A clone fails with any step but *clock*. Its links are down from before its first
+instruction until the steps up to *clock* are done.
 
 *entropy*
 	Adds 64 random bytes and reseeds the kernel's generator, which takes *perl* or
-	*python3*. Without an agent, a new <genid> reseeds Linux 5.18 and later. With
-	neither, the command warns.
-
-*clock*
-	Sets the clock to the host's.
+	*python3*.
 
 *hostname*
-	Sets the clone's name, as a DNS label, also in _/etc/hostname_ and for loopback in
-	_/etc/hosts_.
+	Sets the clone's name, as a DNS label, also in _/etc/hostname_, and for loopback in
+	_/etc/hosts_ and cloud-init's template of that. So that cloud-init does not bring the
+	template's name and MACs back, _/etc/cloud/cloud.cfg.d/99\_halite\_clone.cfg_ keeps it
+	from setting the host name and the network.
 
 *machine-id*
 	Sets the machine id to the clone's UUID.
 
+*ssh-keys*
+	Replaces OpenSSH's host keys with new ones of the default size, and removes their
+	certificates and any DSA key. If there is another type too, the RSA key is made in the
+	background, and OpenSSH from 9.8 on offers it after its next restart.
+
 *mac*
-	Unplugs each NIC and plugs it again. This needs ACPI hot-plug, and no agent. QEMU
-	lets go of a NIC only when all memory is in, so a template's first clones, and private
-	ones, wait for that.
+	Binds each NIC's driver again, which reads the new MAC and drops what was set on the
+	interface by hand. Puts that MAC in place of the old one in the files of netplan,
+	systemd-networkd, NetworkManager, ifupdown, udev and _/etc/sysconfig_. Removes stored
+	leases, DUIDs and NetworkManager's secret key. The interfaces keep their names, by
+	_/etc/udev/rules.d/70-halite-clone.rules_.
+
+*services*
+	Restarts sshd, journald and the network's manager. It is listed only if it fails.
+
+*clock*
+	Sets the clock to the host's.
 
 *lease*
-	If the template had an IPv4 address, restarts systemd-networkd or NetworkManager, or
-	runs *ifup*, *dhcpcd*, *dhclient* or *udhcpc*, and waits for an address. Only *udhcpc*
-	has been tested.
+	Runs *ifup*, *dhcpcd*, *dhclient* or *udhcpc* where no manager does. Waits up to 3 minutes
+	for an IPv4 address on each NIC that had one, or for IPv6 on a NIC that had only that. It
+	fails, with the links still down, if the guest's files set a static address that the hook
+	does not replace; user-mode networking is exempt.
 
 *hook*
 	Runs _/etc/halite/clone-hook_ _NAME_ _UUID_ _TEMPLATE_ if the guest has it, for up to
-	10 minutes. Its output goes to _/run/halite-clone-hook.log_.
-
-A clone's links are down from before its first instruction until its NICs have been plugged
-again. If the guest does not give up a NIC, that NIC stays cut off until the clone is shut
-down and started. User-mode networking, which no other guest sees, is left alone where there
-is no agent.
+	10 minutes. Its output goes to _/run/halite-clone-hook.log_. With a static address, it
+	runs before the links come up.
 
 # OPTIONS
 
@@ -99,11 +109,20 @@ is no agent.
 	Give each clone its own memory, in huge pages, and share none.
 
 *--paused*
-	Leave the clones paused, with their links down and their guests unchanged.
+	Leave the clones paused, with their links down and their guests unchanged. This needs
+	no agent.
 
 *--finish*
 	Resume clones that were made with *--paused*, and take the steps in their guests.
-	One that fails is not removed.
+	One that fails is not removed, and one without a usable agent is not resumed.
+
+*--allow-duplicate-identity*
+	Accept clones whose steps fail or cannot be taken, except for a hook that fails. They may
+	share keys, random numbers and addresses with the template and each other. Where the agent
+	cannot run a script, each NIC is unplugged and plugged again, which needs ACPI hot-plug and
+	waits for all memory. If the guest does not give up a NIC, that stays cut off until the
+	clone is shut down and started. User-mode networking is left alone in a domain that has no
+	channel for an agent.
 
 *--keep-clock*
 	Leave the guests' clocks as they were saved.
@@ -123,9 +142,9 @@ is no agent.
 *--json*
 	Print an object with *template*, *ephemeral*, *not\_unique*, *clones* and
 	*failed*. Each clone has *name*, *uuid*, *state*, *shared*, *renewed*,
-	*addresses*, *notes*, *files*, *start\_ms* and *finish\_ms*; each failure has
-	*name* and *error*. *--live* adds the parent's *pause-us*.
-	*--finish* leaves out what concerns the template and the
+	*failed\_steps*, *addresses*, *notes*, *files*, *start\_ms* and *finish\_ms*; each
+	failure has *name*, *renewed*, *failed\_steps* and *error*. *--live* adds the parent's
+	*pause-us*. *--finish* leaves out what concerns the template and the
 	start.
 
 *-c*, *--connect* _URI_

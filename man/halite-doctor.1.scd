@@ -14,8 +14,9 @@ halite-doctor - check that saves and restores will be lazy
 Checks the kernel, userfaultfd, *halited*(8), libvirt and its save format,
 AppArmor, Halite's QEMU and, if one is named, the domain. For a running domain it
 has QEMU try what a lazy save needs. For one with a managed save, it judges the
-machine in that save, which is the one that will start. It also says how to have
-the guest's clock set after a restore. It changes nothing.
+machine in that save, which is the one that will start. It also says whether the
+guest's clock can be set after a restore, and whether the domain is fit to be a template for
+*halite-clone*(1). For that it runs a script in the guest, through its agent. It changes nothing.
 
 It names any file that the domain or one of its checkpoints needs and that is missing,
 any that has been deleted or replaced under the running guest, and the checkpoints

@@ -139,17 +139,21 @@ class SyntheticDomain(Domain):
 
 
 class DebianDomain(Domain):
+    def _files(self) -> tuple[debian.Files, str]:
+        """And the kernel's command line."""
+        return debian.files(), debian.COMMAND_LINE
+
     def define(
         self, accel: str, *, memory_mib: int = 512, devices: str = "", extra: str = ""
     ) -> Self:
-        files, share = debian.files(), self.libvirtd.share
+        (files, command_line), share = self._files(), self.libvirtd.share
         disk = self.directory / "root.qcow2"
         self.libvirtd.run(
             "qemu-img", "create", "-f", "qcow2", "-b", share(files.root), "-F", "raw", disk
         )
         boot = (
             f"<kernel>{share(files.kernel)}</kernel><initrd>{share(files.initrd)}</initrd>"
-            f"<cmdline>{debian.COMMAND_LINE}</cmdline>"
+            f"<cmdline>{command_line}</cmdline>"
         )
         console = f"<serial type='file'><source path='{self.directory}/console'/></serial>"
         self._define(
@@ -215,7 +219,7 @@ class CloudDomain(Domain):
         """Run a command as root, with one try. Raises CommandFailed."""
         if not (address := address or self.address()):
             raise CommandFailed(f"{self.name} has no lease")
-        login = ("-i", cloud.key(), f"root@{address}")
+        login = ("-i", self.libvirtd.share(cloud.key()), f"root@{address}")
         return self.libvirtd.run("ssh", *cloud.SSH_OPTIONS, *login, command).stdout
 
     def wait_ssh(self, command: str = "true") -> None:

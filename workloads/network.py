@@ -56,8 +56,8 @@ def start(libvirtd: Libvirtd, stp: bool = True) -> None:
 
 def leases(libvirtd: Libvirtd) -> list[dict[str, Any]]:
     """dnsmasq's, each with "ip-address", and mostly "mac-address", "client-id" and "hostname"."""
-    path = libvirtd.inside(f"/var/lib/libvirt/dnsmasq/{BRIDGE}.status")
-    return list(json.loads(path.read_text() or "[]")) if path.exists() else []
+    path = f"/var/lib/libvirt/dnsmasq/{BRIDGE}.status"
+    return list(json.loads(libvirtd.run("cat", path, check=False).stdout or "[]"))
 
 
 def address_of(libvirtd: Libvirtd, mac: str, version: int = 4) -> str | None:

@@ -132,6 +132,8 @@ static const struct command_option options[] = {
       .flag = &wanted.is_private },
     { "paused", .help = "leave them paused, with their links down", .flag = &wanted.paused },
     { "finish", .help = "resume paused clones, and give each its own identity", .flag = &finishes },
+    { ALLOW_DUPLICATES, .help = "accept guests whose identity cannot be renewed",
+      .flag = &wanted.allows_duplicates },
     { "keep-clock", .help = "leave the guests' clocks as they were saved",
       .flag = &wanted.keep_clock },
     { "overlay-dir", "DIR", "where overlays go (default: where the template's do)",
@@ -148,9 +150,10 @@ const struct command clone_command = {
     .operands = "[URL/]DOMAIN@NAME|FILE|DOMAIN [NAME...]",
     .description =
         "Each clone goes on from the checkpoint as a domain of its own, with new MACs, overlays,\n"
-        "sockets and ports. Memory that clones have not written is held once. A guest that has\n"
-        "an agent gets the time, entropy, its host name, a machine id and a lease, and then\n"
-        "runs " CLONE_HOOK " if it has one. With --finish, give only the clones' names.",
+        "sockets and ports. Memory that clones have not written is held once. Through its agent,\n"
+        "each guest gets entropy, the time, its host name, a machine id, SSH host keys and a "
+        "lease,\n"
+        "and runs " CLONE_HOOK " if it has one. With --finish, give only the clones' names.",
     .examples = "  halite clone web@warm test-1 test-2\n"
                 "  halite clone --ephemeral --count 10 web@warm ci\n"
                 "  halite clone --live db try-upgrade",

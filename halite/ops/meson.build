@@ -11,6 +11,7 @@ libmanage_sources += files(
   'clone/clone.c',
   'clone/finish.c',
   'clone/identity.c',
+  'clone/renew.c',
   'clone/separate.c',
   'clone/start.c',
   'clone/template.c',
@@ -64,4 +65,15 @@ libmanage_sources += files(
   'transfer/relocation.c',
   'transfer/remote-memory.c',
   'transfer/restore.c',
+)
+
+libmanage_sources += custom_target(
+  input: 'clone/renew.sh',
+  output: 'renew-script.inc',
+  command: [
+    find_program('python3'),
+    '-c', 'import sys; print(*open(sys.argv[1], "rb").read(), 0, sep=",")',
+    '@INPUT@',
+  ],
+  capture: true,
 )

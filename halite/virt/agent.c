@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/virt/agent.h"
 
+#include <arpa/inet.h>
 #include <libvirt/libvirt-qemu.h>
 #include <string.h>
 
@@ -10,15 +11,32 @@
 #include <libvirt/virterror.h>
 
 #define CHANNEL "/domain/devices/channel[target/@name = 'org.qemu.guest_agent.0']"
+#define PROBED "halite-agent"
 
 enum {
     /* Many clones that start at once leave each little of the processors. */
     ANSWER_TIMEOUT_S = 60,
-    FIRST_POLL_US = 5 * 1000,
-    LAST_POLL_US = 500 * 1000,
+    PROBE_TIMEOUT_S = 2,
+    MIN_POLL_MS = 20,
+    MAX_POLL_MS = 500,
     CLOCK_TIMEOUT_S = 10,
     CLOCK_TRIES = 3,
     CLOCK_TOLERANCE_US = 500 * 1000,
+};
+
+static const struct {
+    const char *name, *obstacle;
+} kinds[] = {
+    [AGENT_USABLE] = { "usable", NULL },
+    [AGENT_NO_CHANNEL] = { "no-channel",
+                           "it has no guest agent; add the channel org.qemu.guest_agent.0 to the "
+                           "domain, and install qemu-guest-agent in the guest" },
+    [AGENT_STOPPED] = { "stopped",
+                        "its guest agent is not running; install and start qemu-guest-agent" },
+    [AGENT_NO_EXEC] = { "no-exec",
+                        "its guest agent refuses guest-exec or guest-exec-status; allow them (on "
+                        "RHEL, in /etc/sysconfig/qemu-ga), and leave its file systems thawed" },
+    [AGENT_WINDOWS] = { "windows", "it runs Windows, which has no /bin/sh" },
 };
 
 bool agent_has_channel(xmlDoc *doc)
@@ -65,27 +83,103 @@ xmlDoc *agent_await(virDomain *domain, struct halite_error *err)
     return NULL;
 }
 
-/* Consumes the arguments. */
+/* Consumes the arguments, which may be NULL. */
 static json_object *call(virDomain *domain, const char *command, json_object *arguments,
-                         struct halite_error *err)
+                         int timeout_s, struct halite_error *err)
 {
-    g_autoptr(json_object) request = json_pair("arguments", arguments);
+    g_autoptr(json_object) request = json_pair("arguments", arguments ?: json_object_new_object());
 
     json_add_text(request, "execute", command);
     g_autofree char *text =
-        virDomainQemuAgentCommand(domain, json_format(request, false), ANSWER_TIMEOUT_S, 0);
+        virDomainQemuAgentCommand(domain, json_format(request, false), timeout_s, 0);
     g_autoptr(json_object) reply = text ? json_tokener_parse(text) : NULL;
     json_object *result = NULL;
 
     if (!text) {
-        virt_error_set(err, "the guest agent cannot run /bin/sh");
+        virt_error_set(err, "the guest agent's %s failed", command);
         err->code = HALITE_UNSUPPORTED;
-    } else if (!json_object_object_get_ex(reply, "return", &result) ||
-               !json_object_is_type(result, json_type_object)) {
+    } else if (!(result = json_object_object_get(reply, "return"))) {
         halite_error_set(err, HALITE_UNSUPPORTED, "the guest agent's answer is malformed");
-        result = NULL;
     }
     return json_object_get(result);
+}
+
+enum agent_kind agent_kind_of(xmlDoc *doc)
+{
+    g_autofree char *probed = xml_text(doc, "/domain/processing-instruction('" PROBED "')");
+
+    if (!agent_has_channel(doc)) {
+        return AGENT_NO_CHANNEL;
+    }
+    return xml_find(doc, CHANNEL "/target[@state = 'disconnected']") ? AGENT_STOPPED
+                                                                     : agent_kind_named(probed);
+}
+
+static bool allows(json_object *info, const char *name)
+{
+    JSON_FOR_EACH (command, info, "supported_commands") {
+        if (json_is(command, "name", name)) {
+            return json_flag(command, "enabled");
+        }
+    }
+    return false;
+}
+
+enum agent_kind agent_probe(virDomain *domain, xmlDoc *live)
+{
+    g_autoptr(json_object) info =
+        agent_is_connected(live) && virt_state(domain) == VIR_DOMAIN_RUNNING
+            ? call(domain, "guest-info", NULL, PROBE_TIMEOUT_S, IGNORE_ERROR)
+            : NULL;
+
+    if (!info) {
+        return agent_kind_of(live);
+    }
+    /* No other system's agent has this command. */
+    if (allows(info, "guest-get-devices")) {
+        return AGENT_WINDOWS;
+    }
+    return allows(info, "guest-exec") && allows(info, "guest-exec-status") ? AGENT_USABLE
+                                                                           : AGENT_NO_EXEC;
+}
+
+void agent_note_kind(xmlDoc *doc, enum agent_kind kind)
+{
+    if (kind != agent_kind_of(doc)) {
+        xmlAddChild(xmlDocGetRootElement(doc),
+                    xmlNewDocPI(doc, BAD_CAST PROBED, BAD_CAST kinds[kind].name));
+    }
+}
+
+const char *agent_kind_name(enum agent_kind kind)
+{
+    return kinds[kind].name;
+}
+
+enum agent_kind agent_kind_named(const char *name)
+{
+    for (size_t i = 0; i < G_N_ELEMENTS(kinds); i++) {
+        if (g_strcmp0(name, kinds[i].name) == 0) {
+            return (enum agent_kind)i;
+        }
+    }
+    return AGENT_USABLE;
+}
+
+bool agent_check_kind(enum agent_kind kind, struct halite_error *err)
+{
+    return !kinds[kind].obstacle ||
+           halite_fail(err, HALITE_UNSUPPORTED, "%s", kinds[kind].obstacle);
+}
+
+/* Each question takes the guest's time, so the longer the wait has been, the fewer are asked. */
+static bool pause_polling(int64_t since_us, unsigned timeout_s, struct halite_error *err)
+{
+    int64_t waited_ms = (g_get_monotonic_time() - since_us) / 1000;
+
+    return waited_ms <= (int64_t)timeout_s * 1000
+               ? interrupt_wait(-1, (int)CLAMP(waited_ms / 10, MIN_POLL_MS, MAX_POLL_MS), err)
+               : halite_fail(err, HALITE_IO, "the guest took more than %u s", timeout_s);
 }
 
 static json_object *launch(virDomain *domain, const struct agent_script *script,
@@ -95,20 +189,17 @@ static json_object *launch(virDomain *domain, const struct agent_script *script,
     json_object *words = json_add_array(arguments, "arg");
     g_autofree char *text =
         g_strconcat("PATH=$PATH:/usr/sbin:/usr/bin:/sbin:/bin\n", script->text, NULL);
+    g_autofree char *input = g_base64_encode((const guchar *)text, strlen(text));
 
-    json_object_array_add(words, json_object_new_string("-c"));
-    json_object_array_add(words, json_object_new_string(text));
-    json_object_array_add(words, json_object_new_string("halite"));
+    /* As the shell's input, since the agent logs the arguments. */
+    json_add_text(arguments, "input-data", input);
+    json_object_array_add(words, json_object_new_string("-s"));
+    json_object_array_add(words, json_object_new_string("--"));
     for (const char *const *word = script->arguments; word && *word; word++) {
         json_object_array_add(words, json_object_new_string(*word));
     }
-    if (script->input_bytes) {
-        g_autofree char *input = g_base64_encode(script->input, script->input_bytes);
-
-        json_add_text(arguments, "input-data", input);
-    }
     json_add_flag(arguments, "capture-output", true);
-    return call(domain, "guest-exec", arguments, err);
+    return call(domain, "guest-exec", arguments, ANSWER_TIMEOUT_S, err);
 }
 
 static char *decode(json_object *status, const char *key)
@@ -139,14 +230,12 @@ bool agent_run(virDomain *domain, const struct agent_script *script, char **outp
                struct halite_error *err)
 {
     g_autoptr(json_object) process = launch(domain, script, err);
-    int64_t deadline_us = g_get_monotonic_time() + (int64_t)script->timeout_s * G_USEC_PER_SEC;
+    int64_t since_us = g_get_monotonic_time();
 
-    for (unsigned wait_us = FIRST_POLL_US; process && interrupt_check(err);
-         wait_us = MIN(wait_us * 3 / 2, LAST_POLL_US)) {
-        g_usleep(wait_us);
+    while (process && pause_polling(since_us, script->timeout_s, err)) {
         json_object *pid = json_object_new_uint64(json_count(process, "pid"));
         g_autoptr(json_object) status =
-            call(domain, "guest-exec-status", json_pair("pid", pid), err);
+            call(domain, "guest-exec-status", json_pair("pid", pid), ANSWER_TIMEOUT_S, err);
 
         if (!status) {
             err->code = HALITE_IO;
@@ -155,11 +244,47 @@ bool agent_run(virDomain *domain, const struct agent_script *script, char **outp
         if (json_flag(status, "exited")) {
             return conclude(status, output, err);
         }
-        if (g_get_monotonic_time() > deadline_us) {
-            return halite_fail(err, HALITE_IO, "it did not end within %u s", script->timeout_s);
-        }
     }
     return false;
+}
+
+static bool is_global(const char *text, unsigned version)
+{
+    struct in6_addr address;
+
+    return inet_pton(version == 4 ? AF_INET : AF_INET6, text, &address) == 1 &&
+           (version == 4 ? !g_str_has_prefix(text, "169.254.") : !IN6_IS_ADDR_LINKLOCAL(&address));
+}
+
+static void add_addresses(json_object *interface, unsigned version, GPtrArray *addresses)
+{
+    JSON_FOR_EACH (entry, interface, "ip-addresses") {
+        if (is_global(json_text(entry, "ip-address"), version)) {
+            g_ptr_array_add(addresses, g_strdup(json_text(entry, "ip-address")));
+        }
+    }
+}
+
+bool agent_await_addresses(virDomain *domain, const char *mac, unsigned version, unsigned timeout_s,
+                           GPtrArray *addresses, struct halite_error *err)
+{
+    int64_t since_us = g_get_monotonic_time();
+    guint before = addresses->len;
+
+    do {
+        g_autoptr(json_object) interfaces =
+            call(domain, "guest-network-get-interfaces", NULL, ANSWER_TIMEOUT_S, err);
+
+        if (!interfaces) {
+            return false;
+        }
+        for (size_t i = 0; i < json_length(interfaces); i++) {
+            if (json_is(json_item(interfaces, i), "hardware-address", mac)) {
+                add_addresses(json_item(interfaces, i), version, addresses);
+            }
+        }
+    } while (addresses->len == before && pause_polling(since_us, timeout_s, err));
+    return addresses->len > before;
 }
 
 bool agent_has_right_clock(virDomain *domain)

@@ -9,6 +9,27 @@ bool agent_has_channel(xmlDoc *doc);
 /* Whether the running domain that `live` describes has an agent at work. */
 bool agent_is_connected(xmlDoc *live);
 
+/* What a guest's agent is good for. */
+enum agent_kind {
+    AGENT_USABLE, /* As far as is known. */
+    AGENT_NO_CHANNEL,
+    AGENT_STOPPED,
+    AGENT_NO_EXEC,
+    AGENT_WINDOWS,
+};
+
+/* As far as a domain's XML says. */
+enum agent_kind agent_kind_of(xmlDoc *doc);
+/* The same, but asks the agent of a guest that runs. That starts no program, and waits briefly. */
+enum agent_kind agent_probe(virDomain *domain, xmlDoc *live);
+/* Tells agent_kind_of(), if need be, by <?halite-agent KIND?>, which libvirt passes over. */
+void agent_note_kind(xmlDoc *doc, enum agent_kind kind);
+/* The names are stored. One that is NULL or not known is AGENT_USABLE. */
+const char *agent_kind_name(enum agent_kind kind);
+enum agent_kind agent_kind_named(const char *name);
+/* Fails, with the remedy, if such an agent cannot run scripts. */
+bool agent_check_kind(enum agent_kind kind, struct halite_error *err);
+
 /*
  * Describes a domain that has just been resumed, once libvirt knows whether it has. libvirt hears
  * of the agent by an event, which it handles when it gets round to it.
@@ -18,8 +39,6 @@ xmlDoc *agent_await(virDomain *domain, struct halite_error *err);
 struct agent_script {
     const char *text;
     const char *const *arguments; /* Ending with NULL; or NULL. */
-    const void *input;
-    size_t input_bytes;
     unsigned timeout_s;
 };
 
@@ -30,6 +49,10 @@ struct agent_script {
  */
 bool agent_run(virDomain *domain, const struct agent_script *script, char **output,
                struct halite_error *err);
+
+/* Waits until the guest has a global address of this IP version at `mac`, and adds all those. */
+bool agent_await_addresses(virDomain *domain, const char *mac, unsigned version, unsigned timeout_s,
+                           GPtrArray *addresses, struct halite_error *err);
 
 /* Sets the guest's clock, which has stood still since the save, to the host's. */
 bool agent_set_clock(virDomain *domain, struct halite_error *err);

@@ -5,6 +5,9 @@
  *
  *   <clone:clone xmlns:clone="urn:halite:clone:1" template="web@warm" domain="" checkpoint="">
  *     <clone:link mac="MAC"/>    for each link that is down until the guest has that MAC
+ *
+ * Until the clone is next started, it also has agent="KIND": what its template's agent was good
+ * for.
  */
 #ifndef HALITE_VIRT_CLONE_METADATA_H
 #define HALITE_VIRT_CLONE_METADATA_H

@@ -389,6 +389,7 @@ class Steps:
     def clone(self, name: str, *options: str, elsewhere: bool = False, kill: int = 0) -> None:
         domain = Domain(self.virt, f"{self.name}-clone{next(self._numbers)}")
         options += (f"--overlay-dir={domain.directory}",) if elsewhere else ()
+        options += ("--allow-duplicate-identity",)
         said = self._do("halite", "clone", *options, self.main.at(name), domain.name, kill=kill)
         if said is None:
             for command in ("destroy", "undefine"):

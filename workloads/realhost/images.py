@@ -23,6 +23,7 @@ def host_files(release: str) -> Path:
     return _build(f"test-host-{release}", _HERE / "host-root", [SUITES[release]], [])
 
 
-def guest_files() -> Path:
-    """The directory with the guest's kernel, initrd and root.img."""
-    return _build("test-guest", _HERE / "guest-root", [], [_HERE.parent / "debian-root/agent"])
+def guest_files(flavour: str = "cloud-amd64") -> Path:
+    """The directory with the guest's kernel, initrd and root.img. `flavour` is the kernel's."""
+    agent = _HERE.parent / "debian-root/agent"
+    return _build(f"test-guest-{flavour}", _HERE / "guest-root", [flavour], [agent])

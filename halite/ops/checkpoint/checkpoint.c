@@ -20,6 +20,7 @@
 #include "halite/ops/history/saved.h"
 #include "halite/ops/merge/cleanup.h"
 #include "halite/ops/merge/deferred.h"
+#include "halite/virt/agent.h"
 #include "halite/virt/clone-metadata.h"
 #include "halite/virt/firmware.h"
 #include "halite/virt/inventory.h"
@@ -236,6 +237,7 @@ static char *describe_machine(const struct job *job, struct halite_error *err)
     if (job->media) {
         media_redirect(h, job->media, doc);
     }
+    agent_note_kind(doc, agent_probe(h->domain, h->live));
     return xml_format(doc);
 }
 

@@ -91,7 +91,7 @@ static void finish_one(void *opaque, void *context)
 
     check_sharing(batch, clone);
     if ((!options->paused &&
-         !finish_clone(clone->domain, options->keep_clock, &clone->finish, &clone->error)) ||
+         !finish_clone(clone->domain, options, &clone->finish, &clone->error)) ||
         (options->wait && !monitor_await_idle(clone->domain, &clone->error))) {
         fail(clone);
     } else if (clone->identity && !options->ephemeral) {
@@ -162,9 +162,10 @@ GPtrArray *batch_make(struct clone_template *t, const GPtrArray *names,
     return g_steal_pointer(&clones);
 }
 
-static bool resume(struct clone *clone, const char *uri, struct halite_error *err)
+static bool resume(struct clone *clone, const struct clone_options *options,
+                   struct halite_error *err)
 {
-    g_autoptr(xmlDoc) live = (clone->domain = virt_open_domain(uri, clone->name, err))
+    g_autoptr(xmlDoc) live = (clone->domain = virt_open_domain(options->uri, clone->name, err))
                                  ? xml_of_domain(clone->domain, 0, err)
                                  : NULL;
 
@@ -174,15 +175,16 @@ static bool resume(struct clone *clone, const char *uri, struct halite_error *er
     if (!xml_find(live, CLONE_MARK) || !xml_find(live, "/domain/@id")) {
         return halite_fail(err, HALITE_INVALID, "it is not a clone that is running or paused");
     }
-    return virt_state(clone->domain) != VIR_DOMAIN_PAUSED || virt_resume(clone->domain) ||
-           virt_fail(err, "cannot resume it");
+    return virt_state(clone->domain) != VIR_DOMAIN_PAUSED ||
+           (finish_check_paused(live, options, err) &&
+            (virt_resume(clone->domain) || virt_fail(err, "cannot resume it")));
 }
 
 static void resume_one(void *opaque, void *context)
 {
     struct clone *clone = opaque;
 
-    if (resume(clone, ((const struct batch *)context)->options->uri, &clone->error)) {
+    if (resume(clone, ((const struct batch *)context)->options, &clone->error)) {
         finish_one(clone, context);
     } else {
         fail(clone);

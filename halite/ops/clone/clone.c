@@ -73,7 +73,6 @@ static void describe(json_object *entry, const struct clone *clone, bool is_paus
     json_add_text(entry, "uuid", virt_uuid(clone->domain).text);
     json_add_text(entry, "state", is_paused ? "paused" : "running");
     json_add_flag(entry, "shared", clone->is_shared);
-    json_add_texts(entry, "renewed", clone->finish.renewed);
     json_add_texts(entry, "addresses", clone->finish.addresses);
     json_add_texts(entry, "notes", clone->finish.notes);
     if (clone->identity) {
@@ -92,6 +91,8 @@ static void describe_all(json_object *result, const GPtrArray *clones, bool is_p
         json_object *entry = json_append_object(clone->domain ? made : failed);
 
         json_add_text(entry, "name", clone->name);
+        json_add_texts(entry, "renewed", clone->finish.renewed);
+        json_add_texts(entry, "failed_steps", clone->finish.failed);
         if (clone->domain) {
             park_adopt(clone->domain);
             describe(entry, clone, is_paused);
@@ -107,7 +108,8 @@ json_object *clone_create(const char *source, char **names, unsigned count,
     g_autoptr(GPtrArray) given = given_names(names, err);
     AUTO(clone_template) *t = given ? template_open(source, options, err) : NULL;
 
-    if (!t || (!*names && !clone_check_name(t->domain, err))) {
+    if (!t || (!*names && !clone_check_name(t->domain, err)) ||
+        !finish_check_template(t, options, err)) {
         return NULL;
     }
     clone_list_settle_all(t->connection);
@@ -127,7 +129,7 @@ json_object *clone_create(const char *source, char **names, unsigned count,
     json_object *result = json_object_new_object();
 
     g_ptr_array_add(shared, g_strdup("the boot id and SMBIOS UUID until the next boot"));
-    g_ptr_array_add(shared, g_strdup("the keys and seeds that its programs and files hold"));
+    g_ptr_array_add(shared, g_strdup("other keys and seeds that its programs and files hold"));
     identity_list_common(t->file->doc, shared);
     json_add_text(result, "template", t->label);
     if (options->live) {

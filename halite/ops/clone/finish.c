@@ -1,13 +1,9 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
- * The order matters. Entropy comes before anything that is made at random, and the machine id
- * before the NICs return, because DHCP clients derive from it the name that they are known by.
+ * A clone's links are down until one script has replaced all that its guest could be known by on
+ * the network. So whatever the guest sends in the template's name, a DHCPRELEASE for one, is lost.
  */
 #include "halite/ops/clone/finish.h"
-
-#include <errno.h>
-#include <string.h>
-#include <sys/random.h>
 
 #include "halite/job/interrupt.h"
 #include "halite/virt/agent.h"
@@ -15,100 +11,38 @@
 #include "halite/virt/nics.h"
 
 enum {
-    SEED_BYTES = 64,
     MAX_HOST_NAME_BYTES = 63,
-    STEP_TIMEOUT_S = 120,
-    HOOK_TIMEOUT_S = 600,
-    /* An agent shows that there is a system to answer. Without one, libvirt's own wait has to do.
-     */
+    SCRIPT_TIMEOUT_S = 600,
+    /* Enough for a DHCP client that has backed off to a minute to try twice more. */
+    LEASE_TIMEOUT_S = 180,
+    /* An agent shows that there is a system to answer. */
     UNPLUG_TIMEOUT_S = 60,
     BLIND_UNPLUG_TIMEOUT_S = 5,
 };
 
-/* Written bytes reach the generator only when it is reseeded, which RNDRESEEDCRNG asks for. */
-static const char seed_script[] =
-    "cat >/dev/urandom || exit\n"
-    "if command -v perl >/dev/null; then\n"
-    "    perl -e 'open(F, \">/dev/urandom\") && ioctl(F, 0x5207, 0) or die \"$!\\n\"'\n"
-    "elif command -v python3 >/dev/null; then\n"
-    "    python3 -c 'import fcntl; fcntl.ioctl(open(\"/dev/urandom\", \"w\"), 0x5207)'\n"
-    "else\n"
-    "    echo 'reseeding at once takes perl or python3 in the guest' >&2; exit 1\n"
-    "fi";
-
-static const char host_name_script[] =
-    "read -r old </proc/sys/kernel/hostname\n"
-    "echo \"$1\" >/proc/sys/kernel/hostname && echo \"$1\" >/etc/hostname || exit\n"
-    "[ -f /etc/hosts ] && [ \"$old\" != localhost ] || exit 0\n"
-    "hosts=$(awk -v old=\"$old\" -v new=\"$1\" '$1 ~ /^127\\./ {\n"
-    "    for (i = 2; i <= NF; i++) if ($i == old) $i = new } 1' /etc/hosts) &&\n"
-    "    printf '%s\\n' \"$hosts\" >/etc/hosts";
-
-/* journald would go on writing under the old id, where journalctl no longer looks. */
-static const char machine_id_script[] =
-    "echo \"$1\" >/etc/machine-id || exit\n"
-    "dbus=/var/lib/dbus/machine-id\n"
-    "[ -L $dbus ] || [ ! -f $dbus ] || echo \"$1\" >$dbus\n"
-    "[ ! -d /run/systemd/system ] || systemctl try-restart systemd-journald";
-
-/* Prints the NICs' addresses, which are still the template's. */
-static const char addresses_script[] =
-    "ip -4 -o address show scope global | while read -r _ device _ address _; do\n"
-    "    [ ! -e \"/sys/class/net/$device/device\" ] || echo \"${address%/*}\"\n"
-    "done";
-
-/* These have read the old machine id. */
-static const char managers_script[] =
-    "[ -d /run/systemd/system ] || exit 0\n"
-    "for unit in systemd-networkd NetworkManager; do\n"
-    "    ! systemctl -q is-active $unit || systemctl restart $unit || exit\n"
-    "done";
-
-/* A network manager sees the new NIC by itself; anything else has to be told. Prints its address.
- */
-static const char lease_script[] =
-    "await() { n=300; until \"$@\"; do [ $((n -= 1)) -gt 0 ] || return; sleep 0.1; done; }\n"
-    "find_nic() {\n"
-    "    for path in /sys/class/net/*; do\n"
-    "        read -r mac <\"$path/address\" && [ \"$mac\" = \"$1\" ] && device=${path##*/} &&\n"
-    "            return\n"
-    "    done 2>/dev/null\n"
-    "    false\n"
-    "}\n"
-    "find_address() {\n"
-    "    find_nic \"$1\" && set -- $(ip -4 -o address show dev \"$device\" scope global) &&\n"
-    "        [ $# -gt 0 ] && echo \"${4%/*}\"\n"
-    "}\n"
-    "has() { command -v \"$1\" >/dev/null; }\n"
-    "runs() { [ -d /run/systemd/system ] && systemctl -q is-active \"$1\"; }\n"
-    "await find_nic \"$1\" || { echo 'the guest has not found it' >&2; exit 1; }\n"
-    "! has udevadm || udevadm settle --timeout=10\n"
-    "find_nic \"$1\"\n"
-    "if has ifquery && ifquery \"$device\"; then ifdown --force \"$device\"; ifup \"$device\"\n"
-    "elif runs systemd-networkd || runs NetworkManager; then :\n"
-    "elif ! ip link set \"$device\" up; then :\n"
-    "elif has dhcpcd; then dhcpcd -n \"$device\"\n"
-    "elif has dhclient; then dhclient -1 \"$device\"\n"
-    "elif has udhcpc; then udhcpc -n -t 10 -i \"$device\"\n"
-    "fi </dev/null >/dev/null 2>&1\n"
-    "await find_address \"$1\" || { echo \"$device has no IPv4 address\" >&2; exit 1; }";
-
-/* Through a file, since the agent would wait for any daemon that the hook leaves its output to. */
-static const char hook_script[] = "[ -e " CLONE_HOOK " ] || exit 0\n"
-                                  "log=/run/halite-clone-hook.log\n" CLONE_HOOK
-                                  " \"$@\" </dev/null >$log 2>&1 && echo ran && exit\n"
-                                  "echo \"it exited with $?: $(tail -n 1 $log)\" >&2; exit 1";
+static const char *const consequences[STEP_COUNT] = {
+    [STEP_ENTROPY] = "it may draw the same random numbers as other clones",
+    [STEP_HOST_NAME] = "its host name may be the template's",
+    [STEP_MACHINE_ID] = "its machine id may be the template's",
+    [STEP_SSH_KEYS] = "its SSH host keys may be the template's",
+    [STEP_MAC] = "it has not taken its own MAC addresses",
+    [STEP_SERVICES] = "its services may still use the template's keys and DHCP client id",
+    [STEP_CLOCK] = "its clock is behind",
+    [STEP_LEASE] = "it has no address of its own",
+    [STEP_HOOK] = "its " CLONE_HOOK " failed",
+};
 
 struct finishing {
     virDomain *domain;
     xmlDoc *live;
+    const struct clone_options *options;
     struct finish *result;
-    bool has_shell; /* As far as is known. */
 };
 
 void finish_init(struct finish *finish)
 {
     finish->renewed = g_ptr_array_new_with_free_func(g_free);
+    finish->failed = g_ptr_array_new_with_free_func(g_free);
     finish->addresses = g_ptr_array_new_with_free_func(g_free);
     finish->notes = g_ptr_array_new_with_free_func(g_free);
 }
@@ -116,59 +50,105 @@ void finish_init(struct finish *finish)
 void finish_clear(struct finish *finish)
 {
     g_clear_pointer(&finish->renewed, g_ptr_array_unref);
+    g_clear_pointer(&finish->failed, g_ptr_array_unref);
     g_clear_pointer(&finish->addresses, g_ptr_array_unref);
     g_clear_pointer(&finish->notes, g_ptr_array_unref);
 }
 
-#define note(f, ...) lines_add((f)->result->notes, __VA_ARGS__)
-
-static void renewed(const struct finishing *f, const char *what)
+bool finish_check_template(const struct clone_template *t, const struct clone_options *options,
+                           struct halite_error *err)
 {
-    if (!g_ptr_array_find_with_equal_func(f->result->renewed, what, g_str_equal, NULL)) {
-        g_ptr_array_add(f->result->renewed, g_strdup(what));
-    }
+    enum agent_kind agent =
+        t->file ? agent_kind_of(t->file->doc) : agent_probe(t->history->domain, t->history->live);
+    struct halite_error why;
+
+    return options->paused || options->allows_duplicates || agent_check_kind(agent, &why) ||
+           halite_fail(err, HALITE_UNSUPPORTED,
+                       "clones of %s would share its keys and random numbers: %s. %s "
+                       "--" ALLOW_DUPLICATES,
+                       t->label, why.message,
+                       agent == AGENT_WINDOWS ? "To accept that, use"
+                       : t->file              ? "Then take a new checkpoint; or use"
+                                              : "Or use");
 }
 
-static bool run(const struct finishing *f, const char *text, const char *argument, char **output,
-                struct halite_error *err)
+static enum agent_kind agent_of_template(xmlDoc *live)
 {
-    struct agent_script script = { text, (const char *[]){ argument, NULL },
-                                   .timeout_s = STEP_TIMEOUT_S };
+    g_autofree char *name = xml_text(live, CLONE_MARK "/@agent");
 
-    return agent_run(f->domain, &script, output, err);
+    return agent_has_channel(live) ? agent_kind_named(name) : AGENT_NO_CHANNEL;
 }
 
-static void note_no_shell(struct finishing *f, const char *why)
+bool finish_check_paused(xmlDoc *live, const struct clone_options *options,
+                         struct halite_error *err)
 {
-    f->has_shell = false;
-    note(f, "its host name, machine id and addresses are the template's, and no hook has run: %s",
-         why);
+    struct halite_error why;
+
+    return options->allows_duplicates || agent_check_kind(agent_of_template(live), &why) ||
+           halite_fail(err, HALITE_UNSUPPORTED,
+                       "it stays paused, since it would share its template's keys and random "
+                       "numbers: %s. To resume it as it is, use --" ALLOW_DUPLICATES,
+                       why.message);
 }
 
-static void renew_entropy(struct finishing *f)
+/* A step that has failed once has failed. */
+static void record(const struct finishing *f, enum clone_step step, bool is_done)
 {
-    uint8_t seed[SEED_BYTES];
-    struct agent_script script = { seed_script, NULL, seed, sizeof(seed), STEP_TIMEOUT_S };
-    struct halite_error err = { HALITE_UNSUPPORTED, 0, "no guest agent is running in it" };
+    const char *name = clone_step_name(step);
+    guint at;
 
-    if (f->has_shell && getrandom(seed, sizeof(seed), 0) != sizeof(seed)) {
-        halite_error_set_errno(&err, errno, "cannot get random bytes");
-    } else if (f->has_shell && agent_run(f->domain, &script, NULL, &err)) {
-        renewed(f, "entropy");
+    if (g_ptr_array_find_with_equal_func(f->result->failed, name, g_str_equal, NULL)) {
         return;
     }
-    if (xml_find(f->live, "/domain/genid")) {
-        note(f, "only its new generation id reseeds it, which takes Windows or Linux 5.18: %s",
-             err.message);
-    } else {
-        note(f,
-             "WARNING: it has not been reseeded, and draws the same random numbers as every "
-             "other clone: %s; give the template <genid/> or a guest agent",
-             err.message);
+    if (g_ptr_array_find_with_equal_func(f->result->renewed, name, g_str_equal, &at)) {
+        g_ptr_array_remove_index(f->result->renewed, at);
     }
-    if (err.code == HALITE_UNSUPPORTED) {
-        note_no_shell(f, err.message);
+    g_ptr_array_add(is_done ? f->result->renewed : f->result->failed, g_strdup(name));
+}
+
+/* Returns whether the clone goes on without that step. `why` may be in `err`. */
+static bool tolerate(const struct finishing *f, enum clone_step step, const char *why,
+                     struct halite_error *err)
+{
+    g_autofree char *text = g_strdup_printf("%s: %s", consequences[step], why);
+
+    record(f, step, false);
+    if (!interrupt_check(err)) {
+        return false;
     }
+    if (step == STEP_HOOK) {
+        return halite_fail(err, HALITE_IO, "%s", text);
+    }
+    if (step != STEP_CLOCK && !f->options->allows_duplicates) {
+        return halite_fail(err, HALITE_IO, "%s (--" ALLOW_DUPLICATES " accepts such a clone)",
+                           text);
+    }
+    g_ptr_array_add(f->result->notes, g_steal_pointer(&text));
+    return true;
+}
+
+/* All the steps are recorded, whichever fails the clone. */
+static bool take_report(const struct finishing *f, const struct renew_report *report,
+                        struct halite_error *err)
+{
+    bool goes_on = true;
+
+    for (enum clone_step step = 0; step < STEP_COUNT; step++) {
+        if (report->failures[step]) {
+            goes_on &= tolerate(f, step, report->failures[step], goes_on ? err : IGNORE_ERROR);
+        } else if (report->is_done[step]) {
+            record(f, step, true);
+        }
+    }
+    return goes_on;
+}
+
+static bool run_step(const struct finishing *f, enum clone_step step, const char *const *words,
+                     struct halite_error *err)
+{
+    AUTO(renew_report) *report = renew_run(f->domain, words, SCRIPT_TIMEOUT_S, err);
+
+    return report ? take_report(f, report, err) : tolerate(f, step, err->message, err);
 }
 
 /* One label of a DNS name. */
@@ -188,136 +168,198 @@ static char *host_name_of(virDomain *domain, const char *uuid)
     return g_string_free(name->len ? name : g_string_assign(name, uuid), false);
 }
 
-static void renew_names(const struct finishing *f, const char *uuid)
+static struct renew_report *renew_guest(const struct finishing *f, struct halite_error *err)
 {
-    g_autofree char *host_name = host_name_of(f->domain, uuid);
-    g_auto(GStrv) parts = g_strsplit(uuid, "-", -1);
+    struct virt_uuid uuid = virt_uuid(f->domain);
+    g_autofree char *host_name = host_name_of(f->domain, uuid.text);
+    g_auto(GStrv) parts = g_strsplit(uuid.text, "-", -1);
     /* As systemd makes it on a KVM guest's first boot. */
     g_autofree char *machine_id = g_strjoinv("", parts);
-    struct halite_error err;
 
-    if (run(f, host_name_script, host_name, NULL, &err)) {
-        renewed(f, "hostname");
-    } else {
-        note(f, "its host name may be the template's: %s", err.message);
-    }
-    if (run(f, machine_id_script, machine_id, NULL, &err)) {
-        renewed(f, "machine-id");
-    } else {
-        note(f, "its machine id may be the template's: %s", err.message);
-    }
+    return agent_check_kind(agent_kind_of(f->live), err)
+               ? renew_run(f->domain, (const char *[]){ "renew", host_name, machine_id, NULL },
+                           SCRIPT_TIMEOUT_S, err)
+               : NULL;
 }
 
-static void renew_lease(const struct finishing *f, const char *mac, char **old_addresses)
+static bool set_clock(const struct finishing *f, struct halite_error *err)
 {
-    g_autofree char *address = NULL;
-    struct halite_error err;
-
-    if (!run(f, lease_script, mac, &address, &err)) {
-        note(f, "NIC %s has no lease: %s", mac, err.message);
-    } else if (!g_hostname_is_ip_address(address)) {
-        note(f, "NIC %s has no lease: the guest names no address", mac);
-    } else {
-        bool is_own_network = !xml_find(f->live, "/domain/devices/interface[@type != 'user']");
-
-        if (!is_own_network && g_strv_contains((const char *const *)old_addresses, address)) {
-            note(f, "its address %s is the template's; use DHCP, or set one in " CLONE_HOOK,
-                 address);
-        } else {
-            renewed(f, "lease");
-        }
-        g_ptr_array_add(f->result->addresses, g_steal_pointer(&address));
+    if (f->options->keep_clock) {
+        return true;
     }
+    if (!agent_set_clock(f->domain, err)) {
+        return tolerate(f, STEP_CLOCK, err->message, err);
+    }
+    record(f, STEP_CLOCK, true);
+    return true;
 }
 
-/* Leaves in `nics` those that are out. */
-static void unplug_all(const struct finishing *f, GPtrArray *nics)
+static bool run_hook(const struct finishing *f, struct halite_error *err)
 {
-    unsigned timeout_s = agent_is_connected(f->live) ? UNPLUG_TIMEOUT_S : BLIND_UNPLUG_TIMEOUT_S;
-    struct halite_error err;
+    g_autofree char *label = xml_text(f->live, CLONE_MARK "/@template");
+    struct virt_uuid uuid = virt_uuid(f->domain);
 
-    for (guint i = nics->len; i-- > 0;) {
-        g_autofree char *mac = xml_text(nics->pdata[i], "mac/@address");
-
-        if (!nic_unplug(f->domain, nics->pdata[i], timeout_s, &err)) {
-            note(f,
-                 "NIC %s is cut off, since the guest still has the template's MAC: %s; shut the "
-                 "clone down and start it",
-                 mac, err.message);
-            g_ptr_array_remove_index(nics, i);
-        }
-    }
+    return run_step(f, STEP_HOOK,
+                    (const char *[]){ "hook", virDomainGetName(f->domain), uuid.text, label, NULL },
+                    err);
 }
 
-static bool renew_nics(const struct finishing *f, struct halite_error *err)
+/* Two guests with one address would both be cut off, so the hook's turn comes before the links'. */
+static bool replace_static(const struct finishing *f, struct renew_report *report,
+                           struct halite_error *err)
+{
+    if (renew_check_static(report, f->live, err)) {
+        return true;
+    }
+    if (!report->has_hook) {
+        return tolerate(f, STEP_LEASE, err->message, err);
+    }
+    report->has_hook = false;
+    if (!run_hook(f, err)) {
+        return false;
+    }
+    g_autoptr(GStrvBuilder) builder = g_strv_builder_new();
+
+    g_strv_builder_add(builder, "check_static");
+    FOR_EACH (char, address, report->static_addresses) {
+        g_strv_builder_add(builder, address);
+    }
+    g_auto(GStrv) words = g_strv_builder_end(builder);
+    AUTO(renew_report) *after =
+        renew_run(f->domain, (const char *const *)words, SCRIPT_TIMEOUT_S, err);
+
+    return (after && renew_check_static(after, f->live, err)) ||
+           tolerate(f, STEP_LEASE, err->message, err);
+}
+
+static bool has_mac(const struct renew_report *report, xmlNode *nic)
+{
+    g_autofree char *mac = xml_text(nic, "mac/@address");
+
+    return g_hash_table_contains(report->nics, mac);
+}
+
+static bool connect_nics(const struct finishing *f, const struct renew_report *report,
+                         struct halite_error *err)
 {
     g_autoptr(GPtrArray) nics = mark_find_links(f->live);
-    g_autofree char *listed = NULL;
-    guint count = nics->len;
+    unsigned missing = 0;
 
-    if (count && f->has_shell) {
-        run(f, addresses_script, NULL, &listed, err);
+    FOR_EACH (xmlNode, nic, nics) {
+        missing += !has_mac(report, nic);
     }
-    g_auto(GStrv) old_addresses = g_strsplit(listed ?: "", "\n", -1);
+    /* Which NICs have no driver is not known, only how many. */
+    bool is_safe = missing <= report->unused_nics;
 
-    unplug_all(f, nics);
-    if (nics->len && f->has_shell && !run(f, managers_script, NULL, NULL, err)) {
-        note(f, "it may ask for the template's lease: %s", err->message);
+    if (!is_safe && !tolerate(f, STEP_MAC,
+                              "the guest shows no interface with the MAC of one of its NICs, which "
+                              "stays cut off until the clone is shut down and started",
+                              err)) {
+        return false;
     }
     FOR_EACH (xmlNode, nic, nics) {
-        if (!nic_plug(f->domain, nic, err)) {
+        if ((is_safe || has_mac(report, nic)) && !nic_connect(f->domain, nic, err)) {
             return false;
         }
     }
-    if (count && nics->len == count) {
-        renewed(f, "mac");
-    }
-    /* A guest that had no address is not waited for. */
-    for (guint i = 0; *old_addresses && i < nics->len; i++) {
-        g_autofree char *mac = xml_text(nics->pdata[i], "mac/@address");
-
-        renew_lease(f, mac, old_addresses);
-    }
     return true;
 }
 
-static bool run_hook(const struct finishing *f, const char *uuid, struct halite_error *err)
+static bool await_leases(const struct finishing *f, const struct renew_report *report,
+                         struct halite_error *err)
 {
-    g_autofree char *label = xml_text(f->live, CLONE_MARK "/@template"), *output = NULL;
-    struct agent_script script = {
-        hook_script, (const char *[]){ virDomainGetName(f->domain), uuid, label, NULL },
-        .timeout_s = HOOK_TIMEOUT_S
-    };
+    g_autoptr(xmlDoc) live = xml_of_domain(f->domain, 0, err);
 
-    if (!agent_run(f->domain, &script, &output, err)) {
-        return halite_fail_prefix(err, "its " CLONE_HOOK " failed");
+    XML_FOR_EACH (nic, live, "/domain/devices/interface[not(link/@state = 'down')]") {
+        g_autofree char *mac = xml_text(nic, "mac/@address");
+        unsigned version = GPOINTER_TO_UINT(g_hash_table_lookup(report->nics, mac));
+
+        if (!version) {
+            continue;
+        }
+        if (agent_await_addresses(f->domain, mac, version, LEASE_TIMEOUT_S, f->result->addresses,
+                                  err)) {
+            record(f, STEP_LEASE, true);
+            continue;
+        }
+        g_autofree char *why = g_strdup_printf(
+            "NIC %s got none (%s); check the network's DHCP server", mac, err->message);
+
+        if (!tolerate(f, STEP_LEASE, why, err)) {
+            return false;
+        }
     }
-    if (*output) {
-        renewed(f, "hook");
+    return live;
+}
+
+/* Without a script, a guest reads a NIC's MAC only when that is plugged. */
+static bool replug_nics(const struct finishing *f, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) nics = mark_find_links(f->live);
+    unsigned timeout_s = agent_is_connected(f->live) ? UNPLUG_TIMEOUT_S : BLIND_UNPLUG_TIMEOUT_S;
+
+    FOR_EACH (xmlNode, nic, nics) {
+        if (nic_unplug(f->domain, nic, timeout_s, err)) {
+            if (!nic_plug(f->domain, nic, err)) {
+                return false;
+            }
+            record(f, STEP_MAC, true);
+            continue;
+        }
+        g_autofree char *why = g_strdup_printf(
+            "%s, so it stays cut off until the clone is shut down and started", err->message);
+
+        if (!tolerate(f, STEP_MAC, why, err)) {
+            return false;
+        }
     }
     return true;
 }
 
-bool finish_clone(virDomain *domain, bool keeps_clock, struct finish *finish,
+/* `err` says why the script has not run. */
+static bool finish_from_outside(const struct finishing *f, struct halite_error *err)
+{
+    if (!tolerate(f, STEP_ENTROPY, err->message, err)) {
+        return false;
+    }
+    for (enum clone_step step = STEP_HOST_NAME; step <= STEP_SSH_KEYS; step++) {
+        record(f, step, false);
+    }
+    lines_add(f->result->notes,
+              "its host name, machine id and keys are the template's, and no hook has run");
+    if (xml_find(f->live, "/domain/genid")) {
+        lines_add(f->result->notes,
+                  "its new generation id reseeds Windows, and Linux only if that has the vmgenid "
+                  "driver, which Debian's cloud kernel lacks");
+    }
+    return set_clock(f, err) && replug_nics(f, err);
+}
+
+static bool finish_from_inside(const struct finishing *f, struct renew_report *report,
+                               struct halite_error *err)
+{
+    return take_report(f, report, err) && set_clock(f, err) && replace_static(f, report, err) &&
+           connect_nics(f, report, err) &&
+           (!report->has_pending ||
+            run_step(f, STEP_LEASE, (const char *[]){ "connect", NULL }, err)) &&
+           await_leases(f, report, err) && (!report->has_hook || run_hook(f, err));
+}
+
+bool finish_clone(virDomain *domain, const struct clone_options *options, struct finish *finish,
                   struct halite_error *err)
 {
     g_autoptr(xmlDoc) live = agent_await(domain, err);
-    struct finishing f = { domain, live, finish, live && agent_is_connected(live) };
-    struct virt_uuid uuid = virt_uuid(domain);
+    struct finishing f = { domain, live, options, finish };
 
     if (!live) {
         return false;
     }
-    renew_entropy(&f);
-    if (!keeps_clock && agent_set_clock(domain, err)) {
-        renewed(&f, "clock");
-    } else if (!keeps_clock) {
-        note(&f, "its clock is behind: %s", err->message);
+    XML_FOR_EACH (nic, live, "/domain/devices/interface") {
+        nic_prepare_lease(nic);
     }
-    if (f.has_shell) {
-        renew_names(&f, uuid.text);
-    }
-    return interrupt_check(err) && renew_nics(&f, err) &&
-           (!f.has_shell || run_hook(&f, uuid.text, err)) && interrupt_check(err) &&
+    AUTO(renew_report) *report = renew_guest(&f, err);
+
+    return (report ? finish_from_inside(&f, report, err) : finish_from_outside(&f, err)) &&
+           interrupt_check(err) &&
            (virt_is_active(domain) || halite_fail(err, HALITE_IO, "it has stopped"));
 }

@@ -192,7 +192,7 @@ static void renew_macs(const struct renewal *r)
 }
 
 /*
- * The guest uses the template's MACs until its NICs are plugged again. That is no matter on a
+ * The guest uses the template's MACs until its drivers read them again. That is no matter on a
  * network of its own, and without an agent to configure a new NIC it is better left so.
  */
 static void cut_links(xmlDoc *doc)
@@ -271,6 +271,8 @@ struct identity *identity_new(const struct clone_template *t, const char *name,
     }
     identity->definition = xmlCopyDoc(identity->machine, 1);
     cut_links(identity->machine);
+    xml_set_all(identity->machine, CLONE_MARK, "agent",
+                agent_kind_name(agent_kind_of(t->file->doc)));
     return TAKE(identity);
 }
 

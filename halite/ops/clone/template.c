@@ -111,14 +111,13 @@ static bool open_checkpoint(struct clone_template *t, const char *reference,
                            err);
 }
 
-/* What can be told of a machine before there is a checkpoint of it. */
-static bool check_devices(const struct clone_template *t, xmlDoc *machine, struct halite_error *err)
+bool template_check_devices(xmlDoc *machine, const char *label, struct halite_error *err)
 {
     for (size_t i = 0; i < G_N_ELEMENTS(exclusive); i++) {
         if (xml_find(machine, exclusive[i].xpath)) {
-            return halite_fail(err, HALITE_UNSUPPORTED, "%s has %s, which clones cannot share; %s",
-                               t->label, exclusive[i].what,
-                               t->file ? "take it without" : "detach that first");
+            return halite_fail(err, HALITE_UNSUPPORTED,
+                               "%s has %s, which clones cannot share; detach that from the domain",
+                               label, exclusive[i].what);
         }
     }
     return true;
@@ -141,7 +140,7 @@ static bool check_machine(const struct clone_template *t, struct halite_error *e
                                target, t->label);
         }
     }
-    return check_devices(t, t->file->doc, err) &&
+    return template_check_devices(t->file->doc, t->label, err) &&
            chain_check_all_depths(t->connection, t->file->doc, err);
 }
 
@@ -168,7 +167,7 @@ static bool open_domain(struct clone_template *t, const char *name,
                            "%s is not running; start it, or leave out --live and name a checkpoint",
                            t->label);
     }
-    return check_devices(t, t->history->live, err);
+    return template_check_devices(t->history->live, t->label, err);
 }
 
 struct clone_template *template_open(const char *operand, const struct clone_options *options,

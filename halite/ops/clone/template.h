@@ -15,7 +15,8 @@ struct clone_options {
     struct pull_options pull;
     bool live; /* The operand is a running domain. */
     bool ephemeral, is_private, paused, keep_clock, trust_disks, wait;
-    bool may_boot; /* Takes a checkpoint without memory too. */
+    bool may_boot;          /* Takes a checkpoint without memory too. */
+    bool allows_duplicates; /* Of what a guest's identity is made of. */
 };
 
 /* Constant once opened, and then for any thread but for its XML trees. */
@@ -40,6 +41,9 @@ struct clone_template *template_open(const char *operand, const struct clone_opt
 
 /* With `live`, this takes the checkpoint. Until then, there is no file, image or disk. */
 bool template_fork(struct clone_template *t, struct halite_error *err);
+
+/* Fails if the machine has a device that clones can neither share nor get one each of. */
+bool template_check_devices(xmlDoc *machine, const char *label, struct halite_error *err);
 
 /* Keeps it from being deleted while libvirt knows any of these UUIDs. */
 bool template_pin(struct clone_template *t, const GPtrArray *uuids, struct halite_error *err);

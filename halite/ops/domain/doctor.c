@@ -13,6 +13,8 @@
 #include "halite/host/daemon.h"
 #include "halite/host/kernel.h"
 #include "halite/host/lease.h"
+#include "halite/ops/clone/renew.h"
+#include "halite/ops/clone/template.h"
 #include "halite/ops/history/presence.h"
 #include "halite/virt/agent.h"
 #include "halite/virt/definition.h"
@@ -426,14 +428,35 @@ static void check_next_boot(struct doctor *d)
 
 static void check_clock(struct doctor *d)
 {
+    struct halite_error err;
+
+    if (!agent_check_kind(agent_kind_of(d->doc), &err)) {
+        add_finding(d, "clock", WARNING,
+                    "%s. Until then its clock is behind after a restore, and 'virsh domtime' "
+                    "cannot set it",
+                    err.message);
+        return;
+    }
     add_finding(d, "clock", FINE,
-                "%s'halite restore' sets the guest's clock; after 'virsh restore' or a managed "
-                "save, use 'virsh domtime "
-                "--now', and for a reboot of the host, SYNC_TIME=1 in /etc/default/libvirt-guests",
-                agent_has_channel(d->doc)
-                    ? ""
-                    : "without a guest agent, the clock is behind after a restore. With "
-                      "qemu-guest-agent and its channel, ");
+                "'halite restore' sets the guest's clock; after 'virsh restore' or a managed "
+                "save, use 'virsh domtime --now', and for a reboot of the host, SYNC_TIME=1 in "
+                "/etc/default/libvirt-guests");
+}
+
+static void check_template(struct doctor *d)
+{
+    struct halite_error err;
+    bool runs = virt_state(d->domain) == VIR_DOMAIN_RUNNING;
+
+    if (!template_check_devices(d->doc, "it", &err) ||
+        !agent_check_kind(agent_probe(d->domain, d->doc), &err) ||
+        (runs && !renew_inspect(d->domain, d->doc, &err))) {
+        add_finding(d, "template", WARNING, "'halite clone' would fail: %s", err.message);
+    } else {
+        add_finding(d, "template", FINE, "%s",
+                    runs ? "its clones can be given identities of their own"
+                         : "its devices suit clones; ask again while it runs, to check the guest");
+    }
 }
 
 static void check_files(struct doctor *d)
@@ -495,6 +518,7 @@ static void check_domain(struct doctor *d)
     }
     check_next_boot(d);
     check_clock(d);
+    check_template(d);
     check_files(d);
     check_checkpoints(d);
 }

@@ -341,7 +341,8 @@ def test_inspect_reads_only_the_index(far, pushed, proxy):
 def test_clones_start_from_the_bucket_and_each_object_comes_once(far, pushed, proxy, count):
     names = [f"clone{number}" for number in range(count)]
     commands = [
-        far.spawn("halite", "clone", pushed.url("b"), *half) for half in (names[::2], names[1::2])
+        far.spawn("halite", "clone", "--allow-duplicate-identity", pushed.url("b"), *half)
+        for half in (names[::2], names[1::2])
     ]
     said = [command.communicate()[0] for command in commands]
     assert [command.returncode for command in commands] == [0, 0], said

@@ -27,10 +27,14 @@ GOLDEN = host.ROOT / "tests/golden"
 
 @pytest.fixture
 def clone(virt):
-    """clone(*arguments) gives the command's JSON. The test's end removes the clones."""
+    """clone(*arguments) gives the command's JSON. The test's end removes the clones.
+
+    The bare-metal guest has no agent, so it is cloned as it is, unless the test `renews` it.
+    """
     virt.run("ip", "link", "add", "lan", "up", "type", "bridge", check=False)
 
-    def run(*arguments, status=0):
+    def run(*arguments, status=0, renews=False):
+        arguments += () if renews else ("--allow-duplicate-identity",)
         done = virt.run("halite", "clone", "--json", *arguments, check=False)
         assert done.returncode == status, done.stdout + done.stderr
         return json.loads(done.stdout)
@@ -151,7 +155,7 @@ def test_ephemeral_clones_vanish_unless_they_were_saved(virt, with_disk, clone, 
         ("ci-1", False),
         ("ci-2", False),
     ]
-    assert "WARNING: it has not been reseeded" in report["clones"][0]["notes"][0]
+    assert "the same random numbers" in report["clones"][0]["notes"][0]
     gone, kept = ({Path(path) for path in entry["files"]} for entry in report["clones"])
     assert set(domain.directory.iterdir()) == before | gone | kept
     assert status(virt, "ci-1")["memory"]["shared-bytes"] == 0
@@ -278,7 +282,7 @@ def test_clone_has_its_own_uefi_variables_tpm_and_generation_id(virt, new_domain
     template = warm(domain)
     (kept,) = clone("--paused", template, "kept")["clones"]
     (brief,) = clone("--ephemeral", template, "brief")["clones"]
-    assert "generation id" in brief["notes"][0]
+    assert any("generation id" in note for note in brief["notes"])
 
     every = (domain.name, "kept", "brief")
     assert len({virt.qmp(name, "query-vm-generation-id")["guid"] for name in every}) == 3
@@ -308,11 +312,11 @@ def test_debian_clones_on_one_bridge(virt, new_domain, clone):
     # The bridge reports each port on which it learns an address.
     monitor = virt.spawn("bridge", "monitor", "fdb")
 
-    made = clone("--count=2", template, "web")["clones"]
+    made = clone("--count=2", template, "web", renews=True)["clones"]
     assert [entry["notes"] for entry in made] == [[], []]
     clone("--paused", "--ephemeral", template, "later")
-    made += clone("--finish", "later")["clones"]
-    steps = ["entropy", "clock", "hostname", "machine-id", "mac", "lease", "hook"]
+    made += clone("--finish", "later", renews=True)["clones"]
+    steps = ["entropy", "hostname", "machine-id", "ssh-keys", "mac", "clock", "lease", "hook"]
     assert [(entry["renewed"], entry["notes"]) for entry in made] == [(steps, [])] * 3
     facts = []
     for entry in made:
@@ -330,7 +334,6 @@ def test_debian_clones_on_one_bridge(virt, new_domain, clone):
     assert {lines[2] for lines in facts} <= {address for address, _ in learnt}
     assert {port for address, port in learnt if address == mac} <= {tap}
 
-    # Its NIC, and so that NIC's ROM, has been replaced since the template.
     virt.halite("checkpoint", "--name=own", "--trace-ms=0", "web-1")
     virt.halite("restore", "--force", "web-1@own")
     assert debian.Shell(serial(virt, "web-1")).run(clones.IDENTITY).splitlines()[1:] == facts[0][1:]

@@ -283,9 +283,10 @@ def test_doctor_with_and_without_the_daemon(virt, domain):
         assert done.returncode == (0 if report["lazy-save"] and report["lazy-restore"] else 1)
         return report["lazy-restore"], {check["check"]: check for check in report["checks"]}
 
-    for name in ([], [domain.name]):
+    # The domain has no guest agent.
+    for name, warnings in (([], set()), ([domain.name], {"clock", "template"})):
         lazy, checks = ask(*name)
-        assert lazy and {check["result"] for check in checks.values()} == {"ok"}
+        assert lazy and {key for key in checks if checks[key]["result"] != "ok"} == warnings
     assert "virsh domtime" in checks["clock"]["detail"]
 
     path = domain.directory / "saved"

@@ -96,7 +96,9 @@ def test_first_checkpoint_of_a_clone_borrows_no_damage(virt, filled):
     take(filled, "template")
     clone = Domain(virt, f"{filled.name}-clone")
     try:
-        virt.halite("clone", "--wait", at(filled, "template"), clone.name)
+        virt.halite(
+            "clone", "--allow-duplicate-identity", "--wait", at(filled, "template"), clone.name
+        )
         take(clone, "warm")
         decay_memory(filled, "template")
         take(clone, "next")

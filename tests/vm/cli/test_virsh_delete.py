@@ -43,7 +43,9 @@ def reads_or_fails(model, overlay):
 def test_a_saved_ephemeral_clone_keeps_its_disk(virt, model, elsewhere, name):
     model.start().take("a", "b")
     options = ("--ephemeral", "--json", f"--overlay-dir={elsewhere}")
-    (made,) = json.loads(virt.halite("clone", *options, model.at(name), "saved"))["clones"]
+    (made,) = json.loads(
+        virt.halite("clone", "--allow-duplicate-identity", *options, model.at(name), "saved")
+    )["clones"]
     clone = SyntheticDomain(virt, "saved")
     overlay, then = clone.disk(), model.checkpoints[name]
     clone.virsh("save", elsewhere / "clone.sav")
@@ -65,7 +67,14 @@ def test_a_saved_clones_overlay_counts_while_its_file_system_is_not_mounted(
     model.start().take("a")
     store = new_domain().directory
     virt.run("mount", "--bind", store, elsewhere)
-    virt.halite("clone", "--ephemeral", f"--overlay-dir={elsewhere}", model.at("a"), "away")
+    virt.halite(
+        "clone",
+        "--allow-duplicate-identity",
+        "--ephemeral",
+        f"--overlay-dir={elsewhere}",
+        model.at("a"),
+        "away",
+    )
     virt.virsh("save", "away", store / "clone.sav")
     host.wait_for(lambda: not list(virt.directory.glob("catalogue/clones/*")), "the watcher")
     virt.run("umount", elsewhere)
@@ -97,7 +106,7 @@ def test_an_unseen_overlay_on_a_clones_layer_never_reads_other_data(
 ):
     model.start().take("template")
     clone = new_domain()
-    virt.halite("clone", model.at("template"), clone.name)
+    virt.halite("clone", "--allow-duplicate-identity", model.at("template"), clone.name)
     write_disk(clone, 1)
     layer = clone.disk()
     clone.halite("checkpoint", "--name=c", "--trace-ms=0")

@@ -268,7 +268,7 @@ def test_memory_file_in_the_catalogue_stands_for_its_checkpoint(virt, new_domain
     assert model.at("c") in model.halite("restore", "--force", path)
     clone = Domain(virt, f"{model.domain.name}-clone")
     try:
-        virt.halite("clone", path, clone.name)
+        virt.halite("clone", "--allow-duplicate-identity", path, clone.name)
         assert model.reads(clone.disk()) == model.checkpoints["c"].disks["vda"]
     finally:
         clone.remove()

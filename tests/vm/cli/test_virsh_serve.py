@@ -24,7 +24,14 @@ def ephemeral(virt, with_disk):
     domain.halite("checkpoint", "--name=warm", "--trace-ms=0")
 
     def start(name):
-        said = virt.halite("clone", "--json", "--ephemeral", f"{domain.name}@warm", name)
+        said = virt.halite(
+            "clone",
+            "--allow-duplicate-identity",
+            "--json",
+            "--ephemeral",
+            f"{domain.name}@warm",
+            name,
+        )
         return [Path(path) for path in json.loads(said)["clones"][0]["files"] if ".qcow2" in path]
 
     yield start

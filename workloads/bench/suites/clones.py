@@ -109,7 +109,9 @@ def with_libvirt(trial: Trial, count: int) -> Figures:
     with trial.limited(), ThreadPoolExecutor(count) as askers:
         began = time.monotonic()
         argv = ("halite", "clone", "--json", "--ephemeral", f"--count={count}", path)
-        made = json.loads(virt.run(*argv, timeout_s=_TIMEOUT_S).stdout)["clones"]
+        made = json.loads(
+            virt.run(*argv, "--allow-duplicate-identity", timeout_s=_TIMEOUT_S).stdout
+        )["clones"]
         guests = [synthetic.Control(Path(entry["files"][0])) for entry in made]
         last_s = max(askers.map(_ask, guests)) - began
         _work(guests, trial.scenario)

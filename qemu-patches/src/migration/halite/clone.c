@@ -11,9 +11,7 @@
 #include "exec/memory.h"
 #include "exec/ramlist.h"
 #include "hw/boards.h"
-#include "net/net.h"
 #include "qapi/error.h"
-#include "qapi/qapi-commands-net.h"
 #include "qemu/lockable.h"
 #include "qemu/madvise.h"
 #include "system/hostmem.h"
@@ -157,29 +155,4 @@ bool qemu_halite_clone_discard(uint8_t *host, size_t length)
     }
     halite_template_client_discard(template_client, host, length);
     return true;
-}
-
-static void note_if_cut(NICState *nic, void *names)
-{
-    NetClientState *nc = qemu_get_queue(nic);
-
-    if (nc->link_down) {
-        g_ptr_array_add(names, g_strdup(nc->name));
-    }
-}
-
-GPtrArray *qemu_halite_clone_get_cut_links(void)
-{
-    GPtrArray *names = g_ptr_array_new_with_free_func(g_free);
-
-    qemu_foreach_nic(note_if_cut, names);
-    return names;
-}
-
-void qemu_halite_clone_cut_links(GPtrArray *names)
-{
-    for (unsigned i = 0; i < names->len; i++) {
-        /* This fails only if the NIC has gone */
-        qmp_set_link(names->pdata[i], false, NULL);
-    }
 }

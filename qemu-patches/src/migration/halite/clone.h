@@ -16,13 +16,6 @@ bool qemu_halite_clone_can_share(Error **errp);
 void qemu_halite_clone_begin(struct halite_template_client *client,
                              struct halite_ram ram);
 
-/*
- * Loading a NIC gives it the link that the template had, and the template's
- * MAC.  These note the links that are down before, and take them down after.
- */
-GPtrArray *qemu_halite_clone_get_cut_links(void);
-void qemu_halite_clone_cut_links(GPtrArray *names);
-
 /* As qemu_halite_discard(), for RAM that is of the template. */
 bool qemu_halite_clone_discard(uint8_t *host, size_t length);
 

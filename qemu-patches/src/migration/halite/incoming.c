@@ -12,12 +12,12 @@
 #include "qapi/error.h"
 #include "../qemu-file.h"
 #include "checkpoint-file.h"
-#include "clone.h"
 #include "daemon.h"
 #include "eager.h"
 #include "error.h"
 #include "hooks.h"
 #include "lazy.h"
+#include "nics.h"
 #include "obstacles.h"
 #include "restore-info.h"
 
@@ -191,7 +191,7 @@ static bool coroutine_fn incoming_load(Halite *h, QEMUFile *f, Error **errp)
 {
     int fd = incoming_fd(f, S_IFREG);
     HaliteRedeem job = { .ticket_fd = fd, .image_fd = -1 };
-    g_autoptr(GPtrArray) cut_links = NULL;
+    HaliteNics *nics;
     bool ok;
 
     if (fd < 0) {
@@ -206,9 +206,9 @@ static bool coroutine_fn incoming_load(Halite *h, QEMUFile *f, Error **errp)
     if (job.image_fd < 0) {
         return qemu_halite_propagate(errp, &job.err);
     }
-    cut_links = qemu_halite_clone_get_cut_links();
+    nics = qemu_halite_nics_set_aside();
     ok = load_image(h, f, job.image_fd, NULL, job.ticket.shares, errp);
-    qemu_halite_clone_cut_links(cut_links);
+    qemu_halite_nics_put_back(nics);
     close(job.image_fd);
     return ok;
 }

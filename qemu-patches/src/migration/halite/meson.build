@@ -18,6 +18,7 @@ system_ss.add(when: halite, if_true: files(
   'job.c',
   'lazy.c',
   'libvirt.c',
+  'nics.c',
   'object.c',
   'order.c',
   'outgoing.c',
