@@ -11,8 +11,6 @@
 #include "halite/net/address.h"
 #include "halite/virt/xml.h"
 
-#define XML_NS_PARK "urn:halite:park:1"
-
 /* As text. NULL is no change. */
 struct park_settings {
     const char *after, *ports, *addresses;

@@ -6,7 +6,6 @@
 #include "halite/ops/clone/start.h"
 #include "halite/ops/history/clone-list.h"
 #include "halite/virt/firmware.h"
-#include "halite/virt/park-policy.h"
 
 /* Where the guest would write to what the original reads. */
 #define SHARED_STORAGE WRITABLE_DISKS "[shareable] | /domain/devices/filesystem[not(readonly)]"
@@ -30,7 +29,7 @@ static bool check_isolated(const struct clone_template *t, struct halite_error *
 /* If it were parked, the service would answer for the original's addresses. */
 static void cut_links(xmlDoc *doc)
 {
-    xml_remove(doc, "/domain/metadata/*[namespace-uri() = '" XML_NS_PARK "']");
+    xml_remove(doc, "/domain/metadata/park:policy");
     XML_FOR_EACH (nic, doc, "/domain/devices/interface") {
         xml_remove(nic, "link");
         xml_add(nic, "link", "state", "down", NULL);
