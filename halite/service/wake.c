@@ -60,9 +60,13 @@ static void deliver(struct guest *g)
 
 static void welcome(struct guest *g, const char *cause, int64_t wanted_us)
 {
+    int64_t started_us = g_get_monotonic_time();
+
     if (json_flag(g->record, "agent")) {
         clock_set_promptly(g->domain);
     }
+    int64_t clock_ms = (g_get_monotonic_time() - started_us) / 1000;
+
     deliver(g);
     uint64_t elapsed_ms = MAX(g_get_monotonic_time() - wanted_us, 0) / 1000;
     g_autofree char *now = format_utc_time(g_get_real_time());
@@ -74,7 +78,8 @@ static void welcome(struct guest *g, const char *cause, int64_t wanted_us)
     count(g, "wakes", 1);
     count(g, "wake_ms", elapsed_ms);
     mark_unparked(g);
-    progress_note("%s: woken by %s: elapsed_ms=%" PRIu64, guest_name(g), cause, elapsed_ms);
+    progress_note("%s: woken by %s: elapsed_ms=%" PRIu64 " clock_ms=%" PRId64, guest_name(g), cause,
+                  elapsed_ms, clock_ms);
 }
 
 /* A file that has been found damaged is not read again at every packet. */

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
  * The agent sets the time at once, but answers only after running hwclock, which can take a second.
- * So it is asked for the time first, and the second call is given as long as that one took.
+ * So it is asked for the time first, which takes two exchanges and brings in its memory. The one
+ * exchange that sets the time is given half as long.
  */
 #include "halite/virt/clock.h"
 
@@ -68,6 +69,7 @@ void clock_set_promptly(virDomain *domain)
     virDomainRef(domain);
     g_thread_unref(g_thread_new("clock", set, g_memdup2(&setting, sizeof(setting))));
     if (g_async_queue_timeout_pop(steps, SILENT_US)) {
-        g_async_queue_timeout_pop(steps, MAX(g_get_monotonic_time() - began_us, LEAST_WAIT_US));
+        g_async_queue_timeout_pop(steps,
+                                  MAX((g_get_monotonic_time() - began_us) / 2, LEAST_WAIT_US));
     }
 }

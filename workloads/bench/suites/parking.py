@@ -86,6 +86,7 @@ def latency(bed: Bed, options: argparse.Namespace) -> None:
 
     pairs.take([PARKED], 2, sample)
     samples = pairs.take([PARKED, STARTED], options.rounds, sample)
+    print(parking.service_log(virt), file=sys.stderr)
     domain.virsh("managedsave")
     save, stock = bed.saves / f"{domain.name}.save", bed.disk.directory / "stock"
     image_mib = save.stat().st_size / host.MIB
