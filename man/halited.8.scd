@@ -27,7 +27,9 @@ Where libvirt sends a save file through a pipe, as it does from version 12.1,
 end. That takes *CAP_SYS_PTRACE*; without it such a restore is not lazy.
 
 For the clones of *halite-clone*(1), a process for each image, *halite-template*,
-holds the memory that they share. It ends with the last of them.
+holds the memory that they share. It ends with the last of them. A clone's managed
+save holds only what differs from that image, so it cannot be started without
+*halited*, which passes QEMU the image from the catalogue.
 
 While a KVM guest is saved or restored lazily, a process named *halite-uffd* holds
 its userfaultfd, so that killing QEMU cannot hang a kernel older than Linux 6.15.
@@ -54,6 +56,13 @@ systemd; it starts at boot, and *halited.socket* starts it on demand.
 
 *--help*, *--version*
 	Show a summary of the options, or the version.
+
+# ENVIRONMENT
+
+*HALITE_CATALOGUE*
+	The catalogue's root, as for *halite*(1). The default is _/var/lib/halite_. The
+	managed saves of clones whose template is under another root hold all of their
+	memory.
 
 # SEE ALSO
 

@@ -76,6 +76,31 @@ bool halite_parent_read(struct halite_parent *parent, struct halite_reader *read
     return true;
 }
 
+bool halite_parent_from_template(struct halite_parent *parent, struct halite_reader *reader,
+                                 const struct halite_template *tmpl, const struct halite_id *key,
+                                 const struct halite_verify_observer *observer,
+                                 struct halite_error *err)
+{
+    const struct halite_image_info *info = halite_reader_info(reader);
+    AUTO_FREE uint64_t *damaged = halite_bitmap_new(info->block_count, err);
+    struct halite_error damage;
+    uint32_t page_count = 0;
+
+    if (!damaged || !list_blocks(info, &parent->blocks, err) ||
+        !read_map(parent, reader, &page_count, err) ||
+        !halite_verify_blocks(reader, observer, damaged, &damage, err)) {
+        return false;
+    }
+    if (damage.code) {
+        *err = damage;
+        return false;
+    }
+    parent->tmpl = tmpl;
+    parent->blocks.has_template_key = true;
+    parent->blocks.template_key = *key;
+    return true;
+}
+
 bool halite_parent_copy_index(struct halite_reader *reader, int fd, struct halite_error *err)
 {
     const struct halite_image_info *info = halite_reader_info(reader);

@@ -13,6 +13,15 @@
 bool halite_parent_read(struct halite_parent *parent, struct halite_reader *reader, int hashes_fd,
                         struct halite_error *err);
 
+/*
+ * The same for a saved clone, which is compared with `tmpl`, the image's memory. Reads all blocks,
+ * and fails if any is damaged.
+ */
+bool halite_parent_from_template(struct halite_parent *parent, struct halite_reader *reader,
+                                 const struct halite_template *tmpl, const struct halite_id *key,
+                                 const struct halite_verify_observer *observer,
+                                 struct halite_error *err);
+
 /* Copies to an empty file all that this reads of an image, and leaves a hole for its blocks. */
 bool halite_parent_copy_index(struct halite_reader *reader, int fd, struct halite_error *err);
 

@@ -140,8 +140,8 @@ static bool write_image(struct halite_save *save, const struct halite_memory *me
             return false;
         }
         options.parent = &parent;
-        options.hashes = &save->hashes;
     }
+    options.hashes = options.parent ? &save->hashes : NULL;
     set_packer(save, halite_packer_new(request->fd, request->ram.machine, memory, &options, err));
     bool good = save->packer && halite_packer_survey(save->packer, err) &&
                 follow_window(save, err) &&

@@ -27,8 +27,8 @@ struct halite_save_request {
     const struct halite_suspended_restore *restore;
     bool guest_stopped; /* Throughout; so nothing is traced, and RAM is given back last. */
     int fd;             /* Synced at the end. -1 to trace without saving. */
-    struct halite_output *output; /* Optional: what `fd` belongs to. Committed at the end. */
-    struct halite_pack_options pack;
+    struct halite_output *output;    /* Optional: what `fd` belongs to. Committed at the end. */
+    struct halite_pack_options pack; /* Of its parent and hashes, only a template may be given. */
     const struct halite_increment *increment; /* Optional. */
     const struct halite_trace *known_order;   /* Optional. Aged by what this save traces. */
     struct halite_cpu_threads cpu_threads;

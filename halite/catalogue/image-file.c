@@ -6,9 +6,11 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "halite/catalogue/catalogue.h"
 #include "halite/convert/lineage.h"
 #include "halite/format/unpack.h"
 #include "halite/guest/trace-file.h"
+#include "halite/host/template-key.h"
 
 bool is_standard_stream(const char *path)
 {
@@ -45,6 +47,23 @@ int input_open(const char *path, struct halite_error *err)
     return fd;
 }
 
+/* A saved clone's ancestors are its template's files, unless copies of those lie beside it. */
+static bool attach_template(struct halite_reader *reader, struct halite_error *err)
+{
+    g_autofree char *root = halite_catalogue_root(geteuid() != 0);
+    struct halite_template_files files;
+    char key[HALITE_ID_TEXT_BYTES];
+
+    halite_id_format(halite_reader_info(reader)->refs->template_key.bytes, key);
+    if (!halite_template_key_look_up(root, key, &files, IGNORE_ERROR)) {
+        return false;
+    }
+    g_autofree char *path = g_build_filename(root, files.paths[0], NULL);
+
+    return halite_lineage_attach(reader, path, err) ||
+           halite_fail_prefix(err, "it is a clone's save, and needs the template %s", path);
+}
+
 bool ancestors_attach(struct halite_reader *reader, const char *path, struct halite_error *err)
 {
     if (halite_reader_info(reader)->is_index_only) {
@@ -54,7 +73,9 @@ bool ancestors_attach(struct halite_reader *reader, const char *path, struct hal
         return halite_fail(err, HALITE_INVALID,
                            "it is incremental, and its ancestors lie beside its file; name that");
     }
-    return halite_lineage_attach(reader, path, err);
+    return halite_lineage_attach(reader, path, err) ||
+           (err->os_errno == ENOENT && halite_reader_info(reader)->refs->has_template_key &&
+            attach_template(reader, err));
 }
 
 static bool open_reader(struct image_file *image, int fd, struct halite_error *err)

@@ -2,6 +2,7 @@
 #include "halite/catalogue/memory.h"
 
 #include "halite/catalogue/image-file.h"
+#include "halite/catalogue/template-keys.h"
 #include "halite/convert/lineage.h"
 #include "halite/disk/layer-file.h"
 #include "halite/job/interrupt.h"
@@ -173,6 +174,7 @@ bool memory_free_unused(struct halite_catalogue *catalogue, struct halite_error 
 
     /* First, because shrinking a file needs room. */
     halite_catalogue_sweep(catalogue);
+    template_keys_sweep(catalogue);
     FOR_EACH_KEY (name, files->by_name) {
         struct halite_error *next = is_freed ? err : &later;
 

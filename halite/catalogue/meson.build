@@ -11,4 +11,5 @@ libmanage_sources += files(
   'record.c',
   'retention.c',
   'suspects.c',
+  'template-keys.c',
 )

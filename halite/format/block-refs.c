@@ -29,6 +29,9 @@ void halite_block_refs_encode(const struct halite_block_refs *refs, struct halit
             halite_put_varint(out, hidden.pages[j] - (j ? hidden.pages[j - 1] + 1 : 0));
         }
     }
+    if (refs->has_template_key) {
+        halite_put_bytes(out, &refs->template_key, sizeof(refs->template_key));
+    }
 }
 
 static void get_ancestors(struct halite_decoder *in, struct halite_block_refs *refs)
@@ -48,8 +51,8 @@ static void get_ancestors(struct halite_decoder *in, struct halite_block_refs *r
     }
 }
 
-bool halite_block_refs_decode(struct halite_decoder *in, struct halite_block_refs *refs,
-                              struct halite_error *err)
+bool halite_block_refs_decode(struct halite_decoder *in, bool has_template_key,
+                              struct halite_block_refs *refs, struct halite_error *err)
 {
     size_t capacity = 0;
 
@@ -78,6 +81,12 @@ bool halite_block_refs_decode(struct halite_decoder *in, struct halite_block_ref
             in->failed |= page >= HALITE_MAX_PAGES;
             refs->hidden[refs->hidden_count++] = (uint32_t)page;
         }
+    }
+    const uint8_t *key = has_template_key ? halite_get_bytes(in, sizeof(refs->template_key)) : NULL;
+
+    if (key) {
+        memcpy(&refs->template_key, key, sizeof(refs->template_key));
+        refs->has_template_key = true;
     }
     return true;
 }

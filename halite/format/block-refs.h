@@ -25,6 +25,8 @@ struct halite_block_refs {
     uint32_t count;
     uint32_t *hidden;
     size_t hidden_count;
+    bool has_template_key; /* The image is a saved clone, and this gets its ancestors. */
+    struct halite_id template_key;
 };
 
 static inline uint32_t halite_block_ref_live_pages(const struct halite_block_ref *ref)
@@ -38,8 +40,8 @@ struct halite_hidden halite_block_ref_hidden(const struct halite_block_refs *ref
 void halite_block_refs_encode(const struct halite_block_refs *refs, struct halite_encoder *out);
 /* Leaves malformed input to the caller's check of `in`. Clear the block references even on failure.
  */
-bool halite_block_refs_decode(struct halite_decoder *in, struct halite_block_refs *refs,
-                              struct halite_error *err);
+bool halite_block_refs_decode(struct halite_decoder *in, bool has_template_key,
+                              struct halite_block_refs *refs, struct halite_error *err);
 void halite_block_refs_clear(struct halite_block_refs *refs);
 
 #endif

@@ -6,6 +6,8 @@
 #ifndef HALITE_LIBVIRT_HEADER_H
 #define HALITE_LIBVIRT_HEADER_H
 
+#include "halite/base/bytes.h"
+
 #define HALITE_LIBVIRT_MAGIC_BYTES 16
 #define HALITE_LIBVIRT_FIXED_BYTES 92
 #define HALITE_LIBVIRT_RESERVED_BYTES 56
@@ -18,5 +20,11 @@ enum {
     HALITE_LIBVIRT_AT_COOKIE_OFFSET = 32,
     HALITE_LIBVIRT_AT_RESERVED = 36,
 };
+
+static inline uint64_t
+halite_libvirt_image_offset(const uint8_t header[static HALITE_LIBVIRT_FIXED_BYTES])
+{
+    return HALITE_LIBVIRT_FIXED_BYTES + (uint64_t)load_le32(header + HALITE_LIBVIRT_AT_DATA_BYTES);
+}
 
 #endif

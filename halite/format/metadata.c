@@ -253,7 +253,8 @@ bool halite_directory_decode(struct halite_decoder *in, const struct halite_prea
         in->failed |= i && part->number <= part[-1].number;
     }
     if (preamble->required_features == HALITE_FEATURE_ANCESTORS &&
-        !halite_block_refs_decode(in, &directory->refs, err)) {
+        !halite_block_refs_decode(in, preamble->optional_features & HALITE_OPTIONAL_TEMPLATE_KEY,
+                                  &directory->refs, err)) {
         return false;
     }
     return (ends_well(in, preamble) && offset == end) || halite_fail_malformed(err, "directory");

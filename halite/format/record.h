@@ -39,6 +39,11 @@ enum {
     HALITE_FEATURE_INDEX_ONLY = 1 << 2, /* It has everything but its blocks. */
 };
 
+/* Optional features. */
+enum {
+    HALITE_OPTIONAL_TEMPLATE_KEY = 1 << 0, /* One follows the block references. */
+};
+
 struct halite_id {
     uint8_t bytes[HALITE_IMAGE_ID_BYTES];
 };

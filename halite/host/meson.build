@@ -16,6 +16,7 @@ libhalite_sources += files(
   'populated.c',
   'ram.c',
   'stamp.c',
+  'template-key.c',
   'template.c',
   'uffd.c',
 )

@@ -149,6 +149,13 @@ bool halite_template_suits(const struct halite_ram_block *block)
     return block->page_count >= HALITE_HUGE_PAGES;
 }
 
+bool halite_template_covers(const struct halite_template *tmpl,
+                            const struct halite_ram_block *block)
+{
+    return halite_template_suits(block) &&
+           block->first_page + block->page_count <= tmpl->page_count;
+}
+
 bool halite_template_map(const struct halite_template *tmpl, uint32_t first_page, uint32_t count,
                          uint8_t *host, struct halite_error *err)
 {
@@ -165,6 +172,15 @@ static bool read_page(const struct halite_template *tmpl, uint32_t page, uint8_t
                       struct halite_error *err)
 {
     return halite_read_at(tmpl->fd, bytes, HALITE_PAGE_BYTES, page * HALITE_PAGE_BYTES, err);
+}
+
+bool halite_template_equals(const struct halite_template *tmpl, uint32_t page, const uint8_t *bytes)
+{
+    uint8_t own[HALITE_PAGE_BYTES];
+    struct halite_error ignored; /* A copy is always right. */
+
+    return page < tmpl->page_count && halite_template_has_data(tmpl, page) &&
+           read_page(tmpl, page, own, &ignored) && memcmp(own, bytes, sizeof(own)) == 0;
 }
 
 bool halite_template_copy(const struct halite_template *tmpl, uint32_t first_page, uint32_t count,
@@ -192,11 +208,7 @@ enum way {
 
 static enum way way_for(const struct halite_template *tmpl, uint32_t page, const uint8_t *bytes)
 {
-    uint8_t own[HALITE_PAGE_BYTES];
-    struct halite_error ignored; /* A copy is always right. */
-
-    if (halite_template_has_data(tmpl, page) &&
-        (!bytes || (read_page(tmpl, page, own, &ignored) && !memcmp(own, bytes, sizeof(own))))) {
+    if (bytes ? halite_template_equals(tmpl, page, bytes) : halite_template_has_data(tmpl, page)) {
         return SHARE;
     }
     return !bytes || halite_page_is_zero(bytes) ? ZERO : COPY;

@@ -40,9 +40,15 @@ void halite_template_finish(struct halite_template *tmpl);
 bool halite_template_has_data(const struct halite_template *tmpl, uint32_t page);
 /* Whether a page has data, or is known to be zero. */
 bool halite_template_knows(const struct halite_template *tmpl, uint32_t page);
+/* Whether it has these very bytes for a page, which may lie beyond its last. */
+bool halite_template_equals(const struct halite_template *tmpl, uint32_t page,
+                            const uint8_t *bytes);
 
 /* Whether a RAM block is worth mapping. Smaller ones may be resized, or lie in the heap. */
 bool halite_template_suits(const struct halite_ram_block *block);
+/* The same for a block of another image, whose page numbers the template may lack. */
+bool halite_template_covers(const struct halite_template *tmpl,
+                            const struct halite_ram_block *block);
 
 /* Replaces memory of this process by a private mapping of these pages. */
 bool halite_template_map(const struct halite_template *tmpl, uint32_t first_page, uint32_t count,

@@ -10,8 +10,8 @@
 #include <sys/stat.h>
 
 #include "halite/base/fds.h"
+#include "halite/host/daemon.h"
 
-#define SYSTEM_ROOT "/var/lib/halite"
 #define SOCKET "socket"
 #define SOCKET_TYPE (SOCK_STREAM | SOCK_NONBLOCK)
 /* What libvirt needs, and no credentials: the service outlives the command that has those. */
@@ -28,7 +28,7 @@ char *service_directory(const char *root)
 
     return g_strdup_printf("%s/halite-serve/%.16s",
                            geteuid() == 0 ? "/run" : g_get_user_runtime_dir(),
-                           g_str_equal(root, SYSTEM_ROOT) ? "default" : hash);
+                           g_str_equal(root, HALITE_DEFAULT_ROOT) ? "default" : hash);
 }
 
 int service_open_directory(const char *root, struct halite_error *err)

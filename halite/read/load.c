@@ -28,6 +28,7 @@ struct halite_loader {
     struct halite_preamble preamble;
     struct halite_head head;
     const struct halite_installer *installer;
+    const uint64_t *wanted; /* NULL for all blocks. */
 
     /* Guards the source, and is held while reading it. */
     pthread_mutex_t lock;
@@ -218,6 +219,7 @@ static bool load_listed_block(struct halite_loader *loader, uint32_t number,
     const struct halite_block_info *info = &halite_reader_info(loader->reader)->blocks[number];
 
     pthread_mutex_lock(&loader->lock);
+    loader->expected = MAX(loader->expected, info->offset);
     read_ahead(loader, info->offset);
     pthread_mutex_unlock(&loader->lock);
 
@@ -244,7 +246,8 @@ static bool load_listed_blocks(void *opaque, const atomic_bool *stop, struct hal
     AUTO(halite_unpacker) *unpacker = halite_unpacker_new(err);
 
     for (uint32_t number; unpacker && !*stop && (number = loader->next_listed++) < count;) {
-        if (!load_listed_block(loader, number, unpacker, err)) {
+        if ((!loader->wanted || bit_test(loader->wanted, number)) &&
+            !load_listed_block(loader, number, unpacker, err)) {
             return false;
         }
     }
@@ -285,6 +288,14 @@ bool halite_loader_run(struct halite_loader *loader, const struct halite_install
     }
     return !count || halite_fail(err, HALITE_CORRUPT,
                                  "something follows the image's trailer; " HALITE_DAMAGE_REMEDY);
+}
+
+bool halite_loader_run_some(struct halite_loader *loader, const uint64_t *wanted,
+                            const struct halite_installer *installer, struct halite_trace *trace,
+                            struct halite_error *err)
+{
+    loader->wanted = wanted;
+    return halite_loader_run(loader, installer, trace, err);
 }
 
 struct halite_load_stats halite_loader_stats(struct halite_loader *loader)

@@ -31,6 +31,11 @@ const struct halite_machine *halite_loader_machine(const struct halite_loader *l
 bool halite_loader_run(struct halite_loader *loader, const struct halite_installer *installer,
                        struct halite_trace *trace, struct halite_error *err);
 
+/* The same through a reader, for only the blocks whose bits are set. */
+bool halite_loader_run_some(struct halite_loader *loader, const uint64_t *wanted,
+                            const struct halite_installer *installer, struct halite_trace *trace,
+                            struct halite_error *err);
+
 /* May be called from any thread. */
 struct halite_load_stats halite_loader_stats(struct halite_loader *loader);
 

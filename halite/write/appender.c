@@ -143,6 +143,8 @@ void halite_appender_borrow(struct halite_appender *appender, const struct halit
 {
     if (refs->count) {
         appender->preamble.required_features = HALITE_FEATURE_ANCESTORS;
+        appender->preamble.optional_features =
+            refs->has_template_key ? HALITE_OPTIONAL_TEMPLATE_KEY : 0;
         appender->refs = refs;
         appender->sources = sources;
     }

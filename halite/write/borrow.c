@@ -10,6 +10,8 @@
  *
  * A guest that has not changed sets off none of them. Last, a packed block that is copied takes
  * back all its pages (block-reuse.h).
+ *
+ * A saved clone gets what it borrows from its template's memory, so only rule 4 applies to it.
  */
 #include "halite/write/borrow.h"
 
@@ -109,7 +111,8 @@ static void weigh_ancestors(struct deal *deal, uint64_t bytes[static HALITE_MAX_
         const struct halite_block_ref *block = &deal->blocks->items[i];
         struct offer *offer = &deal->offers[i];
 
-        if (2 * offer->live < halite_block_info_pages(&block->record)) {
+        if (!deal->request->parent->tmpl &&
+            2 * offer->live < halite_block_info_pages(&block->record)) {
             offer->live = 0;
         }
         bytes[block->ancestor] += offer->live ? block->record.bytes : 0;
@@ -267,7 +270,14 @@ bool halite_borrow(const struct halite_borrowing *request, uint32_t *sources,
         return false;
     }
     deal.sources = sources;
-    settle_order(&deal, count_live(&deal));
+    uint32_t changed = count_live(&deal);
+
+    if (request->parent->tmpl) {
+        refs->has_template_key = blocks->has_template_key;
+        refs->template_key = blocks->template_key;
+    } else {
+        settle_order(&deal, changed);
+    }
     weigh_ancestors(&deal, ancestor_bytes);
     limit_ancestors(ancestor_bytes);
     drop_given_up(&deal, ancestor_bytes);

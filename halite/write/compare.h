@@ -5,6 +5,7 @@
 
 #include "halite/format/metadata.h"
 #include "halite/guest/memory.h"
+#include "halite/host/template.h"
 #include "halite/write/block-reuse.h"
 #include "halite/write/hashes.h"
 
@@ -15,6 +16,8 @@ struct halite_parent {
     struct halite_extent *extents; /* Its page map. */
     size_t extent_count;
     struct halite_hashes hashes; /* One for each page of that. */
+    /* Borrowed. For a saved clone, its memory takes the place of the hashes; else NULL. */
+    const struct halite_template *tmpl;
 };
 
 void halite_parent_clear(struct halite_parent *parent);
@@ -22,7 +25,8 @@ void halite_parent_clear(struct halite_parent *parent);
 /*
  * Reads all of `pages`, on all processors, and fills in `hashes` under the key that it has, which
  * must be the parent's if there is one. Returns, by rank, the parent's block that has the same page
- * plus 1, or HALITE_ZERO_PAGE, or else 0. The caller frees that. `packed` is optional.
+ * plus 1, or HALITE_ZERO_PAGE, or else 0. The caller frees that. `packed` is optional. With a
+ * template, `hashes` is left empty.
  */
 uint32_t *halite_compare(const struct halite_memory *memory,
                          const struct halite_packed_memory *packed,

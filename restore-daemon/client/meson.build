@@ -11,6 +11,7 @@ librestore_sources += files(
   'life.c',
   'pipe.c',
   'restore.c',
+  'saved-clone.c',
   'shared-status.c',
   'template-client.c',
 )

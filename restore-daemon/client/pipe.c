@@ -60,7 +60,7 @@ static bool locate_image(const struct halite_pipe *pipe, int fd, off_t *base,
     if (!halite_read_at(fd, header, sizeof(header), 0, err)) {
         return false;
     }
-    *base = (off_t)sizeof(header) + load_le32(header + HALITE_LIBVIRT_AT_DATA_BYTES);
+    *base = (off_t)halite_libvirt_image_offset(header);
     return halite_read_at(fd, preamble, sizeof(preamble), (uint64_t)*base, err) &&
            (memcmp(preamble, pipe->preamble, sizeof(preamble)) == 0 ||
             halite_fail(err, HALITE_FOREIGN, "the file behind the pipe holds another image"));

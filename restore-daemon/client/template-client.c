@@ -46,6 +46,7 @@ struct halite_template_client {
     struct halite_uffd_ram ram; /* With a duplicate of the fd. */
     int socket, wake_fd, relay_in_fd, relay_out_fd;
     uint32_t server_pid;
+    struct halite_id image_id;
     bool was_whole; /* From the start, so that the kernel can map its data unaided. */
 
     /* The owner's. */
@@ -140,6 +141,7 @@ struct halite_template_client *halite_template_client_join(
             return halite_fail_prefix_null(err, "halited could not share its template's memory");
         }
     }
+    memcpy(&client->image_id, join.join.image_id, sizeof(client->image_id));
     client->progress = client->tmpl->progress;
     client->was_whole = client->progress->is_whole;
     client->is_warming = options->fill && !client->was_whole;
@@ -174,6 +176,12 @@ halite_template_client_template(const struct halite_template_client *client)
 uint32_t halite_template_client_server_pid(const struct halite_template_client *client)
 {
     return client->server_pid;
+}
+
+bool halite_template_client_is_of(const struct halite_template_client *client,
+                                  const struct halite_reader *reader)
+{
+    return memcmp(&client->image_id, halite_reader_info(reader)->id, sizeof(client->image_id)) == 0;
 }
 
 static uint64_t address_of(const struct halite_template_client *client,
@@ -409,15 +417,18 @@ static bool register_block(const struct halite_template_client *client,
             halite_fail_errno(err, errno, "cannot empty guest RAM"));
 }
 
+static bool keep_uffd(struct halite_template_client *client, int uffd, struct halite_error *err)
+{
+    return (client->ram.uffd = fcntl(uffd, F_DUPFD_CLOEXEC, 0)) >= 0 ||
+           halite_fail_errno(err, errno, "cannot keep the userfaultfd");
+}
+
 bool halite_template_client_start(struct halite_template_client *client,
                                   const struct halite_mapping *mappings, struct halite_uffd_ram ram,
                                   struct halite_error *err)
 {
     client->ram = ram;
-    if ((client->ram.uffd = fcntl(ram.uffd, F_DUPFD_CLOEXEC, 0)) < 0) {
-        return halite_fail_errno(err, errno, "cannot keep the userfaultfd");
-    }
-    if ((client->wake_fd = halite_event_new(err)) < 0 ||
+    if (!keep_uffd(client, ram.uffd, err) || (client->wake_fd = halite_event_new(err)) < 0 ||
         !halite_uffd_relay_new(&client->relay_out_fd, &client->relay_in_fd, err) ||
         !(client->swept = halite_bitmap_new(ram.machine->page_count, err))) {
         return false;
@@ -474,6 +485,23 @@ bool halite_template_client_poll(struct halite_template_client *client, bool hur
 
     client->pulse = pulse;
     return halite_heartbeat_check(&client->heartbeat, has_beaten, err);
+}
+
+bool halite_template_client_await(struct halite_template_client *client, int uffd,
+                                  struct halite_error *err)
+{
+    struct halite_engine_status status;
+
+    client->heartbeat.polled_us = halite_now_us();
+    while (halite_template_client_poll(client, true, &status, err)) {
+        if (status.state == HALITE_ENGINE_DONE) {
+            return keep_uffd(client, uffd, err);
+        }
+        if (poll(&(struct pollfd){ client->socket, POLLIN, 0 }, 1, TICK_MS) > 0) {
+            read_socket(client);
+        }
+    }
+    return halite_fail_prefix(err, "halited could not fill its template");
 }
 
 static bool supply(void *opaque, uint32_t first_page, uint32_t count, const uint8_t *bytes,

@@ -25,6 +25,15 @@ void halite_template_client_free(struct halite_template_client *client);
 const struct halite_template *
 halite_template_client_template(const struct halite_template_client *client);
 uint32_t halite_template_client_server_pid(const struct halite_template_client *client);
+bool halite_template_client_is_of(const struct halite_template_client *client,
+                                  const struct halite_reader *reader);
+
+/*
+ * For a caller that maps the template itself, and starts no thread: waits until it is whole.
+ * A duplicate of `uffd` serves for discards.
+ */
+bool halite_template_client_await(struct halite_template_client *client, int uffd,
+                                  struct halite_error *err);
 
 /*
  * Maps the template over the anonymous RAM blocks that suit it, empties the others, registers all

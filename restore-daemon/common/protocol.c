@@ -39,6 +39,10 @@ static size_t message_length(const struct halite_message *message)
         return END_OF(join);
     case HALITE_MESSAGE_WANT:
         return END_OF(want);
+    case HALITE_MESSAGE_KEY:
+        return END_OF(key);
+    case HALITE_MESSAGE_FILES:
+        return END_OF(files);
     case HALITE_MESSAGE_HOLD_UFFD:
         return message->hold.range_count > HALITE_MAX_RAM_BLOCKS
                    ? 0

@@ -39,6 +39,9 @@ enum halite_message_type {
 
     HALITE_MESSAGE_PIPE, /* In place of HELLO; with the pipe through which libvirt sends a file. */
     HALITE_MESSAGE_FILE, /* With that file. */
+
+    HALITE_MESSAGE_KEY,   /* In place of HELLO: a template's key. */
+    HALITE_MESSAGE_FILES, /* With the template's image, then its ancestors. */
 };
 
 enum {
@@ -104,6 +107,13 @@ struct halite_message {
                 uint64_t address, bytes;
             } ranges[HALITE_MAX_RAM_BLOCKS];
         } hold;
+        struct {
+            uint32_t version;
+            struct halite_id key;
+        } key;
+        struct {
+            uint32_t count;
+        } files;
     };
 };
 

@@ -7,11 +7,15 @@
 #include "restore-daemon/halited/template-lookup.h"
 
 #include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
 #include <nettle/base16.h>
 #include <nettle/sha2.h>
+#include <stdio.h>
 #include <sys/stat.h>
 
 #include "halite/base/util.h"
+#include "halite/host/template-key.h"
 
 /* Another worker may be between its bind() and its listen(). */
 #define TRIES 100u
@@ -91,4 +95,28 @@ bool template_connect(int socket, struct template_request request, struct halite
         template_run(&request);
     }
     return halite_message_send(socket, &message, &(struct halite_fds){ { connection }, 1 }, 0, err);
+}
+
+bool template_send_files(int socket, const struct halite_id *key, struct halite_error *err)
+{
+    const char *chosen = getenv("HALITE_CATALOGUE");
+    const char *root = chosen && *chosen ? chosen : HALITE_DEFAULT_ROOT;
+    struct halite_message message = { .type = HALITE_MESSAGE_FILES };
+    char name[HALITE_ID_TEXT_BYTES], path[PATH_MAX];
+    struct halite_template_files files;
+    HALITE_AUTO_FDS fds = { 0 };
+
+    halite_id_format(key->bytes, name);
+    if (!halite_template_key_look_up(root, name, &files, err)) {
+        return false;
+    }
+    for (; fds.count < files.count; fds.count++) {
+        snprintf(path, sizeof(path), "%s/%s", root, files.paths[fds.count]);
+        if ((fds.fds[fds.count] = open(path, O_RDONLY | O_NOCTTY | O_CLOEXEC)) < 0) {
+            halite_error_set_errno(err, errno, "cannot open %s", path);
+            return halite_fail_advise(err, "put that file back");
+        }
+    }
+    message.files.count = fds.count;
+    return halite_message_send(socket, &message, &fds, 0, err);
 }

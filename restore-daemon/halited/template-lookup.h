@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* Finds the template of a client's files, or starts it. For a worker that is still privileged. */
+/* Finds a client's template, by its files or its key. For a worker that is still privileged. */
 #ifndef HALITED_TEMPLATE_LOOKUP_H
 #define HALITED_TEMPLATE_LOOKUP_H
 
@@ -10,5 +10,8 @@
  * caller has seen that each of the fds can read its file.
  */
 bool template_connect(int socket, struct template_request request, struct halite_error *err);
+
+/* Gives the client the files that the catalogue has on record for a key (host/template-key.h). */
+bool template_send_files(int socket, const struct halite_id *key, struct halite_error *err);
 
 #endif

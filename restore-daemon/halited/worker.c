@@ -2,8 +2,9 @@
 /*
  * With privileges, a worker only reads a greeting, leases the fd that came with it, starts its open
  * blocker and opens the userfaultfd device. Or it connects a clone to its template, starts a
- * userfaultfd holder, or gets the file behind libvirt's pipe, and ends. It waits out nothing: at
- * the first trouble it says why and exits, and QEMU's own engine, which can wait, takes over.
+ * userfaultfd holder, or gets the file behind libvirt's pipe or a template's files, and ends. It
+ * waits out nothing: at the first trouble it says why and exits, and QEMU's own engine, which can
+ * wait, takes over.
  */
 #include "restore-daemon/halited/worker.h"
 
@@ -66,6 +67,7 @@ static bool receive_greeting(int socket, struct halite_message *message, struct 
     }
     if (!(message->type == HALITE_MESSAGE_HELLO && fds->count <= 1) &&
         !(message->type == HALITE_MESSAGE_JOIN && fds->count) &&
+        !(message->type == HALITE_MESSAGE_KEY && !fds->count) &&
         !(message->type == HALITE_MESSAGE_PIPE && fds->count == 1) &&
         !(message->type == HALITE_MESSAGE_HOLD_UFFD && fds->count == 1)) {
         return halite_fail(err, HALITE_INVALID, "the client did not begin with a greeting");
@@ -367,6 +369,9 @@ static bool serve_client(struct worker *worker, struct identity identity, struct
     }
     if (message.type == HALITE_MESSAGE_JOIN) {
         return serve_clone(worker, &message, &fds, identity, err);
+    }
+    if (message.type == HALITE_MESSAGE_KEY) {
+        return template_send_files(worker->socket, &message.key.key, err);
     }
     if (message.type == HALITE_MESSAGE_PIPE) {
         return send_file(worker->socket, fds.fds[0], err);

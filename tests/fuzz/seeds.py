@@ -54,6 +54,8 @@ def images(halite, directory):
     ):
         made.append(subprocess.check_output([halite, "convert", *options, stream, "-"]))
     made.append(b"".join((INCREMENTAL / name).read_bytes() for name in FAMILY))
+    saved_clone = sorted((GOLDEN / "v1-saved-clone").rglob("*.halite"))
+    made.append(b"".join(path.read_bytes() for path in saved_clone))
     # fuzz-image.c takes the first byte of the id as its instructions.
     return [image[:24] + bytes([choice]) + image[25:] for image in made for choice in (0, 1)]
 

@@ -73,3 +73,34 @@ def test_clones_on_one_bridge(machine, new_guest, template):
     (overlay,) = (path for path in report["clones"][0]["files"] if path.endswith(".qcow2"))
     host.wait_for(lambda: machine.succeeds(f"! test -e {overlay}"), "its overlay to go", TIMEOUT_S)
     template.run(f"rm -rf /var/lib/halite/{made[0]['uuid']}")
+
+
+def test_saved_clone_is_small_and_shared_again_after_a_reboot(machine, new_guest):
+    # The reboot would save it too.
+    machine.run("virsh destroy web || true")
+    template, clone = new_guest("warm").define(), new_guest("sleeper")
+    template.halite("enable")
+    template.redefine(with_properties(template.virsh("dumpxml"), "daemon-timeout-ms=60000"))
+    template.start().digest()
+    template.halite("checkpoint", "--name=warm", "--trace-ms=0")
+    catalogue = f"/var/lib/halite/{template.virsh('domuuid')}"
+    template.virsh("destroy")
+    machine.run("halite clone --paused warm@warm sleeper; virsh resume sleeper")
+    find_agent(clone)
+    digest = clone.digest()
+
+    clone.virsh("managedsave")
+    report = json.loads(
+        machine.run("halite inspect --json /var/lib/libvirt/qemu/save/sleeper.save")
+    )
+    assert report["ancestors"]
+    clone.virsh("start")
+    machine.run(
+        "printf 'ON_SHUTDOWN=suspend\\nON_BOOT=start\\n' >/etc/default/libvirt-guests\n"
+        "systemctl is-active libvirt-guests"
+    )
+    machine.reboot()
+    assert "(enforce)" in machine.run(f"cat /proc/{clone.pid()}/attr/current")
+    assert clone.digest() == digest
+    assert clone.status()["memory"]["shared-bytes"] > 8 * host.MIB
+    machine.run(f"virsh destroy sleeper; rm -rf {catalogue}")

@@ -35,9 +35,8 @@ static bool write_ticket(int fd, const struct clone_template *t, const struct id
     if (getrandom(ticket->id, sizeof(ticket->id), 0) != sizeof(ticket->id)) {
         return halite_fail_errno(err, errno, "cannot get random bytes");
     }
-    halite_ticket_encode(ticket, raw);
     return halite_libvirt_header_write(fd, &header, err) &&
-           halite_write_all(fd, raw, sizeof(raw), err);
+           halite_write_all(fd, raw, halite_ticket_encode(ticket, raw), err);
 }
 
 /* Each clone gets a description of its own, since it finds the image by the fd's position. */
@@ -56,7 +55,9 @@ static bool restore(virConnect *connection, const struct clone_template *t,
                     const struct identity *identity, const struct clone_options *options,
                     const char *path, struct halite_error *err)
 {
-    struct halite_ticket ticket = { .shares = !options->is_private };
+    struct halite_ticket ticket = { .shares = !options->is_private,
+                                    .has_key = t->has_key && !options->is_private,
+                                    .key = t->key };
     AUTO_CLOSE int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
 
     if (fd < 0) {

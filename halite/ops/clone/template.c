@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/ops/clone/template.h"
 
+#include "halite/catalogue/template-keys.h"
 #include "halite/ops/checkpoint/checkpoint.h"
 #include "halite/ops/history/cookie.h"
 #include "halite/ops/history/dependents.h"
@@ -228,7 +229,10 @@ bool template_pin(struct clone_template *t, const GPtrArray *uuids, struct halit
     FOR_EACH (char, uuid, uuids) {
         g_ptr_array_add(pins, g_strdup(uuid));
     }
-    return halite_catalogue_commit(t->history->catalogue, err);
+    t->has_key = t->history->checkpoint->memory;
+    return halite_catalogue_commit(t->history->catalogue, err) &&
+           (!t->has_key ||
+            template_key_issue(t->history->catalogue, t->history->checkpoint, &t->key, err));
 }
 
 void template_release(struct clone_template *t)

@@ -33,6 +33,8 @@ struct clone_template {
     struct image_file *image;
     struct halite_fd_server *fd_server; /* Of its ancestors. */
     char *firmware; /* In place of those two, if it has no memory; from firmware_export(). */
+    bool has_key;   /* Once it is pinned, so that its clones' managed saves may refer to it. */
+    struct halite_id key;
 };
 
 /* `operand` is DOMAIN@NAME, a URL or a file; or with `live`, a domain, which is only checked. */

@@ -138,14 +138,20 @@ Test(tmpl, a_file_that_could_change_is_refused)
 Test(ticket, has_the_layout_of_version_1)
 {
     uint8_t golden[] = "\x89HALTKT\n\1\0\0\0\1\0\0\0"
-                       "0123456789abcdef";
+                       "0123456789abcdef"
+                       "the template key";
     uint8_t raw[HALITE_TICKET_BYTES];
-    struct halite_ticket ticket;
+    struct halite_ticket ticket = { 0 };
 
-    cr_assert(halite_ticket_decode(golden, &ticket, &t.err) && ticket.shares);
-    halite_ticket_encode(&ticket, raw);
+    cr_assert(halite_ticket_decode(golden, HALITE_TICKET_MIN_BYTES, &ticket, &t.err));
+    cr_assert(ticket.shares && !ticket.has_key);
+    cr_assert_eq(halite_ticket_encode(&ticket, raw), HALITE_TICKET_MIN_BYTES);
+    cr_assert_eq(memcmp(raw, golden, HALITE_TICKET_MIN_BYTES), 0);
+    golden[12] = 3;
+    cr_assert(halite_ticket_decode(golden, HALITE_TICKET_BYTES, &ticket, &t.err) && ticket.has_key);
+    cr_assert_eq(halite_ticket_encode(&ticket, raw), HALITE_TICKET_BYTES);
     cr_assert_eq(memcmp(raw, golden, sizeof(raw)), 0);
     golden[HALITE_MAGIC_BYTES] = 2;
-    cr_assert_not(halite_ticket_decode(golden, &ticket, &t.err));
+    cr_assert_not(halite_ticket_decode(golden, HALITE_TICKET_BYTES, &ticket, &t.err));
     cr_assert_eq(t.err.code, HALITE_UNSUPPORTED);
 }

@@ -15,6 +15,7 @@
 #include "halite/read/load.h"
 #include "halite/read/verify.h"
 #include "restore-daemon/client/restore.h"
+#include "restore-daemon/client/saved-clone.h"
 #include "tests/unit/fixture.h"
 
 enum {
@@ -103,21 +104,16 @@ static int offer(int parent)
     return fd;
 }
 
-static int save_against(struct guest *guest, int parent_fd, const struct halite_trace *order,
-                        int uffd)
+static int save_as(struct guest *guest, struct halite_save_request request)
 {
     int image = image_count++;
 
     snprintf(images[image].path, sizeof(images[image].path), "%s/%d", directory, image);
     images[image].digest = digest(guest);
     AUTO_CLOSE int fd = open(images[image].path, O_CREAT | O_WRONLY | O_CLOEXEC, 0600);
-    struct halite_save_request request = {
-        .ram = guest->ram,
-        .uffd = uffd,
-        .fd = fd,
-        .increment = &(struct halite_increment){ hashes_fd, parent_fd },
-        .known_order = order,
-    };
+
+    request.ram = guest->ram;
+    request.fd = fd;
     AUTO(halite_save) *job = halite_save_start(&request, &err);
     struct halite_trace aged = { 0 };
 
@@ -126,6 +122,15 @@ static int save_against(struct guest *guest, int parent_fd, const struct halite_
     cr_assert_eq(halite_save_stats(job).pack.done_pages, halite_save_stats(job).pack.total_pages);
     cr_assert_eq(digest(guest), images[image].digest);
     return image;
+}
+
+static int save_against(struct guest *guest, int parent_fd, const struct halite_trace *order,
+                        int uffd)
+{
+    struct halite_increment increment = { hashes_fd, parent_fd };
+
+    return save_as(guest, (struct halite_save_request){
+                              .uffd = uffd, .increment = &increment, .known_order = order });
 }
 
 static int save(struct guest *guest, int parent, const struct halite_trace *order)
@@ -459,4 +464,108 @@ Test(incremental, ancestors_go_only_to_a_process_that_can_read_the_image)
     cr_assert_not(halite_verify(asker, NULL, &err));
     cr_assert_ok(halite_fd_server_get_ancestors(fd, asker, &err) &&
                  halite_verify(asker, NULL, &err));
+}
+
+static const struct halite_id template_key = { "a template's key" };
+
+static bool fill_template(void *opaque, uint32_t first_page, uint32_t count, const uint8_t *bytes,
+                          struct halite_error *error)
+{
+    (void)error;
+    halite_template_fill(opaque, first_page, count, bytes);
+    return true;
+}
+
+static struct halite_template *memory_of(struct halite_reader *reader)
+{
+    struct halite_template *memory =
+        halite_template_create(halite_reader_machine(reader)->page_count, &err);
+    AUTO(halite_loader) *loader = halite_loader_from_reader(reader, &err);
+    AUTO_TRACE trace = { 0 };
+
+    cr_assert_ok(memory &&
+                 halite_loader_run(loader, &(struct halite_installer){ fill_template, memory },
+                                   &trace, &err));
+    return memory;
+}
+
+static int save_clone(struct guest *guest, struct halite_reader *tmpl,
+                      const struct halite_template *memory)
+{
+    __attribute__((cleanup(halite_parent_clear))) struct halite_parent parent = { 0 };
+    AUTO_TRACE order = random_order(guest, 200);
+
+    cr_assert_ok(halite_parent_from_template(&parent, tmpl, memory, &template_key, NULL, &err));
+    return save_as(guest, (struct halite_save_request){
+                              .uffd = -1, .pack.parent = &parent, .known_order = &order });
+}
+
+/* Into a new guest. Returns how many blocks that took. */
+static uint64_t load_clone(int image, const uint32_t *layout, struct halite_reader *tmpl,
+                           const struct halite_template *memory)
+{
+    AUTO(guest) *guest = guest_new(0, layout);
+    AUTO(halite_reader) *reader = open_image(image);
+    AUTO(halite_loader) *loader = halite_loader_from_reader(reader, &err);
+    AUTO_CLOSE int uffd = need_uffd();
+    struct halite_saved_clone clone = { tmpl, NULL, uffd, memory, reader, loader, guest->ram };
+    AUTO_TRACE order = { 0 };
+
+    cr_assert_ok(halite_saved_clone_load(&clone, &order, &err));
+    cr_assert_eq(digest(guest), images[image].digest);
+    return halite_loader_stats(loader).block_count;
+}
+
+static uint32_t count_differing(const struct guest *guest, const struct halite_template *memory)
+{
+    uint32_t count = 0;
+
+    for (uint32_t page = 0; page < guest->machine->page_count; page++) {
+        count += halite_machine_block_of(guest->machine, page) &&
+                 !halite_page_is_zero(halite_ram_address(&guest->ram, page)) &&
+                 !halite_template_equals(memory, page, halite_ram_address(&guest->ram, page));
+    }
+    return count;
+}
+
+Test(incremental, a_saved_clone_holds_what_differs_whatever_its_ram_blocks_have_become)
+{
+    static const uint32_t layouts[][MAX_TEST_BLOCKS] = {
+        { 3000, 5 }, { 3000, 700, 5 }, { 1024, 2048 }, { 4000 }
+    };
+    AUTO(guest) *origin = filled_guest(31);
+    int first = save(origin, NONE, NULL);
+
+    rewrite(origin, 100, 600);
+    AUTO(halite_reader) *tmpl = open_image(save(origin, first, NULL));
+    AUTO(halite_reader) *other = open_image(first);
+    struct halite_template *memory = memory_of(tmpl), *other_memory = memory_of(other);
+
+    for (unsigned round = 0; round < 2 * ARRAY_COUNT(layouts); round++) {
+        const uint32_t *layout = layouts[round / 2];
+        AUTO(guest) *guest = guest_new(round, layout);
+
+        for (uint32_t page = 0; page < sizes[0]; page++) {
+            memcpy(halite_ram_address(&guest->ram, page), halite_ram_address(&origin->ram, page),
+                   HALITE_PAGE_BYTES);
+        }
+        scribble(guest, round % 2 ? 3000 : 30);
+        int image = save_clone(guest, tmpl, memory);
+        AUTO(halite_reader) *reader = open_image(image);
+        const struct halite_image_info *info = halite_reader_info(reader);
+        uint32_t stored = 0;
+
+        for (uint32_t i = 0; i < info->own_block_count; i++) {
+            stored += halite_block_info_pages(&info->blocks[i]);
+        }
+        cr_assert_eq(stored, count_differing(guest, memory));
+        cr_assert_eq(memcmp(&info->refs->template_key, &template_key, sizeof(template_key)), 0);
+        load(guest, image);
+        /* A block that reaches past the template's end cannot map it. */
+        cr_assert_eq(load_clone(image, layout, tmpl, memory),
+                     layout[0] > 3077 ? info->block_count : info->own_block_count);
+        load_clone(image, layout, other, other_memory);
+    }
+    halite_template_free(memory);
+    halite_template_free(other_memory);
 }

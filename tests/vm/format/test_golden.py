@@ -8,6 +8,7 @@ from an image and from a partial image, and hides pages of both.
 """
 
 import hashlib
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -78,6 +79,17 @@ def test_an_incremental_image_finds_its_ancestors_and_a_partial_image_is_no_imag
     partial_image = GOLDEN / "v1-incremental/remnant.halite"
     for command in (["verify", partial_image], ["convert", partial_image, tmp_path / "flat"]):
         assert "remains of a deleted checkpoint" in halite(*command, check=False).stderr
+
+
+def test_a_saved_clone_finds_its_template_by_its_key(halite, tmp_path):
+    root = shutil.copytree(GOLDEN / "v1-saved-clone/root", tmp_path / "root")
+    convert = ("convert", "--to=raw", GOLDEN / "v1-saved-clone/clone.halite", tmp_path / "raw")
+    halite(*convert, env={"HALITE_CATALOGUE": root})
+    assert (tmp_path / "raw").read_bytes() == b"".join(bytes([b]) * 4096 for b in b"a\0x\0")
+    (record,) = root.glob("template-keys/*")
+    record.write_bytes(b"2" + record.read_bytes()[1:])
+    done = halite(*convert, "--force", env={"HALITE_CATALOGUE": root}, check=False)
+    assert done.returncode == 1 and "its ancestor" in done.stderr
 
 
 def make(version, codec, directory):

@@ -12,11 +12,18 @@
 #include "exec/ramlist.h"
 #include "hw/boards.h"
 #include "qapi/error.h"
+#include "qemu/error-report.h"
 #include "qemu/lockable.h"
 #include "qemu/madvise.h"
+#include "qemu/main-loop.h"
 #include "system/hostmem.h"
 #include "backing.h"
 #include "clone.h"
+#include "daemon.h"
+#include "libvirt.h"
+
+/* libvirt makes the file just before it migrates.  An older one is stale */
+#define HALITE_MANAGED_SAVE_AGE_US (30 * G_USEC_PER_SEC)
 
 typedef struct HaliteSharedBlock {
     uint8_t *host;
@@ -28,6 +35,10 @@ typedef struct HaliteSharedBlock {
 static struct halite_template_client *template_client;
 static QemuMutex blocks_lock;
 static GArray *blocks;
+
+/* Set once, before any save.  Never logged, since it opens the template. */
+static struct halite_id *template_key;
+static int64_t restored_us;
 
 static HostMemoryBackend *backend_at(void *host)
 {
@@ -117,13 +128,71 @@ void qemu_halite_clone_begin(struct halite_template_client *client,
             .first_page = source->first_page,
         };
 
-        if (halite_template_suits(source)) {
+        if (halite_template_covers(halite_template_client_template(client),
+                                   source)) {
             advise_again(&block);
             g_array_append_val(blocks, block);
         }
     }
     ram_block_notifier_add(&notifier);
     template_client = client;
+}
+
+void qemu_halite_clone_set_key(const struct halite_id *key)
+{
+    if (template_client) {
+        template_key = g_memdup2(key, sizeof(*key));
+        restored_us = g_get_real_time();
+    }
+}
+
+/* The object cannot be deleted under a migration, so @daemon stays valid. */
+static bool may_refer_to_template(struct halite_daemon *daemon)
+{
+    Halite *h;
+
+    BQL_LOCK_GUARD();
+    h = qemu_halite_get(NULL);
+    if (!template_key || !h || h->restore != HALITE_RESTORE_MODE_AUTO ||
+        !qemu_halite_libvirt_is_parent()) {
+        return false;
+    }
+    *daemon = qemu_halite_daemon_get(h);
+    return qemu_halite_libvirt_has_managed_save(
+        MAX(restored_us, g_get_real_time() - HALITE_MANAGED_SAVE_AGE_US));
+}
+
+bool qemu_halite_clone_get_parent(const struct halite_verify_observer *observer,
+                                  struct halite_parent *parent)
+{
+    struct halite_daemon daemon;
+    struct halite_error err;
+
+    if (!may_refer_to_template(&daemon)) {
+        return false;
+    }
+    if (!halite_saved_clone_get_parent(template_client, &daemon, template_key,
+                                       observer, parent, &err)) {
+        warn_report("halite: all of the clone's memory is saved, because its "
+                    "template cannot be used: %s", err.message);
+        return false;
+    }
+    return true;
+}
+
+bool qemu_halite_clone_is_managed_save(int fd)
+{
+    uint8_t raw[HALITE_PREAMBLE_BYTES];
+    ssize_t length = pread(fd, raw, sizeof(raw), lseek(fd, 0, SEEK_CUR));
+    struct halite_preamble preamble;
+    struct halite_error ignored;    /* Whoever reads the image will meet it */
+
+    return length > 0 &&
+           halite_preamble_decode(raw, length, &preamble, &ignored) &&
+           preamble.required_features == HALITE_FEATURE_ANCESTORS &&
+           preamble.optional_features & HALITE_OPTIONAL_TEMPLATE_KEY &&
+           qemu_halite_libvirt_is_parent() &&
+           qemu_halite_libvirt_has_managed_save(0);
 }
 
 void qemu_halite_clone_describe(struct halite_mapping *mapping)

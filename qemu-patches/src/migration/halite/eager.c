@@ -8,11 +8,15 @@
 #include "block/thread-pool.h"
 #include "migration/qemu-file-types.h"
 #include "qapi/error.h"
+#include "qemu/error-report.h"
 #include "../qemu-file.h"
+#include "clone.h"
+#include "daemon.h"
 #include "devices.h"
 #include "eager.h"
 #include "error.h"
 #include "guest.h"
+#include "obstacles.h"
 #include "order.h"
 #include "restore-info.h"
 
@@ -21,16 +25,23 @@
 #include <halite/read/fd-server.h>
 #include <halite/read/load.h>
 
+/* No guest runs yet, and the host may be busy booting */
+#define HALITE_MIN_DAEMON_TIMEOUT_MS 10000
+
 /* A thread of the pool has this while the coroutine waits for it. */
 typedef struct HaliteEagerLoad {
     struct halite_input channel;
     int fd;
-    uint32_t retry_ms;
+    const Halite *object;
     struct halite_reader *reader;   /* Only for an incremental image */
     struct halite_loader *loader;
     struct halite_ram ram;
     struct halite_trace order;
     struct halite_error err;
+
+    bool is_saved_clone;
+    struct halite_daemon daemon;
+    struct halite_saved_clone clone;    /* Without a client, RAM is private */
 } HaliteEagerLoad;
 
 /* While it runs; for statistics */
@@ -49,6 +60,19 @@ struct halite_input qemu_halite_eager_input(QEMUFile *f)
     return (struct halite_input) { read_channel, f };
 }
 
+static bool eager_attach(HaliteEagerLoad *load)
+{
+    if (!load->is_saved_clone) {
+        return halite_fd_server_get_ancestors(load->fd, load->reader,
+                                              &load->err);
+    }
+    load->clone.tmpl = halite_saved_clone_attach(load->reader, &load->daemon,
+                                                 &load->err);
+    return load->clone.tmpl ||
+           halite_fail_prefix(&load->err, "the clone stays saved, because its "
+                              "template cannot be opened");
+}
+
 static struct halite_loader *eager_new_loader(HaliteEagerLoad *load,
                                               struct halite_source *source)
 {
@@ -56,8 +80,7 @@ static struct halite_loader *eager_new_loader(HaliteEagerLoad *load,
         return halite_loader_open(source, &load->err);
     }
     load->reader = halite_reader_open(source, &load->err);
-    return load->reader
-           && halite_fd_server_get_ancestors(load->fd, load->reader, &load->err)
+    return load->reader && eager_attach(load)
            ? halite_loader_from_reader(load->reader, &load->err) : NULL;
 }
 
@@ -68,7 +91,7 @@ static int eager_open(void *opaque)
         load->fd < 0
         ? halite_source_from_input(load->channel, &load->err)
         : halite_source_from_file(load->fd, lseek(load->fd, 0, SEEK_CUR),
-                                  load->retry_ms, &load->err);
+                                  load->object->retry_ms, &load->err);
 
     load->loader = source ? eager_new_loader(load, source) : NULL;
     halite_source_free(source);
@@ -80,9 +103,51 @@ static int eager_run(void *opaque)
     HaliteEagerLoad *load = opaque;
     struct halite_installer ram = halite_ram_installer(&load->ram);
 
-    return halite_ram_zero(&load->ram, &load->err) &&
-           halite_loader_run(load->loader, &ram, &load->order, &load->err)
+    if (!halite_ram_zero(&load->ram, &load->err)) {
+        return -1;
+    }
+    if (load->clone.client) {
+        load->clone.image = load->reader;
+        load->clone.loader = load->loader;
+        load->clone.ram = load->ram;
+        return halite_saved_clone_load(&load->clone, &load->order, &load->err)
+               ? 0 : -1;
+    }
+    return halite_loader_run(load->loader, &ram, &load->order, &load->err)
            ? 0 : -1;
+}
+
+static int eager_join(void *opaque)
+{
+    HaliteEagerLoad *load = opaque;
+    const Halite *h = load->object;
+    struct halite_engine_options pace = {
+        .fill = h->fill,
+        .readahead = h->readahead,
+        .throttle = h->throttle,
+    };
+
+    return halite_saved_clone_join(&load->clone, &load->daemon, &pace,
+                                   h->io_uring, &load->err) ? 0 : -1;
+}
+
+/* If this fails, all of the clone's memory is loaded from the files. */
+static void coroutine_fn eager_try_sharing(HaliteEagerLoad *load)
+{
+    HaliteRestoreInfo *info = qemu_halite_restore_info();
+    g_autoptr(Error) why = NULL;
+
+    if (qemu_halite_ram_can_be_lazy(&why) &&
+        qemu_halite_clone_can_share(&why) &&
+        thread_pool_submit_co(eager_join, load) < 0) {
+        qemu_halite_propagate(&why, &load->err);
+    }
+    if (why) {
+        g_free(info->reason);
+        info->reason = g_strdup_printf("the clone's memory is private: %s",
+                                       error_get_pretty(why));
+        warn_report("halite: %s", info->reason);
+    }
 }
 
 static void eager_update_info(HaliteRestoreInfo *info)
@@ -107,12 +172,26 @@ static bool coroutine_fn eager_fill(HaliteEagerLoad *load, Error **errp)
         return false;
     }
     load->ram = qemu_halite_guest_ram(guest);
+    if (load->is_saved_clone) {
+        eager_try_sharing(load);
+    }
     current_loader = load->loader;
     ret = thread_pool_submit_co(eager_run, load);
     eager_update_info(info);
     current_loader = NULL;
+    if (ret < 0 && load->is_saved_clone) {
+        halite_error_prefix(&load->err, "the clone stays saved, because its "
+                            "managed save or its template cannot be loaded "
+                            "('halite verify' checks each)");
+    }
     if (ret < 0) {
         return qemu_halite_propagate(errp, &load->err);
+    }
+    if (load->clone.client) {
+        qemu_halite_clone_begin(g_steal_pointer(&load->clone.client),
+                                load->ram);
+        qemu_halite_clone_set_key(
+            &halite_reader_info(load->reader)->refs->template_key);
     }
     info->total_bytes = info->read_bytes;
     info->blocks = info->installed_blocks;
@@ -126,10 +205,15 @@ bool coroutine_fn qemu_halite_eager_load(Halite *h, QEMUFile *f, int fd,
     HaliteEagerLoad load = {
         .channel = qemu_halite_eager_input(f),
         .fd = fd,
-        .retry_ms = h->retry_ms,
+        .object = h,
+        .is_saved_clone = fd >= 0 && qemu_halite_clone_is_managed_save(fd),
+        .daemon = qemu_halite_daemon_get(h),
+        .clone.uffd = -1,
     };
     bool ok;
 
+    load.daemon.timeout_ms = MAX(load.daemon.timeout_ms,
+                                 HALITE_MIN_DAEMON_TIMEOUT_MS);
     qemu_halite_restore_info()->has_engine = true;
     qemu_halite_restore_info()->engine = HALITE_ENGINE_QEMU;
     qemu_halite_restore_set_update(eager_update_info);
@@ -137,6 +221,7 @@ bool coroutine_fn qemu_halite_eager_load(Halite *h, QEMUFile *f, int fd,
     ok = thread_pool_submit_co(eager_open, &load) < 0
          ? qemu_halite_propagate(errp, &load.err) : eager_fill(&load, errp);
     halite_trace_clear(&load.order);
+    halite_saved_clone_clear(&load.clone);
     halite_loader_free(load.loader);
     halite_reader_free(load.reader);
     return ok;

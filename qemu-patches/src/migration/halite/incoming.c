@@ -12,6 +12,7 @@
 #include "qapi/error.h"
 #include "../qemu-file.h"
 #include "checkpoint-file.h"
+#include "clone.h"
 #include "daemon.h"
 #include "eager.h"
 #include "error.h"
@@ -92,7 +93,7 @@ bool coroutine_fn qemu_halite_incoming_is_image(QEMUFile *f)
     } else {
         peek.length = qemu_peek_buffer(f, &magic, HALITE_MAGIC_BYTES, 0);
     }
-    if (peek.length == HALITE_TICKET_BYTES &&
+    if (peek.length >= HALITE_TICKET_MIN_BYTES &&
         !memcmp(magic, HALITE_TICKET_MAGIC, HALITE_MAGIC_BYTES)) {
         incoming_ticket = peek;
         return true;
@@ -118,6 +119,9 @@ static bool coroutine_fn load_image(Halite *h, QEMUFile *f, int fd,
     } else if (fd < 0) {
         error_setg(&why, "the image comes through a pipe or socket; a lazy "
                    "restore needs the file itself (%s)", no_file);
+    } else if (qemu_halite_clone_is_managed_save(fd)) {
+        error_setg(&why, "a clone's managed save and its template are checked "
+                   "before the guest runs");
     } else if (qemu_halite_ram_can_be_lazy(&why) &&
                qemu_halite_lazy_load(h, fd, shares, &try_eager, &why)) {
         return true;
@@ -180,7 +184,8 @@ static int redeem_ticket(void *opaque)
 {
     HaliteRedeem *job = opaque;
 
-    if (halite_ticket_decode(incoming_ticket.bytes, &job->ticket, &job->err)) {
+    if (halite_ticket_decode(incoming_ticket.bytes, incoming_ticket.length,
+                             &job->ticket, &job->err)) {
         job->image_fd =
             halite_fd_server_get_image(job->ticket_fd, &job->ticket, &job->err);
     }
@@ -209,6 +214,9 @@ static bool coroutine_fn incoming_load(Halite *h, QEMUFile *f, Error **errp)
     nics = qemu_halite_nics_set_aside();
     ok = load_image(h, f, job.image_fd, NULL, job.ticket.shares, errp);
     qemu_halite_nics_put_back(nics);
+    if (job.ticket.has_key) {
+        qemu_halite_clone_set_key(&job.ticket.key);
+    }
     close(job.image_fd);
     return ok;
 }

@@ -14,6 +14,7 @@
 #include "../migration-stats.h"
 #include "../options.h"
 #include "../qemu-file.h"
+#include "clone.h"
 #include "devices.h"
 #include "disk-guard.h"
 #include "hooks.h"
@@ -107,12 +108,21 @@ static void outgoing_done(void *opaque)
     qemu_sem_post(opaque);
 }
 
+static bool outgoing_goes_on(void *opaque, uint64_t done, uint64_t total)
+{
+    MigrationState *s = opaque;
+
+    return qatomic_read(&s->state) == MIGRATION_STATUS_ACTIVE;
+}
+
 static struct halite_save *outgoing_begin(MigrationState *s, int *uffd,
+                                          const struct halite_parent *tmpl,
                                           QemuSemaphore *done, Error **errp)
 {
     HaliteSaveArgs args = {
         .kind = HALITE_SAVE_KIND_MIGRATE,
         .fd = outgoing_fd,
+        .tmpl = tmpl,
         .stopped_at_us = g_get_monotonic_time(),
         .done = outgoing_done,
         .opaque = done,
@@ -159,8 +169,14 @@ static bool outgoing_end(struct halite_save *save, Error **errp)
 
 bool qemu_halite_outgoing_save(MigrationState *s)
 {
+    struct halite_verify_observer observer = {
+        .progress = outgoing_goes_on,
+        .opaque = s,
+    };
+    struct halite_parent tmpl = { };
     struct halite_save *save;
     QemuSemaphore done;
+    bool is_clone;
     Error *err = NULL;
     int uffd = -1;
 
@@ -170,7 +186,8 @@ bool qemu_halite_outgoing_save(MigrationState *s)
     migrate_set_state(&s->state, MIGRATION_STATUS_SETUP,
                       MIGRATION_STATUS_ACTIVE);
     qemu_sem_init(&done, 0);
-    save = outgoing_begin(s, &uffd, &done, &err);
+    is_clone = qemu_halite_clone_get_parent(&observer, &tmpl);
+    save = outgoing_begin(s, &uffd, is_clone ? &tmpl : NULL, &done, &err);
     while (save && qemu_sem_timedwait(&done, 10 * HALITE_POLL_MS) < 0) {
         if (qatomic_read(&s->state) != MIGRATION_STATUS_ACTIVE) {
             halite_save_cancel(save);
@@ -185,6 +202,7 @@ bool qemu_halite_outgoing_save(MigrationState *s)
     if (uffd >= 0) {
         close(uffd);
     }
+    halite_parent_clear(&tmpl);
     qemu_sem_destroy(&done);
     return true;
 }

@@ -18,6 +18,7 @@ typedef struct HaliteSaveArgs {
     int fd;                         /* Borrowed; -1 for a trace */
     struct halite_output *output;   /* Borrowed; optional */
     const struct halite_increment *increment;   /* Likewise */
+    const struct halite_parent *tmpl;           /* Likewise, in its place */
     int uffd;                       /* Borrowed; -1 to save in place */
     uint32_t trace_ms;
     int64_t stopped_at_us;
