@@ -109,9 +109,9 @@ yours to remove; *halite-prune*(1) names those that are in its way.
 	*qemu-ga*(8), runs its fsfreeze hook, flushes the file systems, and holds writes back until
 	the disks are frozen. A restore boots the domain from them.
 
-	libvirt thaws the file systems itself, even if this command is killed. If libvirtd dies in that
-	moment too, the next command on the domain's checkpoints does, such as *halite prune* _DOMAIN_.
-	The agent gets 300 s. Without an agent that answers, or if the guest is paused or has been
+	libvirt thaws the file systems itself, even if this command is killed. If libvirtd is restarted in that
+	moment, the command waits 2 minutes for it, and thaws them. If both die, the next command on the domain's checkpoints does, such as *halite prune* _DOMAIN_.
+	The agent gets 300 s, and *virsh guest-agent-timeout* is at its default afterwards. Without an agent that answers, or if the guest is paused or has been
 	frozen by another program, the command fails and changes nothing.
 
 *--no-quiesce*

@@ -103,7 +103,7 @@ guest first.
 	were left out of it and without storage that it would share with the original. One with memory
 	is refused if it has such disks or storage, or a device of the host's.
 
-	The checkpoint cannot be deleted until the domain is undefined. Its overlays, which the
+	It counts as a clone of the checkpoint, which is kept until it is undefined. Its overlays, which the
 	command names, are yours to remove then.
 
 *--force*

@@ -23,15 +23,19 @@ domain, and tries the remote with the key. *halite-serve*(1) then starts the run
 . verifies a share of the domain's checkpoints there;
 . prunes those called auto-\* there, if this host pushed them, and then here.
 
-No other checkpoint is pushed or deleted. *Nothing is deleted at either end* unless the checkpoint and
-every push have worked, and the newest checkpoint at the remote has passed. So checkpoints pile up
+No other checkpoint is pushed or deleted. *Nothing is deleted at either end* unless every push has
+worked, and the newest checkpoint at the remote has passed; nor while one is dated in the future, or by a run that could not quiesce the guest. So checkpoints pile up
 here while the remote is away, and the first run that reaches it catches up. A remote that has been
 pushed to and is now empty, as when it is not mounted, fails the run.
 
-A run that fails makes *halite-status*(1) exit with 1 until one succeeds. Under systemd, for root, each
+A run that fails makes *halite-status*(1) exit with 1 until a later one has not. So does a time of two periods and
+6 hours without a success, as when a run hangs or stays postponed. Under systemd, for root, each
 run is the unit *halite-checkpoint@*_UUID_*.service*, which fails with it and has its messages. Otherwise
 those are in the service's log, and after a reboot any *halite* command starts the service again, as
 from an @reboot line of *crontab*(5).
+
+A push holds up commands that change the domain's checkpoints. To restore meanwhile, end the run: stop its unit, or
+send it SIGTERM. After the domain or the host has been renamed, what was pushed before is no longer pruned; use *halite-prune*(1).
 
 # WHEN A RUN IS DUE
 
@@ -45,7 +49,7 @@ It has been saved otherwise, as by *virsh managedsave*
 	If its disks have changed, the run is _postponed_, which is no failure. It is tried every
 	5 minutes until the guest runs again.
 
-With *--disks-only*, the guest agent does not answer, or the guest is paused
+With *--disks-only*, the guest cannot be quiesced
 	The disks are taken without it, described as "not quiesced", and pushed. The run fails.
 
 The last run is still under way
@@ -65,7 +69,7 @@ The host is down
 
 *--push* _URL_
 	The remote, as for *halite-push*(1). The present *AWS\_\** and proxy variables, *HOME* and
-	*PATH* are stored for the runs, but no credentials: each run reads those from the profile, or
+	*PATH* are stored for the runs, a proxy's password included, but no AWS keys: each run reads those from the profile, or
 	gets them from its *credential\_process*. See *halite-s3*(7).
 
 *--key-file* _FILE_
@@ -144,7 +148,7 @@ The object has *schedules*, whose elements have the following. Times are in UTC,
 	*postponed*, *failed* or *interrupted*.
 
 *error*
-	Null, unless the last run has failed or was interrupted, a run is 15 minutes overdue, or the
+	Null, unless the last run has failed or was interrupted, a run is 15 minutes overdue, none has succeeded for long, or the
 	schedule cannot be read.
 
 With *--run*, the object has *domain*, *uuid*, *outcome*, *message*, and *checkpoint*, which is a name or

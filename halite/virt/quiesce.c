@@ -3,12 +3,17 @@
 
 #include <libvirt/libvirt-qemu.h>
 
+#include "halite/job/interrupt.h"
 #include "halite/virt/agent.h"
 
 enum {
     ANSWER_TIMEOUT_S = 15,
     /* A guest may have much to flush. Without a limit it could hold the command for ever. */
-    FREEZE_TIMEOUT_S = 300
+    FREEZE_TIMEOUT_S = 300,
+    /* A thaw is tried until both of these are past. */
+    THAW_TRIES = 3,
+    THAW_PATIENCE_S = 120,
+    THAW_PAUSE_MS = 1000
 };
 
 bool quiesce_check(virDomain *domain, xmlDoc *live, struct halite_error *err)
@@ -31,13 +36,36 @@ bool quiesce_check(virDomain *domain, xmlDoc *live, struct halite_error *err)
                        "another program has frozen them, which 'virsh domfsthaw' undoes");
 }
 
+/* The agent may still be at its freeze, and libvirtd may be restarting. So each try connects. */
+static bool insist_on_thaw(const char *uri, const char *uuid)
+{
+    int64_t deadline_us = g_get_monotonic_time() + THAW_PATIENCE_S * G_USEC_PER_SEC;
+    unsigned tries = 0;
+
+    do {
+        g_autoptr(virDomain) domain = virt_open_domain(uri, uuid, IGNORE_ERROR);
+
+        if (domain && (virt_has_stopped(domain) || quiesce_thaw(domain, IGNORE_ERROR))) {
+            return true;
+        }
+    } while ((++tries < THAW_TRIES || g_get_monotonic_time() < deadline_us) &&
+             interrupt_wait(-1, THAW_PAUSE_MS, IGNORE_ERROR));
+    return false;
+}
+
 bool quiesce_and_snapshot(virDomain *domain, xmlDoc *live, const GPtrArray *disks,
                           struct halite_error *err)
 {
+    g_autofree char *uri = virConnectGetURI(virDomainGetConnect(domain));
+
     virDomainAgentSetResponseTimeout(domain, FREEZE_TIMEOUT_S, 0);
     bool is_taken = disks_freeze(domain, live, disks, true, err);
 
     virDomainAgentSetResponseTimeout(domain, VIR_DOMAIN_AGENT_RESPONSE_TIMEOUT_BLOCK, 0);
+    if (!is_taken && !insist_on_thaw(uri, virt_uuid(domain).text)) {
+        halite_error_prefix(err, "the guest's file systems may still be frozen, until 'virsh "
+                                 "domfsthaw' works");
+    }
     return is_taken;
 }
 

@@ -8,7 +8,7 @@
 /* Fails unless the agent answers, and no other program has frozen the guest. */
 bool quiesce_check(virDomain *domain, xmlDoc *live, struct halite_error *err);
 
-/* As disks_freeze(). After a failure, call the next: a freeze that timed out may yet happen. */
+/* As disks_freeze(). After a failure it thaws the guest, or says that it could not. */
 bool quiesce_and_snapshot(virDomain *domain, xmlDoc *live, const GPtrArray *disks,
                           struct halite_error *err);
 /* It does no harm to a guest that is not frozen. */

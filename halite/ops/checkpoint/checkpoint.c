@@ -528,7 +528,7 @@ static uint64_t next_time_us(const GPtrArray *checkpoints)
     const struct halite_checkpoint *newest =
         checkpoints->len ? checkpoints->pdata[checkpoints->len - 1] : NULL;
 
-    return MAX((uint64_t)g_get_real_time(), newest ? newest->created_us : 0);
+    return MAX((uint64_t)g_get_real_time(), newest ? newest->created_us + 1 : 0);
 }
 
 /* One that is deleted from the start goes by itself, however the command ends. */

@@ -143,8 +143,9 @@ static bool end_checkpoint(void *owner, enum job_outcome outcome, struct halite_
         (outcome == JOB_KILLED && h->live && !resume_after_checkpoint(h, err))) {
         return false;
     }
-    /* libvirt thaws the guest itself, unless it has died or has given up on the agent. */
-    if (h->catalogue->intent.thaws && h->live && !quiesce_thaw(h->domain, err)) {
+    /* libvirt thaws the guest itself, unless it has died too. */
+    if (outcome == JOB_KILLED && h->catalogue->intent.thaws && h->live &&
+        !quiesce_thaw(h->domain, err)) {
         progress_note("%s", err->message);
     }
     FOR_EACH (const struct halite_switch, change, h->catalogue->intent.switches) {

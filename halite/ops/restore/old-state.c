@@ -93,7 +93,7 @@ static bool is_unchanged(const struct history *h, const char *target, const char
            file->capacity_bytes == disk->capacity_bytes && !halite_layer_has_data(top);
 }
 
-bool old_state_is_unchanged(const struct history *h)
+bool old_state_is_unchanged(const struct history *h, const char *const *skipped)
 {
     const struct halite_checkpoint *current = current_of(h);
 
@@ -101,7 +101,7 @@ bool old_state_is_unchanged(const struct history *h)
         g_autofree char *target = xml_text(element, "target/@dev");
         g_autofree char *top = disk_element_path(h->connection, element);
 
-        if (!g_ptr_array_find_with_equal_func(current->left_out, target, g_str_equal, NULL) &&
+        if (!(skipped && g_strv_contains(skipped, target)) &&
             !(top && is_unchanged(h, target, top))) {
             return false;
         }

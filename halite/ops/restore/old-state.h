@@ -18,8 +18,9 @@ xmlDoc *old_state_describe(const struct history *h, xmlDoc *fallback, struct hal
 bool old_state_has_firmware(const struct history *h, xmlDoc *machine);
 bool old_state_is_new_firmware(const struct history *h, const char *firmware);
 
-/* Whether the current checkpoint has all that the disks of a domain that is shut off hold. */
-bool old_state_is_unchanged(const struct history *h);
+/* Whether the current checkpoint has all that the disks of a domain that is shut off hold,
+ * but for the targets in `skipped`, which ends with NULL or is. */
+bool old_state_is_unchanged(const struct history *h, const char *const *skipped);
 
 /*
  * These two are for the moment when the guest has stopped, and the intent has the restore's

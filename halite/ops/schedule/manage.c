@@ -17,7 +17,8 @@
 #define PATH_VARIABLE "^AWS_\\w*(FILE|BUNDLE)=[^/~]"
 
 enum {
-    OVERDUE_S = 15 * 60
+    OVERDUE_S = 15 * 60,
+    STALE_MARGIN_S = 6 * 60 * 60
 };
 
 static bool matches(const char *pattern, const char *text)
@@ -64,7 +65,7 @@ void schedule_use_variables(const struct schedule *schedule)
 }
 
 /* Returns its URL as it is from any directory. */
-static char *try_remote(const struct schedule *schedule, struct halite_error *err)
+static char *try_remote(struct schedule *schedule, struct halite_error *err)
 {
     bool had_keys = halite_is_url(schedule->url) && g_getenv("AWS_ACCESS_KEY_ID");
 
@@ -73,6 +74,7 @@ static char *try_remote(const struct schedule *schedule, struct halite_error *er
     g_autoptr(GPtrArray) names = location ? location_list(location, err) : NULL;
 
     if (names && halite_key_check(location->plain, location->key, true, err)) {
+        schedule->had_checkpoints = names->len;
         return g_strdup(location->plain->url);
     }
     if (had_keys && !location && err->code == HALITE_INVALID) {
@@ -126,6 +128,26 @@ static void add_time(json_object *object, const char *key, uint64_t time_us)
     json_add_text(object, key, text);
 }
 
+static const char *find_error(const struct schedule *schedule, const struct last_run *run,
+                              int64_t due_s)
+{
+    int64_t now_s = g_get_real_time() / G_USEC_PER_SEC;
+    int64_t good_s = (int64_t)(MAX(run->succeeded_us, schedule->set_us) / G_USEC_PER_SEC);
+
+    if (run->outcome == RUN_FAILED || run->outcome == RUN_INTERRUPTED) {
+        return run->message;
+    }
+    if (due_s + OVERDUE_S < now_s) {
+        return "a run is overdue; see 'journalctl -u halite-serve'";
+    }
+    if (now_s - good_s <= 2 * (int64_t)schedule->calendar.every_s + STALE_MARGIN_S) {
+        return NULL;
+    }
+    return run->outcome == RUN_POSTPONED
+               ? "no run has succeeded for over two periods, since the guest is saved; start it"
+               : "no run has succeeded for over two periods; if one is under way, it may hang";
+}
+
 static void add_runs(json_object *entry, const char *root, const char *uuid,
                      const struct schedule *schedule)
 {
@@ -144,11 +166,7 @@ static void add_runs(json_object *entry, const char *root, const char *uuid,
         add_time(last, "ended", run.ended_us);
         json_add_text(last, "message", *run.message ? run.message : NULL);
     }
-    json_add_text(entry, "error",
-                  run.outcome == RUN_FAILED || run.outcome == RUN_INTERRUPTED ? run.message
-                  : due_s + OVERDUE_S < g_get_real_time() / G_USEC_PER_SEC
-                      ? "a run is overdue; see 'journalctl -u halite-serve'"
-                      : NULL);
+    json_add_text(entry, "error", find_error(schedule, &run, due_s));
 }
 
 static void describe(json_object *array, virConnect *connection, const char *root, const char *uuid)

@@ -20,7 +20,7 @@
 #include "halite/ops/transfer/location.h"
 #include "halite/ops/transfer/push-domain.h"
 #include "halite/remote/storage/bandwidth.h"
-#include "halite/virt/quiesce.h"
+#include "halite/text/times.h"
 
 #define PATTERN SCHEDULE_PREFIX "*"
 
@@ -31,6 +31,7 @@ struct run {
     json_object *result;
     struct halite_error *failure; /* The first. Its code is HALITE_OK until then. */
     bool is_postponed;
+    bool keeps_all; /* The rules would prefer a checkpoint that may be worse. */
 
     /* Once the domain has been found. */
     char *domain, *host;
@@ -54,7 +55,7 @@ static bool is_unchanged(const struct run *run, const struct history *h)
     const struct halite_checkpoint *current =
         halite_catalogue_find(h->catalogue, h->catalogue->current);
 
-    return !h->live && old_state_is_unchanged(h) &&
+    return !h->live && old_state_is_unchanged(h, run->schedule->skip_disks) &&
            (!run->schedule->url || g_str_has_prefix(current->name, SCHEDULE_PREFIX));
 }
 
@@ -71,17 +72,19 @@ static bool take(struct run *run, const struct history *h, struct halite_error *
                                           .disks_only = schedule->disks_only,
                                           .no_quiesce = schedule->no_quiesce };
 
+    g_autoptr(json_object) report = checkpoint_take(&request, &active, err);
+
     /* A backup that is only crash-consistent is better than none, but someone has to be told. */
-    if (h->live && request.disks_only && !request.no_quiesce &&
-        !quiesce_check(h->domain, h->live, err)) {
-        halite_error_prefix(err, "the guest's file systems could not be frozen, so its disks are "
-                                 "taken as a power cut leaves them");
+    if (!report && h->live && request.disks_only && !request.no_quiesce &&
+        err->code != HALITE_CANCELLED) {
         note_failure(run, err);
         request.no_quiesce = true;
         request.description = "not quiesced";
+        if ((report = checkpoint_take(&request, &active, err))) {
+            halite_error_prefix(run->failure, "its disks were taken without quiescing");
+            run->keeps_all = true;
+        }
     }
-    g_autoptr(json_object) report = checkpoint_take(&request, &active, err);
-
     if (!report) {
         return halite_fail_prefix(err, "no checkpoint was taken");
     }
@@ -110,6 +113,23 @@ static bool wake_and_take(struct run *run, struct history *h, struct halite_erro
     return is_taken;
 }
 
+/* All later checkpoints are dated after that one, so the rules would see them in one period. */
+static void check_dates(struct run *run, const struct halite_checkpoint *checkpoint)
+{
+    g_autofree char *date = format_utc_time(checkpoint->created_us);
+    struct halite_error err;
+
+    if (!run->keeps_all &&
+        checkpoint->created_us > (uint64_t)g_get_real_time() + G_TIME_SPAN_HOUR) {
+        halite_error_set(&err, HALITE_INVALID,
+                         "nothing is deleted, since %s@%s is dated %s; correct this host's clock, "
+                         "or delete the checkpoints that are dated in the future",
+                         run->domain, checkpoint->name, date);
+        note_failure(run, &err);
+        run->keeps_all = true;
+    }
+}
+
 static bool checkpoint_if_due(struct run *run, struct halite_error *err)
 {
     g_autoptr(virConnect) connection = virt_connect_local(run->schedule->uri, err);
@@ -124,6 +144,7 @@ static bool checkpoint_if_due(struct run *run, struct halite_error *err)
     run->host = push_identify_host(connection);
     json_add_text(run->result, "domain", run->domain);
     FOR_EACH (const struct halite_checkpoint, checkpoint, h->catalogue->checkpoints) {
+        check_dates(run, checkpoint);
         if (!checkpoint->is_deleted && g_str_has_prefix(checkpoint->name, SCHEDULE_PREFIX)) {
             g_free(run->newest);
             run->newest = g_strdup(checkpoint->name);
@@ -153,7 +174,7 @@ static bool check_remote_is_there(const struct run *run, const char *url, struct
     AUTO(location) *location = location_open(url, run->schedule->key_file, false, err);
     g_autoptr(GPtrArray) names = location ? location_list(location, err) : NULL;
 
-    return names && (names->len || !run->state.pushed_us ||
+    return names && (names->len || !(run->state.pushed_us || run->schedule->had_checkpoints) ||
                      halite_fail(err, HALITE_IO,
                                  "%s has none of the checkpoints that were pushed there; mount it, "
                                  "or if it was emptied on purpose, set the schedule again",
@@ -164,17 +185,21 @@ static bool push(struct run *run, const char *url, struct halite_error *err)
 {
     const struct schedule *schedule = run->schedule;
     struct push_request request = { run->uuid, url, schedule->uri, .key_file = schedule->key_file };
+    struct push_selection selection = { PATTERN, .keep = schedule->remote_keep };
     json_object *result = NULL;
     bool is_pushed =
-        check_remote_is_there(run, url, err) &&
-        push_domain(&request, &(struct push_selection){ PATTERN, schedule->remote_keep }, &result,
-                    err);
+        check_remote_is_there(run, url, err) && push_domain(&request, &selection, &result, err);
 
     json_object_object_add(run->result, "push", result);
     if (is_pushed) {
         run->state.pushed_us = g_get_real_time();
     }
-    return is_pushed;
+    return is_pushed &&
+           (!selection.is_newest_expired ||
+            halite_fail(err, HALITE_INVALID,
+                        "nothing is deleted, since %s has checkpoints of '%s' that are dated after "
+                        "its newest here; correct this host's clock, or delete those",
+                        schedule->url, run->domain));
 }
 
 /* Damage to an older checkpoint fails the run, but must not keep that from expiring. */
@@ -243,14 +268,17 @@ static void take_steps(struct run *run, bool was_postponed)
     /* With the slash, a last folder that has an '@' is not taken for a checkpoint. */
     g_autofree char *url = schedule->url ? g_strconcat(schedule->url, "/", NULL) : NULL;
     struct halite_error err;
-    bool is_safe = checkpoint_if_due(run, &err) || note_failure(run, &err);
 
+    /* The rest goes on, since a checkpoint may fail for want of the room that it frees. */
+    if (!checkpoint_if_due(run, &err)) {
+        note_failure(run, &err);
+    }
     if (!run->newest || (run->is_postponed && was_postponed) ||
         !(interrupt_check(&err) || note_failure(run, &err))) {
         return;
     }
-    /* If this checkpoint could not be quiesced, the last one that was has to stay. */
-    is_safe &= run->failure->code == HALITE_OK;
+    bool is_safe = !run->keeps_all;
+
     if (url) {
         is_safe &= (push(run, url, &err) || note_failure(run, &err)) &&
                    (!schedule->verify_percent || verify_newest_is_intact(run, url));
@@ -324,7 +352,7 @@ bool schedule_run(const struct schedule *fallback, json_object **result, struct 
     run.state =
         (struct last_run){ RUN_RUNNING, g_get_real_time(), .succeeded_us = run.state.succeeded_us,
                            .pushed_us = run.state.pushed_us };
-    if (stored && !last_run_write(root, uuid, stored, &run.state, err)) {
+    if (stored && !last_run_write(root, uuid, stored, &run.state, err) && err->os_errno != ENOSPC) {
         return false;
     }
     *err = (struct halite_error){ .code = HALITE_OK };

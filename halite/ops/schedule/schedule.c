@@ -78,6 +78,7 @@ bool schedule_write(const char *root, const char *uuid, const struct schedule *s
     json_add_text(record, "uri", schedule->uri);
     json_add_number(record, "set_us", schedule->set_us);
     schedule_describe(schedule, record);
+    json_add_flag(record, "had_checkpoints", schedule->had_checkpoints);
     encode_texts(record, "variables", schedule->variables);
     return halite_root_make_directory(root, SCHEDULE_DIRECTORY, err) &&
            json_file_write(path, record, err);
@@ -131,6 +132,7 @@ struct schedule *schedule_read(const char *root, const char *uuid, struct halite
         .url = text_or_null(remote, "url"),
         .key_file = text_or_null(remote, "key_file"),
         .variables = decode_texts(record, "variables"),
+        .had_checkpoints = json_flag(record, "had_checkpoints"),
         .bwlimit_bytes = json_count(remote, "bwlimit_bytes"),
         .verify_percent = MIN(json_count(remote, "verify_percent"), 100),
         .record = record,

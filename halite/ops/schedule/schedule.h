@@ -28,7 +28,8 @@ struct schedule {
 
     /* The rest is for a remote. */
     const char *url, *key_file;   /* Or NULL. */
-    const char *const *variables; /* NAME=VALUE, for the environment; or NULL. No credentials. */
+    const char *const *variables; /* NAME=VALUE, for the environment; or NULL. No AWS keys. */
+    bool had_checkpoints;         /* When this was set. */
     uint64_t bwlimit_bytes;
     uint32_t verify_percent;
     uint32_t remote_keep[HALITE_RETENTION_RULES];

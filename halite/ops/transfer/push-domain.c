@@ -38,7 +38,7 @@ static bool is_selected(const struct push_selection *selection,
 }
 
 /* Without this, what the remote's rules have deleted would be sent again by every run. */
-static void drop_expired(const struct history *h, const struct push_selection *selection,
+static void drop_expired(const struct history *h, struct push_selection *selection,
                          const GPtrArray *manifests, GPtrArray *lacking)
 {
     g_autoptr(GPtrArray) all = g_ptr_array_copy(lacking, NULL, NULL);
@@ -54,14 +54,23 @@ static void drop_expired(const struct history *h, const struct push_selection *s
     g_ptr_array_sort(all, compare_dates);
     g_autoptr(GPtrArray) expired = halite_retention_expired(all, selection->keep, zone);
 
+    const struct halite_checkpoint *newest = NULL;
+
+    FOR_EACH (const struct halite_checkpoint, checkpoint, h->catalogue->checkpoints) {
+        newest = is_selected(selection, checkpoint) ? checkpoint : newest;
+    }
     FOR_EACH (struct halite_checkpoint, checkpoint, expired) {
-        g_ptr_array_remove(lacking, checkpoint);
+        if (newest && g_str_equal(checkpoint->id, newest->id)) {
+            selection->is_newest_expired = true;
+        } else {
+            g_ptr_array_remove(lacking, checkpoint);
+        }
     }
 }
 
 /* One whose manifest cannot be read counts as lacking, and so is repaired. */
 static GPtrArray *find_lacking(const struct history *h, struct location *location,
-                               const struct push_selection *selection, bool resends,
+                               struct push_selection *selection, bool resends,
                                struct halite_error *err)
 {
     g_autoptr(GPtrArray) names =
@@ -108,7 +117,7 @@ static bool push_one(const struct push_request *request, const struct history *h
     return true;
 }
 
-bool push_domain(const struct push_request *request, const struct push_selection *selection,
+bool push_domain(const struct push_request *request, struct push_selection *selection,
                  json_object **result, struct halite_error *err)
 {
     AUTO(history) *h = history_open_domain(request->uri, request->checkpoint, HALITE_PEEK, err);

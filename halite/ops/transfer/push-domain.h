@@ -12,6 +12,10 @@ bool push_names_domain(const struct push_request *request);
 struct push_selection {
     const char *pattern;
     const uint32_t *keep; /* As for halite_retention_expired(). Zeros keep all. */
+
+    /* A result: the rules prefer one there that is dated later than the newest here. That is sent
+     * all the same. */
+    bool is_newest_expired;
 };
 
 /*
@@ -19,7 +23,7 @@ struct push_selection {
  * oldest first, and one that is at fault does not stop the others. Once the remote has been listed,
  * it sets *result, as halite-push(1) describes, even if it then fails.
  */
-bool push_domain(const struct push_request *request, const struct push_selection *selection,
+bool push_domain(const struct push_request *request, struct push_selection *selection,
                  json_object **result, struct halite_error *err);
 
 #endif

@@ -30,12 +30,16 @@ struct halite_s3_credentials {
     const struct halite_s3_settings *settings;
     char *marker;
 
-    GMutex mutex;                       /* For the rest. It is held while the command runs. */
-    int channel;                        /* To the shell; or -1. */
+    /* Held while the command runs, and taken before the other. */
+    GMutex renewal_mutex;
+    int channel;                 /* To the shell; or -1. */
+    int64_t tried_us;            /* Monotonic. */
+    struct halite_error failure; /* Of that try, if it failed. */
+
+    /* The rest is changed under both mutexes, and read under either. */
+    GMutex mutex;
     struct halite_s3_settings *present; /* NULL until the command has worked. */
     int64_t renewal_s, expiry_s;        /* By the wall clock. */
-    int64_t tried_us;                   /* Monotonic. */
-    struct halite_error failure;        /* Of that try, if it failed. */
 };
 
 static struct halite_s3_settings *signer_new(const struct halite_s3_settings *settings,
@@ -138,6 +142,8 @@ static bool take_output(struct halite_s3_credentials *c, const char *text, struc
     if (!halite_s3_settings_check_credentials(fresh, err)) {
         return false;
     }
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&c->mutex);
+
     halite_s3_settings_free(c->present);
     c->present = TAKE(fresh);
     c->expiry_s = expiry_s;
@@ -171,20 +177,40 @@ static void renew_locked(struct halite_s3_credentials *c)
     halite_error_prefix(err, "credential_process %s", c->settings->process[0]);
 }
 
+/* NULL if there are none that last. */
+static struct halite_s3_settings *copy_present(struct halite_s3_credentials *c, bool *is_due)
+{
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&c->mutex);
+    int64_t now_s = g_get_real_time() / G_USEC_PER_SEC;
+
+    *is_due = now_s >= c->renewal_s;
+    return c->present && now_s < c->expiry_s
+               ? signer_new(c->settings, c->present->key_id, c->present->secret, c->present->token)
+               : NULL;
+}
+
+/* While one thread renews them, or that fails, the old ones serve for as long as they last. */
 struct halite_s3_settings *halite_s3_credentials_get(struct halite_s3_credentials *c,
                                                      struct halite_error *err)
 {
-    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&c->mutex);
+    bool is_due;
+    AUTO(halite_s3_settings) *old = copy_present(c, &is_due);
 
+    if (!old) {
+        g_mutex_lock(&c->renewal_mutex);
+    } else if (!is_due || !g_mutex_trylock(&c->renewal_mutex)) {
+        return TAKE(old);
+    }
     if (g_get_real_time() / G_USEC_PER_SEC >= c->renewal_s) {
         renew_locked(c);
     }
-    /* While renewal fails, the old ones serve for as long as they last. */
-    if (!c->present || g_get_real_time() / G_USEC_PER_SEC >= c->expiry_s) {
+    struct halite_s3_settings *present = copy_present(c, &is_due);
+
+    if (!present) {
         *err = c->failure;
-        return NULL;
     }
-    return signer_new(c->settings, c->present->key_id, c->present->secret, c->present->token);
+    g_mutex_unlock(&c->renewal_mutex);
+    return present;
 }
 
 static bool are_present_locked(const struct halite_s3_credentials *c,
@@ -198,7 +224,7 @@ static bool are_present_locked(const struct halite_s3_credentials *c,
 bool halite_s3_credentials_replace(struct halite_s3_credentials *c,
                                    const struct halite_s3_settings *used)
 {
-    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&c->mutex);
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&c->renewal_mutex);
 
     if (are_present_locked(c, used)) {
         renew_locked(c);
@@ -214,6 +240,7 @@ struct halite_s3_credentials *halite_s3_credentials_new(const struct halite_s3_s
     c->settings = settings;
     c->channel = -1;
     g_mutex_init(&c->mutex);
+    g_mutex_init(&c->renewal_mutex);
     if (settings->process) {
         return start_runner(c, err) ? TAKE(c) : NULL;
     }
@@ -228,6 +255,7 @@ void halite_s3_credentials_free(struct halite_s3_credentials *c)
         close_fd(&c->channel);
         halite_s3_settings_free(c->present);
         g_mutex_clear(&c->mutex);
+        g_mutex_clear(&c->renewal_mutex);
         g_free(c->marker);
         g_free(c);
     }

@@ -143,6 +143,14 @@ def test_the_agent_quiesces_the_disks_and_the_guest_is_always_thawed(virt, new_d
     domain.halite("prune")
     assert not is_frozen()
 
+    # A command that lives through a restart of libvirtd thaws the guest itself.
+    with begin() as command:
+        virt.kill("libvirtd")
+        guest.run("rm /run/hold")
+        virt.start_libvirtd()
+        said = command.communicate()[0]
+    assert command.returncode == 1 and "may still be frozen" not in said and not is_frozen()
+
     domain.virsh("domfsfreeze")
     refused("checkpoint", domain.name, "--disks-only", says="another program has frozen")
     assert is_frozen()
@@ -152,6 +160,6 @@ def test_the_agent_quiesces_the_disks_and_the_guest_is_always_thawed(virt, new_d
     domain.halite("schedule", "--every=52w", "--disks-only")
     domain.halite("schedule", "--run")
     domain.virsh("suspend")
-    refused("schedule", domain.name, "--run", says="as a power cut leaves them")
+    refused("schedule", domain.name, "--run", says="taken without quiescing")
     assert "not quiesced" in domain.halite("list")
     domain.halite("schedule", "--remove")

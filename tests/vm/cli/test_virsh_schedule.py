@@ -168,6 +168,35 @@ def test_rules_cover_only_this_hosts_scheduled_checkpoints(virt, off):
 
 
 @SLOW
+def test_a_clock_that_was_ahead_stops_deletions_but_not_pushes(virt, off, refused):
+    remote, uuid = off.directory / "remote", off.virsh("domuuid")
+    path = catalogue_of(virt) / uuid / "catalogue.json"
+    take(off, "auto-ahead")
+    record = json.loads(path.read_text())
+    record["checkpoints"][0]["created_us"] += 365 * 86400 * 10**6
+    path.write_text(json.dumps(record))
+    push(virt, off.name, remote)
+    off.halite("schedule", *NEVER, "--push", remote, "--keep-last=1", "--remote-keep-last=1")
+    second = change_and_run(off, 1, "failed")
+    assert names(virt, remote) == names(virt, off.name) == ["auto-ahead", second]
+
+    # Now only the remote has such checkpoints.
+    virt.halite("delete", f"{off.name}@auto-ahead", f"{off.name}@{second}")
+    time.sleep(1)  # Names have whole seconds.
+    third = run(off, "failed")["checkpoint"]
+    assert set(names(virt, remote)) == {"auto-ahead", second, third}
+    refused("status", says="dated after its newest")
+
+
+@SLOW
+def test_a_disk_that_is_no_longer_skipped_is_backed_up(virt, off):
+    off.halite("schedule", *NEVER, "--skip-disk=vda")
+    assert run(off)["checkpoint"] and not run(off)["checkpoint"]
+    off.halite("schedule", "--force", *NEVER)
+    assert run(off)["checkpoint"]
+
+
+@SLOW
 def test_a_damaged_remote_fails_runs_and_spares_what_is_here(virt, off):
     remote = off.directory / "remote"
     off.halite("schedule", *NEVER, "--push", remote, "--keep-last=1", "--verify=100")
