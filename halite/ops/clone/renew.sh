@@ -52,7 +52,7 @@ await() {
 # The agent waits for all that holds its pipes, and takes its children with it when it is restarted.
 detach() {
     if has_systemd; then
-        systemd-run --quiet --no-block --property=RemainAfterExit=yes "$@"
+        systemd-run --quiet --no-block -p RemainAfterExit=yes -p KillMode=process "$@"
     else
         "$@" </dev/null >/dev/null 2>&1 &
     fi
