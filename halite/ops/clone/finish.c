@@ -29,7 +29,7 @@ static const char *const consequences[STEP_COUNT] = {
     [STEP_SERVICES] = "its services may still use the template's keys and DHCP client id",
     [STEP_CLOCK] = "its clock is behind",
     [STEP_LEASE] = "it has no address of its own",
-    [STEP_HOOK] = "its " CLONE_HOOK " failed",
+    [STEP_HOOK] = ("its " CLONE_HOOK " failed"),
 };
 
 struct finishing {

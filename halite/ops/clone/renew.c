@@ -42,9 +42,12 @@ static char *shorten(const char *text)
 static void read_step(struct renew_report *report, const char *name, const char *complaint)
 {
     for (size_t i = 0; i < STEP_COUNT; i++) {
-        if (g_str_equal(name, step_names[i]) && !complaint) {
+        if (!g_str_equal(name, step_names[i])) {
+            continue;
+        }
+        if (!complaint) {
             report->is_done[i] = true;
-        } else if (g_str_equal(name, step_names[i]) && !report->failures[i]) {
+        } else if (!report->failures[i]) {
             report->failures[i] = shorten(*complaint ? complaint : "the guest gave no reason");
         }
     }
