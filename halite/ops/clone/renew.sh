@@ -22,7 +22,7 @@ CONFIGURED='/etc/netplan /etc/systemd/network /etc/NetworkManager/system-connect
     /etc/sysconfig/network-scripts /etc/sysconfig/network /etc/dhcpcd.conf /etc/conf.d'
 NEWLINE='
 '
-units='' pending='' addresses=''
+manager='' units='' pending='' addresses=''
 
 has() { command -v "$1" >/dev/null; }
 has_systemd() { [ -d /run/systemd/system ]; }
@@ -230,6 +230,19 @@ ask_networkd() {
     done
 }
 
+# NetworkManager drops them a few seconds later. Left to itself, it runs DHCP.
+ask_network_manager() {
+    [ "$manager" = NetworkManager ] && [ -z "$family" ] || return 0
+    [ "$nics" != " $nic" ] || family=4
+    read -r mac <"$nic/address"
+    for file in /etc/NetworkManager/system-connections/*; do
+        grep -qsixE "interface-name=$1|mac-address=$mac" "$file" || continue
+        while IFS='=/' read -r key value _; do
+            case $key in address[0-9]*) addresses="$addresses $value" ;; esac
+        done <"$file"
+    done
+}
+
 # For $nic, with the bridge, bond or VLANs on it: sets $links to their names, and $family to the IP
 # version that they are to have an address of, if any. Adds what they have now to $addresses.
 survey_nic() {
@@ -248,6 +261,7 @@ survey_nic() {
 $listing
 END
         ask_networkd "$index"
+        ask_network_manager "$name"
         for lease in /var/lib/NetworkManager/*-"$name.lease" "/var/lib/dhcpcd/$name.lease"; do
             [ -n "$family" ] || [ ! -f "$lease" ] || family=4
         done
@@ -297,11 +311,9 @@ plan_client() {
     [ -n "$is_planned" ] || [ -z "$family" ] || later start_dhcp_client "${nic##*/}"
 }
 
-# A client that is killed does not release its lease, which is the template's. Some keep their DUID
-# with their leases; NetworkManager derives it, and its IPv6 addresses, from a key.
+# Some clients keep their DUID with their leases. NetworkManager derives it, and its IPv6 addresses,
+# from a key.
 forget_leases() {
-    # shellcheck disable=SC2086 # A list.
-    [ -z "$dhcp_clients" ] || kill -KILL $dhcp_clients 2>/dev/null
     rm -f /var/lib/dhcp/dhclient*.leases /var/lib/dhclient/*.lease* /run/dhclient*.pid \
         /var/lib/NetworkManager/*.lease /var/lib/NetworkManager/secret_key \
         /var/lib/dhcpcd/*.lease* /var/lib/wicked/lease-* /var/lib/wicked/duid.xml || return
@@ -345,7 +357,10 @@ renew_nics() {
     find_nics
     [ -n "$nics" ] || return 0
     find_daemons
-    listing=$(ip -o address show scope global) && forget_leases "$1" || return
+    listing=$(ip -o address show scope global) || return
+    # A client that is killed does not release its lease, which is the template's.
+    # shellcheck disable=SC2086 # A list.
+    [ -z "$dhcp_clients" ] || kill -KILL $dhcp_clients 2>/dev/null
     if [ -S /run/udev/control ]; then
         # udev names an interface by rules that may have its MAC in them.
         udevadm control --stop-exec-queue || return
@@ -355,6 +370,7 @@ renew_nics() {
     else
         rebind_all || return
     fi
+    forget_leases "$1" || return
     # shellcheck disable=SC2086 # A list.
     check_static $addresses
 }
