@@ -54,7 +54,7 @@ static bool insist_on_thaw(const char *uri, const char *uuid)
 }
 
 bool quiesce_and_snapshot(virDomain *domain, xmlDoc *live, const GPtrArray *disks,
-                          struct halite_error *err)
+                          bool *may_be_frozen, struct halite_error *err)
 {
     g_autofree char *uri = virConnectGetURI(virDomainGetConnect(domain));
 
@@ -62,7 +62,8 @@ bool quiesce_and_snapshot(virDomain *domain, xmlDoc *live, const GPtrArray *disk
     bool is_taken = disks_freeze(domain, live, disks, true, err);
 
     virDomainAgentSetResponseTimeout(domain, VIR_DOMAIN_AGENT_RESPONSE_TIMEOUT_BLOCK, 0);
-    if (!is_taken && !insist_on_thaw(uri, virt_uuid(domain).text)) {
+    *may_be_frozen = !is_taken && !insist_on_thaw(uri, virt_uuid(domain).text);
+    if (*may_be_frozen) {
         halite_error_prefix(err, "the guest's file systems may still be frozen, until 'virsh "
                                  "domfsthaw' works");
     }

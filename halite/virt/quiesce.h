@@ -10,7 +10,7 @@ bool quiesce_check(virDomain *domain, xmlDoc *live, struct halite_error *err);
 
 /* As disks_freeze(). After a failure it thaws the guest, or says that it could not. */
 bool quiesce_and_snapshot(virDomain *domain, xmlDoc *live, const GPtrArray *disks,
-                          struct halite_error *err);
+                          bool *may_be_frozen, struct halite_error *err);
 /* It does no harm to a guest that is not frozen. */
 bool quiesce_thaw(virDomain *domain, struct halite_error *err);
 

@@ -222,11 +222,11 @@ static bool update_definition(const struct capture *c, struct halite_error *err)
     return doc && (!changed || xml_define(connection, doc, err));
 }
 
-bool capture_disks(const struct capture *c, bool quiesces, struct halite_error *err)
+bool capture_disks(struct capture *c, bool quiesces, struct halite_error *err)
 {
     disks_flush(c->disks);
     return interrupt_check(err) &&
-           (quiesces ? quiesce_and_snapshot(c->domain, c->live, c->disks, err)
+           (quiesces ? quiesce_and_snapshot(c->domain, c->live, c->disks, &c->may_be_frozen, err)
                      : disks_freeze(c->domain, c->live, c->disks, false, err)) &&
            check_same_hardware(c, err) && update_definition(c, err);
 }

@@ -15,6 +15,7 @@ struct capture {
 
     /* Results. */
     bool was_running;
+    bool may_be_frozen; /* Its file systems, after a failure. */
     int64_t pause_us;
     json_object *figures; /* The "save" part of query-halite, for the caller to release. */
 };
@@ -32,6 +33,6 @@ bool capture_check(virDomain *domain, xmlDoc *live, struct halite_error *err);
 bool capture_run(struct capture *capture, int fd, const char *path, struct halite_error *err);
 
 /* Only freezes the disks, with no pause. After a failure the guest may be on the overlays. */
-bool capture_disks(const struct capture *capture, bool quiesces, struct halite_error *err);
+bool capture_disks(struct capture *capture, bool quiesces, struct halite_error *err);
 
 #endif

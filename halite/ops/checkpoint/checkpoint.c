@@ -350,6 +350,9 @@ static bool take_disks_only(const struct job *job, struct halite_error *err)
 
     job->checkpoint->was_running = true;
     if (!store_bootable_definition(job, err) || !capture_disks(&capture, quiesces(job), err)) {
+        /* If the job is left to the next command, that must not undo another program's freeze. */
+        h->catalogue->intent.thaws = capture.may_be_frozen;
+        halite_catalogue_commit(h->catalogue, IGNORE_ERROR);
         return false;
     }
     history_stamp_layers(job->checkpoint);
