@@ -97,6 +97,11 @@ yours to remove; *halite-prune*(1) names those that are in its way.
 	Its name in the catalogue: up to 128 bytes, without spaces, "@" or "/", and not
 	starting with "-" or ".". The default is the time in UTC, such as 2026-03-01T09-30-00Z.
 
+*--replace*
+	Replace the checkpoint that has the *--name*, if there is one. It keeps the name until
+	the new one is whole, and is then deleted as by *halite delete --force*, so its clones
+	run on. If it has memory, the domain must be running, unless *--disks-only* is given.
+
 *--description* _TEXT_
 	A note for *halite-list*(1).
 
@@ -134,10 +139,8 @@ yours to remove; *halite-prune*(1) names those that are in its way.
 	beside _FILE_ or in the catalogue.
 
 *--force*
-	Replace _FILE_, or the checkpoint that has the *--name*. That one keeps the name until
-	the new one is whole, and is then deleted as by *halite delete --force*, so its
-	clones run on. Without _FILE_, also accept a domain that *virsh save* has
-	shut off; Halite's QEMU then refuses to restore that save.
+	Replace _FILE_. Without _FILE_, accept a domain that *virsh save* has shut off;
+	Halite's QEMU then refuses to restore that save.
 
 *--json*
 	Print an object with *domain*, *uuid*, *file*, *pause-us*, *disks* (each with *target*, *frozen*

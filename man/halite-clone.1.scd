@@ -33,7 +33,7 @@ and those devices. It gets:
 
 A clone that fails, or whose hook does, is removed with its files; the others stay. An
 interrupt removes the clones that are not finished. A checkpoint in the catalogue that has
-clones is deleted or replaced only with *--force*, and then goes with the last of them.
+clones can be replaced, or deleted with *--force*, and then goes with the last of them.
 If the template is in the catalogue, a clone's first checkpoint
 there stores only what differs from it.
 

@@ -14,7 +14,7 @@ halite-rename - give a checkpoint another name
 Renames a checkpoint in the catalogue. No file is copied, and its clones run on.
 _NEW-NAME_ follows the rules in *halite-checkpoint*(1), and may start with _DOMAIN_@.
 
-A remote keeps the name that the checkpoint was pushed under. Pushing _DOMAIN_@_NEW-NAME_
+A remote keeps the name that the checkpoint was pushed under. The next push
 adds the new name there and reuses the data; *halite-delete*(1) removes the old one.
 
 # OPTIONS

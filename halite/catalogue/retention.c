@@ -10,6 +10,7 @@ static const char *const period_formats[HALITE_RETENTION_RULES] = {
     NULL, "%F %H %z", "%F", "%G %V", "%Y %m", "%Y",
 };
 
+/* A checkpoint that was renamed may be on a remote under both names. */
 static char *period_of(const struct halite_checkpoint *checkpoint, const char *format,
                        GTimeZone *zone)
 {
@@ -17,7 +18,8 @@ static char *period_of(const struct halite_checkpoint *checkpoint, const char *f
         g_date_time_new_from_unix_utc((gint64)(checkpoint->created_us / G_USEC_PER_SEC));
     g_autoptr(GDateTime) local = utc ? g_date_time_to_timezone(utc, zone) : NULL;
 
-    return format && local ? g_date_time_format(local, format) : g_strdup(checkpoint->id);
+    return format && local ? g_date_time_format(local, format)
+                           : g_strconcat(checkpoint->id, checkpoint->name, NULL);
 }
 
 static void keep_by_rule(const GPtrArray *checkpoints, const char *format, uint32_t count,

@@ -47,6 +47,9 @@ static bool run(char **operands, struct halite_error *err)
 
 static const char *find_misuse(char **operands)
 {
+    if (request.replace && !request.name) {
+        return "--replace needs --name; --force replaces a FILE";
+    }
     if (request.disks_only ? operands[1] != NULL : request.no_quiesce) {
         return operands[1] ? "--disks-only is for the catalogue; leave FILE out"
                            : "--no-quiesce goes with --disks-only";
@@ -58,6 +61,8 @@ static const char *find_misuse(char **operands)
 
 static const struct command_option options[] = {
     { "name", "NAME", "its name in the catalogue (default: the time)", .text = &request.name },
+    { "replace", .help = "replace the checkpoint that has that name; its clones run on",
+      .flag = &request.replace },
     { "description", "TEXT", "a note for 'halite list'", .text = &request.description },
     DISKS_OPTIONS(&request),
     { "no-digest", .help = "do not read the disks; a restore then checks only sizes and times",
@@ -65,7 +70,7 @@ static const struct command_option options[] = {
     TRACE_MS_OPTION(&request.trace_ms),
     { "overlay-dir", "DIR", "where overlays go (default: beside each disk)",
       .text = &request.overlay_dir },
-    { "force", .help = "replace FILE or NAME; go ahead although the domain has been saved",
+    { "force", .help = "replace FILE, or go ahead although the domain has been saved",
       .flag = &request.force },
     WAIT_OPTION(&waits),
     { 0 },

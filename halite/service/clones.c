@@ -112,8 +112,13 @@ static bool remove_deleted(const char *path, struct halite_error *err)
     }
     g_autoptr(virConnect) own = virt_connect(uri, err);
     AUTO(history) *h = own ? history_open_uuid(own, uuid, "", HALITE_CHANGE, err) : NULL;
+    g_autofree char *id = g_path_get_basename(path);
 
-    if (h) {
+    id[strcspn(id, ".")] = '\0';
+    const struct halite_checkpoint *checkpoint = h ? halite_catalogue_find(h->catalogue, id) : NULL;
+
+    /* The command that had the lock may have started clones since. */
+    if (h && !(checkpoint && checkpoint->is_deleted && deferred_is_needed(h, checkpoint))) {
         deferred_collect(h);
         pulled_media_tidy(h);
     }

@@ -3,9 +3,10 @@
 
 import json
 import re
+from functools import partial
 
 import pytest
-from host_steps import assert_restored_lazily
+from host_steps import assert_restored_lazily, chain
 
 from workloads import clones, host
 from workloads.domains import with_properties
@@ -104,3 +105,22 @@ def test_saved_clone_is_small_and_shared_again_after_a_reboot(machine, new_guest
     assert clone.digest() == digest
     assert clone.status()["memory"]["shared-bytes"] > 8 * host.MIB
     machine.run(f"virsh destroy sleeper; rm -rf {catalogue}")
+
+
+def test_a_fork_goes_with_its_last_clone(machine, new_guest, template):
+    fork = new_guest("fork")
+    template.start()
+    for _ in range(2):
+        digest = template.scribble()
+        said = template.run("halite clone --json --live --paused --ephemeral warm fork")
+        assert json.loads(said)["clones"][0]["shared"]
+        changed = template.scribble()
+        fork.virsh("resume")
+        find_agent(fork)
+        assert "(enforce)" in machine.run(f"cat /proc/{fork.pid()}/attr/current")
+        assert (fork.digest(), template.digest()) == (digest, changed)
+        fork.virsh("destroy")
+        is_gone = partial(machine.succeeds, 'test -z "$(ls /var/lib/halite/deleted)"')
+        host.wait_for(is_gone, "the service to remove the checkpoint", TIMEOUT_S, interval=2)
+        # Before libvirt 12.1, AppArmor keeps one overlay from being committed.
+        assert len(chain(template)) <= 2 and template.digest() == changed

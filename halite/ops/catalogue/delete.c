@@ -74,7 +74,7 @@ static bool remove_all(struct history *h, const struct delete_request *request,
             return false;
         }
         is_freed = free_space(h, notes, err);
-        deferred_hand_over(h);
+        deferred_hand_over(h, is_freed);
     }
     uint64_t left_bytes = halite_catalogue_size_bytes(h->catalogue);
 

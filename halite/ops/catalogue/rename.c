@@ -37,7 +37,7 @@ json_object *rename_checkpoint(const struct rename_request *request, struct hali
     bool is_same = g_str_equal(name, old_name);
     bool replaces = !is_same && request->force && history_can_replace(h, name);
 
-    if ((!is_same && !replaces && !history_check_name(h, name, err)) ||
+    if ((!is_same && !replaces && !history_check_name(h, name, "--force", err)) ||
         !deferred_replace(h, h->checkpoint, name, err)) {
         return NULL;
     }

@@ -8,6 +8,7 @@
 #include "halite/catalogue/memory.h"
 #include "halite/disk/check.h"
 #include "halite/job/interrupt.h"
+#include "halite/job/service-socket.h"
 #include "halite/ops/checkpoint/capture.h"
 #include "halite/ops/checkpoint/destination.h"
 #include "halite/ops/history/clone-list.h"
@@ -550,8 +551,14 @@ static bool take_checkpoint(struct job *job, const char *name, bool is_deleted,
         job->checkpoint->name = g_strdup(name);
     }
     if (!prepare(job, err) || !add_disks(job, err) ||
-        (is_deleted && !deferred_delete(h, job->checkpoint, err)) ||
-        !(job->request->file ? run_for_file : run)(job, err)) {
+        (is_deleted && !deferred_delete(h, job->checkpoint, err))) {
+        return false;
+    }
+    /* The service waits for our lock, and so takes over if we are killed. */
+    if (job->is_for_clones) {
+        service_call(h->root, false, IGNORE_ERROR);
+    }
+    if (!(job->request->file ? run_for_file : run)(job, err)) {
         return false;
     }
     finish(job);
@@ -563,6 +570,14 @@ static bool replace(struct job *job, struct halite_error *err)
 {
     struct history *h = job->history;
 
+    if (!h->live && !job->request->disks_only &&
+        halite_catalogue_named(h->catalogue, job->request->name)->memory) {
+        return halite_fail(
+            err, HALITE_INVALID,
+            "'%s' is not running, so the new '%s' would lack the memory that the old "
+            "one has; start the domain, or use --disks-only",
+            h->catalogue->domain, job->request->name);
+    }
     if (!take_checkpoint(job, job->request->name, true, err)) {
         return false;
     }
@@ -575,9 +590,10 @@ json_object *checkpoint_take(const struct checkpoint_request *request, virDomain
 {
     AUTO(history) *h = open_history(request, err);
     __attribute__((cleanup(job_clear))) struct job job = { request, .history = h };
-    bool replaces = h && request->force && history_can_replace(h, request->name);
+    bool replaces = h && request->replace && history_can_replace(h, request->name);
 
-    if (!h || (request->name && !replaces && !history_check_name(h, request->name, err))) {
+    if (!h ||
+        (request->name && !replaces && !history_check_name(h, request->name, "--replace", err))) {
         return NULL;
     }
     bool is_taken =

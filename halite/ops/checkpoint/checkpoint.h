@@ -17,7 +17,8 @@ struct checkpoint_request {
     const char *const *skip_disks;  /* Targets, ending with NULL. Only in the catalogue. */
     const char *overlay_dir;
     uint32_t trace_ms;
-    bool force; /* Replaces what has the file or name, and ignores that the domain is saved. */
+    bool force;   /* Replaces the file, or ignores that the domain has been saved. */
+    bool replace; /* The checkpoint that has the name. */
     bool no_digest;
     bool disks_only; /* Leaves out the memory of an active domain. Only in the catalogue. */
     bool no_quiesce; /* Then does without the guest agent. */

@@ -3,6 +3,7 @@
 
 #include "halite/catalogue/template-keys.h"
 #include "halite/ops/checkpoint/checkpoint.h"
+#include "halite/ops/history/clone-list.h"
 #include "halite/ops/history/cookie.h"
 #include "halite/ops/history/dependents.h"
 #include "halite/ops/history/open.h"
@@ -192,6 +193,15 @@ struct clone_template *template_open(const char *operand, const struct clone_opt
 /* The guest was running on these disks a moment ago, so they need no check. */
 bool template_fork(struct clone_template *t, struct halite_error *err)
 {
+    g_autofree char *entry =
+        clone_list_path(t->connection, t->history->catalogue->uuid, CLONE_LIST_SUFFIX);
+
+    if (access(entry, F_OK) == 0) {
+        progress_note(
+            "%s is ephemeral, but its forks need its disks, so its files now stay when it "
+            "stops; 'virsh domblklist' shows them",
+            t->label);
+    }
     t->is_fork = true;
     return checkpoint_take_for_clones(t->history, &t->pause_us, err) &&
            read_checkpoint(t, CHECK_PRESENT, false, err) && check_machine(t, err) &&
@@ -242,7 +252,7 @@ void template_release(struct clone_template *t)
     halite_fd_server_free(TAKE(t->fd_server));
     /* Merging what earlier forks have left would keep the clones waiting. */
     if (h && t->is_fork && h->checkpoint && deferred_is_needed(h, h->checkpoint)) {
-        deferred_hand_over(h);
+        deferred_hand_over(h, false);
     } else if (h && t->is_fork) {
         deferred_collect(h);
     }

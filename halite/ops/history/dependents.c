@@ -4,6 +4,7 @@
 #include "halite/catalogue/overlays.h"
 #include "halite/ops/history/saved.h"
 #include "halite/virt/clone-metadata.h"
+#include "halite/virt/inventory.h"
 
 bool dependents_check_clones(const struct history *h, const struct halite_checkpoint *checkpoint,
                              struct halite_error *err)
@@ -43,6 +44,20 @@ bool dependents_check_definition(const struct history *h,
         }
     }
     return true;
+}
+
+static bool check_not_named(void *part, const char *xml, const char *reason,
+                            struct halite_error *err)
+{
+    return !strstr(xml, part) || halite_fail(err, HALITE_INVALID, "%s", reason);
+}
+
+bool dependents_use_files(const struct history *h, const struct halite_checkpoint *checkpoint)
+{
+    /* XML escapes nothing in this part of their paths. */
+    g_autofree char *part = g_strconcat("/", checkpoint->id, "/", NULL);
+
+    return !virt_for_each_xml(h->connection, NULL, check_not_named, part, IGNORE_ERROR);
 }
 
 /* One whose file system is not mounted may be a saved guest's. */

@@ -12,6 +12,9 @@ bool dependents_check_definition(const struct history *h,
                                  const struct halite_checkpoint *checkpoint,
                                  struct halite_error *err);
 
+/* Whether any domain may use the checkpoint's copy of a read-only disk, as a clone's clone does. */
+bool dependents_use_files(const struct history *h, const struct halite_checkpoint *checkpoint);
+
 /* libvirt forgets a transient clone that has been saved, so this goes by the overlays on record. */
 bool dependents_have_saved_clone(const struct history *h,
                                  const struct halite_checkpoint *checkpoint);

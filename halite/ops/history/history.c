@@ -116,14 +116,15 @@ bool history_can_replace(const struct history *h, const char *name)
     return checkpoint && !checkpoint->is_deleted;
 }
 
-bool history_check_name(const struct history *h, const char *name, struct halite_error *err)
+bool history_check_name(const struct history *h, const char *name, const char *option,
+                        struct halite_error *err)
 {
     return !history_can_replace(h, name)
                ? halite_catalogue_check_name(h->catalogue, name, err)
                : halite_fail(err, HALITE_INVALID,
                              "there is a checkpoint '%s' already; choose another name, or use "
-                             "--force to replace it",
-                             name);
+                             "%s to replace it",
+                             name, option);
 }
 
 struct halite_checkpoint *history_new_checkpoint(const struct history *h, const char *name,

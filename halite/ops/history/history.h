@@ -49,8 +49,9 @@ struct halite_checkpoint *history_new_checkpoint(const struct history *h, const 
                                                  struct halite_error *err);
 /* Whether a checkpoint that is not deleted has this name, which may be NULL. */
 bool history_can_replace(const struct history *h, const char *name);
-/* halite_catalogue_check_name(), for a command whose --force would replace such a checkpoint. */
-bool history_check_name(const struct history *h, const char *name, struct halite_error *err);
+/* halite_catalogue_check_name(), for a command whose `option` would replace such a checkpoint. */
+bool history_check_name(const struct history *h, const char *name, const char *option,
+                        struct halite_error *err);
 /* `prefix` and the time, with a number if a checkpoint has that name. */
 char *history_name_from_time(const struct history *h, const char *prefix, uint64_t time_us);
 /* Puts the domain's definition, if it has one, in the checkpoint's directory. */

@@ -405,13 +405,15 @@ bool cleanup_shorten_chain(struct history *h, const char *target, struct halite_
            history_refresh(h, err);
 }
 
-void cleanup_after_job(struct history *h, GPtrArray *kept)
+bool cleanup_after_job(struct history *h, GPtrArray *kept)
 {
     struct halite_error err;
+    bool has_worked = cleanup_layers(h, kept, &err);
 
-    if (!cleanup_layers(h, kept, &err) && err.code != HALITE_CANCELLED) {
+    if (!has_worked && err.code != HALITE_CANCELLED) {
         progress_note("no data is lost, but some disk images could not be merged: %s; run 'halite "
                       "prune' to try again",
                       err.message);
     }
+    return has_worked;
 }

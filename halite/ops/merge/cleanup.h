@@ -12,7 +12,7 @@
 bool cleanup_layers(struct history *h, GPtrArray *kept, struct halite_error *err);
 
 /* The same after a job that has done its own work, so that a failure is only a warning. */
-void cleanup_after_job(struct history *h, GPtrArray *kept);
+bool cleanup_after_job(struct history *h, GPtrArray *kept);
 
 /* Makes room in the chain of one of the domain's disks for another overlay. */
 bool cleanup_shorten_chain(struct history *h, const char *target, struct halite_error *err);

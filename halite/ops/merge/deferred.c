@@ -2,7 +2,6 @@
 #include "halite/ops/merge/deferred.h"
 
 #include "halite/catalogue/memory.h"
-#include "halite/job/interrupt.h"
 #include "halite/job/service-socket.h"
 #include "halite/ops/history/clone-list.h"
 #include "halite/ops/history/dependents.h"
@@ -51,8 +50,7 @@ bool deferred_replace(const struct history *h, struct halite_checkpoint *checkpo
 
 bool deferred_is_needed(const struct history *h, const struct halite_checkpoint *checkpoint)
 {
-    if (!dependents_check_clones(h, checkpoint, IGNORE_ERROR) ||
-        !dependents_check_definition(h, checkpoint, IGNORE_ERROR)) {
+    if (!dependents_check_clones(h, checkpoint, IGNORE_ERROR)) {
         return true;
     }
     /* The overlays of ephemeral clones go first, or the layers beneath could not be merged. */
@@ -61,7 +59,7 @@ bool deferred_is_needed(const struct history *h, const struct halite_checkpoint 
             return true;
         }
     }
-    return dependents_have_saved_clone(h, checkpoint);
+    return dependents_have_saved_clone(h, checkpoint) || dependents_use_files(h, checkpoint);
 }
 
 bool deferred_drop(struct history *h)
@@ -81,13 +79,12 @@ bool deferred_drop(struct history *h)
     return all->len < count;
 }
 
-void deferred_hand_over(const struct history *h)
+void deferred_hand_over(const struct history *h, bool is_freed)
 {
     g_autofree char *directory = deferred_directory(h->root);
     g_autoptr(GDir) items = g_dir_open(directory, 0, NULL);
     struct halite_error err;
-    /* The service also finishes a merge that was cut short. */
-    bool is_merged = !h->catalogue->intent.kind && interrupt_check(&err), has_work = false;
+    bool has_work = false;
 
     for (const char *name; items && (name = g_dir_read_name(items));) {
         g_autofree char *path = g_build_filename(directory, name, NULL);
@@ -98,7 +95,7 @@ void deferred_hand_over(const struct history *h)
         if (g_strcmp0(domain, h->catalogue->uuid) != 0) {
             continue;
         }
-        if (checkpoint ? checkpoint->is_deleted : !is_merged) {
+        if (checkpoint ? checkpoint->is_deleted : !is_freed) {
             has_work = true;
         } else {
             unlink(path);
@@ -125,11 +122,12 @@ void deferred_collect(struct history *h)
                       err.message);
         return;
     }
-    if (!memory_free_unused(h->catalogue, &err) && err.code != HALITE_CANCELLED) {
+    bool is_freed = memory_free_unused(h->catalogue, &err);
+
+    if (!is_freed && err.code != HALITE_CANCELLED) {
         progress_note("no data is lost, but not all unused space could be freed: %s; run 'halite "
                       "prune' to try again",
                       err.message);
     }
-    cleanup_after_job(h, NULL);
-    deferred_hand_over(h);
+    deferred_hand_over(h, cleanup_after_job(h, NULL) && is_freed);
 }

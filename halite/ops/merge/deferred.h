@@ -32,8 +32,8 @@ bool deferred_is_needed(const struct history *h, const struct halite_checkpoint 
 /* Takes those that need not stay out of the record, and does not commit. Says if there were any. */
 bool deferred_drop(struct history *h);
 
-/* Once the record is committed and the space freed: leaves those that stay to the service. */
-void deferred_hand_over(const struct history *h);
+/* After the commit: leaves to the service those that stay, and any space that is not freed. */
+void deferred_hand_over(const struct history *h, bool is_freed);
 
 /*
  * All of that at the end of a command, so a failure is only a warning. It reloads the catalogue:

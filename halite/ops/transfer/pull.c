@@ -399,6 +399,17 @@ bool puller_is_local(const struct puller *puller)
     return known && !images_are_index_only(known);
 }
 
+/* It was deleted here, and its clones have kept it. */
+static bool undelete(const struct puller *puller, struct halite_error *err)
+{
+    const struct history *h = puller->history;
+    const char *name = puller->manifest->checkpoint->name;
+
+    return (halite_catalogue_check_name(h->catalogue, name, err) &&
+            deferred_replace(h, h->checkpoint, name, err)) ||
+           halite_fail_prefix(err, "%s", puller->full_name);
+}
+
 bool puller_fetch(struct puller *puller, const struct halite_reader *remote_image,
                   struct halite_error *err)
 {
@@ -407,15 +418,6 @@ bool puller_fetch(struct puller *puller, const struct halite_reader *remote_imag
     struct images images = { &puller->location->transfer, puller->manifest, h->catalogue, known };
 
     h->checkpoint = NULL;
-    /* It was deleted here, and its clones have kept it. */
-    if (known && known->is_deleted) {
-        const char *name = puller->manifest->checkpoint->name;
-
-        if (!halite_catalogue_check_name(h->catalogue, name, err) ||
-            !deferred_replace(h, known, name, err)) {
-            return halite_fail_prefix(err, "%s", puller->full_name);
-        }
-    }
     if (!known && h->catalogue->claims->len) {
         remove_leftovers(h);
     }
@@ -423,7 +425,7 @@ bool puller_fetch(struct puller *puller, const struct halite_reader *remote_imag
                     (images_fill(&images, err) && halite_catalogue_commit(h->catalogue, err))
               : add_checkpoint(puller, remote_image, err)) {
         h->checkpoint = halite_catalogue_find(h->catalogue, puller->id);
-        return true;
+        return !h->checkpoint->is_deleted || undelete(puller, err);
     }
     if (halite_catalogue_reload(h->catalogue, IGNORE_ERROR)) {
         cleanup_after_job(h, NULL);

@@ -80,15 +80,16 @@ static GPtrArray *find_lacking(const struct history *h, struct location *locatio
         return NULL;
     }
     g_autoptr(GPtrArray) manifests = halite_references_read(&location->transfer, names, false);
-    g_autoptr(GHashTable) there = g_hash_table_new(g_str_hash, g_str_equal);
+    g_autoptr(GHashTable) there = g_hash_table_new(g_str_hash, g_str_equal); /* Ids by name. */
     GPtrArray *lacking = g_ptr_array_new();
 
     FOR_EACH (const struct halite_manifest, manifest, manifests) {
-        g_hash_table_add(there, manifest->checkpoint->id);
+        g_hash_table_insert(there, manifest->checkpoint->name, manifest->checkpoint->id);
     }
     FOR_EACH (struct halite_checkpoint, checkpoint, h->catalogue->checkpoints) {
         if (is_selected(selection, checkpoint) &&
-            (resends || !g_hash_table_contains(there, checkpoint->id))) {
+            (resends ||
+             g_strcmp0(g_hash_table_lookup(there, checkpoint->name), checkpoint->id) != 0)) {
             g_ptr_array_add(lacking, checkpoint);
         }
     }
@@ -117,6 +118,16 @@ static bool push_one(const struct push_request *request, const struct history *h
     return true;
 }
 
+static bool has_any(const struct halite_catalogue *catalogue)
+{
+    FOR_EACH (const struct halite_checkpoint, checkpoint, catalogue->checkpoints) {
+        if (!checkpoint->is_deleted) {
+            return true;
+        }
+    }
+    return false;
+}
+
 bool push_domain(const struct push_request *request, struct push_selection *selection,
                  json_object **result, struct halite_error *err)
 {
@@ -125,7 +136,7 @@ bool push_domain(const struct push_request *request, struct push_selection *sele
     if (h && !h->connection) {
         return false;
     }
-    if (h && !selection && !h->catalogue->checkpoints->len) {
+    if (h && !selection && !has_any(h->catalogue)) {
         return halite_fail(err, HALITE_INVALID,
                            "'%s' has no checkpoints to push; take one with 'halite checkpoint'",
                            h->catalogue->domain);

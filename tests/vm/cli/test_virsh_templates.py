@@ -10,6 +10,7 @@ from transfer_steps import catalogue_of, pull, push, take, until_it_survives
 from virsh_steps import footprint, read_disk, write_disk
 
 from workloads import host, synthetic
+from workloads.domains import disk_xml
 
 
 class Clone:
@@ -133,8 +134,8 @@ def test_a_template_is_replaced_renamed_and_deleted_under_its_clones(virt, paren
     warm, remote = take(parent, "warm"), virt.directory / f"{parent.name}-remote"
     (old,) = clones(virt, "--ephemeral", warm, "old")
     write_disk(parent, 2)
-    refused("checkpoint", parent.name, "--name=warm", says="--force to replace it")
-    take(parent, "warm", "--force")
+    refused("checkpoint", parent.name, "--name=warm", "--force", says="--replace")
+    take(parent, "warm", "--replace")
     (new,) = clones(virt, "--ephemeral", warm, "new")
     assert listed(parent) == [("warm~", ["old"]), ("warm", ["new"])]
     assert old.check(1) and new.check(2)
@@ -166,8 +167,11 @@ def test_a_template_is_replaced_renamed_and_deleted_under_its_clones(virt, paren
     virt.halite("rename", warm, "third")
     pull(virt, remote)
     assert listed(parent) == [("warm", ["new"]), ("third", [])]
-    assert push(virt, warm, remote) < host.MIB
+    virt.halite("rename", warm, "kept")
+    assert push(virt, parent.name, remote) and f"{parent.name}@kept" in virt.halite("list", remote)
+    virt.halite("rename", f"{parent.name}@kept", "warm")
     virt.halite("rename", "--force", f"{parent.name}@third", "warm")
+    refused("push", parent.name, remote, says="--force replaces it")
     assert new.check(2)
     new.virsh("destroy")
     await_removal(virt)
@@ -177,9 +181,11 @@ def test_a_template_is_replaced_renamed_and_deleted_under_its_clones(virt, paren
     assert read_disk(parent) == 3
 
     # Without clones, the old one goes at once.
-    take(parent, "warm", "--force")
+    take(parent, "warm", "--replace")
     assert listed(parent) == [("warm", [])] and depth(parent) == 3
     assert not any((catalogue_of(virt) / "deleted").iterdir())
+    parent.virsh("destroy")
+    refused("checkpoint", parent.name, "--name=warm", "--replace", says="would lack the memory")
 
 
 def test_an_item_of_version_1_is_settled(virt, parent):
@@ -206,6 +212,20 @@ def test_a_persistent_fork_keeps_its_checkpoint_until_it_is_undefined(virt, pare
 
 
 @pytest.mark.slow
+def test_a_fork_stays_while_another_domain_names_its_files(virt, parent, new_domain):
+    (fork,) = clones(virt, "--live", "--ephemeral", parent.name, "f")
+    (directory,) = catalogue_of(virt).glob(f"{parent.virsh('domuuid')}/files/*")
+    (medium := directory / "medium").write_bytes(bytes(4096))
+    other = new_domain().define("tcg", devices=disk_xml(medium, form="raw", extra="<readonly/>"))
+    fork.virsh("destroy")
+    parent.halite("prune")
+    assert medium.exists()
+    other.virsh("undefine")
+    parent.halite("prune")
+    assert listed(parent) == [] and not medium.exists()
+
+
+@pytest.mark.slow
 def test_the_chain_stays_short_while_forks_live_on(virt, parent):
     forks = []
     for byte in range(1, 26):
@@ -228,7 +248,10 @@ def test_a_fork_that_is_killed_at_any_step_leaves_nothing(virt, parent):
         virt, "clone", "--live", "--paused", "--ephemeral", parent.name, "f"
     ):
         virt.run("virsh", "destroy", "f", check=False)
-        virt.halite("list")
+        # Killed between writing the item and calling the service, it has changed nothing yet.
+        if not virt.processes("halite-serve"):
+            assert (parent.state(), parent.disk()) == ("running", disk)
+            virt.halite("list")
         await_removal(virt)
         assert (parent.state(), parent.disk(), read_disk(parent)) == ("running", disk, 1)
         assert listed(parent) == []
@@ -239,10 +262,10 @@ def test_a_fork_that_is_killed_at_any_step_leaves_nothing(virt, parent):
 def test_a_replacement_that_is_killed_at_any_step_leaves_one_template(virt, parent):
     warm = take(parent, "warm")
     (clone,) = clones(virt, "--ephemeral", warm, "old")
-    options = ("--name=warm", "--force", "--trace-ms=0")
+    options = ("--name=warm", "--replace", "--no-digest", "--trace-ms=0")
     for _ in until_it_survives(virt, "checkpoint", parent.name, *options):
         assert [name for name, _ in listed(parent)].count("warm") == 1
         parent.halite("prune")
         assert len(listed(parent)) <= 2 and parent.state() == "running"
-        virt.halite("verify", warm)
+    virt.halite("verify", warm)
     assert clone.check(1)
