@@ -39,7 +39,7 @@ The first three are kept in the domain's metadata, and apply until they are give
 
 	A guest is idle while it uses at most 5% of a processor, 2 disk requests and 64 KiB
 	a second, and has no unicast traffic but its own DHCP and NTP. It is not parked while
-	it is paused, has a console open or a job running, or has an interface without a known address.
+	it is paused, has a console open or a job running, or has no known address.
 	It wakes with *unpack=on-demand*, unless *halite-enable*(1) has set *--unpack*.
 
 *--port* _PORTS_

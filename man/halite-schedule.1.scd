@@ -43,7 +43,7 @@ The domain is shut off
 	It is checkpointed if its disks have changed since the last run.
 
 It is parked
-	If its disks have changed, it is woken, checkpointed and parked again.
+	If its disks have changed, it is woken, checkpointed and parked again, once it is idle.
 
 It has been saved otherwise, as by *virsh managedsave*
 	If its disks have changed, the run is _postponed_, which is no failure. It is tried every

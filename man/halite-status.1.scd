@@ -51,7 +51,8 @@ them, and why they wait to be parked or woken.
 	*parking*. A running domain can have *parking* too. That has *parked*, *wakes*,
 	*wake\_ms* (their sum) and *failed\_wakes*; while it is parked, *since*,
 	*image\_bytes* and *addresses*; and where they apply, *after\_seconds*, *ports*, *last\_wake*
-	(with *time*, *cause* and *elapsed\_ms*), and the texts *waiting*, *warning* and *error*.
+	(with *time*, *cause* and *elapsed\_ms*), and the texts *waiting*, *warning*, *error* and *lost*.
+	The last is there after a damaged image has cost the guest its memory, until you remove the file that it names.
 
 *--prometheus*
 	Print the METRICS in Prometheus's text format, as for node\_exporter's textfile

@@ -90,7 +90,7 @@ static void print_clone(json_object *entry)
 
 static void print_parking(json_object *parking)
 {
-    static const char *const notes[] = { "waiting", "warning", "error" };
+    static const char *const notes[] = { "waiting", "warning", "error", "lost" };
     json_object *last = json_object_object_get(parking, "last_wake");
     g_autofree char *after = format_duration(json_count(parking, "after_seconds"));
     g_autofree char *woken = format_local_time(json_text(last, "time"));

@@ -68,10 +68,16 @@ static uint64_t available_in(const struct hierarchy *hierarchy, const char *cgro
 
 uint64_t halite_meminfo_cgroup_available_bytes(void)
 {
-    uint64_t least = UINT64_MAX;
-    char text[4096], cgroup[PATH_MAX];
+    char text[4096];
 
     halite_read_text("/proc/self/cgroup", text, sizeof(text));
+    return halite_meminfo_available_bytes_in(text);
+}
+
+uint64_t halite_meminfo_available_bytes_in(const char *text)
+{
+    uint64_t least = UINT64_MAX;
+    char cgroup[PATH_MAX];
     const struct hierarchy *hierarchy = &hierarchies[!strstr(text, hierarchies[0].mark)];
     const char *name = strstr(text, hierarchy->mark);
 

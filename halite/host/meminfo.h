@@ -10,5 +10,7 @@ uint64_t halite_meminfo_available_bytes(void);
 
 /* Likewise, what the limits of this process's cgroup and those above it leave. */
 uint64_t halite_meminfo_cgroup_available_bytes(void);
+/* The same for the text of any /proc/PID/cgroup. A cgroup that has gone limits nothing. */
+uint64_t halite_meminfo_available_bytes_in(const char *text);
 
 #endif

@@ -39,6 +39,7 @@ struct built_packet {
 
 struct dhcp_lease {
     struct ip_address address;
+    bool is_guess; /* The address may be static. */
     uint8_t client_id_bytes;
     uint8_t client_id[MAX_CLIENT_ID_BYTES];
 };

@@ -138,7 +138,17 @@ static void take_dhcp_answer(struct stand_in *s, const struct packet *answer, in
         answer->kind == NET_DHCP_NAK
             ? 0
             : after(now_us, CLAMP(answer->lease_s / 3, LEAST_RENEWAL_S, MOST_RENEWAL_S));
-    s->report.lease_refusals += answer->kind == NET_DHCP_NAK;
+    if (answer->kind == NET_DHCP_NAK && !s->config.lease.is_guess) {
+        ip_set_add(&s->report.lost, s->config.lease.address);
+    }
+}
+
+/* Not the source of other packets, which their sender may only be forwarding. */
+static struct ip_address find_claim(const struct packet *packet)
+{
+    return packet->kind == NET_SOLICITATION    ? packet->source
+           : packet->kind == NET_ADVERTISEMENT ? packet->target
+                                               : (struct ip_address){ 0 };
 }
 
 static void act_for_guest(struct stand_in *s, const struct packet *packet, const uint8_t *frame,
@@ -152,7 +162,11 @@ static void act_for_guest(struct stand_in *s, const struct packet *packet, const
     /* A later fragment has no port. */
     bool may_follow = packet->kind == NET_TRAFFIC && s->report.wanted_us;
 
-    if (packet->kind == NET_SOLICITATION && ip_set_has(&config->addresses, packet->target)) {
+    if (ip_set_has(&config->addresses, find_claim(packet))) {
+        ip_set_add(&s->report.lost, find_claim(packet));
+    }
+    if (packet->kind == NET_SOLICITATION && ip_set_has(&config->addresses, packet->target) &&
+        !ip_set_has(&s->report.lost, packet->target)) {
         send_built(s, SIDE_BRIDGE, packet_build_advertisement(config->mac, packet));
     } else if (packet->kind == NET_MLD_QUERY) {
         join_groups(s);
@@ -185,10 +199,8 @@ static void observe(struct stand_in *s, const struct packet *packet, int64_t now
     bool is_from_guest = mac_equal(packet->source_mac, s->config.mac);
     uint16_t remote_port = is_from_guest ? packet->destination_port : packet->source_port;
 
-    /* Not from the source of its other packets, which it may only be forwarding. */
-    if (is_from_guest && (packet->kind == NET_SOLICITATION || packet->kind == NET_ADVERTISEMENT)) {
-        ip_set_add(&s->report.learned,
-                   packet->kind == NET_SOLICITATION ? packet->source : packet->target);
+    if (is_from_guest) {
+        ip_set_add(&s->report.learned, find_claim(packet));
     }
     /* Where only some ports wake it, a ping does not keep it awake either. */
     if (packet->kind == NET_TRAFFIC && !is_housekeeping(packet, remote_port) &&

@@ -44,7 +44,7 @@ struct stand_in_report {
     int64_t wanted_us;  /* When `cause` came. */
     struct packet cause;
     struct ip_set learned;
-    uint32_t lease_refusals;
+    struct ip_set lost; /* Its addresses that others have now, and for which it does not answer. */
 };
 
 struct stand_in {

@@ -1,7 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/service/memory-queue.h"
 
-#include "halite/host/meminfo.h"
 #include "halite/text/sizes.h"
 
 #define HOST_RESERVE_BYTES (128 * MIB)
@@ -9,14 +8,13 @@
 static GMutex mutex;
 static GQueue tickets;
 
-bool memory_queue_admit(struct memory_ticket *ticket, uint64_t bytes, struct halite_error *err)
+bool memory_queue_admit(struct memory_ticket *ticket, uint64_t bytes, uint64_t available,
+                        struct halite_error *err)
 {
     g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&mutex);
-    uint64_t available = halite_meminfo_available_bytes();
-    uint64_t in_cgroup = halite_meminfo_cgroup_available_bytes(), promised = HOST_RESERVE_BYTES;
+    uint64_t promised = HOST_RESERVE_BYTES;
     bool is_ahead = true;
 
-    available = MIN(available, in_cgroup);
     ticket->bytes = bytes;
     if (!g_queue_find(&tickets, ticket)) {
         g_queue_push_tail(&tickets, ticket);

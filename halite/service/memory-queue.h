@@ -15,7 +15,8 @@ struct memory_ticket {
 };
 
 /* Joins the queue if need be, and never waits. The error says what is lacking. */
-bool memory_queue_admit(struct memory_ticket *ticket, uint64_t bytes, struct halite_error *err);
+bool memory_queue_admit(struct memory_ticket *ticket, uint64_t bytes, uint64_t available,
+                        struct halite_error *err);
 void memory_queue_leave(struct memory_ticket *ticket);
 
 #endif

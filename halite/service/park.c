@@ -8,6 +8,7 @@
 
 #include <errno.h>
 
+#include "halite/base/io.h"
 #include "halite/disk/layer-file.h"
 #include "halite/job/lock.h"
 #include "halite/ops/park/nics.h"
@@ -20,6 +21,7 @@
 #include "halite/virt/monitor.h"
 #include "halite/virt/open-files.h"
 #include "halite/virt/paths.h"
+#include "halite/virt/restore-socket.h"
 #include "halite/virt/suitability.h"
 
 enum {
@@ -37,6 +39,10 @@ static xmlDoc *check(struct guest *g, struct halite_error *err)
     if (live && virt_state(g->domain) != VIR_DOMAIN_RUNNING) {
         return halite_fail_null(err, HALITE_INVALID,
                                 "it is paused, and would be so when woken; run 'virsh resume'");
+    }
+    if (live && activity_has_job(g->domain)) {
+        return halite_fail_null(err, HALITE_CANCELLED,
+                                "libvirt is running a job on it; see 'virsh domjobinfo'");
     }
     return live && check_savable(guest_connection(g), live, err) && open_files_check(g->domain, err)
                ? g_steal_pointer(&live)
@@ -73,19 +79,23 @@ static bool find_addresses(struct guest *g, xmlDoc *live, GArray *told, bool is_
                            struct halite_error *err)
 {
     g_autofree char *warning = NULL;
+    bool has_any = false;
 
     FOR_EACH (struct port, port, g->ports) {
         struct ip_set claimed = port->report.learned;
 
         ip_set_merge(&claimed, &g_array_index(told, struct ip_set, port_index));
-        if (!park_nic_resolve(port->nic, g->domain, live, &claimed) && !warning) {
+        if (park_nic_resolve(port->nic, g->domain, live, &claimed)) {
+            has_any = true;
+        } else if (!warning) {
             warning = g_strdup_printf("no IP address is known for its interface %s, so ARP for it "
                                       "gets no answer; run the guest agent, or give --address",
                                       json_text(port->nic, "mac"));
         }
     }
     guest_report(g, "warning", warning);
-    return !warning || is_forced || halite_fail(err, HALITE_UNSUPPORTED, "%s", warning);
+    return has_any || is_forced || !g->policy.after_s ||
+           halite_fail(err, HALITE_UNSUPPORTED, "%s", warning);
 }
 
 /* Returns a struct ip_set for each port. An agent that is silent now is not waited for later. */
@@ -99,8 +109,22 @@ static GArray *ask_agent(struct guest *g, xmlDoc *live)
         answers = answers && interface_ask_agent(g->domain, park_nic_mac(port->nic),
                                                  &g_array_index(told, struct ip_set, port_index));
     }
-    json_add_flag(g->record, "agent", answers);
+    json_object_object_del(g->record, "agent");
+    if (agent_is_connected(live)) {
+        json_add_flag(g->record, "agent", answers);
+    }
     return told;
+}
+
+/* Their limits will apply to the next QEMU too. */
+static void note_cgroups(struct guest *g)
+{
+    g_autofree char *path =
+        g_strdup_printf("/proc/%d/cgroup", virt_qemu_pid(g->domain, IGNORE_ERROR));
+    char text[4096];
+
+    halite_read_text(path, text, sizeof(text));
+    json_add_text(g->record, "cgroups", text);
 }
 
 /* The record comes first, so that a later service knows of the ports and their filters. */
@@ -115,6 +139,7 @@ static bool take_over(struct guest *g, xmlDoc *live, bool is_forced, struct hali
         !find_addresses(g, live, told, is_forced, err)) {
         return false;
     }
+    note_cgroups(g);
     json_add_text(g->record, "state", "saving");
     json_add_text(g->record, "path", path);
     json_object_object_add(g->record, "nics", json_object_get(nics));
@@ -175,14 +200,27 @@ bool guest_park(struct guest *g, bool is_forced, struct halite_error *err)
 
     g_clear_pointer(&g->seen_stamp, g_free);
     json_object_object_del(g->record, "stamp");
-    if (!live || !take_over(g, live, is_forced, err) || !save(g, is_forced, err)) {
+    bool is_taken_over = live && take_over(g, live, is_forced, err);
+    int64_t traffic_us = is_taken_over ? ports_find_traffic(g->ports) : 0;
+
+    if (!is_taken_over || !save(g, is_forced, err)) {
+        /* At once, since libvirt may be slow to say more. */
+        if (park_record_is_parked(g->record) &&
+            (!is_taken_over || virt_state(g->domain) == VIR_DOMAIN_RUNNING)) {
+            ports_order(g->ports, STAND_IN_DELIVER, IGNORE_ERROR);
+        }
+        ports_divert(g->ports, false, IGNORE_ERROR);
         return false;
+    }
+    /* Until the pause it could still send, and where nothing is diverted also receive. */
+    if (ports_find_traffic(g->ports) > traffic_us) {
+        json_add_flag(g->record, "owes_reply", true);
     }
     const char *path = json_text(g->record, "path");
     g_autofree char *now = format_utc_time(g_get_real_time());
 
     memory_queue_leave(&g->ticket);
-    saved_image_let_go(path);
+    saved_image_keep(path);
     ports_divert(g->ports, false, err);
     ports_capture(g->ports, NULL, STAND_IN_PARKED, err);
     if (g->policy.after_s) {

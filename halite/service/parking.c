@@ -73,6 +73,20 @@ static void keep_attached(struct attendant *a)
     }
 }
 
+static void report_lost_address(struct guest *g)
+{
+    FOR_EACH (const struct port, port, g->ports) {
+        if (port->report.lost.count) {
+            g_autofree char *text = g_strdup_printf(
+                "its address %s has passed to another machine, and no longer wakes it",
+                ip_format(port->report.lost.addresses[0]).text);
+
+            guest_report(g, "warning", text);
+            return;
+        }
+    }
+}
+
 static bool has_changed(const struct guest *g)
 {
     g_autofree char *stamp = saved_image_stamp(json_text(g->record, "path"));
@@ -101,6 +115,7 @@ static void tend_parked(struct attendant *a)
         guest_wake(g, cause, report ? CLAMP(report->wanted_us, 0, now_us) : now_us, &err);
     } else {
         keep_attached(a);
+        report_lost_address(g);
     }
 }
 
@@ -197,7 +212,7 @@ static bool obey(struct guest *g, const char *request, struct halite_error *err)
     guest_finish_waking(g);
     g_clear_pointer(&g->watched_taps, g_free);
     guest_report(g, "error", NULL);
-    if (!g_str_equal(request, PARK_NOW) || guest_park(g, true, err)) {
+    if (g_str_equal(request, PARK_LOOK) || guest_park(g, g_str_equal(request, PARK_NOW), err)) {
         return true;
     }
     if (park_record_is_parked(g->record)) {

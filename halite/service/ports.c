@@ -20,6 +20,16 @@ static const char *name_of(const struct port *port)
     return json_text(port->nic, "port");
 }
 
+static struct ip_set checked(const struct ip_set *told)
+{
+    struct ip_set set = { 0 };
+
+    for (unsigned i = 0; i < MIN(told->count, MAX_ADDRESSES); i++) {
+        ip_set_add(&set, ip_from_bytes(told->addresses[i].bytes, told->addresses[i].length));
+    }
+    return set;
+}
+
 static bool receive(struct port *port, int timeout_ms, bool *is_answer, struct halite_error *err)
 {
     struct stand_in_message message = { 0 };
@@ -28,16 +38,10 @@ static bool receive(struct port *port, int timeout_ms, bool *is_answer, struct h
                                timeout_ms, err)) {
         return false;
     }
-    struct stand_in_report *report = &port->report;
-
     *is_answer = message.is_answer;
-    *report = message.report;
-    report->learned.count = 0;
-    for (unsigned i = 0; i < MIN(message.report.learned.count, MAX_ADDRESSES); i++) {
-        const struct ip_address *address = &message.report.learned.addresses[i];
-
-        ip_set_add(&report->learned, ip_from_bytes(address->bytes, address->length));
-    }
+    port->report = message.report;
+    port->report.learned = checked(&message.report.learned);
+    port->report.lost = checked(&message.report.lost);
     return true;
 }
 
@@ -54,6 +58,9 @@ static bool exchange(struct port *port, bool is_last, struct halite_error *err)
 
     while (works && !is_answer) {
         works = receive(port, ANSWER_TIMEOUT_MS, &is_answer, err);
+    }
+    if (!works && err->os_errno == ETIMEDOUT) {
+        stand_ins_kill();
     }
     if (!works) {
         close_fd(&port->channel);
@@ -110,14 +117,9 @@ void ports_read_reports(GPtrArray *ports)
 {
     FOR_EACH (struct port, port, ports) {
         struct halite_error err = { 0 };
-        uint32_t refusals = port->report.lease_refusals;
         bool is_answer;
 
         while (port->channel >= 0 && receive(port, 0, &is_answer, &err)) {
-        }
-        if (port->report.lease_refusals > refusals) {
-            progress_note("the DHCP server refuses to renew %s for a parked guest",
-                          json_text(port->nic, "lease"));
         }
         if (err.os_errno != ETIMEDOUT) {
             close_fd(&port->channel);

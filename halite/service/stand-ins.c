@@ -12,6 +12,7 @@
 #include <seccomp.h>
 #include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 
 #include "halite/base/fds.h"
 #include "halite/catalogue/catalogue.h"
@@ -35,8 +36,12 @@ struct slot {
     struct stand_in stand_in; /* First. */
     int channel, sides[2];    /* Or -1. */
     int64_t told_wanted_us;
-    uint32_t told_refusals;
+    unsigned told_lost;
+    int64_t closed_us; /* When the channel was, or 0. */
 };
+
+static GMutex mutex;
+static int process = -1; /* A pidfd. Under the mutex. */
 
 static int open_lock(struct halite_error *err)
 {
@@ -74,13 +79,26 @@ static bool spawn(int *control, struct halite_error *err)
     }
     flock(lock, LOCK_EX);
     close_fd(control);
-    return make_pair(control, &theirs, err) &&
-           work_start("park", "00000000-0000-0000-0000-000000000000", theirs, err);
+    close_fd(&process);
+    pid_t pid = make_pair(control, &theirs, err)
+                    ? work_start("park", "00000000-0000-0000-0000-000000000000", theirs, err)
+                    : 0;
+
+    process = pid ? work_await_process(pid) : -1;
+    return pid;
+}
+
+void stand_ins_kill(void)
+{
+    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&mutex);
+
+    if (process >= 0 && syscall(SYS_pidfd_send_signal, process, SIGKILL, NULL, 0) == 0) {
+        poll(&(struct pollfd){ process, POLLIN, 0 }, 1, SEND_TIMEOUT_MS);
+    }
 }
 
 int stand_ins_connect(struct halite_error *err)
 {
-    static GMutex mutex;
     static int control = -1;
     g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&mutex);
     HALITE_AUTO_FDS theirs = { { -1 }, 1 };
@@ -157,10 +175,10 @@ static void tell(struct slot *slot, bool is_answer)
     struct stand_in_message message = { is_answer, slot->stand_in.report };
 
     if ((is_answer || message.report.wanted_us != slot->told_wanted_us ||
-         message.report.lease_refusals != slot->told_refusals) &&
+         message.report.lost.count != slot->told_lost) &&
         write(slot->channel, &message, sizeof(message)) > 0) {
         slot->told_wanted_us = message.report.wanted_us;
-        slot->told_refusals = message.report.lease_refusals;
+        slot->told_lost = message.report.lost.count;
     }
 }
 
@@ -173,6 +191,7 @@ static bool obey(struct slot *slot)
 
     if (!halite_packet_receive(slot->channel, &order, &length, &fds, 0, IGNORE_ERROR)) {
         close_fd(&slot->channel);
+        slot->closed_us = g_get_monotonic_time();
         return true;
     }
     for (unsigned side = 0, next = 0; side < ARRAY_COUNT(slot->sides); side++) {
@@ -217,6 +236,7 @@ static int64_t prepare(const struct slot *slot, GArray *fds, int64_t now_us, int
 
     g_array_append_vals(fds, own, FDS_PER_SLOT);
     due_us = rested_us > now_us ? MIN(due_us, rested_us) : due_us;
+    due_us = slot->closed_us ? MIN(due_us, now_us + LOCK_POLL_US) : due_us;
     return s->renewal_us ? MIN(due_us, s->renewal_us) : due_us;
 }
 
@@ -257,7 +277,11 @@ bool stand_ins_run(G_GNUC_UNUSED const char *path, struct halite_error *err)
 
         poll(ready, fds->len, (int)CLAMP((due_us - now_us) / 1000 + 1, 0, INT_MAX));
         for (guint i = slots->len; i > 0; i--) {
-            if (!attend(slots->pdata[i - 1], ready + (i - 1) * FDS_PER_SLOT)) {
+            struct slot *slot = slots->pdata[i - 1];
+
+            /* A channel that closes by itself was given up, and not lost with the service. */
+            if (!attend(slot, ready + (i - 1) * FDS_PER_SLOT) ||
+                (slot->closed_us && !orphaned_us && now_us > slot->closed_us + HANDOVER_US)) {
                 g_ptr_array_remove_index(slots, i - 1);
             }
         }

@@ -25,6 +25,9 @@ struct stand_in_message {
 /* Returns a new stand-in's channel, or -1. Starts the process if need be. For any thread. */
 int stand_ins_connect(struct halite_error *err);
 
+/* For when it does not answer. It has ended on return. */
+void stand_ins_kill(void);
+
 /* That process. */
 bool stand_ins_run(const char *path, struct halite_error *err);
 

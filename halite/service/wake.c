@@ -4,6 +4,8 @@
 #include <errno.h>
 #include <inttypes.h>
 
+#include "halite/disk/layer-file.h"
+#include "halite/host/meminfo.h"
 #include "halite/job/lock.h"
 #include "halite/job/program.h"
 #include "halite/ops/park/record.h"
@@ -58,12 +60,43 @@ static void deliver(struct guest *g)
     }
 }
 
+/* The guest's memory is lost. Status says so for as long as the image is there. */
+static void abandon_image(struct guest *g, const char *what)
+{
+    g_autofree char *aside = saved_image_set_aside(json_text(g->record, "path"));
+    g_autofree char *text = g_strdup_printf(
+        "%s; its image, which may be older than its disks, is %s", what, aside ?: "gone");
+
+    json_add_text(g->record, "lost_image", aside);
+    json_object_object_del(g->record, "path");
+    guest_report(g, "lost", text);
+}
+
+/* An image that is whole, and that someone else has had libvirt pass over, was given up. */
+static void note_boot(struct guest *g)
+{
+    g_autofree char *kept = saved_image_kept_path(json_text(g->record, "path"));
+    uint64_t memory_bytes;
+
+    deliver(g);
+    if (g->ticket.is_admitted || !saved_image_check(kept, NULL, &memory_bytes, IGNORE_ERROR)) {
+        abandon_image(g, "libvirt could not use its managed save, and has booted it afresh");
+    } else {
+        progress_note("%s: no longer parked, since it has been booted afresh", guest_name(g));
+    }
+    mark_unparked(g);
+}
+
 static void welcome(struct guest *g, const char *cause, int64_t wanted_us)
 {
+    if (virt_state_is(g->domain, VIR_DOMAIN_RUNNING, VIR_DOMAIN_RUNNING_BOOTED) == 1) {
+        note_boot(g);
+        return;
+    }
     int64_t started_us = g_get_monotonic_time();
 
-    if (json_flag(g->record, "agent")) {
-        clock_set_promptly(g->domain);
+    if (json_object_object_get(g->record, "agent")) {
+        clock_set_promptly(g->domain, json_flag(g->record, "agent"));
     }
     int64_t clock_ms = (g_get_monotonic_time() - started_us) / 1000;
 
@@ -86,6 +119,8 @@ static void welcome(struct guest *g, const char *cause, int64_t wanted_us)
 static bool check_image(struct guest *g, uint64_t *memory_bytes, struct halite_error *err)
 {
     const char *path = json_text(g->record, "path");
+
+    saved_image_keep(path);
     g_autofree char *stamp = saved_image_stamp(path);
 
     if (g->damage.code == HALITE_CORRUPT && g_strcmp0(stamp, g->seen_stamp) == 0) {
@@ -115,6 +150,14 @@ static bool is_host_stopping(void)
            g_str_has_prefix(state, "stopping");
 }
 
+/* Lets a save or a start end. A job on a guest that runs may have no end. */
+static void await_transition(struct guest *g)
+{
+    if (virt_state(g->domain) == VIR_DOMAIN_PAUSED) {
+        virt_await_job(g->domain, IGNORE_ERROR);
+    }
+}
+
 static enum attempt try_start(struct guest *g, struct halite_error *err)
 {
     uint64_t memory_bytes;
@@ -122,14 +165,19 @@ static enum attempt try_start(struct guest *g, struct halite_error *err)
     if (!guest_connect(g, err)) {
         return g->is_gone ? FAILED : LATER;
     }
-    if (virt_is_active(g->domain) && virt_await_job(g->domain, err) && virt_is_active(g->domain)) {
+    await_transition(g);
+    if (virt_is_active(g->domain)) {
         return STARTED;
     }
     if (!check_image(g, &memory_bytes, err)) {
         return virt_is_active(g->domain) ? LATER : FAILED;
     }
+    uint64_t on_host = halite_meminfo_available_bytes();
+    uint64_t in_cgroup = halite_meminfo_available_bytes_in(json_text(g->record, "cgroups"));
     AUTO(domain_lock) *lock =
-        memory_queue_admit(&g->ticket, memory_bytes, err) ? domain_lock_take(g->uuid, err) : NULL;
+        memory_queue_admit(&g->ticket, memory_bytes, MIN(on_host, in_cgroup), err)
+            ? domain_lock_take(g->uuid, err)
+            : NULL;
 
     if (!lock) {
         return LATER;
@@ -138,29 +186,17 @@ static enum attempt try_start(struct guest *g, struct halite_error *err)
         halite_error_set(err, HALITE_INVALID, "the host is shutting down");
         return FAILED;
     }
-    saved_image_keep(json_text(g->record, "path"));
     ports_divert(g->ports, true, err);
     if (virt_start(g->domain)) {
         return STARTED;
     }
     virt_error_set(err, "libvirt cannot start it");
     ports_divert(g->ports, false, IGNORE_ERROR);
-    if (access(json_text(g->record, "path"), F_OK) == 0) {
-        saved_image_let_go(json_text(g->record, "path"));
+    if (access(json_text(g->record, "path"), F_OK) < 0 && virt_has_stopped(g->domain)) {
+        abandon_image(g, "libvirt has removed its managed save, and failed to start it");
     }
     /* Someone else has been quicker, or libvirtd has gone. */
     return virt_has_stopped(g->domain) ? FAILED : LATER;
-}
-
-/* The record forgets the image, which is thus never removed. */
-static void abandon_image(struct guest *g, const char *what)
-{
-    g_autofree char *kept = saved_image_kept_path(json_text(g->record, "path"));
-    g_autofree char *text =
-        g_strdup_printf("%s; its image is kept as %s, but its disks may be newer", what, kept);
-
-    json_object_object_del(g->record, "path");
-    guest_report(g, "error", text);
 }
 
 bool guest_wake(struct guest *g, const char *cause, int64_t wanted_us, struct halite_error *err)
@@ -175,10 +211,6 @@ bool guest_wake(struct guest *g, const char *cause, int64_t wanted_us, struct ha
     }
     if (attempt == STARTED) {
         welcome(g, cause, wanted_us);
-        if (g->ticket.is_admitted &&
-            virt_state_is(g->domain, VIR_DOMAIN_RUNNING, VIR_DOMAIN_RUNNING_BOOTED) == 1) {
-            abandon_image(g, "libvirt could not read its managed save, and has booted it afresh");
-        }
         return true;
     }
     g_autofree char *text = g_strconcat("cannot wake it: ", err->message, NULL);
@@ -203,13 +235,13 @@ static void stay_parked(struct guest *g)
     if (json_is(g->record, "state", "saving")) {
         g_autofree char *now = format_utc_time(g_get_real_time());
 
-        saved_image_let_go(json_text(g->record, "path"));
+        halite_layer_sync(json_text(g->record, "path"), &err);
         json_add_text(g->record, "state", "parked");
         json_add_text(g->record, "since", now);
     }
     bool was_damaged = g->damage.code != HALITE_OK;
 
-    ports_divert(g->ports, false, &err);
+    ports_order(g->ports, STAND_IN_PARKED, &err);
     if (!check_image(g, &memory_bytes, &err)) {
         halite_error_prefix(&err, "cannot wake it");
         guest_report(g, "error", err.message);
@@ -224,9 +256,11 @@ bool guest_look(struct guest *g, struct halite_error *err)
 {
     int64_t now_us = g_get_monotonic_time();
 
-    if (!guest_connect(g, err) || !virt_await_job(g->domain, err)) {
+    ports_divert(g->ports, false, err);
+    if (!guest_connect(g, err)) {
         return false;
     }
+    await_transition(g);
     int has_save = virt_has_managed_save(g->domain), state = virt_state(g->domain);
 
     if (has_save < 0 || state == VIR_DOMAIN_NOSTATE) {
@@ -252,7 +286,13 @@ static bool is_restoring(struct guest *g, bool *needs_image)
         restore_socket_query_if_waiting(g->domain)
             ?: monitor_call(g->domain, "query-halite", NULL, -1, IGNORE_ERROR);
     json_object *restore = json_object_object_get(info, "restore");
+    struct halite_error err;
 
+    /* QEMU may be just exiting over a damaged block, or libvirt may be busy. */
+    if (!info && !virt_has_stopped(g->domain) &&
+        (monitor_require_halite(g->domain, &err) || err.code != HALITE_INVALID)) {
+        return true;
+    }
     *needs_image = json_is(restore, "status", "active") || json_is(restore, "status", "failed");
     return json_is(restore, "status", "active") || json_flag(info, "collapsing");
 }

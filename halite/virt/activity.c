@@ -102,11 +102,16 @@ static bool has_viewer(virDomain *domain, xmlDoc *live)
            json_length(json_object_object_get(spice, "channels"));
 }
 
-const char *activity_find_user(virDomain *domain, xmlDoc *live)
+bool activity_has_job(virDomain *domain)
 {
     virDomainJobInfo job;
 
-    if (virDomainGetJobInfo(domain, &job) < 0 || job.type != VIR_DOMAIN_JOB_NONE) {
+    return virDomainGetJobInfo(domain, &job) < 0 || job.type != VIR_DOMAIN_JOB_NONE;
+}
+
+const char *activity_find_user(virDomain *domain, xmlDoc *live)
+{
+    if (activity_has_job(domain)) {
         return "libvirt is running a job on it";
     }
     g_autoptr(json_object) block_jobs = ask(domain, "query-block-jobs");

@@ -15,6 +15,9 @@ bool activity_sample(virDomain *domain, struct activity *sample, struct halite_e
 /* Whether it has used little of its processors and disks between the two. */
 bool activity_is_low(const struct activity *before, const struct activity *after);
 
+/* Such as a backup or a migration. */
+bool activity_has_job(virDomain *domain);
+
 /* Why it must go on running however idle it is, such as "its console is open"; or NULL. */
 const char *activity_find_user(virDomain *domain, xmlDoc *live);
 

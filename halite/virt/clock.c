@@ -59,7 +59,7 @@ static void *set(void *opaque)
     return NULL;
 }
 
-void clock_set_promptly(virDomain *domain)
+void clock_set_promptly(virDomain *domain, bool waits)
 {
     g_autoptr(GAsyncQueue) steps = g_async_queue_new();
     struct setting setting = { domain, g_async_queue_ref(steps) };
@@ -68,7 +68,7 @@ void clock_set_promptly(virDomain *domain)
     busy_count++;
     virDomainRef(domain);
     g_thread_unref(g_thread_new("clock", set, g_memdup2(&setting, sizeof(setting))));
-    if (g_async_queue_timeout_pop(steps, SILENT_US)) {
+    if (waits && g_async_queue_timeout_pop(steps, SILENT_US)) {
         g_async_queue_timeout_pop(steps,
                                   MAX((g_get_monotonic_time() - began_us) / 2, LEAST_WAIT_US));
     }

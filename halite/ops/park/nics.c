@@ -93,7 +93,7 @@ bool park_nic_resolve(json_object *nic, virDomain *domain, xmlDoc *live,
     /* Whether another server has leased it cannot be told. */
     for (unsigned i = 0; i < set.count && !xml_find(interface, "self::*[@type = 'network']"); i++) {
         if (!lease.address.length && set.addresses[i].length == 4) {
-            lease.address = set.addresses[i];
+            lease = (struct dhcp_lease){ set.addresses[i], .is_guess = true };
         }
     }
     g_autofree char *filter =
@@ -102,6 +102,7 @@ bool park_nic_resolve(json_object *nic, virDomain *domain, xmlDoc *live,
 
     add_addresses(nic, "addresses", &set);
     json_add_text(nic, "lease", lease.address.length ? ip_format(lease.address).text : NULL);
+    json_add_flag(nic, "lease_is_guess", lease.is_guess);
     json_add_text(nic, "client_id", client_id);
     json_add_text(nic, "filter", filter);
     return set.count;
@@ -133,6 +134,7 @@ struct stand_in_config park_nic_config(json_object *nic, enum stand_in_mode mode
     take_addresses(nic, "addresses", &config.addresses);
     port_set_parse(json_text(nic, "ports"), &config.ports);
     config.lease.address = ip_parse(json_text(nic, "lease"));
+    config.lease.is_guess = json_flag(nic, "lease_is_guess");
     config.lease.client_id_bytes = MIN(id_bytes, MAX_CLIENT_ID_BYTES);
     memcpy(config.lease.client_id, id, config.lease.client_id_bytes);
     if (mode == STAND_IN_PROBE && link_query(json_text(nic, "bridge"), &bridge, IGNORE_ERROR)) {

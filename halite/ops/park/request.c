@@ -162,6 +162,14 @@ json_object *domain_wake(const char *uri, const char *name, struct halite_error 
     return domain ? describe(domain) : NULL;
 }
 
+bool park_again(virDomain *domain, struct halite_error *err)
+{
+    struct park_policy policy;
+
+    return park_policy_read(domain, &policy, err) &&
+           (policy.after_s || send_request(domain, PARK_IF_IDLE, err));
+}
+
 void park_adopt(virDomain *domain)
 {
     g_autofree char *path = park_item_path(virt_uuid(domain).text);
@@ -226,6 +234,9 @@ json_object *park_describe(virDomain *domain)
     }
     if (is_parked) {
         describe_parked(parking, record);
+    }
+    if (access(json_text(record, "lost_image"), F_OK) == 0) {
+        copy_member(parking, record, "lost");
     }
     for (size_t i = 0; i < G_N_ELEMENTS(counted); i++) {
         json_add_number(parking, counted[i], json_count(record, counted[i]));

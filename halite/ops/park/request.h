@@ -7,6 +7,7 @@
 
 /* A request is one of these words. The answer is PARK_DONE, or else the error's message. */
 #define PARK_NOW "park"
+#define PARK_IF_IDLE "idle"
 #define PARK_WAKE "wake"
 #define PARK_LOOK "look" /* The policy has changed. */
 #define PARK_DONE "done"
@@ -15,6 +16,9 @@
 json_object *domain_park(const char *uri, const char *name, const struct park_settings *settings,
                          struct halite_error *err);
 json_object *domain_wake(const char *uri, const char *name, struct halite_error *err);
+
+/* For one that a job has woken. Leaves it running if it is at work, or has a policy to park it. */
+bool park_again(virDomain *domain, struct halite_error *err);
 
 /* Hands the service a domain that has come with a policy, as a clone does. */
 void park_adopt(virDomain *domain);

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/ops/park/saved-image.h"
 
+#include <stdio.h>
 #include <sys/stat.h>
 
 #include "halite/catalogue/image-file.h"
@@ -65,7 +66,7 @@ bool saved_image_check(const char *path, const char *stamp, uint64_t *memory_byt
 
 char *saved_image_kept_path(const char *path)
 {
-    return g_strconcat(path, ".waking", NULL);
+    return g_strconcat(path, ".parked", NULL);
 }
 
 void saved_image_let_go(const char *path)
@@ -81,7 +82,19 @@ void saved_image_let_go(const char *path)
 void saved_image_keep(const char *path)
 {
     g_autofree char *kept = saved_image_kept_path(path);
+    struct stat first, second;
 
-    unlink(kept);
-    G_GNUC_UNUSED int status = link(path, kept);
+    if (stat(path, &first) == 0 && (stat(kept, &second) < 0 || second.st_ino != first.st_ino)) {
+        unlink(kept);
+        G_GNUC_UNUSED int status = link(path, kept);
+    }
+}
+
+char *saved_image_set_aside(const char *path)
+{
+    g_autofree char *kept = saved_image_kept_path(path);
+    g_autofree char *aside =
+        g_strdup_printf("%s.lost-%" G_GINT64_FORMAT, path, g_get_real_time() / G_USEC_PER_SEC);
+
+    return rename(kept, aside) == 0 ? g_steal_pointer(&aside) : NULL;
 }

@@ -22,5 +22,7 @@ bool saved_image_check(const char *path, const char *stamp, uint64_t *memory_byt
 void saved_image_keep(const char *path);
 void saved_image_let_go(const char *path);
 char *saved_image_kept_path(const char *path);
+/* Turns that into a name that nothing removes. Returns it, or NULL. */
+char *saved_image_set_aside(const char *path);
 
 #endif

@@ -104,10 +104,8 @@ static bool wake_and_take(struct run *run, struct history *h, struct halite_erro
         return false;
     }
     bool is_taken = history_refresh(h, err) && take(run, h, err);
-    g_autoptr(json_object) parked =
-        domain_park(run->schedule->uri, run->uuid, &(struct park_settings){ 0 }, &later);
 
-    if (!parked) {
+    if (!park_again(h->domain, &later)) {
         progress_note("the guest was woken for its checkpoint, and runs on: %s", later.message);
     }
     return is_taken;

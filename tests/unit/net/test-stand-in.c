@@ -4,6 +4,7 @@
 #include "halite/net/stand-in.h"
 #include "halite/ops/park/nics.h"
 #include "halite/ops/park/record.h"
+#include "halite/service/memory-queue.h"
 
 /* Frames are in hexadecimal, from the client 10.0.0.1 or fd00::1 to the guest, which has ...2. */
 #define GUEST "525400000001"
@@ -132,7 +133,6 @@ Test(stand_in, only_listed_ports_wake)
 Test(stand_in, answers_only_for_its_own_addresses)
 {
     receive(SIDE_BRIDGE, ARP(EVERYONE, "0a000001", "0a000003"), 0);
-    receive(SIDE_BRIDGE, ARP(EVERYONE, "0a000002", "0a000002"), 0);
     receive(SIDE_BRIDGE, IPV6("3a") "8700000000000000" V6("03"), 0);
     cr_assert_eq(sent_count[SIDE_BRIDGE], 0);
 
@@ -142,6 +142,11 @@ Test(stand_in, answers_only_for_its_own_addresses)
 
     cr_assert(answer.kind == NET_ADVERTISEMENT && mac_equal(answer.source_mac, config.mac));
     cr_assert_str_eq(ip_format(answer.target).text, "10.0.0.2");
+
+    /* Once another has it all the same, that one is left in peace. */
+    receive(SIDE_BRIDGE, ARP(EVERYONE, "0a000002", "0a000002"), 0);
+    receive(SIDE_BRIDGE, ARP(EVERYONE, "0a000001", "0a000002"), 0);
+    cr_assert(sent_count[SIDE_BRIDGE] == 1 && s.report.lost.count == 1);
 }
 
 Test(stand_in, held_frames_are_bounded_in_number_bytes_and_age)
@@ -190,4 +195,19 @@ Test(stand_in, the_golden_record_gives_its_settings)
     cr_assert(read.addresses.count == 3 && port_set_has(&read.ports, 443) && vlans->len == 1);
     cr_assert_str_eq(ip_format(read.lease.address).text, "192.168.122.15");
     cr_assert_eq(read.lease.client_id_bytes, 7);
+}
+
+Test(memory_queue, admits_in_order_what_fits)
+{
+    struct memory_ticket first = { 0 }, second = { 0 }, third = { 0 }, huge = { 0 };
+    uint64_t available = 1536 * MIB;
+    struct halite_error err;
+
+    cr_assert_not(memory_queue_admit(&huge, 8 * GIB, available, &err));
+    cr_assert(memory_queue_admit(&first, GIB, available, &err));
+    cr_assert_not(memory_queue_admit(&second, GIB, available, &err));
+    cr_assert_not(memory_queue_admit(&third, GIB, available, &err));
+    memory_queue_leave(&first);
+    cr_assert_not(memory_queue_admit(&third, GIB, available, &err));
+    cr_assert(memory_queue_admit(&second, GIB, available, &err));
 }

@@ -216,3 +216,29 @@ def test_a_clone_inherits_the_policy_but_not_the_address(virt, new_guest, new_do
     assert (virt.directory / f"catalogue/parking/{twin.virsh('domuuid')}.watch").exists()
     for guest in (template, twin):
         guest.halite("park", "--after=never")
+
+
+@pytest.mark.slow
+def test_a_boot_over_a_damaged_image_is_not_silent(virt, parked):
+    damaged = b"LibvirtQemudPart" + save_file(parked).read_bytes()[16:]
+    save_file(parked).write_bytes(damaged)
+    parked.start()
+    assert "booted it afresh" in await_status(parked, "lost")
+    parked.halite("park")
+    parked.halite("wake")
+    (image,) = save_file(parked).parent.glob("*.lost-*")
+    assert image.read_bytes() == damaged and "lost" in parking.status(parked)
+    image.unlink()
+    assert "lost" not in parking.status(parked)
+
+
+@pytest.mark.slow
+def test_a_guest_under_backup_is_refused(virt, with_disk, new_guest, refused):
+    guest = with_disk(devices=lambda _: network.interface_xml())
+    (job := guest.directory / "backup.xml").write_text(
+        f"<domainbackup mode='pull'><server transport='unix' socket='{guest.directory}/nbd'/>"
+        "</domainbackup>"
+    )
+    guest.virsh("backup-begin", job)
+    refused("park", guest.name, says="is running a job")
+    assert not parking.stand_in_ports(virt)
