@@ -55,6 +55,16 @@ def status(domain: Domain) -> Any:
     return (report["domains"] + report.get("parked", []))[0].get("parking", {})
 
 
+def park(domain: Domain, *options: str) -> None:
+    """The end of an earlier connection may wake it again."""
+
+    def stays_parked() -> bool:
+        domain.halite("park", *options)
+        return domain.state() == "shut off"
+
+    host.wait_for(stays_parked, f"{domain.name} to stay parked")
+
+
 def service_log(virt: Libvirtd) -> str:
     return "".join(path.read_text() for path in virt.inside("/run/halite-serve").glob("*/log"))
 

@@ -57,14 +57,8 @@ def web(virt, booted):
     booted.halite("wake")
 
 
-def park(web, *options):
-    """The end of an earlier test's connection may wake it again."""
-
-    def stays_parked():
-        web.halite("park", *options)
-        return web.state() == "shut off"
-
-    host.wait_for(stays_parked, "the guest to stay parked")
+def park(web):
+    parking.park(web)
     parking.forget_neighbours(web.libvirtd)
 
 

@@ -11,6 +11,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -22,7 +23,7 @@ from workloads.libvirtd import Libvirtd
 
 PARKED, STARTED, STOCK = "parked", "virsh start", "stock virsh start"
 _SAVES = "/var/lib/libvirt/qemu/save"
-_CLONES_AT_ONCE = 5
+_CLONES_AT_ONCE = 10
 _IDLE_S = 20
 
 
@@ -53,12 +54,6 @@ def _time_reply(bed: Bed, address: str, number: int, first: Callable[[], object]
     return elapsed_s
 
 
-def _park(domain: DebianDomain) -> None:
-    domain.halite("park")
-    if domain.state() != "shut off":
-        raise libvirtd.CommandFailed(f"{domain.name} did not stay parked")
-
-
 def latency(bed: Bed, options: argparse.Namespace) -> None:
     virt, domain = bed.virt, DebianDomain(bed.virt)
     address = parking.start_debian(domain, 512 if options.smoke else 2048)
@@ -71,7 +66,7 @@ def latency(bed: Bed, options: argparse.Namespace) -> None:
 
     def sample(way: str, number: int) -> float:
         """Both ways start from a parking, and what they learn goes into the next image."""
-        _park(domain)
+        parking.park(domain)
         page = random.Random(f"{way}/{number}").randrange(debian.PAGES)
         if way == STARTED:
             virt.kill("halite-serve", "halite-park")
@@ -139,22 +134,26 @@ def fleet(bed: Bed, options: argparse.Namespace) -> None:
     template.halite("checkpoint", "--name=warm", "--trace-ms=0")
     template.virsh("destroy")
     guests = [DebianDomain(virt, f"fleet-{number}") for number in range(count)]
-    for first in range(0, count, _CLONES_AT_ONCE):
-        batch = guests[first : first + _CLONES_AT_ONCE]
-        virt.halite("clone", f"{template.name}@warm", *(guest.name for guest in batch))
-        for guest in batch:
-            _park(guest)
-        print(f"==> {first + len(batch)} are parked", file=sys.stderr)
-    saved_mib = sum(path.stat().st_size for path in bed.saves.glob("*.save")) / host.MIB
-
     replies = []
-    for number, guest in enumerate(guests):
-        address = parking.address_of(guest)
-        assert address, f"{guest.name} has no lease"
-        began = time.monotonic()
-        parking.fetch_page(virt, address, number)
-        replies.append(time.monotonic() - began)
-        _park(guest)
+    with ThreadPoolExecutor(_CLONES_AT_ONCE) as pool:
+        for first in range(0, count, _CLONES_AT_ONCE):
+            batch = guests[first : first + _CLONES_AT_ONCE]
+            virt.halite("clone", f"{template.name}@warm", *(guest.name for guest in batch))
+            list(pool.map(parking.park, batch))
+            print(f"==> {first + len(batch)} are parked", file=sys.stderr)
+        saved_mib = sum(path.stat().st_size for path in bed.saves.glob("*.save")) / host.MIB
+
+        parkings = []
+        for number, guest in enumerate(guests):
+            address = parking.address_of(guest)
+            assert address, f"{guest.name} has no lease"
+            began = time.monotonic()
+            parking.fetch_page(virt, address, number)
+            replies.append(time.monotonic() - began)
+            parkings.append(pool.submit(parking.park, guest))
+            print(f"==> {guest.name}: {replies[-1]:.3f} s", file=sys.stderr)
+        for each in parkings:
+            each.result()
     time.sleep(5)  # The last one renews its lease.
     before_s = _service_cpu_s(virt)
     time.sleep(_IDLE_S)
