@@ -196,7 +196,7 @@ static enum packet_kind parse_ipv6(struct halite_decoder *in, struct packet *pac
 struct packet packet_parse(const uint8_t *frame, size_t length)
 {
     struct halite_decoder in = { .at = frame, .left = length };
-    struct packet packet = { NET_CHATTER };
+    struct packet packet = { .kind = NET_CHATTER };
     struct ip_address destination = { 0 };
     const uint8_t *type = halite_get_bytes(&in, ETH_HLEN) ? frame + 2 * ETH_ALEN : NULL;
 

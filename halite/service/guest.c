@@ -70,7 +70,7 @@ json_object *guest_watch(struct guest *g, xmlDoc *live, enum stand_in_mode mode,
 {
     g_autoptr(json_object) nics = park_nics_describe(g->domain, live, err);
     /* The old ones go last, so that no packet passes unseen. */
-    g_autoptr(GPtrArray) old = g_steal_pointer(&g->ports);
+    G_GNUC_UNUSED g_autoptr(GPtrArray) old = g_steal_pointer(&g->ports);
 
     g_clear_pointer(&g->watched_taps, g_free);
     park_nics_apply_policy(nics, &g->policy);

@@ -11,7 +11,7 @@ static GQueue tickets;
 bool memory_queue_admit(struct memory_ticket *ticket, uint64_t bytes, uint64_t available,
                         struct halite_error *err)
 {
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&mutex);
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&mutex);
     uint64_t promised = HOST_RESERVE_BYTES;
     bool is_ahead = true;
 
@@ -37,7 +37,7 @@ bool memory_queue_admit(struct memory_ticket *ticket, uint64_t bytes, uint64_t a
 
 void memory_queue_leave(struct memory_ticket *ticket)
 {
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&mutex);
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&mutex);
 
     g_queue_remove(&tickets, ticket);
     ticket->is_admitted = false;

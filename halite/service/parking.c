@@ -270,7 +270,7 @@ static void attendant_free(struct attendant *a)
     struct guest *g = &a->guest;
     g_autofree char *item = park_item_path(g->uuid);
     struct halite_address address = park_socket_address(g->uuid);
-    g_autoptr(GMutexLocker) locker = NULL;
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = NULL;
 
     if (g->is_gone) {
         saved_image_let_go(json_text(g->record, "path"));
@@ -313,7 +313,7 @@ static void *run(void *opaque)
 /* A command that calls just as the thread ends makes the item again. */
 static int attend(const char *path, const char *uuid, struct halite_error *err)
 {
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&mutex);
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&mutex);
     g_autofree char *uri = NULL;
     struct halite_address address = park_socket_address(uuid);
     int ends[2];

@@ -90,7 +90,7 @@ static bool spawn(int *control, struct halite_error *err)
 
 void stand_ins_kill(void)
 {
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&mutex);
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&mutex);
 
     if (process >= 0 && syscall(SYS_pidfd_send_signal, process, SIGKILL, NULL, 0) == 0) {
         poll(&(struct pollfd){ process, POLLIN, 0 }, 1, SEND_TIMEOUT_MS);
@@ -100,7 +100,7 @@ void stand_ins_kill(void)
 int stand_ins_connect(struct halite_error *err)
 {
     static int control = -1;
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&mutex);
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&mutex);
     HALITE_AUTO_FDS theirs = { { -1 }, 1 };
     AUTO_CLOSE int ours = -1;
 

@@ -197,7 +197,9 @@ static void add_history(json_object *list, const char *root, virDomain *domain)
     json_add_text(entry, "name", virDomainGetName(domain));
     FOR_EACH (const struct halite_checkpoint, checkpoint,
               catalogue ? catalogue->checkpoints : NULL) {
-        add_age(entry, "checkpoint_age_seconds", checkpoint->created_us);
+        if (!checkpoint->is_deleted) {
+            add_age(entry, "checkpoint_age_seconds", checkpoint->created_us);
+        }
     }
     if (push) {
         add_age(entry, "push_age_seconds", push->pushed_us);

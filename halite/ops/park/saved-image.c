@@ -57,7 +57,7 @@ bool saved_image_check(const char *path, const char *stamp, uint64_t *memory_byt
                              ? own_bytes(info)
                              : g_ascii_strtoull(kib ?: "0", NULL, 10) * KIB;
     }
-    if (!image) {
+    if (!info) {
         return !is_plain || err->code == HALITE_FOREIGN;
     }
     return g_strcmp0(now, stamp) == 0 || info->ancestor_count ||
