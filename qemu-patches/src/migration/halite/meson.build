@@ -31,3 +31,4 @@ system_ss.add(when: halite, if_true: files(
 ))
 specific_ss.add(when: ['CONFIG_SYSTEM_ONLY', halite],
                 if_true: files('backing.c', 'guest.c', 'obstacles.c', 'vcpu.c'))
+block_ss.add(when: halite, if_true: files('lazy-disk.c'))
