@@ -56,4 +56,16 @@ endforeach
 libmanage = static_library('halite-manage', libmanage_sources, dependencies: libmanage_deps)
 libmanage_dep = declare_dependency(link_with: libmanage, dependencies: libmanage_deps)
 
+# nbdkit unloads its plugin while our threads run.
+shared_module(
+  'nbdkit-halite-plugin',
+  'service/nbdkit-plugin.c',
+  name_prefix: '',
+  dependencies: [libmanage_dep, dependency('nbdkit').partial_dependency(compile_args: true)],
+  link_args: ['-Wl,--exclude-libs,ALL', '-Wl,-z,nodelete'],
+  install: true,
+  install_dir: import('fs').parent(get_option('prefix') / get_option('bindir')) / 'lib/halite',
+  install_tag: 'runtime',
+)
+
 subdir('cli')

@@ -133,8 +133,13 @@ instruction until the steps up to *clock* are done.
 *--trust-disks*
 	Accept the frozen disks without checking that they hold what they did.
 
+*--disks* *auto*|*lazy*|*pull*
+	For a template at a _URL_, as for *halite-restore*(1). Memory from a bucket also arrives
+	after the start, and is then not shared, with *--private* and for a single clone of a
+	checkpoint that is new to this host. Otherwise it is pulled first.
+
 *--disk-dir* _DIR_, *--trust-definition*, *--key-file* _FILE_
-	For a template at a _URL_, which is pulled first. See *halite-pull*(1).
+	For a template at a _URL_. See *halite-pull*(1).
 
 *--wait*
 	Return only when the clones no longer need the image.

@@ -21,6 +21,9 @@ If an earlier checkpoint's disk is here, the command reads all of that disk, fet
 4 MiB chunks that differ from it, and stores only the differences, in an overlay. It also
 reads the media that it reuses.
 
+A disk that *halite-serve*(1) is still fetching for a guest is waited for. If that fetch is
+failing, it is first given this _URL_ and these credentials, provided that the disk is there.
+
 No domain is defined or changed. *halite restore* _DOMAIN_@_NAME_ then does that,
 with this host's paths and its QEMU. Networks and bridges keep their names, and
 must exist here.

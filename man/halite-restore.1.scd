@@ -33,8 +33,9 @@ running and has a guest agent, its clock is set.
 
 With _URL_, the checkpoint is first pulled, as by *halite-pull*(1). It is refused if its
 domain has another name on this host; pull it, and restore it by that name. From
-s3://_BUCKET_/_PATH_, the memory stays in the bucket, and the guest runs while it
-arrives through *halite-serve*(1); see *halite-s3*(7).
+s3://_BUCKET_/_PATH_, the guest runs while its memory and its disks arrive through
+*halite-serve*(1); see *--disks* and *halite-s3*(7). Commands that read a disk wait
+until it is there, and so does *--wait*.
 
 # WHAT BECOMES OF THE PRESENT STATE
 
@@ -140,6 +141,13 @@ guest first.
 	Print an object with *domain*, *uuid*, *name* or *file*, *disks* (each with
 	*target* and *overlay*), *kept* (the name of the checkpoint that was made, or
 	null), *notes* and *clock\_set*.
+
+*--disks* *auto*|*lazy*|*pull*
+	For _URL_, whether the guest starts before its disks have arrived. With *auto*, it does
+	for a disk in a bucket that has over 64 MiB of data and no earlier checkpoint on this
+	host, if this host can write a hold there, which keeps deletes off. With *lazy*, it does
+	wherever that is possible, even without a hold. The key and the credentials are then
+	kept in the catalogue, for root alone, until the disk is complete.
 
 *--disk-dir* _DIR_, *--trust-definition*
 	For _URL_, as for *halite-pull*(1).

@@ -80,6 +80,10 @@ All commands
 	they note damage for the next push to repair, and keep a checkpoint's data from being deleted
 	while a guest is restored from it.
 
+*restore* and *clone*, to start a guest before its disks have arrived
+	s3:PutObject and s3:DeleteObject on _halite-holds/_, and optionally s3:PutObject on
+	_read-orders/_.
+
 # LIFECYCLE RULES
 
 A checkpoint lasts as long as the bucket's rules let a new object last, however old the objects

@@ -11,7 +11,7 @@ halite-serve - do the work that outlasts a command
 
 # DESCRIPTION
 
-The service fetches the memory of guests that are restored from a bucket, starts
+The service fetches the memory and the disks of guests that are restored from a bucket, starts
 the runs of *halite-schedule*(1), parks and wakes guests for *halite-park*(1),
 and removes the files of ephemeral clones when they stop. After the last clone of a deleted
 checkpoint or of *halite clone --live*, it does what *halite-delete*(1) would have done,
@@ -29,6 +29,9 @@ next started, and any *halite* command starts it if there is work.
 Each restore has a worker, *halite-fetch*, which runs as _nobody_ and is started
 again if it dies. Stopping, restarting or upgrading the service leaves the workers
 running, so their guests go on.
+
+Each disk has a worker too, *halite-disk*. It runs *nbdkit*(1), which reads the bucket as
+_nobody_ and serves the disk to QEMU until all of it is there.
 
 The packets of parked guests are read by *halite-park*, which also runs as _nobody_.
 While the service is stopped, parked guests stay parked, and *virsh start* resumes them.
@@ -56,6 +59,13 @@ _log_, in that directory
 
 _/var/cache/halite/fetch.log_
 	Why fetching fails. See *halite-s3*(7).
+
+_/var/lib/halite/fetches/_
+	A file for each disk that is being fetched, which holds its key and credentials. Only
+	root can read them.
+
+_/run/halite-disks/_
+	The sockets on which QEMU reads those disks.
 
 _/var/lib/halite/clones/_
 	The files that are to go with each ephemeral clone.

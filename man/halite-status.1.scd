@@ -22,6 +22,9 @@ on the domain's host, the command then asks the restore itself, and shows its
 progress and why it waits. A restore from a bucket shows as failed once nothing has been
 fetching its memory for 5 seconds; *halite-recover*(1) finishes it.
 
+Run as root on the host, it shows each disk that is still being fetched from a remote, how
+far that is, and why if it is failing.
+
 It also lists the domains whose latest run ended because of a damaged or unreadable
 image, with the cause. That comes from libvirt's log, so it needs to run on the
 domain's host and, for qemu:///system, as root. Where *virsh start* or *virsh
@@ -46,6 +49,9 @@ them, and why they wait to be parked or woken.
 	*shared*, *shared-bytes* and *private-bytes*. If a domain has stopped because of its
 	image, there is also *stopped*, a list whose elements have *name* and *cause*. If a
 	domain has a schedule, there is *schedules*, as in *halite-schedule*(1).
+
+	While disks are being fetched, there is *disks*, a list whose elements have *checkpoint*,
+	*target*, *url*, *file*, *fetched-bytes*, *total-bytes* and, if that is failing, *cause*.
 
 	If a domain is parked, there is *parked*, whose elements have *name*, *uuid* and
 	*parking*. A running domain can have *parking* too. That has *parked*, *wakes*,
@@ -92,7 +98,7 @@ All but the first have the label *domain*, and are left out where they do not ap
 # EXIT STATUS
 
 1 if a restore that it shows has failed, has lost a block or keeps its guest waiting,
-if a schedule has failed, if a parked domain cannot be woken, or on an error; 2 for misuse; else 0.
+if a disk cannot be fetched, if a schedule has failed, if a parked domain cannot be woken, or on an error; 2 for misuse; else 0.
 
 # SEE ALSO
 

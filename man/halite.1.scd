@@ -28,6 +28,9 @@ These take a bare image or a libvirt save file; the first two also _DOMAIN_@_NAM
 *halite-verify*(1)
 	Check every byte of an image, and a checkpoint's disks.
 
+*halite-export-disk*(1)
+	Write a checkpoint's disk to a file, or serve it over NBD.
+
 *halite-convert*(1)
 	Convert between Halite's format and others.
 

@@ -13,6 +13,7 @@ pages = [
   'halite-disable.1',
   'halite-doctor.1',
   'halite-enable.1',
+  'halite-export-disk.1',
   'halite-inspect.1',
   'halite-list.1',
   'halite-park.1',

@@ -26,6 +26,7 @@ _halite_value() {
     convert:--order) _halite_offer "$word" < <(printf '%s\n' access virtual physical random) ;;
     park:--after) _halite_offer "$word" <<<never ;;
     park:--port) _halite_offer "$word" <<<any ;;
+    *:--disks) _halite_offer "$word" < <(printf '%s\n' auto lazy pull) ;;
     *:--overlay-dir) compopt -o dirnames 2>/dev/null ;;
     *:--name | *:--count | *:--description | *:--skip-disk | *:--keep-*) ;;
     *:--remote-keep-* | *:--every | *:--at | *:--verify | *:--share | *:--bwlimit | *:--as) ;;
@@ -40,7 +41,7 @@ _halite() {
     COMPREPLY=()
     if ((COMP_CWORD == 1)); then
         _halite_offer "$word" < <(
-            "$program" --help | sed -n 's/^  \([a-z]\+\) .*/\1/p'
+            "$program" --help | sed -n 's/^  \([a-z][a-z-]*\) .*/\1/p'
             printf '%s\n' --help --version
         )
         return

@@ -222,6 +222,16 @@ class MinIO(Server):
 SERVERS: dict[str, type[Server]] = {"ceph": Ceph, "minio": MinIO}
 
 
+def rclone_copy(endpoint: str) -> list[str]:
+    """The start of a command, in which a bucket is :s3:NAME."""
+    settings = {"PROVIDER": "Other", "ENDPOINT": endpoint, "REGION": REGION}
+    settings |= {"ACCESS_KEY_ID": KEY_ID, "SECRET_ACCESS_KEY": SECRET}
+    return [
+        *("env", "-u", "AWS_CA_BUNDLE", *(f"RCLONE_S3_{k}={v}" for k, v in settings.items())),
+        *"rclone copy --transfers=8 --no-check-dest --s3-no-check-bucket --s3-no-head".split(),
+    ]
+
+
 class Bucket:
     """A new one, as another client than Halite sees it."""
 

@@ -141,6 +141,7 @@ static const struct command_option options[] = {
     { "trust-disks", .help = "accept frozen disks without checking them",
       .flag = &wanted.trust_disks },
     PULL_OPTIONS(&wanted.pull),
+    LAZY_DISKS_OPTION(&wanted.pull),
     WAIT_OPTION(&wanted.wait),
     { 0 },
 };

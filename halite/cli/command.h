@@ -86,6 +86,11 @@ struct command {
     { "disks-only", .help = "leave out memory, and have the guest agent quiesce the disks",        \
       .flag = &(to)->disks_only },                                                                 \
     { "no-quiesce", .help = "with --disks-only, do without the agent", .flag = &(to)->no_quiesce }
+
+/* For a command that starts a guest. */
+#define LAZY_DISKS_OPTION(to)                                                                      \
+    { "disks", "HOW", "auto, lazy or pull: whether disks from URL arrive after the start",         \
+      .number = &(to)->disks, .choices = "auto, lazy, pull" }
 /* clang-format on */
 
 #define DEFAULT_TRACE_MS 2000

@@ -12,7 +12,7 @@
 #define COMMANDS(X) \
     X(enable) X(disable) X(trace) X(save) X(checkpoint) X(restore) X(clone) X(park) X(wake) \
     X(list) X(delete) X(prune) X(rename) X(adopt) X(push) X(pull) X(schedule) X(recover) \
-    X(status) X(doctor) X(inspect) X(verify) X(convert) X(serve)
+    X(status) X(doctor) X(inspect) X(verify) X(convert) X(export_disk) X(serve)
 /* clang-format on */
 
 #define DECLARE(name) extern const struct command name##_command;
@@ -24,12 +24,20 @@ static const struct {
     const struct command *command;
 } commands[] = { COMMANDS(ENTRY) };
 
+/* As it is typed. */
+static const char *name_of(size_t index)
+{
+    g_autofree char *name = g_strdelimit(g_strdup(commands[index].name), "_", '-');
+
+    return g_intern_string(name);
+}
+
 static void print_help(void)
 {
     puts("Usage: halite [-c URI] COMMAND [OPTIONS] ...\n\n"
          "Checkpoint QEMU/KVM guests so that they come back fast.\n\nCommands:");
     for (size_t i = 0; i < G_N_ELEMENTS(commands); i++) {
-        printf("  %-12s%s\n", commands[i].name, commands[i].command->summary);
+        printf("  %-13s%s\n", name_of(i), commands[i].command->summary);
     }
     puts("\n'halite COMMAND --help' gives a command's options, with examples.");
 }
@@ -58,7 +66,7 @@ static int run(char **words)
         return EXIT_SUCCESS;
     }
     for (size_t i = 0; i < G_N_ELEMENTS(commands); i++) {
-        if (g_str_equal(commands[i].name, *words)) {
+        if (g_str_equal(name_of(i), *words)) {
             if (commands[i].command != &serve_command) {
                 service_resume();
             }

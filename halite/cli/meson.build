@@ -14,6 +14,7 @@ cli_sources = survey_sources + files(
   'delete.c',
   'doctor.c',
   'enable.c',
+  'export-disk.c',
   'inspect.c',
   'list.c',
   'main.c',

@@ -64,6 +64,7 @@ static const struct command_option options[] = {
     { "trust-disks", .help = "accept frozen disks whose size or time has changed",
       .flag = &request.trust_disks },
     PULL_OPTIONS(&pull_options),
+    LAZY_DISKS_OPTION(&pull_options),
     WAIT_OPTION(&waits),
     { 0 },
 };
@@ -76,8 +77,8 @@ const struct command restore_command = {
         "the instant. With DOMAIN@NAME, what the guest has written since its last checkpoint\n"
         "is kept as the checkpoint before-restore-DATE, unless you give --force.\n"
         "A FILE that is a plain save is restored as virsh restore does.\n"
-        "A guest that has an agent has its clock set. From s3://BUCKET/PATH, the disks\n"
-        "are fetched first, and the guest runs while its memory is fetched.",
+        "A guest that has an agent has its clock set. From s3://BUCKET/PATH, the guest\n"
+        "runs while its memory and its disks are fetched.",
     .examples = "  halite restore --force db@before-upgrade\n"
                 "  halite restore --as db-drill /mnt/backup/db@monday\n",
     .options = options,

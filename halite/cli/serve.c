@@ -25,7 +25,7 @@ const struct command serve_command = {
     .summary = "do the work that outlasts a command (starts by itself)",
     .operands = "[UUID]",
     .description =
-        "Parks and wakes guests, starts scheduled runs, fetches the memory of guests that are\n"
+        "Parks and wakes guests, starts scheduled runs, fetches the data of guests that are\n"
         "restored from a bucket, and removes the files of ephemeral clones and of deleted\n"
         "templates. systemd starts it, or else the command that needs it. It ends when it has\n"
         "nothing left to do.",

@@ -165,6 +165,13 @@ static void print_status(json_object *status)
         say("%s: shut off, because its restore failed", json_text(entry, "name"));
         print_details(entry);
     }
+    JSON_FOR_EACH (disk, status, "disks") {
+        say("%s: disk %s is being fetched from %s, %u%% of %.1f MiB", json_text(disk, "checkpoint"),
+            json_text(disk, "target"), json_text(disk, "url"),
+            percent(json_count(disk, "fetched-bytes"), json_count(disk, "total-bytes")),
+            json_mib(disk, "total-bytes"));
+        print_details(disk);
+    }
     JSON_FOR_EACH (entry, status, "schedules") {
         print_schedule_state(entry);
     }

@@ -29,7 +29,10 @@ static bool add_named(GPtrArray *chain, const char *name, const char *format)
 static bool add_backing(GPtrArray *chain, bool probes)
 {
     struct halite_layer *layer = chain->pdata[chain->len - 1];
-    const char *format = probes ? "qcow2" : layer->format ?: "raw";
+    /* The first bytes of a base are the remote's choice. */
+    bool is_base = layer->path && g_strcmp0(layer->format, "raw") == 0 &&
+                   g_str_has_suffix(layer->path, HALITE_BASE_SUFFIX);
+    const char *format = probes && !is_base ? "qcow2" : layer->format ?: "raw";
 
     if (!layer->path || (!probes && *layer->path != '/') || g_str_equal(format, "raw")) {
         return false;

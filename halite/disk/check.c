@@ -15,6 +15,7 @@
 #include <sys/xattr.h>
 
 #include "halite/disk/stamp.h"
+#include "halite/disk/stub.h"
 #include "halite/job/interrupt.h"
 #include "halite/job/progress.h"
 
@@ -159,6 +160,13 @@ bool disk_data_digest_with(struct halite_disk *disk, const char *backing_digest,
     g_autofree char *known = g_strdup(backing_digest);
     unsigned depth = 1;
 
+    if (halite_chain_find_stub(layers)) {
+        progress_note(
+            "disk %s is still being fetched, and will be checked only by its files' sizes "
+            "and times",
+            disk->target);
+        return true;
+    }
     while (!known && depth < layers->len && !(known = disk_data_cached_digest(layers, depth))) {
         depth++;
     }
@@ -244,6 +252,9 @@ bool disk_data_seems_intact(const struct halite_disk *disk)
     /* The cached digest is newer than the stamps, and may tell of damage that they do not show. */
     g_autofree char *cached = disk_data_cached_digest(layers, 0);
 
+    if (halite_chain_find_stub(layers)) {
+        return true;
+    }
     if (cached) {
         return g_str_equal(cached, disk->digest);
     }
@@ -301,6 +312,18 @@ bool disk_data_check_with(const struct halite_disk *disk, enum disk_check how,
     }
     if (how == CHECK_PRESENT) {
         return true;
+    }
+    /* What lies beneath a stub is checked as it arrives. */
+    if (how != CHECK_ALL && halite_chain_find_stub(layers)) {
+        g_autoptr(GPtrArray) upper = g_ptr_array_new();
+
+        for (guint i = 0; i + 2 < layers->len; i++) {
+            g_ptr_array_add(upper, layers->pdata[i]);
+        }
+        return check_stamps(upper, STAMP_LENIENT, err);
+    }
+    if (!halite_chain_await(layers, err)) {
+        return false;
     }
     /* A kind of digest from a later version is as good as none. */
     if (!halite_digest_parse(disk->digest, &parsed)) {

@@ -15,6 +15,9 @@
 #define OFFSET_MASK UINT64_C(0x00fffffffffffe00)
 #define EXTENSION_DATA_FILE UINT32_C(0x44415441)
 #define EXTENSION_BACKING_FORMAT UINT32_C(0xe2792aca)
+#define EXTENSION_FEATURE_NAMES UINT32_C(0x6803f857)
+#define EXTENSION_SOCKET UINT32_C(0x48414c54)
+#define STUB_BIT 63 /* Of the incompatible features. */
 #define READS_AS_ZEROS UINT64_C(1)
 #define COMPRESSED (UINT64_C(1) << 62)
 
@@ -42,6 +45,7 @@ enum {
     MAX_CLUSTER_BITS = 21,
     SUBCLUSTER_COUNT = 32,
     MAX_BACKING_BYTES = 1023,
+    FEATURE_NAME_BYTES = 46,
     MAX_L1_COUNT = 4 << 20,
 
     /* A shared lock on a byte says "I do this", or "nobody else may". */
@@ -154,6 +158,9 @@ struct halite_layer_file *halite_layer_file_read(const char *path, struct halite
     file->data_file = incompatible & INCOMPATIBLE_DATA_FILE
                           ? read_extension(fd, header, EXTENSION_DATA_FILE) ?: g_strdup("")
                           : NULL;
+    file->socket = incompatible >> STUB_BIT & 1
+                       ? read_extension(fd, header, EXTENSION_SOCKET) ?: g_strdup("/")
+                       : NULL;
     return TAKE(file);
 }
 
@@ -163,6 +170,7 @@ void halite_layer_file_free(struct halite_layer_file *file)
         g_free(file->backing);
         g_free(file->backing_format);
         g_free(file->data_file);
+        g_free(file->socket);
         g_free(file);
     }
 }
@@ -175,6 +183,48 @@ char *halite_layer_data_file(const char *path, const char *format)
 
     return file && file->data_file && *file->data_file == '/' ? g_steal_pointer(&file->data_file)
                                                               : NULL;
+}
+
+static void add_extension(GByteArray *header, uint32_t type, const void *bytes, size_t length)
+{
+    uint8_t head[8], padding[8] = { 0 };
+
+    store_be(head, type, 4);
+    store_be(head + 4, length, 4);
+    g_byte_array_append(header, head, sizeof(head));
+    g_byte_array_append(header, bytes, length);
+    g_byte_array_append(header, padding, -length % sizeof(padding));
+}
+
+bool halite_layer_make_stub(int fd, const char *base, const char *socket, const char *feature_name,
+                            struct halite_error *err)
+{
+    g_autoptr(GByteArray) header = g_byte_array_set_size(g_byte_array_new(), HEADER_BYTES);
+    char feature[2 + FEATURE_NAME_BYTES] = { 0, STUB_BIT };
+
+    if (strlen(base) > MAX_BACKING_BYTES) {
+        return halite_fail_errno(err, ENAMETOOLONG, "cannot use %s", base);
+    }
+    if (!halite_read_at(fd, header->data, header->len, 0, err)) {
+        return false;
+    }
+    g_strlcpy(feature + 2, feature_name, FEATURE_NAME_BYTES);
+    store_be(header->data + AT_HEADER_BYTES, header->len, 4);
+    store_be(header->data + AT_INCOMPATIBLE, UINT64_C(1) << STUB_BIT, 8);
+    add_extension(header, EXTENSION_BACKING_FORMAT, "raw", strlen("raw"));
+    add_extension(header, EXTENSION_FEATURE_NAMES, feature, sizeof(feature));
+    add_extension(header, EXTENSION_SOCKET, socket, strlen(socket));
+    add_extension(header, 0, "", 0);
+    store_be(header->data + AT_BACKING_OFFSET, header->len, 8);
+    store_be(header->data + AT_BACKING_BYTES, strlen(base), 4);
+    g_byte_array_append(header, (const guint8 *)base, strlen(base));
+    return halite_write_at(fd, header->data, header->len, 0, err);
+}
+
+/* The bit is alone in the first byte of its field. */
+bool halite_layer_clear_stub(int fd)
+{
+    return pwrite(fd, "", 1, AT_INCOMPATIBLE) == 1;
 }
 
 bool halite_layer_is_device(const char *path)

@@ -1,12 +1,15 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
  * What a disk image's file says of itself. Deciding what may be deleted takes the header of every
- * image in a directory, which is too many for a run of qemu-img each. Nothing here writes to one.
+ * image in a directory, which is too many for a run of qemu-img each. Only a stub's is ever
+ * written.
  */
 #ifndef HALITE_DISK_LAYER_FILE_H
 #define HALITE_DISK_LAYER_FILE_H
 
 #include "halite/disk/model.h"
+
+#define HALITE_BASE_SUFFIX ".raw" /* Of the backing file of a stub. */
 
 /* All zero for a file that is not qcow2. */
 struct halite_layer_file {
@@ -14,6 +17,7 @@ struct halite_layer_file {
     char *backing_format; /* Or NULL. */
     /* NULL unless its data is in another file. As the header names that, which may be "". */
     char *data_file;
+    char *socket; /* NULL unless it is a stub whose base is incomplete; see stub.h. */
     uint64_t capacity_bytes;
     uint32_t cluster_bytes, snapshot_count;
     bool is_qcow2, has_bitmaps, has_extended_l2, uses_zstd;
@@ -29,6 +33,11 @@ DEFINE_AUTO(halite_layer_file)
  * header in another format is the guest's data. `format` is NULL if it is not known.
  */
 char *halite_layer_data_file(const char *path, const char *format);
+
+/* Turns an empty qcow2 image of version 3 into a stub; or back, and then sets errno if it fails. */
+bool halite_layer_make_stub(int fd, const char *base, const char *socket, const char *feature_name,
+                            struct halite_error *err);
+bool halite_layer_clear_stub(int fd);
 
 bool halite_layer_is_device(const char *path);
 

@@ -7,6 +7,8 @@ libmanage_sources += files(
   'nbd.c',
   'overlay.c',
   'qemu-img.c',
+  'raw-file.c',
   'scrub.c',
   'stamp.c',
+  'stub.c',
 )

@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 
 #include "halite/disk/layer-file.h"
+#include "halite/job/program.h"
 #include "halite/text/json.h"
 
 #define CONTEXT_DEPTH "qemu:allocation-depth"
@@ -120,6 +121,16 @@ struct halite_nbd *halite_nbd_open(const GPtrArray *layers, unsigned first, bool
         return halite_fail_null(err, HALITE_UNSUPPORTED, "%s is larger than 256 TiB", top->path);
     }
     return TAKE(nbd);
+}
+
+pid_t halite_nbd_serve(const GPtrArray *layers, int listener, struct halite_error *err)
+{
+    /* This says what is wrong with a chain. */
+    AUTO(halite_nbd) *nbd = halite_nbd_open(layers, 0, false, err);
+    g_autofree char *chain = nbd ? describe_chain(layers) : NULL;
+    const char *argv[] = { "qemu-nbd", "--read-only", "--persistent", "--shared=0", chain, NULL };
+
+    return chain ? program_start_server(argv, &listener, 1, err) : 0;
 }
 
 void halite_nbd_free(struct halite_nbd *nbd)

@@ -20,6 +20,9 @@ struct halite_nbd *halite_nbd_open(const GPtrArray *layers, unsigned first, bool
 void halite_nbd_free(struct halite_nbd *nbd);
 DEFINE_AUTO(halite_nbd)
 
+/* Serves all of such a chain read-only to whoever connects. Returns as program_start_server(). */
+pid_t halite_nbd_serve(const GPtrArray *layers, int listener, struct halite_error *err);
+
 uint64_t halite_nbd_bytes(const struct halite_nbd *nbd);
 
 /*

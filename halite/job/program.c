@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <signal.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 
 #include "halite/job/interrupt.h"
@@ -81,4 +82,33 @@ bool program_run_long(const char *const *argv, struct halite_error *err)
     }
     g_spawn_close_pid(pid);
     return has_ended && check_status(argv[0], status, complaint->str, err);
+}
+
+static void tie_to_parent(G_GNUC_UNUSED void *opaque)
+{
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+}
+
+pid_t program_start_server(const char *const *argv, const int *fds, unsigned count,
+                           struct halite_error *err)
+{
+    static const int targets[] = { 3, 4, 5 };
+    g_autoptr(GStrvBuilder) builder = g_strv_builder_new();
+    g_autofree char *path = g_strconcat("PATH=", g_getenv("PATH") ?: "/usr/bin:/bin", NULL);
+    g_autoptr(GError) error = NULL;
+    GPid pid = 0;
+
+    g_assert(count <= ARRAY_COUNT(targets));
+    /* Only the child knows its id. */
+    g_strv_builder_add_many(builder, "/bin/sh", "-c", "LISTEN_PID=$$ exec \"$@\"", "sh", NULL);
+    g_strv_builder_addv(builder, (const char **)argv);
+    g_auto(GStrv) words = g_strv_builder_end(builder);
+
+    if (!g_spawn_async_with_pipes_and_fds(
+            NULL, (const char *const *)words, (const char *[]){ path, "LISTEN_FDS=1", NULL },
+            G_SPAWN_DO_NOT_REAP_CHILD, tie_to_parent, NULL, -1, -1, -1, fds, targets, count, &pid,
+            NULL, NULL, NULL, &error)) {
+        fail_to_start(argv[0], error, err);
+    }
+    return pid;
 }

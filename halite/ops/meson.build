@@ -53,6 +53,8 @@ libmanage_sources += files(
   'schedule/run.c',
   'schedule/schedule.c',
   'transfer/delete.c',
+  'transfer/disk-job.c',
+  'transfer/export-disk.c',
   'transfer/fetch-job.c',
   'transfer/images.c',
   'transfer/inventory.c',
@@ -64,6 +66,7 @@ libmanage_sources += files(
   'transfer/push.c',
   'transfer/relocation.c',
   'transfer/remote-memory.c',
+  'transfer/remote-template.c',
   'transfer/restore.c',
 )
 

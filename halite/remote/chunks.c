@@ -2,8 +2,11 @@
 /* Threads take chunks from a list in turn. Each writes only the tasks that it took. */
 #include "halite/remote/chunks.h"
 
+#include <errno.h>
+
 #include "halite/base/bytes.h"
 #include "halite/base/threads.h"
+#include "halite/disk/raw-file.h"
 #include "halite/job/parallel-for.h"
 #include "halite/remote/share.h"
 
@@ -26,6 +29,12 @@ struct task {
     unsigned __int128 terms; /* Its part of the digest. */
 };
 
+struct halite_chunk_map {
+    struct halite_transfer *transfer;
+    uint64_t disk_bytes;
+    GArray *tasks;
+};
+
 struct job {
     struct halite_transfer *transfer;
     const char *stage;
@@ -34,6 +43,10 @@ struct job {
     /* It has room for two chunks. */
     bool (*run)(struct job *job, struct task *task, uint8_t *room, struct halite_error *err);
     GAsyncQueue *rooms; /* Those that are not in use. */
+
+    /* Of an export. */
+    const struct halite_chunk_map *map;
+    int fd;
 
     /* Of a verification. Whoever sets the flag writes the error, which is read after the job. */
     atomic_bool has_loss;
@@ -93,18 +106,13 @@ static bool fail_map(const struct halite_transfer *transfer, struct halite_error
 }
 
 /* A task for each chunk that the map lists. */
-static GArray *read_map(struct halite_transfer *transfer, const struct halite_sent_disk *sent,
-                        struct halite_error *err)
+static GArray *decode_map(struct halite_transfer *transfer, const struct halite_sent_disk *sent,
+                          const uint8_t *map, struct halite_error *err)
 {
     uint64_t count = chunk_count(sent->digest.disk_bytes), least = 0, at = 0;
-    g_autofree void *text = halite_object_fetch(transfer, &sent->map, count * ENTRY_BYTES, err);
     g_autoptr(GArray) tasks = g_array_new(false, false, sizeof(struct task));
-    const uint8_t *map = text;
     unsigned __int128 sum = 0;
 
-    if (!map) {
-        return NULL;
-    }
     for (; sent->map.bytes - at >= ENTRY_BYTES; at += ENTRY_BYTES) {
         struct task task = { .number = load_le64(map + at + AT_NUMBER) };
 
@@ -121,6 +129,15 @@ static GArray *read_map(struct halite_transfer *transfer, const struct halite_se
         return NULL;
     }
     return g_steal_pointer(&tasks);
+}
+
+static GArray *read_map(struct halite_transfer *transfer, const struct halite_sent_disk *sent,
+                        struct halite_error *err)
+{
+    g_autofree void *map = halite_object_fetch(
+        transfer, &sent->map, chunk_count(sent->digest.disk_bytes) * ENTRY_BYTES, err);
+
+    return map ? decode_map(transfer, sent, map, err) : NULL;
 }
 
 /* A task for each chunk that the view may have data in, or that `sent` lists, which may be NULL. */
@@ -165,6 +182,16 @@ GArray *halite_disk_list_chunks(struct halite_transfer *transfer,
 static unsigned __int128 terms_of(const struct task *task, const uint8_t *chunk)
 {
     return halite_digest_terms(chunk, HALITE_CHUNK_BYTES, task->number * HALITE_CHUNK_BYTES);
+}
+
+static bool check_chunk(const struct halite_transfer *transfer, const struct task *task,
+                        const uint8_t *chunk, uint64_t disk_bytes, struct halite_error *err)
+{
+    uint64_t within = MIN(disk_bytes - task->number * HALITE_CHUNK_BYTES, HALITE_CHUNK_BYTES);
+
+    return (terms_of(task, chunk) == task->terms &&
+            halite_is_zero(chunk + within, HALITE_CHUNK_BYTES - within)) ||
+           fail_map(transfer, err);
 }
 
 static bool read_chunk(struct job *job, const struct task *task, uint8_t *chunk,
@@ -263,8 +290,6 @@ static bool write_differences(struct job *job, const struct task *task, const ui
 static bool fetch_chunk(struct job *job, struct task *task, uint8_t *room, struct halite_error *err)
 {
     uint8_t *old = room, *new = room + HALITE_CHUNK_BYTES;
-    uint64_t within =
-        MIN(halite_nbd_bytes(job->view) - task->number * HALITE_CHUNK_BYTES, HALITE_CHUNK_BYTES);
     bool is_there = false;
 
     if (!task->has_data) {
@@ -281,11 +306,8 @@ static bool fetch_chunk(struct job *job, struct task *task, uint8_t *room, struc
     } else if (!halite_chunk_fetch(job->transfer, task->hash, new, err)) {
         return false;
     }
-    if (terms_of(task, new) != task->terms ||
-        !halite_is_zero(new + within, HALITE_CHUNK_BYTES - within)) {
-        return fail_map(job->transfer, err);
-    }
-    return is_there || write_differences(job, task, old, new, err);
+    return check_chunk(job->transfer, task, new, halite_nbd_bytes(job->view), err) &&
+           (is_there || write_differences(job, task, old, new, err));
 }
 
 bool halite_disk_fetch(struct halite_transfer *transfer, const struct halite_sent_disk *sent,
@@ -336,4 +358,90 @@ bool halite_disk_verify(struct halite_transfer *transfer, const struct halite_se
     }
     *err = job.loss;
     return !job.has_loss;
+}
+
+size_t halite_map_entry_count(const struct halite_object *map)
+{
+    return map->bytes / ENTRY_BYTES;
+}
+
+static struct halite_chunk_map *map_new(struct halite_transfer *transfer,
+                                        const struct halite_sent_disk *sent, GArray *tasks)
+{
+    struct halite_chunk_map map = { transfer, sent->digest.disk_bytes, tasks };
+
+    return tasks ? g_memdup2(&map, sizeof(map)) : NULL;
+}
+
+struct halite_chunk_map *halite_chunk_map_open(struct halite_transfer *transfer,
+                                               const struct halite_sent_disk *sent,
+                                               struct halite_error *err)
+{
+    return map_new(transfer, sent, read_map(transfer, sent, err));
+}
+
+struct halite_chunk_map *halite_chunk_map_decode(struct halite_transfer *transfer,
+                                                 const struct halite_sent_disk *sent,
+                                                 const void *bytes, struct halite_error *err)
+{
+    return map_new(transfer, sent, decode_map(transfer, sent, bytes, err));
+}
+
+struct halite_disk_range halite_chunk_map_range(const struct halite_chunk_map *map, size_t entry)
+{
+    uint64_t start = entry < map->tasks->len
+                         ? g_array_index(map->tasks, struct task, entry).number * HALITE_CHUNK_BYTES
+                         : map->disk_bytes;
+
+    return (struct halite_disk_range){ start, MIN(start + HALITE_CHUNK_BYTES, map->disk_bytes) };
+}
+
+size_t halite_chunk_map_seek(const struct halite_chunk_map *map, uint64_t offset)
+{
+    size_t low = 0, high = map->tasks->len;
+
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+
+        if (halite_chunk_map_range(map, middle).end <= offset) {
+            low = middle + 1;
+        } else {
+            high = middle;
+        }
+    }
+    return low;
+}
+
+bool halite_chunk_map_fetch(const struct halite_chunk_map *map, size_t entry, uint8_t *chunk,
+                            struct halite_error *err)
+{
+    const struct task *task = &g_array_index(map->tasks, struct task, entry);
+
+    return halite_chunk_fetch(map->transfer, task->hash, chunk, err) &&
+           check_chunk(map->transfer, task, chunk, map->disk_bytes, err);
+}
+
+static bool export_chunk(struct job *job, struct task *task, uint8_t *chunk,
+                         struct halite_error *err)
+{
+    size_t entry = task - (struct task *)job->tasks->data;
+    struct halite_disk_range range = halite_chunk_map_range(job->map, entry);
+
+    return halite_chunk_map_fetch(job->map, entry, chunk, err) &&
+           halite_raw_write(job->fd, chunk, range.end - range.start, range.start, err);
+}
+
+bool halite_disk_export(struct halite_transfer *transfer, const struct halite_sent_disk *sent,
+                        int fd, struct halite_error *err)
+{
+    g_autoptr(GArray) tasks = read_map(transfer, sent, err);
+    struct halite_chunk_map map = { transfer, sent->digest.disk_bytes, tasks };
+    struct job job = {
+        transfer, "Fetching disk", NULL, tasks, export_chunk, .map = &map, .fd = fd
+    };
+
+    return tasks &&
+           (ftruncate(fd, (off_t)map.disk_bytes) == 0 ||
+            halite_fail_errno(err, errno, "cannot write")) &&
+           run_job(&job, err);
 }

@@ -8,6 +8,7 @@
 #define HALITE_REMOTE_CHUNKS_H
 
 #include "halite/disk/digest.h"
+#include "halite/disk/layer-file.h"
 #include "halite/remote/objects.h"
 
 struct halite_sent_disk {
@@ -37,5 +38,29 @@ bool halite_disk_verify(struct halite_transfer *transfer, const struct halite_se
 /* The hashes of its chunks. */
 GArray *halite_disk_list_chunks(struct halite_transfer *transfer,
                                 const struct halite_sent_disk *sent, struct halite_error *err);
+
+/* Writes it into an empty raw file. */
+bool halite_disk_export(struct halite_transfer *transfer, const struct halite_sent_disk *sent,
+                        int fd, struct halite_error *err);
+
+/* How many chunks a map lists. */
+size_t halite_map_entry_count(const struct halite_object *map);
+
+/* A disk for reading at random, by any thread. It lasts as long as the process. */
+struct halite_chunk_map *halite_chunk_map_open(struct halite_transfer *transfer,
+                                               const struct halite_sent_disk *sent,
+                                               struct halite_error *err);
+/* The same from the bytes of its map, which have been held against their hash. */
+struct halite_chunk_map *halite_chunk_map_decode(struct halite_transfer *transfer,
+                                                 const struct halite_sent_disk *sent,
+                                                 const void *bytes, struct halite_error *err);
+
+/* The first entry that ends after this offset of the disk, or else their count. */
+size_t halite_chunk_map_seek(const struct halite_chunk_map *map, uint64_t offset);
+/* For the count, an empty range at the disk's end. */
+struct halite_disk_range halite_chunk_map_range(const struct halite_chunk_map *map, size_t entry);
+/* Gives HALITE_CHUNK_BYTES, which are as the disk's digest says. */
+bool halite_chunk_map_fetch(const struct halite_chunk_map *map, size_t entry, uint8_t *chunk,
+                            struct halite_error *err);
 
 #endif

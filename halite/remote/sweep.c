@@ -9,6 +9,8 @@
 #include "halite/format/record.h"
 #include "halite/job/parallel-for.h"
 #include "halite/remote/cached-object.h"
+#include "halite/remote/holds.h"
+#include "halite/remote/read-order.h"
 
 struct marks {
     GHashTable *keys;
@@ -21,7 +23,7 @@ struct sweep {
     struct halite_lock *lock;
     struct halite_sweep_result *result;
     const GPtrArray *items; /* Of the step in hand. */
-    GHashTable *leases;     /* As halite_lock_list_leases() gives them. */
+    GHashTable *leases;     /* As halite_lock_list_leases() gives them, with the holds. */
     atomic_bool checks_content;
 
     GMutex mutex; /* For the rest, while they grow. */
@@ -85,6 +87,12 @@ static bool mark_parts(struct sweep *s, const struct marks *marks,
         if (part->pieces.bytes) {
             add(s, marks->keys, HALITE_OBJECTS, part->pieces.hash);
         }
+        if (part->kind == HALITE_PART_DISK) {
+            uint8_t hash[HALITE_HASH_BYTES];
+
+            halite_read_order_hash(manifest, part, hash);
+            add(s, marks->keys, HALITE_READ_ORDERS, hash);
+        }
         if (halite_part_is_disk(part) && add(s, marks->maps, HALITE_OBJECTS, part->object.hash)) {
             is_whole &= mark_chunks(s, marks->keys, part, err);
         }
@@ -126,10 +134,15 @@ static bool mark_other_file(void *opaque, uint64_t index, struct halite_error *e
 
 static bool is_leased(const struct sweep *s, const struct halite_manifest *manifest)
 {
-    const struct halite_part *memory = halite_manifest_find(manifest, HALITE_PART_MEMORY, NULL);
-    g_autofree char *tag = memory ? halite_lease_tag(s->transfer, &memory->object) : NULL;
+    FOR_EACH (const struct halite_part, part, manifest->parts) {
+        g_autofree char *tag = halite_lease_tag(s->transfer, &part->object);
 
-    return tag && g_hash_table_contains(s->leases, tag);
+        if ((part->kind == HALITE_PART_MEMORY || part->kind == HALITE_PART_DISK) &&
+            g_hash_table_contains(s->leases, tag)) {
+            return true;
+        }
+    }
+    return false;
 }
 
 static bool mark_deleted(void *opaque, uint64_t index, struct halite_error *err)
@@ -171,7 +184,8 @@ static bool mark_all(struct sweep *s, struct halite_error *err)
         add(s, s->manifests, HALITE_OBJECTS, g_array_index(deleted, struct halite_object, i).hash);
     }
     if (!halite_index_check_complete(s->index, err) || !for_each(s, names, mark_checkpoint, err) ||
-        !(s->leases = halite_lock_list_leases(s->lock, err))) {
+        !(s->leases = halite_lock_list_leases(s->lock, err)) ||
+        !halite_holds_list(s->transfer, s->leases, err)) {
         return false;
     }
     g_autoptr(GPtrArray) other_files = halite_references_list_other_files(s->transfer, err);
@@ -294,8 +308,8 @@ bool halite_sweep(struct halite_index *index, struct halite_lock *lock,
     }
     s.checks_content = s.checks_content || journals->len;
     evict_freed(&s, cache);
-    if (!sweep_folder(&s, HALITE_CHUNKS, err) || !sweep_folder(&s, HALITE_OBJECTS, err) ||
-        !for_each(&s, journals, remove_journal, err)) {
+    if (!sweep_folder(&s, HALITE_READ_ORDERS, err) || !sweep_folder(&s, HALITE_CHUNKS, err) ||
+        !sweep_folder(&s, HALITE_OBJECTS, err) || !for_each(&s, journals, remove_journal, err)) {
         return false;
     }
     forget_damage(&s);

@@ -83,7 +83,7 @@ static int call_qemu(enum halite_control_request request, struct halite_error *e
 
     halite_error_set_errno(err, ECONNREFUSED, "no restore is under way");
     AUTO_CLOSE int socket =
-        g_file_get_contents(worker.job.pid_file, &text, NULL, NULL) &&
+        g_file_get_contents(worker.job.path, &text, NULL, NULL) &&
                 g_ascii_string_to_unsigned(g_strstrip(text), 10, 1, INT_MAX, &pid, NULL)
             ? halite_control_call((pid_t)pid, request, &report, err)
             : -1;
@@ -167,7 +167,7 @@ static void go_online(void)
     if (!work_drop_privileges(&err)) {
         progress_note("%s, so the bucket is read as root", err.message);
     }
-    if (worker.job.lease_id) {
+    if (worker.job.lease_id && worker.image) {
         worker.lease = halite_lease_resume(&worker.location->transfer, &worker.image->object,
                                            worker.job.lease_id, &err);
     }
@@ -254,7 +254,7 @@ static bool work(const char *path, struct halite_error *err)
         return false;
     }
     worker.image = halite_manifest_find(job->manifest, HALITE_PART_MEMORY, NULL);
-    bool is_over = !is_needed();
+    bool is_over = !worker.image || !is_needed();
 
     if (is_over) {
         unlink(path);
@@ -263,7 +263,7 @@ static bool work(const char *path, struct halite_error *err)
         return false;
     }
     open_log(&cache);
-    worker.location = location_open_with_key(job->url, job->has_key ? &job->key : NULL, false, err);
+    worker.location = fetch_job_open_location(job, err);
     if (worker.location && is_over) {
         go_online();
         halite_lock_free(worker.lease);

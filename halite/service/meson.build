@@ -1,5 +1,6 @@
 libmanage_sources += files(
   'clones.c',
+  'disks.c',
   'fetcher.c',
   'guest.c',
   'memory-queue.c',

@@ -15,8 +15,8 @@
 #include "halite/job/service-socket.h"
 #include "halite/service/work.h"
 
-static const struct work_kind *const kinds[] = { &fetch_work, &clone_work, &deleted_work,
-                                                 &schedule_work, &park_work };
+static const struct work_kind *const kinds[] = { &fetch_work,   &disk_work,     &clone_work,
+                                                 &deleted_work, &schedule_work, &park_work };
 
 enum {
     FIRST_PAUSE_MS = 100,

@@ -29,7 +29,8 @@ struct work_kind {
         follows_changes; /* An item that has been replaced is attended at once, at the next call. */
 };
 
-extern const struct work_kind clone_work, deleted_work, fetch_work, park_work, schedule_work;
+extern const struct work_kind clone_work, deleted_work, disk_work, fetch_work, park_work,
+    schedule_work;
 
 /* Returns an fd that can be read once the process has ended, or WORK_LATER if it has already. */
 int work_await_process(pid_t pid);

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include "halite/disk/qemu-img.h"
+#include "halite/disk/stub.h"
 
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(virDomainSnapshot, virDomainSnapshotFree)
 
@@ -104,6 +105,20 @@ GPtrArray *disks_of_domain(virDomain *domain, xmlDoc *doc, const char *const *sk
         }
     }
     return g_steal_pointer(&disks);
+}
+
+bool disks_await_fetch(virDomain *domain, struct halite_error *err)
+{
+    g_autoptr(xmlDoc) doc = xml_of_domain(domain, 0, err);
+
+    XML_FOR_EACH (element, doc, WRITABLE_DISKS) {
+        g_autoptr(GPtrArray) chain = disk_element_chain(virDomainGetConnect(domain), element);
+
+        if (!halite_chain_await(chain, err)) {
+            return false;
+        }
+    }
+    return doc;
 }
 
 const struct halite_disk *disks_find(const GPtrArray *disks, const char *target)

@@ -19,6 +19,9 @@ bool disks_check_freezable(virConnect *connection, xmlDoc *doc, struct halite_er
 GPtrArray *disks_of_domain(virDomain *domain, xmlDoc *doc, const char *const *skipped,
                            struct halite_error *err);
 
+/* Waits until no disk of the domain is still being fetched. */
+bool disks_await_fetch(virDomain *domain, struct halite_error *err);
+
 /* NULL if none has this target. */
 const struct halite_disk *disks_find(const GPtrArray *disks, const char *target);
 

@@ -5,6 +5,7 @@
 
 #include "halite/job/interrupt.h"
 #include "halite/virt/definition.h"
+#include "halite/virt/disks.h"
 #include "halite/virt/events.h"
 #include "halite/virt/restore-socket.h"
 
@@ -166,7 +167,7 @@ bool monitor_await_idle(virDomain *domain, struct halite_error *err)
         }
         if (!json_is(restore, "status", "active") && !json_flag(info, "collapsing") &&
             !json_is(json_object_object_get(info, "save"), "status", "active")) {
-            return true;
+            return disks_await_fetch(domain, err);
         }
     }
     return false;

@@ -33,7 +33,7 @@ stage_packages() {
     logged "$build/deb.log" \
         meson install -C "$deb_work/build" --destdir "$tree" --tags runtime,man
 
-    strip --strip-unneeded "$tree"/usr/bin/* "$tree"/usr/lib/halite/qemu/*/*.so
+    strip --strip-unneeded "$tree"/usr/bin/* "$tree"/usr/lib/halite/{.,qemu/*}/*.so
     gzip -9n "$tree"/usr/share/man/man*/*
     install -D -m 644 -t "$tree/usr/share/doc/halite" "$root"/docs/*.md
     install -D -m 644 -t "$tree/usr/share/doc/halite/internals" "$root"/docs/internals/*.md

@@ -61,6 +61,7 @@ foreach name : [
   'catalogue/test-catalogue',
   'convert/test-libvirt-file',
   'disk/test-digest',
+  'disk/test-stub',
   'guest/test-page-set',
   'guest/test-pagewalk',
   'guest/test-trace-aging',

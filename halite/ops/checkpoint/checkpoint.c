@@ -165,7 +165,7 @@ static bool prepare(struct job *job, struct halite_error *err)
     struct history *h = job->history;
     bool was_active = h->live;
 
-    if (!check_domain(job, err) ||
+    if (!check_domain(job, err) || !disks_await_fetch(h->domain, err) ||
         !(job->request->file ? prepare_for_file : prepare_for_catalogue)(job, err) ||
         !history_refresh(h, err)) {
         return false;

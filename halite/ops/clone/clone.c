@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "halite/job/interrupt.h"
 #include "halite/ops/clone/batch.h"
 #include "halite/ops/history/clone-list.h"
 #include "halite/ops/park/request.h"
@@ -102,8 +103,9 @@ static void describe_all(json_object *result, const GPtrArray *clones, bool is_p
     }
 }
 
-json_object *clone_create(const char *source, char **names, unsigned count,
-                          const struct clone_options *options, struct halite_error *err)
+static json_object *create(const char *source, char **names, unsigned count,
+                           const struct clone_options *options, bool *was_lazy,
+                           struct halite_error *err)
 {
     g_autoptr(GPtrArray) given = given_names(names, err);
     AUTO(clone_template) *t = given ? template_open(source, options, err) : NULL;
@@ -112,6 +114,7 @@ json_object *clone_create(const char *source, char **names, unsigned count,
         !finish_check_template(t, options, err)) {
         return NULL;
     }
+    *was_lazy = t->remote;
     clone_list_settle_all(t->connection);
     g_autoptr(GPtrArray) chosen =
         count ? counted_names(t->connection, *names ?: t->domain, count) : g_ptr_array_ref(given);
@@ -139,6 +142,37 @@ json_object *clone_create(const char *source, char **names, unsigned count,
     json_add_texts(result, "not_unique", shared);
     describe_all(result, clones, options->paused);
     return result;
+}
+
+bool clone_tries_pulled(struct clone_options *options, const char *failure)
+{
+    if (!interrupt_check(IGNORE_ERROR)) {
+        return false;
+    }
+    progress_note(
+        "the guest did not start with its memory in the bucket, so that is fetched first: "
+        "%s",
+        failure);
+    options->memory = MEMORY_PULL;
+    return true;
+}
+
+json_object *clone_create(const char *source, char **names, unsigned count,
+                          const struct clone_options *wanted, struct halite_error *err)
+{
+    struct clone_options options = *wanted;
+    bool was_lazy = false;
+
+    options.memory = options.is_private                     ? MEMORY_LAZY
+                     : (count ?: g_strv_length(names)) == 1 ? MEMORY_LAZY_IF_NEW
+                                                            : MEMORY_PULL;
+    g_autoptr(json_object) result = create(source, names, count, &options, &was_lazy, err);
+    json_object *failed = json_item(json_object_object_get(result, "failed"), 0);
+
+    return was_lazy && failed && !json_length(json_object_object_get(result, "clones")) &&
+                   clone_tries_pulled(&options, json_text(failed, "error"))
+               ? create(source, names, count, &options, &was_lazy, err)
+               : g_steal_pointer(&result);
 }
 
 json_object *clone_resume(char **names, const struct clone_options *options,

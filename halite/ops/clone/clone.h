@@ -12,6 +12,9 @@
 json_object *clone_create(const char *source, char **names, unsigned count,
                           const struct clone_options *options, struct halite_error *err);
 
+/* For when a guest has not started on memory in a bucket: only QEMU knows all that can be why. */
+bool clone_tries_pulled(struct clone_options *options, const char *failure);
+
 /* Resumes clones that were left paused, and gives each guest its own identity. */
 json_object *clone_resume(char **names, const struct clone_options *options,
                           struct halite_error *err);

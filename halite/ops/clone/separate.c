@@ -86,16 +86,10 @@ static struct restore_result *describe(const struct clone_template *t,
     return result;
 }
 
-struct restore_result *restore_separately(const struct restore_request *request, const char *source,
-                                          const char *name, const struct pull_options *pull,
-                                          struct halite_error *err)
+static struct restore_result *start(const struct restore_request *request, const char *source,
+                                    const char *name, struct clone_options options, bool *was_lazy,
+                                    struct halite_error *err)
 {
-    struct clone_options options = { .uri = request->uri,
-                                     .overlay_dir = request->overlay_dir,
-                                     .pull = *pull,
-                                     .is_private = true,
-                                     .trust_disks = request->trust_disks,
-                                     .may_boot = true };
     g_autoptr(virConnect) connection =
         clone_check_name(name, err) ? virt_connect_local(request->uri, err) : NULL;
 
@@ -116,6 +110,7 @@ struct restore_result *restore_separately(const struct restore_request *request,
     if (!lock) {
         return NULL;
     }
+    *was_lazy = t->remote;
     g_ptr_array_add(uuids, identity->uuid);
     cut_links(identity->machine);
     cut_links(identity->definition);
@@ -131,4 +126,23 @@ struct restore_result *restore_separately(const struct restore_request *request,
         halite_error_advise(err, later.message);
     }
     return NULL;
+}
+
+struct restore_result *restore_separately(const struct restore_request *request, const char *source,
+                                          const char *name, const struct pull_options *pull,
+                                          struct halite_error *err)
+{
+    struct clone_options options = { .uri = request->uri,
+                                     .overlay_dir = request->overlay_dir,
+                                     .pull = *pull,
+                                     .memory = MEMORY_LAZY,
+                                     .is_private = true,
+                                     .trust_disks = request->trust_disks,
+                                     .may_boot = true };
+    bool was_lazy = false;
+
+    return start(request, source, name, options, &was_lazy, err)
+               ?: was_lazy && clone_tries_pulled(&options, err->message)
+                  ? start(request, source, name, options, &was_lazy, err)
+                  : NULL;
 }

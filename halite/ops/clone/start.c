@@ -55,9 +55,16 @@ static bool restore(virConnect *connection, const struct clone_template *t,
                     const struct identity *identity, const struct clone_options *options,
                     const char *path, struct halite_error *err)
 {
-    struct halite_ticket ticket = { .shares = !options->is_private,
-                                    .has_key = t->has_key && !options->is_private,
+    bool shares = !options->is_private && !t->remote;
+    struct halite_ticket ticket = { .shares = shares,
+                                    .has_key = t->has_key && shares,
                                     .key = t->key };
+    AUTO_CLOSE int fetch_job =
+        t->remote ? remote_template_start_fetcher(t->remote, connection, identity->name, err) : -1;
+
+    if (t->remote && fetch_job < 0) {
+        return false;
+    }
     AUTO_CLOSE int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
 
     if (fd < 0) {
@@ -106,8 +113,9 @@ virDomain *start_clone(virConnect *connection, const struct clone_template *t,
     if (!clone_list_write(connection, identity->uuid, identity->name, files, err) ||
         !record_overlays(connection, identity->disks, err) ||
         !overlay_maker_run(t->overlays, identity->disks, err) ||
-        (!t->firmware && (!firmware_write_variables(&machine, t->image, err) ||
-                          !restore(connection, t, identity, options, ticket, err))) ||
+        (!t->firmware &&
+         (!firmware_write_variables(&machine, t->remote ? &t->remote->image : t->image, err) ||
+          !restore(connection, t, identity, options, ticket, err))) ||
         (!options->ephemeral && !xml_define(connection, identity->definition, err))) {
         return NULL;
     }

@@ -107,7 +107,8 @@ static bool open_checkpoint(struct clone_template *t, const char *reference,
                             const struct clone_options *options, struct halite_error *err)
 {
     return take_history(t, location_is_named(reference)
-                               ? pull_one(options->uri, reference, &options->pull, err)
+                               ? remote_template_pull(options->uri, reference, &options->pull,
+                                                      options->memory, &t->remote, err)
                                : history_open(options->uri, reference, HALITE_CHANGE, err)) &&
            read_checkpoint(t, options->trust_disks ? CHECK_PRESENT : CHECK_QUICK, options->may_boot,
                            err);
@@ -152,6 +153,9 @@ static bool open_image(struct clone_template *t, struct halite_error *err)
         t->file->header->format != HALITE_LIBVIRT_SPARSE) {
         return halite_fail(err, HALITE_UNSUPPORTED,
                            "libvirt has compressed %s; use 'halite convert' on it first", t->label);
+    }
+    if (t->remote) {
+        return (t->image = image_file_open_index(t->file->path, err));
     }
     return (t->image = image_file_open(t->file->path, err)) &&
            (t->fd_server = halite_fd_server_start(t->image->file->fd, t->image->reader, err));
@@ -239,7 +243,7 @@ bool template_pin(struct clone_template *t, const GPtrArray *uuids, struct halit
     FOR_EACH (char, uuid, uuids) {
         g_ptr_array_add(pins, g_strdup(uuid));
     }
-    t->has_key = t->history->checkpoint->memory;
+    t->has_key = t->history->checkpoint->memory && !t->remote;
     return halite_catalogue_commit(t->history->catalogue, err) &&
            (!t->has_key ||
             template_key_issue(t->history->catalogue, t->history->checkpoint, &t->key, err));
@@ -267,6 +271,7 @@ void clone_template_free(struct clone_template *t)
     template_release(t);
     overlay_maker_free(t->overlays);
     image_file_free(t->image);
+    remote_template_free(t->remote);
     g_clear_pointer(&t->disks, g_ptr_array_unref);
     save_file_free(t->file);
     g_clear_pointer(&t->connection, virConnectClose);

@@ -5,7 +5,7 @@
 
 #include "halite/catalogue/image-file.h"
 #include "halite/ops/history/history.h"
-#include "halite/ops/transfer/pull.h"
+#include "halite/ops/transfer/remote-template.h"
 #include "halite/virt/save-file.h"
 
 /* What a user can ask of new clones. */
@@ -13,7 +13,8 @@ struct clone_options {
     const char *uri;
     const char *overlay_dir; /* Or NULL. */
     struct pull_options pull;
-    bool live; /* The operand is a running domain. */
+    bool live;                   /* The operand is a running domain. */
+    enum template_memory memory; /* Of a URL. Not for the user to set. */
     bool ephemeral, is_private, paused, keep_clock, trust_disks, wait;
     bool may_boot;          /* Takes a checkpoint without memory too. */
     bool allows_duplicates; /* Of what a guest's identity is made of. */
@@ -30,6 +31,7 @@ struct clone_template {
     struct save_file *file; /* Each frozen disk in its XML is an overlay that is yet to be named. */
     GPtrArray *disks;       /* Of struct halite_disk. */
     struct overlay_maker *overlays;
+    struct remote_template *remote; /* NULL unless the image is index-only. */
     struct image_file *image;
     struct halite_fd_server *fd_server; /* Of its ancestors. */
     char *firmware; /* In place of those two, if it has no memory; from firmware_export(). */

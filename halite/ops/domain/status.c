@@ -6,10 +6,13 @@
 
 #include "halite/catalogue/catalogue.h"
 #include "halite/catalogue/last-push.h"
+#include "halite/disk/stub.h"
 #include "halite/ops/history/dependents.h"
 #include "halite/ops/park/request.h"
 #include "halite/ops/schedule/manage.h"
+#include "halite/ops/transfer/disk-job.h"
 #include "halite/virt/definition.h"
+#include "halite/virt/disk-element.h"
 #include "halite/virt/domain-log.h"
 #include "halite/virt/footprint.h"
 #include "halite/virt/inventory.h"
@@ -146,6 +149,31 @@ static bool add_named(const struct report *report, const char *name, struct hali
             add_if_stopped(report, domain, domain ? virDomainGetName(domain) : name));
 }
 
+/* Those that are being fetched: all of the host's, or those that the named domains lie on. */
+static void add_disks(json_object *status, virConnect *connection, char **names)
+{
+    g_autofree char *root = halite_catalogue_root(virt_is_session(connection));
+    g_autoptr(GHashTable) stubs = *names ? string_set_new() : NULL;
+    json_object *list = json_add_array(status, "disks");
+
+    for (; *names; names++) {
+        g_autoptr(virDomain) domain = virt_lookup(connection, *names, IGNORE_ERROR);
+        g_autoptr(xmlDoc) doc = domain ? xml_of_domain(domain, 0, IGNORE_ERROR) : NULL;
+
+        XML_FOR_EACH (element, doc, WRITABLE_DISKS) {
+            g_autoptr(GPtrArray) chain = disk_element_chain(connection, element);
+
+            g_hash_table_add(stubs, g_strdup(halite_chain_find_stub(chain) ?: ""));
+        }
+    }
+    if (virt_is_local(connection)) {
+        disk_jobs_describe(root, stubs, list);
+    }
+    if (!json_length(list)) {
+        json_object_object_del(status, "disks");
+    }
+}
+
 json_object *status_query(const char *uri, char **names, bool waits, struct halite_error *err)
 {
     g_autoptr(virConnect) connection = virt_connect(uri, err);
@@ -162,14 +190,15 @@ json_object *status_query(const char *uri, char **names, bool waits, struct hali
     if (!*names) {
         schedule_report(connection, NULL, schedules);
     }
-    for (; *names; names++) {
-        bool has_schedule = schedule_report(connection, *names, schedules);
+    for (char **name = names; *name; name++) {
+        bool has_schedule = schedule_report(connection, *name, schedules);
 
         /* Then there is something to show of a domain that is shut off too. */
-        if (!add_named(&report, *names, err) && !(has_schedule && err->code == HALITE_INVALID)) {
+        if (!add_named(&report, *name, err) && !(has_schedule && err->code == HALITE_INVALID)) {
             return NULL;
         }
     }
+    add_disks(status, connection, names);
     if (!json_length(schedules)) {
         json_object_object_del(status, "schedules");
     }
@@ -248,6 +277,14 @@ bool status_check(json_object *status, struct halite_error *err)
         if (*error) {
             return halite_fail(err, HALITE_IO, "'%s' is parked: %s", json_text(entry, "name"),
                                error);
+        }
+    }
+    JSON_FOR_EACH (disk, status, "disks") {
+        if (*json_text(disk, "cause")) {
+            return halite_fail(err, HALITE_IO,
+                               "disk %s of %s cannot be fetched for now; it is tried again, and "
+                               "'halite pull URL' gives it other credentials or another copy",
+                               json_text(disk, "target"), json_text(disk, "checkpoint"));
         }
     }
     json_object *stopped = json_item(json_object_object_get(status, "stopped"), 0);

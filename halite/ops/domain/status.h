@@ -6,8 +6,9 @@
 #include "halite/text/json.h"
 
 /*
- * Returns "domains" and, if there are any, "parked" and "stopped". Without `names`, which end with
- * NULL, it is all that run with Halite. With `waits`, once their saves and restores are over.
+ * Returns "domains" and, if there are any, "parked", "disks" and "stopped". Without `names`, which
+ * end with NULL, it is all that run with Halite. With `waits`, once their saves and restores are
+ * over.
  */
 json_object *status_query(const char *uri, char **names, bool waits, struct halite_error *err);
 

@@ -4,7 +4,7 @@
 #include <errno.h>
 
 #include "halite/catalogue/overlays.h"
-#include "halite/disk/stamp.h"
+#include "halite/disk/stub.h"
 
 enum {
     MAX_DESCRIPTION_BYTES = 4096
@@ -161,10 +161,7 @@ bool history_store_definition(const struct history *h, const struct halite_check
 void history_stamp_layers(const struct halite_checkpoint *checkpoint)
 {
     FOR_EACH (const struct halite_disk, disk, checkpoint->disks) {
-        FOR_EACH (struct halite_layer, layer, disk->layers) {
-            g_free(layer->stamp);
-            layer->stamp = layer->path ? stamp_of(layer->path) : NULL;
-        }
+        halite_chain_stamp(disk->layers);
     }
 }
 

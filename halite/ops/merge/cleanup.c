@@ -5,6 +5,7 @@
 #include <errno.h>
 
 #include "halite/catalogue/overlays.h"
+#include "halite/disk/stub.h"
 #include "halite/job/interrupt.h"
 #include "halite/ops/merge/disk-source.h"
 #include "halite/ops/merge/external-users.h"
@@ -47,9 +48,21 @@ static bool usage_update(struct usage *u, struct halite_error *err)
     return (u->users = external_users_find(u->history, err));
 }
 
+/* A merge would have to read what is not there yet. */
+static bool is_being_fetched(const struct node *node)
+{
+    while (node->backing && node->backing->backing) {
+        node = node->backing;
+    }
+    g_autofree char *socket = halite_stub_socket(node->layer.path);
+
+    return socket;
+}
+
 static bool may_change(const struct usage *u, const struct node *node)
 {
-    return node->is_claimed && !external_users_reason(u->users, node->layer.path);
+    return node->is_claimed && !is_being_fetched(node) &&
+           !external_users_reason(u->users, node->layer.path);
 }
 
 /* The nearest layer beneath that has to stay. */

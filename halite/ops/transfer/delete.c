@@ -6,6 +6,7 @@
 
 #include "halite/catalogue/retention.h"
 #include "halite/ops/transfer/location.h"
+#include "halite/remote/holds.h"
 #include "halite/remote/sweep.h"
 
 /* Where nothing shows that it is a remote, not even a lock is written. */
@@ -57,7 +58,8 @@ static bool free_space(struct location *location, struct halite_sweep_result *sw
     if (swept->leased_count) {
         progress_note(
             "a guest is still being restored from a deleted checkpoint, so its data stays for now; "
-            "'halite prune URL' frees it afterwards");
+            "'halite prune URL' frees it afterwards. If that guest's host is gone for good, remove "
+            "its file from the folder " HALITE_HOLDS " first");
     }
     if (swept->foreign_count) {
         progress_note(

@@ -14,12 +14,12 @@
 #include "halite/job/service-socket.h"
 #include "halite/remote/storage/remote.h"
 
-/* The URL, the pid file, the manifest, the key, the directory, the variables and the lease. */
+/* The URL, the path, the manifest, the key, the directory, the variables and the lease. */
 #define TYPE "(ayayayayayaayt)"
 #define FORMAT "(^ay^ay^ay^ay^ay^aayt)"
 
-static GVariant *encode(const struct location *location, const struct halite_manifest *manifest,
-                        const char *pid_file, bool takes_lease)
+GVariant *fetch_job_encode(const struct location *location, const struct halite_manifest *manifest,
+                           const char *path, bool takes_lease)
 {
     const char *url = location->plain->url;
     g_autofree char *text = halite_manifest_encode(manifest), *directory = g_get_current_dir();
@@ -33,9 +33,23 @@ static GVariant *encode(const struct location *location, const struct halite_man
         }
     }
     g_ptr_array_add(variables, NULL);
-    return g_variant_ref_sink(g_variant_new(FORMAT, url, pid_file, text, key ?: "", directory,
+    return g_variant_ref_sink(g_variant_new(FORMAT, url, path, text, key ?: "", directory,
                                             variables->pdata,
                                             (guint64)(takes_lease ? halite_lease_new_id() : 0)));
+}
+
+int fetch_job_write(int directory, const char *name, GVariant *job, struct halite_error *err)
+{
+    AUTO(halite_output) *output = halite_output_open_at(directory, name, err);
+    AUTO_CLOSE int fd = output ? fcntl(halite_output_fd(output), F_DUPFD_CLOEXEC, 0) : -1;
+
+    if (output && (fd < 0 || flock(fd, LOCK_EX) < 0)) {
+        return halite_fail_errno_fd(err, errno, "cannot lock the job for 'halite serve'");
+    }
+    return output && halite_write_all(fd, g_variant_get_data(job), g_variant_get_size(job), err) &&
+                   halite_output_commit(output, err)
+               ? take_fd(&fd)
+               : -1;
 }
 
 int fetch_job_submit(const char *root, const struct location *location,
@@ -44,7 +58,7 @@ int fetch_job_submit(const char *root, const struct location *location,
 {
     g_autofree char *uuid = g_uuid_string_random(),
                     *name = g_strconcat(uuid, FETCH_JOB_SUFFIX, NULL);
-    g_autoptr(GVariant) job = encode(location, manifest, pid_file, takes_lease);
+    g_autoptr(GVariant) job = fetch_job_encode(location, manifest, pid_file, takes_lease);
     AUTO_CLOSE int directory = service_open_directory(root, err);
     struct statfs system;
 
@@ -53,56 +67,77 @@ int fetch_job_submit(const char *root, const struct location *location,
             err, HALITE_UNSUPPORTED,
             "/run is not a tmpfs, so the credentials for the bucket cannot be kept there");
     }
-    AUTO(halite_output) *output =
-        directory < 0 ? NULL : halite_output_open_at(directory, name, err);
-    AUTO_CLOSE int fd = output ? fcntl(halite_output_fd(output), F_DUPFD_CLOEXEC, 0) : -1;
+    AUTO_CLOSE int fd = directory < 0 ? -1 : fetch_job_write(directory, name, job, err);
 
-    if (output && (fd < 0 || flock(fd, LOCK_EX) < 0)) {
-        halite_error_set_errno(err, errno, "cannot lock the job for 'halite serve'");
-    } else if (output &&
-               halite_write_all(fd, g_variant_get_data(job), g_variant_get_size(job), err) &&
-               halite_output_commit(output, err)) {
-        if (service_call(root, true, err)) {
-            return take_fd(&fd);
-        }
+    if (fd >= 0 && !service_call(root, true, err)) {
         unlinkat(directory, name, 0);
+        return -1;
     }
-    return -1;
+    return take_fd(&fd);
 }
 
-bool fetch_job_enter(const char *path, struct fetch_job *job, struct halite_error *err)
+bool fetch_job_read(const char *path, struct fetch_job *job, struct halite_error *err)
 {
-    g_autofree char *bytes = NULL, *text = NULL, *key = NULL, *directory = NULL;
-    g_auto(GStrv) variables = NULL;
+    g_autofree char *bytes = NULL, *text = NULL, *key = NULL;
     gsize length;
 
-    /* In this order, since closing any fd of a file ends its POSIX lock. */
-    if (!g_file_get_contents(path, &bytes, &length, NULL) ||
-        (job->fd = open(path, O_RDONLY | O_CLOEXEC)) < 0 ||
-        fcntl(job->fd, F_SETLK, &(struct flock){ .l_type = F_RDLCK }) < 0) {
+    if (!g_file_get_contents(path, &bytes, &length, NULL)) {
         return halite_fail_errno(err, errno, "cannot read %s", path);
     }
     g_autoptr(GVariant) fields = g_variant_ref_sink(
         g_variant_new_from_data(G_VARIANT_TYPE(TYPE), bytes, length, false, NULL, NULL));
 
-    g_variant_get(fields, FORMAT, &job->url, &job->pid_file, &text, &key, &directory, &variables,
-                  &job->lease_id);
+    g_variant_get(fields, FORMAT, &job->url, &job->path, &text, &key, &job->directory,
+                  &job->variables, &job->lease_id);
     job->has_key = halite_hash_parse(key, job->key.bytes);
-    clearenv();
-    for (char **variable = variables; *variable; variable++) {
-        putenv(g_strdup(*variable));
-    }
-    G_GNUC_UNUSED int ignored = chdir(directory); /* Only relative paths need it. */
+    return ((job->manifest = halite_manifest_decode(text, err)) && job->manifest->parts->len) ||
+           halite_fail(err, HALITE_CORRUPT, "%s is damaged", path);
+}
 
-    if ((job->manifest = halite_manifest_decode(text, err)) &&
-        halite_manifest_find(job->manifest, HALITE_PART_MEMORY, NULL)) {
-        return true;
+void fetch_job_clear(struct fetch_job *job)
+{
+    g_free(job->url);
+    g_free(job->path);
+    g_free(job->directory);
+    g_strfreev(job->variables);
+    halite_manifest_free(job->manifest);
+    explicit_bzero(job, sizeof(*job));
+}
+
+bool fetch_job_enter(const char *path, struct fetch_job *job, struct halite_error *err)
+{
+    if ((job->fd = open(path, O_RDONLY | O_CLOEXEC)) < 0) {
+        return halite_fail_errno(err, errno, "cannot read %s", path);
     }
-    unlink(path);
-    return halite_fail(err, HALITE_CORRUPT,
-                       "%s was damaged, and has been removed; use 'halite recover' if a guest "
-                       "waits for its memory",
-                       path);
+    /* It may be replaced at any time. The lock comes last: closing any fd of a file ends that. */
+    g_autofree char *opened = g_strdup_printf("/proc/self/fd/%d", job->fd);
+
+    if (!fetch_job_read(opened, job, err)) {
+        if (err->code == HALITE_CORRUPT) {
+            unlink(path);
+            halite_error_set(
+                err, HALITE_CORRUPT,
+                "%s was damaged, and has been removed; use 'halite recover' if a guest "
+                "waits for its memory, and 'halite pull' if for its disk",
+                path);
+        }
+        return false;
+    }
+    if (fcntl(job->fd, F_SETLK, &(struct flock){ .l_type = F_RDLCK }) < 0) {
+        return halite_fail_errno(err, errno, "cannot lock %s", path);
+    }
+    clearenv();
+    for (char **variable = job->variables; *variable; variable++) {
+        putenv(*variable);
+    }
+    G_GNUC_UNUSED int ignored = chdir(job->directory); /* Only relative paths need it. */
+
+    return true;
+}
+
+struct location *fetch_job_open_location(const struct fetch_job *job, struct halite_error *err)
+{
+    return location_open_with_key(job->url, job->has_key ? &job->key : NULL, false, err);
 }
 
 bool fetch_job_is_held(const struct fetch_job *job)

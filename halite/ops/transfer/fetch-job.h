@@ -13,13 +13,23 @@
 #define FETCH_JOB_SUFFIX ".fetch"
 
 struct fetch_job {
-    char *url, *pid_file; /* libvirt keeps QEMU's id in that. */
+    char *url;
+    char *path; /* Of the file in which libvirt keeps QEMU's id; for a disk, of its stub. */
+    char *directory, **variables;
     struct halite_manifest *manifest;
     struct halite_key key;
     bool has_key;
     uint64_t lease_id; /* 0 where this host may only read. */
     int fd;            /* Of its file, read-only. */
 };
+
+GVariant *fetch_job_encode(const struct location *location, const struct halite_manifest *manifest,
+                           const char *path, bool takes_lease);
+/* Returns an fd that has its flock, or -1. */
+int fetch_job_write(int directory, const char *name, GVariant *job, struct halite_error *err);
+/* Fills in a job of zeros, but for its fd. */
+bool fetch_job_read(const char *path, struct fetch_job *job, struct halite_error *err);
+void fetch_job_clear(struct fetch_job *job);
 
 /* Returns an fd, or -1. Until that is closed, the job waits for a QEMU that restores its image. */
 int fetch_job_submit(const char *root, const struct location *location,
@@ -28,6 +38,7 @@ int fetch_job_submit(const char *root, const struct location *location,
 
 /* For its worker, which gets the command's settings and working directory, and never frees it. */
 bool fetch_job_enter(const char *path, struct fetch_job *job, struct halite_error *err);
+struct location *fetch_job_open_location(const struct fetch_job *job, struct halite_error *err);
 /* Whether the command still has its fd. */
 bool fetch_job_is_held(const struct fetch_job *job);
 /* The process that has entered it, or 0; or -1 if the job has gone. */

@@ -177,6 +177,17 @@ struct halite_manifest *location_read_manifest(struct location *location, struct
     return manifest;
 }
 
+bool location_confirm(struct location *location, const struct halite_manifest *manifest,
+                      struct halite_error *err)
+{
+    struct halite_reference reference;
+
+    return halite_reference_get(&location->transfer, location->full_name, &reference, err) &&
+           (halite_object_equal(&reference.manifest, &manifest->object) ||
+            halite_fail(err, HALITE_IO, "%s has just been replaced; run the command again",
+                        location->full_name));
+}
+
 bool location_find_cache(struct halite_cache *cache, bool may_add, struct halite_error *err)
 {
     const char *directory = g_getenv("HALITE_CACHE_DIR"), *size = g_getenv("HALITE_CACHE_SIZE");

@@ -35,6 +35,10 @@ GPtrArray *location_choose(struct location *location, const char *wanted, struct
 /* Of the checkpoint that it names, or else of its only one, whose name it then gets. */
 struct halite_manifest *location_read_manifest(struct location *location, struct halite_error *err);
 
+/* Fails unless that is still its manifest. A lease or a hold protects only what then is. */
+bool location_confirm(struct location *location, const struct halite_manifest *manifest,
+                      struct halite_error *err);
+
 /* By $HALITE_CACHE_DIR and $HALITE_CACHE_SIZE. If it admits, its directory is made. */
 bool location_find_cache(struct halite_cache *cache, bool may_add, struct halite_error *err);
 

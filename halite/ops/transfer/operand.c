@@ -88,6 +88,11 @@ static bool find_pushed(struct operand *operand, const char *url, const char *ke
     operand->checkpoint = operand->manifest->checkpoint;
     operand->domain = g_strdup(operand->manifest->domain);
     operand->uuid = g_strdup(operand->manifest->uuid);
+    return true;
+}
+
+static bool open_pushed_image(struct operand *operand, struct halite_error *err)
+{
     if (!operand->checkpoint->memory) {
         return true;
     }
@@ -105,7 +110,9 @@ struct operand *operand_open(const char *uri, const char *key_file, const char *
     AUTO(operand) *operand = g_new0(struct operand, 1);
 
     if (location_is_named(text)) {
-        return find_pushed(operand, text, key_file, err) ? TAKE(operand) : NULL;
+        return find_pushed(operand, text, key_file, err) && open_pushed_image(operand, err)
+                   ? TAKE(operand)
+                   : NULL;
     }
     g_autofree char *resolved = recorded_resolve(text);
 
@@ -126,6 +133,22 @@ struct operand *operand_open(const char *uri, const char *key_file, const char *
         return halite_fail_prefix_null(err, "%s", input_name(operand->path));
     }
     return TAKE(operand);
+}
+
+struct operand *operand_open_disks(const char *uri, const char *key_file, const char *text,
+                                   struct halite_error *err)
+{
+    AUTO(operand) *operand = g_new0(struct operand, 1);
+    g_autofree char *resolved = recorded_resolve(text);
+
+    if (location_is_named(text)) {
+        return find_pushed(operand, text, key_file, err) ? TAKE(operand) : NULL;
+    }
+    if (!history_is_reference(resolved)) {
+        return operand_open(uri, key_file, text, true, err);
+    }
+    return take_history(operand, history_open(uri, resolved, HALITE_READ, err)) ? TAKE(operand)
+                                                                                : NULL;
 }
 
 void operand_free(struct operand *operand)

@@ -29,6 +29,9 @@ struct operand {
  */
 struct operand *operand_open(const char *uri, const char *key_file, const char *text, bool is_whole,
                              struct halite_error *err);
+/* The same for its disks alone, which stay as they are meanwhile. Its memory may be damaged. */
+struct operand *operand_open_disks(const char *uri, const char *key_file, const char *text,
+                                   struct halite_error *err);
 void operand_free(struct operand *operand);
 DEFINE_AUTO(operand)
 

@@ -7,10 +7,12 @@
 
 #include <errno.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 
 #include "halite/base/output.h"
 #include "halite/disk/qemu-img.h"
 #include "halite/disk/stamp.h"
+#include "halite/disk/stub.h"
 #include "halite/job/interrupt.h"
 #include "halite/job/parallel-for.h"
 #include "halite/job/progress.h"
@@ -18,15 +20,19 @@
 #include "halite/ops/history/open.h"
 #include "halite/ops/merge/cleanup.h"
 #include "halite/ops/merge/deferred.h"
+#include "halite/ops/transfer/disk-job.h"
 #include "halite/ops/transfer/images.h"
 #include "halite/ops/transfer/pulled-media.h"
 #include "halite/ops/transfer/relocation.h"
+#include "halite/virt/definition.h"
 #include "halite/virt/host-resources.h"
 #include "halite/virt/save-file.h"
 
 enum {
     /* With the overlays of a restore and a checkpoint, still few enough for any libvirt. */
     MAX_LAYERS = 20,
+    /* A few rounds of requests, which take no longer than starting a worker does. */
+    MAX_EAGER_CHUNKS = 16,
     MAX_STEM_CHARACTERS = 40,
     MAX_XML_BYTES = 1 << 20
 };
@@ -202,21 +208,94 @@ static bool fetch_layer(const struct pull *p, const struct halite_part *part,
            halite_fail_prefix(err, "%s", top->path);
 }
 
+/* NULL if a guest can run on the disk while it is fetched. */
+static const char *why_not_lazy(const struct pull *p, const char *stub, uint64_t data_bytes)
+{
+    g_autofree char *directory = g_path_get_dirname(stub);
+    xmlDoc *docs[] = { p->machine, p->definition, p->history->defined };
+    struct statvfs status;
+
+    for (size_t i = 0; i < ARRAY_COUNT(docs); i++) {
+        if (docs[i] && !definition_has_halite(docs[i])) {
+            return "the domain does not use Halite's QEMU; see 'halite enable'";
+        }
+    }
+    if (geteuid() != 0) {
+        return "only root can do that while the guest runs";
+    }
+    return statvfs(directory, &status) == 0 && status.f_blocks &&
+                   (uint64_t)status.f_bavail * status.f_frsize < data_bytes
+               ? "it may not fit in its file system"
+               : NULL;
+}
+
+/* A disk that builds on one of this host's needs only the difference, and takes no more space. */
+static bool wants_lazy(const struct pull *p, const struct halite_disk *disk, size_t chunk_count)
+{
+    /* Pulling says what is wrong with such a map. */
+    if (chunk_count > DIV_UP(disk->capacity_bytes, HALITE_CHUNK_BYTES)) {
+        return false;
+    }
+    return p->puller->disks == DISKS_AUTO
+               ? p->transfer->remote->is_on_network && disk->layers->len == 1 &&
+                     chunk_count > MAX_EAGER_CHUNKS
+               : p->puller->disks == DISKS_LAZY && chunk_count;
+}
+
+/* If it can, it leaves the disk as a stub on its base. Otherwise the disk is to be pulled. */
+static bool start_lazily(const struct pull *p, struct halite_disk *disk,
+                         const struct halite_part *part)
+{
+    const char *stub = halite_disk_top(disk)->path;
+    g_autofree char *base = halite_stub_base(stub);
+    const char *obstacle =
+        why_not_lazy(p, stub, halite_map_entry_count(&part->object) * HALITE_CHUNK_BYTES);
+    xmlDoc *docs[] = { p->machine, p->definition };
+    struct halite_error err;
+
+    if (obstacle || !disk_job_start(p->history->root, p->puller->location, p->manifest, part, stub,
+                                    p->puller->disks != DISKS_LAZY, &err)) {
+        if (interrupt_check(IGNORE_ERROR)) {
+            progress_note("all of disk %s is fetched before the guest starts: %s", disk->target,
+                          obstacle ?: err.message);
+        }
+        return false;
+    }
+    g_ptr_array_set_size(disk->layers, 1);
+    halite_disk_add_layer(disk, base, "raw", NULL);
+    for (size_t i = 0; i < ARRAY_COUNT(docs); i++) {
+        xmlNode *element = docs[i] ? disk_element(docs[i], disk->target) : NULL;
+
+        if (element && !xml_find(element, "readonly")) {
+            disk_element_set_chain(element, disk->layers);
+        }
+    }
+    lines_add(p->puller->notes, "%s: fetched while the guest runs; 'halite status' shows how far.",
+              disk->target);
+    return true;
+}
+
 static bool fetch_disks(const struct pull *p, struct halite_error *err)
 {
     struct halite_catalogue *catalogue = p->history->catalogue;
 
-    FOR_EACH (const struct halite_disk, disk, p->checkpoint->disks) {
-        halite_catalogue_claim(catalogue, ((struct halite_layer *)disk->layers->pdata[0])->path);
+    FOR_EACH (struct halite_disk, disk, p->checkpoint->disks) {
+        const struct halite_part *part =
+            halite_manifest_find(p->manifest, HALITE_PART_DISK, disk->target);
+        bool is_lazy = wants_lazy(p, disk, halite_map_entry_count(&part->object));
+        g_autofree char *base = halite_stub_base(halite_disk_top(disk)->path);
+
+        halite_catalogue_claim(catalogue, halite_disk_top(disk)->path);
+        if (is_lazy) {
+            halite_catalogue_claim(catalogue, base);
+        }
         if (!halite_catalogue_commit(catalogue, err) ||
-            !fetch_layer(p, halite_manifest_find(p->manifest, HALITE_PART_DISK, disk->target),
-                         disk->layers, err)) {
+            !((is_lazy && start_lazily(p, disk, part)) ||
+              fetch_layer(p, part, disk->layers, err))) {
             return false;
         }
         /* All that shows of the lower layers has just been read, and found right. */
-        FOR_EACH (struct halite_layer, layer, disk->layers) {
-            layer->stamp = stamp_of(layer->path);
-        }
+        halite_chain_stamp(disk->layers);
     }
     return true;
 }
@@ -341,7 +420,10 @@ static bool record(const struct pull *p, struct halite_error *err)
     if (!parent || parent->is_deleted) {
         g_clear_pointer(&p->checkpoint->parent, g_free);
     }
-    halite_catalogue_add(catalogue, g_steal_pointer(&p->manifest->checkpoint));
+    AUTO(halite_manifest) *copy = halite_manifest_new(NULL, p->manifest->uuid, p->checkpoint);
+
+    halite_catalogue_add(catalogue, p->checkpoint);
+    p->manifest->checkpoint = TAKE(copy->checkpoint);
     return halite_catalogue_commit(catalogue, err);
 }
 
@@ -410,6 +492,26 @@ static bool undelete(const struct puller *puller, struct halite_error *err)
            halite_fail_prefix(err, "%s", puller->full_name);
 }
 
+/* Waits for the disks that an earlier command has left to the service, which may have lost them. */
+static bool complete_disks(const struct puller *puller, const struct halite_checkpoint *known,
+                           struct halite_error *err)
+{
+    FOR_EACH (const struct halite_disk, disk, puller->disks == DISKS_PULL ? known->disks : NULL) {
+        const struct halite_part *part =
+            halite_manifest_find(puller->manifest, HALITE_PART_DISK, disk->target);
+        g_autofree char *digest = part ? halite_digest_format(&part->digest) : NULL;
+        const char *stub = halite_chain_find_stub(disk->layers);
+
+        if ((stub && part && g_strcmp0(digest, disk->digest) == 0 &&
+             !disk_job_renew(puller->history->root, puller->location, puller->manifest, part, stub,
+                             err)) ||
+            !halite_chain_await(disk->layers, err)) {
+            return false;
+        }
+    }
+    return true;
+}
+
 bool puller_fetch(struct puller *puller, const struct halite_reader *remote_image,
                   struct halite_error *err)
 {
@@ -421,8 +523,9 @@ bool puller_fetch(struct puller *puller, const struct halite_reader *remote_imag
     if (!known && h->catalogue->claims->len) {
         remove_leftovers(h);
     }
-    if (known ? !images_are_index_only(known) || remote_image ||
-                    (images_fill(&images, err) && halite_catalogue_commit(h->catalogue, err))
+    if (known ? complete_disks(puller, known, err) &&
+                    (!images_are_index_only(known) || remote_image ||
+                     (images_fill(&images, err) && halite_catalogue_commit(h->catalogue, err)))
               : add_checkpoint(puller, remote_image, err)) {
         h->checkpoint = halite_catalogue_find(h->catalogue, puller->id);
         return !h->checkpoint->is_deleted || undelete(puller, err);
@@ -474,6 +577,7 @@ static struct puller *puller_new(const char *uri, const char *url,
     AUTO(puller) *puller = g_new0(struct puller, 1);
 
     puller->trusts_definition = options->trust_definition;
+    puller->disks = options->disks;
     puller->notes = g_ptr_array_new_with_free_func(g_free);
     if (options->disk_dir && !(puller->disk_dir = realpath(options->disk_dir, NULL))) {
         return halite_fail_errno_null(err, errno, "cannot use --disk-dir %s", options->disk_dir);
@@ -492,14 +596,6 @@ struct puller *puller_open(const char *uri, const char *url, const struct pull_o
     return puller && select_checkpoint(puller, location_read_manifest(puller->location, err), err)
                ? TAKE(puller)
                : NULL;
-}
-
-struct history *pull_one(const char *uri, const char *url, const struct pull_options *options,
-                         struct halite_error *err)
-{
-    AUTO(puller) *puller = puller_open(uri, url, options, err);
-
-    return puller && puller_fetch(puller, NULL, err) ? TAKE(puller->history) : NULL;
 }
 
 static bool pull_and_report(struct puller *puller, const struct pull_request *request,
@@ -523,6 +619,12 @@ bool pull_checkpoints(const struct pull_request *request, struct halite_error *e
     AUTO(puller) *puller = puller_new(request->uri, request->url, &request->options, err);
     struct location *location = puller ? puller->location : NULL;
 
+    if (puller) {
+        g_autofree char *root = halite_catalogue_root(virt_is_session(puller->connection));
+
+        puller->disks = DISKS_PULL;
+        disk_jobs_rescue(root, location);
+    }
     if (location && location->full_name && request->only) {
         return halite_fail(err, HALITE_INVALID,
                            "the URL names a checkpoint already; if '%s' is a folder, end it with "

@@ -7,10 +7,18 @@
 #include "halite/ops/transfer/location.h"
 #include "halite/read/reader.h"
 
+/* Whether a guest starts before its disks have arrived. */
+enum pull_disks {
+    DISKS_AUTO,
+    DISKS_LAZY, /* Wherever that is possible, even without a hold. */
+    DISKS_PULL,
+};
+
 /* Of every command that pulls. */
 struct pull_options {
     const char *key_file, *disk_dir; /* Or NULL. */
     bool trust_definition;
+    uint32_t disks; /* An enum pull_disks. */
 };
 
 struct pull_result {
@@ -30,19 +38,17 @@ struct pull_request {
 /* One that fails gets a note, and does not stop the others. */
 bool pull_checkpoints(const struct pull_request *request, struct halite_error *err);
 
-/* Pulls the one that `url` names. Returns its catalogue, open for a change, with it selected. */
-struct history *pull_one(const char *uri, const char *url, const struct pull_options *options,
-                         struct halite_error *err);
-
-/* The steps of that, for a restore. */
+/* The steps of that, for a restore or a clone. */
 struct puller {
     struct location *location;
     virConnect *connection;
     char *disk_dir; /* Absolute, or NULL. */
     bool trusts_definition;
+    enum pull_disks disks;
     GPtrArray *notes; /* Lines for the user. */
 
-    /* Of the selected checkpoint. The manifest's record of it moves to the catalogue. */
+    /* Of the selected checkpoint. The manifest's record of it moves to the catalogue, and leaves a
+     * copy. */
     struct halite_manifest *manifest;
     char *id, *full_name;
     struct history *history;

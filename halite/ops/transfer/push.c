@@ -13,6 +13,7 @@
 #include "halite/catalogue/last-push.h"
 #include "halite/catalogue/suspects.h"
 #include "halite/convert/lineage.h"
+#include "halite/disk/stub.h"
 #include "halite/job/parallel-for.h"
 #include "halite/ops/transfer/operand.h"
 #include "halite/ops/transfer/relocation.h"
@@ -187,7 +188,8 @@ static bool send_disk(const struct push *p, const struct halite_disk *disk,
 {
     struct halite_part *part = halite_manifest_add(p->manifest, HALITE_PART_DISK, disk->target);
 
-    if (!disk_data_check(disk, disk->digest ? CHECK_PRESENT : CHECK_QUICK, err) ||
+    if (!halite_chain_await(disk->layers, err) ||
+        !disk_data_check(disk, disk->digest ? CHECK_PRESENT : CHECK_QUICK, err) ||
         !send_chain(p, disk, part, err)) {
         return halite_fail_prefix(err, "disk %s", disk->target);
     }

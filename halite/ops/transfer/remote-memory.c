@@ -14,19 +14,14 @@ bool remote_memory_can_be_served(const struct location *location,
            halite_remote_image_has_pieces(manifest);
 }
 
-/* A lease only protects what still has its reference once the lease is there. */
 static bool take_lease(struct remote_memory *memory, struct halite_error *err)
 {
     struct location *location = memory->location;
     const struct halite_part *part =
         halite_manifest_find(memory->manifest, HALITE_PART_MEMORY, NULL);
-    struct halite_reference reference;
 
     return !(memory->lease = halite_lock_lease(&location->transfer, &part->object, err)) ||
-           (halite_reference_get(&location->transfer, location->full_name, &reference, err) &&
-            (halite_object_equal(&reference.manifest, &memory->manifest->object) ||
-             halite_fail(err, HALITE_IO, "%s has just been replaced; run the command again",
-                         location->full_name)));
+           location_confirm(location, memory->manifest, err);
 }
 
 struct remote_memory *remote_memory_open(struct location *location,

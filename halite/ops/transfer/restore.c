@@ -59,6 +59,9 @@ static struct restore_result *pull_and_restore(struct puller *puller,
     if (!restore_check_not_running(h, request, err)) {
         return NULL;
     }
+    if (h->live && !request->no_verify) {
+        puller->disks = DISKS_PULL;
+    }
     bool tries_whole = !can_be_lazy(puller, request);
     struct restore_result *result =
         tries_whole ? NULL : restore_lazily(puller, request, &tries_whole, err);

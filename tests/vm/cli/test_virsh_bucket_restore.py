@@ -318,6 +318,11 @@ def test_a_restore_that_cannot_be_lazy_fetches_everything(
     virt.halite("push", take(domain, "a"), url := f"s3://{pushed.bucket.name}/eager")
     assert "fetched first" in far.run("halite", "restore", url).stderr
     assert guest_of(far).check() == accesses
+    for number, words in enumerate(
+        (["clone", "--paused", url, "one"], ["restore", "--as=two", url])
+    ):
+        empty = f"HALITE_CATALOGUE={far.directory}/empty-{number}"
+        assert "fetched first" in far.run("env", empty, "halite", *words).stderr
 
 
 def test_the_worker_trusts_a_ca_bundle_that_only_root_may_read(far, pushed, connect):

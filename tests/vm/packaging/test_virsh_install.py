@@ -39,7 +39,7 @@ def need(program):
 
 
 def commands(halite):
-    return re.findall(r"^  ([a-z]+) ", halite("--help").stdout, re.MULTILINE)
+    return re.findall(r"^  ([a-z][a-z-]*) ", halite("--help").stdout, re.MULTILINE)
 
 
 def options(text):

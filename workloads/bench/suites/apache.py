@@ -82,7 +82,7 @@ class Apache(contextlib.ExitStack):
             undo.callback(os.kill, libvirtd.child_of(events), signal.SIGKILL)
             assert events.stdout and events.stdout.readline()
             time.sleep(0.2)  # virsh does not say when it has subscribed.
-            began = time.monotonic()
+            began = self.began = time.monotonic()
             with virt.spawn(*argv) as command:
                 has_resumed = any("Resumed" in line for line in events.stdout)
                 resumed = time.monotonic()

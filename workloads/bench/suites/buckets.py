@@ -8,6 +8,7 @@ import time
 
 from workloads import disks, host, libvirtd, s3
 from workloads.bench import pairs, suites
+from workloads.bench.lazy_disks import LazyDisks
 from workloads.bench.suites.apache import Apache, Reply
 from workloads.s3_proxy import Proxy
 
@@ -50,15 +51,9 @@ class Buckets:
 
     def push_s(self, client: str, number: int) -> float:
         """rclone gets the objects ready made, where Halite reads, hashes and compresses."""
-        folder, endpoint = (
-            f"{self.bucket.name}/{client}-{number}",
-            self.virt.env["AWS_ENDPOINT_URL"],
-        )
-        settings = {"PROVIDER": "Other", "ENDPOINT": endpoint, "REGION": s3.REGION}
-        settings |= {"ACCESS_KEY_ID": s3.KEY_ID, "SECRET_ACCESS_KEY": s3.SECRET}
+        folder = f"{self.bucket.name}/{client}-{number}"
         rclone = [
-            *("env", "-u", "AWS_CA_BUNDLE", *(f"RCLONE_S3_{k}={v}" for k, v in settings.items())),
-            *"rclone copy --transfers=8 --no-check-dest --s3-no-check-bucket --s3-no-head".split(),
+            *s3.rclone_copy(self.virt.env["AWS_ENDPOINT_URL"]),
             *("--s3-upload-cutoff=8M", "--s3-chunk-size=8M", "--s3-upload-concurrency=8"),
             *("objects", f":s3:{folder}"),
         ]
@@ -71,7 +66,8 @@ class Buckets:
     def from_bucket(self, seed: int) -> Reply:
         shutil.rmtree(self.virt.env["HALITE_CACHE_DIR"], ignore_errors=True)
         catalogue = f"HALITE_CATALOGUE={self.virt.directory}/far"
-        command = ("halite", "restore", "--trust-definition", f"s3://{self.bucket.name}/halite-1")
+        url = f"s3://{self.bucket.name}/halite-1"
+        command = ("halite", "restore", "--trust-definition", "--disks=pull", url)
         reply = self.apache.reply_after(seed, "env", catalogue, *command)
         if "bucket" not in self.domain.status()["restore"].get("reason", ""):
             raise libvirtd.CommandFailed("the restore was not lazy from the bucket")
@@ -130,14 +126,24 @@ def _judge_overheads(replies: dict[str, list[Reply]], clock: str) -> list[pairs.
 def add_options(parser: argparse.ArgumentParser) -> None:
     suites.add_count(parser, "--pushes", 3, "by each client")
     suites.add_count(parser, "--restores", 5, "by each way")
+    suites.add_count(parser, "--copies", 3, "of the large disk, by each client")
+    parser.add_argument("--only", choices=("memory", "disks"), help="one half of the suite")
     parser.add_argument("--server", choices=s3.SERVERS, default="ceph", help="(default: ceph)")
     parser.add_argument("--smoke", action="store_true", help="only check that this runs")
 
 
-def run(options: argparse.Namespace) -> None:
-    if options.smoke:
-        options.pushes = options.restores = 1
-    suites.require(s3.SERVERS[options.server].missing())
+def _run_disks(options: argparse.Namespace) -> None:
+    with Apache() as apache:
+        apache.start(options.smoke)
+        with s3.SERVERS[options.server]() as server, Proxy(server.port) as proxy:
+            bucket = s3.Bucket(server)
+            apache.virt.env |= bucket.environment(proxy.port)
+            rig = LazyDisks(apache, bucket, proxy, 2 if options.smoke else 10)
+            rig.prepare()
+            print(rig.measure(options.restores, options.copies))
+
+
+def _run_memory(options: argparse.Namespace) -> None:
     with Apache() as apache:
         apache.start(options.smoke)
         with s3.SERVERS[options.server]() as server, Proxy(server.port) as proxy:
@@ -145,7 +151,7 @@ def run(options: argparse.Namespace) -> None:
             rig = Buckets(apache, s3.Bucket(server), proxy)
             rig.prepare()
             pushes = pairs.take(("halite", "rclone"), options.pushes, rig.push_s)
-            traffic = [rig.traffic("is empty"), rig.traffic("has the disks")]
+            traffic = [rig.traffic("pulls the disks"), rig.traffic("has the disks")]
             replies = pairs.take(
                 ("resident", "bucket", "disk", "zstd"), options.restores, rig.reply
             )
@@ -154,3 +160,13 @@ def run(options: argparse.Namespace) -> None:
     verdicts = [pairs.judge("Push (s), to rclone", pushes["halite"], pushes["rclone"], 1.25)]
     verdicts += _judge_overheads(replies, "command") + _judge_overheads(replies, "QEMU")
     print(pairs.verdict_table(verdicts))
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.smoke:
+        options.pushes = options.restores = options.copies = 1
+    suites.require(s3.SERVERS[options.server].missing())
+    if options.only != "disks":
+        _run_memory(options)
+    if options.only != "memory":
+        _run_disks(options)
