@@ -116,10 +116,15 @@ bool halite_stub_create(const char *stub, uint64_t disk_bytes, uint64_t chunk_co
 char *halite_stub_socket(const char *stub)
 {
     AUTO(halite_layer_file) *file = stub ? halite_layer_file_read(stub, IGNORE_ERROR) : NULL;
-    /* QEMU's user may own the file, so only the last component is believed. */
-    const char *name = file && file->socket ? strrchr(file->socket, '/') : NULL;
 
-    return name ? g_strconcat(HALITE_STUB_SOCKETS, name, NULL) : NULL;
+    if (!file || !file->socket) {
+        return NULL;
+    }
+    /* QEMU's user may own the file. Nothing can be bound to, or unlink, the directory itself. */
+    bool is_ours = g_regex_match_simple("^" HALITE_STUB_SOCKETS "/[0-9a-f]{32}\\z", file->socket,
+                                        G_REGEX_RAW, 0);
+
+    return g_strdup(is_ours ? file->socket : HALITE_STUB_SOCKETS "/");
 }
 
 bool halite_stub_query(const char *stub, struct halite_trailer *trailer, struct halite_error *err)
@@ -149,20 +154,30 @@ bool halite_base_is_filled(int base_fd, uint64_t disk_bytes)
             trailer.present_count == trailer.chunk_count);
 }
 
+static bool copy_time_and_sync(int from_fd, int to_fd)
+{
+    struct stat status;
+
+    return fstat(from_fd, &status) == 0 &&
+           futimens(to_fd, (struct timespec[]){ { .tv_nsec = UTIME_OMIT }, status.st_mtim }) == 0 &&
+           fsync(to_fd) == 0;
+}
+
+/* Clearing the bit changes the stub's time, so from then on it is the base that remembers it. */
 bool halite_stub_finish(const char *stub, int base_fd, uint64_t disk_bytes,
                         struct halite_error *err)
 {
-    AUTO_CLOSE int fd = open(stub, O_RDWR | O_NOFOLLOW | O_CLOEXEC);
-    struct stat status;
+    AUTO(halite_layer_file) *file = halite_layer_file_read(stub, err);
 
-    if (fd < 0 || fstat(fd, &status) < 0) {
-        return halite_fail_errno(err, errno, "cannot open %s", stub);
+    if (!file) {
+        return false;
     }
-    struct timespec times[] = { { .tv_nsec = UTIME_OMIT }, status.st_mtim };
+    AUTO_CLOSE int fd = open(stub, O_RDWR | O_NOFOLLOW | O_CLOEXEC);
 
-    return (ftruncate(base_fd, (off_t)disk_bytes) == 0 && futimens(base_fd, times) == 0 &&
-            fsync(base_fd) == 0 && halite_layer_clear_stub(fd) && futimens(fd, times) == 0 &&
-            fsync(fd) == 0) ||
+    return (fd >= 0 &&
+            (!file->socket || (ftruncate(base_fd, (off_t)disk_bytes) == 0 &&
+                               copy_time_and_sync(fd, base_fd) && halite_layer_clear_stub(fd))) &&
+            copy_time_and_sync(base_fd, fd)) ||
            halite_fail_errno(err, errno, "cannot finish %s", stub);
 }
 

@@ -102,8 +102,10 @@ static bool fetch(const struct worker *w, struct halite_error *err)
     AUTO_CLOSE int fd = open(base, O_RDWR | O_NOFOLLOW | O_CLOEXEC);
     uint64_t disk_bytes = w->part->digest.disk_bytes;
 
+    /* The last worker may have cleared the bit and no more. A crash would then bring it back. */
     if (!socket || fd < 0) {
-        return disk_job_is_finished(&w->job);
+        return disk_job_is_finished(&w->job) &&
+               (fd < 0 || halite_stub_finish(w->job.path, fd, disk_bytes, err));
     }
     if (!halite_base_is_filled(fd, disk_bytes) && !serve(w, socket, fd, err)) {
         halite_trailer_set_failure(fd, disk_bytes, err->message);

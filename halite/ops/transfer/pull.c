@@ -104,6 +104,10 @@ static const struct halite_disk *find_base(const struct pull *p, const struct ha
 
 static bool can_build_on(const struct halite_disk *base, guint first)
 {
+    /* Its lowest layer would open alone, with zeros for all that has yet to arrive. */
+    if (halite_chain_find_stub(base->layers)) {
+        return false;
+    }
     AUTO(halite_nbd) *view = halite_nbd_open(base->layers, first, false, IGNORE_ERROR);
     const struct halite_layer *bottom = base->layers->pdata[base->layers->len - 1];
     AUTO(halite_layer_file) *header = g_str_equal(bottom->format, "raw")

@@ -50,8 +50,11 @@ Test(stub, becomes_an_ordinary_layer_with_the_stamps_that_were_foretold)
     halite_chain_stamp(layers);
     shell("! qemu-img info disk.qcow2 2>/dev/null");
     assert_ok(halite_write_at(base_fd, "\1", 1, DISK_BYTES + HALITE_TRAILER_AT_FLAGS + 1, &err));
-    /* The second time is as after a crash. */
+    /* The second time is as after a crash just when the bit had been cleared. */
     for (int i = 0; i < 2; i++) {
+        if (i) {
+            shell("touch -d tomorrow disk.qcow2");
+        }
         cr_assert(halite_base_is_filled(base_fd, DISK_BYTES));
         assert_ok(halite_stub_finish(stub, base_fd, DISK_BYTES, &err));
     }
@@ -63,4 +66,22 @@ Test(stub, becomes_an_ordinary_layer_with_the_stamps_that_were_foretold)
     g_autofree char *digest = halite_digest_of(chain("disk.qcow2 disk.raw"), 0, NULL, &err);
 
     assert_ok(digest);
+}
+
+Test(stub, stays_a_stub_but_chooses_no_path_when_its_socket_is_changed)
+{
+    g_autoptr(GPtrArray) layers = make_stub();
+    g_autofree char *own = halite_stub_socket(stub);
+    const char *sockets[] = { "name", HALITE_STUB_SOCKETS "/.worker", HALITE_STUB_SOCKETS "/..",
+                              "/elsewhere/0123456789abcdef0123456789abcdef" };
+    AUTO_CLOSE int fd = open(stub, O_RDWR);
+
+    cr_assert_eq(strlen(own), strlen(HALITE_STUB_SOCKETS "/") + 32);
+    for (size_t i = 0; i < ARRAY_COUNT(sockets); i++) {
+        assert_ok(halite_layer_make_stub(fd, "disk.raw", sockets[i], "", &err));
+        g_autofree char *socket = halite_stub_socket(stub);
+
+        cr_assert_not_null(halite_chain_find_stub(layers));
+        cr_assert_str_eq(socket, HALITE_STUB_SOCKETS "/");
+    }
 }
