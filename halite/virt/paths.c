@@ -30,24 +30,33 @@ char *path_of_pid(virConnect *connection, const char *name)
                : g_strdup_printf("/run/libvirt/qemu/%s.pid", stem->str);
 }
 
-static const char *state_directory(virConnect *connection)
+static const char *state_directory(bool is_session)
 {
-    return virt_is_session(connection) ? g_get_user_config_dir() : "/var/lib";
+    return is_session ? g_get_user_config_dir() : "/var/lib";
+}
+
+char *path_of_managed_saves(bool is_session)
+{
+    return g_strconcat(state_directory(is_session), "/libvirt/qemu/save", NULL);
 }
 
 char *path_of_managed_save(virConnect *connection, const char *name)
 {
-    return g_strdup_printf("%s/libvirt/qemu/save/%s.save", state_directory(connection), name);
+    g_autofree char *directory = path_of_managed_saves(virt_is_session(connection));
+
+    return g_strconcat(directory, "/", name, MANAGED_SAVE_SUFFIX, NULL);
 }
 
 char *path_of_variables(virConnect *connection, const char *stem)
 {
-    return g_strdup_printf("%s/libvirt/qemu/nvram/%s_VARS.fd", state_directory(connection), stem);
+    return g_strdup_printf("%s/libvirt/qemu/nvram/%s_VARS.fd",
+                           state_directory(virt_is_session(connection)), stem);
 }
 
 char *path_of_varstore(virConnect *connection, const char *stem)
 {
-    return g_strdup_printf("%s/libvirt/qemu/varstore/%s.json", state_directory(connection), stem);
+    return g_strdup_printf("%s/libvirt/qemu/varstore/%s.json",
+                           state_directory(virt_is_session(connection)), stem);
 }
 
 char *path_of_tpm_state(virConnect *connection, const char *uuid)

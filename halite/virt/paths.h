@@ -5,9 +5,12 @@
 
 #include "halite/virt/connection.h"
 
+#define MANAGED_SAVE_SUFFIX ".save"
+
 char *path_of_qemu_conf(virConnect *connection);
 char *path_of_log(virConnect *connection, const char *name);
 char *path_of_pid(virConnect *connection, const char *name);
+char *path_of_managed_saves(bool is_session);
 char *path_of_managed_save(virConnect *connection, const char *name);
 /* Of UEFI variables; libvirt's own `stem` is the domain's name. */
 char *path_of_variables(virConnect *connection, const char *stem);

@@ -215,18 +215,24 @@ bool template_fork(struct clone_template *t, struct halite_error *err)
 /* Forgets the clones that have gone, so that the list does not grow with every CI job. */
 static bool prune_pins(virConnect *connection, GPtrArray *pins, struct halite_error *err)
 {
-    g_autoptr(GHashTable) known = string_set_new();
+    g_autoptr(GHashTable) known = string_set_new(), names = string_set_new();
     g_autoptr(GPtrArray) domains = virt_list_domains(connection, err);
 
     FOR_EACH (virDomain, domain, domains) {
         g_hash_table_add(known, g_strdup(virt_uuid(domain).text));
+        g_hash_table_add(names, g_strdup(virDomainGetName(domain)));
     }
-    for (guint i = pins->len; domains && i > 0; i--) {
+    g_autoptr(GPtrArray) saves = domains ? dependents_list_managed_saves(names, err) : NULL;
+
+    FOR_EACH (const struct save_file, file, saves) {
+        g_hash_table_add(known, g_strdup(file->uuid));
+    }
+    for (guint i = pins->len; saves && i > 0; i--) {
         if (!g_hash_table_contains(known, pins->pdata[i - 1])) {
             g_ptr_array_remove_index(pins, i - 1);
         }
     }
-    return domains;
+    return saves;
 }
 
 bool template_pin(struct clone_template *t, const GPtrArray *uuids, struct halite_error *err)

@@ -1,10 +1,82 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/ops/history/dependents.h"
 
+#include <errno.h>
+
 #include "halite/catalogue/overlays.h"
 #include "halite/ops/history/saved.h"
 #include "halite/virt/clone-metadata.h"
 #include "halite/virt/inventory.h"
+#include "halite/virt/paths.h"
+#include "halite/virt/save-file.h"
+
+/* What we may not read is another user's, whose clones have no key to our templates. */
+static bool may_hide_a_save(int os_errno)
+{
+    return os_errno && os_errno != ENOENT && os_errno != ENOTDIR && os_errno != EACCES;
+}
+
+static bool add_managed_saves(GPtrArray *files, bool is_session, GHashTable *skipped,
+                              struct halite_error *err)
+{
+    g_autofree char *directory = path_of_managed_saves(is_session);
+    g_autoptr(GDir) listing = g_dir_open(directory, 0, NULL);
+
+    if (!listing && may_hide_a_save(errno)) {
+        return halite_fail_errno(err, errno, "cannot read %s", directory);
+    }
+    for (const char *name; listing && (name = g_dir_read_name(listing));) {
+        if (!g_str_has_suffix(name, MANAGED_SAVE_SUFFIX)) {
+            continue;
+        }
+        g_autofree char *path = g_build_filename(directory, name, NULL);
+        g_autofree char *domain = g_strndup(name, strlen(name) - strlen(MANAGED_SAVE_SUFFIX));
+
+        if (skipped && g_hash_table_contains(skipped, domain)) {
+            continue;
+        }
+        struct save_file *file = save_file_open(path, err);
+
+        if (file) {
+            g_ptr_array_add(files, file);
+        } else if (may_hide_a_save(err->os_errno)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+GPtrArray *dependents_list_managed_saves(GHashTable *skipped, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) files = g_ptr_array_new_with_free_func((GDestroyNotify)save_file_free);
+
+    return add_managed_saves(files, false, skipped, err) &&
+                   add_managed_saves(files, true, skipped, err)
+               ? g_steal_pointer(&files)
+               : halite_fail_prefix_null(err, "cannot tell which clones are saved");
+}
+
+/* One may hold only what differs from the template. */
+static bool check_managed_saves(const struct history *h, const struct halite_checkpoint *checkpoint,
+                                struct halite_error *err)
+{
+    g_autoptr(GPtrArray) files = dependents_list_managed_saves(NULL, err);
+
+    FOR_EACH (const struct save_file, file, files) {
+        g_autofree char *id = xml_text(file->doc, CLONE_MARK "/@checkpoint");
+
+        /* It loses its place in `clones` if it runs on another connection while more are made. */
+        if (g_strcmp0(id, checkpoint->id) == 0 ||
+            g_ptr_array_find_with_equal_func(checkpoint->clones, file->uuid, g_str_equal, NULL)) {
+            return halite_fail(err, HALITE_INVALID,
+                               "cannot delete %s@%s, which the saved clone '%s' needs; remove %s "
+                               "if that guest is no longer wanted, or use 'halite delete --force', "
+                               "and it goes with its last clone",
+                               h->catalogue->domain, checkpoint->name, file->name, file->path);
+        }
+    }
+    return files;
+}
 
 bool dependents_check_clones(const struct history *h, const struct halite_checkpoint *checkpoint,
                              struct halite_error *err)
@@ -22,7 +94,7 @@ bool dependents_check_clones(const struct history *h, const struct halite_checkp
                                clone ? virDomainGetName(clone) : uuid);
         }
     }
-    return true;
+    return !checkpoint->clones->len || check_managed_saves(h, checkpoint, err);
 }
 
 /* A checkpoint keeps a copy of a read-only disk that was deleted, and a restore may define that. */

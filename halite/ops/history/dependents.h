@@ -12,6 +12,13 @@ bool dependents_check_definition(const struct history *h,
                                  const struct halite_checkpoint *checkpoint,
                                  struct halite_error *err);
 
+/*
+ * Those of the system's libvirt and of the user's session, as struct save_file, but for the domains
+ * that the optional `skipped` names. This goes by the files, since libvirt does not know a domain
+ * whose definition it has failed to load, or another connection's.
+ */
+GPtrArray *dependents_list_managed_saves(GHashTable *skipped, struct halite_error *err);
+
 /* Whether any domain may use the checkpoint's copy of a read-only disk, as a clone's clone does. */
 bool dependents_use_files(const struct history *h, const struct halite_checkpoint *checkpoint);
 
