@@ -12,7 +12,7 @@
 #include <seccomp.h>
 #include <sys/file.h>
 #include <sys/mman.h>
-#include <sys/syscall.h>
+#include <sys/pidfd.h>
 
 #include "halite/base/fds.h"
 #include "halite/catalogue/catalogue.h"
@@ -92,7 +92,7 @@ void stand_ins_kill(void)
 {
     G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&mutex);
 
-    if (process >= 0 && syscall(SYS_pidfd_send_signal, process, SIGKILL, NULL, 0) == 0) {
+    if (process >= 0 && pidfd_send_signal(process, SIGKILL, NULL, 0) == 0) {
         poll(&(struct pollfd){ process, POLLIN, 0 }, 1, SEND_TIMEOUT_MS);
     }
 }

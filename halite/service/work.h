@@ -25,8 +25,8 @@ struct work_kind {
     /* Optional: what a process of work_spawn() does. */
     bool (*work)(const char *path, struct halite_error *err);
 
-    bool
-        follows_changes; /* An item that has been replaced is attended at once, at the next call. */
+    /* An item that has been replaced is attended at once, at the next call. */
+    bool follows_changes;
 };
 
 extern const struct work_kind clone_work, deleted_work, disk_work, fetch_work, park_work,

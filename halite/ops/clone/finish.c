@@ -8,6 +8,7 @@
 #include "halite/job/interrupt.h"
 #include "halite/virt/agent.h"
 #include "halite/virt/clone-metadata.h"
+#include "halite/virt/interfaces.h"
 #include "halite/virt/nics.h"
 
 enum {
@@ -270,7 +271,7 @@ static bool await_leases(const struct finishing *f, const struct renew_report *r
 {
     g_autoptr(xmlDoc) live = xml_of_domain(f->domain, 0, err);
 
-    XML_FOR_EACH (nic, live, "/domain/devices/interface[not(link/@state = 'down')]") {
+    XML_FOR_EACH (nic, live, CONNECTED_INTERFACES) {
         g_autofree char *mac = xml_text(nic, "mac/@address");
         unsigned version = GPOINTER_TO_UINT(g_hash_table_lookup(report->nics, mac));
 

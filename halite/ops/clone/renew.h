@@ -4,8 +4,7 @@
  *
  *   @done STEP
  *   @failed STEP          the last line before it that has no @ says why
- *   @nic MAC VERSION      the guest has this MAC, and is to get an address of IPv4, IPv6 or none
- * (0)
+ *   @nic MAC VERSION      the guest has this MAC, and awaits an address of IP version 4 or 6, or 0
  *   @unused               it has a NIC without a driver
  *   @static ADDRESS FILE  that file gives it one of the template's addresses
  *   @pending              there is work for when the links are up

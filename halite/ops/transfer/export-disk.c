@@ -4,8 +4,8 @@
 #include <errno.h>
 #include <libnbd.h>
 #include <signal.h>
+#include <sys/pidfd.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include "halite/base/fds.h"
@@ -177,7 +177,7 @@ static bool is_served(const char *path)
 static bool watch_server(struct export *e, pid_t pid, struct halite_error *err)
 {
     const char *path = e->request->socket;
-    AUTO_CLOSE int process = (int)syscall(SYS_pidfd_open, pid, 0);
+    AUTO_CLOSE int process = pidfd_open(pid, 0);
     g_autofree char *absolute = g_canonicalize_filename(path, NULL);
     g_autofree char *escaped = g_uri_escape_string(absolute, "/", false);
     g_autofree char *uri = g_strconcat("nbd+unix:///?socket=", escaped, NULL);
