@@ -22,12 +22,14 @@ _halite_value() {
     *:-c | *:--connect) ;;
     *:--codec) _halite_offer "$word" < <(printf '%s\n' auto lz4 zlib zstd none) ;;
     enable:--restore) _halite_offer "$word" < <(printf '%s\n' auto lazy eager) ;;
+    enable:--unpack) _halite_offer "$word" < <(printf '%s\n' auto on-demand) ;;
     convert:--to) _halite_offer "$word" < <(printf '%s\n' halite qemu raw) ;;
     convert:--order) _halite_offer "$word" < <(printf '%s\n' access virtual physical random) ;;
     park:--after) _halite_offer "$word" <<<never ;;
     park:--port) _halite_offer "$word" <<<any ;;
+    park:--address) _halite_offer "$word" <<<auto ;;
     *:--disks) _halite_offer "$word" < <(printf '%s\n' auto lazy pull) ;;
-    *:--overlay-dir) compopt -o dirnames 2>/dev/null ;;
+    *:--overlay-dir | *:--disk-dir) compopt -o dirnames 2>/dev/null ;;
     *:--name | *:--count | *:--description | *:--skip-disk | *:--keep-*) ;;
     *:--remote-keep-* | *:--every | *:--at | *:--verify | *:--share | *:--bwlimit | *:--as) ;;
     *:--*-ms | *:--*-size | *:--level | *:--address) ;;
@@ -77,7 +79,8 @@ _halite() {
         trace:0 | save:0 | recover:0 | status:*)
             _halite_offer "$word" < <(virsh "${connect[@]}" list --name 2>/dev/null)
             ;;
-        enable:* | disable:* | doctor:* | trace:* | list:* | prune:* | delete:* | rename:* | serve:* | park:* | wake:* | schedule:*) ;;
+        enable:* | disable:* | doctor:* | trace:* | list:* | prune:* | delete:* | rename:* | serve:*) ;;
+        park:* | wake:* | schedule:* | export-disk:1) ;;
         *) _halite_files ;;
         esac
     fi
