@@ -28,9 +28,6 @@ These take a bare image or a libvirt save file; the first two also _DOMAIN_@_NAM
 *halite-verify*(1)
 	Check every byte of an image, and a checkpoint's disks.
 
-*halite-export-disk*(1)
-	Write a checkpoint's disk to a file, or serve it over NBD.
-
 *halite-convert*(1)
 	Convert between Halite's format and others.
 
@@ -40,8 +37,8 @@ A _DOMAIN_ is a name, an id or a UUID. _DOMAIN_@_NAME_ is a checkpoint in its
 catalogue, unless there is a file of that name.
 
 All commands but *enable*, *disable*, *trace* and *status* must run on the domain's host.
-Under qemu:///session, only *recover* needs root, and nothing can be parked. The user has to be in the group _kvm_ to
-reach *halited*(8).
+Under qemu:///session, only *recover* needs root; nothing can be parked, and a restore
+pulls its disks first. The user has to be in the group _kvm_ to reach *halited*(8).
 
 *halite-enable*(1), *halite-disable*(1)
 	Make a domain use Halite, or put it back. After that, *virsh save*, *restore*
@@ -54,7 +51,7 @@ reach *halited*(8).
 	Capture memory and disks while the guest runs on; return to that instant.
 
 *halite-clone*(1)
-	Start new domains from a checkpoint, sharing its memory.
+	Start new domains from a checkpoint or a running guest, sharing memory.
 
 *halite-park*(1), *halite-wake*(1)
 	Save an idle domain until traffic comes for it; start it sooner.
@@ -68,6 +65,9 @@ reach *halited*(8).
 *halite-push*(1), *halite-pull*(1)
 	Copy a checkpoint, with its disks, to a directory or to S3; bring it to any host.
 
+*halite-export-disk*(1)
+	Write a checkpoint's disk to a file, or serve it over NBD.
+
 *halite-schedule*(1)
 	Checkpoint, push and prune a domain at set times.
 
@@ -75,7 +75,7 @@ reach *halited*(8).
 	Do the work that outlasts a command. It starts by itself.
 
 *halite-status*(1), *halite-doctor*(1)
-	Show saves and restores under way; check that they will be lazy.
+	Show saves, restores, schedules and parked domains; check the host and a domain.
 
 *halite-recover*(1)
 	Finish a restore from another copy of its image, when storage has failed.
@@ -86,7 +86,7 @@ A _URL_ names a remote: a directory, a file:// URL, or s3://_BUCKET_/_PATH_; see
 *halite-s3*(7). For commands other than *push* and *pull*, a directory needs a slash in its
 name, as in _./backup_. A remote whose last folder has an "@" in its name needs a final slash.
 
-_URL_/_DOMAIN_@_NAME_ is a checkpoint there. For *inspect*, *restore* and *clone*, the _URL_
+_URL_/_DOMAIN_@_NAME_ is a checkpoint there. For *inspect*, *restore*, *clone* and *export-disk*, the _URL_
 alone will do if it has only one checkpoint.
 
 # FOR SCRIPTS
@@ -99,12 +99,13 @@ alone will do if it has only one checkpoint.
 	standard output. Warnings and errors stay text, on standard error. Members may
 	be added, and are never changed. Keys are in snake case and end in their unit,
 	as in *size\_bytes*; times are RFC 3339, in UTC. Hyphens are found only in what
-	comes from QMP, in the keys of *doctor*, and in *pause-us*.
+	comes from QMP, in the keys of *doctor*, in *pause-us*, and in the *memory* and
+	*disks* of *status*.
 
 *--wait*
-	*checkpoint*, *restore*, *trace* and *status* return only when the lazy work is
-	over: the guest has all its memory, in huge pages where it can, and no longer
-	needs its image. They do not wait for what *halite enable --unpack on-demand*
+	*checkpoint*, *restore*, *clone*, *trace* and *status* return only when the lazy work is
+	over: the guest has its disks and all its memory, in huge pages where it can, and no
+	longer needs its image. They do not wait for what *halite enable --unpack on-demand*
 	keeps compressed.
 
 # ENVIRONMENT
