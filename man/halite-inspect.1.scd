@@ -150,7 +150,7 @@ It has the totals of all blocks, and:
 	RFC 3339; null for a file that does not record it.
 
 *state*
-	*running*, *paused* or *shut off*; or *disks*, if it was taken with *--disks-only*.
+	*running*, *paused* or *shut off*; or *disks*, if it holds only the disks.
 
 *disks*
 	For each, *target*, *capacity\_bytes*, *digest* or null, and *layers* from the top,

@@ -54,7 +54,8 @@ static bool is_being_fetched(const struct node *node)
     while (node->backing && node->backing->backing) {
         node = node->backing;
     }
-    g_autofree char *socket = halite_stub_socket(node->layer.path);
+    /* A stub has a base. The lowest layer may be raw, and then the guest writes its header. */
+    g_autofree char *socket = node->backing ? halite_stub_socket(node->layer.path) : NULL;
 
     return socket;
 }

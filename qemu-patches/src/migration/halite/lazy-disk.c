@@ -24,6 +24,7 @@
 #include "lazy-disk.h"
 
 #define EXTENSION_SOCKET 0x48414c54 /* "HALT" */
+#define SOCKET_PATTERN "^/run/halite-disks/[0-9a-f]{32}\\z"
 
 enum {
     MAX_CONNECTIONS = 16,
@@ -56,6 +57,10 @@ HaliteLazyDisk *qemu_halite_lazy_disk_open(BlockDriverState *bs)
         if (extension->magic == EXTENSION_SOCKET && !path) {
             path = g_strndup((char *)extension->data, extension->len);
         }
+    }
+    /* An image from elsewhere must not choose what QEMU connects to */
+    if (path && !g_regex_match_simple(SOCKET_PATTERN, path, G_REGEX_RAW, 0)) {
+        g_clear_pointer(&path, g_free);
     }
     disk = g_new(HaliteLazyDisk, 1);
     *disk = (HaliteLazyDisk) {
