@@ -182,6 +182,26 @@ static bool pause_polling(int64_t since_us, unsigned timeout_s, struct halite_er
                : halite_fail(err, HALITE_IO, "the guest took more than %u s", timeout_s);
 }
 
+/*
+ * Whatever a command's timeout, libvirt gives the agent 5 s for the handshake before the first. A
+ * guest whose memory is still arriving can need longer, and guest-exec is not safe to repeat.
+ */
+static bool await_handshake(virDomain *domain, struct halite_error *err)
+{
+    int64_t since_us = g_get_monotonic_time();
+
+    do {
+        int64_t asked_us = g_get_monotonic_time();
+        g_autoptr(json_object) reply = call(domain, "guest-ping", NULL, ANSWER_TIMEOUT_S, err);
+
+        /* A failure that comes at once is no timeout, and the next command will report it. */
+        if (reply || g_get_monotonic_time() - asked_us < G_USEC_PER_SEC) {
+            return true;
+        }
+    } while (pause_polling(since_us, ANSWER_TIMEOUT_S, err));
+    return halite_fail_prefix(err, "the guest agent does not answer");
+}
+
 static json_object *launch(virDomain *domain, const struct agent_script *script,
                            struct halite_error *err)
 {
@@ -229,7 +249,8 @@ static bool conclude(json_object *status, char **output, struct halite_error *er
 bool agent_run(virDomain *domain, const struct agent_script *script, char **output,
                struct halite_error *err)
 {
-    g_autoptr(json_object) process = launch(domain, script, err);
+    g_autoptr(json_object) process =
+        await_handshake(domain, err) ? launch(domain, script, err) : NULL;
     int64_t since_us = g_get_monotonic_time();
 
     while (process && pause_polling(since_us, script->timeout_s, err)) {

@@ -92,6 +92,22 @@ def test_every_nic_model_loads_under_a_new_mac(virt, nat, new_domain, best_accel
     assert not set(macs(virt, "a")) & set(macs(virt, domain.name))
 
 
+@pytest.mark.slow
+def test_an_agent_that_is_slow_to_wake_is_waited_for(virt, nat, new_domain, clone):
+    nic = network.interface_xml()
+    domain = new_domain(DebianDomain).define(debian_accel(), devices=cloud.AGENT_CHANNEL + nic)
+    domain.enable().start().guest.run(f"modprobe virtio_console\n{clones.DHCP_CLIENT}")
+    wait_for_agent(domain, "connected")
+    clone(checkpoint(domain, "warm"), "a", "--paused")
+    virt.virsh("resume", "a")
+    # Longer than libvirt waits for its handshake with the agent.
+    shell(virt, "a").run(
+        "pkill -STOP qemu-ga && { (sleep 20; pkill -CONT qemu-ga) >/dev/null 2>&1 & }"
+    )
+    (entry,) = json.loads(virt.halite("clone", "--json", "--finish", "a"))["clones"]
+    assert "entropy" in entry["renewed"]
+
+
 def test_an_agent_renews_a_guest_unless_it_cannot(virt, nat, new_domain, clone, refused):
     nic = network.interface_xml()
     domain = new_domain(DebianDomain).define(debian_accel(), devices=cloud.AGENT_CHANNEL + nic)
