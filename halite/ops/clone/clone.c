@@ -158,20 +158,20 @@ bool clone_tries_pulled(struct clone_options *options, const char *failure)
 }
 
 json_object *clone_create(const char *source, char **names, unsigned count,
-                          const struct clone_options *wanted, struct halite_error *err)
+                          const struct clone_options *options, struct halite_error *err)
 {
-    struct clone_options options = *wanted;
+    struct clone_options copy = *options;
     bool was_lazy = false;
 
-    options.memory = options.is_private                     ? MEMORY_LAZY
-                     : (count ?: g_strv_length(names)) == 1 ? MEMORY_LAZY_IF_NEW
-                                                            : MEMORY_PULL;
-    g_autoptr(json_object) result = create(source, names, count, &options, &was_lazy, err);
+    copy.memory = copy.is_private                        ? MEMORY_LAZY
+                  : (count ?: g_strv_length(names)) == 1 ? MEMORY_LAZY_IF_NEW
+                                                         : MEMORY_PULL;
+    g_autoptr(json_object) result = create(source, names, count, &copy, &was_lazy, err);
     json_object *failed = json_item(json_object_object_get(result, "failed"), 0);
 
     return was_lazy && failed && !json_length(json_object_object_get(result, "clones")) &&
-                   clone_tries_pulled(&options, json_text(failed, "error"))
-               ? create(source, names, count, &options, &was_lazy, err)
+                   clone_tries_pulled(&copy, json_text(failed, "error"))
+               ? create(source, names, count, &copy, &was_lazy, err)
                : g_steal_pointer(&result);
 }
 

@@ -49,6 +49,7 @@ def test_the_default_suite_has_a_verdict_for_every_line_through_libvirt(halite_q
     assert stock.metrics["image_mib"] < 12, "virsh save did not compress the 16 MiB"
 
 
+@pytest.mark.slow
 def test_the_paper_suite_writes_results_tables_and_plots(halite_qemu, tmp_path):
     contenders = "halite,halite-plain,zstd,mmap,order-access"
     profiles = "native" if disks.missing() else "native,hdd"
