@@ -196,9 +196,11 @@ static bool change_definition(struct job *job, struct halite_error *err)
                            "'virsh destroy' first",
                            h->catalogue->domain);
     }
+    /* The inactive XML of a domain that was undefined while it ran stays as it was then. */
+    unsigned flags = is_transient ? 0 : VIR_DOMAIN_XML_INACTIVE;
+
     /* The checks can take long, and an edit from that time must not be lost. */
-    if (h->domain &&
-        !(job->old_definition = xml_of_domain(h->domain, VIR_DOMAIN_XML_INACTIVE, err))) {
+    if (h->domain && !(job->old_definition = xml_of_domain(h->domain, flags, err))) {
         return false;
     }
     if (h->defined) {
