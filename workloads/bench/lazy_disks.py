@@ -1,11 +1,13 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
 """The Apache guest's way out of a bucket onto a host that has nothing of it."""
 
+import contextlib
 import os
 import shutil
 import signal
 import statistics
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,21 +32,28 @@ class LazyDisks:
     """The folders `small` and `large` each have a checkpoint, the second with `factor` times the
     data on its disk. Both have the same memory but for a moment's running."""
 
-    def __init__(self, apache: Apache, bucket: s3.Bucket, proxy: Proxy, factor: int) -> None:
+    def __init__(
+        self, apache: Apache, bucket: s3.Bucket, proxy: Proxy, factor: int, encrypted: bool
+    ) -> None:
         self.apache, self.bucket, self.proxy, self.factor = apache, bucket, proxy, factor
         self.virt, self.domain = apache.virt, apache.domain
         self.empty = self.virt.directory / "empty"
+        key = self.virt.directory / "key"
+        key.touch(0o600)
+        key.write_text(os.urandom(32).hex())
+        self._key = [f"--key-file={key}"] * encrypted
 
     def stored_mib(self, folder: str, part: str = "") -> float:
         sizes = self.bucket.sizes()
-        return sum(sizes[key] for key in sizes if key.startswith(f"{folder}/{part}")) / host.MIB
+        keys = (key for key in sizes if key.startswith(f"{folder}/") and f"/{part}" in key)
+        return sum(sizes[key] for key in keys) / host.MIB
 
     def _push(self, name: str) -> None:
         """With an image that borrows nothing, whatever checkpoints the domain has."""
         self.apache.trace(-1)
         path = self.virt.directory / f"{name}.sav"
         self.domain.halite("checkpoint", path, "--trace-ms=0", "--no-digest", "--wait")
-        self.virt.halite("push", path, f"s3://{self.bucket.name}/{name}")
+        self.virt.halite("push", *self._key, path, f"s3://{self.bucket.name}/{name}")
 
     def _grow(self, mib: float) -> None:
         """Adds noise to the disk, beyond its file system."""
@@ -68,8 +77,23 @@ class LazyDisks:
         self._push("large")
         self._stop()
         self.restore("local", 0)
-        self.restore("small", 0)  # It records what the guest reads.
+        for folder in ("small", "large"):
+            self.restore(folder, 0, to_the_end=True)  # Only then is the read order recorded.
         self.proxy.latency_s, self.proxy.mib_per_s = LATENCY_S, MIB_PER_S
+
+    def _jobs(self) -> list[Path]:
+        """For the disk, and for memory."""
+        services = self.virt.inside("/run/halite-serve")
+        return [*self.empty.glob("fetches/*.disk"), *services.glob("*/*.fetch")]
+
+    def _await_jobs(self) -> None:
+        try:
+            host.wait_for(lambda: not self._jobs(), "all data", 180, interval=0.05)
+        except TimeoutError as error:
+            status = ("env", f"HALITE_CATALOGUE={self.empty}", "halite", "status", "--json")
+            said = self.virt.run(*status, check=False).stdout
+            logs = self.virt.run("sh", "-c", "tail /run/halite-serve/*/log cache/*.log; true")
+            raise TimeoutError(f"{self._jobs()} are left:\n{said}{logs.stdout}") from error
 
     def _stop(self) -> None:
         overlay = self.domain.disk()
@@ -77,28 +101,21 @@ class LazyDisks:
         overlay.unlink()  # Or the next restore would keep it as a checkpoint.
         self.virt.run("virsh", "undefine", self.domain.name, check=False)
         shutil.rmtree(self.empty, ignore_errors=True)
-        host.wait_for(
-            lambda: not self.virt.processes("nbdkit") | self.virt.processes("halite-fetch"),
-            "the workers to end",
-        )
+        self._await_jobs()  # One that is left would serve the next restore.
+        workers = ("nbdkit", "halite-disk", "halite-fetch")
+        host.wait_for(lambda: not any(map(self.virt.processes, workers)), "the workers to end")
         shutil.rmtree(self.virt.env["HALITE_CACHE_DIR"], ignore_errors=True)
 
     def restore(self, way: str, seed: int, to_the_end: bool = False) -> Sample:
         """The way "local" has the small disk already. Memory always comes from the bucket."""
         root = self.virt.directory / "has-disks" if way == "local" else self.empty
         url = f"s3://{self.bucket.name}/{'small' if way == 'local' else way}"
-        options = ["--trust-definition", *["--disks=pull"] * (way == "local")]
+        options = ["--trust-definition", *self._key, *["--disks=pull"] * (way == "local")]
         command = ("env", f"HALITE_CATALOGUE={root}", "halite", "restore", *options, url)
         reply = self.apache.reply_after(seed, *command)
         assert bool(list(root.glob("*/disks/*.raw"))) == (way != "local"), "the disk was pulled"
         if to_the_end:
-            jobs = self.virt.inside("/run/halite-serve")
-            host.wait_for(
-                lambda: not any(root.glob("fetches/*")) and not any(jobs.glob("*/*.fetch")),
-                "all data",
-                600,
-                interval=0.05,
-            )
+            self._await_jobs()
         sample = Sample(reply.since_command_s, time.monotonic() - self.apache.began)
         self._stop()
         return sample
@@ -120,20 +137,21 @@ class LazyDisks:
         """Of 4 KiB in a chunk that has to be fetched and does not compress, on an idle link."""
         socket, url = self.virt.directory / "nbd", f"s3://{self.bucket.name}/large"
         reads = [f"--cmd=read {self._noise_mib + 4 * number}M 4k" for number in range(_READS)]
-        with self.virt.spawn("halite", "export-disk", url, "vda", "--socket", socket) as export:
-            assert export.stdout and export.stdout.readline().startswith("Serving")
+        command = ("halite", "export-disk", *self._key, url, "vda", "--socket", socket)
+        with self.virt.spawn(*command) as export, contextlib.ExitStack() as undo:
+            assert export.stdout
+            said = export.stdout.readline()
+            undo.callback(os.kill, libvirtd.child_of(export), signal.SIGTERM)
+            assert said.startswith("Serving"), said
             began = time.monotonic()
             self.virt.run("qemu-io", "-r", "-fraw", *reads, f"nbd+unix:///?socket={socket}")
             took_s = time.monotonic() - began
-            os.kill(libvirtd.child_of(export), signal.SIGTERM)
         return 1000 * took_s / _READS
 
-    def measure(self, restores: int, copies: int) -> str:
+    def measure(self, restores: int, copies: int) -> Iterator[str]:
+        """Gives each result as soon as it has it."""
         replies = pairs.take(
             ("local", "small", "large"), restores, lambda way, n: self.restore(way, n).reply_s
-        )
-        arrivals = pairs.take(
-            ("halite", "rclone"), copies, lambda client, n: self.arrival_s(client, "large", n)
         )
         rows = [
             [way, self.stored_mib(way, "chunks"), self.stored_mib(way), statistics.mean(times)]
@@ -148,8 +166,13 @@ class LazyDisks:
                 replies["small"],
                 1.2,
             ),
-            pairs.judge("All in (s), to rclone", arrivals["halite"], arrivals["rclone"], 1.25),
         ]
-        table = pairs.table(["Empty host", "Disk (MiB)", "All (MiB)", "Reply (s)"], rows)
-        miss = f"A read of 4 KiB that has to be fetched takes {self.small_read_ms():.0f} ms."
-        return f"{table}\n{miss}\n\n{pairs.verdict_table(verdicts)}"
+        yield pairs.table(["Empty host", "Disk (MiB)", "All (MiB)", "Reply (s)"], rows)
+        yield pairs.verdict_table(verdicts)
+        arrivals = pairs.take(
+            ("halite", "rclone"), copies, lambda client, n: self.arrival_s(client, "large", n)
+        )
+        yield pairs.verdict_table(
+            [pairs.judge("All in (s), to rclone", arrivals["halite"], arrivals["rclone"], 1.25)]
+        )
+        yield f"A read of 4 KiB that has to be fetched takes {self.small_read_ms():.0f} ms."

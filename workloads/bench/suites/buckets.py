@@ -129,6 +129,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     suites.add_count(parser, "--copies", 3, "of the large disk, by each client")
     parser.add_argument("--only", choices=("memory", "disks"), help="one half of the suite")
     parser.add_argument("--server", choices=s3.SERVERS, default="ceph", help="(default: ceph)")
+    parser.add_argument("--encrypted", action="store_true", help="with a key; needs --only disks")
     parser.add_argument("--smoke", action="store_true", help="only check that this runs")
 
 
@@ -138,9 +139,10 @@ def _run_disks(options: argparse.Namespace) -> None:
         with s3.SERVERS[options.server]() as server, Proxy(server.port) as proxy:
             bucket = s3.Bucket(server)
             apache.virt.env |= bucket.environment(proxy.port)
-            rig = LazyDisks(apache, bucket, proxy, 2 if options.smoke else 10)
+            rig = LazyDisks(apache, bucket, proxy, 2 if options.smoke else 10, options.encrypted)
             rig.prepare()
-            print(rig.measure(options.restores, options.copies))
+            for result in rig.measure(options.restores, options.copies):
+                print(result, flush=True)
 
 
 def _run_memory(options: argparse.Namespace) -> None:
@@ -165,6 +167,8 @@ def _run_memory(options: argparse.Namespace) -> None:
 def run(options: argparse.Namespace) -> None:
     if options.smoke:
         options.pushes = options.restores = options.copies = 1
+    if options.encrypted and options.only != "disks":
+        raise SystemExit("Only the disks are measured with a key; add --only disks.")
     suites.require(s3.SERVERS[options.server].missing())
     if options.only != "disks":
         _run_memory(options)
