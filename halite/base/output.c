@@ -129,3 +129,13 @@ void halite_output_free(struct halite_output *output)
     free(output->path);
     free(output);
 }
+
+bool halite_output_store(const char *path, const void *bytes, size_t length,
+                         struct halite_error *err)
+{
+    AUTO(halite_output) *output = halite_output_open(path, err);
+
+    return output && ((halite_write_all(output->fd, bytes, length, err) &&
+                       halite_output_commit(output, err)) ||
+                      halite_fail_prefix(err, "%s", path));
+}

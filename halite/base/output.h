@@ -3,6 +3,8 @@
 #ifndef HALITE_OUTPUT_H
 #define HALITE_OUTPUT_H
 
+#include <stddef.h>
+
 #include "halite/base/error.h"
 
 /*
@@ -20,5 +22,9 @@ int halite_output_fd(const struct halite_output *output);
 bool halite_output_commit(struct halite_output *output, struct halite_error *err);
 void halite_output_free(struct halite_output *output);
 DEFINE_AUTO(halite_output)
+
+/* All of that, for contents that are at hand. */
+bool halite_output_store(const char *path, const void *bytes, size_t length,
+                         struct halite_error *err);
 
 #endif

@@ -41,6 +41,11 @@ char *halite_catalogue_root(bool is_session)
     return g_build_filename(is_session ? g_get_user_data_dir() : "/var/lib", "halite", NULL);
 }
 
+char *halite_catalogue_own_root(void)
+{
+    return halite_catalogue_root(geteuid() != 0);
+}
+
 static char *path_of(const struct halite_catalogue *catalogue, const char *name)
 {
     return g_build_filename(catalogue->directory, name, NULL);
@@ -130,11 +135,7 @@ static char *read_text(const char *path, struct halite_error *err)
 
 static bool write_text(const char *path, const char *text, struct halite_error *err)
 {
-    AUTO(halite_output) *output = halite_output_open(path, err);
-
-    return output && ((halite_write_all(halite_output_fd(output), text, strlen(text), err) &&
-                       halite_output_commit(output, err)) ||
-                      halite_fail_prefix(err, "%s", path));
+    return halite_output_store(path, text, strlen(text), err);
 }
 
 /* An empty catalogue is removed by the holder of its lock, which then locks nothing. */

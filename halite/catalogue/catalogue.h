@@ -30,6 +30,8 @@ enum halite_access {
 
 /* $HALITE_CATALOGUE; or /var/lib/halite; or for qemu:///session, ~/.local/share/halite. */
 char *halite_catalogue_root(bool is_session);
+/* That of this user, where there is no connection to libvirt to go by. */
+char *halite_catalogue_own_root(void);
 
 /* Makes ROOT/NAME. Whatever the umask, QEMU's user can pass through the root. */
 bool halite_root_make_directory(const char *root, const char *name, struct halite_error *err);

@@ -50,7 +50,7 @@ int input_open(const char *path, struct halite_error *err)
 /* A saved clone's ancestors are its template's files, unless copies of those lie beside it. */
 static bool attach_template(struct halite_reader *reader, struct halite_error *err)
 {
-    g_autofree char *root = halite_catalogue_root(geteuid() != 0);
+    g_autofree char *root = halite_catalogue_own_root();
     struct halite_template_files files;
     char key[HALITE_ID_TEXT_BYTES];
 

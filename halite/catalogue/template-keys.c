@@ -5,7 +5,6 @@
 #include <nettle/base16.h>
 #include <sys/random.h>
 
-#include "halite/base/io.h"
 #include "halite/base/output.h"
 #include "halite/host/template-key.h"
 
@@ -74,10 +73,7 @@ bool template_key_issue(const struct halite_catalogue *catalogue,
         memcmp(old, record->str, length) == 0) {
         return true;
     }
-    AUTO(halite_output) *output = halite_output_open(path, err);
-
-    return output && halite_write_all(halite_output_fd(output), record->str, record->len, err) &&
-           halite_output_commit(output, err);
+    return halite_output_store(path, record->str, record->len, err);
 }
 
 void template_keys_sweep(const struct halite_catalogue *catalogue)

@@ -67,10 +67,7 @@ static bool write_map(json_object *survey, struct halite_reader *reader, struct 
         fputs(svg->str, stdout);
         return true;
     }
-    AUTO(halite_output) *output = halite_output_open(map, err);
-
-    return output && halite_write_all(halite_output_fd(output), svg->str, svg->len, err) &&
-           halite_output_commit(output, err);
+    return halite_output_store(map, svg->str, svg->len, err);
 }
 
 /* Whether anything was asked for that takes the place of the summary. */

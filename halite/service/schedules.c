@@ -35,7 +35,7 @@ static int set_timer(int64_t time_s, struct halite_error *err)
 
 static int attend(G_GNUC_UNUSED const char *path, const char *uuid, struct halite_error *err)
 {
-    g_autofree char *root = halite_catalogue_root(geteuid() != 0);
+    g_autofree char *root = halite_catalogue_own_root();
     AUTO(schedule) *schedule = schedule_read(root, uuid, err);
 
     if (!schedule) {
@@ -51,8 +51,7 @@ static int attend(G_GNUC_UNUSED const char *path, const char *uuid, struct halit
 
 static bool work(const char *path, struct halite_error *err)
 {
-    g_autofree char *root = halite_catalogue_root(geteuid() != 0),
-                    *uuid = g_path_get_basename(path);
+    g_autofree char *root = halite_catalogue_own_root(), *uuid = g_path_get_basename(path);
 
     *strchr(uuid, '.') = '\0';
     AUTO(schedule) *schedule = schedule_read(root, uuid, err);

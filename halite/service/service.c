@@ -51,7 +51,7 @@ static GSource *attach(GSource *source, GSourceFunc callback, void *opaque)
 
 static char *find_root(void)
 {
-    return halite_catalogue_root(geteuid() != 0);
+    return halite_catalogue_own_root();
 }
 
 static char *path_of_item(const struct work_kind *kind, const char *uuid)

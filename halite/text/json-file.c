@@ -4,7 +4,6 @@
 #include <errno.h>
 #include <fcntl.h>
 
-#include "halite/base/io.h"
 #include "halite/base/output.h"
 
 json_object *json_file_read(const char *path, unsigned version, struct halite_error *err)
@@ -28,9 +27,6 @@ json_object *json_file_read(const char *path, unsigned version, struct halite_er
 bool json_file_write(const char *path, json_object *record, struct halite_error *err)
 {
     g_autofree char *text = json_format_file(record);
-    AUTO(halite_output) *output = halite_output_open(path, err);
 
-    return output && ((halite_write_all(halite_output_fd(output), text, strlen(text), err) &&
-                       halite_output_commit(output, err)) ||
-                      halite_fail_prefix(err, "%s", path));
+    return halite_output_store(path, text, strlen(text), err);
 }

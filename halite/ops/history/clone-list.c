@@ -4,7 +4,6 @@
 #include <errno.h>
 #include <string.h>
 
-#include "halite/base/io.h"
 #include "halite/base/output.h"
 #include "halite/catalogue/catalogue.h"
 #include "halite/catalogue/overlays.h"
@@ -43,14 +42,10 @@ bool clone_list_write_item(virConnect *connection, const char *directory, const 
     json_add_number(item, "version", CLONE_LIST_VERSION);
     json_add_text(item, "uri", uri);
     json_add_text(item, "service", service);
-    if (!halite_root_make_directory(root, directory, err)) {
-        return false;
-    }
-    AUTO(halite_output) *output = halite_output_open(path, err);
     const char *text = json_format(item, true);
 
-    return output && halite_write_all(halite_output_fd(output), text, strlen(text), err) &&
-           halite_output_commit(output, err);
+    return halite_root_make_directory(root, directory, err) &&
+           halite_output_store(path, text, strlen(text), err);
 }
 
 bool clone_list_write(virConnect *connection, const char *uuid, const char *name,

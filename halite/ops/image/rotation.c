@@ -20,7 +20,7 @@ static char *path_of(const char *root, const char *url, const char *selection)
 
 unsigned rotation_read(const char *url, const char *selection)
 {
-    g_autofree char *root = halite_catalogue_root(geteuid() != 0);
+    g_autofree char *root = halite_catalogue_own_root();
     g_autofree char *path = path_of(root, url, selection);
     g_autoptr(json_object) record = json_file_read(path, ROTATION_VERSION, IGNORE_ERROR);
 
@@ -29,7 +29,7 @@ unsigned rotation_read(const char *url, const char *selection)
 
 bool rotation_write(const char *url, const char *selection, unsigned slot, struct halite_error *err)
 {
-    g_autofree char *root = halite_catalogue_root(geteuid() != 0);
+    g_autofree char *root = halite_catalogue_own_root();
     g_autofree char *path = path_of(root, url, selection);
     g_autoptr(json_object) record = json_pair("version", json_object_new_int(ROTATION_VERSION));
 

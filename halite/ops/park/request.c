@@ -6,7 +6,6 @@
 #include <sys/stat.h>
 
 #include "halite/base/fds.h"
-#include "halite/base/io.h"
 #include "halite/base/output.h"
 #include "halite/catalogue/catalogue.h"
 #include "halite/job/service-socket.h"
@@ -28,14 +27,9 @@ static bool call_service(virDomain *domain, struct halite_error *err)
     g_autofree char *path = park_item_path(virt_uuid(domain).text);
     g_autofree char *uri = virConnectGetURI(virDomainGetConnect(domain));
 
-    if (access(path, F_OK) < 0) {
-        AUTO(halite_output) *item =
-            halite_root_make_directory(root, name, err) ? halite_output_open(path, err) : NULL;
-
-        if (!item || !halite_write_all(halite_output_fd(item), uri, strlen(uri), err) ||
-            !halite_output_commit(item, err)) {
-            return false;
-        }
+    if (access(path, F_OK) < 0 && (!halite_root_make_directory(root, name, err) ||
+                                   !halite_output_store(path, uri, strlen(uri), err))) {
+        return false;
     }
     return service_call(root, true, err);
 }

@@ -298,7 +298,7 @@ json_object *schedule_set(const struct schedule *wanted, bool replaces, struct h
     }
     struct virt_uuid uuid = virt_uuid(domain);
     g_autofree char *root = halite_catalogue_root(virt_is_session(connection));
-    g_autofree char *own_root = halite_catalogue_root(geteuid() != 0);
+    g_autofree char *own_root = halite_catalogue_own_root();
     g_autofree char *path = schedule_path(root, uuid.text, SCHEDULE_SUFFIX);
     g_autofree char *uri = virConnectGetURI(connection), *url = NULL;
     g_autofree char *key_file =

@@ -318,7 +318,7 @@ static void conclude(struct run *run)
 static char *find_uuid(const struct schedule *fallback, char **root, struct halite_error *err)
 {
     if (g_uuid_string_is_valid(fallback->domain)) {
-        *root = halite_catalogue_root(geteuid() != 0);
+        *root = halite_catalogue_own_root();
         return g_ascii_strdown(fallback->domain, -1);
     }
     g_autoptr(virDomain) domain = virt_open_domain(fallback->uri, fallback->domain, err);
