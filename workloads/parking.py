@@ -4,8 +4,11 @@
 import contextlib
 import http.client
 import json
+import mmap
 import socket
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from workloads import clones, cloud, debian, host, network
@@ -63,6 +66,19 @@ def park(domain: Domain, *options: str) -> None:
         return domain.state() == "shut off"
 
     host.wait_for(stays_parked, f"{domain.name} to stay parked")
+
+
+def save_file(domain: Domain) -> Path:
+    return domain.libvirtd.inside(f"/var/lib/libvirt/qemu/save/{domain.name}.save")
+
+
+def rot(path: Path, offsets: Iterable[int]) -> None:
+    """Flips bits as storage would, unseen by stat(). A tmpfs notes no write to a mapped page."""
+    before = path.stat().st_ctime_ns
+    with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as content:
+        for offset in offsets:
+            content[offset] ^= 1
+    assert path.stat().st_ctime_ns == before
 
 
 def service_log(virt: Libvirtd) -> str:

@@ -3,6 +3,7 @@
 
 #include "halite/ops/park/nics.h"
 #include "halite/ops/park/record.h"
+#include "halite/virt/definition.h"
 
 void guest_disconnect(struct guest *g)
 {
@@ -76,4 +77,31 @@ json_object *guest_watch(struct guest *g, xmlDoc *live, enum stand_in_mode mode,
     park_nics_apply_policy(nics, &g->policy);
     g->ports = ports_new(nics);
     return nics && ports_capture(g->ports, live, mode, err) ? g_steal_pointer(&nics) : NULL;
+}
+
+static bool set_default(xmlDoc *doc, const char *name, const char *value)
+{
+    g_autofree char *chosen = definition_get_property(doc, name);
+
+    if (!chosen) {
+        definition_set_property(doc, name, value);
+    }
+    return !chosen;
+}
+
+/*
+ * libvirt removes the managed save as the guest starts, so a QEMU that exited over a damaged block
+ * would lose the guest. And what an idle guest does not touch stays packed, for its next save to
+ * copy. Both are in the save's XML, so they apply whoever starts it, and to every later parking.
+ */
+void guest_set_up_restore(struct guest *g)
+{
+    struct halite_error err;
+    g_autoptr(xmlDoc) saved = xml_of_managed_save(g->domain, &err);
+    bool has_changed = saved && set_default(saved, "error-policy", "wait");
+
+    has_changed |= saved && g->policy.after_s && set_default(saved, "unpack", "on-demand");
+    if (!saved || (has_changed && !xml_define_managed_save(g->domain, saved, &err))) {
+        progress_note("%s: %s", guest_name(g), err.message);
+    }
 }

@@ -29,6 +29,7 @@ struct guest {
 
     /* Until its restore is over. */
     struct memory_ticket ticket;
+    bool lacks_memory; /* Part of its image cannot be read, and QEMU's monitor may be waiting. */
 };
 
 /* Makes sure of `domain`. */
@@ -48,5 +49,8 @@ void guest_report(struct guest *g, const char *key, const char *text);
 /* Replaces the ports by ones on the running guest's taps. Returns their description. */
 json_object *guest_watch(struct guest *g, xmlDoc *live, enum stand_in_mode mode,
                          struct halite_error *err);
+
+/* Gives its new managed save the settings that suit a parked guest. A failure is a note. */
+void guest_set_up_restore(struct guest *g);
 
 #endif

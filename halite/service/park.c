@@ -16,7 +16,6 @@
 #include "halite/ops/park/saved-image.h"
 #include "halite/text/times.h"
 #include "halite/virt/agent.h"
-#include "halite/virt/definition.h"
 #include "halite/virt/interfaces.h"
 #include "halite/virt/monitor.h"
 #include "halite/virt/open-files.h"
@@ -33,6 +32,10 @@ enum {
 
 static xmlDoc *check(struct guest *g, struct halite_error *err)
 {
+    if (g->lacks_memory) {
+        return halite_fail_null(err, HALITE_CORRUPT,
+                                "part of its memory cannot be read; see 'halite status'");
+    }
     g_autoptr(xmlDoc) live =
         monitor_require_halite(g->domain, err) ? xml_of_domain(g->domain, 0, err) : NULL;
 
@@ -181,18 +184,6 @@ static bool save(struct guest *g, bool is_forced, struct halite_error *err)
     return false;
 }
 
-/* What the guest does not touch then stays packed, and its next save only copies that. */
-static void keep_packed(struct guest *g, xmlDoc *live)
-{
-    g_autofree char *unpack = definition_get_property(live, "unpack");
-    g_autoptr(xmlDoc) saved = unpack ? NULL : xml_of_managed_save(g->domain, IGNORE_ERROR);
-
-    if (saved) {
-        definition_set_property(saved, "unpack", "on-demand");
-        xml_define_managed_save(g->domain, saved, IGNORE_ERROR);
-    }
-}
-
 bool guest_park(struct guest *g, bool is_forced, struct halite_error *err)
 {
     AUTO(domain_lock) *lock = domain_lock_take(g->uuid, err);
@@ -223,9 +214,7 @@ bool guest_park(struct guest *g, bool is_forced, struct halite_error *err)
     saved_image_keep(path);
     ports_divert(g->ports, false, err);
     ports_capture(g->ports, NULL, STAND_IN_PARKED, err);
-    if (g->policy.after_s) {
-        keep_packed(g, live);
-    }
+    guest_set_up_restore(g);
     /* libvirt does not sync the mark that says that the file is complete. */
     if (halite_layer_sync(path, err) && (g->seen_stamp = saved_image_stamp(path))) {
         json_add_text(g->record, "stamp", g->seen_stamp);

@@ -135,7 +135,7 @@ static int tend_unparked(struct guest *g)
         }
         guest_report(g, "error", err.message);
     }
-    if (g->policy.after_s && virt_state(g->domain) == VIR_DOMAIN_RUNNING) {
+    if (g->policy.after_s && !g->lacks_memory && virt_state(g->domain) == VIR_DOMAIN_RUNNING) {
         guest_park_if_idle(g);
     } else {
         g_ptr_array_set_size(g->ports, 0);
@@ -144,6 +144,9 @@ static int tend_unparked(struct guest *g)
     }
     if (park_record_is_parked(g->record)) {
         return 0;
+    }
+    if (g->lacks_memory) {
+        return PARKED_LOOK_MS;
     }
     if (*json_text(g->record, "path") || (!g->policy.after_s && clock_is_being_set())) {
         return RESTORING_LOOK_MS;
@@ -209,9 +212,9 @@ static bool obey(struct guest *g, const char *request, struct halite_error *err)
                 (ports_attach(g->ports, guest_connection(g), err) &&
                  ports_await_forwarding(g->ports, err)));
     }
+    guest_report(g, "error", NULL);
     guest_finish_waking(g);
     g_clear_pointer(&g->watched_taps, g_free);
-    guest_report(g, "error", NULL);
     if (g_str_equal(request, PARK_LOOK) || guest_park(g, g_str_equal(request, PARK_NOW), err)) {
         return true;
     }

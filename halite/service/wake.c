@@ -158,6 +158,23 @@ static void await_transition(struct guest *g)
     }
 }
 
+/* Storage can damage a file and leave its stamp, and then QEMU is the first to notice. */
+static void explain_failure(struct guest *g, struct halite_error *err)
+{
+    g_autofree char *cause = domain_log_cause(guest_connection(g), guest_name(g));
+    struct halite_error damage;
+    uint64_t memory_bytes;
+
+    if (access(json_text(g->record, "path"), F_OK) < 0) {
+        abandon_image(g, "libvirt has removed its managed save, and failed to start it");
+    } else if (cause) {
+        json_object_object_del(g->record, "stamp");
+        if (!check_image(g, &memory_bytes, &damage)) {
+            *err = damage;
+        }
+    }
+}
+
 static enum attempt try_start(struct guest *g, struct halite_error *err)
 {
     uint64_t memory_bytes;
@@ -192,11 +209,11 @@ static enum attempt try_start(struct guest *g, struct halite_error *err)
     }
     virt_error_set(err, "libvirt cannot start it");
     ports_divert(g->ports, false, IGNORE_ERROR);
-    if (access(json_text(g->record, "path"), F_OK) < 0 && virt_has_stopped(g->domain)) {
-        abandon_image(g, "libvirt has removed its managed save, and failed to start it");
+    if (!virt_has_stopped(g->domain)) {
+        return LATER; /* Someone else has been quicker, or libvirtd has gone. */
     }
-    /* Someone else has been quicker, or libvirtd has gone. */
-    return virt_has_stopped(g->domain) ? FAILED : LATER;
+    explain_failure(g, err);
+    return FAILED;
 }
 
 bool guest_wake(struct guest *g, const char *cause, int64_t wanted_us, struct halite_error *err)
@@ -235,6 +252,7 @@ static void stay_parked(struct guest *g)
     if (json_is(g->record, "state", "saving")) {
         g_autofree char *now = format_utc_time(g_get_real_time());
 
+        guest_set_up_restore(g);
         halite_layer_sync(json_text(g->record, "path"), &err);
         json_add_text(g->record, "state", "parked");
         json_add_text(g->record, "since", now);
@@ -280,27 +298,51 @@ bool guest_look(struct guest *g, struct halite_error *err)
     return true;
 }
 
-static bool is_restoring(struct guest *g, bool *needs_image)
+/* Returns whether the guest still needs its image. */
+static bool follow_restore(struct guest *g)
 {
-    g_autoptr(json_object) info =
-        restore_socket_query_if_waiting(g->domain)
-            ?: monitor_call(g->domain, "query-halite", NULL, -1, IGNORE_ERROR);
-    json_object *restore = json_object_object_get(info, "restore");
-    struct halite_error err;
+    g_autoptr(json_object) restore = restore_socket_query(g->domain);
+    bool lacked_memory = g->lacks_memory;
 
-    /* QEMU may be just exiting over a damaged block, or libvirt may be busy. */
-    if (!info && !virt_has_stopped(g->domain) &&
-        (monitor_require_halite(g->domain, &err) || err.code != HALITE_INVALID)) {
-        return true;
+    g->lacks_memory = json_is(restore, "status", "failed");
+    if (g->lacks_memory && (!lacked_memory || !*json_text(g->record, "error"))) {
+        g_autofree char *kept = saved_image_kept_path(json_text(g->record, "path"));
+        g_autofree char *text = g_strdup_printf(
+            "part of its memory cannot be read from %s: %s; run 'halite recover' with a good copy "
+            "of that file, or else shut the guest down",
+            kept, json_text(restore, "cause"));
+
+        guest_report(g, "error", text);
+    } else if (lacked_memory && !g->lacks_memory) {
+        guest_report(g, "error", NULL);
     }
-    *needs_image = json_is(restore, "status", "active") || json_is(restore, "status", "failed");
-    return json_is(restore, "status", "active") || json_flag(info, "collapsing");
+    return restore;
+}
+
+/*
+ * For a guest that has stopped in mid-restore, perhaps while no service ran, or has been booted
+ * since. Returns why, if its image is to blame.
+ */
+static char *find_loss(struct guest *g)
+{
+    g_autofree char *kept = saved_image_kept_path(json_text(g->record, "path"));
+    struct halite_error err;
+    uint64_t memory_bytes;
+
+    if (virt_has_managed_save(g->domain) != 0 || access(kept, F_OK) < 0) {
+        return NULL;
+    }
+    char *cause = domain_log_cause(guest_connection(g), guest_name(g));
+
+    return cause || saved_image_check(kept, NULL, &memory_bytes, &err)
+               ? cause
+               : g_strconcat("it stopped before it had all its memory: ", err.message, NULL);
 }
 
 void guest_finish_waking(struct guest *g)
 {
     const char *path = json_text(g->record, "path");
-    bool needs_image;
+    struct halite_error err;
 
     if (json_object_object_get(g->record, "nics")) {
         ports_retire(g->ports, guest_connection(g));
@@ -311,19 +353,26 @@ void guest_finish_waking(struct guest *g)
         memory_queue_leave(&g->ticket);
         return;
     }
-    if (is_restoring(g, &needs_image)) {
+    if (follow_restore(g)) {
+        return;
+    }
+    g_autoptr(json_object) info = monitor_call(g->domain, "query-halite", NULL, -1, &err);
+    json_object *restore = json_object_object_get(info, "restore");
+
+    /* QEMU may be just exiting over a damaged block, or libvirt may be busy. */
+    if (info ? json_is(restore, "status", "active") || json_is(restore, "status", "failed") ||
+                   json_flag(info, "collapsing")
+             : !virt_has_stopped(g->domain) &&
+                   (monitor_require_halite(g->domain, &err) || err.code != HALITE_INVALID)) {
         return;
     }
     memory_queue_leave(&g->ticket);
-    g_autofree char *kept = saved_image_kept_path(path);
-    g_autofree char *cause = virt_has_stopped(g->domain) && virt_has_managed_save(g->domain) == 0 &&
-                                     access(kept, F_OK) == 0
-                                 ? domain_log_cause(guest_connection(g), guest_name(g))
-                                 : NULL;
+    g_autofree char *loss = json_is(restore, "status", "completed") ? NULL : find_loss(g);
 
-    if (cause) {
-        abandon_image(g, cause);
-    } else if (!needs_image) {
+    if (loss) {
+        json_object_object_del(g->record, "error");
+        abandon_image(g, loss);
+    } else {
         saved_image_let_go(path);
         json_object_object_del(g->record, "path");
         guest_commit(g);

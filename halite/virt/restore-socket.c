@@ -110,6 +110,20 @@ static bool has_no_fetcher(pid_t pid, struct halite_control_report *report)
     return false;
 }
 
+json_object *restore_socket_query(virDomain *domain)
+{
+    struct halite_control_report report;
+    pid_t pid = virt_qemu_pid(domain, IGNORE_ERROR);
+
+    if (!pid || !ask(pid, &report, IGNORE_ERROR)) {
+        return NULL;
+    }
+    json_object *restore = json_object_new_object();
+
+    describe_restore(restore, &report);
+    return restore;
+}
+
 json_object *restore_socket_query_if_waiting(virDomain *domain)
 {
     struct halite_control_report report;

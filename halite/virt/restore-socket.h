@@ -8,6 +8,9 @@
 /* The domain's QEMU, or 0. It takes the domain's host and, for qemu:///system, root. */
 pid_t virt_qemu_pid(virDomain *domain, struct halite_error *err);
 
+/* The "restore" part of query-halite, for as long as the guest needs its image. Else NULL. */
+json_object *restore_socket_query(virDomain *domain);
+
 /*
  * If the guest waits for its memory: what query-halite would say. The same, as a failure, if that
  * comes from a bucket and nothing has been fetching it for some seconds. Else NULL.

@@ -104,6 +104,17 @@ static void wait_for_engine(struct halite_restore *restore)
     halite_event_clear(event_fd);
 }
 
+/*
+ * Loading the devices touches RAM. A guest that has not run loses nothing if its restore fails, and
+ * whoever starts it would otherwise wait for ever.
+ */
+static bool cannot_start(const struct halite_restore *restore,
+                         const struct halite_engine_status *status)
+{
+    return status->state == HALITE_ENGINE_DAMAGED && status->waiting &&
+           !restore->shared_status.start_us && !restore->backend->needs_fetcher;
+}
+
 enum halite_fill halite_local_poll(struct halite_restore *restore, struct halite_error *err)
 {
     const struct halite_restore_status *draft = &restore->shared_status.draft;
@@ -123,7 +134,7 @@ enum halite_fill halite_local_poll(struct halite_restore *restore, struct halite
         halite_engine_stop_recording(restore->engine);
     }
     halite_engine_status(restore->engine, &status, &restore->touches);
-    if (status.state == HALITE_ENGINE_FATAL) {
+    if (status.state == HALITE_ENGINE_FATAL || cannot_start(restore, &status)) {
         *err = status.error;
         return HALITE_FILL_FATAL;
     }

@@ -98,7 +98,10 @@ static bool add_if_stopped(const struct report *report, virDomain *domain, const
 {
     bool crashed =
         domain && virt_state_is(domain, VIR_DOMAIN_SHUTOFF, VIR_DOMAIN_SHUTOFF_CRASHED) == 1;
-    g_autofree char *cause = domain_log_cause(report->connection, name);
+    g_autoptr(json_object) parking = domain ? park_describe(domain) : NULL;
+    g_autofree char *cause = *json_text(parking, "lost")
+                                 ? g_strdup(json_text(parking, "lost"))
+                                 : domain_log_cause(report->connection, name);
 
     if (!cause && errno == EACCES && crashed) {
         progress_note("'%s' has crashed; use sudo to see whether its image was the cause", name);

@@ -3,10 +3,12 @@
 
 import json
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from workloads import host, network, parking
+from workloads.parking import save_file
 
 ADDRESS, ADDRESS6 = "192.168.122.77", "fd00:122::77"
 DISCARD_PORT = 9
@@ -39,10 +41,6 @@ def parked(virt, new_guest):
 def send(virt, text, address=ADDRESS, port=DISCARD_PORT):
     with parking.connect(virt, address, port, socket.SOCK_DGRAM) as client:
         client.send(text)
-
-
-def save_file(guest):
-    return guest.libvirtd.inside(f"/var/lib/libvirt/qemu/save/{guest.name}.save")
 
 
 def await_status(guest, key):
@@ -230,6 +228,51 @@ def test_a_boot_over_a_damaged_image_is_not_silent(virt, parked):
     assert image.read_bytes() == damaged and "lost" in parking.status(parked)
     image.unlink()
     assert "lost" not in parking.status(parked)
+
+
+def rot_one_block(guest):
+    """Returns a good copy."""
+    copy = guest.directory / "copy"
+    copy.write_bytes(save_file(guest).read_bytes())
+    parking.rot(save_file(guest), [copy.stat().st_size // 2])
+    return copy
+
+
+@pytest.mark.slow
+def test_a_guest_outlasts_damage_that_shows_only_in_mid_restore(virt, parked, refused):
+    copy = rot_one_block(parked)
+    send(virt, b"wanted")
+    assert "halite recover" in await_status(parked, "error")
+    assert "checksum" in parking.service_log(virt).splitlines()[-1]
+    with ThreadPoolExecutor(1) as pool:
+        checking = pool.submit(parked.guest.check)
+        host.wait_for(lambda: parked.status()["restore"].get("waiting"), "the guest to wait")
+        refused("status", says="checksum")
+        refused("park", parked.name, says="part of its memory cannot be read")
+        parked.halite("recover", copy)
+        checking.result()
+    host.wait_for(lambda: not list(save_file(parked).parent.iterdir()), "the image to go")
+    assert not parking.status(parked).keys() & {"error", "lost"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_watched", [True, False], ids=["watched", "while-no-service-runs"])
+def test_the_end_of_such_a_guest_is_not_silent(virt, parked, refused, is_watched):
+    rot_one_block(parked)
+    damaged = save_file(parked).read_bytes()
+    parked.halite("wake")
+    await_status(parked, "error")
+    if not is_watched:
+        virt.kill("halite-serve")
+    parked.virsh("destroy")
+    if is_watched:
+        host.wait_for(lambda: not virt.processes("halite-serve"), "the service to end")
+        refused("status", says="it stopped before it had all its memory")
+    parked.start()
+    assert "checksum" in await_status(parked, "lost")
+    (image,) = save_file(parked).parent.iterdir()
+    assert image.read_bytes() == damaged
+    image.unlink()
 
 
 @pytest.mark.slow

@@ -128,6 +128,22 @@ def test_the_clock_is_set_first_and_a_dead_agent_holds_nothing_up(virt, web):
         web.guest.run("pkill -CONT qemu-ga")
 
 
+def test_damage_to_what_its_devices_need_leaves_it_parked(virt, web, refused):
+    boot_id = web.guest.run("cat /proc/sys/kernel/random/boot_id")
+    park(web)
+    save = parking.save_file(web)
+    blocks = [found.end() for found in re.finditer(b"BLCK", save.read_bytes())]
+    parking.rot(save, blocks)
+    try:
+        refused("wake", web.name, says="it stays parked")
+        refused("status", says="checksum")
+        assert parking.status(web)["parked"]
+    finally:
+        parking.rot(save, blocks)
+    web.halite("wake")
+    assert web.guest.run("cat /proc/sys/kernel/random/boot_id") == boot_id
+
+
 def test_a_static_address_is_found_without_the_agent(virt, web):
     web.guest.run("pkill qemu-ga; ip address add 192.168.122.251/24 dev eth0")
     try:
