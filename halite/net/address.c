@@ -71,6 +71,13 @@ bool ip_is_unicast(struct ip_address address)
            memcmp(address.bytes, zeros, sizeof(zeros)) != 0;
 }
 
+bool ip_is_link_local(struct ip_address address)
+{
+    const uint8_t *b = address.bytes;
+
+    return address.length == 4 ? b[0] == 169 && b[1] == 254 : b[0] == 0xfe && (b[1] & 0xc0) == 0x80;
+}
+
 struct ip_address ip_link_local(struct mac mac)
 {
     const uint8_t *b = mac.bytes;

@@ -49,6 +49,7 @@ struct ip_address ip_parse(const char *text);
 struct address_text ip_format(struct ip_address address);
 /* Not unspecified, loopback, multicast or broadcast. */
 bool ip_is_unicast(struct ip_address address);
+bool ip_is_link_local(struct ip_address address);
 /* The one that IPv6 derives from a MAC. */
 struct ip_address ip_link_local(struct mac mac);
 

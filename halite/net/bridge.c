@@ -11,6 +11,8 @@
 #include <poll.h>
 #include <sys/ioctl.h>
 
+#include "halite/net/packet.h"
+
 enum {
     FORWARDING_TIMEOUT_S = 40
 };
@@ -81,6 +83,7 @@ static int take_link(message_t *reply, void *opaque)
     const struct nlattr *port = master_kind && nla_strcmp(master_kind, "bridge") == 0
                                     ? find_in(kinds, IFLA_INFO_SLAVE_DATA)
                                     : NULL;
+    uint32_t state = number_in(find_in(port, IFLA_BRPORT_STATE));
 
     *(struct link *)opaque = (struct link){
         .index = info->ifi_index,
@@ -88,7 +91,8 @@ static int take_link(message_t *reply, void *opaque)
         .mac = mac_in(nlmsg_find_attr(header, sizeof(*info), IFLA_ADDRESS)),
         .is_up = info->ifi_flags & IFF_UP,
         .bridge_index = port ? number_in(nlmsg_find_attr(header, sizeof(*info), IFLA_MASTER)) : 0,
-        .is_forwarding = number_in(find_in(port, IFLA_BRPORT_STATE)) == BR_STATE_FORWARDING,
+        .is_forwarding = state == BR_STATE_FORWARDING,
+        .is_about_to_forward = state == BR_STATE_LISTENING || state == BR_STATE_LEARNING,
         .is_isolated = number_in(find_in(port, IFLA_BRPORT_ISOLATED)),
     };
     return NL_OK;
@@ -157,6 +161,20 @@ void link_find_neighbour(int index, struct mac mac, struct ip_set *addresses)
 {
     call(MESSAGE_NEW(RTM_GETNEIGH, NLM_F_DUMP, ndmsg, 0), take_neighbour,
          &(struct search){ index, mac, .addresses = addresses }, IGNORE_ERROR);
+}
+
+void link_send_dhcp_discover(const char *name, struct mac mac)
+{
+    struct built_packet discover = packet_build_dhcp_discover(mac, g_random_int());
+    struct sockaddr_in all = { .sin_family = AF_INET,
+                               .sin_port = g_htons(DHCP_SERVER_PORT),
+                               .sin_addr.s_addr = INADDR_BROADCAST };
+    AUTO_CLOSE int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+
+    if (setsockopt(fd, SOL_SOCKET, SO_BINDTODEVICE, name, (socklen_t)strlen(name)) == 0 &&
+        setsockopt(fd, SOL_SOCKET, SO_BROADCAST, &(int){ 1 }, sizeof(int)) == 0) {
+        sendto(fd, discover.bytes, discover.length, 0, (struct sockaddr *)&all, sizeof(all));
+    }
 }
 
 /* It offers no offloads, so the kernel finishes checksums and segments for it. */

@@ -15,6 +15,7 @@ struct link {
     bool is_up;
     int bridge_index; /* 0 unless it is a port of a Linux bridge. */
     bool is_forwarding, is_isolated;
+    bool is_about_to_forward; /* Listening or learning, which the kernel ends by a timer. */
 };
 
 bool link_query(const char *name, struct link *link, struct halite_error *err);
@@ -23,6 +24,9 @@ bool link_query(const char *name, struct link *link, struct halite_error *err);
 void link_find_addresses(int index, struct ip_set *addresses);
 /* Adds those that its neighbour cache has for a MAC there. */
 void link_find_neighbour(int index, struct mac mac, struct ip_set *addresses);
+
+/* Broadcasts one in the name of `mac`, which the host's own DHCP server hears too. It may be lost. */
+void link_send_dhcp_discover(const char *name, struct mac mac);
 
 /* Makes the tap, or else opens another queue of it. It goes with its last fd. */
 int tap_open(const char *name, struct halite_error *err);

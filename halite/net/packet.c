@@ -25,7 +25,6 @@ enum {
     ON_LINK_HOPS = 255,
     PING_ID = 0x6861,
 
-    DHCP_SERVER_PORT = 67,
     DHCP_CLIENT_PORT = 68,
     DHCPV6_CLIENT_PORT = 546,
     DHCP_AT_ID = 4,
@@ -38,6 +37,7 @@ enum {
     DHCP_OPTION_TYPE = 53,
     DHCP_OPTION_CLIENT_ID = 61,
     DHCP_OPTION_END = 255,
+    DHCP_DISCOVER = 1,
     DHCP_REQUEST = 3,
     DHCP_ACK = 5,
     DHCP_NAK = 6,
@@ -338,24 +338,36 @@ struct built_packet packet_build_mld_report(struct mac mac, struct ip_address ad
     return out;
 }
 
-struct built_packet packet_build_dhcp_request(struct mac mac, const struct dhcp_lease *lease,
-                                              uint32_t id)
+static struct built_packet build_dhcp(uint8_t type, struct mac mac, const struct dhcp_lease *lease,
+                                      uint32_t id)
 {
-    static const struct mac everyone = { { 0xff, 0xff, 0xff, 0xff, 0xff, 0xff } };
-    struct built_packet out = begin(mac, everyone, NULL, ETHERTYPE_IP);
     struct built_packet dhcp = { DHCP_AT_COOKIE,
                                  { 1, ARPHRD_ETHER, ETH_ALEN, 0, BE16(id >> 16), BE16(id) } };
 
     memcpy(dhcp.bytes + DHCP_AT_CLIENT_ADDRESS, lease->address.bytes, 4);
     memcpy(dhcp.bytes + DHCP_AT_MAC, &mac, ETH_ALEN);
     put(&dhcp, dhcp_cookie, sizeof(dhcp_cookie));
-    PUT(&dhcp, DHCP_OPTION_TYPE, 1, DHCP_REQUEST);
+    PUT(&dhcp, DHCP_OPTION_TYPE, 1, type);
     if (lease->client_id_bytes) {
         PUT(&dhcp, DHCP_OPTION_CLIENT_ID, lease->client_id_bytes);
         put(&dhcp, lease->client_id, lease->client_id_bytes);
     }
     PUT(&dhcp, DHCP_OPTION_END);
     dhcp.length = MAX(dhcp.length, BOOTP_LEAST_BYTES);
+    return dhcp;
+}
+
+struct built_packet packet_build_dhcp_discover(struct mac mac, uint32_t id)
+{
+    return build_dhcp(DHCP_DISCOVER, mac, &(struct dhcp_lease){ 0 }, id);
+}
+
+struct built_packet packet_build_dhcp_request(struct mac mac, const struct dhcp_lease *lease,
+                                              uint32_t id)
+{
+    static const struct mac everyone = { { 0xff, 0xff, 0xff, 0xff, 0xff, 0xff } };
+    struct built_packet out = begin(mac, everyone, NULL, ETHERTYPE_IP);
+    struct built_packet dhcp = build_dhcp(DHCP_REQUEST, mac, lease, id);
 
     PUT(&out, 0x45, 0, BE16(IPV4_BYTES + UDP_BYTES + dhcp.length), 0, 0, 0, 0, IPDEFTTL,
         IPPROTO_UDP, 0, 0);

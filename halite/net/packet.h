@@ -6,6 +6,7 @@
 #include "halite/net/address.h"
 
 enum {
+    DHCP_SERVER_PORT = 67,
     MAX_CLIENT_ID_BYTES = 255,
     MAX_BUILT_BYTES = 600
 };
@@ -48,6 +49,8 @@ struct dhcp_lease {
 struct built_packet packet_build_advertisement(struct mac mac, const struct packet *solicitation);
 /* Joins the group in which neighbours ask for this IPv6 address. */
 struct built_packet packet_build_mld_report(struct mac mac, struct ip_address address);
+/* Not a frame, but only what UDP is to carry. */
+struct built_packet packet_build_dhcp_discover(struct mac mac, uint32_t id);
 /* Asks any server to extend the lease: RFC 2131's REBINDING. */
 struct built_packet packet_build_dhcp_request(struct mac mac, const struct dhcp_lease *lease,
                                               uint32_t id);

@@ -185,13 +185,12 @@ static void act_for_guest(struct stand_in *s, const struct packet *packet, const
 static bool is_housekeeping(const struct packet *packet, uint16_t remote_port)
 {
     enum {
-        DHCP_PORT = 67,
         NTP_PORT = 123,
         DHCPV6_PORT = 547
     };
 
     return packet->protocol == IPPROTO_UDP &&
-           (remote_port == DHCP_PORT || remote_port == NTP_PORT || remote_port == DHCPV6_PORT);
+           (remote_port == DHCP_SERVER_PORT || remote_port == NTP_PORT || remote_port == DHCPV6_PORT);
 }
 
 static void observe(struct stand_in *s, const struct packet *packet, int64_t now_us)

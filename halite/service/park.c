@@ -26,6 +26,7 @@
 enum {
     QUIET_US = 500 * 1000,
     PATIENCE_US = 5 * G_USEC_PER_SEC,
+    AGENT_TIMEOUT_S = 3,
     FASTEST_SAMPLE_MS = 1000,
     SLOWEST_SAMPLE_MS = 10000
 };
@@ -109,8 +110,8 @@ static GArray *ask_agent(struct guest *g, xmlDoc *live)
 
     g_array_set_size(told, g->ports->len);
     FOR_EACH (const struct port, port, g->ports) {
-        answers = answers && interface_ask_agent(g->domain, park_nic_mac(port->nic),
-                                                 &g_array_index(told, struct ip_set, port_index));
+        answers = answers && agent_find_addresses(g->domain, park_nic_mac(port->nic), AGENT_TIMEOUT_S,
+                                                 &g_array_index(told, struct ip_set, port_index), IGNORE_ERROR);
     }
     json_object_object_del(g->record, "agent");
     if (agent_is_connected(live)) {

@@ -1,14 +1,12 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/virt/agent.h"
 
-#include <arpa/inet.h>
 #include <libvirt/libvirt-qemu.h>
 #include <string.h>
 
 #include "halite/job/interrupt.h"
 #include "halite/virt/events.h"
 #include "halite/virt/monitor.h"
-#include <libvirt/virterror.h>
 
 #define CHANNEL "/domain/devices/channel[target/@name = 'org.qemu.guest_agent.0']"
 #define PROBED "halite-agent"
@@ -19,9 +17,6 @@ enum {
     PROBE_TIMEOUT_S = 2,
     MIN_POLL_MS = 20,
     MAX_POLL_MS = 500,
-    CLOCK_TIMEOUT_S = 10,
-    CLOCK_TRIES = 3,
-    CLOCK_TOLERANCE_US = 500 * 1000,
 };
 
 static const struct {
@@ -83,8 +78,7 @@ xmlDoc *agent_await(virDomain *domain, struct halite_error *err)
     return NULL;
 }
 
-/* Consumes the arguments, which may be NULL. */
-static json_object *call(virDomain *domain, const char *command, json_object *arguments,
+json_object *agent_call(virDomain *domain, const char *command, json_object *arguments,
                          int timeout_s, struct halite_error *err)
 {
     g_autoptr(json_object) request = json_pair("arguments", arguments ?: json_object_new_object());
@@ -129,7 +123,7 @@ enum agent_kind agent_probe(virDomain *domain, xmlDoc *live)
 {
     g_autoptr(json_object) info =
         agent_is_connected(live) && virt_state(domain) == VIR_DOMAIN_RUNNING
-            ? call(domain, "guest-info", NULL, PROBE_TIMEOUT_S, IGNORE_ERROR)
+            ? agent_call(domain, "guest-info", NULL, PROBE_TIMEOUT_S, IGNORE_ERROR)
             : NULL;
 
     if (!info) {
@@ -192,7 +186,7 @@ static bool await_handshake(virDomain *domain, struct halite_error *err)
 
     do {
         int64_t asked_us = g_get_monotonic_time();
-        g_autoptr(json_object) reply = call(domain, "guest-ping", NULL, ANSWER_TIMEOUT_S, err);
+        g_autoptr(json_object) reply = agent_call(domain, "guest-ping", NULL, ANSWER_TIMEOUT_S, err);
 
         /* A failure that comes at once is no timeout, and the next command will report it. */
         if (reply || g_get_monotonic_time() - asked_us < G_USEC_PER_SEC) {
@@ -219,7 +213,7 @@ static json_object *launch(virDomain *domain, const struct agent_script *script,
         json_object_array_add(words, json_object_new_string(*word));
     }
     json_add_flag(arguments, "capture-output", true);
-    return call(domain, "guest-exec", arguments, ANSWER_TIMEOUT_S, err);
+    return agent_call(domain, "guest-exec", arguments, ANSWER_TIMEOUT_S, err);
 }
 
 static char *decode(json_object *status, const char *key)
@@ -256,7 +250,7 @@ bool agent_run(virDomain *domain, const struct agent_script *script, char **outp
     while (process && pause_polling(since_us, script->timeout_s, err)) {
         json_object *pid = json_object_new_uint64(json_count(process, "pid"));
         g_autoptr(json_object) status =
-            call(domain, "guest-exec-status", json_pair("pid", pid), ANSWER_TIMEOUT_S, err);
+            agent_call(domain, "guest-exec-status", json_pair("pid", pid), ANSWER_TIMEOUT_S, err);
 
         if (!status) {
             err->code = HALITE_IO;
@@ -269,21 +263,26 @@ bool agent_run(virDomain *domain, const struct agent_script *script, char **outp
     return false;
 }
 
-static bool is_global(const char *text, unsigned version)
+bool agent_find_addresses(virDomain *domain, struct mac mac, int timeout_s,
+                          struct ip_set *addresses, struct halite_error *err)
 {
-    struct in6_addr address;
+    g_autoptr(json_object) interfaces =
+        agent_call(domain, "guest-network-get-interfaces", NULL, timeout_s, err);
 
-    return inet_pton(version == 4 ? AF_INET : AF_INET6, text, &address) == 1 &&
-           (version == 4 ? !g_str_has_prefix(text, "169.254.") : !IN6_IS_ADDR_LINKLOCAL(&address));
-}
+    for (size_t i = 0; i < json_length(interfaces); i++) {
+        json_object *interface = json_item(interfaces, i);
 
-static void add_addresses(json_object *interface, unsigned version, GPtrArray *addresses)
-{
-    JSON_FOR_EACH (entry, interface, "ip-addresses") {
-        if (is_global(json_text(entry, "ip-address"), version)) {
-            g_ptr_array_add(addresses, g_strdup(json_text(entry, "ip-address")));
+        JSON_FOR_EACH (entry, interface, "ip-addresses") {
+            /* Windows adds the zone to a link-local address. */
+            const char *text = json_text(entry, "ip-address");
+            g_autofree char *address = g_strndup(text, strcspn(text, "%"));
+
+            if (mac_equal(mac_parse(json_text(interface, "hardware-address")), mac)) {
+                ip_set_add(addresses, ip_parse(address));
+            }
         }
     }
+    return interfaces;
 }
 
 bool agent_await_addresses(virDomain *domain, const char *mac, unsigned version, unsigned timeout_s,
@@ -293,76 +292,18 @@ bool agent_await_addresses(virDomain *domain, const char *mac, unsigned version,
     guint before = addresses->len;
 
     do {
-        g_autoptr(json_object) interfaces =
-            call(domain, "guest-network-get-interfaces", NULL, ANSWER_TIMEOUT_S, err);
+        struct ip_set found = { 0 };
 
-        if (!interfaces) {
+        if (!agent_find_addresses(domain, mac_parse(mac), ANSWER_TIMEOUT_S, &found, err)) {
             return false;
         }
-        for (size_t i = 0; i < json_length(interfaces); i++) {
-            if (json_is(json_item(interfaces, i), "hardware-address", mac)) {
-                add_addresses(json_item(interfaces, i), version, addresses);
+        for (unsigned i = 0; i < found.count; i++) {
+            struct ip_address address = found.addresses[i];
+
+            if (address.length == (version == 4 ? 4 : 16) && !ip_is_link_local(address)) {
+                g_ptr_array_add(addresses, g_strdup(ip_format(address).text));
             }
         }
     } while (addresses->len == before && pause_polling(since_us, timeout_s, err));
     return addresses->len > before;
-}
-
-bool agent_has_right_clock(virDomain *domain)
-{
-    int64_t before_us = g_get_real_time();
-    long long seconds;
-    unsigned nanoseconds;
-
-    if (virDomainGetTime(domain, &seconds, &nanoseconds, 0) < 0) {
-        return false;
-    }
-    double guest_us = (double)seconds * G_USEC_PER_SEC + nanoseconds / 1000.0;
-
-    return guest_us > (double)(before_us - CLOCK_TOLERANCE_US) &&
-           guest_us < (double)(g_get_real_time() + CLOCK_TOLERANCE_US);
-}
-
-/*
- * The clock is read back, for two reasons. While the agent's memory is still arriving, the time is
- * stale when it is set. And an agent that cannot run hwclock reports a failure after setting it.
- */
-static bool set_and_check(virDomain *domain, struct halite_error *err)
-{
-    int64_t now_us = g_get_real_time();
-
-    if (virDomainSetTime(domain, now_us / G_USEC_PER_SEC, now_us % G_USEC_PER_SEC * 1000, 0) == 0) {
-        halite_error_set(err, HALITE_IO, "the guest agent took too long to set it");
-    } else {
-        bool is_silent = virGetLastErrorCode() == VIR_ERR_AGENT_UNRESPONSIVE;
-
-        virt_error_set(err, "the guest agent did not set it");
-        if (is_silent) {
-            return false;
-        }
-    }
-    return agent_has_right_clock(domain);
-}
-
-bool agent_set_clock(virDomain *domain, struct halite_error *err)
-{
-    g_autoptr(xmlDoc) live = xml_of_domain(domain, 0, err);
-    bool is_set = false;
-
-    if (!live) {
-        return false;
-    }
-    if (virt_state(domain) != VIR_DOMAIN_RUNNING) {
-        return halite_fail(err, HALITE_INVALID, "the guest is paused");
-    }
-    if (!agent_is_connected(live)) {
-        return halite_fail(err, HALITE_UNSUPPORTED, "no guest agent is running in it");
-    }
-    /* A domain starts with no limit, which a guest could use to hold us for ever. */
-    virDomainAgentSetResponseTimeout(domain, CLOCK_TIMEOUT_S, 0);
-    for (int i = 0; !is_set && i < CLOCK_TRIES; i++) {
-        is_set = set_and_check(domain, err);
-    }
-    virDomainAgentSetResponseTimeout(domain, VIR_DOMAIN_AGENT_RESPONSE_TIMEOUT_BLOCK, 0);
-    return is_set;
 }

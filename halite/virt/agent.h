@@ -1,8 +1,9 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
-/* QEMU's guest agent: it runs scripts and sets the clock. All that comes back is the guest's. */
+/* QEMU's guest agent: it runs scripts and answers questions. All that comes back is the guest's. */
 #ifndef HALITE_VIRT_AGENT_H
 #define HALITE_VIRT_AGENT_H
 
+#include "halite/net/address.h"
 #include "halite/virt/xml.h"
 
 bool agent_has_channel(xmlDoc *doc);
@@ -36,6 +37,13 @@ bool agent_check_kind(enum agent_kind kind, struct halite_error *err);
  */
 xmlDoc *agent_await(virDomain *domain, struct halite_error *err);
 
+/*
+ * Returns the command's result, and consumes `arguments`, which may be NULL. libvirt's own calls
+ * to the agent have no time limit but one that is set for the whole domain, and all its clients.
+ */
+json_object *agent_call(virDomain *domain, const char *command, json_object *arguments,
+                        int timeout_s, struct halite_error *err);
+
 struct agent_script {
     const char *text;
     const char *const *arguments; /* Ending with NULL; or NULL. */
@@ -50,12 +58,11 @@ struct agent_script {
 bool agent_run(virDomain *domain, const struct agent_script *script, char **output,
                struct halite_error *err);
 
+/* Adds those that the guest has at `mac`. */
+bool agent_find_addresses(virDomain *domain, struct mac mac, int timeout_s,
+                          struct ip_set *addresses, struct halite_error *err);
 /* Waits until the guest has a global address of this IP version at `mac`, and adds all those. */
 bool agent_await_addresses(virDomain *domain, const char *mac, unsigned version, unsigned timeout_s,
                            GPtrArray *addresses, struct halite_error *err);
-
-/* Sets the guest's clock, which has stood still since the save, to the host's. */
-bool agent_set_clock(virDomain *domain, struct halite_error *err);
-bool agent_has_right_clock(virDomain *domain);
 
 #endif

@@ -1,19 +1,22 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
  * The agent sets the time at once, but answers only after running hwclock, which can take a second.
- * So it is asked for the time first, which takes two exchanges and brings in its memory. The one
- * exchange that sets the time is given half as long.
+ * So where a client waits, the agent is asked for the time first, which takes two exchanges and
+ * brings in its memory. The one exchange that sets the time is given half as long.
  */
 #include "halite/virt/clock.h"
 
 #include <stdatomic.h>
 
 #include "halite/virt/agent.h"
+#include "halite/virt/monitor.h"
 
 enum {
+    ANSWER_TIMEOUT_S = 10,
+    TRIES = 3,
+    TOLERANCE_US = 500 * 1000,
     SILENT_US = 3 * G_USEC_PER_SEC,
     LEAST_WAIT_US = 20 * 1000,
-    RESPONSE_TIMEOUT_S = 10
 };
 
 struct setting {
@@ -23,36 +26,80 @@ struct setting {
 
 static atomic_uint busy_count;
 
+static bool ask_time(virDomain *domain, bool *is_right, struct halite_error *err)
+{
+    int64_t before_us = g_get_real_time();
+    g_autoptr(json_object) time = agent_call(domain, "guest-get-time", NULL, ANSWER_TIMEOUT_S, err);
+    int64_t guest_us = json_object_get_int64(time) / 1000;
+
+    *is_right = guest_us > before_us - TOLERANCE_US && guest_us < g_get_real_time() + TOLERANCE_US;
+    return time;
+}
+
+static bool tell_time(virDomain *domain, struct halite_error *err)
+{
+    json_object *now = json_pair("time", json_object_new_int64(g_get_real_time() * 1000));
+    g_autoptr(json_object) done = agent_call(domain, "guest-set-time", now, ANSWER_TIMEOUT_S, err);
+
+    /* As virDomainSetTime() does, since timer ticks that the guest has missed would add to it. */
+    if (done) {
+        monitor_run(domain, "rtc-reset-reinjection", NULL, -1, IGNORE_ERROR);
+    }
+    return done;
+}
+
+/*
+ * The clock is read back, for two reasons. While the agent's memory is still arriving, the time is
+ * stale when it is set. And an agent that cannot run hwclock reports a failure after setting it.
+ */
+bool clock_set(virDomain *domain, struct halite_error *err)
+{
+    g_autoptr(xmlDoc) live = xml_of_domain(domain, 0, err);
+    bool is_right = false;
+
+    if (!live) {
+        return false;
+    }
+    if (virt_state(domain) != VIR_DOMAIN_RUNNING) {
+        return halite_fail(err, HALITE_INVALID, "the guest is paused");
+    }
+    if (!agent_is_connected(live)) {
+        return halite_fail(err, HALITE_UNSUPPORTED, "no guest agent is running in it");
+    }
+    for (int i = 0; !is_right && i < TRIES; i++) {
+        if (tell_time(domain, err)) {
+            halite_error_set(err, HALITE_IO, "the guest agent took too long to set it");
+        }
+        ask_time(domain, &is_right, IGNORE_ERROR);
+    }
+    return is_right;
+}
+
 bool clock_is_being_set(void)
 {
     return busy_count;
 }
 
-static void *set(void *opaque)
+static void *set_in_background(void *opaque)
 {
     g_autofree struct setting *setting = opaque;
     g_autoptr(virDomain) domain = setting->domain;
     g_autoptr(GAsyncQueue) steps = setting->steps;
     struct halite_error err;
-    long long seconds;
-    unsigned nanoseconds;
+    bool is_right;
 
     xmlFreeDoc(agent_await(domain, &err));
-    virDomainAgentSetResponseTimeout(domain, RESPONSE_TIMEOUT_S, 0);
-    bool answers = virDomainGetTime(domain, &seconds, &nanoseconds, 0) == 0;
-    int64_t now_us = g_get_real_time();
+    bool answers = ask_time(domain, &is_right, &err);
 
     g_async_queue_push(steps, steps);
     if (answers) {
-        virDomainSetTime(domain, now_us / G_USEC_PER_SEC, now_us % G_USEC_PER_SEC * 1000, 0);
+        tell_time(domain, &err);
     }
     g_async_queue_push(steps, steps);
     /* Checking it would take the guest's time from the client. */
     g_usleep(G_USEC_PER_SEC);
-    bool is_right = agent_has_right_clock(domain);
-
-    virDomainAgentSetResponseTimeout(domain, VIR_DOMAIN_AGENT_RESPONSE_TIMEOUT_BLOCK, 0);
-    if (!is_right && !agent_set_clock(domain, &err) && virt_state(domain) == VIR_DOMAIN_RUNNING) {
+    ask_time(domain, &is_right, &err);
+    if (!is_right && !clock_set(domain, &err) && virt_state(domain) == VIR_DOMAIN_RUNNING) {
         progress_note("the clock of '%s' is behind: %s", virDomainGetName(domain), err.message);
     }
     busy_count--;
@@ -67,7 +114,7 @@ void clock_set_promptly(virDomain *domain, bool waits)
 
     busy_count++;
     virDomainRef(domain);
-    g_thread_unref(g_thread_new("clock", set, g_memdup2(&setting, sizeof(setting))));
+    g_thread_unref(g_thread_new("clock", set_in_background, g_memdup2(&setting, sizeof(setting))));
     if (waits && g_async_queue_timeout_pop(steps, SILENT_US)) {
         g_async_queue_timeout_pop(steps,
                                   MAX((g_get_monotonic_time() - began_us) / 2, LEAST_WAIT_US));

@@ -1,10 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/virt/interfaces.h"
 
-enum {
-    AGENT_TIMEOUT_S = 3
-};
-
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(virNetwork, virNetworkFree)
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(virNWFilterBinding, virNWFilterBindingFree)
 
@@ -61,26 +57,6 @@ struct dhcp_lease interface_find_lease(virConnect *connection, xmlNode *interfac
     }
     ip_set_add(addresses, latest.address);
     return latest;
-}
-
-bool interface_ask_agent(virDomain *domain, struct mac mac, struct ip_set *addresses)
-{
-    g_autofree virDomainInterface **nics = NULL;
-
-    virDomainAgentSetResponseTimeout(domain, AGENT_TIMEOUT_S, 0);
-    int count =
-        virDomainInterfaceAddresses(domain, &nics, VIR_DOMAIN_INTERFACE_ADDRESSES_SRC_AGENT, 0);
-
-    virDomainAgentSetResponseTimeout(domain, VIR_DOMAIN_AGENT_RESPONSE_TIMEOUT_BLOCK, 0);
-    for (int i = 0; i < count; i++) {
-        bool is_it = nics[i]->hwaddr && mac_equal(mac_parse(nics[i]->hwaddr), mac);
-
-        for (unsigned j = 0; is_it && j < nics[i]->naddrs; j++) {
-            ip_set_add(addresses, ip_parse(nics[i]->addrs[j].addr));
-        }
-        virDomainInterfaceFree(nics[i]);
-    }
-    return count >= 0;
 }
 
 char *interface_describe_filter(virDomain *domain, xmlNode *interface, const char *port,

@@ -16,9 +16,6 @@ bool interfaces_check_bridged(xmlDoc *doc, struct halite_error *err);
 struct dhcp_lease interface_find_lease(virConnect *connection, xmlNode *interface,
                                        struct ip_set *addresses);
 
-/* Adds what the guest agent says of the NIC with this MAC. Returns whether it has answered. */
-bool interface_ask_agent(virDomain *domain, struct mac mac, struct ip_set *addresses);
-
 /*
  * The XML that binds the nwfilter of an <interface> to another port; NULL if it has none. Where
  * libvirt was left to learn the guest's address, it is given the first of `addresses`.

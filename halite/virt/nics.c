@@ -1,28 +1,13 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/virt/nics.h"
 
-#include <linux/if_bridge.h>
-#include <net/if_arp.h>
-#include <netinet/ether.h>
-#include <netinet/in.h>
-#include <string.h>
-#include <sys/socket.h>
-
-#include "halite/base/io.h"
 #include "halite/job/interrupt.h"
+#include "halite/net/bridge.h"
 #include "halite/virt/events.h"
 #include "halite/virt/monitor.h"
 
 enum {
-    DHCP_SERVER_PORT = 67,
-    BRIDGE_POLL_MS = 20,
-};
-
-/* RFC 2131. */
-struct dhcp_message {
-    uint8_t op, htype, hlen, hops;
-    uint32_t xid;
-    uint8_t unused[20], chaddr[16], names[192], options[64];
+    BRIDGE_POLL_MS = 20
 };
 
 /* The element by itself, without the parts that `unwanted` finds. */
@@ -38,41 +23,18 @@ void nic_prepare_lease(xmlNode *nic)
 {
     g_autofree char *bridge = xml_text(nic, "self::*[@type = 'network']/source/@bridge");
     g_autofree char *mac = xml_text(nic, "mac/@address");
-    struct dhcp_message discover = {
-        .op = 1,
-        .htype = ARPHRD_ETHER,
-        .hlen = ETH_ALEN,
-        .xid = g_random_int(),
-        /* The magic cookie, the type of the message, and the end. */
-        .options = { 99, 130, 83, 99, 53, 1, 1, 255 },
-    };
-    struct sockaddr_in all = { .sin_family = AF_INET,
-                               .sin_port = htons(DHCP_SERVER_PORT),
-                               .sin_addr.s_addr = INADDR_BROADCAST };
-    AUTO_CLOSE int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
 
-    /* If any of this fails, the lease only comes later. */
-    if (bridge && mac && ether_aton_r(mac, (struct ether_addr *)discover.chaddr) &&
-        setsockopt(fd, SOL_SOCKET, SO_BINDTODEVICE, bridge, (socklen_t)strlen(bridge)) == 0 &&
-        setsockopt(fd, SOL_SOCKET, SO_BROADCAST, &(int){ 1 }, sizeof(int)) == 0) {
-        sendto(fd, &discover, sizeof(discover), 0, (struct sockaddr *)&all, sizeof(all));
+    if (bridge && mac) {
+        link_send_dhcp_discover(bridge, mac_parse(mac));
     }
-}
-
-/* The kernel ends both of these states by a timer. */
-static bool is_about_to_forward(const char *tap)
-{
-    g_autofree char *path = g_strdup_printf("/sys/class/net/%s/brport/state", tap), *state = NULL;
-
-    return g_file_get_contents(path, &state, NULL, NULL) &&
-           (*state == '0' + BR_STATE_LISTENING || *state == '0' + BR_STATE_LEARNING);
 }
 
 bool nic_connect(virDomain *domain, xmlNode *nic, struct halite_error *err)
 {
     g_autofree char *xml = format_nic(nic, "link"), *tap = xml_text(nic, "target/@dev");
+    struct link link;
 
-    while (tap && is_about_to_forward(tap)) {
+    while (tap && link_query(tap, &link, IGNORE_ERROR) && link.is_about_to_forward) {
         if (!interrupt_wait(-1, BRIDGE_POLL_MS, err)) {
             return false;
         }

@@ -1,8 +1,6 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 #include "halite/virt/quiesce.h"
 
-#include <libvirt/libvirt-qemu.h>
-
 #include "halite/job/interrupt.h"
 #include "halite/virt/agent.h"
 
@@ -24,14 +22,13 @@ bool quiesce_check(virDomain *domain, xmlDoc *live, struct halite_error *err)
     if (!agent_is_connected(live)) {
         return halite_fail(err, HALITE_UNSUPPORTED, "qemu-guest-agent is not running in the guest");
     }
-    g_autofree char *text = virDomainQemuAgentCommand(
-        domain, "{\"execute\": \"guest-fsfreeze-status\"}", ANSWER_TIMEOUT_S, 0);
-    g_autoptr(json_object) reply = text ? json_tokener_parse(text) : NULL;
+    g_autoptr(json_object) status =
+        agent_call(domain, "guest-fsfreeze-status", NULL, ANSWER_TIMEOUT_S, err);
 
-    if (!text) {
-        return virt_fail(err, "the guest agent does not say whether it can");
+    if (!status) {
+        return false;
     }
-    return json_is(reply, "return", "thawed") ||
+    return g_str_equal(json_object_get_string(status), "thawed") ||
            halite_fail(err, HALITE_UNSUPPORTED,
                        "another program has frozen them, which 'virsh domfsthaw' undoes");
 }
@@ -58,6 +55,7 @@ bool quiesce_and_snapshot(virDomain *domain, xmlDoc *live, const GPtrArray *disk
 {
     g_autofree char *uri = virConnectGetURI(virDomainGetConnect(domain));
 
+    /* libvirt makes this call to the agent itself. The domain's lock keeps us to one at a time. */
     virDomainAgentSetResponseTimeout(domain, FREEZE_TIMEOUT_S, 0);
     bool is_taken = disks_freeze(domain, live, disks, true, err);
 
@@ -72,13 +70,11 @@ bool quiesce_and_snapshot(virDomain *domain, xmlDoc *live, const GPtrArray *disk
 
 bool quiesce_thaw(virDomain *domain, struct halite_error *err)
 {
-    virDomainAgentSetResponseTimeout(domain, FREEZE_TIMEOUT_S, 0);
-    bool is_thawed = virDomainFSThaw(domain, NULL, 0, 0) >= 0 ||
-                     virt_fail(err,
+    g_autoptr(json_object) count =
+        agent_call(domain, "guest-fsfreeze-thaw", NULL, FREEZE_TIMEOUT_S, err);
+
+    return count || halite_fail_prefix(err,
                                "the file systems of '%s' may still be frozen, until 'virsh "
                                "domfsthaw' works",
                                virDomainGetName(domain));
-
-    virDomainAgentSetResponseTimeout(domain, VIR_DOMAIN_AGENT_RESPONSE_TIMEOUT_BLOCK, 0);
-    return is_thawed;
 }

@@ -7,6 +7,7 @@
 
 #include "halite/job/interrupt.h"
 #include "halite/virt/agent.h"
+#include "halite/virt/clock.h"
 #include "halite/virt/clone-metadata.h"
 #include "halite/virt/interfaces.h"
 #include "halite/virt/nics.h"
@@ -188,7 +189,7 @@ static bool set_clock(const struct finishing *f, struct halite_error *err)
     if (f->options->keep_clock) {
         return true;
     }
-    if (!agent_set_clock(f->domain, err)) {
+    if (!clock_set(f->domain, err)) {
         return tolerate(f, STEP_CLOCK, err->message, err);
     }
     record(f, STEP_CLOCK, true);

@@ -30,6 +30,7 @@
 #include "halite/read/fd-server.h"
 #include "halite/read/verify.h"
 #include "halite/virt/agent.h"
+#include "halite/virt/clock.h"
 #include "halite/virt/definition.h"
 #include "halite/virt/firmware.h"
 #include "halite/virt/hardware.h"
@@ -518,7 +519,7 @@ bool restore_set_clock(const struct restore_result *result)
         virt_state_is(result->domain, VIR_DOMAIN_RUNNING, VIR_DOMAIN_RUNNING_BOOTED) != 0) {
         return false;
     }
-    if (!agent_set_clock(result->domain, &err)) {
+    if (!clock_set(result->domain, &err)) {
         progress_note("the guest's clock is behind: %s; 'virsh domtime --now' sets it",
                       err.message);
         return false;
