@@ -25,7 +25,8 @@ void link_find_addresses(int index, struct ip_set *addresses);
 /* Adds those that its neighbour cache has for a MAC there. */
 void link_find_neighbour(int index, struct mac mac, struct ip_set *addresses);
 
-/* Broadcasts one in the name of `mac`, which the host's own DHCP server hears too. It may be lost. */
+/* Broadcasts one in the name of `mac`, which the host's own DHCP server hears too. It may be lost.
+ */
 void link_send_dhcp_discover(const char *name, struct mac mac);
 
 /* Makes the tap, or else opens another queue of it. It goes with its last fd. */

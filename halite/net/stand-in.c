@@ -190,7 +190,8 @@ static bool is_housekeeping(const struct packet *packet, uint16_t remote_port)
     };
 
     return packet->protocol == IPPROTO_UDP &&
-           (remote_port == DHCP_SERVER_PORT || remote_port == NTP_PORT || remote_port == DHCPV6_PORT);
+           (remote_port == DHCP_SERVER_PORT || remote_port == NTP_PORT ||
+            remote_port == DHCPV6_PORT);
 }
 
 static void observe(struct stand_in *s, const struct packet *packet, int64_t now_us)

@@ -110,8 +110,9 @@ static GArray *ask_agent(struct guest *g, xmlDoc *live)
 
     g_array_set_size(told, g->ports->len);
     FOR_EACH (const struct port, port, g->ports) {
-        answers = answers && agent_find_addresses(g->domain, park_nic_mac(port->nic), AGENT_TIMEOUT_S,
-                                                 &g_array_index(told, struct ip_set, port_index), IGNORE_ERROR);
+        answers = answers && agent_find_addresses(
+                                 g->domain, park_nic_mac(port->nic), AGENT_TIMEOUT_S,
+                                 &g_array_index(told, struct ip_set, port_index), IGNORE_ERROR);
     }
     json_object_object_del(g->record, "agent");
     if (agent_is_connected(live)) {

@@ -13,6 +13,7 @@
 #include "halite/text/times.h"
 #include "halite/virt/clock.h"
 #include "halite/virt/domain-log.h"
+#include "halite/virt/footprint.h"
 #include "halite/virt/monitor.h"
 #include "halite/virt/restore-socket.h"
 
@@ -76,10 +77,9 @@ static void abandon_image(struct guest *g, const char *what)
 static void note_boot(struct guest *g)
 {
     g_autofree char *kept = saved_image_kept_path(json_text(g->record, "path"));
-    uint64_t memory_bytes;
 
     deliver(g);
-    if (g->ticket.is_admitted || !saved_image_check(kept, NULL, &memory_bytes, IGNORE_ERROR)) {
+    if (g->ticket.is_admitted || !saved_image_check(kept, NULL, NULL, IGNORE_ERROR)) {
         abandon_image(g, "libvirt could not use its managed save, and has booted it afresh");
     } else {
         progress_note("%s: no longer parked, since it has been booted afresh", guest_name(g));
@@ -116,7 +116,7 @@ static void welcome(struct guest *g, const char *cause, int64_t wanted_us)
 }
 
 /* A file that has been found damaged is not read again at every packet. */
-static bool check_image(struct guest *g, uint64_t *memory_bytes, struct halite_error *err)
+static bool check_image(struct guest *g, struct saved_image_needs *needs, struct halite_error *err)
 {
     const char *path = json_text(g->record, "path");
 
@@ -129,7 +129,7 @@ static bool check_image(struct guest *g, uint64_t *memory_bytes, struct halite_e
     }
     g_free(g->seen_stamp);
     g->seen_stamp = g_strdup(stamp);
-    if (!saved_image_check(path, json_text(g->record, "stamp"), memory_bytes, err)) {
+    if (!saved_image_check(path, json_text(g->record, "stamp"), needs, err)) {
         halite_error_advise(err, "it stays parked. Put a good copy of the file back, or give up "
                                  "the guest's memory with 'virsh managedsave-remove'");
         g->damage = *err;
@@ -158,18 +158,30 @@ static void await_transition(struct guest *g)
     }
 }
 
+/* A template is halited's, and so outside the guest's cgroups. Looking for it takes time. */
+static bool admit(struct guest *g, const struct saved_image_needs *needs, struct halite_error *err)
+{
+    uint64_t on_host = halite_meminfo_available_bytes();
+    uint64_t allowed =
+        MIN(on_host, halite_meminfo_available_bytes_in(json_text(g->record, "cgroups")));
+
+    return memory_queue_admit(&g->ticket, needs->memory_bytes + needs->template_bytes,
+                              allowed + MIN(needs->template_bytes, on_host - allowed), err) ||
+           (needs->template_bytes && footprint_has_sibling(g->domain) &&
+            memory_queue_admit(&g->ticket, needs->memory_bytes, allowed, err));
+}
+
 /* Storage can damage a file and leave its stamp, and then QEMU is the first to notice. */
 static void explain_failure(struct guest *g, struct halite_error *err)
 {
     g_autofree char *cause = domain_log_cause(guest_connection(g), guest_name(g));
     struct halite_error damage;
-    uint64_t memory_bytes;
 
     if (access(json_text(g->record, "path"), F_OK) < 0) {
         abandon_image(g, "libvirt has removed its managed save, and failed to start it");
     } else if (cause) {
         json_object_object_del(g->record, "stamp");
-        if (!check_image(g, &memory_bytes, &damage)) {
+        if (!check_image(g, NULL, &damage)) {
             *err = damage;
         }
     }
@@ -177,7 +189,7 @@ static void explain_failure(struct guest *g, struct halite_error *err)
 
 static enum attempt try_start(struct guest *g, struct halite_error *err)
 {
-    uint64_t memory_bytes;
+    struct saved_image_needs needs;
 
     if (!guest_connect(g, err)) {
         return g->is_gone ? FAILED : LATER;
@@ -186,15 +198,10 @@ static enum attempt try_start(struct guest *g, struct halite_error *err)
     if (virt_is_active(g->domain)) {
         return STARTED;
     }
-    if (!check_image(g, &memory_bytes, err)) {
+    if (!check_image(g, &needs, err)) {
         return virt_is_active(g->domain) ? LATER : FAILED;
     }
-    uint64_t on_host = halite_meminfo_available_bytes();
-    uint64_t in_cgroup = halite_meminfo_available_bytes_in(json_text(g->record, "cgroups"));
-    AUTO(domain_lock) *lock =
-        memory_queue_admit(&g->ticket, memory_bytes, MIN(on_host, in_cgroup), err)
-            ? domain_lock_take(g->uuid, err)
-            : NULL;
+    AUTO(domain_lock) *lock = admit(g, &needs, err) ? domain_lock_take(g->uuid, err) : NULL;
 
     if (!lock) {
         return LATER;
@@ -247,7 +254,6 @@ bool guest_wake(struct guest *g, const char *cause, int64_t wanted_us, struct ha
 static void stay_parked(struct guest *g)
 {
     struct halite_error err;
-    uint64_t memory_bytes;
 
     if (json_is(g->record, "state", "saving")) {
         g_autofree char *now = format_utc_time(g_get_real_time());
@@ -260,7 +266,7 @@ static void stay_parked(struct guest *g)
     bool was_damaged = g->damage.code != HALITE_OK;
 
     ports_order(g->ports, STAND_IN_PARKED, &err);
-    if (!check_image(g, &memory_bytes, &err)) {
+    if (!check_image(g, NULL, &err)) {
         halite_error_prefix(&err, "cannot wake it");
         guest_report(g, "error", err.message);
     } else if (was_damaged) {
@@ -327,14 +333,13 @@ static char *find_loss(struct guest *g)
 {
     g_autofree char *kept = saved_image_kept_path(json_text(g->record, "path"));
     struct halite_error err;
-    uint64_t memory_bytes;
 
     if (virt_has_managed_save(g->domain) != 0 || access(kept, F_OK) < 0) {
         return NULL;
     }
     char *cause = domain_log_cause(guest_connection(g), guest_name(g));
 
-    return cause || saved_image_check(kept, NULL, &memory_bytes, &err)
+    return cause || saved_image_check(kept, NULL, NULL, &err)
                ? cause
                : g_strconcat("it stopped before it had all its memory: ", err.message, NULL);
 }

@@ -79,7 +79,7 @@ xmlDoc *agent_await(virDomain *domain, struct halite_error *err)
 }
 
 json_object *agent_call(virDomain *domain, const char *command, json_object *arguments,
-                         int timeout_s, struct halite_error *err)
+                        int timeout_s, struct halite_error *err)
 {
     g_autoptr(json_object) request = json_pair("arguments", arguments ?: json_object_new_object());
 
@@ -186,7 +186,8 @@ static bool await_handshake(virDomain *domain, struct halite_error *err)
 
     do {
         int64_t asked_us = g_get_monotonic_time();
-        g_autoptr(json_object) reply = agent_call(domain, "guest-ping", NULL, ANSWER_TIMEOUT_S, err);
+        g_autoptr(json_object) reply =
+            agent_call(domain, "guest-ping", NULL, ANSWER_TIMEOUT_S, err);
 
         /* A failure that comes at once is no timeout, and the next command will report it. */
         if (reply || g_get_monotonic_time() - asked_us < G_USEC_PER_SEC) {

@@ -4,6 +4,8 @@
 #include <string.h>
 
 #include "halite/host/template.h"
+#include "halite/virt/clone-metadata.h"
+#include "halite/virt/inventory.h"
 #include "halite/virt/restore-socket.h"
 
 /* `maps` has those lines of `smaps` that name a mapping. */
@@ -46,4 +48,29 @@ bool footprint_find_template(virDomain *domain, struct footprint *footprint,
                              struct halite_error *err)
 {
     return read_footprint(domain, "maps", footprint, err);
+}
+
+static char *find_checkpoint(virDomain *clone)
+{
+    g_autoptr(xmlDoc) doc = xml_of_domain(clone, 0, IGNORE_ERROR);
+
+    return doc ? xml_text(doc, CLONE_MARK "/@checkpoint") : NULL;
+}
+
+bool footprint_has_sibling(virDomain *clone)
+{
+    g_autofree char *checkpoint = find_checkpoint(clone);
+    g_autoptr(GPtrArray) domains =
+        checkpoint ? virt_list_domains(virDomainGetConnect(clone), IGNORE_ERROR) : NULL;
+
+    FOR_EACH (virDomain, domain, domains) {
+        g_autofree char *its = virt_is_active(domain) ? find_checkpoint(domain) : NULL;
+        struct footprint footprint;
+
+        if (g_strcmp0(its, checkpoint) == 0 &&
+            footprint_find_template(domain, &footprint, IGNORE_ERROR) && footprint.is_shared) {
+            return true;
+        }
+    }
+    return false;
 }

@@ -17,4 +17,7 @@ bool footprint_of(virDomain *domain, struct footprint *footprint, struct halite_
 bool footprint_find_template(virDomain *domain, struct footprint *footprint,
                              struct halite_error *err);
 
+/* Whether a running clone of the same checkpoint keeps this clone's template in memory. */
+bool footprint_has_sibling(virDomain *clone);
+
 #endif

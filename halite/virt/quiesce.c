@@ -74,7 +74,7 @@ bool quiesce_thaw(virDomain *domain, struct halite_error *err)
         agent_call(domain, "guest-fsfreeze-thaw", NULL, FREEZE_TIMEOUT_S, err);
 
     return count || halite_fail_prefix(err,
-                               "the file systems of '%s' may still be frozen, until 'virsh "
-                               "domfsthaw' works",
-                               virDomainGetName(domain));
+                                       "the file systems of '%s' may still be frozen, until 'virsh "
+                                       "domfsthaw' works",
+                                       virDomainGetName(domain));
 }

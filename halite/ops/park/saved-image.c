@@ -21,21 +21,32 @@ char *saved_image_stamp(const char *path)
                                  status.st_ctim.tv_nsec);
 }
 
-static uint64_t own_bytes(const struct halite_image_info *info)
+/* `info` is NULL for what is not read in place. */
+static struct saved_image_needs find_needs(xmlDoc *doc, const struct halite_image_info *info)
 {
-    uint64_t pages = 0;
+    struct saved_image_needs needs = { .memory_bytes = QEMU_BYTES };
+    g_autofree char *kib = xml_text(doc, "/domain/memory");
 
-    for (uint32_t i = 0; i < info->own_block_count; i++) {
-        pages += halite_block_info_pages(&info->blocks[i]);
+    if (xml_find(doc, "/domain/memoryBacking/hugepages")) {
+        return needs;
     }
-    return pages * HALITE_PAGE_BYTES;
+    if (!info || xml_find(doc, "/domain/memoryBacking/*[self::locked or "
+                               "self::allocation[@mode = 'immediate']]")) {
+        needs.memory_bytes += g_ascii_strtoull(kib ?: "0", NULL, 10) * KIB;
+        return needs;
+    }
+    for (uint32_t i = 0; i < info->block_count; i++) {
+        *(i < info->own_block_count ? &needs.memory_bytes : &needs.template_bytes) +=
+            (uint64_t)halite_block_info_pages(&info->blocks[i]) * HALITE_PAGE_BYTES;
+    }
+    return needs;
 }
 
 /*
  * A file that libvirt has compressed, a stock stream, and a clone's image that refers to its
  * template are loaded in full before the guest runs. Damage fails the start, and the file stays.
  */
-bool saved_image_check(const char *path, const char *stamp, uint64_t *memory_bytes,
+bool saved_image_check(const char *path, const char *stamp, struct saved_image_needs *needs,
                        struct halite_error *err)
 {
     g_autofree char *now = saved_image_stamp(path);
@@ -48,14 +59,9 @@ bool saved_image_check(const char *path, const char *stamp, uint64_t *memory_byt
         file->header->format == HALITE_LIBVIRT_RAW || file->header->format == HALITE_LIBVIRT_SPARSE;
     AUTO(image_file) *image = is_plain ? image_file_open_index(path, err) : NULL;
     const struct halite_image_info *info = image ? halite_reader_info(image->reader) : NULL;
-    g_autofree char *kib = xml_text(file->doc, "/domain/memory");
 
-    *memory_bytes = QEMU_BYTES;
-    if (!xml_find(file->doc, "/domain/memoryBacking/hugepages")) {
-        *memory_bytes += info && !xml_find(file->doc, "/domain/memoryBacking/locked | /domain/"
-                                                      "memoryBacking/allocation[@mode='immediate']")
-                             ? own_bytes(info)
-                             : g_ascii_strtoull(kib ?: "0", NULL, 10) * KIB;
+    if (needs) {
+        *needs = find_needs(file->doc, info);
     }
     if (!info) {
         return !is_plain || err->code == HALITE_FOREIGN;

@@ -11,11 +11,17 @@
 /* Changes whenever the file is written or replaced. NULL, with errno set, if it is out of reach. */
 char *saved_image_stamp(const char *path);
 
+/* What waking the guest takes. */
+struct saved_image_needs {
+    uint64_t memory_bytes;   /* Of the host's, roughly. */
+    uint64_t template_bytes; /* More for a clone, unless its template is in memory already. */
+};
+
 /*
  * Checks its header and index. If it no longer has `stamp`, that of when it was known to be whole,
- * all of it is read. Gives about how much of the host's memory the guest will take.
+ * all of it is read. `needs` may be NULL.
  */
-bool saved_image_check(const char *path, const char *stamp, uint64_t *memory_bytes,
+bool saved_image_check(const char *path, const char *stamp, struct saved_image_needs *needs,
                        struct halite_error *err);
 
 /* Gives it a second name, under which it outlasts libvirt's removal; and takes that away. */

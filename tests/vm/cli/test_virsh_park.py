@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
 """halite park and halite wake with the bare-metal guest, which has a NIC but sends nothing."""
 
+import contextlib
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ import pytest
 
 from workloads import host, network, parking
 from workloads.parking import save_file
+from workloads.synthetic import Workload
 
 ADDRESS, ADDRESS6 = "192.168.122.77", "fd00:122::77"
 DISCARD_PORT = 9
@@ -21,9 +23,9 @@ def new_guest(virt, new_domain, best_accel):
         pytest.skip(f"needs {problem}")
     network.start(virt, stp=False)
 
-    def make(interface=None):
+    def make(interface=None, **options):
         devices = interface or network.interface_xml()
-        return new_domain().define(best_accel, devices=devices).enable().start()
+        return new_domain().define(best_accel, devices=devices, **options).enable().start()
 
     yield make
     print(parking.service_log(virt))
@@ -154,24 +156,73 @@ def test_wakes_after_everything_has_been_restarted(virt, parked):
     parked.guest.check()
 
 
+@contextlib.contextmanager
+def free_memory(virt, mib):
+    meminfo = virt.directory / "meminfo"
+    meminfo.write_text(
+        f"MemAvailable: {mib * 1024} kB\n" + virt.inside("/proc/meminfo").read_text()
+    )
+    virt.run("mount", "--bind", meminfo, "/proc/meminfo")
+    try:
+        yield
+    finally:
+        virt.run("umount", "--lazy", "/proc/meminfo")
+
+
 @pytest.mark.slow
 def test_wakings_wait_for_memory(virt, parked, new_guest):
     other = new_guest()
     other.halite("park", "--address=192.168.122.78")
-    meminfo = virt.directory / "meminfo"
-    real = virt.inside("/proc/meminfo").read_text()
-    meminfo.write_text("MemAvailable: 100000 kB\n" + real)
-    virt.run("mount", "--bind", meminfo, "/proc/meminfo")
-    try:
+    with free_memory(virt, 100):
         for guest, address in ((parked, ADDRESS), (other, "192.168.122.78")):
             send(virt, b"wanted", address)
             assert "of memory free" in await_status(guest, "waiting")
         assert (parked.state(), other.state()) == ("shut off", "shut off")
-    finally:
-        virt.run("umount", "/proc/meminfo")
     for guest in (parked, other):
         await_status(guest, "last_wake")
         guest.guest.check()
+
+
+@pytest.mark.slow
+def test_a_waking_waits_for_room_in_its_cgroup(virt, parked):
+    """The namespace has no cgroups mounted, so the limit is in files of the test's own."""
+    record = virt.directory / f"catalogue/parking/{parked.virsh('domuuid')}.json"
+    is_v1 = ":memory:" in json.loads(record.read_text())["cgroups"]
+    limit = "memory/memory.limit_in_bytes" if is_v1 else "memory.max"
+    virt.run("mount", "-t", "tmpfs", "tmpfs", "/sys/fs/cgroup")
+    try:
+        virt.inside("/sys/fs/cgroup/memory").mkdir()
+        virt.inside(f"/sys/fs/cgroup/{limit}").write_text(str(100 * host.MIB))
+        send(virt, b"wanted")
+        assert "of memory free" in await_status(parked, "waiting")
+    finally:
+        virt.run("umount", "--lazy", "/sys/fs/cgroup")
+    await_status(parked, "last_wake")
+
+
+@pytest.mark.slow
+def test_a_clone_needs_room_for_its_template_unless_another_has_that(virt, new_guest, new_domain):
+    template = new_guest(workload=Workload(fill_mib=96, idle=True))
+    first, second = new_domain(name="first"), new_domain(name="second")
+    template.halite("checkpoint", "--name=warm", "--trace-ms=0")
+    virt.halite("clone", "--paused", f"{template.name}@warm", first.name, second.name)
+    for clone in (first, second):
+        clone.virsh("managedsave")
+    # Enough for the host's reserve, a QEMU and half of the template.
+    with free_memory(virt, 128 + 64 + 48), virt.spawn("halite", "wake", first.name) as waking:
+        host.wait_for(lambda: "first: waiting" in parking.service_log(virt), "it to queue")
+        second.virsh("start")
+        assert waking.wait() == 0
+
+
+@pytest.mark.slow
+def test_a_reader_that_hangs_is_replaced(virt, parked):
+    (reader,) = virt.processes("halite-park")
+    virt.run("sh", "-c", f"kill -STOP {reader}")
+    parked.halite("park")
+    assert reader not in virt.processes("halite-park")
+    send(virt, b"wanted")
+    assert await_status(parked, "last_wake")["cause"].endswith("to port 9")
 
 
 @pytest.mark.slow
@@ -243,7 +294,7 @@ def test_a_guest_outlasts_damage_that_shows_only_in_mid_restore(virt, parked, re
     copy = rot_one_block(parked)
     send(virt, b"wanted")
     assert "halite recover" in await_status(parked, "error")
-    assert "checksum" in parking.service_log(virt).splitlines()[-1]
+    assert "checksum" in parking.service_log(virt).rpartition(f"{parked.name}: error:")[2]
     with ThreadPoolExecutor(1) as pool:
         checking = pool.submit(parked.guest.check)
         host.wait_for(lambda: parked.status()["restore"].get("waiting"), "the guest to wait")

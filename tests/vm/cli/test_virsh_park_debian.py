@@ -24,6 +24,8 @@ FILTER = """
   <rule action='drop' direction='out'><ip match='no' srcipaddr='$IP'/></rule>
   <rule action='drop' direction='in'><ip protocol='udp' dstportstart='7'/></rule>
 </filter>"""
+READER = """perl -e 'open D, "</dev/vda"; sysseek(D, 4096 * int rand 900000, 0), sysread(D, $b, 1),
+    select undef, undef, undef, 0.2 while 1'"""
 # Another machine on the guest's bridge, and one that is routed to a forwarded port.
 NEIGHBOURS = """
 ip netns add near; ip link add near type veth peer eth0 netns near
@@ -214,7 +216,10 @@ def test_parks_when_idle_and_only_then(virt, web):
     web.guest.run("sh -c 'while :; do :; done' & echo $! >/run/work")
     web.halite("park", "--after=3s")
     stays_awake(lambda: None)
-    web.guest.run("kill $(cat /run/work)")
+    # Five requests a second, which take next to no processor time.
+    web.guest.run(f"{READER} & echo $! >/run/reader; sleep 1; kill $(cat /run/work)")
+    stays_awake(lambda: None)
+    web.guest.run("kill $(cat /run/reader)")
     stays_awake(lambda: echo(virt, web.address))
 
     terminal = re.findall(r"/dev/pts/\d+", web.virsh("dumpxml"))[0]
