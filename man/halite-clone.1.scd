@@ -134,9 +134,9 @@ instruction until the steps up to *clock* are done.
 	Accept the frozen disks without checking that they hold what they did.
 
 *--disks* *auto*|*lazy*|*pull*
-	For a template at a _URL_, as for *halite-restore*(1). Memory from a bucket also arrives
-	after the start, and is then not shared, with *--private* and for a single clone of a
-	checkpoint that is new to this host. Otherwise it is pulled first.
+	For a template at a _URL_, as for *halite-restore*(1). Memory from a bucket arrives
+	after the start too, and is shared as usual. It stays out of the catalogue until
+	*halite-pull*(1) brings it there.
 
 *--disk-dir* _DIR_, *--trust-definition*, *--key-file* _FILE_
 	For a template at a _URL_. See *halite-pull*(1).

@@ -8,6 +8,7 @@ libhalite_sources += files(
   'queue.c',
   'reader.c',
   'retry.c',
+  'source-fetchers.c',
   'source-peer.c',
   'source.c',
   'verify.c',

@@ -1,11 +1,13 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
- * Serves a guest its memory from a bucket, so that QEMU needs no network, no credentials and no
- * key. The worker waits out any failure of the bucket, and so does the guest. However a worker
- * ends, another is started, and the one that finds the restore over removes the job and the lease.
+ * Serves guests, and the template that they may share, their memory from a bucket, so that neither
+ * QEMU nor halited needs a network, credentials or a key. The worker waits out any failure of the
+ * bucket, and so do the guests. However a worker ends, another is started, and the one that finds
+ * the restores over removes the job and the lease.
  *
- * A worker gives up root before it reads from the bucket. QEMU takes memory only over a connection
- * that root has made, so a child that stays root makes that, passes it on and ends.
+ * A worker gives up root before it reads from the bucket. Its clients take memory only over a
+ * connection that root has made, so a child that stays root makes those, and passes them on. Each
+ * of the two ends when the other does.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -18,6 +20,7 @@
 #include "halite/host/control.h"
 #include "halite/job/service-socket.h"
 #include "halite/ops/transfer/fetch-job.h"
+#include "halite/read/source-fetchers.h"
 #include "halite/read/source-peer.h"
 #include "halite/remote/remote-image.h"
 #include "halite/service/work.h"
@@ -29,7 +32,9 @@ enum {
     MAX_RESTART_MS = 3200,
     /* Nothing tells when QEMU's socket appears, and the guest's start waits for the call. */
     CALL_MS = 2,
-    REFUSED_CALL_MS = 100,
+    CLIENTS_PER_CALL_MS = 16,
+    LATE_CALL_MS = 100,
+    IDLE_MS = 1000,
     PREFETCH_RETRY_S = 5,
     LOG_INTERVAL_S = 30
 };
@@ -37,11 +42,11 @@ enum {
 /* A process has one, which its threads use until it ends. */
 static struct {
     struct fetch_job job;
+    GPtrArray *clients;
     const struct halite_part *image;
     struct location *location;
     struct halite_reader *reader;
     struct halite_lock *lease;
-    int socket;
     _Atomic gint64 next_log_us;
 } worker;
 
@@ -73,7 +78,8 @@ static void log_failure(const struct halite_error *err)
 }
 
 /* Returns the connection, or -1; with ECONNREFUSED if no QEMU is restoring our image. */
-static int call_qemu(enum halite_control_request request, struct halite_error *err)
+static int call_qemu(const char *pid_file, enum halite_control_request request,
+                     struct halite_error *err)
 {
     struct halite_control_report report;
     uint8_t whole_id[HALITE_IMAGE_ID_BYTES] = { 0 };
@@ -83,7 +89,7 @@ static int call_qemu(enum halite_control_request request, struct halite_error *e
 
     halite_error_set_errno(err, ECONNREFUSED, "no restore is under way");
     AUTO_CLOSE int socket =
-        g_file_get_contents(worker.job.path, &text, NULL, NULL) &&
+        g_file_get_contents(pid_file, &text, NULL, NULL) &&
                 g_ascii_string_to_unsigned(g_strstrip(text), 10, 1, INT_MAX, &pid, NULL)
             ? halite_control_call((pid_t)pid, request, &report, err)
             : -1;
@@ -97,7 +103,15 @@ static int call_qemu(enum halite_control_request request, struct halite_error *e
                                                                              : -1;
 }
 
-/* The command is asked first: it lets go only when its QEMU is there, or never will be. */
+static bool is_qemu(const char *client)
+{
+    return g_path_is_absolute(client);
+}
+
+/*
+ * The command is asked first: it lets go only when its QEMUs are there, or never will be. A
+ * template is needed only by those, or by the clones of another job.
+ */
 static bool is_needed(void)
 {
     struct halite_error err;
@@ -105,26 +119,58 @@ static bool is_needed(void)
     if (fetch_job_is_held(&worker.job)) {
         return true;
     }
-    AUTO_CLOSE int socket = call_qemu(HALITE_CONTROL_ASK, &err);
+    FOR_EACH (const char, client, worker.clients) {
+        AUTO_CLOSE int socket = is_qemu(client) ? call_qemu(client, HALITE_CONTROL_ASK, &err) : -1;
 
-    return socket >= 0 || err.os_errno != ECONNREFUSED;
+        if (socket >= 0 || (is_qemu(client) && err.os_errno != ECONNREFUSED)) {
+            return true;
+        }
+    }
+    return false;
 }
 
-/* The child. It begins when the worker has sent a byte, and gives up if that hangs up. */
+/* Returns the connection, of which the worker has a duplicate; or -1. */
+static int connect_to(const char *client, int channel)
+{
+    struct halite_error err;
+    AUTO_CLOSE int socket = is_qemu(client) ? call_qemu(client, HALITE_CONTROL_FETCHER, &err)
+                                            : halite_fetchers_connect(client);
+
+    return socket >= 0 && halite_packet_send(channel, "", 1, &(struct halite_fds){ { socket }, 1 },
+                                             LATE_CALL_MS, &err)
+               ? take_fd(&socket)
+               : -1;
+}
+
+/* The child. It begins when the worker has sent a byte, and calls again whoever hangs up. */
 static _Noreturn void connect_for_worker(int channel)
 {
-    struct halite_fds fds = { { -1 }, 1 };
-    struct halite_error err;
+    guint count = worker.clients->len;
+    struct pollfd *fds = g_new(struct pollfd, count + 1);
     char byte;
 
     prctl(PR_SET_NAME, "halite-connect");
-    if (read(channel, &byte, 1) == 1) {
-        while ((fds.fds[0] = call_qemu(HALITE_CONTROL_FETCHER, &err)) < 0 && is_needed() &&
-               poll(&(struct pollfd){ channel, POLLIN, 0 }, 1,
-                    err.os_errno == ECONNREFUSED ? CALL_MS : REFUSED_CALL_MS) == 0) {
-        }
+    for (guint i = 0; i <= count; i++) {
+        fds[i] = (struct pollfd){ i < count ? -1 : channel, POLLRDHUP, 0 };
     }
-    _exit(fds.fds[0] < 0 || !halite_packet_send(channel, "", 1, &fds, REFUSED_CALL_MS, &err));
+    for (bool has_begun = read(channel, &byte, 1) == 1;
+         has_begun && !fds[count].revents && is_needed();) {
+        int call_ms = fetch_job_is_held(&worker.job)
+                          ? CALL_MS * (int)DIV_UP(count, CLIENTS_PER_CALL_MS)
+                          : LATE_CALL_MS;
+        bool has_all = true;
+
+        for (guint i = 0; i < count; i++) {
+            if (fds[i].revents) {
+                close_fd(&fds[i].fd);
+            }
+            if (fds[i].fd < 0) {
+                has_all &= (fds[i].fd = connect_to(worker.clients->pdata[i], channel)) >= 0;
+            }
+        }
+        poll(fds, count + 1, has_all ? IDLE_MS : call_ms);
+    }
+    _exit(EXIT_SUCCESS);
 }
 
 /* Returns the worker's end of the channel, or -1. There are no threads yet. */
@@ -145,14 +191,14 @@ static int start_connecting(struct halite_error *err)
     return ends[0];
 }
 
-/* Returns -1 if no QEMU wants one any more. */
+/* Returns -1 if nobody wants one any more. */
 static int await_connection(int channel)
 {
     HALITE_AUTO_FDS fds = { 0 };
     char byte;
 
-    return write(channel, "", 1) == 1 && poll(&(struct pollfd){ channel, POLLIN, 0 }, 1, -1) == 1 &&
-                   halite_packet_receive(channel, &byte, &(size_t){ 1 }, &fds, REFUSED_CALL_MS,
+    return poll(&(struct pollfd){ channel, POLLIN, 0 }, 1, -1) == 1 &&
+                   halite_packet_receive(channel, &byte, &(size_t){ 1 }, &fds, LATE_CALL_MS,
                                          IGNORE_ERROR) &&
                    fds.count
                ? take_fd(&fds.fds[0])
@@ -206,12 +252,21 @@ static void *prefetch(G_GNUC_UNUSED void *opaque)
     return NULL;
 }
 
-/* Serving does not return while a thread of it waits for the bucket, even if QEMU has hung up. */
-static void *exit_on_hangup(G_GNUC_UNUSED void *opaque)
+/* A clone that shares its memory may never ask for anything, and so has only this thread. */
+static void *serve_client(void *opaque)
 {
-    poll(&(struct pollfd){ worker.socket, POLLRDHUP, 0 }, 1, -1);
-    sleep(1);
-    _exit(EXIT_FAILURE);
+    AUTO_CLOSE int socket = GPOINTER_TO_INT(opaque);
+    struct halite_source source = { .read = read_for_guest,
+                                    .bytes = halite_reader_source(worker.reader)->bytes,
+                                    .retry_ms = UINT32_MAX };
+    struct halite_error err;
+
+    poll(&(struct pollfd){ socket, POLLIN, 0 }, 1, -1);
+    if (!halite_source_serve(&source, socket, &err) && err.code != HALITE_CANCELLED) {
+        log_failure(&err);
+    }
+    shutdown(socket, SHUT_RDWR);
+    return NULL;
 }
 
 /* The command may reach a bucket that this user or this service cannot, and has filled the cache. A
@@ -236,13 +291,16 @@ static bool serve(const struct halite_cache *cache, struct halite_error *err)
         !check_bucket_is_reached(err)) {
         return false;
     }
-    struct halite_source source = { .read = read_for_guest,
-                                    .bytes = halite_reader_source(worker.reader)->bytes,
-                                    .retry_ms = UINT32_MAX };
-
-    return (worker.socket = await_connection(channel)) < 0 ||
-           (halite_thread_start(&thread, "halite-hangup", exit_on_hangup, NULL, err) &&
-            halite_source_serve(&source, worker.socket, err));
+    if (write(channel, "", 1) != 1) {
+        return halite_fail_errno(err, errno, "cannot reach the process that connects to QEMU");
+    }
+    for (int socket; (socket = await_connection(channel)) >= 0; pthread_detach(thread)) {
+        if (!halite_thread_start(&thread, "halite-client", serve_client, GINT_TO_POINTER(socket),
+                                 err)) {
+            return false;
+        }
+    }
+    return true;
 }
 
 static bool work(const char *path, struct halite_error *err)
@@ -253,6 +311,7 @@ static bool work(const char *path, struct halite_error *err)
     if (!fetch_job_enter(path, job, err)) {
         return false;
     }
+    worker.clients = fetch_job_clients(job);
     worker.image = halite_manifest_find(job->manifest, HALITE_PART_MEMORY, NULL);
     bool is_over = !worker.image || !is_needed();
 

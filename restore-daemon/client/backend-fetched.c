@@ -7,8 +7,6 @@
 #include "halite/read/source-peer.h"
 #include "restore-daemon/client/backend.h"
 
-#define CONNECT_TIMEOUT_US 20000000
-
 static bool suits(const struct halite_restore *restore)
 {
     return halite_reader_info(restore->reader)->is_index_only;
@@ -23,20 +21,25 @@ static bool open_source(struct halite_restore *restore, int fd, struct halite_er
     return restore->source;
 }
 
-static bool start(struct halite_restore *restore, struct halite_error *err)
+bool halite_fetched_await(struct halite_restore *restore, struct halite_error *err)
 {
-    uint64_t start_us = halite_now_us();
+    uint64_t deadline_us = halite_now_us() + HALITE_FIRST_FETCHER_MS * UINT64_C(1000);
 
-    halite_client_free(TAKE(restore->client));
-    halite_error_set(&restore->shared_status.draft.daemon_error, HALITE_UNSUPPORTED,
-                     "the memory comes from a bucket");
     if ((restore->control_fd = halite_control_listen(err)) < 0) {
         return false;
     }
-    while (!restore->copy && halite_now_us() - start_us < CONNECT_TIMEOUT_US) {
+    while (!restore->copy && halite_now_us() < deadline_us) {
         halite_backend_wait(restore, -1, -1);
     }
-    return restore->copy ? halite_local_start(restore, err) : halite_fail_index_only(err);
+    return restore->copy || halite_fail_index_only(err);
+}
+
+static bool start(struct halite_restore *restore, struct halite_error *err)
+{
+    halite_client_free(TAKE(restore->client));
+    halite_error_set(&restore->shared_status.draft.daemon_error, HALITE_UNSUPPORTED,
+                     "the memory comes from a bucket");
+    return halite_fetched_await(restore, err) && halite_local_start(restore, err);
 }
 
 const struct halite_backend halite_backend_fetched = {
@@ -45,5 +48,4 @@ const struct halite_backend halite_backend_fetched = {
     .start = start,
     .poll = halite_local_poll,
     .stop = halite_local_stop,
-    .needs_fetcher = true,
 };

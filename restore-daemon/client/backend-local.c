@@ -52,7 +52,7 @@ enum halite_fill halite_local_take_over(struct halite_restore *restore, const ch
 {
     struct halite_restore_status *draft = &restore->shared_status.draft;
 
-    if (restore->copy) {
+    if (restore->was_offered) {
         halite_error_set(cause, HALITE_CANCELLED, "another copy of the image was offered");
         restore->options.engine.patience = HALITE_WAIT_FOR_ANYTHING;
     }
@@ -112,7 +112,7 @@ static bool cannot_start(const struct halite_restore *restore,
                          const struct halite_engine_status *status)
 {
     return status->state == HALITE_ENGINE_DAMAGED && status->waiting &&
-           !restore->shared_status.start_us && !restore->backend->needs_fetcher;
+           !restore->shared_status.start_us && !halite_reader_info(restore->reader)->is_index_only;
 }
 
 enum halite_fill halite_local_poll(struct halite_restore *restore, struct halite_error *err)

@@ -2,6 +2,7 @@
 /*
  * Makes a clone's RAM a mapping of a template that halited fills. If that process fails, an engine
  * in this process supplies the rest, through the template client, which goes on taking the faults.
+ * A clone of an index-only image keeps a fetcher of its own for that.
  */
 #include "halite/base/util.h"
 #include "restore-daemon/client/backend.h"
@@ -12,13 +13,19 @@ static bool suits(const struct halite_restore *restore)
     return restore->options.shares;
 }
 
+static bool is_fetched(const struct halite_restore *restore)
+{
+    return halite_backend_fetched.suits(restore);
+}
+
 static bool open_template(struct halite_restore *restore, int fd, struct halite_error *err)
 {
     struct halite_restore_options *options = &restore->options;
     struct halite_restore_status *draft = &restore->shared_status.draft;
     struct halite_error why = draft->daemon_error;
 
-    if (!halite_backend_open_ancestors(restore, fd, err)) {
+    if (!(is_fetched(restore) ? halite_backend_fetched.open
+                              : halite_backend_open_ancestors)(restore, fd, err)) {
         return false;
     }
     /* It outlives the restore, since the mapping does. */
@@ -30,7 +37,7 @@ static bool open_template(struct halite_restore *restore, int fd, struct halite_
         draft->unshared = why;
         halite_error_prefix(&draft->unshared, "the clone's memory is private");
         options->warn(draft->unshared.message);
-        restore->backend = &halite_backend_worker;
+        restore->backend = is_fetched(restore) ? &halite_backend_fetched : &halite_backend_worker;
         return true;
     }
     /* These take RAM that is the guest's own. */
@@ -50,12 +57,11 @@ static bool start(struct halite_restore *restore, struct halite_error *err)
 {
     struct halite_restore_status *draft = &restore->shared_status.draft;
 
-    (void)err;
     halite_client_free(TAKE(restore->client));
     draft->in_daemon = true;
     draft->is_warming = halite_template_client_is_warming(restore->backend_data);
     draft->worker_pid = halite_template_client_server_pid(restore->backend_data);
-    return true;
+    return !is_fetched(restore) || halite_fetched_await(restore, err);
 }
 
 static enum halite_fill poll_daemon(struct halite_restore *restore, struct halite_error *err)
@@ -69,7 +75,8 @@ static enum halite_fill poll_daemon(struct halite_restore *restore, struct halit
         if (status.state == HALITE_ENGINE_DONE) {
             return HALITE_FILL_DONE;
         }
-        if (!halite_backend_wait(restore, -1, -1)) {
+        halite_backend_wait(restore, -1, -1);
+        if (!restore->was_offered) {
             return HALITE_FILL_RUNNING;
         }
     }

@@ -27,10 +27,11 @@ static struct halite_source *answer_control_socket(struct halite_restore *restor
     struct halite_error ignored; /* The caller sees us hang up. */
 
     halite_shared_status_report(&restore->shared_status, info, &report);
-    bool is_fetcher, wants_fetcher = restore->backend->needs_fetcher && !restore->copy;
+    bool is_fetcher, wants_fetcher = info->is_index_only && !restore->copy;
     int socket = halite_control_answer(restore->control_fd, &report, wants_fetcher, &is_fetcher);
 
     if (socket >= 0 && !is_fetcher) {
+        restore->was_offered = true;
         restore->hurried = true;
     }
     return socket < 0 ? NULL : halite_source_from_peer(socket, info->image_bytes, 0, &ignored);

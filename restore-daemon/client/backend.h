@@ -35,8 +35,6 @@ struct halite_backend {
     enum halite_fill (*poll)(struct halite_restore *restore, struct halite_error *err);
     /* Stops wherever it is, even before `start`, and frees `backend_data`. It may run twice. */
     void (*stop)(struct halite_restore *restore);
-
-    bool needs_fetcher; /* Its blocks come over the control socket. */
 };
 
 extern const struct halite_backend halite_backend_fetched, halite_backend_template,
@@ -61,6 +59,7 @@ struct halite_restore {
     struct halite_image_lock *image_lock;
     struct halite_source *source;
     struct halite_source *copy; /* While the engine reads another copy instead. */
+    bool was_offered;           /* There has been one that was not a fetcher's. */
     struct halite_client *client;
     struct halite_disk_shares *disk_shares; /* If a worker has left them. */
     int control_fd, uffd_holder_fd;
@@ -113,6 +112,9 @@ static inline struct halite_source *halite_backend_source(const struct halite_re
 {
     return restore->copy ? restore->copy : restore->source;
 }
+
+/* For an index-only image: opens the control socket, and waits for a fetcher to become `copy`. */
+bool halite_fetched_await(struct halite_restore *restore, struct halite_error *err);
 
 /* The engine in this process, for the back ends that build on it or fall back on it. */
 bool halite_local_start(struct halite_restore *restore, struct halite_error *err);

@@ -10,8 +10,8 @@
 
 /* The first that suits is chosen. */
 static const struct halite_backend *const backends[] = {
-    &halite_backend_fetched,
     &halite_backend_template,
+    &halite_backend_fetched,
     &halite_backend_worker,
     &halite_backend_local,
 };

@@ -119,7 +119,8 @@ struct halite_template_client *halite_template_client_join(
     struct halite_fds files = { { fd }, 1 };
     struct halite_message join = {
         .type = HALITE_MESSAGE_JOIN,
-        .flags = halite_client_pace_flags(options, io_uring),
+        .flags = halite_client_pace_flags(options, io_uring) |
+                 (halite_reader_info(reader)->is_index_only ? HALITE_JOIN_INDEX_ONLY : 0),
         .join = { .version = HALITE_PROTOCOL_VERSION,
                   .page_count = halite_reader_machine(reader)->page_count,
                   .bases = { source->base } },

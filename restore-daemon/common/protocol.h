@@ -56,6 +56,7 @@ enum {
     HALITE_START_IO_URING = 1 << 4,
     HALITE_START_HEAD_START = 1 << 5,
     HALITE_START_HAND_OVER = 1 << 6, /* The client would rather fill untraced memory itself. */
+    HALITE_JOIN_INDEX_ONLY = 1 << 7, /* Fetchers bring the blocks (source-fetchers.h). */
 
     HALITE_STATUS_RECORDING = 1 << 0, /* More recorded touches may follow. */
     HALITE_STATUS_DONE = 1 << 1,      /* All is in place, and it has closed the userfaultfd. */
@@ -116,6 +117,9 @@ struct halite_message {
         } files;
     };
 };
+
+/* How long a restore from a bucket, or its template, waits for its first fetcher. */
+#define HALITE_FIRST_FETCHER_MS 20000u
 
 /* What a template's process reports to its clones, in the template itself. */
 struct halite_template_progress {

@@ -2,7 +2,8 @@
 /*
  * The engine fills the template as it would a guest, and takes what clones ask for as its faults.
  * Like a worker, this waits out nothing: at the first trouble it exits, and each clone's own engine
- * takes over. It has no clone's userfaultfd, and clones can tell it only page numbers.
+ * takes over. To the engine, a fetcher or a bucket that is away is only a slow read. It has no
+ * clone's userfaultfd, and clones can tell it only page numbers.
  *
  * The main thread owns everything here. The engine's threads run only fill().
  */
@@ -18,6 +19,7 @@
 #include "halite/host/template.h"
 #include "halite/read/ancestors.h"
 #include "halite/read/fd-server.h"
+#include "halite/read/source-fetchers.h"
 #include "restore-daemon/engine/engine.h"
 #include "restore-daemon/halited/log.h"
 
@@ -75,6 +77,7 @@ static bool check_image(const struct server *self, const struct halite_message *
     const struct halite_image_info *info = halite_reader_info(self->reader);
 
     if (join->join.page_count != halite_reader_machine(self->reader)->page_count ||
+        !(join->flags & HALITE_JOIN_INDEX_ONLY) != !info->is_index_only ||
         memcmp(join->join.image_id, info->id, HALITE_IMAGE_ID_BYTES) != 0) {
         return halite_fail(err, HALITE_INVALID,
                            "the file does not hold the image that QEMU asked for");
@@ -112,6 +115,15 @@ static bool place_ram(struct server *self, struct halite_error *err)
     return addresses;
 }
 
+static struct halite_source *listen_for_fetchers(int image_fd, struct halite_error *err)
+{
+    struct halite_fetchers_name name;
+
+    return halite_fetchers_name(image_fd, &name, err)
+               ? halite_source_from_fetchers(name.text, HALITE_FIRST_FETCHER_MS, err)
+               : NULL;
+}
+
 static bool start(struct server *self, const struct template_request *request,
                   struct halite_error *err)
 {
@@ -125,17 +137,26 @@ static bool start(struct server *self, const struct template_request *request,
                                       request->files->fds[0]),
         .installer = { fill, self },
     };
+    /* The queue keeps the last reference, so it stops listening once all is in. */
+    AUTO(halite_source) *fetched = NULL;
     struct halite_queue *queue;
 
+    if (join->flags & HALITE_JOIN_INDEX_ONLY) {
+        options.share = NULL;
+        if (!(fetched = listen_for_fetchers(request->files->fds[0], err))) {
+            return false;
+        }
+    }
     if (!(self->tmpl = halite_template_create(join->join.page_count, err)) ||
         !sandbox_drop_privileges(request->identity, err) || !open_files(self, request, err) ||
         (self->filled_fd = halite_event_new(err)) < 0 ||
         !halite_uffd_relay_new(&self->ram.uffd, &self->relay_fd, err) ||
-        !(queue =
-              halite_queue_new(self->files.items[0], join->flags & HALITE_START_IO_URING, err)) ||
+        !(queue = halite_queue_new(fetched ?: self->files.items[0],
+                                   join->flags & HALITE_START_IO_URING, err)) ||
         !sandbox_seal_template(err) ||
         !(self->reader = halite_reader_open(self->files.items[0], err)) ||
-        !halite_ancestors_attach(self->reader, self->files.items + 1, self->files.count - 1, err) ||
+        !(fetched || halite_ancestors_attach(self->reader, self->files.items + 1,
+                                             self->files.count - 1, err)) ||
         !check_image(self, join, host_pages, err) || !place_ram(self, err)) {
         return false;
     }

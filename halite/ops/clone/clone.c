@@ -114,7 +114,6 @@ static json_object *create(const char *source, char **names, unsigned count,
         !finish_check_template(t, options, err)) {
         return NULL;
     }
-    *was_lazy = t->remote;
     clone_list_settle_all(t->connection);
     g_autoptr(GPtrArray) chosen =
         count ? counted_names(t->connection, *names ?: t->domain, count) : g_ptr_array_ref(given);
@@ -123,10 +122,15 @@ static json_object *create(const char *source, char **names, unsigned count,
         !((count || check_free(t->connection, chosen, err)) && template_fork(t, err))) {
         return NULL;
     }
+    *was_lazy = t->remote;
+    if (!template_start_fetcher(t, chosen, options->is_private, err)) {
+        return NULL;
+    }
     g_autoptr(GPtrArray) clones = batch_make(t, chosen, options, err);
     g_autoptr(GPtrArray) shared = g_ptr_array_new_with_free_func(g_free);
 
     if (!clones) {
+        *was_lazy = false; /* Memory is not why. */
         return NULL;
     }
     json_object *result = json_object_new_object();
@@ -153,7 +157,7 @@ bool clone_tries_pulled(struct clone_options *options, const char *failure)
         "the guest did not start with its memory in the bucket, so that is fetched first: "
         "%s",
         failure);
-    options->memory = MEMORY_PULL;
+    options->pulls_memory = true;
     return true;
 }
 
@@ -162,15 +166,11 @@ json_object *clone_create(const char *source, char **names, unsigned count,
 {
     struct clone_options copy = *options;
     bool was_lazy = false;
-
-    copy.memory = copy.is_private                        ? MEMORY_LAZY
-                  : (count ?: g_strv_length(names)) == 1 ? MEMORY_LAZY_IF_NEW
-                                                         : MEMORY_PULL;
     g_autoptr(json_object) result = create(source, names, count, &copy, &was_lazy, err);
     json_object *failed = json_item(json_object_object_get(result, "failed"), 0);
 
-    return was_lazy && failed && !json_length(json_object_object_get(result, "clones")) &&
-                   clone_tries_pulled(&copy, json_text(failed, "error"))
+    return was_lazy && !json_length(json_object_object_get(result, "clones")) &&
+                   clone_tries_pulled(&copy, result ? json_text(failed, "error") : err->message)
                ? create(source, names, count, &copy, &was_lazy, err)
                : g_steal_pointer(&result);
 }

@@ -104,7 +104,7 @@ static struct restore_result *start(const struct restore_request *request, const
                                    ? identity_new(t, name, request->overlay_dir, taken, err)
                                    : NULL;
     AUTO(domain_lock) *lock = identity ? domain_lock_take(identity->uuid, err) : NULL;
-    g_autoptr(GPtrArray) uuids = g_ptr_array_new();
+    g_autoptr(GPtrArray) uuids = g_ptr_array_new(), names = g_ptr_array_new();
     struct halite_error later;
 
     if (!lock) {
@@ -112,11 +112,14 @@ static struct restore_result *start(const struct restore_request *request, const
     }
     *was_lazy = t->remote;
     g_ptr_array_add(uuids, identity->uuid);
+    g_ptr_array_add(names, identity->name);
     cut_links(identity->machine);
     cut_links(identity->definition);
     options.paused = request->paused || (!request->running && !was_running(t));
     g_autoptr(virDomain) domain =
-        template_pin(t, uuids, err) ? start_clone(connection, t, identity, &options, err) : NULL;
+        template_start_fetcher(t, names, true, err) && template_pin(t, uuids, err)
+            ? start_clone(connection, t, identity, &options, err)
+            : NULL;
 
     if (domain && (!t->firmware || boot(t, identity, request, err))) {
         clone_list_forget(connection, identity->uuid);
@@ -135,7 +138,6 @@ struct restore_result *restore_separately(const struct restore_request *request,
     struct clone_options options = { .uri = request->uri,
                                      .overlay_dir = request->overlay_dir,
                                      .pull = *pull,
-                                     .memory = MEMORY_LAZY,
                                      .is_private = true,
                                      .trust_disks = request->trust_disks,
                                      .may_boot = true };

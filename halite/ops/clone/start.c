@@ -55,16 +55,10 @@ static bool restore(virConnect *connection, const struct clone_template *t,
                     const struct identity *identity, const struct clone_options *options,
                     const char *path, struct halite_error *err)
 {
-    bool shares = !options->is_private && !t->remote;
+    bool shares = !options->is_private;
     struct halite_ticket ticket = { .shares = shares,
                                     .has_key = t->has_key && shares,
                                     .key = t->key };
-    AUTO_CLOSE int fetch_job =
-        t->remote ? remote_template_start_fetcher(t->remote, connection, identity->name, err) : -1;
-
-    if (t->remote && fetch_job < 0) {
-        return false;
-    }
     AUTO_CLOSE int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
 
     if (fd < 0) {

@@ -108,7 +108,7 @@ static bool open_checkpoint(struct clone_template *t, const char *reference,
 {
     return take_history(t, location_is_named(reference)
                                ? remote_template_pull(options->uri, reference, &options->pull,
-                                                      options->memory, &t->remote, err)
+                                                      options->pulls_memory, &t->remote, err)
                                : history_open(options->uri, reference, HALITE_CHANGE, err)) &&
            read_checkpoint(t, options->trust_disks ? CHECK_PRESENT : CHECK_QUICK, options->may_boot,
                            err);
@@ -255,10 +255,20 @@ bool template_pin(struct clone_template *t, const GPtrArray *uuids, struct halit
             template_key_issue(t->history->catalogue, t->history->checkpoint, &t->key, err));
 }
 
+bool template_start_fetcher(const struct clone_template *t, const GPtrArray *names, bool is_private,
+                            struct halite_error *err)
+{
+    return !t->remote || remote_memory_start_fetcher(t->remote->memory, t->connection, names,
+                                                     is_private ? -1 : t->image->file->fd, err);
+}
+
 void template_release(struct clone_template *t)
 {
     struct history *h = TAKE(t->history);
 
+    if (t->remote) {
+        close_fd(&t->remote->memory->fetch_job);
+    }
     halite_fd_server_free(TAKE(t->fd_server));
     /* Merging what earlier forks have left would keep the clones waiting. */
     if (h && t->is_fork && h->checkpoint && deferred_is_needed(h, h->checkpoint)) {

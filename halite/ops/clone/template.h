@@ -13,8 +13,8 @@ struct clone_options {
     const char *uri;
     const char *overlay_dir; /* Or NULL. */
     struct pull_options pull;
-    bool live;                   /* The operand is a running domain. */
-    enum template_memory memory; /* Of a URL. Not for the user to set. */
+    bool live;         /* The operand is a running domain. */
+    bool pulls_memory; /* Of a URL, before any clone starts. Not for the user to set. */
     bool ephemeral, is_private, paused, keep_clock, trust_disks, wait;
     bool may_boot;          /* Takes a checkpoint without memory too. */
     bool allows_duplicates; /* Of what a guest's identity is made of. */
@@ -51,6 +51,10 @@ bool template_check_devices(xmlDoc *machine, const char *label, struct halite_er
 
 /* Keeps it from being deleted while libvirt knows any of these UUIDs. */
 bool template_pin(struct clone_template *t, const GPtrArray *uuids, struct halite_error *err);
+
+/* If its memory is in a bucket: has that fetched for the clones of these names. */
+bool template_start_fetcher(const struct clone_template *t, const GPtrArray *names, bool is_private,
+                            struct halite_error *err);
 
 /* Once libvirt has every clone that it is going to get: lets other commands at the checkpoint. */
 void template_release(struct clone_template *t);

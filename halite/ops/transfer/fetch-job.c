@@ -52,13 +52,38 @@ int fetch_job_write(int directory, const char *name, GVariant *job, struct halit
                : -1;
 }
 
-int fetch_job_submit(const char *root, const struct location *location,
-                     const struct halite_manifest *manifest, const char *pid_file, bool takes_lease,
-                     struct halite_error *err)
+/* One to a line. They are escaped, since a remote has a say in a domain's name. */
+static char *encode_clients(const GPtrArray *clients)
 {
+    GString *text = g_string_new(NULL);
+
+    FOR_EACH (const char, client, clients) {
+        g_autofree char *line = g_strescape(client, NULL);
+
+        g_string_append_printf(text, "%s%s", text->len ? "\n" : "", line);
+    }
+    return g_string_free(text, false);
+}
+
+GPtrArray *fetch_job_clients(const struct fetch_job *job)
+{
+    g_auto(GStrv) lines = g_strsplit(job->path, "\n", -1);
+    GPtrArray *clients = g_ptr_array_new_with_free_func(g_free);
+
+    for (char **line = lines; *line; line++) {
+        g_ptr_array_add(clients, g_strcompress(*line));
+    }
+    return clients;
+}
+
+int fetch_job_submit(const char *root, const struct location *location,
+                     const struct halite_manifest *manifest, const GPtrArray *clients,
+                     bool takes_lease, struct halite_error *err)
+{
+    g_autofree char *lines = encode_clients(clients);
     g_autofree char *uuid = g_uuid_string_random(),
                     *name = g_strconcat(uuid, FETCH_JOB_SUFFIX, NULL);
-    g_autoptr(GVariant) job = fetch_job_encode(location, manifest, pid_file, takes_lease);
+    g_autoptr(GVariant) job = fetch_job_encode(location, manifest, lines, takes_lease);
     AUTO_CLOSE int directory = service_open_directory(root, err);
     struct statfs system;
 

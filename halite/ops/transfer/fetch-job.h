@@ -1,8 +1,9 @@
 /* SPDX-License-Identifier: LGPL-2.1-or-later */
 /*
- * All that the service needs to fetch one guest's memory. It holds the key and the credentials, so
- * its file is in the service's runtime directory, and only if that is in memory. It has its own
- * copy of the manifest, so a checkpoint that is replaced meanwhile is not mixed up with this one.
+ * All that the service needs to fetch the memory of one checkpoint. It holds the key and the
+ * credentials, so its file is in the service's runtime directory, and only if that is in memory. It
+ * has its own copy of the manifest, so a checkpoint that is replaced meanwhile is not mixed up with
+ * this one.
  */
 #ifndef HALITE_OPS_TRANSFER_FETCH_JOB_H
 #define HALITE_OPS_TRANSFER_FETCH_JOB_H
@@ -14,7 +15,7 @@
 
 struct fetch_job {
     char *url;
-    char *path; /* Of the file in which libvirt keeps QEMU's id; for a disk, of its stub. */
+    char *path; /* For a disk, of its stub. For memory, see fetch_job_clients(). */
     char *directory, **variables;
     struct halite_manifest *manifest;
     struct halite_key key;
@@ -31,10 +32,15 @@ int fetch_job_write(int directory, const char *name, GVariant *job, struct halit
 bool fetch_job_read(const char *path, struct fetch_job *job, struct halite_error *err);
 void fetch_job_clear(struct fetch_job *job);
 
-/* Returns an fd, or -1. Until that is closed, the job waits for a QEMU that restores its image. */
+/*
+ * Returns an fd, or -1. Until that is closed, the job waits for QEMUs that restore its image. Each
+ * of the `clients` is the absolute path of a file in which libvirt keeps a QEMU's id, or else the
+ * name by which their template takes fetchers (source-fetchers.h).
+ */
 int fetch_job_submit(const char *root, const struct location *location,
-                     const struct halite_manifest *manifest, const char *pid_file, bool takes_lease,
-                     struct halite_error *err);
+                     const struct halite_manifest *manifest, const GPtrArray *clients,
+                     bool takes_lease, struct halite_error *err);
+GPtrArray *fetch_job_clients(const struct fetch_job *job);
 
 /* For its worker, which gets the command's settings and working directory, and never frees it. */
 bool fetch_job_enter(const char *path, struct fetch_job *job, struct halite_error *err);

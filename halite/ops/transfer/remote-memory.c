@@ -3,6 +3,7 @@
 
 #include "halite/catalogue/catalogue.h"
 #include "halite/ops/transfer/fetch-job.h"
+#include "halite/read/source-fetchers.h"
 #include "halite/virt/paths.h"
 #include "halite/virt/restore-socket.h"
 
@@ -54,12 +55,22 @@ void remote_memory_free(struct remote_memory *memory)
 }
 
 bool remote_memory_start_fetcher(struct remote_memory *memory, virConnect *connection,
-                                 const char *domain, struct halite_error *err)
+                                 const GPtrArray *domains, int shared_fd, struct halite_error *err)
 {
-    g_autofree char *pid_file = path_of_pid(connection, domain);
+    g_autoptr(GPtrArray) clients = g_ptr_array_new_with_free_func(g_free);
     g_autofree char *root = halite_catalogue_root(virt_is_session(connection));
+    struct halite_fetchers_name name;
 
-    return (memory->fetch_job = fetch_job_submit(root, memory->location, memory->manifest, pid_file,
+    if (shared_fd >= 0) {
+        if (!halite_fetchers_name(shared_fd, &name, err)) {
+            return false;
+        }
+        g_ptr_array_add(clients, g_strdup(name.text));
+    }
+    FOR_EACH (const char, domain, domains) {
+        g_ptr_array_add(clients, path_of_pid(connection, domain));
+    }
+    return (memory->fetch_job = fetch_job_submit(root, memory->location, memory->manifest, clients,
                                                  memory->lease != NULL, err)) >= 0;
 }
 

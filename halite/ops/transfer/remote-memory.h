@@ -28,11 +28,12 @@ void remote_memory_free(struct remote_memory *memory);
 DEFINE_AUTO(remote_memory)
 
 /*
- * The fetcher starts to fill the cache at once. Until `memory` is freed, it waits for the domain's
- * QEMU to restore the index-only image. It then serves that QEMU until the restore is over.
+ * The fetcher starts to fill the cache at once. Until `fetch_job` is closed, it waits for QEMUs of
+ * these `domains` to restore the index-only image. It then serves them until their restores are
+ * over. Unless `shared_fd` is -1, it is of that image, whose template it serves too.
  */
 bool remote_memory_start_fetcher(struct remote_memory *memory, virConnect *connection,
-                                 const char *domain, struct halite_error *err);
+                                 const GPtrArray *domains, int shared_fd, struct halite_error *err);
 
 /* Reads its index. */
 bool remote_memory_load(struct remote_memory *memory, struct halite_error *err);

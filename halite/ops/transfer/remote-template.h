@@ -6,13 +6,7 @@
 
 #include "halite/catalogue/image-file.h"
 #include "halite/ops/transfer/pull.h"
-
-/* Memory that is fetched for one guest cannot be shared with others. */
-enum template_memory {
-    MEMORY_PULL,
-    MEMORY_LAZY_IF_NEW, /* A second command shows that sharing is worth the wait. */
-    MEMORY_LAZY,
-};
+#include "halite/ops/transfer/remote-memory.h"
 
 struct remote_template {
     struct puller *puller;
@@ -25,12 +19,8 @@ struct remote_template {
  * selected. Sets *remote only if that has an index-only image.
  */
 struct history *remote_template_pull(const char *uri, const char *url,
-                                     const struct pull_options *options, enum template_memory how,
+                                     const struct pull_options *options, bool pulls_memory,
                                      struct remote_template **remote, struct halite_error *err);
-
-/* For any thread. Returns as fetch_job_submit(). */
-int remote_template_start_fetcher(const struct remote_template *remote, virConnect *connection,
-                                  const char *domain, struct halite_error *err);
 
 void remote_template_free(struct remote_template *remote);
 DEFINE_AUTO(remote_template)

@@ -19,11 +19,13 @@ static struct restore_result *restore_lazily(struct puller *puller,
     struct history *h = puller->history;
     AUTO(remote_memory) *memory = remote_memory_open(puller->location, puller->manifest, err);
     bool was_live = h->live; /* Then it is that guest which a failure leaves running. */
+    g_autoptr(GPtrArray) domains = g_ptr_array_new();
 
     if (!memory) {
         return NULL;
     }
-    if (!remote_memory_start_fetcher(memory, h->connection, h->catalogue->domain, err)) {
+    g_ptr_array_add(domains, h->catalogue->domain);
+    if (!remote_memory_start_fetcher(memory, h->connection, domains, -1, err)) {
         progress_note("all of the guest's memory is fetched before it starts: %s", err->message);
         *tries_whole = true;
         return NULL;

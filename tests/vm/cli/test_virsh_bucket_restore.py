@@ -342,7 +342,129 @@ def test_inspect_reads_only_the_index(far, pushed, proxy):
     assert sum(request.received_bytes for request in proxy.requests) < 2 * MIB
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(10, marks=pytest.mark.slow)])
+def guest_of_clone(clone):
+    serial = ElementTree.fromstring(clone.virsh("dumpxml")).find("devices/serial/source")
+    return Control(Path(serial.get("path")))
+
+
+def start_clones(far, url, *names):
+    """They run, share their memory, and lack some of it."""
+    options = ["--json", "--allow-duplicate-identity", *["--key-file=key"] * ("/sealed/" in url)]
+    made = json.loads(far.halite("clone", *options, url, *names))["clones"]
+    assert [clone["shared"] for clone in made] == [True] * len(names)
+    clones = [Domain(far, name) for name in names]
+    assert {clone.status()["restore"]["status"] for clone in clones} == {"active"}
+    return clones
+
+
+def await_wait(clone):
+    host.wait_for(lambda: clone.status()["restore"].get("waiting"), "a wait", interval=0.2)
+
+
+def engines(clones):
+    return [clone.status()["restore"]["engine"] for clone in clones]
+
+
+def test_clones_share_memory_that_has_yet_to_arrive(far, pushed, proxy):
+    gate = proxy.fault = Gate(pushed.is_cold, "reset")
+    clones = start_clones(far, pushed.url("b"), "one", "two")
+    assert [guest_of_clone(clone).ping() for clone in clones] == [pushed.accesses["b"]] * 2
+    gate.wait()
+    assert len(far.processes("halite-template")) == len(far.processes("halite-fetch")) == 1
+    far.kill("halite-fetch")
+    gate.opened.set()
+    for clone in clones:
+        assert (guest_of_clone(clone).check(), read_disk(clone)) == (pushed.accesses["b"], ord("b"))
+    await_end(clones[0])
+    assert engines(clones) == ["daemon"] * 2 and "template filled" in far.log("halited")
+
+
+@pytest.mark.slow
+def test_clones_wait_out_an_outage_and_the_end_of_any_fetcher(far, pushed, proxy):
+    (far.directory / "key").write_bytes(KEY)
+    leases, url = pushed.leases(), pushed.url("b", "sealed")
+    gate = proxy.fault = Gate(lambda r: 6 * MIB <= r.offset < 10 * MIB, "reset")
+    (first,) = start_clones(far, url, "first")
+    clones = start_clones(far, url, "one", "two")
+    (template,) = far.processes("halite-template")
+    seen = far.inside(f"/proc/{template}/environ").read_bytes()
+    sockets = far.run("ss", "--tcp", "--all", "--processes").stdout
+    assert s3.SECRET.encode() not in seen
+    assert "halite-fetch" in sockets and f"pid={template}," not in sockets
+
+    # The fetcher that was filling the template ends with its only clone.
+    first.virsh("destroy")
+    host.wait_for(lambda: len(jobs(far)) == 1, "the first job to end")
+    proxy.fault = lambda _: "reset"
+    gate.opened.set()
+    with ThreadPoolExecutor() as pool:
+        checked = [pool.submit(guest_of_clone(clone).check) for clone in clones]
+        await_wait(clones[0])
+        far.kill("halite-serve", "halite-fetch")
+        assert not wait(checked, timeout=3).done
+        far.halite("list")
+        proxy.fault = lambda _: None
+        assert [each.result() for each in checked] == [pushed.accesses["b"]] * 2
+    await_end(clones[0])
+    assert engines(clones) == ["daemon"] * 2 and far.processes("halite-template") == {template}
+    assert pushed.leases() == leases
+    clones[0].virsh("managedsave")
+    clones[0].virsh("start")
+    assert guest_of_clone(clones[0]).check() == pushed.accesses["b"]
+
+
+@pytest.mark.slow
+def test_clones_outlive_their_template_and_one_can_be_recovered(far, pushed, proxy):
+    gate = proxy.fault = Gate(pushed.is_cold, "reset")
+    one, two = start_clones(far, pushed.url("a"), "one", "two")
+    with far.spawn("halite", "recover", "two", pushed.url("a")) as recover:
+        host.wait_for(lambda: engines([one, two]) == ["daemon", "qemu"], "the offer", interval=0.2)
+        far.kill("halite-template")
+        host.wait_for(lambda: engines([one]) == ["qemu"], "QEMU to take over", interval=0.2)
+        gate.opened.set()
+        for clone in (one, two):
+            assert guest_of_clone(clone).check() == pushed.accesses["a"]
+        said = recover.communicate()[0]
+    assert recover.returncode == 0, said
+    assert "it died" in one.status()["restore"]["reason"]
+    await_end(one)
+
+
+@pytest.mark.slow
+def test_only_root_supplies_a_template_and_a_clone_can_do_without_one(far, pushed, proxy):
+    gate = proxy.fault = Gate(pushed.is_cold, "reset")
+    (one,) = start_clones(far, pushed.url("a"), "one")
+    far.kill("halite-serve", "halite-fetch")
+    (name,) = set(re.findall(r"@(halite/fetchers/\S+)", far.run("cat", "/proc/net/unix").stdout))
+    script = (
+        "import socket; s = socket.socket(socket.AF_UNIX); s.settimeout(60);"
+        f"s.connect('\\0{name}'); print(len(s.recv(16)))"
+    )
+    heard = [far.run("python3", "-c", script, user=user).stdout for user in (far.qemu_user, "root")]
+    assert heard == ["0\n", "16\n"]
+
+    # Another user takes the name, and the fetcher hangs up on it.
+    far.kill("halite-template")
+    squat = (
+        "import socket, time; s = socket.socket(socket.AF_UNIX);"
+        f"s.bind('\\0{name}'); s.listen(); print(flush=True); c = s.accept()[0]"
+        "; print(c.recv(1), flush=True); time.sleep(300)"
+    )
+    with far.spawn("setpriv", "--reuid=nobody", "python3", "-c", squat) as squatter:
+        squatter.stdout.readline()
+        command = ("clone", "--json", "--allow-duplicate-identity", pushed.url("a"), "two")
+        done = far.run("halite", *command, check=False)
+        said = squatter.stdout.readline()
+        far.kill("python3")
+    assert said == "b''\n" and not json.loads(done.stdout)["clones"][0]["shared"]
+    gate.opened.set()
+    for clone in (one, Domain(far, "two")):
+        assert guest_of_clone(clone).check() == pushed.accesses["a"]
+    await_end(one)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [2, 10])
 def test_clones_start_from_the_bucket_and_each_object_comes_once(far, pushed, proxy, count):
     names = [f"clone{number}" for number in range(count)]
     commands = [
@@ -352,8 +474,7 @@ def test_clones_start_from_the_bucket_and_each_object_comes_once(far, pushed, pr
     said = [command.communicate()[0] for command in commands]
     assert [command.returncode for command in commands] == [0, 0], said
     for clone in (Domain(far, name) for name in names):
-        serial = ElementTree.fromstring(clone.virsh("dumpxml")).find("devices/serial/source")
-        assert Control(Path(serial.get("path"))).check() == pushed.accesses["b"]
+        assert guest_of_clone(clone).check() == pushed.accesses["b"]
         assert read_disk(clone) == ord("b")
     assert_each_byte_came_once(proxy)
 

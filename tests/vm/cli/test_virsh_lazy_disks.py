@@ -192,7 +192,7 @@ def test_a_clone_starts_before_its_memory_and_its_disk(far, pushed, rig, command
     assert flat(far, one.disk()) == pushed.data
     far.halite("verify", take(one, "b"))
     (later,) = json.loads(far.halite("clone", "--json", "--paused", rig.url, "later"))["clones"]
-    assert later["shared"]
+    assert later["shared"] and len(far.processes("halite-template")) == 1
 
 
 @pytest.mark.slow
