@@ -1,6 +1,7 @@
 libmanage_sources += files(
   'cache.c',
   'chunks.c',
+  'damage.c',
   'encryption.c',
   'holds.c',
   'index.c',

@@ -9,6 +9,7 @@
 
 #include "halite/base/io.h"
 #include "halite/job/parallel-for.h"
+#include "halite/remote/damage.h"
 
 #define RANGE_BYTES (4 * MIB)
 #define MAX_PACKED_BYTES ZSTD_COMPRESSBOUND(HALITE_CHUNK_BYTES)

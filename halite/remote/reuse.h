@@ -38,14 +38,4 @@ void halite_reuse_mark_sent(struct halite_reuse *reuse, const char *key);
 /* Whether the remote's own rules will expire or archive it sooner than what is put now. */
 bool halite_reuse_is_aging(const struct halite_reuse *reuse, const struct halite_stored *stored);
 
-/*
- * Notes, kept in the remote, of the objects and chunks that a reader has found damaged there.
- * Neither says whether it worked: many readers may not write, and a stale note costs one upload.
- */
-void halite_damage_note(struct halite_remote *remote, const char *key);
-void halite_damage_forget(struct halite_remote *remote, const char *key);
-
-/* The set of their keys. */
-GHashTable *halite_damage_list(struct halite_remote *remote, struct halite_error *err);
-
 #endif

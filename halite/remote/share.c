@@ -4,14 +4,11 @@
 #include <inttypes.h>
 
 #include "halite/base/bytes.h"
-#include "halite/remote/reuse.h"
+#include "halite/remote/damage.h"
 
 struct halite_share {
     unsigned first, count;
-    GHashTable *damaged; /* Keys. */
-
-    GMutex mutex;
-    GHashTable *intact; /* Under the mutex. Keys with their claims. */
+    struct halite_findings findings; /* What is intact goes by name_of(). */
 };
 
 struct halite_share *halite_share_new(struct halite_transfer *transfer, unsigned first,
@@ -22,9 +19,9 @@ struct halite_share *halite_share_new(struct halite_transfer *transfer, unsigned
     struct halite_share *share = damaged ? g_new(struct halite_share, 1) : NULL;
 
     if (share) {
-        *share = (struct halite_share){ first % HALITE_SHARE_SLOTS, count, damaged,
-                                        .intact = string_set_new() };
-        g_mutex_init(&share->mutex);
+        share->first = first % HALITE_SHARE_SLOTS;
+        share->count = count;
+        halite_findings_init(&share->findings, damaged);
     }
     return share;
 }
@@ -32,9 +29,7 @@ struct halite_share *halite_share_new(struct halite_transfer *transfer, unsigned
 void halite_share_free(struct halite_share *share)
 {
     if (share) {
-        g_mutex_clear(&share->mutex);
-        g_hash_table_unref(share->intact);
-        g_hash_table_unref(share->damaged);
+        halite_findings_clear(&share->findings);
         g_free(share);
     }
 }
@@ -56,19 +51,18 @@ bool halite_share_is_due(const struct halite_transfer *transfer, struct halite_s
     g_autofree char *key = halite_key_of(transfer, value.folder, value.hash),
                     *name = name_of(value);
     uint64_t slot = load_le64(value.hash) % HALITE_SHARE_SLOTS;
-    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&share->mutex);
 
     return ((slot + HALITE_SHARE_SLOTS - share->first) % HALITE_SHARE_SLOTS < share->count ||
-            g_hash_table_contains(share->damaged, key)) &&
-           !g_hash_table_contains(share->intact, name);
+            halite_findings_have(&share->findings, HALITE_FOUND_DAMAGED, key)) &&
+           !halite_findings_have(&share->findings, HALITE_FOUND_INTACT, name);
 }
 
 void halite_share_mark_intact(const struct halite_transfer *transfer,
                               struct halite_shared_value value)
 {
     if (transfer->share) {
-        G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&transfer->share->mutex);
+        g_autofree char *name = name_of(value);
 
-        g_hash_table_add(transfer->share->intact, name_of(value));
+        halite_findings_add(&transfer->share->findings, HALITE_FOUND_INTACT, name);
     }
 }

@@ -9,6 +9,7 @@
 #include "halite/format/record.h"
 #include "halite/job/parallel-for.h"
 #include "halite/remote/cached-object.h"
+#include "halite/remote/damage.h"
 #include "halite/remote/holds.h"
 #include "halite/remote/read-order.h"
 
