@@ -101,7 +101,7 @@ struct halite_lazy_disk *halite_lazy_disk_open(struct halite_transfer *transfer,
     disk.missing_count = disk.count - trailer.present_count;
     disk.is_failing = *trailer.failure;
     disk.unrecorded = g_array_new(false, false, sizeof(size_t));
-    disk.first_reads = trailer.has_map ? NULL : g_array_new(false, false, sizeof(uint64_t));
+    disk.first_reads = trailer.has_map ? NULL : g_array_new(false, false, sizeof(size_t));
     return g_memdup2(&disk, sizeof(disk));
 }
 
@@ -170,10 +170,8 @@ static void add_to_order_locked(struct halite_lazy_disk *disk, size_t entry)
 {
     if (disk->first_reads && !disk->chunks[entry].is_ordered &&
         disk->first_reads->len < HALITE_MAX_READ_ORDER) {
-        uint64_t number = halite_chunk_map_range(disk->map, entry).start / HALITE_CHUNK_BYTES;
-
         disk->chunks[entry].is_ordered = true;
-        g_array_append_val(disk->first_reads, number);
+        g_array_append_val(disk->first_reads, entry);
     }
 }
 
@@ -203,18 +201,9 @@ bool halite_lazy_disk_read(struct halite_lazy_disk *disk, size_t entry, void *bu
     return is_present && halite_read_at(disk->fd, buffer, length, offset, err);
 }
 
-/* The count if the disk has no such chunk. */
-static size_t entry_in_order(const struct halite_lazy_disk *disk, size_t index)
-{
-    uint64_t offset = g_array_index(disk->last_order, uint64_t, index) * HALITE_CHUNK_BYTES;
-    size_t entry = halite_chunk_map_seek(disk->map, offset);
-
-    return halite_chunk_map_range(disk->map, entry).start == offset ? entry : disk->count;
-}
-
 static bool is_free_locked(const struct halite_lazy_disk *disk, size_t entry)
 {
-    return entry < disk->count && !disk->chunks[entry].is_present && !disk->chunks[entry].is_taken;
+    return !disk->chunks[entry].is_present && !disk->chunks[entry].is_taken;
 }
 
 static unsigned filler_count(const struct halite_lazy_disk *disk)
@@ -226,7 +215,7 @@ static unsigned filler_count(const struct halite_lazy_disk *disk)
 static size_t choose_locked(struct halite_lazy_disk *disk)
 {
     while (disk->last_order && disk->order_cursor < disk->last_order->len) {
-        size_t entry = entry_in_order(disk, disk->order_cursor++);
+        size_t entry = g_array_index(disk->last_order, size_t, disk->order_cursor++);
 
         if (is_free_locked(disk, entry)) {
             return entry;
@@ -269,7 +258,8 @@ static void *fill(void *opaque)
 static void *keep_order(void *opaque)
 {
     struct halite_lazy_disk *disk = opaque;
-    GArray *last_order = halite_read_order_get(disk->transfer, disk->manifest, disk->part);
+    struct halite_ordered_disk ordered = { disk->transfer, disk->manifest, disk->part, disk->map };
+    GArray *last_order = halite_read_order_get(&ordered);
 
     g_mutex_lock(&disk->mutex);
     disk->last_order = last_order;
@@ -281,17 +271,13 @@ static void *keep_order(void *opaque)
     bool is_new = disk->first_reads && disk->first_reads->len;
 
     for (size_t i = 0; is_new && i < last_order->len; i++) {
-        size_t entry = entry_in_order(disk, i);
-
-        if (entry < disk->count) {
-            add_to_order_locked(disk, entry);
-        }
+        add_to_order_locked(disk, g_array_index(last_order, size_t, i));
     }
     g_autoptr(GArray) order = g_steal_pointer(&disk->first_reads);
 
     g_mutex_unlock(&disk->mutex);
     if (is_new) {
-        halite_read_order_put(disk->transfer, disk->manifest, disk->part, order);
+        halite_read_order_put(&ordered, order);
     }
     return NULL;
 }

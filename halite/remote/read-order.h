@@ -7,6 +7,7 @@
 #ifndef HALITE_REMOTE_READ_ORDER_H
 #define HALITE_REMOTE_READ_ORDER_H
 
+#include "halite/remote/chunks.h"
 #include "halite/remote/manifest.h"
 
 #define HALITE_READ_ORDERS "read-orders"
@@ -16,11 +17,15 @@
 void halite_read_order_hash(const struct halite_manifest *manifest, const struct halite_part *disk,
                             uint8_t hash[HALITE_HASH_BYTES]);
 
-/* These are of uint64_t: chunks' numbers, which the disk need not have. */
-GArray *halite_read_order_get(struct halite_transfer *transfer,
-                              const struct halite_manifest *manifest,
-                              const struct halite_part *disk);
-void halite_read_order_put(struct halite_transfer *transfer, const struct halite_manifest *manifest,
-                           const struct halite_part *disk, const GArray *numbers);
+struct halite_ordered_disk {
+    struct halite_transfer *transfer;
+    const struct halite_manifest *manifest;
+    const struct halite_part *part;
+    const struct halite_chunk_map *map;
+};
+
+/* These are of size_t: entries of the map. The chunks that this disk lacks are left out. */
+GArray *halite_read_order_get(const struct halite_ordered_disk *disk);
+void halite_read_order_put(const struct halite_ordered_disk *disk, const GArray *entries);
 
 #endif

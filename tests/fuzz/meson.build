@@ -13,6 +13,7 @@ fuzz_targets = {
   'protocol': [],
   'qcow2': [],
   'qemu-stream': [],
+  'read-order': 'golden-remote.c',
   'remote-index': 'golden-remote.c',
   's3-reply': [],
   'trace-file': [],

@@ -115,6 +115,12 @@ def chunk_maps():
     return [struct.pack("<Q", 8 << 22) + body for body in (b"", entry, others, entry + others)]
 
 
+def read_orders():
+    """The golden one; with a number whose offset wraps to 0; cut in a number; and too long."""
+    golden = (GOLDEN / "v1-read-order").read_bytes()
+    return [golden, golden + struct.pack("<Q", 1 << 42), golden[:-3], golden + bytes(8 * 1024)]
+
+
 def remote_indexes():
     index = json.loads((REMOTES[1] / "halite-index.json").read_bytes())
     (entry,) = index["checkpoints"].values()
@@ -229,6 +235,7 @@ def main(halite, directory):
         "protocol": messages(),
         "qcow2": qcow2_images(),
         "qemu-stream": streams(),
+        "read-order": read_orders(),
         "remote-index": remote_indexes(),
         "s3-reply": s3_replies(),
         "trace-file": [TRACE, b"\xef\xbb\xbfhalite-trace 1\r\n\r\na%20%23%FF\t0X1000 4095"],

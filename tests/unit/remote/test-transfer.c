@@ -7,6 +7,7 @@
 #include "halite/remote/chunks.h"
 #include "halite/remote/encryption.h"
 #include "halite/remote/locks.h"
+#include "halite/remote/read-order.h"
 #include "halite/remote/storage/remote.h"
 #include "tests/unit/disk/disk-fixture.h"
 
@@ -113,6 +114,32 @@ Test(transfer, only_the_chunks_that_differ_are_sent_fetched_and_stored)
     /* An earlier map does not vouch for chunks that have gone. */
     shell("rm -r remote/chunks");
     cr_assert_eq(send_disk("b.qcow2 a.raw", 0, &b, &again), 2);
+}
+
+#define ORDER_FOLDER "remote/read-orders/c0/"
+#define ORDER_FILE ORDER_FOLDER "c0c414d9350504de798ea3bbb31e7e9f8889c3f3557031ff0b635dd442df0249"
+
+Test(transfer, the_golden_read_order_is_found_read_and_written)
+{
+    static const struct halite_chunk_map *map; /* It is never freed. */
+    struct halite_sent_disk sent;
+
+    shell("truncate -s 1100M a.raw; for n in 0 2 3 5 258; do printf x | dd of=a.raw bs=4M seek=$n "
+          "conv=notrunc status=none; done; install -D " GOLDEN_DIR "/v1-read-order " ORDER_FILE);
+    send_disk("a.raw", 0, NULL, &sent);
+    assert_ok(map = halite_chunk_map_open(&transfer, &sent, &err));
+    struct halite_ordered_disk disk = {
+        &transfer,
+        &(struct halite_manifest){ .uuid = (char *)"0b6f3c1e-5d2a-4c89-9f47-1a2b3c4d5e6f" },
+        &(struct halite_part){ .name = (char *)"vda" }, map
+    };
+    g_autoptr(GArray) entries = halite_read_order_get(&disk);
+
+    cr_assert_eq(entries->len, 4);
+    cr_assert_arr_eq(entries->data, ((size_t[]){ 3, 0, 4, 1 }), 4 * sizeof(size_t));
+    shell("rm " ORDER_FILE);
+    halite_read_order_put(&disk, entries);
+    shell("cmp " GOLDEN_DIR "/v1-read-order " ORDER_FILE);
 }
 
 Test(transfer, any_range_of_an_encrypted_value_reads_back)
