@@ -30,7 +30,8 @@ changes nothing, and waits for no other.
 
 With _URL_, it shows what *halite-push*(1) has put there. A directory needs a slash in
 its name, as in _./backup_. MEMORY is the size of the checkpoint's own image, without
-what that takes from earlier ones.
+what that takes from earlier ones. Any _holds_ follow: each keeps a disk there while some
+host runs a guest on it. See *--release-hold* in *halite-prune*(1).
 
 # OPTIONS
 
@@ -41,7 +42,8 @@ what that takes from earlier ones.
 	*description*, *created*, *parent*, *state*, *size\_bytes*, *frees\_bytes*,
 	*file* (its memory, or null), *disks* (each with *target*, and *layers* from the
 	top), *left\_out*, *deleted* and *clones* (each with *name*, *uuid*, *state* and
-	*ephemeral*). For _URL_, the object also has *url*, and a checkpoint has
+	*ephemeral*). For _URL_, the object also has *url* and *holds* (each with *name*, *host* and
+	*created*), and a checkpoint has
 	*host*, which pushed it, and *memory\_bytes*, and its disks *capacity\_bytes*, in place
 	of what describes this host.
 

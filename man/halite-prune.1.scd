@@ -38,6 +38,13 @@ does, nothing is deleted and the exit status is 1. Any push writes a lost index 
 	Periods are in local time, and weeks start on Monday. One checkpoint can count
 	for several rules.
 
+*--release-hold* _HOLD_
+	First end this hold at _URL_, by the name that *halite-list*(1) shows. May be repeated.
+	A hold keeps a disk there, even after its checkpoint has been deleted, until the host
+	that runs a guest on it has fetched it all. It never expires. Release it only if that
+	host is gone for good, or *halite-status*(1) there lists no such disk: otherwise *the
+	guest loses its disk*. One that this host still needs is refused.
+
 *--dry-run*
 	Only say which checkpoints would go.
 

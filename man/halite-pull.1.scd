@@ -23,6 +23,9 @@ reads the media that it reuses.
 
 A disk that *halite-serve*(1) is still fetching for a guest is waited for. If that fetch is
 failing, it is first given this _URL_ and these credentials, provided that the disk is there.
+Where this host cannot put a hold, which keeps a delete from removing the disk, the fetch moves
+only if the disk's checkpoint is among those pulled. The first remote keeps its hold; see
+*--release-hold* in *halite-prune*(1).
 
 No domain is defined or changed. *halite restore* _DOMAIN_@_NAME_ then does that,
 with this host's paths and its QEMU. Networks and bridges keep their names, and

@@ -32,7 +32,7 @@ _halite_value() {
     *:--overlay-dir | *:--disk-dir) compopt -o dirnames 2>/dev/null ;;
     *:--name | *:--count | *:--description | *:--skip-disk | *:--keep-*) ;;
     *:--remote-keep-* | *:--every | *:--at | *:--verify | *:--share | *:--bwlimit | *:--as) ;;
-    *:--*-ms | *:--*-size | *:--level | *:--address) ;;
+    *:--*-ms | *:--*-size | *:--level | *:--address | *:--release-hold) ;;
     *) _halite_files ;;
     esac
 }

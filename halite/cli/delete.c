@@ -75,9 +75,18 @@ const struct command delete_command = {
 
 static const struct command_option prune_options[] = {
     KEEP_OPTIONS("keep", keep, "keep"),
+    { "release-hold", "HOLD", "end a hold whose host is gone, or has the disk",
+      .texts = &request.released_holds },
     DELETE_OPTIONS,
     { 0 },
 };
+
+static const char *find_prune_misuse(char **operands)
+{
+    return request.released_holds && !strchr(operands[0], '/')
+               ? "--release-hold is only for a directory or a URL"
+               : NULL;
+}
 
 const struct command prune_command = {
     .summary = "delete the checkpoints that no rule keeps",
@@ -87,6 +96,7 @@ const struct command prune_command = {
         "whose names match it. Without a rule it deletes none, and only frees unused space.",
     .examples = "  halite prune db --keep-last 3 --keep-daily 7\n",
     .options = prune_options,
+    .find_misuse = find_prune_misuse,
     .is_job = true,
     .run = run_prune,
 };

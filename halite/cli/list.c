@@ -141,6 +141,16 @@ static void print_remote(json_object *listing)
     print_table(&rows, true);
 }
 
+static void print_holds(json_object *listing)
+{
+    JSON_FOR_EACH (hold, listing, "holds") {
+        g_autofree char *date = format_local_time(json_text(hold, "created"));
+
+        say("Hold %s: the host '%s' has been fetching a disk since %s.", json_text(hold, "name"),
+            json_text(hold, "host"), date ?: "?");
+    }
+}
+
 static bool run(char **operands, struct halite_error *err)
 {
     request.uri = common.uri;
@@ -165,6 +175,9 @@ static bool run(char **operands, struct halite_error *err)
             }
             print_domain(domain);
         }
+    }
+    if (!common.json) {
+        print_holds(listing->json);
     }
     return !listing->unread_count ||
            halite_fail(err, HALITE_IO, "the list is incomplete: not everything in %s can be read",

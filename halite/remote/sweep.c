@@ -186,7 +186,7 @@ static bool mark_all(struct sweep *s, struct halite_error *err)
     }
     if (!halite_index_check_complete(s->index, err) || !for_each(s, names, mark_checkpoint, err) ||
         !(s->leases = halite_lock_list_leases(s->lock, err)) ||
-        !halite_holds_list(s->transfer, s->leases, err)) {
+        !halite_holds_add_tags(s->transfer, s->leases, err)) {
         return false;
     }
     g_autoptr(GPtrArray) other_files = halite_references_list_other_files(s->transfer, err);

@@ -130,11 +130,14 @@ static void release_hold(const struct worker *w)
         return;
     }
     struct location *location = fetch_job_open_location(&w->job, &err);
+    g_autofree char *name =
+        location ? halite_hold_name(&location->transfer, &w->part->object, w->uuid) : NULL;
 
     if (!location || (location->plain->is_on_network && !work_drop_privileges(&err)) ||
-        !halite_hold_remove(&location->transfer, &w->part->object, w->uuid, &err)) {
-        progress_note("%s: any hold of this host on %s stays: %s", w->job.url, w->job.path,
-                      err.message);
+        !halite_hold_remove(&location->transfer, name, &err)) {
+        progress_note("%s: any hold of this host on %s stays, until 'halite prune --release-hold' "
+                      "ends it: %s",
+                      w->job.url, w->job.path, err.message);
     }
     _exit(EXIT_SUCCESS);
 }

@@ -215,6 +215,7 @@ static bool list_remote(const struct list_request *request, struct listing *list
         add_disks(entry, manifest->checkpoint, true);
         g_ptr_array_add(earlier, manifest->checkpoint);
     }
+    inventory_describe_holds(location, json_add_array(listing->json, "holds"));
     return true;
 }
 

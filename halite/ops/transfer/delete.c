@@ -4,8 +4,9 @@
 
 #include <fnmatch.h>
 
+#include "halite/catalogue/catalogue.h"
 #include "halite/catalogue/retention.h"
-#include "halite/ops/transfer/location.h"
+#include "halite/ops/transfer/disk-job.h"
 #include "halite/remote/holds.h"
 #include "halite/remote/sweep.h"
 
@@ -58,8 +59,8 @@ static bool free_space(struct location *location, struct halite_sweep_result *sw
     if (swept->leased_count) {
         progress_note(
             "a guest is still being restored from a deleted checkpoint, so its data stays for now; "
-            "'halite prune URL' frees it afterwards. If that guest's host is gone for good, remove "
-            "its file from the folder " HALITE_HOLDS " first");
+            "'halite prune URL' frees it afterwards. 'halite list URL' shows which hosts hold a "
+            "disk");
     }
     if (swept->foreign_count) {
         progress_note(
@@ -176,6 +177,35 @@ static void expire_domain(const uint32_t *keep, GPtrArray *manifests, GPtrArray 
     }
 }
 
+static int is_hold_called(const void *hold, const void *name)
+{
+    return g_str_equal(((const struct halite_listed *)hold)->name, name);
+}
+
+/* Checks all before it releases any. */
+static bool release_holds(const struct delete_request *request, struct location *location,
+                          struct halite_error *err)
+{
+    g_autofree char *root = halite_catalogue_root(geteuid() != 0);
+    g_autoptr(GPtrArray) holds = halite_holds_list(&location->transfer, err);
+
+    for (const char *const *name = request->released_holds; holds && *name; name++) {
+        if (!g_ptr_array_find_with_equal_func(holds, *name, is_hold_called, NULL)) {
+            return halite_fail(err, HALITE_INVALID, "%s has no hold '%s'; see 'halite list %s'",
+                               location->plain->url, *name, location->plain->url);
+        }
+        if (!disk_jobs_check_hold_is_idle(root, location, *name, err)) {
+            return false;
+        }
+    }
+    for (const char *const *name = request->released_holds; holds && *name; name++) {
+        if (!request->dry_run && !halite_hold_remove(&location->transfer, *name, err)) {
+            return false;
+        }
+    }
+    return holds;
+}
+
 bool remote_prune(const struct delete_request *request, const char *url, const uint32_t *keep,
                   json_object **result, struct halite_error *err)
 {
@@ -213,5 +243,6 @@ bool remote_prune(const struct delete_request *request, const char *url, const u
     while (left->len) {
         expire_domain(keep, left, chosen);
     }
-    return remove_all(request, location, TAKE(index), chosen, result, err);
+    return (!request->released_holds || release_holds(request, location, err)) &&
+           remove_all(request, location, TAKE(index), chosen, result, err);
 }

@@ -9,7 +9,8 @@ struct delete_request {
     const char *uri, *key_file; /* Or NULL. */
     bool dry_run;
     const char *uuid, *host; /* Or NULL. A prune of a remote then leaves all others' alone. */
-    bool force;              /* Accepts a checkpoint in the catalogue that has clones. */
+    const char *const *released_holds; /* Their names, for a prune of a remote; or NULL. */
+    bool force;                        /* Accepts a checkpoint in the catalogue that has clones. */
 };
 
 /* Adds what the results for a remote and for a catalogue have in common. */

@@ -71,14 +71,18 @@ static int submit(const char *root, const struct location *location,
     return fd >= 0 && service_call(root, true, err) ? take_fd(&fd) : -1;
 }
 
-static bool hold(struct location *location, const struct halite_part *part, const char *stub,
-                 bool is_needed, struct halite_error *err)
+static char *name_of_hold(const struct location *location, const struct halite_part *part,
+                          const char *stub)
 {
     g_autofree char *uuid = uuid_of(stub);
 
-    if (halite_hold_put(&location->transfer, &part->object, uuid, err)) {
-        return true;
-    }
+    return halite_hold_name(&location->transfer, &part->object, uuid);
+}
+
+/* `err` says why the disk has no hold. */
+static bool do_without_hold(const struct location *location, const struct halite_part *part,
+                            bool is_needed, struct halite_error *err)
+{
     if (is_needed || err->code == HALITE_CANCELLED) {
         return halite_fail_prefix(err, "nothing would keep a delete from removing it meanwhile");
     }
@@ -112,18 +116,20 @@ bool disk_job_start(const char *root, struct location *location,
                     const char *stub, bool needs_hold, struct halite_error *err)
 {
     g_autofree char *base = halite_stub_base(stub), *path = path_of_job(root, stub);
-    g_autofree char *uuid = uuid_of(stub);
+    g_autofree char *hold = name_of_hold(location, part, stub);
     AUTO_CLOSE int job = halite_stub_create(stub, part->digest.disk_bytes,
                                             halite_map_entry_count(&part->object), err)
                              ? submit(root, location, manifest, part, stub, err)
                              : -1;
 
-    if (job >= 0 && hold(location, part, stub, needs_hold, err) &&
+    if (job >= 0 &&
+        (halite_hold_put(&location->transfer, hold, err) ||
+         do_without_hold(location, part, needs_hold, err)) &&
         location_confirm(location, manifest, err) && await_map(stub, err)) {
         return true;
     }
     if (job >= 0) {
-        halite_hold_remove(&location->transfer, &part->object, uuid, IGNORE_ERROR);
+        halite_hold_remove(&location->transfer, hold, IGNORE_ERROR);
     }
     unlink(stub);
     unlink(base);
@@ -131,13 +137,73 @@ bool disk_job_start(const char *root, struct location *location,
     return false;
 }
 
+static bool has_checkpoint_with(struct location *location, const char *domain,
+                                const struct halite_part *part, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) names = halite_references_list(&location->transfer, domain, err);
+    g_autoptr(GPtrArray) all =
+        names ? halite_references_read(&location->transfer, names, false) : NULL;
+
+    FOR_EACH (const struct halite_manifest, manifest, all) {
+        const struct halite_part *other = halite_manifest_find(manifest, part->kind, part->name);
+
+        if (other && halite_object_equal(&other->object, &part->object)) {
+            return true;
+        }
+    }
+    return all && halite_fail(err, HALITE_INVALID, "its checkpoint has been deleted from there");
+}
+
+/* A new hold may be too late for a sweep that is under way, unless a checkpoint has the disk. */
+static bool ensure_hold(struct location *location, const char *domain,
+                        const struct halite_part *part, const char *stub, struct halite_error *err)
+{
+    g_autofree char *name = name_of_hold(location, part, stub);
+    g_autofree char *host = halite_hold_read(&location->transfer, name, err);
+
+    if (host || !halite_hold_put(&location->transfer, name, err)) {
+        return host;
+    }
+    bool is_in_time = has_checkpoint_with(location, domain, part, err);
+
+    if (!is_in_time) {
+        halite_hold_remove(&location->transfer, name, IGNORE_ERROR);
+    }
+    return is_in_time;
+}
+
+static bool is_failing(const char *stub)
+{
+    struct halite_trailer trailer;
+
+    return halite_stub_query(stub, &trailer, IGNORE_ERROR) && *trailer.failure;
+}
+
 bool disk_job_renew(const char *root, struct location *location,
                     const struct halite_manifest *manifest, const struct halite_part *part,
-                    const char *stub, struct halite_error *err)
+                    const char *stub, bool needs_hold, struct halite_error *err)
 {
+    g_autofree char *path = path_of_job(root, stub);
+    __attribute__((cleanup(fetch_job_clear))) struct fetch_job old = { 0 };
+    bool is_known = fetch_job_read(path, &old, IGNORE_ERROR);
+    bool moves = is_known && !g_str_equal(old.url, location->plain->url);
+
+    if (moves && !is_failing(stub)) {
+        return true;
+    }
+    /* If the old worker finishes meanwhile, the new one removes the hold. */
+    if (!ensure_hold(location, manifest->domain, part, stub, err) &&
+        !do_without_hold(location, part, needs_hold && (moves || !is_known), err)) {
+        return false;
+    }
     AUTO_CLOSE int job = submit(root, location, manifest, part, stub, err);
 
-    return job >= 0 && hold(location, part, stub, false, err);
+    if (job >= 0 && moves) {
+        progress_note("%s keeps its hold on disk %s; once that has arrived, 'halite list' shows "
+                      "the hold there, and 'halite prune --release-hold' ends it",
+                      old.url, part->name);
+    }
+    return job >= 0;
 }
 
 static void job_free(void *job)
@@ -172,20 +238,39 @@ void disk_jobs_rescue(const char *root, struct location *location)
 
     FOR_EACH (const struct fetch_job, job, jobs) {
         const struct halite_part *part = job->manifest->parts->pdata[0];
-        struct halite_trailer trailer;
         struct halite_error err;
 
-        if (!halite_stub_query(job->path, &trailer, &err) || !*trailer.failure ||
+        if (!is_failing(job->path) ||
             !halite_object_fetch_file(&location->transfer, &part->object, -1, &err)) {
             continue;
         }
-        if (disk_job_renew(root, location, job->manifest, part, job->path, &err)) {
+        if (disk_job_renew(root, location, job->manifest, part, job->path, true, &err)) {
             progress_note("disk %s of '%s' is now fetched from %s, with these credentials",
                           part->name, job->manifest->domain, location->plain->url);
         } else {
-            progress_note("%s", err.message);
+            progress_note("disk %s of '%s' is fetched from %s only if its checkpoint is pulled: %s",
+                          part->name, job->manifest->domain, location->plain->url, err.message);
         }
     }
+}
+
+bool disk_jobs_check_hold_is_idle(const char *root, const struct location *location,
+                                  const char *hold, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) jobs = list_jobs(root);
+
+    FOR_EACH (const struct fetch_job, job, jobs) {
+        const struct halite_part *part = job->manifest->parts->pdata[0];
+        g_autofree char *name = name_of_hold(location, part, job->path);
+
+        if (g_str_equal(name, hold) && g_str_equal(job->url, location->plain->url)) {
+            return halite_fail(err, HALITE_INVALID,
+                               "this host is still fetching disk %s of '%s' under that hold, and "
+                               "releases it afterwards; see 'halite status'",
+                               part->name, job->manifest->domain);
+        }
+    }
+    return true;
 }
 
 bool disk_job_is_finished(const struct fetch_job *job)

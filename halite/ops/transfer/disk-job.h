@@ -21,12 +21,19 @@ bool disk_job_start(const char *root, struct location *location,
                     const struct halite_manifest *manifest, const struct halite_part *part,
                     const char *stub, bool needs_hold, struct halite_error *err);
 
-/* Has a stub's disk fetched from this location, with the present credentials, from now on. */
+/*
+ * Has a stub's disk fetched from this location, with the present credentials, from now on; unless
+ * it is arriving well from another. If it `needs_hold`, it moves only to where it has one.
+ */
 bool disk_job_renew(const char *root, struct location *location,
                     const struct halite_manifest *manifest, const struct halite_part *part,
-                    const char *stub, struct halite_error *err);
+                    const char *stub, bool needs_hold, struct halite_error *err);
 /* That for each job that is failing, and whose disk the location has, even if only by its hold. */
 void disk_jobs_rescue(const char *root, struct location *location);
+
+/* Fails if a job of this catalogue relies on the hold of that name. */
+bool disk_jobs_check_hold_is_idle(const char *root, const struct location *location,
+                                  const char *hold, struct halite_error *err);
 
 /* Whether its stub has become an ordinary layer. */
 bool disk_job_is_finished(const struct fetch_job *job);

@@ -3,8 +3,11 @@
 
 #include <errno.h>
 
+#include "halite/job/progress.h"
+#include "halite/remote/holds.h"
 #include "halite/remote/index.h"
 #include "halite/remote/share.h"
+#include "halite/text/times.h"
 
 void inventory_describe(struct halite_manifest *manifest)
 {
@@ -32,6 +35,27 @@ char *inventory_find_parent(struct location *location, const struct halite_manif
         }
     }
     return NULL;
+}
+
+void inventory_describe_holds(struct location *location, json_object *list)
+{
+    struct halite_error err;
+    g_autoptr(GPtrArray) holds = halite_holds_list(&location->transfer, &err);
+
+    if (!holds) {
+        progress_note("any holds are left out: %s", err.message);
+    }
+    FOR_EACH (const struct halite_listed, hold, holds) {
+        g_autofree char *host = halite_hold_read(&location->transfer, hold->name, &err);
+        g_autofree char *created = hold->written_s > 0
+                                       ? format_utc_time((uint64_t)hold->written_s * G_USEC_PER_SEC)
+                                       : NULL;
+        json_object *entry = json_append_object(list);
+
+        json_add_text(entry, "name", hold->name);
+        json_add_text(entry, "host", host);
+        json_add_text(entry, "created", created);
+    }
 }
 
 static bool verify_object(struct halite_transfer *transfer, const struct halite_object *object,

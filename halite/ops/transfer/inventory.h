@@ -11,6 +11,9 @@ void inventory_describe(struct halite_manifest *manifest);
 /* The name of its parent, if the location has that; for g_free(). */
 char *inventory_find_parent(struct location *location, const struct halite_manifest *manifest);
 
+/* Appends what halite-list(1) says of each hold. If they cannot be listed, that gets a note. */
+void inventory_describe_holds(struct location *location, json_object *list);
+
 /* Fetches a part, and all that belongs to it, only to hold them against their hashes. */
 bool inventory_verify_part(struct location *location, const struct halite_part *part,
                            struct halite_error *err);

@@ -508,7 +508,7 @@ static bool complete_disks(const struct puller *puller, const struct halite_chec
 
         if ((stub && part && g_strcmp0(digest, disk->digest) == 0 &&
              !disk_job_renew(puller->history->root, puller->location, puller->manifest, part, stub,
-                             err)) ||
+                             false, err)) ||
             !halite_chain_await(disk->layers, err)) {
             return false;
         }

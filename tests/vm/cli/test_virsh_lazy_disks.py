@@ -5,6 +5,9 @@ import hashlib
 import json
 import os
 import random
+import re
+import select
+import socket
 import struct
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -13,7 +16,7 @@ from xml.etree import ElementTree
 
 import pytest
 from accelerators import debian_accel
-from transfer_steps import Gate, catalogue_of, flat, guest_of, take, until_it_survives
+from transfer_steps import Gate, catalogue_of, flat, guest_of, kill, take, until_it_survives
 from virsh_steps import write_disk
 
 from workloads import debian, host, s3
@@ -296,6 +299,115 @@ def test_a_pull_gives_a_fetch_that_is_stuck_another_way(far, pushed, rig, connec
     assert flat(far, rig.domain.disk()) == pushed.data
 
 
+def holds(far, remote):
+    return json.loads(far.halite("list", "--json", remote))["holds"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("may_write", [True, False])
+def test_a_pull_moves_only_a_failing_fetch_and_takes_a_hold_along(far, pushed, rig, may_write):
+    copy = Rig(far, pushed, rig.proxy)
+    gate = Gate(lambda r: r.path.endswith(pushed.key(7)), "503")
+
+    def fault(request):
+        if f"/{copy.folder}/" not in request.path:
+            return gate(request) or rig.fault(request)
+        return "503" if request.method == "PUT" and not may_write else copy.fault(request)
+
+    rig.proxy.fault, rig.withheld, copy.withheld = fault, set(), {pushed.key(7)}
+    far.halite("restore", rig.url)
+    with far.spawn("halite", "pull", copy.url) as command:
+        assert "waiting until" in command.stdout.readline()
+        kill(command)
+    assert rig.disks()[0]["url"] == rig.remote and not holds(far, copy.remote)
+
+    rig.withheld.add(pushed.key(7))
+    gate.opened.set()
+    rig.await_cause("503")
+    said = far.run("halite", "pull", copy.remote, "another-domain", check=False).stderr
+    assert ("only if its checkpoint is pulled" in said) != may_write
+    assert rig.disks()[0]["url"] == (copy.remote if may_write else rig.remote)
+    assert len(holds(far, copy.remote)) == may_write
+    copy.withheld.clear()
+    assert ("is lost" in far.run("halite", "pull", copy.url).stderr) != may_write
+    copy.await_end()
+    assert flat(far, rig.domain.disk()) == pushed.data
+
+    (left,) = holds(far, rig.remote)
+    far.halite("prune", rig.remote, "--release-hold", left["name"])
+    assert not holds(far, rig.remote)
+
+
+@pytest.mark.slow
+def test_the_hold_of_a_host_that_is_gone_is_shown_and_released(far, pushed, rig):
+    far.halite("restore", rig.url)
+    assert "halite list URL" in rig.prune_from_elsewhere()
+    (hold,) = holds(far, rig.remote)
+    assert f"{hold['name']}: the host '{os.uname().nodename}'" in far.halite("list", rig.remote)
+    for place, name, words in (
+        (rig.remote, hold["name"], "still fetching disk vda"),
+        (rig.remote, "../halite-index.json", "has no hold"),
+        (pushed.name, hold["name"], "only for a directory"),
+    ):
+        done = far.run("halite", "prune", place, "--release-hold", name, check=False)
+        assert done.returncode and words in done.stderr
+
+    far.kill("halite-serve", "halite-disk")
+    rig.withheld.clear()
+    other = ("env", f"HALITE_CATALOGUE={far.directory}/other", "halite")
+    far.run(*other, "prune", "--dry-run", rig.remote, "--release-hold", hold["name"])
+    assert rig.keys("halite-holds")
+    far.run(*other, "prune", rig.remote, "--release-hold", hold["name"])
+    assert not rig.keys()
+
+
+@pytest.mark.slow
+def test_a_pull_does_not_build_on_a_base_that_is_still_filling(far, pushed, rig):
+    """The second checkpoint has zeros where the first has yet to arrive."""
+    other = ("env", f"HALITE_CATALOGUE={far.directory}/other", "halite")
+    withheld, rig.withheld = rig.withheld, set()
+    far.run(*other, "restore", "--disks=pull", "--wait", rig.url)
+    rig.domain.virsh("destroy")
+    far.run("qemu-io", "-c", f"write -z {7 * CHUNK} {CHUNK}", rig.domain.disk())
+    far.run(*other, "checkpoint", pushed.name, "--name=b")
+    far.run(*other, "push", f"{pushed.name}@b", "second")
+    rig.domain.virsh("undefine")
+
+    rig.withheld = withheld
+    far.halite("restore", rig.url)
+    far.halite("pull", "second")
+    assert len(rig.disks()) == 1
+    rig.await_end()
+    far.halite("export-disk", f"{pushed.name}@b", "vda", "exported")
+    expected = pushed.data[: 7 * CHUNK] + bytes(CHUNK) + pushed.data[8 * CHUNK :]
+    assert (far.directory / "exported").read_bytes() == expected
+
+
+@pytest.mark.slow
+def test_qemu_calls_no_socket_that_a_stub_names_outside_of_halites_directory(far, rig):
+    there = rig.domain
+    far.halite("restore", rig.url)
+    there.virsh("destroy")
+    far.kill("halite-serve", "halite-disk")
+    (base,) = catalogue_of(far).rglob("*.raw")
+    stub = base.with_suffix(".qcow2")
+    header = stub.read_bytes()
+    (own,) = re.findall(rb"/run/halite-disks/[0-9a-f]{32}", header)
+    foreign = own.replace(b"disks", b"other")
+    stub.write_bytes(header.replace(own, foreign))
+    path = far.inside(foreign.decode())
+    path.parent.mkdir(0o755)
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(path))
+        path.chmod(0o666)
+        listener.listen()
+        with far.spawn("virsh", "start", there.name):
+            host.wait_for(lambda: "is waiting for" in far.log(there.name), "QEMU to wait")
+            was_called = select.select([listener], [], [], 0)[0]
+            far.kill("qemu-system-x86")
+    assert not was_called
+
+
 @pytest.mark.slow
 def test_a_pull_completes_a_disk_whose_job_was_lost(far, pushed, rig):
     far.halite("restore", rig.url)
@@ -372,12 +484,12 @@ def test_a_guest_reads_every_byte_right_through_all_faults(far, pushed_debian, c
     noise = [name for name, size in rig.keys("/chunks/").items() if size > CHUNK]
     with Proxy(rig.bucket.port, far.pid) as spy:  # Which is the first shows only by reading it.
         endpoint = f"AWS_ENDPOINT_URL=http://127.0.0.1:{spy.port}"
-        socket = far.directory / "spy"
+        path = far.directory / "spy"
         with far.spawn(
-            "env", endpoint, "halite", "export-disk", *key, rig.url, "vdb", "--socket", socket
+            "env", endpoint, "halite", "export-disk", *key, rig.url, "vdb", "--socket", path
         ) as export:
             export.stdout.readline()
-            far.run("qemu-io", "-rfraw", "-c", "read 0 1", f"nbd+unix:///?socket={socket}")
+            far.run("qemu-io", "-rfraw", "-c", "read 0 1", f"nbd+unix:///?socket={path}")
             far.kill("nbdkit")
     late = [name for name in noise if not any(r.path.endswith(name) for r in spy.requests)][:6]
     names = [name.rpartition("/")[2] for name in late]
