@@ -69,8 +69,10 @@ The host is down
 
 *--push* _URL_
 	The remote, as for *halite-push*(1). The present *AWS\_\** and proxy variables, *HOME* and
-	*PATH* are stored for the runs, a proxy's password included, but no AWS keys: each run reads those from the profile, or
-	gets them from its *credential\_process*. See *halite-s3*(7).
+	*PATH* are stored for the runs, but no AWS keys: each run reads those from the profile, or
+	gets them from its *credential\_process*. See *halite-s3*(7). Nor are a proxy's user and
+	password stored. A run takes them from its own environment, if that names the same proxy:
+	add an *EnvironmentFile=* with *systemctl edit halite-checkpoint@.service*.
 
 *--key-file* _FILE_
 	Encrypt with this key. Only its path is stored, so the file has to stay.

@@ -14,6 +14,7 @@
 #include "halite/virt/disks.h"
 
 #define SECRET_VARIABLE "^AWS_\\w*(KEY|KEY_ID|TOKEN)="
+#define PROXY_WITH_PASSWORD "^((?i)[a-z]+_proxy=(?:\\w+://)?).*@"
 #define PATH_VARIABLE "^AWS_\\w*(FILE|BUNDLE)=[^/~]"
 
 enum {
@@ -26,6 +27,13 @@ static bool matches(const char *pattern, const char *text)
     return g_regex_match_simple(pattern, text, G_REGEX_RAW, 0);
 }
 
+static char *strip_password(const char *variable)
+{
+    g_autoptr(GRegex) regex = g_regex_new(PROXY_WITH_PASSWORD, G_REGEX_RAW, 0, NULL);
+
+    return g_regex_replace(regex, variable, -1, 0, "\\1", 0, NULL);
+}
+
 static GStrv collect_variables(const char *url)
 {
     g_autoptr(GStrvBuilder) builder = g_strv_builder_new();
@@ -36,10 +44,17 @@ static GStrv collect_variables(const char *url)
             continue;
         }
         bool is_relative = matches(PATH_VARIABLE, *variable);
-        g_auto(GStrv) parts = g_strsplit(*variable, "=", 2);
+        g_autofree char *stripped = strip_password(*variable);
+        g_auto(GStrv) parts = g_strsplit(stripped, "=", 2);
         g_autofree char *path = is_relative ? g_canonicalize_filename(parts[1], NULL) : NULL;
         g_autofree char *kept = g_strconcat(parts[0], "=", path ?: parts[1], NULL);
 
+        if (!g_str_equal(stripped, *variable)) {
+            progress_note(
+                "a schedule does not store the user and password in %s; set that variable "
+                "for its runs too, as with 'systemctl edit halite-checkpoint@.service'",
+                parts[0]);
+        }
         g_strv_builder_add(builder, kept);
     }
     return g_strv_builder_end(builder);
@@ -50,7 +65,11 @@ void schedule_use_variables(const struct schedule *schedule)
     g_auto(GStrv) all = g_get_environ();
 
     for (char **variable = all; schedule->url && *variable; variable++) {
-        if (halite_remote_needs_variable(schedule->url, *variable)) {
+        g_autofree char *stripped = strip_password(*variable);
+
+        /* One that only adds a password to the stored one is not overwritten below. */
+        if (halite_remote_needs_variable(schedule->url, *variable) &&
+            !(schedule->variables && g_strv_contains(schedule->variables, stripped))) {
             *strchr(*variable, '=') = '\0';
             g_unsetenv(*variable);
         }
@@ -59,7 +78,7 @@ void schedule_use_variables(const struct schedule *schedule)
         g_auto(GStrv) parts = g_strsplit(*variable, "=", 2);
 
         if (parts[0] && parts[1]) {
-            g_setenv(parts[0], parts[1], true);
+            g_setenv(parts[0], parts[1], false);
         }
     }
 }

@@ -1,18 +1,20 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
 """halite schedule, and what its runs are made of: push DOMAIN, verify --share and --bwlimit."""
 
+import base64
 import json
 import os
 import re
 import shutil
 import time
+from contextlib import ExitStack
 
 import pytest
 from transfer_steps import Gate, catalogue_of, files_in, guest_of, kill, push, take
 from virsh_steps import damage, read_disk, write_disk
 
 from workloads import host, network, s3
-from workloads.domains import Domain, disk_xml
+from workloads.domains import Domain, SyntheticDomain, disk_xml
 
 MIB = host.MIB
 SLOW = pytest.mark.slow
@@ -265,6 +267,60 @@ def test_runs_take_turns_and_a_killed_or_missed_one_shows(virt, off, bucket, con
     path.write_text(json.dumps(json.loads(path.read_text()) | {"every_s": 1}))
     host.wait_for(lambda: shown(off)["last_success"], "a run", interval=0.3)
     assert len(names(virt, f"s3://{bucket.name}")) == 1
+
+
+@SLOW
+def test_a_proxys_password_comes_from_the_run_and_is_not_stored(virt, off, bucket, connect):
+    proxy = connect(virt, bucket)
+    use_profile(virt)
+    address = f"127.0.0.1:{proxy.port}"
+    given = ("env", f"http_proxy=http://me:p%40ss@{address}", "halite", "schedule", off.name)
+    assert "does not store" in virt.run(*given, *NEVER, "--push", f"s3://{bucket.name}").stderr
+    (path,) = (catalogue_of(virt) / "schedules").glob("*.json")
+    assert f"http_proxy=http://{address}" in json.loads(path.read_text())["variables"]
+    assert "p%40ss" not in path.read_text()
+
+    def passwords(*command):
+        proxy.requests.clear()
+        virt.run(*command, "--run", check=False)
+        return {request.headers.get("proxy-authorization") for request in proxy.requests}
+
+    assert passwords(*given) == {f"Basic {base64.b64encode(b'me:p@ss').decode()}"}
+    assert passwords("env", f"http_proxy=http://you:x@localhost:{proxy.port}", *given[2:]) == {None}
+
+
+@SLOW
+def test_a_run_that_hangs_shows_in_status(virt, off, bucket, connect, refused):
+    proxy = connect(virt, bucket)
+    use_profile(virt)
+    off.halite("schedule", *NEVER, "--push", f"s3://{bucket.name}")
+    proxy.fault = gate = Gate(lambda request: "/chunks/" in request.path)
+    with virt.spawn("halite", "schedule", "--run", off.name) as command, ExitStack() as undo:
+        undo.callback(gate.opened.set)
+        undo.callback(kill, command)
+        gate.wait()
+        off.halite("status")
+        for suffix in ("json", "run"):
+            path = catalogue_of(virt) / "schedules" / f"{off.virsh('domuuid')}.{suffix}"
+            record = json.loads(path.read_text())
+            path.write_text(json.dumps(record | {"set_us": record["set_us"] - 800 * 86400 * 10**6}))
+        refused("status", says="it may hang")
+
+
+@SLOW
+def test_a_run_makes_room_on_a_full_disk(far):
+    root = catalogue_of(far)
+    far.run("mount", "--mkdir", "-t", "tmpfs", "-o", "size=8M,mode=755", "tmpfs", root)
+    domain = SyntheticDomain(far)
+    domain.define("tcg", devices=disk_xml(domain.new_disk("disk.qcow2"))).enable()
+    for byte in (1, 2, 3):
+        take(domain, f"auto-{byte}")
+        change(domain, byte)
+    domain.halite("schedule", *NEVER, "--keep-last=1")
+    assert "No space" in far.run("cp", "/dev/zero", root / "filler", check=False).stderr
+    assert "No space" in run(domain, "failed")["message"]
+    assert names(far, domain.name) == ["auto-3"]
+    run(domain)
 
 
 @SLOW
