@@ -17,6 +17,8 @@ enum {
     SYNC_US = G_USEC_PER_SEC,
     /* A guest that has had to wait is likely to miss again. */
     YIELD_US = 200 * 1000,
+    /* A guest that is starting needs the link for its memory, and the processors too. */
+    HEAD_START_US = 2 * G_USEC_PER_SEC,
     RECORD_US = 30 * G_USEC_PER_SEC,
     /* A damaged chunk is paid for each time that it is fetched. */
     MAX_PAUSE_DOUBLINGS = 6
@@ -36,6 +38,7 @@ struct halite_lazy_disk {
     struct halite_chunk_map *map;
     size_t count;
     int fd;
+    gint64 head_start_end_us;
 
     /* Under the mutex, which is not held across a request. */
     GMutex mutex;
@@ -100,6 +103,7 @@ struct halite_lazy_disk *halite_lazy_disk_open(struct halite_transfer *transfer,
     }
     disk.missing_count = disk.count - trailer.present_count;
     disk.is_failing = *trailer.failure;
+    disk.head_start_end_us = trailer.has_map ? 0 : g_get_monotonic_time() + HEAD_START_US;
     disk.unrecorded = g_array_new(false, false, sizeof(size_t));
     disk.first_reads = trailer.has_map ? NULL : g_array_new(false, false, sizeof(size_t));
     return g_memdup2(&disk, sizeof(disk));
@@ -211,7 +215,7 @@ static unsigned filler_count(const struct halite_lazy_disk *disk)
     return MAX(disk->transfer->remote->width / 2, 1);
 }
 
-/* The count if a filler has nothing to do now. One of them always goes on. */
+/* The count if a filler has nothing to do now. After the head start, one always goes on. */
 static size_t choose_locked(struct halite_lazy_disk *disk)
 {
     while (disk->last_order && disk->order_cursor < disk->last_order->len) {
@@ -221,8 +225,11 @@ static size_t choose_locked(struct halite_lazy_disk *disk)
             return entry;
         }
     }
-    if (disk->filling_count && (disk->is_link_wanted || disk->waiting_count ||
-                                g_get_monotonic_time() - disk->missed_us < YIELD_US)) {
+    gint64 now_us = g_get_monotonic_time();
+
+    if (disk->filling_count
+            ? disk->is_link_wanted || disk->waiting_count || now_us - disk->missed_us < YIELD_US
+            : disk->is_link_wanted && now_us < disk->head_start_end_us) {
         return disk->count;
     }
     for (size_t tried = 0; tried < disk->count; tried++) {

@@ -39,7 +39,7 @@ enum {
 
 struct pull {
     const struct puller *puller;
-    const struct halite_reader *remote_image;
+    struct remote_memory *memory; /* Or NULL. */
     struct halite_transfer *transfer;
     struct history *history;
     struct halite_manifest *manifest;
@@ -246,64 +246,6 @@ static bool wants_lazy(const struct pull *p, const struct halite_disk *disk, siz
                : p->puller->disks == DISKS_LAZY && chunk_count;
 }
 
-/* If it can, it leaves the disk as a stub on its base. Otherwise the disk is to be pulled. */
-static bool start_lazily(const struct pull *p, struct halite_disk *disk,
-                         const struct halite_part *part)
-{
-    const char *stub = halite_disk_top(disk)->path;
-    g_autofree char *base = halite_stub_base(stub);
-    const char *obstacle =
-        why_not_lazy(p, stub, halite_map_entry_count(&part->object) * HALITE_CHUNK_BYTES);
-    xmlDoc *docs[] = { p->machine, p->definition };
-    struct halite_error err;
-
-    if (obstacle || !disk_job_start(p->history->root, p->puller->location, p->manifest, part, stub,
-                                    p->puller->disks != DISKS_LAZY, &err)) {
-        if (interrupt_check(IGNORE_ERROR)) {
-            progress_note("all of disk %s is fetched before the guest starts: %s", disk->target,
-                          obstacle ?: err.message);
-        }
-        return false;
-    }
-    g_ptr_array_set_size(disk->layers, 1);
-    halite_disk_add_layer(disk, base, "raw", NULL);
-    for (size_t i = 0; i < ARRAY_COUNT(docs); i++) {
-        xmlNode *element = docs[i] ? disk_element(docs[i], disk->target) : NULL;
-
-        if (element && !xml_find(element, "readonly")) {
-            disk_element_set_chain(element, disk->layers);
-        }
-    }
-    lines_add(p->puller->notes, "%s: fetched while the guest runs; 'halite status' shows how far.",
-              disk->target);
-    return true;
-}
-
-static bool fetch_disks(const struct pull *p, struct halite_error *err)
-{
-    struct halite_catalogue *catalogue = p->history->catalogue;
-
-    FOR_EACH (struct halite_disk, disk, p->checkpoint->disks) {
-        const struct halite_part *part =
-            halite_manifest_find(p->manifest, HALITE_PART_DISK, disk->target);
-        bool is_lazy = wants_lazy(p, disk, halite_map_entry_count(&part->object));
-        g_autofree char *base = halite_stub_base(halite_disk_top(disk)->path);
-
-        halite_catalogue_claim(catalogue, halite_disk_top(disk)->path);
-        if (is_lazy) {
-            halite_catalogue_claim(catalogue, base);
-        }
-        if (!halite_catalogue_commit(catalogue, err) ||
-            !((is_lazy && start_lazily(p, disk, part)) ||
-              fetch_layer(p, part, disk->layers, err))) {
-            return false;
-        }
-        /* All that shows of the lower layers has just been read, and found right. */
-        halite_chain_stamp(disk->layers);
-    }
-    return true;
-}
-
 static bool fetch_file(const struct pull *p, const struct halite_part *part, const char *path,
                        struct halite_error *err)
 {
@@ -321,6 +263,135 @@ static bool is_named(const struct pull *p, const char *path)
     g_autofree char *definition = p->definition ? xml_format(p->definition) : g_strdup("");
 
     return strstr(machine, strrchr(path, '/')) || strstr(definition, strrchr(path, '/'));
+}
+
+/* A lazy disk or a file to boot from. Each takes a few rounds of requests, so all go at once. */
+struct early_part {
+    const struct pull *pull;
+    const struct halite_part *part;
+    char *path;
+    struct halite_disk *disk; /* NULL for a file. */
+    const char *obstacle;     /* To starting the disk, which is then to be pulled. */
+    struct halite_error err;
+};
+
+static void early_part_free(void *opaque)
+{
+    g_free(((struct early_part *)opaque)->path);
+    g_free(opaque);
+}
+
+static int has_path(const void *early, const void *path)
+{
+    return g_str_equal(((const struct early_part *)early)->path, path);
+}
+
+static struct early_part *find_early_part(GPtrArray *all, const char *path)
+{
+    guint index;
+
+    return g_ptr_array_find_with_equal_func(all, path, has_path, &index) ? all->pdata[index] : NULL;
+}
+
+static void claim_disks(const struct pull *p, GPtrArray *all)
+{
+    FOR_EACH (struct halite_disk, disk, p->checkpoint->disks) {
+        const struct halite_part *part =
+            halite_manifest_find(p->manifest, HALITE_PART_DISK, disk->target);
+        const char *top = halite_disk_top(disk)->path;
+        size_t chunk_count = halite_map_entry_count(&part->object);
+
+        halite_catalogue_claim(p->history->catalogue, top);
+        if (wants_lazy(p, disk, chunk_count)) {
+            g_autofree char *base = halite_stub_base(top);
+            struct early_part early = { p, part, g_strdup(top), disk,
+                                        .obstacle = why_not_lazy(
+                                            p, top, chunk_count * HALITE_CHUNK_BYTES) };
+
+            halite_catalogue_claim(p->history->catalogue, base);
+            g_ptr_array_add(all, g_memdup2(&early, sizeof(early)));
+        }
+    }
+}
+
+static void list_files(const struct pull *p, GPtrArray *all)
+{
+    FOR_EACH (const struct halite_part, part, p->manifest->parts) {
+        g_autofree char *path =
+            part->kind == HALITE_PART_FILE ? pulled_media_path(p->history, part) : NULL;
+
+        if (path && is_named(p, path) && !find_early_part(all, path)) {
+            struct early_part early = { p, part, .path = g_steal_pointer(&path) };
+
+            g_ptr_array_add(all, g_memdup2(&early, sizeof(early)));
+        }
+    }
+}
+
+/* It touches neither the catalogue nor the XML. */
+static bool fetch_early(void *opaque, uint64_t index, struct halite_error *err)
+{
+    struct early_part *early = ((GPtrArray *)opaque)->pdata[index];
+    const struct pull *p = early->pull;
+
+    if (!early->disk) {
+        return pulled_media_have(p->history, early->part) ||
+               fetch_file(p, early->part, early->path, err);
+    }
+    if (!early->obstacle &&
+        !disk_job_start(p->history->root, p->puller->location, p->manifest, early->part,
+                        early->path, p->puller->disks != DISKS_LAZY, &early->err)) {
+        early->obstacle = early->err.message;
+    }
+    return interrupt_check(err);
+}
+
+static void use_stub(const struct pull *p, struct halite_disk *disk)
+{
+    g_autofree char *base = halite_stub_base(halite_disk_top(disk)->path);
+    xmlDoc *docs[] = { p->machine, p->definition };
+
+    g_ptr_array_set_size(disk->layers, 1);
+    halite_disk_add_layer(disk, base, "raw", NULL);
+    for (size_t i = 0; i < ARRAY_COUNT(docs); i++) {
+        xmlNode *element = docs[i] ? disk_element(docs[i], disk->target) : NULL;
+
+        if (element && !xml_find(element, "readonly")) {
+            disk_element_set_chain(element, disk->layers);
+        }
+    }
+    lines_add(p->puller->notes, "%s: fetched while the guest runs; 'halite status' shows how far.",
+              disk->target);
+}
+
+static bool fetch_disks_and_files(const struct pull *p, struct halite_error *err)
+{
+    g_autoptr(GPtrArray) all = g_ptr_array_new_with_free_func(early_part_free);
+
+    claim_disks(p, all);
+    list_files(p, all);
+    if ((p->checkpoint->disks->len && !halite_catalogue_commit(p->history->catalogue, err)) ||
+        !halite_parallel_for(p->transfer->remote->width, all->len, fetch_early, all, err)) {
+        return false;
+    }
+    FOR_EACH (struct halite_disk, disk, p->checkpoint->disks) {
+        const struct early_part *early = find_early_part(all, halite_disk_top(disk)->path);
+
+        if (early && early->obstacle) {
+            progress_note("all of disk %s is fetched before the guest starts: %s", disk->target,
+                          early->obstacle);
+        }
+        if (early && !early->obstacle) {
+            use_stub(p, disk);
+        } else if (!fetch_layer(p,
+                                halite_manifest_find(p->manifest, HALITE_PART_DISK, disk->target),
+                                disk->layers, err)) {
+            return false;
+        }
+        /* All that shows of the lower layers has just been read, and found right. */
+        halite_chain_stamp(disk->layers);
+    }
+    return true;
 }
 
 /* libvirt gives QEMU's user a kernel or a disk, but takes firmware to be readable by all. */
@@ -342,9 +413,8 @@ static bool fetch_media(const struct pull *p, struct halite_error *err)
         g_autoptr(GPtrArray) layers = halite_chain_new();
 
         halite_chain_add(layers, path, "qcow2");
-        if (is_named(p, path) && !pulled_media_have(p->history, part) &&
-            !(part->kind == HALITE_PART_FILE ? fetch_file(p, part, path, err)
-                                             : fetch_layer(p, part, layers, err))) {
+        if (part->kind == HALITE_PART_MEDIUM && is_named(p, path) &&
+            !pulled_media_have(p->history, part) && !fetch_layer(p, part, layers, err)) {
             return false;
         }
         if (!publish_firmware(p->machine, path, err) ||
@@ -384,14 +454,15 @@ static void write_header(const struct pull *p, struct halite_libvirt_header *hea
 static bool fetch_memory(const struct pull *p, struct halite_error *err)
 {
     struct images images = { p->transfer, p->manifest, p->history->catalogue, p->checkpoint };
-    const struct halite_reader *remote = p->remote_image;
     struct halite_libvirt_header header = { 0 };
 
     write_header(p, &header);
     G_GNUC_UNUSED g_autofree char *xml = header.xml, *cookie = header.cookie;
 
-    return remote ? images_make_index_only(&images, &header, remote, err)
-                  : images_fetch(&images, &header, err);
+    /* As late as this, a fetcher has most likely brought the index into the cache. */
+    return p->memory ? remote_memory_load(p->memory, err) &&
+                           images_make_index_only(&images, &header, p->memory->reader, err)
+                     : images_fetch(&images, &header, err);
 }
 
 static bool fetch_firmware(const struct pull *p, struct halite_error *err)
@@ -441,12 +512,12 @@ static bool check_name_is_free(const struct history *h, struct halite_error *err
                        h->catalogue->domain);
 }
 
-static bool add_checkpoint(const struct puller *puller, const struct halite_reader *remote_image,
+static bool add_checkpoint(const struct puller *puller, struct remote_memory *memory,
                            struct halite_error *err)
 {
     struct history *h = puller->history;
     __attribute__((cleanup(pull_clear))) struct pull p = {
-        puller, remote_image,     &puller->location->transfer,
+        puller, memory,           &puller->location->transfer,
         h,      puller->manifest, .checkpoint = puller->manifest->checkpoint,
     };
 
@@ -457,7 +528,7 @@ static bool add_checkpoint(const struct puller *puller, const struct halite_read
     }
     G_GNUC_UNUSED AUTO_CLOSE int media = pulled_media_hold(h);
 
-    return fetch_disks(&p, err) && fetch_media(&p, err) &&
+    return fetch_disks_and_files(&p, err) && fetch_media(&p, err) &&
            (p.machine ? fetch_memory : fetch_firmware)(&p, err) && record(&p, err);
 }
 
@@ -516,8 +587,7 @@ static bool complete_disks(const struct puller *puller, const struct halite_chec
     return true;
 }
 
-bool puller_fetch(struct puller *puller, const struct halite_reader *remote_image,
-                  struct halite_error *err)
+bool puller_fetch(struct puller *puller, struct remote_memory *memory, struct halite_error *err)
 {
     struct history *h = puller->history;
     struct halite_checkpoint *known = halite_catalogue_find(h->catalogue, puller->id);
@@ -528,9 +598,11 @@ bool puller_fetch(struct puller *puller, const struct halite_reader *remote_imag
         remove_leftovers(h);
     }
     if (known ? complete_disks(puller, known, err) &&
-                    (!images_are_index_only(known) || remote_image ||
-                     (images_fill(&images, err) && halite_catalogue_commit(h->catalogue, err)))
-              : add_checkpoint(puller, remote_image, err)) {
+                    (memory ? remote_memory_load(memory, err)
+                            : !images_are_index_only(known) ||
+                                  (images_fill(&images, err) &&
+                                   halite_catalogue_commit(h->catalogue, err)))
+              : add_checkpoint(puller, memory, err)) {
         h->checkpoint = halite_catalogue_find(h->catalogue, puller->id);
         return !h->checkpoint->is_deleted || undelete(puller, err);
     }

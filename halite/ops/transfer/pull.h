@@ -4,8 +4,7 @@
 #define HALITE_OPS_TRANSFER_PULL_H
 
 #include "halite/ops/history/history.h"
-#include "halite/ops/transfer/location.h"
-#include "halite/read/reader.h"
+#include "halite/ops/transfer/remote-memory.h"
 
 /* Whether a guest starts before its disks have arrived. */
 enum pull_disks {
@@ -59,9 +58,8 @@ struct puller *puller_open(const char *uri, const char *url, const struct pull_o
                            struct halite_error *err);
 /* Whether the catalogue has it, with its memory. */
 bool puller_is_local(const struct puller *puller);
-/* Sets history->checkpoint. Unless `remote_image` is NULL, memory stays where that reads it. */
-bool puller_fetch(struct puller *puller, const struct halite_reader *remote_image,
-                  struct halite_error *err);
+/* Sets history->checkpoint. Unless `memory` is NULL, that is loaded, and stays in the remote. */
+bool puller_fetch(struct puller *puller, struct remote_memory *memory, struct halite_error *err);
 void puller_free(struct puller *puller);
 DEFINE_AUTO(puller)
 

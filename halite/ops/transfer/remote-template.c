@@ -11,16 +11,15 @@ struct history *remote_template_pull(const char *uri, const char *url,
     if (puller && !pulls_memory &&
         remote_memory_can_be_served(puller->location, puller->manifest) &&
         !puller_is_local(puller)) {
-        if (!(t->memory = remote_memory_open(puller->location, puller->manifest, err)) ||
-            !remote_memory_load(t->memory, err)) {
+        if (!(t->memory = remote_memory_open(puller->location, puller->manifest, err))) {
             return NULL;
         }
-        t->image.reader = t->memory->reader;
     }
-    if (!puller || !puller_fetch(puller, t->image.reader, err)) {
+    if (!puller || !puller_fetch(puller, t->memory, err)) {
         return NULL;
     }
     if (t->memory) {
+        t->image.reader = t->memory->reader;
         *remote = TAKE(t);
     }
     return TAKE(puller->history);

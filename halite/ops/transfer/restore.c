@@ -30,7 +30,7 @@ static struct restore_result *restore_lazily(struct puller *puller,
         *tries_whole = true;
         return NULL;
     }
-    if (!remote_memory_load(memory, err) || !puller_fetch(puller, memory->reader, err)) {
+    if (!puller_fetch(puller, memory, err)) {
         return NULL;
     }
     struct memory_source source = { .image = &(struct image_file){ .reader = memory->reader } };
