@@ -23,7 +23,10 @@
 
 enum {
     MAX_RESTART_MS = 3200,
-    LOOK_MS = 500
+    LOOK_MS = 500,
+    /* The credentials are not kept for ever for the sake of a hold. */
+    RELEASE_S = 60 * 60,
+    MAX_RELEASE_PAUSE_S = 30
 };
 
 struct worker {
@@ -119,25 +122,53 @@ static bool fetch(const struct worker *w, struct halite_error *err)
            !is_job_gone(w) && halite_stub_finish(w->job.path, fd, disk_bytes, err);
 }
 
-/* Its credentials are not kept for the sake of this, so it is not tried for ever. */
-static void release_hold(const struct worker *w)
+/* A host that may only read has none, and cannot remove one either. */
+static bool try_to_release(struct location *location, const char *hold, struct halite_error *err)
 {
-    struct halite_error err;
+    struct halite_error reading;
+
+    if (halite_hold_remove(&location->transfer, hold, err)) {
+        return true;
+    }
+    g_autofree char *host = halite_hold_read(&location->transfer, hold, &reading);
+
+    return !host && reading.os_errno == ENOENT;
+}
+
+static bool keep_trying_to_release(const struct worker *w, struct halite_error *err)
+{
+    struct location *location = fetch_job_open_location(&w->job, err);
+    gint64 end_us = g_get_monotonic_time() + RELEASE_S * G_TIME_SPAN_SECOND;
+
+    if (!location || (location->plain->is_on_network && !work_drop_privileges(err))) {
+        return false;
+    }
+    g_autofree char *hold = halite_hold_name(&location->transfer, &w->part->object, w->uuid);
+
+    for (unsigned pause_s = 1; !is_job_gone(w) && !try_to_release(location, hold, err);
+         pause_s = MIN(2 * pause_s, MAX_RELEASE_PAUSE_S)) {
+        if (g_get_monotonic_time() > end_us) {
+            return false;
+        }
+        sleep(pause_s);
+    }
+    return true;
+}
+
+/* Returns whether the child has done what it could, and was not killed. */
+static bool release_hold(const struct worker *w, struct halite_error *err)
+{
     pid_t pid = fork();
+    int status;
 
     if (pid != 0) {
-        waitpid(pid, NULL, 0);
-        return;
+        return (pid > 0 && waitpid(pid, &status, 0) == pid && WIFEXITED(status)) ||
+               halite_fail(err, HALITE_IO, "%s: its hold has yet to be removed", w->job.path);
     }
-    struct location *location = fetch_job_open_location(&w->job, &err);
-    g_autofree char *name =
-        location ? halite_hold_name(&location->transfer, &w->part->object, w->uuid) : NULL;
-
-    if (!location || (location->plain->is_on_network && !work_drop_privileges(&err)) ||
-        !halite_hold_remove(&location->transfer, name, &err)) {
+    if (!keep_trying_to_release(w, err)) {
         progress_note("%s: any hold of this host on %s stays, until 'halite prune --release-hold' "
                       "ends it: %s",
-                      w->job.url, w->job.path, err.message);
+                      w->job.url, w->job.path, err->message);
     }
     _exit(EXIT_SUCCESS);
 }
@@ -157,8 +188,13 @@ static bool work(const char *path, struct halite_error *err)
     if (!fetch(&w, err) && !is_disk_deleted(&w)) {
         return false;
     }
-    if (flock(w.job.fd, LOCK_SH) == 0 && !is_job_gone(&w)) {
-        release_hold(&w);
+    if (flock(w.job.fd, LOCK_SH) < 0 || is_job_gone(&w)) {
+        return true;
+    }
+    if (!release_hold(&w, err)) {
+        return false;
+    }
+    if (!is_job_gone(&w)) {
         unlink(path);
     }
     return true;

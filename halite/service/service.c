@@ -13,6 +13,7 @@
 #include "halite/catalogue/catalogue.h"
 #include "halite/job/progress.h"
 #include "halite/job/service-socket.h"
+#include "halite/ops/transfer/disk-job.h"
 #include "halite/service/work.h"
 
 static const struct work_kind *const kinds[] = { &fetch_work,   &disk_work,     &clone_work,
@@ -256,8 +257,11 @@ bool service_run_worker(const char *kind, const char *uuid, struct halite_error 
 void service_resume(void)
 {
     g_autofree char *root = find_root();
+    g_autofree char *memory_jobs = service_directory(root), *disk_jobs = disk_job_directory(root);
     struct halite_error err;
 
+    fetch_jobs_remove_abandoned(memory_jobs);
+    fetch_jobs_remove_abandoned(disk_jobs);
     for (size_t i = 0; i < ARRAY_COUNT(kinds); i++) {
         g_autoptr(GPtrArray) uuids = list_items(kinds[i]);
 

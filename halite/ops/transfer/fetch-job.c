@@ -52,6 +52,22 @@ int fetch_job_write(int directory, const char *name, GVariant *job, struct halit
                : -1;
 }
 
+void fetch_jobs_remove_abandoned(const char *directory)
+{
+    g_autoptr(GDir) names = g_dir_open(directory, 0, NULL);
+
+    for (const char *name; names && (name = g_dir_read_name(names));) {
+        g_autofree char *path = g_build_filename(directory, name, NULL);
+        AUTO_CLOSE int fd = g_str_has_prefix(name, ".halite-")
+                                ? open(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC)
+                                : -1;
+
+        if (fd >= 0 && flock(fd, LOCK_SH | LOCK_NB) == 0) {
+            unlink(path);
+        }
+    }
+}
+
 /* One to a line. They are escaped, since a remote has a say in a domain's name. */
 static char *encode_clients(const GPtrArray *clients)
 {

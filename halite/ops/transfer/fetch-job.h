@@ -28,6 +28,8 @@ GVariant *fetch_job_encode(const struct location *location, const struct halite_
                            const char *path, bool takes_lease);
 /* Returns an fd that has its flock, or -1. */
 int fetch_job_write(int directory, const char *name, GVariant *job, struct halite_error *err);
+/* Removes what a writer that was killed has left under a temporary name, with its credentials. */
+void fetch_jobs_remove_abandoned(const char *directory);
 /* Fills in a job of zeros, but for its fd. */
 bool fetch_job_read(const char *path, struct fetch_job *job, struct halite_error *err);
 void fetch_job_clear(struct fetch_job *job);

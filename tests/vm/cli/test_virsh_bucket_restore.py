@@ -326,6 +326,8 @@ def test_a_restore_that_cannot_be_lazy_fetches_everything(
 
 
 def test_the_worker_trusts_a_ca_bundle_that_only_root_may_read(far, pushed, connect):
+    if isinstance(pushed.bucket.server, s3.MinIO):
+        pytest.skip("needs a server that has one bucket over both HTTP and HTTPS")
     bucket = copy.copy(pushed.bucket)
     bucket.tls, bucket.port = True, bucket.server.tls_port
     connect(far, bucket)

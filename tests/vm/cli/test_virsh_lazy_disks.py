@@ -156,7 +156,10 @@ def test_guest_runs_before_its_disk_is_there_and_ends_on_ordinary_files(far, pus
 
     rig.begin_copy()
     rig.await_cause("503")
-    assert far.run("halite", "status", there.name, check=False).returncode == 1
+    # Each of the other chunks clears the cause as it arrives.
+    host.wait_for(
+        lambda: far.run("halite", "status", there.name, check=False).returncode == 1, "status 1"
+    )
     far.kill("halite-serve", "halite-disk")
     assert "still being restored" in rig.prune_from_elsewhere()
     assert "ready='yes'" not in there.virsh("dumpxml") and there.state() == "running"
@@ -321,6 +324,7 @@ def test_a_pull_moves_only_a_failing_fetch_and_takes_a_hold_along(far, pushed, r
         kill(command)
     assert rig.disks()[0]["url"] == rig.remote and not holds(far, copy.remote)
 
+    host.wait_for(lambda: rig.disks()[0]["fetched-bytes"] == 19 * CHUNK, "the others", interval=0.2)
     rig.withheld.add(pushed.key(7))
     gate.opened.set()
     rig.await_cause("503")
@@ -359,6 +363,20 @@ def test_the_hold_of_a_host_that_is_gone_is_shown_and_released(far, pushed, rig)
     assert rig.keys("halite-holds")
     far.run(*other, "prune", rig.remote, "--release-hold", hold["name"])
     assert not rig.keys()
+
+
+@pytest.mark.slow
+def test_a_hold_is_removed_after_an_outage_at_the_end_of_the_fetch(far, rig):
+    far.halite("restore", rig.url)
+    rig.proxy.fault = lambda request: "reset" if "/halite-holds/" in request.path else None
+    rig.proxy.requests.clear()
+    host.wait_for(
+        lambda: sum(r.method == "DELETE" and "holds" in r.path for r in rig.proxy.requests) > 4,
+        "another try",
+    )
+    assert not rig.disks() and rig.keys("halite-holds")
+    rig.proxy.fault = rig.fault
+    rig.await_end()
 
 
 @pytest.mark.slow
