@@ -393,6 +393,15 @@ def test_a_pull_does_not_build_on_a_base_that_is_still_filling(far, pushed, rig)
 
     rig.withheld = withheld
     far.halite("restore", rig.url)
+    # Of a chain this long, a pull would take only the lowest layer, which opens without its stub.
+    (path,) = catalogue_of(far).glob("*/catalogue.json")
+    record = json.loads(path.read_text())
+    layers = record["checkpoints"][0]["disks"][0]["layers"]
+    for number in range(18):
+        top, backing = far.directory / f"layer-{number}", ("-Fqcow2", "-b", layers[0]["path"])
+        host.run("qemu-img", "create", "-ufqcow2", *backing, top, str(len(pushed.data)))
+        layers.insert(0, layers[0] | {"path": str(top)})
+    path.write_text(json.dumps(record))
     far.halite("pull", "second")
     assert len(rig.disks()) == 1
     rig.await_end()
