@@ -120,9 +120,12 @@ static bool is_needed(void)
         return true;
     }
     FOR_EACH (const char, client, worker.clients) {
-        AUTO_CLOSE int socket = is_qemu(client) ? call_qemu(client, HALITE_CONTROL_ASK, &err) : -1;
+        if (!is_qemu(client)) {
+            continue;
+        }
+        AUTO_CLOSE int socket = call_qemu(client, HALITE_CONTROL_ASK, &err);
 
-        if (socket >= 0 || (is_qemu(client) && err.os_errno != ECONNREFUSED)) {
+        if (socket >= 0 || err.os_errno != ECONNREFUSED) {
             return true;
         }
     }

@@ -137,7 +137,7 @@ class LazyDisks:
         """Of 4 KiB in a chunk that has to be fetched and does not compress, on an idle link."""
         socket, url = self.virt.directory / "nbd", f"s3://{self.bucket.name}/large"
         reads = [f"--cmd=read {self._noise_mib + 4 * number}M 4k" for number in range(_READS)]
-        command = ("halite", "export-disk", *self._key, url, "vda", "--socket", socket)
+        command = ("halite", "export-disk", *self._key, url, "vda", "--socket", str(socket))
         with self.virt.spawn(*command) as export, contextlib.ExitStack() as undo:
             assert export.stdout
             said = export.stdout.readline()

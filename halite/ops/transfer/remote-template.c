@@ -10,10 +10,9 @@ struct history *remote_template_pull(const char *uri, const char *url,
 
     if (puller && !pulls_memory &&
         remote_memory_can_be_served(puller->location, puller->manifest) &&
-        !puller_is_local(puller)) {
-        if (!(t->memory = remote_memory_open(puller->location, puller->manifest, err))) {
-            return NULL;
-        }
+        !puller_is_local(puller) &&
+        !(t->memory = remote_memory_open(puller->location, puller->manifest, err))) {
+        return NULL;
     }
     if (!puller || !puller_fetch(puller, t->memory, err)) {
         return NULL;
