@@ -11,10 +11,9 @@
 #include <poll.h>
 #include <sys/ioctl.h>
 
-#include "halite/net/packet.h"
-
 enum {
-    FORWARDING_TIMEOUT_S = 40
+    FORWARDING_TIMEOUT_S = 40,
+    KERNEL_STP = 1, /* Of IFLA_BR_STP_STATE. */
 };
 
 typedef struct nl_msg message_t;
@@ -163,20 +162,6 @@ void link_find_neighbour(int index, struct mac mac, struct ip_set *addresses)
          &(struct search){ index, mac, .addresses = addresses }, IGNORE_ERROR);
 }
 
-void link_send_dhcp_discover(const char *name, struct mac mac)
-{
-    struct built_packet discover = packet_build_dhcp_discover(mac, g_random_int());
-    struct sockaddr_in all = { .sin_family = AF_INET,
-                               .sin_port = g_htons(DHCP_SERVER_PORT),
-                               .sin_addr.s_addr = INADDR_BROADCAST };
-    AUTO_CLOSE int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-
-    if (setsockopt(fd, SOL_SOCKET, SO_BINDTODEVICE, name, (socklen_t)strlen(name)) == 0 &&
-        setsockopt(fd, SOL_SOCKET, SO_BROADCAST, &(int){ 1 }, sizeof(int)) == 0) {
-        sendto(fd, discover.bytes, discover.length, 0, (struct sockaddr *)&all, sizeof(all));
-    }
-}
-
 /* It offers no offloads, so the kernel finishes checksums and segments for it. */
 int tap_open(const char *name, struct halite_error *err)
 {
@@ -323,6 +308,88 @@ bool bridge_divert(const char *port, struct mac mac, bool diverts, struct halite
     nla_put(request, NDA_LLADDR, sizeof(mac), &mac);
     return call(request, NULL, NULL, err) ||
            halite_fail_prefix(err, "cannot change the bridge's forwarding table");
+}
+
+/* Whether a bridge runs the kernel's own STP, and that has found no loop to block. */
+struct tree {
+    int bridge_index;
+    bool is_kernels, has_blocked_port;
+};
+
+static int take_tree(message_t *reply, void *opaque)
+{
+    struct tree *tree = opaque;
+    struct nlmsghdr *header = nlmsg_hdr(reply);
+    const struct ifinfomsg *info = nlmsg_data(header);
+    const struct nlattr *kinds = nlmsg_find_attr(header, sizeof(*info), IFLA_LINKINFO);
+    int master = (int)number_in(nlmsg_find_attr(header, sizeof(*info), IFLA_MASTER));
+
+    if (info->ifi_index == tree->bridge_index) {
+        tree->is_kernels =
+            number_in(find_in(find_in(kinds, IFLA_INFO_DATA), IFLA_BR_STP_STATE)) == KERNEL_STP;
+    } else if (master == tree->bridge_index) {
+        tree->has_blocked_port |= number_in(find_in(find_in(kinds, IFLA_INFO_SLAVE_DATA),
+                                                    IFLA_BRPORT_STATE)) == BR_STATE_BLOCKING;
+    }
+    return NL_OK;
+}
+
+/* Consumes the request. */
+static void append(GByteArray *batch, message_t *request)
+{
+    g_autoptr(message_t) owned = request;
+
+    nlmsg_hdr(owned)->nlmsg_flags |= NLM_F_REQUEST;
+    g_byte_array_append(batch, (const guint8 *)nlmsg_hdr(owned), nlmsg_hdr(owned)->nlmsg_len);
+}
+
+static void append_stp(GByteArray *batch, int bridge_index, bool is_on)
+{
+    message_t *request = MESSAGE_NEW(RTM_NEWLINK, 0, ifinfomsg, .ifi_index = bridge_index);
+    struct nlattr *info = nla_nest_start(request, IFLA_LINKINFO);
+
+    nla_put_string(request, IFLA_INFO_KIND, "bridge");
+    struct nlattr *data = nla_nest_start(request, IFLA_INFO_DATA);
+
+    nla_put_u32(request, IFLA_BR_STP_STATE, is_on);
+    nla_nest_end(request, data);
+    nla_nest_end(request, info);
+    append(batch, request);
+}
+
+/*
+ * The kernel's STP has no edge ports, and refuses a port's state while it is on. Turning it off and
+ * on changes no other port. The three requests are one datagram, all of which the kernel handles
+ * within the call, so no kill can leave it off. It does put off the next BPDU, on which a blocked
+ * port depends.
+ */
+void bridge_skip_forward_delay(const char *port)
+{
+    static GMutex lock; /* Or one thread would find STP off because of another. */
+    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&lock);
+    struct link link;
+
+    if (!link_query(port, &link, IGNORE_ERROR) || !link.is_about_to_forward) {
+        return;
+    }
+    struct tree tree = { .bridge_index = link.bridge_index };
+
+    if (!call(MESSAGE_NEW(RTM_GETLINK, NLM_F_DUMP, ifinfomsg, 0), take_tree, &tree, IGNORE_ERROR) ||
+        !tree.is_kernels || tree.has_blocked_port) {
+        return;
+    }
+    AUTO_CLOSE int fd = socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_ROUTE);
+    g_autoptr(GByteArray) batch = g_byte_array_new();
+    message_t *request =
+        MESSAGE_NEW(RTM_SETLINK, 0, ifinfomsg, .ifi_family = AF_BRIDGE, .ifi_index = link.index);
+
+    nla_put_u8(request, IFLA_PROTINFO, BR_STATE_FORWARDING);
+    append_stp(batch, link.bridge_index, false);
+    append(batch, request);
+    append_stp(batch, link.bridge_index, true);
+    if (fd >= 0) {
+        send(fd, batch->data, batch->len, 0);
+    }
 }
 
 bool bridge_await_forwarding(const char *port, struct halite_error *err)

@@ -25,10 +25,6 @@ void link_find_addresses(int index, struct ip_set *addresses);
 /* Adds those that its neighbour cache has for a MAC there. */
 void link_find_neighbour(int index, struct mac mac, struct ip_set *addresses);
 
-/* Broadcasts one in the name of `mac`, which the host's own DHCP server hears too. It may be lost.
- */
-void link_send_dhcp_discover(const char *name, struct mac mac);
-
 /* Makes the tap, or else opens another queue of it. It goes with its last fd. */
 int tap_open(const char *name, struct halite_error *err);
 
@@ -53,6 +49,12 @@ bool bridge_add_port(const char *bridge, const char *port, const struct port_set
 
 /* Sends a MAC's frames to this port, even while they come from another; or ends that. */
 bool bridge_divert(const char *port, struct mac mac, bool diverts, struct halite_error *err);
+
+/*
+ * Has a new port forward at once, as an edge port does. STP still blocks it if it finds a loop, so
+ * this is for a port that cannot make one. If it fails, the port only forwards later.
+ */
+void bridge_skip_forward_delay(const char *port);
 
 /* Waits for STP, for as long as that can take with its default timers. */
 bool bridge_await_forwarding(const char *port, struct halite_error *err);

@@ -1,1 +1,1 @@
-libmanage_sources += files('address.c', 'bridge.c', 'packet.c', 'stand-in.c')
+libmanage_sources += files('address.c', 'bridge.c', 'packet.c', 'reservation.c', 'stand-in.c')

@@ -33,11 +33,11 @@ enum {
     DHCP_AT_COOKIE = 236,
     DHCP_BYTES = 240,
     BOOTP_LEAST_BYTES = 300,
+    DHCP_OPTION_ADDRESS = 50,
     DHCP_OPTION_LEASE_TIME = 51,
     DHCP_OPTION_TYPE = 53,
     DHCP_OPTION_CLIENT_ID = 61,
     DHCP_OPTION_END = 255,
-    DHCP_DISCOVER = 1,
     DHCP_REQUEST = 3,
     DHCP_ACK = 5,
     DHCP_NAK = 6,
@@ -338,28 +338,36 @@ struct built_packet packet_build_mld_report(struct mac mac, struct ip_address ad
     return out;
 }
 
-static struct built_packet build_dhcp(uint8_t type, struct mac mac, const struct dhcp_lease *lease,
-                                      uint32_t id)
+/* All but the end of its options. `present` is the address that the client has, if any. */
+static struct built_packet begin_dhcp_request(struct mac mac, struct ip_address present,
+                                              uint32_t id)
 {
     struct built_packet dhcp = { DHCP_AT_COOKIE,
                                  { 1, ARPHRD_ETHER, ETH_ALEN, 0, BE16(id >> 16), BE16(id) } };
 
-    memcpy(dhcp.bytes + DHCP_AT_CLIENT_ADDRESS, lease->address.bytes, 4);
+    memcpy(dhcp.bytes + DHCP_AT_CLIENT_ADDRESS, present.bytes, 4);
     memcpy(dhcp.bytes + DHCP_AT_MAC, &mac, ETH_ALEN);
     put(&dhcp, dhcp_cookie, sizeof(dhcp_cookie));
-    PUT(&dhcp, DHCP_OPTION_TYPE, 1, type);
-    if (lease->client_id_bytes) {
-        PUT(&dhcp, DHCP_OPTION_CLIENT_ID, lease->client_id_bytes);
-        put(&dhcp, lease->client_id, lease->client_id_bytes);
-    }
-    PUT(&dhcp, DHCP_OPTION_END);
-    dhcp.length = MAX(dhcp.length, BOOTP_LEAST_BYTES);
+    PUT(&dhcp, DHCP_OPTION_TYPE, 1, DHCP_REQUEST);
     return dhcp;
 }
 
-struct built_packet packet_build_dhcp_discover(struct mac mac, uint32_t id)
+static void end_dhcp(struct built_packet *dhcp)
 {
-    return build_dhcp(DHCP_DISCOVER, mac, &(struct dhcp_lease){ 0 }, id);
+    PUT(dhcp, DHCP_OPTION_END);
+    dhcp->length = MAX(dhcp->length, BOOTP_LEAST_BYTES);
+}
+
+struct built_packet packet_build_dhcp_reboot(struct mac mac, struct ip_address address,
+                                             uint16_t lease_s, uint32_t id)
+{
+    struct built_packet dhcp = begin_dhcp_request(mac, (struct ip_address){ 0 }, id);
+
+    PUT(&dhcp, DHCP_OPTION_ADDRESS, 4);
+    put(&dhcp, address.bytes, 4);
+    PUT(&dhcp, DHCP_OPTION_LEASE_TIME, 4, 0, 0, BE16(lease_s));
+    end_dhcp(&dhcp);
+    return dhcp;
 }
 
 struct built_packet packet_build_dhcp_request(struct mac mac, const struct dhcp_lease *lease,
@@ -367,8 +375,13 @@ struct built_packet packet_build_dhcp_request(struct mac mac, const struct dhcp_
 {
     static const struct mac everyone = { { 0xff, 0xff, 0xff, 0xff, 0xff, 0xff } };
     struct built_packet out = begin(mac, everyone, NULL, ETHERTYPE_IP);
-    struct built_packet dhcp = build_dhcp(DHCP_REQUEST, mac, lease, id);
+    struct built_packet dhcp = begin_dhcp_request(mac, lease->address, id);
 
+    if (lease->client_id_bytes) {
+        PUT(&dhcp, DHCP_OPTION_CLIENT_ID, lease->client_id_bytes);
+        put(&dhcp, lease->client_id, lease->client_id_bytes);
+    }
+    end_dhcp(&dhcp);
     PUT(&out, 0x45, 0, BE16(IPV4_BYTES + UDP_BYTES + dhcp.length), 0, 0, 0, 0, IPDEFTTL,
         IPPROTO_UDP, 0, 0);
     put(&out, lease->address.bytes, 4);

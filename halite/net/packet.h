@@ -49,8 +49,9 @@ struct dhcp_lease {
 struct built_packet packet_build_advertisement(struct mac mac, const struct packet *solicitation);
 /* Joins the group in which neighbours ask for this IPv6 address. */
 struct built_packet packet_build_mld_report(struct mac mac, struct ip_address address);
-/* Not a frame, but only what UDP is to carry. */
-struct built_packet packet_build_dhcp_discover(struct mac mac, uint32_t id);
+/* Asks for this address: RFC 2131's INIT-REBOOT. Not a frame, but only what UDP is to carry. */
+struct built_packet packet_build_dhcp_reboot(struct mac mac, struct ip_address address,
+                                             uint16_t lease_s, uint32_t id);
 /* Asks any server to extend the lease: RFC 2131's REBINDING. */
 struct built_packet packet_build_dhcp_request(struct mac mac, const struct dhcp_lease *lease,
                                               uint32_t id);

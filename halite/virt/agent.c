@@ -16,6 +16,7 @@ enum {
     ANSWER_TIMEOUT_S = 60,
     PROBE_TIMEOUT_S = 2,
     MIN_POLL_MS = 20,
+    SLOW_POLL_MS = 150,
     MAX_POLL_MS = 500,
 };
 
@@ -167,12 +168,13 @@ bool agent_check_kind(enum agent_kind kind, struct halite_error *err)
 }
 
 /* Each question takes the guest's time, so the longer the wait has been, the fewer are asked. */
-static bool pause_polling(int64_t since_us, unsigned timeout_s, struct halite_error *err)
+static bool pause_polling(int64_t since_us, int64_t least_ms, unsigned timeout_s,
+                          struct halite_error *err)
 {
     int64_t waited_ms = (g_get_monotonic_time() - since_us) / 1000;
 
     return waited_ms <= (int64_t)timeout_s * 1000
-               ? interrupt_wait(-1, (int)CLAMP(waited_ms / 10, MIN_POLL_MS, MAX_POLL_MS), err)
+               ? interrupt_wait(-1, (int)CLAMP(waited_ms / 10, least_ms, MAX_POLL_MS), err)
                : halite_fail(err, HALITE_IO, "the guest took more than %u s", timeout_s);
 }
 
@@ -180,7 +182,7 @@ static bool pause_polling(int64_t since_us, unsigned timeout_s, struct halite_er
  * Whatever a command's timeout, libvirt gives the agent 5 s for the handshake before the first. A
  * guest whose memory is still arriving can need longer, and guest-exec is not safe to repeat.
  */
-static bool await_handshake(virDomain *domain, struct halite_error *err)
+bool agent_await_handshake(virDomain *domain, struct halite_error *err)
 {
     int64_t since_us = g_get_monotonic_time();
 
@@ -193,7 +195,7 @@ static bool await_handshake(virDomain *domain, struct halite_error *err)
         if (reply || g_get_monotonic_time() - asked_us < G_USEC_PER_SEC) {
             return true;
         }
-    } while (pause_polling(since_us, ANSWER_TIMEOUT_S, err));
+    } while (pause_polling(since_us, MIN_POLL_MS, ANSWER_TIMEOUT_S, err));
     return halite_fail_prefix(err, "the guest agent does not answer");
 }
 
@@ -244,11 +246,14 @@ static bool conclude(json_object *status, char **output, struct halite_error *er
 bool agent_run(virDomain *domain, const struct agent_script *script, char **output,
                struct halite_error *err)
 {
+    int64_t asked_us = g_get_monotonic_time();
     g_autoptr(json_object) process =
-        await_handshake(domain, err) ? launch(domain, script, err) : NULL;
+        agent_await_handshake(domain, err) ? launch(domain, script, err) : NULL;
     int64_t since_us = g_get_monotonic_time();
+    /* The agent logs each question, which a guest that is slow to answer feels the more. */
+    int64_t least_ms = CLAMP((since_us - asked_us) / 1000 * 2, MIN_POLL_MS, SLOW_POLL_MS);
 
-    while (process && pause_polling(since_us, script->timeout_s, err)) {
+    while (process && pause_polling(since_us, least_ms, script->timeout_s, err)) {
         json_object *pid = json_object_new_uint64(json_count(process, "pid"));
         g_autoptr(json_object) status =
             agent_call(domain, "guest-exec-status", json_pair("pid", pid), ANSWER_TIMEOUT_S, err);
@@ -305,6 +310,6 @@ bool agent_await_addresses(virDomain *domain, const char *mac, unsigned version,
                 g_ptr_array_add(addresses, g_strdup(ip_format(address).text));
             }
         }
-    } while (addresses->len == before && pause_polling(since_us, timeout_s, err));
+    } while (addresses->len == before && pause_polling(since_us, MIN_POLL_MS, timeout_s, err));
     return addresses->len > before;
 }

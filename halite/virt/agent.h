@@ -44,6 +44,9 @@ xmlDoc *agent_await(virDomain *domain, struct halite_error *err);
 json_object *agent_call(virDomain *domain, const char *command, json_object *arguments,
                         int timeout_s, struct halite_error *err);
 
+/* Waits until the agent of a guest that has just been resumed is ready for commands. */
+bool agent_await_handshake(virDomain *domain, struct halite_error *err);
+
 struct agent_script {
     const char *text;
     const char *const *arguments; /* Ending with NULL; or NULL. */

@@ -75,6 +75,16 @@ bool clock_set(virDomain *domain, struct halite_error *err)
     return is_right;
 }
 
+int64_t clock_measure_lag(virDomain *domain)
+{
+    int64_t before_us = g_get_real_time();
+    g_autoptr(json_object) time =
+        agent_call(domain, "guest-get-time", NULL, ANSWER_TIMEOUT_S, IGNORE_ERROR);
+
+    return time ? (before_us + g_get_real_time()) / 2 - json_object_get_int64(time) / 1000
+                : INT64_MIN;
+}
+
 bool clock_is_being_set(void)
 {
     return busy_count;

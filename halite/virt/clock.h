@@ -8,6 +8,9 @@
 /* Returns once the clock is known to be right, which can take a second. */
 bool clock_set(virDomain *domain, struct halite_error *err);
 
+/* How many microseconds it is behind the host's; INT64_MIN if the agent does not say. */
+int64_t clock_measure_lag(virDomain *domain);
+
 /*
  * For a guest that has just been resumed, while a client waits for it. If it `waits`, returns once
  * the agent has had time to set it, or after 3 s if the agent is silent. The rest goes on in the

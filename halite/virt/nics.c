@@ -7,8 +7,10 @@
 #include "halite/virt/monitor.h"
 
 enum {
-    BRIDGE_POLL_MS = 20
+    BRIDGE_POLL_MS = 20,
 };
+
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(virNetwork, virNetworkFree)
 
 /* The element by itself, without the parts that `unwanted` finds. */
 static char *format_nic(xmlNode *nic, const char *unwanted)
@@ -19,14 +21,54 @@ static char *format_nic(xmlNode *nic, const char *unwanted)
     return xml_format(doc);
 }
 
-void nic_prepare_lease(xmlNode *nic)
+static GHashTable *find_taken(virNetwork *network, xmlDoc *doc)
 {
-    g_autofree char *bridge = xml_text(nic, "self::*[@type = 'network']/source/@bridge");
-    g_autofree char *mac = xml_text(nic, "mac/@address");
+    GHashTable *taken = string_set_new();
+    g_autofree virNetworkDHCPLease **leases = NULL;
+    int count = virNetworkGetDHCPLeases(network, NULL, &leases, 0);
 
-    if (bridge && mac) {
-        link_send_dhcp_discover(bridge, mac_parse(mac));
+    for (int i = 0; i < count; i++) {
+        g_hash_table_add(taken, g_strdup(leases[i]->ipaddr));
+        virNetworkDHCPLeaseFree(leases[i]);
     }
+    XML_FOR_EACH (address, doc, "/network/ip/@address | /network/ip/dhcp/host/@ip") {
+        g_hash_table_add(taken, xml_text(address, "."));
+    }
+    return taken;
+}
+
+static struct reservation *probe_address(virNetwork *network, xmlDoc *doc, const char *bridge)
+{
+    xmlNode *range = xml_find(doc, "/network/ip/dhcp/range[contains(@start, '.')][@end]");
+
+    if (!range) {
+        return NULL;
+    }
+    g_autofree char *first = xml_text(range, "@start"), *last = xml_text(range, "@end");
+    g_autoptr(GHashTable) taken = find_taken(network, doc);
+
+    return reservation_probe(
+        &(struct dhcp_range){ bridge, ip_parse(first), ip_parse(last), taken });
+}
+
+/* The interface of a network that only names a bridge of the host's has the type 'bridge'. */
+struct reservation *nic_prepare(virDomain *domain, xmlNode *nic)
+{
+    g_autofree char *name = xml_text(nic, "self::*[@type = 'network']/source/@network");
+    g_autofree char *bridge = xml_text(nic, "source/@bridge"), *tap = xml_text(nic, "target/@dev");
+    g_autoptr(virNetwork) network =
+        name && bridge && tap ? virNetworkLookupByName(virDomainGetConnect(domain), name) : NULL;
+    g_autofree char *text = network ? virNetworkGetXMLDesc(network, 0) : NULL;
+    g_autoptr(xmlDoc) doc = text ? xml_parse(text, IGNORE_ERROR) : NULL;
+
+    if (!doc) {
+        return NULL;
+    }
+    /* The kernel rounds a delay of 0 up to 2 s. A guest with one NIC can close no loop. */
+    if (xml_find(doc, "/network/bridge[@delay = 0]") && !xml_find(nic, "../interface[2]")) {
+        bridge_skip_forward_delay(tap);
+    }
+    return probe_address(network, doc, bridge);
 }
 
 bool nic_connect(virDomain *domain, xmlNode *nic, struct halite_error *err)

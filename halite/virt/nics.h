@@ -3,13 +3,14 @@
 #ifndef HALITE_VIRT_NICS_H
 #define HALITE_VIRT_NICS_H
 
+#include "halite/net/reservation.h"
 #include "halite/virt/xml.h"
 
 /*
- * dnsmasq pings an address for 3 s before it offers it, and remembers the outcome. If the NIC is on
- * a network of libvirt's, this sends a DHCPDISCOVER in its name, so that the guest need not wait.
+ * Spares a new NIC on one of libvirt's own networks the waits for STP and for dnsmasq, where it
+ * can. Returns the address that it has chosen for the NIC, or NULL.
  */
-void nic_prepare_lease(xmlNode *nic);
+struct reservation *nic_prepare(virDomain *domain, xmlNode *nic);
 
 /* Brings its link up, once its bridge forwards what it sends. With STP, that takes seconds. */
 bool nic_connect(virDomain *domain, xmlNode *nic, struct halite_error *err);

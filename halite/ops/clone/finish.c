@@ -5,6 +5,8 @@
  */
 #include "halite/ops/clone/finish.h"
 
+#include <inttypes.h>
+
 #include "halite/job/interrupt.h"
 #include "halite/virt/agent.h"
 #include "halite/virt/clock.h"
@@ -20,6 +22,7 @@ enum {
     /* An agent shows that there is a system to answer. */
     UNPLUG_TIMEOUT_S = 60,
     BLIND_UNPLUG_TIMEOUT_S = 5,
+    CLOCK_TOLERANCE_US = 100 * 1000,
 };
 
 static const char *const consequences[STEP_COUNT] = {
@@ -39,6 +42,7 @@ struct finishing {
     xmlDoc *live;
     const struct clone_options *options;
     struct finish *result;
+    GHashTable *reservations; /* By MAC. */
 };
 
 void finish_init(struct finish *finish)
@@ -170,6 +174,16 @@ static char *host_name_of(virDomain *domain, const char *uuid)
     return g_string_free(name->len ? name : g_string_assign(name, uuid), false);
 }
 
+/*
+ * The agent's own command also runs hwclock, which waits for the next second. That is needless
+ * where the RTC follows the host's clock, as it does by default.
+ */
+static bool script_sets_clock(const struct finishing *f)
+{
+    return !f->options->keep_clock &&
+           !xml_find(f->live, "/domain/clock/timer[@name = 'rtc']/@track");
+}
+
 static struct renew_report *renew_guest(const struct finishing *f, struct halite_error *err)
 {
     struct virt_uuid uuid = virt_uuid(f->domain);
@@ -178,10 +192,17 @@ static struct renew_report *renew_guest(const struct finishing *f, struct halite
     /* As systemd makes it on a KVM guest's first boot. */
     g_autofree char *machine_id = g_strjoinv("", parts);
 
-    return agent_check_kind(agent_kind_of(f->live), err)
-               ? renew_run(f->domain, (const char *[]){ "renew", host_name, machine_id, NULL },
-                           SCRIPT_TIMEOUT_S, err)
-               : NULL;
+    if (!agent_check_kind(agent_kind_of(f->live), err) || !agent_await_handshake(f->domain, err)) {
+        return NULL;
+    }
+    int64_t lag_us = script_sets_clock(f) ? clock_measure_lag(f->domain) : 0;
+    g_autofree char *lag = lag_us > 0
+                               ? g_strdup_printf("%" PRId64 ".%06" PRId64, lag_us / G_USEC_PER_SEC,
+                                                 lag_us % G_USEC_PER_SEC)
+                               : NULL;
+
+    return renew_run(f->domain, (const char *[]){ "renew", host_name, machine_id, lag, NULL },
+                     SCRIPT_TIMEOUT_S, err);
 }
 
 static bool set_clock(const struct finishing *f, struct halite_error *err)
@@ -204,6 +225,18 @@ static bool run_hook(const struct finishing *f, struct halite_error *err)
     return run_step(f, STEP_HOOK,
                     (const char *[]){ "hook", virDomainGetName(f->domain), uuid.text, label, NULL },
                     err);
+}
+
+/* Not every date takes a relative time. */
+static bool check_clock(const struct finishing *f, struct halite_error *err)
+{
+    int64_t lag_us = script_sets_clock(f) ? clock_measure_lag(f->domain) : INT64_MIN;
+
+    if (lag_us > -CLOCK_TOLERANCE_US && lag_us < CLOCK_TOLERANCE_US) {
+        record(f, STEP_CLOCK, true);
+        return true;
+    }
+    return set_clock(f, err);
 }
 
 /* Two guests with one address would both be cut off, so the hook's turn comes before the links'. */
@@ -241,6 +274,28 @@ static bool has_mac(const struct renew_report *report, xmlNode *nic)
     return g_hash_table_contains(report->nics, mac);
 }
 
+static void prepare_nics(const struct finishing *f)
+{
+    g_autoptr(GPtrArray) nics = mark_find_links(f->live);
+
+    FOR_EACH (xmlNode, nic, nics) {
+        g_hash_table_insert(f->reservations, xml_text(nic, "mac/@address"),
+                            nic_prepare(f->domain, nic));
+    }
+}
+
+/* libvirt would show a lease that no guest takes up as that guest's address. */
+static void request_leases(const struct finishing *f, const struct renew_report *report)
+{
+    FOR_EACH_KEY (mac, report->static_file ? NULL : f->reservations) {
+        const struct reservation *reservation = g_hash_table_lookup(f->reservations, mac);
+
+        if (reservation && GPOINTER_TO_UINT(g_hash_table_lookup(report->nics, mac)) == 4) {
+            reservation_request(reservation, mac_parse(mac));
+        }
+    }
+}
+
 static bool connect_nics(const struct finishing *f, const struct renew_report *report,
                          struct halite_error *err)
 {
@@ -259,6 +314,7 @@ static bool connect_nics(const struct finishing *f, const struct renew_report *r
                               err)) {
         return false;
     }
+    request_leases(f, report);
     FOR_EACH (xmlNode, nic, nics) {
         if ((is_safe || has_mac(report, nic)) && !nic_connect(f->domain, nic, err)) {
             return false;
@@ -340,7 +396,7 @@ static bool finish_from_outside(const struct finishing *f, struct halite_error *
 static bool finish_from_inside(const struct finishing *f, struct renew_report *report,
                                struct halite_error *err)
 {
-    return take_report(f, report, err) && set_clock(f, err) && replace_static(f, report, err) &&
+    return take_report(f, report, err) && check_clock(f, err) && replace_static(f, report, err) &&
            connect_nics(f, report, err) &&
            (!report->has_pending ||
             run_step(f, STEP_LEASE, (const char *[]){ "connect", NULL }, err)) &&
@@ -351,14 +407,14 @@ bool finish_clone(virDomain *domain, const struct clone_options *options, struct
                   struct halite_error *err)
 {
     g_autoptr(xmlDoc) live = agent_await(domain, err);
-    struct finishing f = { domain, live, options, finish };
+    g_autoptr(GHashTable) reservations =
+        g_hash_table_new_full(g_str_hash, g_str_equal, g_free, (GDestroyNotify)reservation_free);
+    struct finishing f = { domain, live, options, finish, reservations };
 
     if (!live) {
         return false;
     }
-    XML_FOR_EACH (nic, live, "/domain/devices/interface") {
-        nic_prepare_lease(nic);
-    }
+    prepare_nics(&f);
     AUTO(renew_report) *report = renew_guest(&f, err);
 
     return (report ? finish_from_inside(&f, report, err) : finish_from_outside(&f, err)) &&

@@ -3,7 +3,9 @@
 # Gives the guest of a clone an identity of its own. It is compiled into halite, and the guest agent
 # runs it there, with the function to call as its first argument:
 #
-#   renew HOST-NAME MACHINE-ID   with the links down, and 64 random bytes in $SEED, in hexadecimal
+#   renew HOST-NAME MACHINE-ID [LAG]
+#                                with the links down, and 64 random bytes in $SEED, in hexadecimal.
+#                                The clock is put forward by LAG seconds, if date can do that
 #   connect                      once the links are up, if renew has left work for it
 #   hook NAME UUID TEMPLATE
 #   check_static ADDRESS...      after a hook that was to replace these
@@ -22,7 +24,7 @@ CONFIGURED='/etc/netplan /etc/systemd/network /etc/NetworkManager/system-connect
     /etc/sysconfig/network-scripts /etc/sysconfig/network /etc/dhcpcd.conf /etc/conf.d'
 NEWLINE='
 '
-manager='' units='' pending='' addresses=''
+manager='' units='' pending='' addresses='' has_hung_up=''
 
 has() { command -v "$1" >/dev/null; }
 has_systemd() { [ -d /run/systemd/system ]; }
@@ -80,8 +82,10 @@ find_daemons() {
         [ "$process/ns/net" -ef /proc/self/ns/net ] || continue
         find_unit "${process#/proc/}"
         case $program:$unit in
-        systemd-network:?* | NetworkManager:?* | wickedd:?* | dhcpcd:dhcpcd.service)
+        systemd-network:systemd-networkd.service | NetworkManager:?* | wickedd:?* | dhcpcd:dhcpcd.service)
             manager=$program units="$units $unit"
+            # It would configure the new interfaces, only to be restarted.
+            [ "$program" != systemd-network ] || kill -STOP "${process#/proc/}"
             ;;
         dh*:* | udhcpc:*) dhcp_clients="$dhcp_clients ${process#/proc/}" ;;
         esac
@@ -142,9 +146,18 @@ rename_host() {
 set_machine_id() {
     echo "$1" >/etc/machine-id || return
     dbus=/var/lib/dbus/machine-id
-    [ -L $dbus ] || [ ! -f $dbus ] || echo "$1" >$dbus || return
-    # It would go on writing under the old id, where journalctl no longer looks.
-    ! has_systemd || units="$units systemd-journald.service"
+    [ -L $dbus ] || [ ! -f $dbus ] || echo "$1" >$dbus
+}
+
+# It would go on writing under the old id, where journalctl no longer looks. That is not worth
+# keeping the network waiting, unless a hook is about to start the guest's work.
+restart_journald() {
+    has_systemd || return 0
+    if [ -e $HOOK ]; then
+        systemctl restart systemd-journald.service
+    else
+        { sleep 3 && systemctl restart systemd-journald.service; } >/dev/null 2>&1 &
+    fi
 }
 
 # SSH
@@ -158,13 +171,24 @@ make_key() {
 
 make_key_slowly() { make_key "$1" detach nice -n 19; }
 
+# Before OpenSSH 9.8, which brought sshd-session, it does so for each connection, unless it has -r.
+rereads_keys() {
+    read -r line <"/proc/$1/cmdline"
+    case ${line%%\[listener*} in *-*r*) return 1 ;; esac
+    grep -qF sshd-session "/proc/$1/exe"
+    [ $? = 1 ]
+}
+
+# SIGHUP has it run itself again, but it would lose a socket that it has from systemd.
 restart_sshd() {
     { read -r pid </run/sshd.pid; } 2>/dev/null && [ -d "/proc/$pid" ] || return 0
+    ! rereads_keys "$pid" || return 0
     find_unit "$pid"
-    case $unit in
-    ssh*) units="$units $unit" ;;
-    *) rm /run/sshd.pid && kill -HUP "$pid" && await test -s /run/sshd.pid ;;
-    esac
+    if [ -n "$unit" ] && [ -L "/etc/systemd/system/sockets.target.wants/${unit%.*}.socket" ]; then
+        units="$units $unit"
+    else
+        : >/run/sshd.pid && kill -HUP "$pid" && has_hung_up=yes
+    fi
 }
 
 # An RSA key takes a hundred times as long as the others. If sshd can start without, it comes later.
@@ -403,19 +427,29 @@ start_dhcp_client() {
     fi
 }
 
+# All that systemd-networkd needs is running, and what is bound to it only waits for the network.
+# shellcheck disable=SC2086 # A list.
+restart_services() {
+    mode=replace
+    [ "$units" != ' systemd-networkd.service' ] || mode=ignore-dependencies
+    [ -z "$units" ] || systemctl restart --job-mode=$mode $units || return
+    [ -z "$has_hung_up" ] || await test -s /run/sshd.pid || fail 'sshd has not come back' || return
+    restart_journald
+}
+
 report_hook() { [ ! -e $HOOK ] || echo @hook; }
 
 # What the host calls
 
 # Entropy comes before all that is made at random, and the names before anything that reads them.
-# shellcheck disable=SC2086 # A list.
 renew() {
     step entropy reseed
     step hostname rename_host "$1"
     step machine-id set_machine_id "$2"
     step ssh-keys replace_ssh_keys
     step mac renew_nics "$2"
-    [ -z "$units" ] || systemctl restart $units || echo '@failed services'
+    restart_services || echo '@failed services'
+    [ -z "$3" ] || date -s "$3 seconds" >/dev/null 2>&1
     # Or a clone that loses power would boot with its template's identity.
     sync
     [ -z "$pending" ] || { printf %s "$pending" >$PENDING && echo @pending; }
