@@ -19,8 +19,8 @@ SIZE is what a checkpoint added: its memory, and the overlays that it froze. FRE
 is about what deleting it alone would give back, which is less where others need
 its data.
 
-The clones of those checkpoints follow, as far as libvirt knows them. Clones of a checkpoint
-file are only in *halite-status*(1). A name such as _warm~3f9a1c02_ is that of a checkpoint
+The clones of those checkpoints follow, as far as libvirt knows them. Without _DOMAIN_, the
+clones of checkpoint files come last. A name such as _warm~3f9a1c02_ is that of a checkpoint
 which was deleted or replaced, or was taken by *halite clone --live*. It is kept only for
 its clones, and no command takes it.
 
@@ -42,7 +42,9 @@ host runs a guest on it. See *--release-hold* in *halite-prune*(1).
 	*description*, *created*, *parent*, *state*, *size\_bytes*, *frees\_bytes*,
 	*file* (its memory, or null), *disks* (each with *target*, and *layers* from the
 	top), *left\_out*, *deleted* and *clones* (each with *name*, *uuid*, *state* and
-	*ephemeral*). For _URL_, the object also has *url* and *holds* (each with *name*, *host* and
+	*ephemeral*). Without an operand there are also *files*: the checkpoint files that have
+	clones, each with its path as *name*, and *clones*.
+	For _URL_, the object also has *url* and *holds* (each with *name*, *host* and
 	*created*), and a checkpoint has
 	*host*, which pushed it, and *memory\_bytes*, and its disks *capacity\_bytes*, in place
 	of what describes this host.

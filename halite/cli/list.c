@@ -76,6 +76,7 @@ static void print_table(const struct rows *rows, bool is_remote)
     }
 }
 
+/* Of checkpoints or of files. */
 static void print_clones(const GPtrArray *checkpoints)
 {
     int width = (int)strlen("CLONE");
@@ -123,6 +124,20 @@ static void print_domain(json_object *domain)
         current, format_size(json_count(domain, "size_bytes")).text);
     print_table(&rows, false);
     print_clones(checkpoints);
+}
+
+static void print_files(json_object *listing)
+{
+    g_autoptr(GPtrArray) files = g_ptr_array_new();
+
+    JSON_FOR_EACH (file, listing, "files") {
+        g_ptr_array_add(files, file);
+    }
+    if (files->len) {
+        say("%s", "");
+        say("Clones of checkpoint files:");
+        print_clones(files);
+    }
 }
 
 static void print_remote(json_object *listing)
@@ -178,6 +193,7 @@ static bool run(char **operands, struct halite_error *err)
     }
     if (!common.json) {
         print_holds(listing->json);
+        print_files(listing->json);
     }
     return !listing->unread_count ||
            halite_fail(err, HALITE_IO, "the list is incomplete: not everything in %s can be read",

@@ -8,6 +8,8 @@
 #include "halite/ops/merge/external-users.h"
 #include "halite/ops/merge/merge.h"
 #include "halite/ops/transfer/inventory.h"
+#include "halite/virt/clone-metadata.h"
+#include "halite/virt/inventory.h"
 
 /* About what is freed when its checkpoint goes. `users` may be NULL. */
 static uint64_t freed_by_layer(const struct node *node, const struct external_users *users)
@@ -63,18 +65,23 @@ static const char *state_of(virDomain *domain)
     }
 }
 
+static void add_clone(json_object *list, virDomain *clone)
+{
+    json_object *entry = json_append_object(list);
+
+    json_add_text(entry, "name", virDomainGetName(clone));
+    json_add_text(entry, "uuid", virt_uuid(clone).text);
+    json_add_text(entry, "state", state_of(clone));
+    json_add_flag(entry, "ephemeral", virt_is_persistent(clone) == 0);
+}
+
 static void add_clones(json_object *list, const struct history *h,
                        const struct halite_checkpoint *checkpoint)
 {
     g_autoptr(GPtrArray) clones = dependents_list_clones(h, checkpoint);
 
     FOR_EACH (virDomain, clone, clones) {
-        json_object *entry = json_append_object(list);
-
-        json_add_text(entry, "name", virDomainGetName(clone));
-        json_add_text(entry, "uuid", virt_uuid(clone).text);
-        json_add_text(entry, "state", state_of(clone));
-        json_add_flag(entry, "ephemeral", virt_is_persistent(clone) == 0);
+        add_clone(list, clone);
     }
 }
 
@@ -141,6 +148,49 @@ static bool list_domain(const struct list_request *request, struct listing *list
     return h;
 }
 
+static int compare_names(const void *a, const void *b)
+{
+    return strverscmp(virDomainGetName(*(virDomain *const *)a),
+                      virDomainGetName(*(virDomain *const *)b));
+}
+
+/* The list of clones of a checkpoint file, which is added if it is new. */
+static json_object *clones_of(json_object *listing, const char *path)
+{
+    JSON_FOR_EACH (file, listing, "files") {
+        if (json_is(file, "name", path)) {
+            return json_object_object_get(file, "clones");
+        }
+    }
+    json_object *file = json_append_object(json_object_object_get(listing, "files"));
+
+    json_add_text(file, "name", path);
+    return json_add_array(file, "clones");
+}
+
+/* No catalogue has these, so only their own metadata tells. */
+static bool add_clones_of_files(json_object *listing, virConnect *connection,
+                                struct halite_error *err)
+{
+    g_autoptr(GPtrArray) domains = virt_list_domains(connection, err);
+
+    if (!domains) {
+        return false;
+    }
+    json_add_array(listing, "files");
+    g_ptr_array_sort(domains, compare_names);
+    FOR_EACH (virDomain, domain, domains) {
+        struct halite_error ignored; /* It has just gone. */
+        g_autoptr(xmlDoc) doc = xml_of_domain(domain, 0, &ignored);
+        g_autofree char *path = doc ? xml_text(doc, CLONE_MARK "[not(@domain)]/@template") : NULL;
+
+        if (path) {
+            add_clone(clones_of(listing, path), domain);
+        }
+    }
+    return true;
+}
+
 static bool list_host(const struct list_request *request, struct listing *listing,
                       struct halite_error *err)
 {
@@ -163,7 +213,7 @@ static bool list_host(const struct list_request *request, struct listing *listin
             add_domain(domains, h);
         }
     }
-    return uuids;
+    return uuids && add_clones_of_files(listing->json, connection, err);
 }
 
 /* The list of checkpoints of the manifest's domain, which is added if it is new. */
