@@ -92,3 +92,14 @@ def files(variant: str = "netplan") -> Files:
     images, mac = _images(), f"52:54:00:c1:0d:{VARIANTS.index(variant) + 10:02x}"
     out = host.cached(f"cloud-{variant}", [images.name], lambda out: _first_boot(variant, mac, out))
     return Files(images / "kernel", images / "initrd", out / "root.img", out / "seed.iso", mac)
+
+
+def download() -> Path:
+    """A qcow2 image that boots from its own disk and never has, like one that a user downloads."""
+    source, image = Path(__file__).with_name("cloud-download"), _images() / "netplan.img"
+    out = host.cached(
+        "cloud-download",
+        [*sorted(source.iterdir()), image.parent.name, COMMAND_LINE],
+        lambda out: subprocess.check_call([source / "build", image, COMMAND_LINE, out]),
+    )
+    return out / "image.qcow2"

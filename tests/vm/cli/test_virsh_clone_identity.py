@@ -2,6 +2,10 @@
 """What halite clone does inside its guests, and the templates that it refuses."""
 
 import json
+import os
+import re
+import shutil
+import signal
 import xml.etree.ElementTree as ElementTree
 from pathlib import Path
 
@@ -11,11 +15,28 @@ from virsh_steps import examine
 
 from workloads import clones, cloud, cloud_clones, debian, host, network
 from workloads.domains import CloudDomain, DebianDomain
+from workloads.libvirtd import child_of
 from workloads.realhost import images
 
 ALLOW = "--allow-duplicate-identity"
 # All that QEMU can migrate, with a driver in Debian. libvirt has igb from 9.3 on.
 MODELS = ("virtio", "e1000", "e1000e", "rtl8139", "vmxnet3", "pcnet", "ne2k_pci", "i82559er")
+# It answers as the agent for Windows does, which alone has guest-get-devices.
+WINDOWS_AGENT = r"""
+cat >/run/agent <<'END'
+enabled() { printf '{"name": "guest-%s", "enabled": true, "success-response": true}' "$1"; }
+while read -r line; do
+    case $line in
+    *guest-sync*) id=${line##*:}; echo "{\"return\": ${id%%[!0-9]*}}" ;;
+    *guest-info*) echo '{"return": {"version": "9.1.0", "supported_commands": [' \
+        "$(enabled exec), $(enabled exec-status), $(enabled get-devices)]}}" ;;
+    *) echo '{"error": {"class": "GenericError", "desc": "No such file or directory"}}' ;;
+    esac
+done
+END
+set -- /dev/vport*p1
+sh /run/agent <>"$1" >&0 2>/dev/null &
+"""
 
 
 @pytest.fixture
@@ -93,6 +114,48 @@ def test_every_nic_model_loads_under_a_new_mac(virt, nat, new_domain, best_accel
 
 
 @pytest.mark.slow
+def test_a_port_forwards_at_once_and_an_address_in_use_is_not_taken(virt, nat, new_domain, clone):
+    xml = network.network_xml().replace(network.NAME, "tight").replace(network.BRIDGE, "tight")
+    xml = re.sub(r"(?s)<ip family.*</ip>", "", xml)
+    ranges = "".join(f"<range start='192.168.7.{n}' end='192.168.7.{n}'/>" for n in (2, 3))
+    xml = re.sub("<range.*/>", ranges, xml).replace(".122.", ".7.")
+    (path := virt.directory / "tight.xml").write_text(xml)
+    virt.virsh("net-create", path)
+    # A machine with a static address, the only one of the first range.
+    for command in (
+        "netns add squatter",
+        "link add squatter up master tight type veth peer name eth0 netns squatter",
+        "-n squatter address add 192.168.7.2/24 dev eth0",
+        "-n squatter link set eth0 up",
+    ):
+        virt.run("ip", *command.split())
+    nic = network.interface_xml().replace(network.NAME, "tight")
+    domain = new_domain(DebianDomain).define(debian_accel(), devices=cloud.AGENT_CHANNEL + nic)
+    domain.enable().start().guest.run(f"modprobe virtio_console\n{clones.DHCP_CLIENT}")
+    wait_for_agent(domain, "connected")
+    template = checkpoint(domain, "warm")
+    # The forward delay cannot then be what ends the wait.
+    virt.run("ip", "link", "set", "tight", "type", "bridge", "forward_delay", 3000)
+    monitor = virt.spawn("bridge", "monitor", "link")
+
+    assert clone(template, "a")["addresses"] == ["192.168.7.3"]
+    os.kill(child_of(monitor), signal.SIGTERM)
+    tap = devices(virt, "a").find("interface/target").get("dev")
+    states = re.findall(rf"{tap}:.* state (\w+)", monitor.communicate()[0])
+    assert "listening" in states and "learning" not in states and states[-1] == "forwarding"
+    assert "stp_state 1" in virt.run("ip", "-details", "link", "show", "tight").stdout
+
+    def pings():
+        return int(virt.run("nstat", "-asz", "IcmpOutEchos").stdout.split()[-2])
+
+    virt.run("ip", "link", "delete", "squatter")
+    virt.run("ip", "neighbour", "flush", "dev", "tight")
+    before = pings()
+    assert clone(template, "b")["addresses"] == ["192.168.7.2"]
+    assert pings() == before > 0
+
+
+@pytest.mark.slow
 def test_an_agent_that_is_slow_to_wake_is_waited_for(virt, nat, new_domain, clone):
     nic = network.interface_xml()
     domain = new_domain(DebianDomain).define(debian_accel(), devices=cloud.AGENT_CHANNEL + nic)
@@ -142,6 +205,15 @@ def test_an_agent_renews_a_guest_unless_it_cannot(virt, nat, new_domain, clone, 
     wait_for_agent(domain, "connected")
     assert "refuses guest-exec" in finding(domain, "template")
     refused("clone", checkpoint(domain, "no-exec"), "a", says="numbers: its guest agent refuses")
+
+    domain.guest.run("pkill qemu-ga; while pidof qemu-ga; do sleep 0.1; done")
+    wait_for_agent(domain, "disconnected")
+    domain.guest.run(WINDOWS_AGENT)
+    wait_for_agent(domain, "connected")
+    assert "runs Windows" in finding(domain, "template")
+    remedy = f"it runs Windows, which has no /bin/sh. To accept that, use {ALLOW}"
+    refused("clone", "--live", domain.name, "a", says=remedy)
+    refused("clone", checkpoint(domain, "windows"), "a", says=remedy)
 
 
 class GenericDomain(DebianDomain):
@@ -194,6 +266,18 @@ def test_rsa_keys_and_static_addresses(virt, nat, new_domain, clone):
     assert old_key not in host.wait_for(rsa_key, "the RSA key", cloud.BOOT_TIMEOUT_S, interval=2)
     virt.virsh("destroy", "a")
 
+    # Now sshd keeps its keys in memory, as it always does from OpenSSH 9.8 on.
+    domain.ssh("echo SSHD_OPTS=-r >/etc/default/ssh; systemctl restart ssh")
+    (address,) = clone(checkpoint(domain, "keeps-keys"), "r")["addresses"]
+    keys = [
+        virt.run("ssh-keyscan", "-T", 300, "-t", "ed25519", each).stdout.split()[-1]
+        for each in (address, domain.address())
+    ]
+    assert keys[0] != keys[1]
+    # The journal goes on under the new machine id.
+    CloudDomain(virt, "r").wait_ssh("logger marker; journalctl | grep -q marker")
+    virt.virsh("destroy", "r")
+
     domain.ssh(
         "netplan set 'ethernets.eth0.addresses=[192.168.122.250/24]' && netplan generate"
         " && networkctl reload"
@@ -209,3 +293,36 @@ def test_rsa_keys_and_static_addresses(virt, nat, new_domain, clone):
     )
     assert "192.168.122.251" in clone(checkpoint(domain, "hook"), "c")["addresses"]
     assert domain.ssh("hostname", "192.168.122.251") == "c\n"
+
+
+@pytest.mark.slow
+def test_the_manual_leads_from_a_cloud_image_to_a_pool_of_runners(make_libvirtd):
+    if problem := network.missing() if shutil.which("virt-install") else "virt-install":
+        pytest.skip(f"needs {problem}")
+    page = (host.ROOT / "docs/clones.md").read_text()
+    script = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)[0]
+    script, downloads = re.subn(r"https://\S+", cloud.download().as_uri(), script)
+    assert downloads == 1 and len(script.splitlines()) <= 10
+
+    with make_libvirtd() as virt:
+        # virt-install takes KVM wherever QEMU can open it.
+        if debian_accel() != "kvm":
+            virt.run("chmod", "600", "/run/kvm", check=False)
+            virt.start_libvirtd()
+            assert "<domain type='kvm'" not in virt.virsh("capabilities")
+        network.start(virt)
+        virt.run("mkdir", "-p", pool := "/var/lib/libvirt/images")
+        (virt.directory / "start-runner").write_text(
+            '#!/bin/sh\necho "$1 $(cat /etc/machine-id)" >/var/www/index.html\n'
+            "until systemctl start httpd; do sleep 1; done\n"
+        )
+        done = virt.run("bash", "-exc", f"exec 2>&1\n{script}", timeout_s=3 * cloud.BOOT_TIMEOUT_S)
+        print(done.stdout)
+        runners = dict(re.findall(r"'(runner-\d+)' is running at ([\d.]+)", done.stdout))
+        assert len(set(runners.values())) == 20
+        for name, address in runners.items():
+            machine_id = virt.virsh("domuuid", name).replace("-", "")
+            said = virt.run("curl", "-fsS", "--retry", 60, "--retry-connrefused", address).stdout
+            assert said == f"{name} {machine_id}\n"
+        virt.virsh("; ".join(f"destroy {name}" for name in runners))
+        host.wait_for(lambda: not any(virt.inside(pool).glob("runner*")), "their disks to go")
