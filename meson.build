@@ -25,6 +25,7 @@ root_include = include_directories('.')
 
 subdir('halite')
 subdir('restore-daemon')
+subdir('halite/cli')
 subdir('man')
 subdir('packaging')
 subdir('tests')

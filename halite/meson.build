@@ -67,5 +67,3 @@ shared_module(
   install_dir: import('fs').parent(get_option('prefix') / get_option('bindir')) / 'lib/halite',
   install_tag: 'runtime',
 )
-
-subdir('cli')

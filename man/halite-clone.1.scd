@@ -72,7 +72,9 @@ instruction until the steps up to *clock* are done.
 	_/etc/udev/rules.d/70-halite-clone.rules_.
 
 *services*
-	Restarts sshd, journald and the network's manager. It is listed only if it fails.
+	Restarts the network's manager, and sshd unless that reads its keys for each connection.
+	journald follows 3 s later, or at once if there is a hook; *journalctl --merge* shows what it
+	wrote until then. This step is listed only if it fails.
 
 *clock*
 	Sets the clock to the host's.
@@ -97,13 +99,14 @@ instruction until the steps up to *clock* are done.
 *--live*
 	Fork _DOMAIN_, which is running or paused. The command takes a checkpoint of it, with
 	the usual pause, and the domain moves to a new overlay. That checkpoint serves only
-	these clones: it is not traced, pushed or restored. Once libvirt knows none of them
-	and none is saved, *halite-serve*(1) deletes it and merges the overlay. A name that
+	these clones: it is not traced, pushed or restored. Once libvirt knows none of them,
+	none is saved and their overlays are gone, *halite-serve*(1) deletes it and merges the overlay. A name that
 	is taken is refused before the pause. Also works with *--count*.
 
 *--ephemeral*
 	Make transient domains, whose files are removed when they stop. The files of
-	one that has been saved, migrated, checkpointed or defined stay.
+	one that has been saved, migrated, checkpointed or defined stay. Those of one that has
+	been forked go with its last fork.
 
 *--private*
 	Give each clone its own memory, in huge pages, and share none.

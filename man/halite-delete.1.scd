@@ -20,6 +20,10 @@ disk images are merged where they can be. After the last checkpoint, the domain 
 on the disks that it began with; a clone or a pulled domain stays on an overlay. Until
 then, the original disk keeps its old data.
 
+A clone's managed save can need its template's memory, and may have been moved or be on
+another host. So while the overlay of a persistent clone exists, its template loses only its
+name, as with *--force*, and the command names that overlay.
+
 Merging needs room beside the disks. If it fails, the checkpoints are gone, nothing
 else is lost, the exit status is 1, and *halite-prune*(1) tries again. If you have moved
 a disk's files, the command names the overlays that it could not merge.

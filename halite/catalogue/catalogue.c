@@ -46,6 +46,18 @@ char *halite_catalogue_own_root(void)
     return halite_catalogue_root(geteuid() != 0);
 }
 
+char *halite_host_hash(const char *text)
+{
+    g_autofree char *machine = NULL;
+    gsize length = 0;
+
+    g_file_get_contents("/etc/machine-id", &machine, &length, NULL);
+    g_autofree char *hash = g_compute_hmac_for_string(
+        G_CHECKSUM_SHA256, (const guchar *)machine ?: (const guchar *)"", length, text, -1);
+
+    return g_strndup(hash, 16);
+}
+
 static char *path_of(const struct halite_catalogue *catalogue, const char *name)
 {
     return g_build_filename(catalogue->directory, name, NULL);

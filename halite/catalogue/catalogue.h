@@ -33,6 +33,10 @@ char *halite_catalogue_root(bool is_session);
 /* That of this user, where there is no connection to libvirt to go by. */
 char *halite_catalogue_own_root(void);
 
+/* Tells hosts apart, by 16 digits of a hash of `text` under the machine id, which is not to be
+ * shown. */
+char *halite_host_hash(const char *text);
+
 /* Makes ROOT/NAME. Whatever the umask, QEMU's user can pass through the root. */
 bool halite_root_make_directory(const char *root, const char *name, struct halite_error *err);
 

@@ -18,6 +18,8 @@ enum {
     PATH,
     BACKING,
     MOUNT_POINT,
+    TEMPLATE,
+    HOST,
     FIELDS
 };
 
@@ -48,16 +50,17 @@ static char *mount_point_of(const char *path)
 }
 
 bool halite_overlay_record(const char *root, const char *path, const char *backing,
-                           struct halite_error *err)
+                           const char *template, struct halite_error *err)
 {
     g_autofree char *entry = entry_of(root, path);
     AUTO_FREE char *point = mount_point_of(path);
-    const char *fields[FIELDS] = { path, backing, point ?: "/" };
+    g_autofree char *host = halite_host_hash(OVERLAYS);
+    const char *fields[FIELDS] = { path, backing, point ?: "/", template, host };
     AUTO(halite_output) *output =
         halite_root_make_directory(root, OVERLAYS, err) ? halite_output_open(entry, err) : NULL;
     bool is_written = output;
 
-    for (size_t i = 0; is_written && i < FIELDS; i++) {
+    for (size_t i = 0; is_written && i < FIELDS && fields[i]; i++) {
         is_written =
             halite_write_all(halite_output_fd(output), fields[i], strlen(fields[i]) + 1, err);
     }
@@ -91,10 +94,11 @@ static void overlay_free(void *opaque)
 
     g_free(overlay->path);
     g_free(overlay->backing);
+    g_free(overlay->template);
     g_free(overlay);
 }
 
-static bool add_entry(GPtrArray *overlays, const char *entry, GError **error)
+static bool add_entry(GPtrArray *overlays, const char *entry, const char *host, GError **error)
 {
     g_autofree char *text = NULL;
     const char *fields[FIELDS];
@@ -108,12 +112,14 @@ static bool add_entry(GPtrArray *overlays, const char *entry, GError **error)
         fields[i] = text + MIN(at, length);
     }
     bool is_missing = access(fields[PATH], F_OK) < 0 && errno == ENOENT;
-    bool is_unmounted =
-        is_missing && strlen(fields[MOUNT_POINT]) > 1 && !is_mount_point(fields[MOUNT_POINT]);
+    bool is_unseen =
+        is_missing && ((strlen(fields[MOUNT_POINT]) > 1 && !is_mount_point(fields[MOUNT_POINT])) ||
+                       (*fields[HOST] && !g_str_equal(fields[HOST], host)));
 
-    if (!is_missing || is_unmounted) {
+    if (!is_missing || is_unseen) {
         struct halite_overlay overlay = { g_strdup(fields[PATH]),
-                                          is_unmounted ? g_strdup(fields[BACKING]) : NULL };
+                                          is_unseen ? g_strdup(fields[BACKING]) : NULL,
+                                          g_strdup(fields[TEMPLATE]) };
 
         g_ptr_array_add(overlays, g_memdup2(&overlay, sizeof(overlay)));
     } else if (stat(entry, &status) == 0 && status.st_mtime + GRACE_S < time(NULL)) {
@@ -125,6 +131,7 @@ static bool add_entry(GPtrArray *overlays, const char *entry, GError **error)
 GPtrArray *halite_overlays_list(const char *root, struct halite_error *err)
 {
     g_autofree char *directory = g_build_filename(root, OVERLAYS, NULL);
+    g_autofree char *host = halite_host_hash(OVERLAYS);
     g_autoptr(GPtrArray) overlays = g_ptr_array_new_with_free_func(overlay_free);
     g_autoptr(GError) error = NULL;
     g_autoptr(GDir) listing = g_dir_open(directory, 0, &error);
@@ -132,7 +139,7 @@ GPtrArray *halite_overlays_list(const char *root, struct halite_error *err)
     for (const char *name; listing && !error && (name = g_dir_read_name(listing));) {
         g_autofree char *entry = g_build_filename(directory, name, NULL);
 
-        if (*name != '.' && !add_entry(overlays, entry, &error) &&
+        if (*name != '.' && !add_entry(overlays, entry, host, &error) &&
             error->code == G_FILE_ERROR_NOENT) {
             g_clear_error(&error);
         }

@@ -32,4 +32,4 @@ cli_sources = survey_sources + files(
   'verify.c',
 )
 
-halite_cli = executable('halite', cli_sources, dependencies: libmanage_dep, install: true)
+halite_cli = executable('halite', cli_sources, dependencies: [libmanage_dep, librestore_dep], install: true)

@@ -41,17 +41,18 @@ static bool check_data_bytes(uint64_t bytes, struct halite_error *err)
 }
 
 static bool decode_fixed(const uint8_t raw[static HALITE_LIBVIRT_FIXED_BYTES],
-                         struct halite_libvirt_header *header, struct halite_error *err)
+                         struct halite_libvirt_header *header, bool must_be_finished,
+                         struct halite_error *err)
 {
     uint32_t version = load_le32(raw + HALITE_LIBVIRT_AT_VERSION),
              format = load_le32(raw + HALITE_LIBVIRT_AT_FORMAT);
 
-    if (starts_with(raw, MAGIC_UNFINISHED)) {
+    if (must_be_finished && starts_with(raw, MAGIC_UNFINISHED)) {
         return halite_fail(err, HALITE_CORRUPT,
                            "this libvirt save file is unfinished: the save failed or is still "
                            "going on; wait for it, or save the guest again");
     }
-    if (!starts_with(raw, MAGIC_FINISHED)) {
+    if (!halite_libvirt_has_magic(raw, HALITE_LIBVIRT_FIXED_BYTES)) {
         return halite_fail(err, HALITE_FOREIGN, "not a libvirt save file");
     }
     if (version != VERSION) {
@@ -81,13 +82,14 @@ static char *copy_string(const char *data, size_t start, size_t end, struct hali
     return g_strdup(data + start);
 }
 
-struct halite_libvirt_header *halite_libvirt_header_read(const struct halite_input *input,
-                                                         struct halite_error *err)
+static struct halite_libvirt_header *read_header(const struct halite_input *input,
+                                                 bool must_be_finished, struct halite_error *err)
 {
     AUTO(halite_libvirt_header) *header = g_new0(struct halite_libvirt_header, 1);
     uint8_t raw[HALITE_LIBVIRT_FIXED_BYTES];
 
-    if (!halite_input_read(input, raw, sizeof(raw), err) || !decode_fixed(raw, header, err)) {
+    if (!halite_input_read(input, raw, sizeof(raw), err) ||
+        !decode_fixed(raw, header, must_be_finished, err)) {
         return NULL;
     }
     size_t end = header->data_bytes,
@@ -100,6 +102,18 @@ struct halite_libvirt_header *halite_libvirt_header_read(const struct halite_inp
         return NULL;
     }
     return TAKE(header);
+}
+
+struct halite_libvirt_header *halite_libvirt_header_read(const struct halite_input *input,
+                                                         struct halite_error *err)
+{
+    return read_header(input, true, err);
+}
+
+struct halite_libvirt_header *halite_libvirt_header_read_any(const struct halite_input *input,
+                                                             struct halite_error *err)
+{
+    return read_header(input, false, err);
 }
 
 void halite_libvirt_header_free(struct halite_libvirt_header *header)

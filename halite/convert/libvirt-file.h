@@ -38,7 +38,10 @@ bool halite_libvirt_has_magic(const uint8_t *bytes, size_t length);
 /* Reads exactly as far as the payload, starting with the magic. Refuses an unfinished file. */
 struct halite_libvirt_header *halite_libvirt_header_read(const struct halite_input *input,
                                                          struct halite_error *err);
-/* For the result of halite_libvirt_header_read(), strings included. */
+/* The same, but takes an unfinished file too. */
+struct halite_libvirt_header *halite_libvirt_header_read_any(const struct halite_input *input,
+                                                             struct halite_error *err);
+/* For their results, strings included. */
 void halite_libvirt_header_free(struct halite_libvirt_header *header);
 DEFINE_AUTO(halite_libvirt_header)
 

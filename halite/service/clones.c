@@ -67,8 +67,10 @@ static int connect_and_check(const struct check *check, struct halite_error *err
 
 static int check_clone(G_GNUC_UNUSED const char *path, const char *uuid, struct halite_error *err)
 {
-    if (!clone_list_settle(connection, uuid)) {
-        return WORK_DONE;
+    enum clone_entry entry = clone_list_settle(connection, uuid);
+
+    if (entry != ENTRY_WAITS) {
+        return entry == ENTRY_SETTLED ? WORK_DONE : work_spawn(&clone_work, uuid, err);
     }
     /* libvirt forgets a domain a moment after its QEMU has gone. */
     g_autoptr(virDomain) domain = virt_find(connection, uuid, NULL);
@@ -102,19 +104,25 @@ static int check_deleted(const char *path, const char *id, struct halite_error *
     return WORK_LATER;
 }
 
-/* It waits for the catalogue's lock, looks again, and merges disks. */
-static bool remove_deleted(const char *path, struct halite_error *err)
+/* The name of an item, without its suffix. */
+static char *id_of(const char *path)
 {
-    g_autofree char *uri = clone_list_find_uri(path), *uuid = deferred_find_domain(path);
+    char *id = g_path_get_basename(path);
+
+    id[strcspn(id, ".")] = '\0';
+    return id;
+}
+
+/* It waits for the catalogue's lock, looks again, and merges disks. `uuid` and `id` may be NULL. */
+static bool collect(const char *path, const char *uuid, const char *id, struct halite_error *err)
+{
+    g_autofree char *uri = clone_list_find_uri(path);
 
     if (!uri || !uuid) {
         return true;
     }
     g_autoptr(virConnect) own = virt_connect(uri, err);
     AUTO(history) *h = own ? history_open_uuid(own, uuid, "", HALITE_CHANGE, err) : NULL;
-    g_autofree char *id = g_path_get_basename(path);
-
-    id[strcspn(id, ".")] = '\0';
     const struct halite_checkpoint *checkpoint = h ? halite_catalogue_find(h->catalogue, id) : NULL;
 
     /* The command that had the lock may have started clones since. */
@@ -123,6 +131,20 @@ static bool remove_deleted(const char *path, struct halite_error *err)
         pulled_media_tidy(h);
     }
     return h;
+}
+
+static bool remove_deleted(const char *path, struct halite_error *err)
+{
+    g_autofree char *uuid = deferred_find_domain(path), *id = id_of(path);
+
+    return collect(path, uuid, id, err);
+}
+
+static bool remove_forked(const char *path, struct halite_error *err)
+{
+    g_autofree char *uuid = id_of(path);
+
+    return collect(path, uuid, NULL, err);
 }
 
 static void run_check(void *opaque, G_GNUC_UNUSED void *context)
@@ -186,5 +208,5 @@ static int attend_deleted(const char *path, const char *id, struct halite_error 
 const struct work_kind deleted_work = { "deleted",         deferred_directory,
                                         CLONE_LIST_SUFFIX, MAX_DELETED_PAUSE_MS,
                                         attend_deleted,    .work = remove_deleted };
-const struct work_kind clone_work = { "clone", clone_list_directory, CLONE_LIST_SUFFIX,
-                                      MAX_PAUSE_MS, .attend = attend_clone };
+const struct work_kind clone_work = { "clone",      clone_list_directory, CLONE_LIST_SUFFIX,
+                                      MAX_PAUSE_MS, attend_clone,         .work = remove_forked };

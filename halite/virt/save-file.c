@@ -12,7 +12,8 @@
 
 #define LIBVIRT_WITH_SPARSE VERSION(11, 2)
 
-static struct halite_libvirt_header *read_header(const char *path, struct halite_error *err)
+static struct halite_libvirt_header *read_header(const char *path, bool must_be_finished,
+                                                 struct halite_error *err)
 {
     AUTO_CLOSE int fd = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
     struct halite_input input = halite_input_from_fd(&fd);
@@ -32,7 +33,9 @@ static struct halite_libvirt_header *read_header(const char *path, struct halite
             "or 'halite checkpoint'",
             path);
     }
-    struct halite_libvirt_header *header = halite_libvirt_header_read(&input, err);
+    struct halite_libvirt_header *header =
+        (must_be_finished ? halite_libvirt_header_read : halite_libvirt_header_read_any)(&input,
+                                                                                         err);
 
     if (!header) {
         halite_error_prefix(err, "%s", path);
@@ -52,11 +55,12 @@ static bool parse(struct save_file *file, struct halite_error *err)
            halite_fail(err, HALITE_CORRUPT, "its XML names no domain");
 }
 
-struct save_file *save_file_open(const char *path, struct halite_error *err)
+static struct save_file *open_file(const char *path, bool must_be_finished,
+                                   struct halite_error *err)
 {
     AUTO(save_file) *file = g_new0(struct save_file, 1);
 
-    if (!(file->header = read_header(path, err))) {
+    if (!(file->header = read_header(path, must_be_finished, err))) {
         return NULL;
     }
     if (!parse(file, err)) {
@@ -67,6 +71,16 @@ struct save_file *save_file_open(const char *path, struct halite_error *err)
                                 path);
     }
     return TAKE(file);
+}
+
+struct save_file *save_file_open(const char *path, struct halite_error *err)
+{
+    return open_file(path, true, err);
+}
+
+struct save_file *save_file_open_any(const char *path, struct halite_error *err)
+{
+    return open_file(path, false, err);
 }
 
 void save_file_free(struct save_file *file)

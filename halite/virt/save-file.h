@@ -14,6 +14,8 @@ struct save_file {
 };
 
 struct save_file *save_file_open(const char *path, struct halite_error *err);
+/* Also one that libvirt is still writing. */
+struct save_file *save_file_open_any(const char *path, struct halite_error *err);
 void save_file_free(struct save_file *file);
 DEFINE_AUTO(save_file)
 

@@ -118,7 +118,8 @@ class Steps:
     def _entries(self, *url: Path) -> dict[str, Any]:
         domains = json.loads(self.virt.halite("list", "--json", *url))["domains"]
         ours = (domain for domain in domains if domain["domain"] == self.name)
-        return {entry["name"]: entry for domain in ours for entry in domain["checkpoints"]}
+        entries = (entry for domain in ours for entry in domain["checkpoints"])
+        return {entry["name"]: entry for entry in entries if not entry.get("deleted")}
 
     def _is_listed(self, name: str, *options: str) -> bool:
         return name in self.virt.virsh("list", "--all", "--name", *options).split()

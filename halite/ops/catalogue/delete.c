@@ -41,6 +41,13 @@ static bool free_space(struct history *h, GPtrArray *notes, struct halite_error 
 static bool remove_one(struct history *h, struct halite_checkpoint *checkpoint, bool force,
                        GPtrArray *notes, struct halite_error *err)
 {
+    struct halite_error why;
+
+    if (!force && !dependents_check_overlays(h, checkpoint, &why)) {
+        lines_add(notes, "The files of %s@%s stay for now: %s.", h->catalogue->domain,
+                  checkpoint->name, why.message);
+        return deferred_delete(h, checkpoint, err);
+    }
     if (force && deferred_is_needed(h, checkpoint)) {
         lines_add(notes, "The files of %s@%s stay until its last clone is gone.",
                   h->catalogue->domain, checkpoint->name);

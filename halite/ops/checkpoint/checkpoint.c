@@ -150,8 +150,10 @@ static bool prepare_for_catalogue(struct job *job, struct halite_error *err)
         parent = memory_newest(h->catalogue, true);
     }
     parent = parent ?: memory_inherit(h->catalogue, origin, origin_id);
+    /* Most forks are never borrowed from. One that is has its hashes made from its image. */
     return capture_finish_restore(h->domain, err) &&
-           (job->capture.incremental = incremental_new(parent, hashes, err));
+           ((job->is_for_clones && !parent) ||
+            (job->capture.incremental = incremental_new(parent, hashes, err)));
 }
 
 static bool quiesces(const struct job *job)
@@ -296,7 +298,9 @@ static bool write_save_file(struct job *job, int fd, struct halite_error *err)
     header.data_bytes = offset - HALITE_LIBVIRT_FIXED_BYTES;
     header.was_running = job->checkpoint->was_running = capture->was_running;
     /* From the moment that it exists, the checkpoint needs the files of an ephemeral clone. */
-    clone_list_forget(h->connection, h->catalogue->uuid);
+    if (!job->is_for_clones) {
+        clone_list_forget(h->connection, h->catalogue->uuid);
+    }
     return seek(job, fd, 0, err) && halite_libvirt_header_write(fd, &header, err);
 }
 

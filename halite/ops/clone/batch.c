@@ -151,9 +151,16 @@ GPtrArray *batch_make(struct clone_template *t, const GPtrArray *names,
     FOR_EACH (struct clone, clone, clones) {
         g_thread_pool_push(starters, clone, NULL);
     }
+    struct halite_template_client *preloading = start_preloading(t, options);
+
+    /* So that the service is ready to answer below. */
+    if (options->ephemeral) {
+        clone_list_watch(t->connection, false, IGNORE_ERROR);
+    }
     g_thread_pool_free(starters, false, true);
+    halite_template_client_free(preloading);
     template_release(t);
-    if (options->ephemeral && !clone_list_watch(t->connection, err)) {
+    if (options->ephemeral && !clone_list_watch(t->connection, true, err)) {
         progress_note(
             "%s; the files of clones that stop stay until a later halite command starts it",
             err->message);

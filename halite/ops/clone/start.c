@@ -6,11 +6,18 @@
 #include <sys/random.h>
 
 #include "halite/base/io.h"
+#include "halite/catalogue/overlays.h"
+#include "halite/host/daemon.h"
 #include "halite/job/interrupt.h"
 #include "halite/ops/history/clone-list.h"
 #include "halite/ops/history/history.h"
 #include "halite/read/fd-server.h"
+#include "halite/virt/definition.h"
 #include "halite/virt/firmware.h"
+
+enum {
+    DAEMON_TIMEOUT_MS = 1000
+};
 
 /* libvirt's header, with the clone's XML, and a ticket in place of the memory. */
 static bool write_ticket(int fd, const struct clone_template *t, const struct identity *identity,
@@ -51,6 +58,34 @@ static int open_image(const struct clone_template *t, struct halite_error *err)
     return take_fd(&fd);
 }
 
+/* Otherwise only QEMU can tell whether it shares memory, and through which process. */
+static bool has_usual_memory(xmlDoc *machine)
+{
+    g_autofree char *property = definition_get_property(machine, "(?:daemon|restore|x-[a-z-]+)");
+
+    return !property && !xml_find(machine, "/domain/memoryBacking/* | /domain/numatune | "
+                                           "/domain/cpu/numa/cell[@memAccess]");
+}
+
+struct halite_template_client *start_preloading(const struct clone_template *t,
+                                                const struct clone_options *options)
+{
+    static const struct halite_daemon daemon = { .socket_path = HALITE_DEFAULT_SOCKET,
+                                                 .timeout_ms = DAEMON_TIMEOUT_MS };
+    /* QEMU's defaults. Clients that ask for another pace do not share a template. */
+    static const struct halite_engine_options pace = { .fill = true,
+                                                       .readahead = true,
+                                                       .throttle = true };
+    bool is_awaited =
+        !options->is_private && !t->remote && halite_reader_info(t->image->reader)->trace_count;
+    AUTO_CLOSE int fd =
+        is_awaited && has_usual_memory(t->file->doc) ? open_image(t, IGNORE_ERROR) : -1;
+
+    return fd < 0 ? NULL
+                  : halite_template_client_join(&daemon, fd, t->image->reader, &pace, true,
+                                                IGNORE_ERROR);
+}
+
 static bool restore(virConnect *connection, const struct clone_template *t,
                     const struct identity *identity, const struct clone_options *options,
                     const char *path, struct halite_error *err)
@@ -76,11 +111,14 @@ static bool restore(virConnect *connection, const struct clone_template *t,
 }
 
 /* That record outlasts the clone list's, as when the clone is saved. */
-static bool record_overlays(virConnect *connection, const GPtrArray *disks,
+static bool record_overlays(virConnect *connection, const GPtrArray *disks, const char *template,
                             struct halite_error *err)
 {
+    g_autofree char *root = halite_catalogue_root(virt_is_session(connection));
+
     FOR_EACH (const struct halite_disk, disk, disks) {
-        if (!overlay_record(connection, disk->live_overlay, halite_disk_top(disk)->path, err)) {
+        if (!halite_overlay_record(root, disk->live_overlay, halite_disk_top(disk)->path, template,
+                                   err)) {
             return false;
         }
     }
@@ -95,6 +133,7 @@ virDomain *start_clone(virConnect *connection, const struct clone_template *t,
     g_autoptr(GPtrArray) files =
         g_ptr_array_copy(identity->files, (GCopyFunc)(void *)g_strdup, NULL);
     struct save_file machine = { .doc = identity->machine };
+    const char *template = t->has_key && !options->is_private ? t->history->checkpoint->id : NULL;
 
     g_ptr_array_add(files, g_strdup(ticket));
     if (!interrupt_check(err)) {
@@ -104,8 +143,9 @@ virDomain *start_clone(virConnect *connection, const struct clone_template *t,
         return halite_fail_null(err, HALITE_INVALID,
                                 "a domain of that name exists; choose another name");
     }
-    if (!clone_list_write(connection, identity->uuid, identity->name, files, err) ||
-        !record_overlays(connection, identity->disks, err) ||
+    if (!clone_list_write(connection, identity->uuid, identity->name, files,
+                          options->ephemeral ? template : NULL, err) ||
+        !record_overlays(connection, identity->disks, options->ephemeral ? NULL : template, err) ||
         !overlay_maker_run(t->overlays, identity->disks, err) ||
         (!t->firmware &&
          (!firmware_write_variables(&machine, t->remote ? &t->remote->image : t->image, err) ||

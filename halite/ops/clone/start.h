@@ -4,6 +4,14 @@
 #define HALITE_OPS_CLONE_START_H
 
 #include "halite/ops/clone/identity.h"
+#include "restore-daemon/client/template-client.h"
+
+/*
+ * Has halited load the traced pages, which the first clone waits for, while libvirt is still
+ * starting that. Free the result once the clones have started. It may be NULL, which is no failure.
+ */
+struct halite_template_client *start_preloading(const struct clone_template *t,
+                                                const struct clone_options *options);
 
 /*
  * The caller has the clone's lock. The files are in the clone list from before they are made, and

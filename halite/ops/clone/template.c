@@ -3,7 +3,6 @@
 
 #include "halite/catalogue/template-keys.h"
 #include "halite/ops/checkpoint/checkpoint.h"
-#include "halite/ops/history/clone-list.h"
 #include "halite/ops/history/cookie.h"
 #include "halite/ops/history/dependents.h"
 #include "halite/ops/history/open.h"
@@ -197,15 +196,6 @@ struct clone_template *template_open(const char *operand, const struct clone_opt
 /* The guest was running on these disks a moment ago, so they need no check. */
 bool template_fork(struct clone_template *t, struct halite_error *err)
 {
-    g_autofree char *entry =
-        clone_list_path(t->connection, t->history->catalogue->uuid, CLONE_LIST_SUFFIX);
-
-    if (access(entry, F_OK) == 0) {
-        progress_note(
-            "%s is ephemeral, but its forks need its disks, so its files now stay when it "
-            "stops; 'virsh domblklist' shows them",
-            t->label);
-    }
     t->is_fork = true;
     return checkpoint_take_for_clones(t->history, &t->pause_us, err) &&
            read_checkpoint(t, CHECK_PRESENT, false, err) && check_machine(t, err) &&

@@ -38,10 +38,12 @@ bool clone_list_write_item(virConnect *connection, const char *directory, const 
     g_autofree char *root = halite_catalogue_root(virt_is_session(connection));
     g_autofree char *path = g_strconcat(root, "/", directory, "/", uuid, CLONE_LIST_SUFFIX, NULL);
     g_autofree char *uri = virConnectGetURI(connection), *service = service_directory(root);
+    g_autofree char *host = halite_host_hash(CLONES);
 
     json_add_number(item, "version", CLONE_LIST_VERSION);
     json_add_text(item, "uri", uri);
     json_add_text(item, "service", service);
+    json_add_text(item, "host", host);
     const char *text = json_format(item, true);
 
     return halite_root_make_directory(root, directory, err) &&
@@ -49,11 +51,14 @@ bool clone_list_write_item(virConnect *connection, const char *directory, const 
 }
 
 bool clone_list_write(virConnect *connection, const char *uuid, const char *name,
-                      const GPtrArray *files, struct halite_error *err)
+                      const GPtrArray *files, const char *template, struct halite_error *err)
 {
     g_autoptr(json_object) entry = json_object_new_object();
 
     json_add_text(entry, "name", name);
+    if (template) {
+        json_add_text(entry, "template", template);
+    }
     json_object *list = json_add_array(entry, "files");
 
     /* As they are, even if they are not UTF-8. */
@@ -63,11 +68,19 @@ bool clone_list_write(virConnect *connection, const char *uuid, const char *name
     return clone_list_write_item(connection, CLONES, uuid, entry, err);
 }
 
-bool clone_list_watch(virConnect *connection, struct halite_error *err)
+bool clone_list_watch(virConnect *connection, bool waits, struct halite_error *err)
 {
     g_autofree char *root = halite_catalogue_root(virt_is_session(connection));
 
-    return service_call(root, true, err);
+    return service_call(root, waits, err);
+}
+
+/* To this host's libvirt, a clone that runs on another host looks gone. */
+static bool is_of_this_host(json_object *entry)
+{
+    g_autofree char *host = halite_host_hash(CLONES);
+
+    return !*json_text(entry, "host") || json_is(entry, "host", host);
 }
 
 /* Under another runtime directory, qemu:///session is another libvirt, which lacks the domain. */
@@ -77,10 +90,12 @@ char *clone_list_find_uri(const char *path)
     g_autofree char *service = service_directory(root);
     g_autoptr(json_object) entry = json_object_from_file(path);
 
-    return json_is(entry, "service", service) ? g_strdup(json_text(entry, "uri")) : NULL;
+    return json_is(entry, "service", service) && is_of_this_host(entry)
+               ? g_strdup(json_text(entry, "uri"))
+               : NULL;
 }
 
-void clone_list_forget(virConnect *connection, const char *uuid)
+static void remove_entry(virConnect *connection, const char *uuid)
 {
     g_autofree char *path = clone_list_path(connection, uuid, CLONE_LIST_SUFFIX);
     g_autofree char *directory = g_path_get_dirname(path);
@@ -104,38 +119,101 @@ static json_object *read_entry(virConnect *connection, const char *uuid)
                : NULL;
 }
 
-void clone_list_remove_files(virConnect *connection, const char *uuid)
+/* The array does not own the paths. `entry` may be NULL. */
+static GPtrArray *files_of(json_object *entry)
+{
+    GPtrArray *paths = g_ptr_array_new();
+    json_object *files = json_object_object_get(entry, "files");
+
+    for (size_t i = 0; i < json_length(files); i++) {
+        if (json_item(files, i)) {
+            g_ptr_array_add(paths, (char *)json_object_get_string(json_item(files, i)));
+        }
+    }
+    return paths;
+}
+
+void clone_list_forget(virConnect *connection, const char *uuid)
 {
     g_autoptr(json_object) entry = read_entry(connection, uuid);
-    json_object *files = entry ? json_object_object_get(entry, "files") : NULL;
+    g_autoptr(GPtrArray) files = files_of(entry);
     g_autofree char *root = halite_catalogue_root(virt_is_session(connection));
-    bool are_gone = files;
+    const char *template = json_text(entry, "template");
 
-    for (size_t i = 0; files && i < json_object_array_length(files); i++) {
-        const char *path = json_object_get_string(json_object_array_get_idx(files, i));
+    /* From now on it may be defined, and then have a managed save. */
+    FOR_EACH (const char, path, *template ? files : NULL) {
+        AUTO(halite_layer_file) *file = halite_overlay_is_recorded(root, path)
+                                            ? halite_layer_file_read(path, IGNORE_ERROR)
+                                            : NULL;
 
-        if (path && (unlink(path) == 0 || errno == ENOENT)) {
+        if (file) {
+            halite_overlay_record(root, path, file->backing ?: "", template, IGNORE_ERROR);
+        }
+    }
+    remove_entry(connection, uuid);
+}
+
+/* Leaves those that the optional catalogue claims to that. */
+static void remove_files(virConnect *connection, const char *uuid,
+                         const struct halite_catalogue *catalogue)
+{
+    g_autoptr(json_object) entry = read_entry(connection, uuid);
+    g_autoptr(GPtrArray) files = files_of(entry);
+    g_autofree char *root = halite_catalogue_root(virt_is_session(connection));
+    bool are_gone = entry;
+
+    FOR_EACH (const char, path, files) {
+        if (catalogue && halite_catalogue_claim_of(catalogue, path)) {
+            continue;
+        }
+        if (unlink(path) == 0 || errno == ENOENT) {
             halite_overlay_forget(root, path);
         } else {
-            are_gone &= !path;
+            are_gone = false;
         }
     }
     if (are_gone) {
-        clone_list_forget(connection, uuid);
+        remove_entry(connection, uuid);
     }
 }
 
-/* The mark outlasts the domain's log. */
-static bool has_saved_disk(json_object *entry)
+void clone_list_remove_files(virConnect *connection, const char *uuid)
 {
-    json_object *files = json_object_object_get(entry, "files");
+    remove_files(connection, uuid, NULL);
+}
 
-    for (size_t i = 0; i < json_object_array_length(files); i++) {
-        if (history_layer_is_saved(json_object_get_string(json_item(files, i)))) {
+/* The mark outlasts the domain's log. After a fork, it is on an overlay that the catalogue has. */
+static bool has_saved_disk(json_object *entry, const struct halite_catalogue *catalogue)
+{
+    g_autoptr(GPtrArray) files = files_of(entry);
+
+    FOR_EACH (struct halite_claim, claim, catalogue->claims) {
+        g_ptr_array_add(files, claim->path);
+    }
+    FOR_EACH (const char, path, files) {
+        if (history_layer_is_saved(path)) {
             return true;
         }
     }
     return false;
+}
+
+static bool has_own_checkpoint(const struct halite_catalogue *catalogue)
+{
+    FOR_EACH (const struct halite_checkpoint, checkpoint, catalogue->checkpoints) {
+        if (!checkpoint->is_deleted) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* For a clone that libvirt no longer knows: whether a guest could still go on with its files. */
+static bool lives_on(virConnect *connection, json_object *entry,
+                     const struct halite_catalogue *catalogue)
+{
+    return has_own_checkpoint(catalogue) || has_saved_disk(entry, catalogue) ||
+           domain_log_lives_on(connection, json_text(entry, "name"), catalogue->uuid);
 }
 
 enum clone_state {
@@ -155,25 +233,79 @@ static enum clone_state state_of(virConnect *connection, const char *uuid)
     return is_gone ? GONE : UNDECIDED;
 }
 
-bool clone_list_settle(virConnect *connection, const char *uuid)
+enum clone_entry clone_list_settle(virConnect *connection, const char *uuid)
 {
     struct halite_error ignored; /* Another command is at work on it. */
     /* The lock of a running clone is left alone, since its checkpoint would fail for want of it. */
     AUTO(domain_lock) *lock =
         state_of(connection, uuid) == UNDECIDED ? NULL : domain_lock_take(uuid, &ignored);
     g_autoptr(json_object) entry = read_entry(connection, uuid);
-    enum clone_state state = entry && lock ? state_of(connection, uuid) : UNDECIDED;
+    enum clone_state state =
+        entry && lock && is_of_this_host(entry) ? state_of(connection, uuid) : UNDECIDED;
 
-    if (state == UNDECIDED) {
-        return entry;
-    }
-    if (state == DEFINED || has_saved_disk(entry) ||
-        domain_log_lives_on(connection, json_text(entry, "name"), uuid)) {
+    if (state == DEFINED) {
         clone_list_forget(connection, uuid);
+        return ENTRY_SETTLED;
+    }
+    g_autofree char *root = halite_catalogue_root(virt_is_session(connection));
+    AUTO(halite_catalogue) *catalogue =
+        state == GONE ? halite_catalogue_open(root, uuid, HALITE_PEEK, &ignored) : NULL;
+
+    if (!catalogue) {
+        return entry ? ENTRY_WAITS : ENTRY_SETTLED;
+    }
+    if (lives_on(connection, entry, catalogue)) {
+        remove_entry(connection, uuid);
+    } else if (catalogue->checkpoints->len) {
+        return ENTRY_WAITS;
+    } else if (catalogue->claims->len || catalogue->intent.kind) {
+        return ENTRY_NEEDS_CATALOGUE;
     } else {
-        clone_list_remove_files(connection, uuid);
+        remove_files(connection, uuid, NULL);
+    }
+    return ENTRY_SETTLED;
+}
+
+/* A disk that was attached to the clone later is its user's, and so is what lies on that. */
+static bool lies_on_any(const char *path, GPtrArray *files)
+{
+    g_autoptr(GPtrArray) chain = halite_chain_probe(path);
+
+    FOR_EACH (const struct halite_layer, layer, chain) {
+        FOR_EACH (const char, file, files) {
+            if (halite_layer_is_same(layer->path, file)) {
+                return true;
+            }
+        }
     }
     return false;
+}
+
+bool clone_list_release_disks(const struct history *h)
+{
+    const struct halite_catalogue *catalogue = h->catalogue;
+    g_autoptr(json_object) entry = read_entry(h->connection, catalogue->uuid);
+    g_autoptr(GPtrArray) files = files_of(entry);
+
+    if (!entry || !is_of_this_host(entry) || catalogue->checkpoints->len ||
+        state_of(h->connection, catalogue->uuid) != GONE ||
+        lives_on(h->connection, entry, catalogue)) {
+        return false;
+    }
+    FOR_EACH (struct halite_claim, claim, catalogue->claims) {
+        claim->is_original &=
+            !g_ptr_array_find_with_equal_func(files, claim->path, g_str_equal, NULL);
+        if (!claim->is_original && lies_on_any(claim->path, files)) {
+            g_clear_pointer(&claim->target, g_free);
+            claim->is_detached = false;
+        }
+    }
+    return true;
+}
+
+void clone_list_remove_rest(const struct history *h)
+{
+    remove_files(h->connection, h->catalogue->uuid, h->catalogue);
 }
 
 void clone_list_settle_all(virConnect *connection)

@@ -5,14 +5,15 @@
  * leaves nothing that the next will not find.
  *
  *   ROOT/clones/UUID.json   { "version": 1, "name": NAME, "files": [PATH...],
- *                             "uri": LIBVIRT, "service": RUNTIME DIRECTORY }
+ *                             "uri": LIBVIRT, "service": RUNTIME DIRECTORY, "host": HASH,
+ *                             "template": ID }
  *
- * Older entries lack the last two. The domain's lock keeps others off an entry.
+ * An entry may lack any of the last four. The domain's lock keeps others off an entry.
  */
 #ifndef HALITE_OPS_HISTORY_CLONE_LIST_H
 #define HALITE_OPS_HISTORY_CLONE_LIST_H
 
-#include "halite/virt/connection.h"
+#include "halite/ops/history/history.h"
 
 #define CLONE_LIST_SUFFIX ".json"
 
@@ -20,15 +21,16 @@ char *clone_list_directory(const char *root);
 /* A file in that. */
 char *clone_list_path(virConnect *connection, const char *uuid, const char *suffix);
 
+/* `template` is NULL, or what the overlays are to be recorded with (overlays.h) if they stay. */
 bool clone_list_write(virConnect *connection, const char *uuid, const char *name,
-                      const GPtrArray *files, struct halite_error *err);
+                      const GPtrArray *files, const char *template, struct halite_error *err);
 
 /* Writes ROOT/DIRECTORY/UUID.json: `item`, with the version, libvirt and service of an entry. */
 bool clone_list_write_item(virConnect *connection, const char *directory, const char *uuid,
                            json_object *item, struct halite_error *err);
 
-/* Has 'halite serve' act on each entry when its clone stops. */
-bool clone_list_watch(virConnect *connection, struct halite_error *err);
+/* Has 'halite serve' act on each entry when its clone stops. `waits` is as for service_call(). */
+bool clone_list_watch(virConnect *connection, bool waits, struct halite_error *err);
 /* For that service: the libvirt that has an entry's clone. NULL unless the entry is for it. */
 char *clone_list_find_uri(const char *path);
 
@@ -36,9 +38,22 @@ char *clone_list_find_uri(const char *path);
 void clone_list_forget(virConnect *connection, const char *uuid);
 void clone_list_remove_files(virConnect *connection, const char *uuid);
 
-/* Acts on the entry if its domain has gone or become persistent. Returns whether it is still due.
- */
-bool clone_list_settle(virConnect *connection, const char *uuid);
+enum clone_entry {
+    ENTRY_SETTLED,
+    ENTRY_WAITS,           /* For the clone or its forks to stop, or for libvirt. */
+    ENTRY_NEEDS_CATALOGUE, /* A fork has left the clone's disks in its catalogue. */
+};
+
+/* Acts on the entry if its domain has gone or become persistent. */
+enum clone_entry clone_list_settle(virConnect *connection, const char *uuid);
 void clone_list_settle_all(virConnect *connection);
+
+/*
+ * If the domain is an ephemeral clone that has gone, and so have its forks: lets its catalogue
+ * remove its disks once nothing else needs them, and returns true. Does not commit.
+ */
+bool clone_list_release_disks(const struct history *h);
+/* After that: removes its other files, and the entry. */
+void clone_list_remove_rest(const struct history *h);
 
 #endif

@@ -35,7 +35,7 @@ static bool add_managed_saves(GPtrArray *files, bool is_session, GHashTable *ski
         if (skipped && g_hash_table_contains(skipped, domain)) {
             continue;
         }
-        struct save_file *file = save_file_open(path, err);
+        struct save_file *file = save_file_open_any(path, err);
 
         if (file) {
             g_ptr_array_add(files, file);
@@ -162,6 +162,29 @@ bool dependents_have_saved_clone(const struct history *h,
         }
     }
     return !overlays;
+}
+
+bool dependents_check_overlays(const struct history *h, const struct halite_checkpoint *checkpoint,
+                               struct halite_error *err)
+{
+    if (!checkpoint->clones->len) {
+        return true;
+    }
+    g_autoptr(GPtrArray) overlays = halite_overlays_list(h->root, err);
+
+    FOR_EACH (const struct halite_overlay, overlay, overlays) {
+        if (g_str_equal(overlay->template, checkpoint->id)) {
+            return halite_fail(
+                err, HALITE_INVALID,
+                "the clone whose disk is %s may have a managed save that needs them; "
+                "if that guest is no longer wanted, remove %s",
+                overlay->path,
+                overlay->backing ? "that disk on its host, or the file that names "
+                                   "it in the catalogue's directory overlays"
+                                 : "that disk");
+        }
+    }
+    return overlays;
 }
 
 GPtrArray *dependents_list_clones(const struct history *h,

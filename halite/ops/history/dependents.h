@@ -26,6 +26,13 @@ bool dependents_use_files(const struct history *h, const struct halite_checkpoin
 bool dependents_have_saved_clone(const struct history *h,
                                  const struct halite_checkpoint *checkpoint);
 
+/*
+ * Fails while a clone that may have a small managed save still has its disk. Such a save can be
+ * anywhere, and only the disk's removal proves that no guest will go on from it.
+ */
+bool dependents_check_overlays(const struct history *h, const struct halite_checkpoint *checkpoint,
+                               struct halite_error *err);
+
 /* The clones that libvirt knows, as virDomain, oldest first. */
 GPtrArray *dependents_list_clones(const struct history *h,
                                   const struct halite_checkpoint *checkpoint);

@@ -170,7 +170,7 @@ bool overlay_record(virConnect *connection, const char *path, const char *backin
 {
     g_autofree char *root = halite_catalogue_root(virt_is_session(connection));
 
-    return halite_overlay_record(root, path, backing, err) || err->os_errno == EACCES;
+    return halite_overlay_record(root, path, backing, NULL, err) || err->os_errno == EACCES;
 }
 
 /* The length of the chain if it has no such layer. */

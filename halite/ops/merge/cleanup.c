@@ -228,7 +228,7 @@ static bool move_to_host_record(const struct usage *u, const struct node *node)
     return node && node->target && !(node->backing && node->backing->is_claimed) &&
            !g_str_has_prefix(node->layer.path, h->catalogue->directory) &&
            halite_overlay_record(h->root, node->layer.path,
-                                 node->backing ? node->backing->layer.path : "", &ignored);
+                                 node->backing ? node->backing->layer.path : "", NULL, &ignored);
 }
 
 /* Deletes the layer if it can go. Returns whether the claim on it can. */

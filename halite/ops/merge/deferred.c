@@ -55,11 +55,12 @@ bool deferred_is_needed(const struct history *h, const struct halite_checkpoint 
     }
     /* The overlays of ephemeral clones go first, or the layers beneath could not be merged. */
     FOR_EACH (const char, uuid, checkpoint->clones) {
-        if (clone_list_settle(h->connection, uuid)) {
+        if (clone_list_settle(h->connection, uuid) != ENTRY_SETTLED) {
             return true;
         }
     }
-    return dependents_have_saved_clone(h, checkpoint) || dependents_use_files(h, checkpoint);
+    return !dependents_check_overlays(h, checkpoint, IGNORE_ERROR) ||
+           dependents_have_saved_clone(h, checkpoint) || dependents_use_files(h, checkpoint);
 }
 
 bool deferred_drop(struct history *h)
@@ -122,6 +123,12 @@ void deferred_collect(struct history *h)
                       err.message);
         return;
     }
+    bool has_ended = clone_list_release_disks(h);
+
+    if (has_ended && !halite_catalogue_commit(h->catalogue, &err)) {
+        progress_note("cannot remove the disks of '%s': %s", h->catalogue->domain, err.message);
+        return;
+    }
     bool is_freed = memory_free_unused(h->catalogue, &err);
 
     if (!is_freed && err.code != HALITE_CANCELLED) {
@@ -129,5 +136,10 @@ void deferred_collect(struct history *h)
                       "prune' to try again",
                       err.message);
     }
-    deferred_hand_over(h, cleanup_after_job(h, NULL) && is_freed);
+    bool is_clean = cleanup_after_job(h, NULL);
+
+    if (has_ended && is_clean) {
+        clone_list_remove_rest(h);
+    }
+    deferred_hand_over(h, is_clean && is_freed);
 }

@@ -36,8 +36,9 @@ bool deferred_drop(struct history *h);
 void deferred_hand_over(const struct history *h, bool is_freed);
 
 /*
- * All of that at the end of a command, so a failure is only a warning. It reloads the catalogue:
- * of the pointers into that, only h->checkpoint stays valid, or becomes NULL.
+ * All of that at the end of a command, so a failure is only a warning. If the domain is an
+ * ephemeral clone that has gone, its files follow its last fork. This reloads the catalogue: of the
+ * pointers into that, only h->checkpoint stays valid, or becomes NULL.
  */
 void deferred_collect(struct history *h);
 

@@ -230,11 +230,11 @@ static bool keep_overlays(struct external_users *users, struct halite_error *err
     }
     FOR_EACH (const struct halite_overlay, overlay, recorded) {
         keep_backing_of(users, overlay->path, "belongs to a clone or to a checkpoint file");
-        keep(users, overlay->backing,
-             "it was the backing file of %s, whose file system is not mounted; if that is gone for "
-             "good, remove "
-             "the file that names it from %s/overlays",
-             overlay->path, users->history->root);
+        keep(
+            users, overlay->backing,
+            "it was the backing file of %s, whose file system is not mounted or is another host's; "
+            "if that is gone for good, remove the file that names it from %s/overlays",
+            overlay->path, users->history->root);
     }
     FOR_EACH (struct halite_claim, claim, claims) {
         g_autofree char *directory = g_path_get_dirname(claim->path);

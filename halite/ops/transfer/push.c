@@ -409,21 +409,14 @@ static bool send_parts(const struct push *p, struct halite_error *err)
     return is_sent;
 }
 
-/*
- * Hosts that were cloned may share a machine id or a name, and one host may have several
- * catalogues. The id is not to be shown, so it goes through a keyed hash.
- */
+/* Hosts that were cloned may share a machine id or a name, and one may have several catalogues. */
 char *push_identify_host(virConnect *connection)
 {
-    g_autofree char *root = halite_catalogue_root(virt_is_session(connection)), *machine = NULL;
+    g_autofree char *root = halite_catalogue_root(virt_is_session(connection));
     g_autofree char *name = g_uri_escape_string(g_get_host_name(), NULL, false);
-    gsize length = 0;
+    g_autofree char *hash = halite_host_hash(root);
 
-    g_file_get_contents("/etc/machine-id", &machine, &length, NULL);
-    g_autofree char *hash = g_compute_hmac_for_string(
-        G_CHECKSUM_SHA256, (const guchar *)machine ?: (const guchar *)"", length, root, -1);
-
-    return g_strdup_printf("%s-%.16s", name, hash);
+    return g_strconcat(name, "-", hash, NULL);
 }
 
 static bool send_checkpoint(struct location *location, virConnect *connection,

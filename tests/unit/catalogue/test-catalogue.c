@@ -57,6 +57,18 @@ Test(catalogue, reads_the_golden_overlay_whose_file_system_is_not_mounted)
     cr_assert(halite_overlay_is_recorded(root, path));
 }
 
+Test(catalogue, keeps_the_golden_overlay_of_a_clone_on_another_host)
+{
+    struct halite_error err;
+    g_autoptr(GPtrArray) overlays = halite_overlays_list(GOLDEN_DIR "/v1-overlays-template", &err);
+
+    cr_assert(overlays && overlays->len == 1);
+    const struct halite_overlay *overlay = overlays->pdata[0];
+
+    cr_assert_str_eq(overlay->backing, "/var/lib/libvirt/images/web.qcow2");
+    cr_assert_str_eq(overlay->template, "16ab4478-0816-4f7c-935f-f39f4279a368");
+}
+
 Test(catalogue, refuses_a_record_that_would_lead_to_other_files)
 {
     static const char *const edits[][2] = {

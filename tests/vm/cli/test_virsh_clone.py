@@ -142,7 +142,8 @@ def test_each_clone_is_a_domain_of_its_own(virt, with_disk, clone, refused):
     for name in ("a", odd):
         virt.virsh("destroy", name)
         virt.virsh("undefine", name)
-    virt.halite("delete", template)
+    virt.run("rm", *disks[1:])
+    assert "stay" not in virt.halite("delete", template)
 
 
 @pytest.mark.parametrize("late", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -215,6 +216,11 @@ def test_next_command_removes_what_a_killed_one_left(virt, with_disk, clone):
     assert first_byte(virt, xml(virt, "from-file").find("devices/disk/source").get("file")) == 4
     assert virt.run("ls", "/run/golden").stdout == "other\n"
     assert ledger(virt) == []
+
+    (listed,) = json.loads(virt.halite("list", "--json"))["files"]
+    assert (listed["name"], [c["name"] for c in listed["clones"]]) == (str(file), ["from-file"])
+    virt.virsh("destroy", "from-file")
+    assert f"from-file  shut off  persistent  {file}" in virt.halite("list")
 
 
 def test_clone_is_checkpointed_against_its_template_and_cloned(virt, with_disk, clone):

@@ -4,13 +4,14 @@
 import json
 import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from transfer_steps import catalogue_of, pull, push, take, until_it_survives
 from virsh_steps import footprint, read_disk, write_disk
 
 from workloads import host, synthetic
-from workloads.domains import disk_xml
+from workloads.domains import Domain, disk_xml
 
 
 class Clone:
@@ -114,6 +115,71 @@ def test_a_fork_goes_on_from_the_parent_and_leaves_nothing(virt, parent, refused
     parent.guest.check()
     parent.virsh("destroy")
     refused("clone", "--live", parent.name, "a", says="is not running")
+
+
+@pytest.mark.parametrize(
+    ("end", "count"),
+    [("first", 1), *(pytest.param(end, 2, marks=pytest.mark.slow) for end in ("first", "last"))],
+)
+def test_an_ephemeral_clone_that_is_forked_goes_with_its_last_fork(virt, parent, end, count):
+    before = footprint(parent)
+    (middle,) = clones(virt, "--live", "--ephemeral", parent.name, "middle")
+    forks, own = [], catalogue_of(virt) / middle.virsh("domuuid")
+    middle.virsh("resume")
+    for byte in range(2, 2 + count):
+        write_disk(middle, byte)
+        forks += clones(virt, "--live", "--ephemeral", "middle", f"f{byte}")
+    if end == "first":
+        middle.virsh("destroy")
+    for byte, fork in enumerate(forks, 2):
+        parent.halite("prune")
+        assert fork.check(byte) and middle.overlay.exists()
+        fork.virsh("destroy")
+    if end == "last":
+        host.wait_for(lambda: not own.exists(), "the forks' checkpoints to go")
+        assert depth(middle) == 2 and middle.check(3)
+        middle.virsh("destroy")
+    await_removal(virt)
+    assert footprint(parent)[2:] == before[2:] and not own.exists()
+    assert not any(catalogue_of(virt).glob("clones/*"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("need", ["saved", "disks-only", "checkpointed fork", "attached"])
+def test_a_forked_ephemeral_clone_leaves_what_is_still_needed(virt, parent, need):
+    (middle,) = clones(virt, "--ephemeral", take(parent, "warm"), "middle")
+    middle.virsh("resume")
+    write_disk(middle, 2)
+    if need == "attached":
+        extra = parent.new_disk("extra.qcow2")
+        middle.virsh("attach-disk", extra, "vdb", "--subdriver=qcow2", "--targetbus=virtio")
+    virt.halite("clone", "--paused", "--live", "--ephemeral", "middle", "f")
+    write_disk(middle, 3)
+    tops = [Path(line.split()[1]) for line in middle.virsh("domblklist").splitlines()]
+    saved = virt.directory / "clone.sav"
+    if need == "saved":
+        middle.virsh("save", saved)
+        virt.inside("/var/log/libvirt/qemu/middle.log").unlink()
+    else:
+        if need == "disks-only":
+            virt.halite("checkpoint", "middle", "--name=own", "--disks-only", "--no-quiesce")
+        middle.virsh("destroy")
+    if need == "checkpointed fork":
+        virt.virsh("resume", "f")
+        virt.halite("checkpoint", "f", "--name=own", "--trace-ms=0")
+    virt.virsh("destroy", "f")
+    host.wait_for(lambda: not any(catalogue_of(virt).glob("clones/*")), "the clones to be settled")
+    await_removal(virt)
+
+    if need == "attached":
+        assert not middle.overlay.exists() and not tops[0].exists()
+        assert extra.exists() and tops[1].exists()
+    elif need == "checkpointed fork":
+        assert not tops[0].exists()
+        virt.halite("restore", "f@own")
+        assert read_disk(Domain(virt, "f")) == 2
+    else:
+        assert read_disk(SimpleNamespace(disk=lambda: tops[0])) == 3
 
 
 def test_a_restore_keeps_the_writes_that_only_a_fork_has_frozen(virt, parent):
