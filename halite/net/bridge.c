@@ -366,7 +366,7 @@ static void append_stp(GByteArray *batch, int bridge_index, bool is_on)
 void bridge_skip_forward_delay(const char *port)
 {
     static GMutex lock; /* Or one thread would find STP off because of another. */
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&lock);
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&lock);
     struct link link;
 
     if (!link_query(port, &link, IGNORE_ERROR) || !link.is_about_to_forward) {

@@ -53,7 +53,7 @@ static bool is_first_choice(const struct reservation *reservation)
 {
     static GMutex lock;
     static GHashTable *chosen;
-    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&lock);
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&lock);
 
     chosen = chosen ?: string_set_new();
     return g_hash_table_add(

@@ -311,7 +311,7 @@ def test_the_manual_leads_from_a_cloud_image_to_a_pool_of_runners(make_libvirtd)
             virt.start_libvirtd()
             assert "<domain type='kvm'" not in virt.virsh("capabilities")
         network.start(virt)
-        virt.run("mkdir", "-p", pool := "/var/lib/libvirt/images")
+        virt.run("mkdir", "-p", pool := "/var/lib/libvirt/images", "/var/lib/libvirt/boot")
         (virt.directory / "start-runner").write_text(
             '#!/bin/sh\necho "$1 $(cat /etc/machine-id)" >/var/www/index.html\n'
             "until systemctl start httpd; do sleep 1; done\n"
