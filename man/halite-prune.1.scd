@@ -43,7 +43,7 @@ does, nothing is deleted and the exit status is 1. Any push writes a lost index 
 	A hold keeps a disk there, even after its checkpoint has been deleted, until the host
 	that runs a guest on it has fetched it all. It never expires. Release it only if that
 	host is gone for good, or *halite-status*(1) there lists no such disk: otherwise *the
-	guest loses its disk*. One that this host still needs is refused.
+	guest loses its disk*. Run as root, it refuses one that this host still needs.
 
 *--dry-run*
 	Only say which checkpoints would go.

@@ -10,6 +10,7 @@
 #include "halite/catalogue/catalogue.h"
 #include "halite/disk/layer-file.h"
 #include "halite/disk/stub.h"
+#include "halite/host/marks.h"
 #include "halite/job/interrupt.h"
 #include "halite/job/program.h"
 #include "halite/job/service-socket.h"
@@ -161,7 +162,8 @@ static bool ensure_hold(struct location *location, const char *domain,
     g_autofree char *name = name_of_hold(location, part, stub);
     g_autofree char *host = halite_hold_read(&location->transfer, name, err);
 
-    if (host || !halite_hold_put(&location->transfer, name, err)) {
+    /* One that cannot be read may be all that keeps the disk, and must not be taken for new. */
+    if (host || err->os_errno != ENOENT || !halite_hold_put(&location->transfer, name, err)) {
         return host;
     }
     bool is_in_time = has_checkpoint_with(location, domain, part, err);
@@ -179,6 +181,14 @@ static bool is_failing(const char *stub)
     return halite_stub_query(stub, &trailer, IGNORE_ERROR) && *trailer.failure;
 }
 
+/* A directory may have several paths. */
+static bool is_fetched_from(const struct fetch_job *job, const struct location *location)
+{
+    const char *url = location->plain->url;
+
+    return g_str_equal(job->url, url) || halite_is_same_file(job->url, url);
+}
+
 bool disk_job_renew(const char *root, struct location *location,
                     const struct halite_manifest *manifest, const struct halite_part *part,
                     const char *stub, bool needs_hold, struct halite_error *err)
@@ -186,7 +196,7 @@ bool disk_job_renew(const char *root, struct location *location,
     g_autofree char *path = path_of_job(root, stub);
     __attribute__((cleanup(fetch_job_clear))) struct fetch_job old = { 0 };
     bool is_known = fetch_job_read(path, &old, IGNORE_ERROR);
-    bool moves = is_known && !g_str_equal(old.url, location->plain->url);
+    bool moves = is_known && !is_fetched_from(&old, location);
 
     if (moves && !is_failing(stub)) {
         return true;
@@ -263,7 +273,7 @@ bool disk_jobs_check_hold_is_idle(const char *root, const struct location *locat
         const struct halite_part *part = job->manifest->parts->pdata[0];
         g_autofree char *name = name_of_hold(location, part, job->path);
 
-        if (g_str_equal(name, hold) && g_str_equal(job->url, location->plain->url)) {
+        if (g_str_equal(name, hold) && is_fetched_from(job, location)) {
             return halite_fail(err, HALITE_INVALID,
                                "this host is still fetching disk %s of '%s' under that hold, and "
                                "releases it afterwards; see 'halite status'",

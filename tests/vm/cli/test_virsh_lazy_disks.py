@@ -307,6 +307,36 @@ def holds(far, remote):
 
 
 @pytest.mark.slow
+def test_a_pull_spares_a_hold_that_it_cannot_read(far, rig):
+    """Nothing else keeps the disk of the deleted checkpoint."""
+    far.halite("restore", rig.url)
+    rig.prune_from_elsewhere()
+    rig.await_cause("503")
+    rig.proxy.fault = lambda request: (
+        "503"
+        if request.method == "GET" and "/halite-holds/" in request.path
+        else rig.fault(request)
+    )
+    assert "is now fetched from" in far.run("halite", "pull", rig.remote, check=False).stderr
+    assert rig.keys("halite-holds")
+    rig.await_end()
+
+
+@pytest.mark.slow
+def test_a_hold_that_is_needed_is_not_released_by_another_path_to_its_directory(far, pushed, rig):
+    other = ("env", f"HALITE_CATALOGUE={far.directory}/other", "halite")
+    rig.withheld.clear()
+    far.run(*other, "pull", rig.url)
+    far.run(*other, "push", rig.label, "./share")
+    next((far.directory / "share").rglob(pushed.key(7))).unlink()
+    (far.directory / "link").symlink_to("share")
+    far.halite("restore", "--disks=lazy", f"./share/{rig.label}")
+    (hold,) = holds(far, "./share")
+    done = far.run("halite", "prune", "./link", "--release-hold", hold["name"], check=False)
+    assert "still fetching disk vda" in done.stderr and holds(far, "./share")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("may_write", [True, False])
 def test_a_pull_moves_only_a_failing_fetch_and_takes_a_hold_along(far, pushed, rig, may_write):
     copy = Rig(far, pushed, rig.proxy)
