@@ -35,6 +35,7 @@ enum {
     CLIENTS_PER_CALL_MS = 16,
     LATE_CALL_MS = 100,
     IDLE_MS = 1000,
+    LINGER_MS = 10000,
     PREFETCH_RETRY_S = 5,
     LOG_INTERVAL_S = 30
 };
@@ -145,6 +146,23 @@ static int connect_to(const char *client, int channel)
                : -1;
 }
 
+/*
+ * A QEMU stops listening before it reads the image's access order, which its next save needs. The
+ * wait has a limit, since one that was recovered keeps its connection while a read is unanswered.
+ */
+static void await_hang_ups(const struct pollfd *fds, guint count)
+{
+    gint64 end_ms = g_get_monotonic_time() / 1000 + LINGER_MS;
+
+    for (guint i = 0; i < count; i++) {
+        if (fds[i].fd >= 0 && is_qemu(worker.clients->pdata[i])) {
+            gint64 left_ms = end_ms - g_get_monotonic_time() / 1000;
+
+            poll((struct pollfd[]){ fds[i], fds[count] }, 2, (int)MAX(left_ms, 0));
+        }
+    }
+}
+
 /* The child. It begins when the worker has sent a byte, and calls again whoever hangs up. */
 static _Noreturn void connect_for_worker(int channel)
 {
@@ -173,6 +191,7 @@ static _Noreturn void connect_for_worker(int channel)
         }
         poll(fds, count + 1, has_all ? IDLE_MS : call_ms);
     }
+    await_hang_ups(fds, count);
     _exit(EXIT_SUCCESS);
 }
 

@@ -478,6 +478,8 @@ def test_clones_start_from_the_bucket_and_each_object_comes_once(far, pushed, pr
     for clone in (Domain(far, name) for name in names):
         assert guest_of_clone(clone).check() == pushed.accesses["b"]
         assert read_disk(clone) == ord("b")
+    await_end(clone)
+    assert not [name for name in names if "order is lost" in far.log(name)]
     assert_each_byte_came_once(proxy)
 
 
