@@ -65,8 +65,11 @@ static void deliver(struct guest *g)
 static void abandon_image(struct guest *g, const char *what)
 {
     g_autofree char *aside = saved_image_set_aside(json_text(g->record, "path"));
-    g_autofree char *text = g_strdup_printf(
-        "%s; its image, which may be older than its disks, is %s", what, aside ?: "gone");
+    g_autofree char *text =
+        aside ? g_strdup_printf("%s; its image, which may be older than its disks, is now %s; "
+                                "remove that once you do not need it",
+                                what, aside)
+              : g_strconcat(what, "; its image is gone", NULL);
 
     json_add_text(g->record, "lost_image", aside);
     json_object_object_del(g->record, "path");
@@ -326,8 +329,8 @@ static bool follow_restore(struct guest *g)
 }
 
 /*
- * For a guest that has stopped in mid-restore, perhaps while no service ran, or has been booted
- * since. Returns why, if its image is to blame.
+ * For a guest whose restore has not been completed, and never will be. No service need have run
+ * when it ended, and it may have been booted since. Returns the cause, if its image is to blame.
  */
 static char *find_loss(struct guest *g)
 {
@@ -341,7 +344,8 @@ static char *find_loss(struct guest *g)
 
     return cause || saved_image_check(kept, NULL, NULL, &err)
                ? cause
-               : g_strconcat("it stopped before it had all its memory: ", err.message, NULL);
+               : g_strconcat("its memory is lost, since its image could not be read: ", err.message,
+                             NULL);
 }
 
 void guest_finish_waking(struct guest *g)

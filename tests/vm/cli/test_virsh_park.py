@@ -318,7 +318,7 @@ def test_the_end_of_such_a_guest_is_not_silent(virt, parked, refused, is_watched
     parked.virsh("destroy")
     if is_watched:
         host.wait_for(lambda: not virt.processes("halite-serve"), "the service to end")
-        refused("status", says="it stopped before it had all its memory")
+        refused("status", says="its memory is lost")
     parked.start()
     assert "checksum" in await_status(parked, "lost")
     (image,) = save_file(parked).parent.iterdir()
