@@ -2,7 +2,8 @@
 /*
  * The agent sets the time at once, but answers only after running hwclock, which can take a second.
  * So where a client waits, the agent is asked for the time first, which takes two exchanges and
- * brings in its memory. The one exchange that sets the time is given half as long.
+ * brings in its memory. The one exchange that sets the time then needs less than a tenth as long,
+ * and is given a quarter.
  */
 #include "halite/virt/clock.h"
 
@@ -127,6 +128,6 @@ void clock_set_promptly(virDomain *domain, bool waits)
     g_thread_unref(g_thread_new("clock", set_in_background, g_memdup2(&setting, sizeof(setting))));
     if (waits && g_async_queue_timeout_pop(steps, SILENT_US)) {
         g_async_queue_timeout_pop(steps,
-                                  MAX((g_get_monotonic_time() - began_us) / 2, LEAST_WAIT_US));
+                                  MAX((g_get_monotonic_time() - began_us) / 4, LEAST_WAIT_US));
     }
 }

@@ -7,6 +7,7 @@ The guest boots once. Each test starts from an image of it.
 import contextlib
 import dataclasses
 import os
+import socket
 import subprocess
 import time
 from pathlib import Path
@@ -308,3 +309,36 @@ def test_uptime_leaves_out_the_time_spent_saved(idle):
     time.sleep(first_took_s + 1)
     second, second_took_s = restore_and_look(idle)
     assert -first_took_s <= second - first <= second_took_s
+
+
+@pytest.mark.slow
+def test_the_agent_reads_no_eof_while_libvirt_is_yet_to_connect(halite_qemu, tmp_path):
+    """It would sleep, and set the clock late. cat stands in for it."""
+    path, image = tmp_path / "channel", tmp_path / "image"
+    channel = [
+        "-device",
+        "virtio-serial",
+        "-chardev",
+        f"socket,id=ga,path={path},server=on,wait=off",
+    ]
+    channel += ["-device", "virtserialport,chardev=ga,name=org.qemu.guest_agent.0"]
+    config = Config(accel=debian_accel(), memory_mib=MEMORY_MIB, args=channel)
+
+    def say(vm, connection, word):
+        connection.sendall(f"{word}\n".encode())
+        vm.guest.run(f"until grep {word} /run/heard; do pgrep -x cat || exit 1; sleep 0.1; done")
+
+    with DebianVM(config) as vm, socket.socket(socket.AF_UNIX) as connection:
+        vm.start()
+        connection.connect(str(path))
+        vm.guest.wait_ready(600)
+        vm.guest.run("modprobe virtio_console; until ls /dev/vport*p1; do sleep 0.2; done")
+        vm.guest.run("sleep 1; cat /dev/vport*p1 >/run/heard & sleep 1")
+        say(vm, connection, "before")
+        vm.stop()
+        vm.save(image)
+        disk = vm.freeze_disk(tmp_path / "disk")
+    with DebianVM(config, base=disk) as vm, socket.socket(socket.AF_UNIX) as connection:
+        vm.restore(image).guest.run("sleep 1; pgrep -x cat")
+        connection.connect(str(path))
+        say(vm, connection, "after")

@@ -9,6 +9,7 @@
  */
 
 #include "qemu/osdep.h"
+#include "hw/virtio/virtio-serial.h"
 #include "exec/target_page.h"
 #include "io/channel-buffer.h"
 #include "qapi/error.h"
@@ -80,6 +81,28 @@ bool qemu_halite_devices_save(struct halite_machine *machine, Error **errp)
     return ok;
 }
 
+/*
+ * libvirt connects to the guest agent only once the guest runs.  If the guest
+ * is told meanwhile that the host has gone, qemu-ga reads EOF and sleeps for
+ * 100 ms, which holds up setting its clock.  So it hears only of the new
+ * connection.  What it writes until then is dropped, as ever.
+ */
+static int spare_agent(Object *obj, void *opaque)
+{
+    VirtIOSerialPort *port =
+        (VirtIOSerialPort *)object_dynamic_cast(obj, TYPE_VIRTIO_SERIAL_PORT);
+    VirtIOSerialPostLoad *loaded =
+        port && port->vser && !g_strcmp0(port->name, "org.qemu.guest_agent.0")
+        ? port->vser->post_load : NULL;
+
+    for (uint32_t i = 0; loaded && i < loaded->nr_active_ports; i++) {
+        if (loaded->connected[i].port == port) {
+            loaded->connected[i].host_connected = false;
+        }
+    }
+    return 0;
+}
+
 bool coroutine_fn qemu_halite_devices_load(const struct halite_machine *machine,
                                            Error **errp)
 {
@@ -103,6 +126,8 @@ bool coroutine_fn qemu_halite_devices_load(const struct halite_machine *machine,
         error_setg_errno(errp, -ret, "The image's devices do not match this "
                          "machine's; start QEMU as it was when the guest was "
                          "saved");
+        return false;
     }
-    return ret >= 0;
+    object_child_foreach_recursive(object_get_root(), spare_agent, NULL);
+    return true;
 }
