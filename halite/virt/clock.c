@@ -16,7 +16,6 @@ enum {
     ANSWER_TIMEOUT_S = 10,
     TRIES = 3,
     TOLERANCE_US = 500 * 1000,
-    SILENT_US = 3 * G_USEC_PER_SEC,
     LEAST_WAIT_US = 20 * 1000,
 };
 
@@ -126,7 +125,7 @@ void clock_set_promptly(virDomain *domain, bool waits)
     busy_count++;
     virDomainRef(domain);
     g_thread_unref(g_thread_new("clock", set_in_background, g_memdup2(&setting, sizeof(setting))));
-    if (waits && g_async_queue_timeout_pop(steps, SILENT_US)) {
+    if (waits && g_async_queue_timeout_pop(steps, ANSWER_TIMEOUT_S * G_USEC_PER_SEC)) {
         g_async_queue_timeout_pop(steps,
                                   MAX((g_get_monotonic_time() - began_us) / 4, LEAST_WAIT_US));
     }

@@ -13,7 +13,7 @@ int64_t clock_measure_lag(virDomain *domain);
 
 /*
  * For a guest that has just been resumed, while a client waits for it. If it `waits`, returns once
- * the agent has had time to set it, or after 3 s if the agent is silent. The rest goes on in the
+ * the agent has had time to set it, or libvirt has given up on it. The rest goes on in the
  * background, and a failure is a note.
  */
 void clock_set_promptly(virDomain *domain, bool waits);
