@@ -1,62 +1,100 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
-"""A disk that is still being fetched, under AppArmor and through a reboot."""
+"""A disk that is still being fetched from a bucket, under AppArmor and through a reboot."""
 
 import hashlib
 import json
+import os
+import shlex
 from xml.etree import ElementTree
 
-from workloads import host
+import pytest
+
+from workloads import host, s3
 from workloads.realhost.machine import TIMEOUT_S
 
-ROOT, REMOTE = "/var/lib/halite", "/srv/lazy"
-# A chunk beyond the file system, so that the guest can boot without it.
-LATE = hashlib.sha256(b"Z" * (4 << 20)).hexdigest()
-LATE_KEY = f"{REMOTE}/chunks/{LATE[:2]}/{LATE}"
+ROOT, KEY, CHUNK = "/var/lib/halite", "/root/lazy.key", 4 << 20
+# A chunk beyond the file system, so that the guest can boot without it. No other is noise.
 READ_LATE = "dd if=/dev/vda bs=4M skip=60 count=1 iflag=direct status=none | sha256sum"
 
 
-def test_the_fetch_and_the_guests_writes_outlast_a_reboot(machine, new_guest):
-    # The reboot would wait five minutes for it to shut down.
-    machine.run("virsh destroy web || true")
-    guest = new_guest("lazy").define()
-    disk, uuid = f"{guest.directory}/lazy.qcow2", guest.virsh("domuuid")
-    machine.run(f"qemu-img resize {disk} 256M; qemu-io -c 'write -P 0x5a 240M 4M' {disk}")
-    guest.halite("enable")
-    digest = guest.start().digest()
-    guest.halite("checkpoint", "--name=a", "--trace-ms=0")
-    machine.run(f"rm -rf {REMOTE}; halite push lazy@a {REMOTE}")
-    guest.remove()
-    machine.run(f"rm -rf {ROOT}/{uuid}; mv {LATE_KEY} {REMOTE}.late")
+@pytest.fixture(scope="module", params=s3.SERVERS)
+def server(request):
+    kind = s3.SERVERS[request.param]
+    if problem := kind.missing():
+        pytest.skip(f"needs {problem}")
+    with kind() as server:
+        yield server
+
+
+def wait_for(condition, what):
+    return host.wait_for(condition, what, TIMEOUT_S, interval=3)
+
+
+@pytest.mark.parametrize("key", ["", f"--key-file={KEY}"], ids=["plain", "sealed"])
+def test_the_fetch_and_the_guests_writes_outlast_every_fault(machine, new_guest, server, key):
+    bucket, noise = s3.Bucket(server), os.urandom(CHUNK)
+    settings = bucket.environment(bucket.port)
+    del settings["AWS_CA_BUNDLE"]
+    halite = shlex.join(["env", *(f"{name}={value}" for name, value in settings.items()), "halite"])
+    elsewhere, remote = f"HALITE_CATALOGUE=/srv/other {halite}", f"s3://{bucket.name}/backups"
 
     def disks():
         return json.loads(machine.attempt("halite status --json").stdout).get("disks", [])
 
+    # The reboot would wait five minutes for it to shut down.
+    machine.run(f"virsh destroy web || true; printf {os.urandom(32).hex()} >{KEY}")
+    machine.log_out("root")
+    machine.admit(bucket.port)
+    guest = new_guest("lazy").define()
+    disk, uuid = f"{guest.directory}/lazy.qcow2", guest.virsh("domuuid")
     try:
-        machine.run(f"halite restore --disks=lazy {REMOTE}/lazy@a")
+        write = f"qemu-io -c 'write -s /run/noise 240M 4M' {disk}"
+        machine.run(f"cat >/run/noise; qemu-img resize {disk} 256M; {write}", stdin=noise)
+        guest.halite("enable")
+        digest = guest.start().digest()
+        guest.halite("checkpoint", "--name=a", "--trace-ms=0")
+        machine.run(f"{halite} push {key} lazy@a {remote}")
+        guest.remove()
+        machine.run(f"rm -rf {ROOT}/{uuid}")
+        (late,) = (
+            name for name, size in bucket.sizes().items() if "/chunks/" in name and size > CHUNK
+        )
+        whole = bucket.get(late)
+        bucket.put(late, whole[:-99] + bytes([whole[-99] ^ 1]) + whole[-98:])
+
+        machine.run(f"{halite} restore {key} --trust-definition {remote}/lazy@a")
         live = ElementTree.fromstring(guest.virsh("dumpxml"))
         assert live.find("seclabel[@model='apparmor']/label") is not None
         guest.agent = live.find("devices/serial[@type='unix']/source").get("path")
         assert guest.digest() == digest
         guest.shell("echo written >/mark; sync")
-        assert "still being restored" in machine.run(f"halite delete {REMOTE}/lazy@a 2>&1")
+        said = machine.run(
+            f"{elsewhere} delete {key} {remote}/lazy@a 2>&1; {elsewhere} prune {key} {remote} 2>&1"
+        )
+        assert "still being restored" in said
+        machine.run("systemctl kill --signal=KILL halite-serve")
+        wait_for(lambda: machine.succeeds("pgrep -u nobody nbdkit"), "another worker")
         machine.run("virsh autostart lazy; virsh destroy lazy")
         machine.reboot()
 
-        # No halite command runs until the guest is up, so systemd alone has started the service.
-        host.wait_for(lambda: guest.state() == "running", "autostart", TIMEOUT_S, interval=2)
+        # No halite command runs until there is a worker, so systemd alone has started the service.
+        wait_for(lambda: guest.state() == "running", "autostart")
+        wait_for(lambda: machine.succeeds("pgrep -u nobody nbdkit"), "a worker")
+        wait_for(lambda: "cannot" in str(disks()), "a complaint that the bucket is cut off")
+        machine.admit(bucket.port)
         assert guest.fill().shell("cat /mark") == "written\n"
         guest.shell(f"({READ_LATE}) >/run/late 2>&1 &")
-        host.wait_for(lambda: "missing" in str(disks()), "a complaint", TIMEOUT_S, interval=2)
+        wait_for(lambda: "damaged" in str(disks()), "a complaint of damage")
         assert guest.shell("cat /run/late") == ""
-        machine.run(f"mv {REMOTE}.late {LATE_KEY}")
-        host.wait_for(lambda: not disks(), "the disk", TIMEOUT_S, interval=2)
-        late = host.wait_for(lambda: guest.shell("cat /run/late"), "the read", TIMEOUT_S, 2)
-        assert late.split()[0] == LATE == guest.shell(READ_LATE).split()[0]
+        bucket.put(late, whole)
+        wait_for(lambda: not disks(), "the disk")
+        read = wait_for(lambda: guest.shell("cat /run/late"), "the read")
+        assert read == guest.shell(READ_LATE) and hashlib.sha256(noise).hexdigest() in read
         assert "I/O error" not in guest.shell("busybox dmesg")
         guest.digest()
         machine.run("halite checkpoint lazy --name=b --trace-ms=0")
         machine.run("halite verify lazy@a lazy@b")
     finally:
-        print(machine.run("journalctl --no-pager -n 40 -u halite-serve"))
+        print(machine.run("journalctl --no-pager -n 40 -u halite-serve; halite status || true"))
         guest.remove()
-        machine.run(f"rm -rf {ROOT}/{uuid} {REMOTE} {REMOTE}.late")
+        machine.run(f"rm -rf {ROOT}/{uuid} /srv/other {KEY}")

@@ -197,6 +197,11 @@ class Machine:
         host.run(*self._ssh("root", "-O", "forward", "-L", f"{local}:{path}"))
         return local
 
+    def admit(self, port: int) -> None:
+        """Let the host reach this port of our loopback as its own, until it reboots."""
+        self.run("true")  # Opens the connection that commands share.
+        host.run(*self._ssh("root", "-O", "forward", "-R", f"127.0.0.1:{port}:127.0.0.1:{port}"))
+
     def limit_reads(self, bytes_per_s: int) -> None:
         """Of the disk at SLOW_DIRECTORY; 0 for no limit."""
         limits = dict.fromkeys(("bps", "bps_wr", "iops", "iops_rd", "iops_wr"), 0)
