@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: LGPL-2.1-or-later
-"""A disk that is still being fetched from a bucket, under AppArmor and through a reboot."""
+"""Guests whose disks and memory are still in a bucket, under AppArmor and through a reboot."""
 
 import hashlib
 import json
@@ -8,8 +8,11 @@ import shlex
 from xml.etree import ElementTree
 
 import pytest
+from host_steps import assert_restored_lazily
+from test_clones import find_agent
 
 from workloads import host, s3
+from workloads.domains import with_properties
 from workloads.realhost.machine import TIMEOUT_S
 
 ROOT, KEY, CHUNK = "/var/lib/halite", "/root/lazy.key", 4 << 20
@@ -30,12 +33,45 @@ def wait_for(condition, what):
     return host.wait_for(condition, what, TIMEOUT_S, interval=3)
 
 
+def connect(machine, bucket):
+    """Returns the command that reaches the bucket."""
+    settings = bucket.environment(bucket.port)
+    del settings["AWS_CA_BUNDLE"]
+    machine.log_out("root")  # An earlier test may have been admitted to the same port.
+    machine.admit(bucket.port)
+    return shlex.join(["env", *(f"{name}={value}" for name, value in settings.items()), "halite"])
+
+
+def test_clones_from_a_bucket_share_their_memory(machine, new_guest, server):
+    bucket, template, clone = s3.Bucket(server), new_guest("far").define(), new_guest("near")
+    halite, uuid = connect(machine, bucket), template.virsh("domuuid")
+    try:
+        template.halite("enable")
+        template.redefine(with_properties(template.virsh("dumpxml"), "daemon-timeout-ms=60000"))
+        digest = template.start().digest()
+        template.halite("checkpoint", "--name=a")
+        machine.run(f"{halite} push far@a s3://{bucket.name}")
+        template.remove()
+        machine.run(f"rm -rf {ROOT}/{uuid}")
+
+        options = "--json --trust-definition --allow-duplicate-identity"
+        said = machine.run(f"{halite} clone {options} s3://{bucket.name}/far@a near")
+        assert json.loads(said)["clones"][0]["shared"]
+        assert "(enforce)" in machine.run(f"cat /proc/{clone.pid()}/attr/current")
+        find_agent(clone)
+        assert_restored_lazily(clone, digest)
+        assert "bucket" in clone.status()["restore"]["reason"]
+        wait_for(lambda: machine.succeeds("! pgrep 'halite-fetch|nbdkit'"), "the workers to end")
+    finally:
+        print(machine.run("journalctl --no-pager -n 40 -u halite-serve -u halited"))
+        clone.remove()
+        machine.run(f"rm -rf {ROOT}/{uuid}")
+
+
 @pytest.mark.parametrize("key", ["", f"--key-file={KEY}"], ids=["plain", "sealed"])
 def test_the_fetch_and_the_guests_writes_outlast_every_fault(machine, new_guest, server, key):
     bucket, noise = s3.Bucket(server), os.urandom(CHUNK)
-    settings = bucket.environment(bucket.port)
-    del settings["AWS_CA_BUNDLE"]
-    halite = shlex.join(["env", *(f"{name}={value}" for name, value in settings.items()), "halite"])
+    halite = connect(machine, bucket)
     elsewhere, remote = f"HALITE_CATALOGUE=/srv/other {halite}", f"s3://{bucket.name}/backups"
 
     def disks():
@@ -43,8 +79,6 @@ def test_the_fetch_and_the_guests_writes_outlast_every_fault(machine, new_guest,
 
     # The reboot would wait five minutes for it to shut down.
     machine.run(f"virsh destroy web || true; printf {os.urandom(32).hex()} >{KEY}")
-    machine.log_out("root")
-    machine.admit(bucket.port)
     guest = new_guest("lazy").define()
     disk, uuid = f"{guest.directory}/lazy.qcow2", guest.virsh("domuuid")
     try:
