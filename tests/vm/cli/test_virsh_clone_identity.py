@@ -25,7 +25,8 @@ MODELS = ("virtio", "e1000", "e1000e", "rtl8139", "vmxnet3", "pcnet", "ne2k_pci"
 WINDOWS_AGENT = r"""
 cat >/run/agent <<'END'
 enabled() { printf '{"name": "guest-%s", "enabled": true, "success-response": true}' "$1"; }
-while read -r line; do
+while :; do
+    read -r line || { sleep 0.1; continue; } # The port is at its end until libvirt connects.
     case $line in
     *guest-sync*) id=${line##*:}; echo "{\"return\": ${id%%[!0-9]*}}" ;;
     *guest-info*) echo '{"return": {"version": "9.1.0", "supported_commands": [' \
