@@ -21,8 +21,8 @@ The checks cover the machine type, the devices, the sound system, the display, a
 format and protocol of every image in each disk's chain. Over a remote connection they
 cover only what libvirt knows.
 
-libvirt marks the domain as tainted: *custom-argv*, and *custom-monitor* once a *halite*
-command has spoken to its QEMU. That is only a note in its log.
+libvirt marks the domain as tainted: *custom-argv*, and *custom-monitor* or *custom-ga-command*
+once Halite has spoken to its QEMU or its guest agent. That is only a note in its log.
 
 A host that the domain migrates to needs Halite too, at the same path.
 

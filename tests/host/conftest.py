@@ -24,17 +24,26 @@ def pytest_addoption(parser):
     group.addoption("--packages", type=Path)
     group.addoption("--upgrade-from", type=Path)
     group.addoption("--soak", type=int)
+    group.addoption("--slow-clock", action="store_true")
     group.addoption("--keep", action="store_true")
 
 
 def pytest_configure(config):
     host.unwind_on_signals()
     config.addinivalue_line("markers", "soak: runs with --soak, and is then all that runs")
+    config.addinivalue_line("markers", "slow_clock: the same, with --slow-clock")
 
 
 def pytest_collection_modifyitems(config, items):
-    soak = config.getoption("--soak", None) is not None
-    others = [item for item in items if bool(item.get_closest_marker("soak")) != soak]
+    wanted = {
+        "soak": config.getoption("--soak", None) is not None,
+        "slow_clock": config.getoption("--slow-clock", False),
+    }
+    others = [
+        item
+        for item in items
+        if any(bool(item.get_closest_marker(name)) != wanted[name] for name in wanted)
+    ]
     config.hook.pytest_deselected(items=others)
     items[:] = [item for item in items if item not in others]
 
@@ -81,7 +90,7 @@ def booted(pytestconfig, packages):
         if keep and machine.alive:
             log = KernelLog(machine.console, skip_old=True)
         else:
-            machine.boot(MEMORY_DEBUGGING if soak else "")
+            machine.boot(MEMORY_DEBUGGING if soak else "", pytestconfig.getoption("--slow-clock"))
             log = KernelLog(machine.console)
         yield machine, log
         assert not log.complaints(), "the host's kernel complained after the last test"

@@ -63,6 +63,7 @@ def template(request, machine):
         virt.virsh("net-destroy", "default")
 
 
+@pytest.mark.slow_clock
 def test_clones_of_a_cloud_image(machine, template):
     pid = machine.run(f"pgrep --oldest --full '[g]uest={template.name},'").strip()
     assert "(enforce)" in machine.run(f"cat /proc/{pid}/attr/current")

@@ -37,6 +37,9 @@ _COMMAND_LINE = (
     " watchdog_thresh=60 rcupdate.rcu_cpu_stall_timeout=300 systemd.show_status=no"
     " modules_load=kvm_amd"  # udev can be so slow that libvirtd starts first
 )
+# TCG flushes its TLB at each timer tick of a nested guest, and a few such guests then do little
+# else. With its clocks at a quarter of their speed, the host seems to be four times as fast.
+_SLOW_CLOCK = ("env", "LD_PRELOAD=/usr/$LIB/faketime/libfaketimeMT.so.1", "FAKETIME=+0 x0.25")
 
 
 class CommandError(Exception):
@@ -86,13 +89,14 @@ class Machine:
         host.run("/sbin/mke2fs", "-t", "ext4", "-E", "lazy_itable_init=0", slow, "2G")
         host.run("qemu-img", "create", "-f", "raw", spare, "2G")
 
-    def boot(self, kernel_options: str = "") -> None:
+    def boot(self, kernel_options: str = "", slow_clock: bool = False) -> None:
         """Start a new host, in place of any that was kept."""
         self.close()
         shutil.rmtree(self.directory, ignore_errors=True)
         self.directory.mkdir(mode=0o700, parents=True)
         self._make_disks()
-        host.run(host.HALITE_QEMU, *self._qemu_arguments(kernel_options))
+        prefix = _SLOW_CLOCK if slow_clock else ()
+        host.run(*prefix, host.HALITE_QEMU, *self._qemu_arguments(kernel_options))
         self._configure_ssh()
         self._wait_booted()
         disk = "/dev/disk/by-id/virtio-slow"
