@@ -13,7 +13,7 @@ from test_clones import find_agent
 
 from workloads import host, s3
 from workloads.domains import with_properties
-from workloads.realhost.machine import TIMEOUT_S
+from workloads.realhost.machine import RELAY, TIMEOUT_S
 
 ROOT, KEY, CHUNK = "/var/lib/halite", "/root/lazy.key", 4 << 20
 # A chunk beyond the file system, so that the guest can boot without it. No other is noise.
@@ -35,10 +35,9 @@ def wait_for(condition, what):
 
 def connect(machine, bucket):
     """Returns the command that reaches the bucket."""
-    settings = bucket.environment(bucket.port)
+    settings = bucket.environment(bucket.port) | {"AWS_ENDPOINT_URL": f"http://{RELAY}"}
     del settings["AWS_CA_BUNDLE"]
-    machine.log_out("root")  # An earlier test may have been admitted to the same port.
-    machine.admit(bucket.port)
+    machine.relay(bucket.port)
     return shlex.join(["env", *(f"{name}={value}" for name, value in settings.items()), "halite"])
 
 
@@ -109,13 +108,14 @@ def test_the_fetch_and_the_guests_writes_outlast_every_fault(machine, new_guest,
         machine.run("systemctl kill --signal=KILL halite-serve")
         wait_for(lambda: machine.succeeds("pgrep -u nobody nbdkit"), "another worker")
         machine.run("virsh autostart lazy; virsh destroy lazy")
+        machine.relay(None)
         machine.reboot()
 
         # No halite command runs until there is a worker, so systemd alone has started the service.
         wait_for(lambda: guest.state() == "running", "autostart")
         wait_for(lambda: machine.succeeds("pgrep -u nobody nbdkit"), "a worker")
         wait_for(lambda: "cannot" in str(disks()), "a complaint that the bucket is cut off")
-        machine.admit(bucket.port)
+        machine.relay(bucket.port)
         assert guest.fill().shell("cat /mark") == "written\n"
         guest.shell(f"({READ_LATE}) >/run/late 2>&1 &")
         wait_for(lambda: "damaged" in str(disks()), "a complaint of damage")

@@ -27,6 +27,8 @@ TIMEOUT_S = 900.0
 GUEST_CPUS = "1,2"
 # A second disk, whose reads limit_reads() can slow down.
 SLOW_DIRECTORY = "/srv/slow"
+# All that the host can reach outside itself; see relay().
+RELAY = "10.0.2.100:9000"
 # What Debian's kernels have: no debug_pagealloc, and KFENCE only from Debian 13 on.
 MEMORY_DEBUGGING = "slub_debug=FZP page_poison=1 kfence.sample_interval=10"
 # Each is /dev/disk/by-id/virtio-NAME in the host. The last holds the guest's root.
@@ -66,6 +68,8 @@ class Machine:
     def _qemu_arguments(self, kernel_options: str) -> list[str | Path]:
         here = self.directory
         command_line = f"{_COMMAND_LINE} {kernel_log.COMMAND_LINE} {kernel_options}"
+        relay = shlex.join(["sh", str(here / "relay")])
+        forwards = {"hostfwd": "tcp:127.0.0.1:0-:22", "guestfwd": f"tcp:{RELAY}-cmd:{relay}"}
         arguments: list[str | Path] = [
             *("-nodefaults", "-no-user-config", "-display", "none", "-daemonize"),
             *("-accel", "tcg", "-cpu", "max,la57=off", "-M", "q35", "-smp", "3", "-m", "3072"),
@@ -73,7 +77,7 @@ class Machine:
             *("-append", command_line, "-serial", f"file:{self.console}"),
             *("-chardev", option_list("socket,server=on,wait=off,id=qmp", {"path": here / "qmp"})),
             *("-mon", "qmp,mode=control", "-device", "virtio-rng-pci"),
-            *("-netdev", "user,id=net,restrict=on,ipv6=off,hostfwd=tcp:127.0.0.1:0-:22"),
+            *("-netdev", option_list("user,id=net,restrict=on,ipv6=off", forwards)),
             *("-device", "virtio-net-pci,netdev=net,romfile="),
         ]
         for name, form in _DISKS.items():
@@ -201,10 +205,10 @@ class Machine:
         host.run(*self._ssh("root", "-O", "forward", "-L", f"{local}:{path}"))
         return local
 
-    def admit(self, port: int) -> None:
-        """Let the host reach this port of our loopback as its own, until it reboots."""
-        self.run("true")  # Opens the connection that commands share.
-        host.run(*self._ssh("root", "-O", "forward", "-R", f"127.0.0.1:{port}:127.0.0.1:{port}"))
+    def relay(self, port: int | None) -> None:
+        """Lead new connections to RELAY on to this port of our loopback; or with None, end them."""
+        script = f"exec socat - TCP:127.0.0.1:{port},nodelay 2>/dev/null" if port else ""
+        (self.directory / "relay").write_text(script)
 
     def limit_reads(self, bytes_per_s: int) -> None:
         """Of the disk at SLOW_DIRECTORY; 0 for no limit."""
