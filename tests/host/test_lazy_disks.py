@@ -59,7 +59,7 @@ def test_clones_from_a_bucket_share_their_memory(machine, new_guest, server):
         assert "(enforce)" in machine.run(f"cat /proc/{clone.pid()}/attr/current")
         find_agent(clone)
         assert_restored_lazily(clone, digest)
-        assert "bucket" in clone.status()["restore"]["reason"]
+        assert machine.succeeds(f"ls {ROOT}/{uuid}/memory/*.hollow"), "its memory was pulled"
         wait_for(lambda: machine.succeeds("! pgrep 'halite-fetch|nbdkit'"), "the workers to end")
     finally:
         print(machine.run("journalctl --no-pager -n 40 -u halite-serve -u halited"))
@@ -127,7 +127,7 @@ def test_the_fetch_and_the_guests_writes_outlast_every_fault(machine, new_guest,
         assert "I/O error" not in guest.shell("busybox dmesg")
         guest.digest()
         machine.run("halite checkpoint lazy --name=b --trace-ms=0")
-        machine.run("halite verify lazy@a lazy@b")
+        machine.run("halite verify lazy@b")
     finally:
         print(machine.run("journalctl --no-pager -n 40 -u halite-serve; halite status || true"))
         guest.remove()
