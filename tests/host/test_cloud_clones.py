@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from workloads import cloud, cloud_clones
+from workloads import cloud, cloud_clones, network
 from workloads.domains import CloudDomain
 from workloads.libvirtd import QEMU_USER, CommandFailed
 from workloads.realhost.machine import GUEST_CPUS, TIMEOUT_S
@@ -51,7 +51,14 @@ def template(request, machine):
     if machine.release != "debian13":
         pytest.skip("needs the Debian 13 host; tests/vm/ has these with Debian 12's libvirt")
     virt = HostLibvirt(machine)
-    machine.run("virsh net-list --name | grep -qx default || virsh net-start default")
+    machine.run("virsh net-destroy default || true")
+    if request.param == "ifupdown":
+        # The seed asks for DHCPv6 too, and ifupdown holds up the boot until it has that.
+        uuid = f"<uuid>{virt.virsh('net-uuid', 'default')}</uuid>"
+        xml = network.network_xml().replace("</name>", f"</name>{uuid}")
+        machine.run("virsh net-create /dev/stdin", stdin=xml.encode())
+    else:
+        virt.virsh("net-start", "default")
     pin = f"<vcpu>1</vcpu><cputune><vcpupin vcpu='0' cpuset='{GUEST_CPUS}'/></cputune>"
     domain = CloudDomain(virt, request.param).define("kvm", request.param, extra=pin)
     catalogue = f"/var/lib/halite/{domain.virsh('domuuid')}"

@@ -23,7 +23,8 @@ class Clone:
         return self.virt.virsh(command, self.name, *argv)
 
     def disk(self):
-        return self.overlay
+        """A fork of it, and the merge after that, may have put it on another file."""
+        return Path(self.virsh("domblklist").split()[1])
 
     def check(self, byte):
         """Returns the guest's count of accesses."""
@@ -168,6 +169,19 @@ def test_a_forked_ephemeral_clone_leaves_what_is_still_needed(virt, parent, need
         virt.virsh("resume", "f")
         virt.halite("checkpoint", "f", "--name=own", "--trace-ms=0")
     virt.virsh("destroy", "f")
+    if need == "checkpointed fork":
+        # It might have had a small managed save by now, so all beneath its overlays stays.
+        virt.halite("prune", parent.name)
+        virt.halite("restore", "f@own")
+        fork = Domain(virt, "f")
+        assert read_disk(fork) == 2
+        last = fork.disk()
+        fork.virsh("destroy")
+        virt.halite("delete", "f@own")
+        virt.run("virsh", "undefine", "f", check=False)
+        for path in {last, *last.parent.glob("f-*.qcow2")}:
+            path.unlink()
+        virt.halite("list")
     host.wait_for(lambda: not any(catalogue_of(virt).glob("clones/*")), "the clones to be settled")
     await_removal(virt)
 
@@ -175,9 +189,7 @@ def test_a_forked_ephemeral_clone_leaves_what_is_still_needed(virt, parent, need
         assert not middle.overlay.exists() and not tops[0].exists()
         assert extra.exists() and tops[1].exists()
     elif need == "checkpointed fork":
-        assert not tops[0].exists()
-        virt.halite("restore", "f@own")
-        assert read_disk(Domain(virt, "f")) == 2
+        assert not tops[0].exists() and not middle.overlay.exists()
     else:
         assert read_disk(SimpleNamespace(disk=lambda: tops[0])) == 3
 
