@@ -429,7 +429,9 @@ static bool take(void *opaque, struct halite_error *err)
 {
     struct job *job = opaque;
 
-    return disks_make_overlays(job->checkpoint->disks, err) &&
+    return (!job->is_for_clones ||
+            clone_list_add_overlays(job->history, job->checkpoint->disks, err)) &&
+           disks_make_overlays(job->checkpoint->disks, err) &&
            (job->path            ? take_active(job, err)
             : job->history->live ? take_disks_only(job, err)
                                  : take_shut_off(job, err)) &&

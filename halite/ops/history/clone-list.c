@@ -281,6 +281,24 @@ static bool lies_on_any(const char *path, GPtrArray *files)
     return false;
 }
 
+bool clone_list_add_overlays(const struct history *h, const GPtrArray *disks,
+                             struct halite_error *err)
+{
+    g_autoptr(json_object) entry = read_entry(h->connection, h->catalogue->uuid);
+    g_autoptr(GPtrArray) files = files_of(entry);
+
+    if (!entry) {
+        return true;
+    }
+    FOR_EACH (const struct halite_disk, disk, disks) {
+        if (lies_on_any(halite_disk_top(disk)->path, files)) {
+            json_object_array_add(json_object_object_get(entry, "files"),
+                                  json_object_new_string(disk->live_overlay));
+        }
+    }
+    return clone_list_write_item(h->connection, CLONES, h->catalogue->uuid, entry, err);
+}
+
 bool clone_list_release_disks(const struct history *h)
 {
     const struct halite_catalogue *catalogue = h->catalogue;

@@ -49,6 +49,13 @@ enum clone_entry clone_list_settle(virConnect *connection, const char *uuid);
 void clone_list_settle_all(virConnect *connection);
 
 /*
+ * If the domain is an ephemeral clone: adds the overlays that a fork is about to put on its own
+ * disks. A merge may leave it on those alone.
+ */
+bool clone_list_add_overlays(const struct history *h, const GPtrArray *disks,
+                             struct halite_error *err);
+
+/*
  * If the domain is an ephemeral clone that has gone, and so have its forks: lets its catalogue
  * remove its disks once nothing else needs them, and returns true. Does not commit.
  */
