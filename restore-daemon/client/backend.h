@@ -59,7 +59,6 @@ struct halite_restore {
     struct halite_image_lock *image_lock;
     struct halite_source *source;
     struct halite_source *copy; /* While the engine reads another copy instead. */
-    bool was_offered;           /* There has been one that was not a fetcher's. */
     struct halite_client *client;
     struct halite_disk_shares *disk_shares; /* If a worker has left them. */
     int control_fd, uffd_holder_fd;
@@ -67,6 +66,7 @@ struct halite_restore {
     uint64_t claim_deadline_us; /* While another process waits to open a file of RAM. */
     struct halite_learning learning;
     bool trace_is_due; /* For the trace file. */
+    bool was_offered;  /* There has been a `copy` that was not a fetcher's. */
     struct halite_shared_status shared_status;
 
     /* The same, for the engine in this process. */
