@@ -150,10 +150,8 @@ static bool prepare_for_catalogue(struct job *job, struct halite_error *err)
         parent = memory_newest(h->catalogue, true);
     }
     parent = parent ?: memory_inherit(h->catalogue, origin, origin_id);
-    /* Most forks are never borrowed from. One that is has its hashes made from its image. */
     return capture_finish_restore(h->domain, err) &&
-           ((job->is_for_clones && !parent) ||
-            (job->capture.incremental = incremental_new(parent, hashes, err)));
+           (job->capture.incremental = incremental_new(parent, hashes, err));
 }
 
 static bool quiesces(const struct job *job)
