@@ -9,7 +9,7 @@ from workloads.vm import VM
 
 
 def _total_mib(path: str, names: str) -> float:
-    return sum(map(int, re.findall(rf"\n(?:{names}):\s+(\d+)", Path(path).read_text()))) / 1024
+    return sum(map(int, re.findall(rf"(?m)^(?:{names}):\s+(\d+)", Path(path).read_text()))) / 1024
 
 
 def host_mib(names: str = "AnonPages|Cached") -> float:
