@@ -346,6 +346,8 @@ static int attend(const char *path, const char *uuid, struct halite_error *err)
         .alive = ends[1],
     };
 
+    /* malloc_trim() leaves the top of each thread's own heap in place. */
+    mallopt(M_ARENA_MAX, 1);
     g_hash_table_add(attended, g_strdup(uuid));
     g_thread_unref(g_thread_new("park", run, g_memdup2(&attendant, sizeof(attendant))));
     return ends[0];
