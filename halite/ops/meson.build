@@ -57,6 +57,7 @@ libmanage_sources += files(
   'transfer/export-disk.c',
   'transfer/fetch-job.c',
   'transfer/images.c',
+  'transfer/import.c',
   'transfer/inventory.c',
   'transfer/location.c',
   'transfer/operand.c',

@@ -3,15 +3,7 @@
 #ifndef HALITE_OPS_TRANSFER_PULL_H
 #define HALITE_OPS_TRANSFER_PULL_H
 
-#include "halite/ops/history/history.h"
-#include "halite/ops/transfer/remote-memory.h"
-
-/* Whether a guest starts before its disks have arrived. */
-enum pull_disks {
-    DISKS_AUTO,
-    DISKS_LAZY, /* Wherever that is possible, even without a hold. */
-    DISKS_PULL,
-};
+#include "halite/ops/transfer/import.h"
 
 /* Of every command that pulls. */
 struct pull_options {
@@ -46,8 +38,7 @@ struct puller {
     enum pull_disks disks;
     GPtrArray *notes; /* Lines for the user. */
 
-    /* Of the selected checkpoint. The manifest's record of it moves to the catalogue, and leaves a
-     * copy. */
+    /* Of the selected checkpoint. */
     struct halite_manifest *manifest;
     char *id, *full_name;
     struct history *history;
