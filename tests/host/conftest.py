@@ -5,15 +5,16 @@ Booting is slow, so all tests share one host and one guest. Each fixture mends w
 has left otherwise, so that any selection of tests runs in any order.
 """
 
+import os
 from pathlib import Path
 
 import pytest
 
-from workloads import host
+from workloads import host, s3
 from workloads.realhost import guest, images, package
 from workloads.realhost.guest import Guest
 from workloads.realhost.kernel_log import KernelLog
-from workloads.realhost.machine import MEMORY_DEBUGGING, Machine
+from workloads.realhost.machine import MEMORY_DEBUGGING, RELAY, Machine
 
 pytest.register_assert_rewrite("host_steps")
 
@@ -142,3 +143,33 @@ def new_guest(machine):
     yield make
     for each in made:
         each.remove()
+
+
+@pytest.fixture(scope="session", params=s3.SERVERS)
+def s3_server(request):
+    if problem := s3.SERVERS[request.param].missing():
+        pytest.skip(f"needs {problem}")
+    with s3.SERVERS[request.param]() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(machine, s3_server):
+    """Root's profile leads to it, as in docs/backup.md."""
+    profile = (
+        f"[default]\nendpoint_url = http://{RELAY}\nregion = {s3.REGION}\n"
+        f"aws_access_key_id = {s3.KEY_ID}\naws_secret_access_key = {s3.SECRET}\n"
+    )
+    machine.run("mkdir -p -m 700 ~/.aws; cat >~/.aws/config", stdin=profile.encode())
+    machine.relay(s3_server.port)
+    yield s3.Bucket(s3_server)
+    machine.relay(None)
+    machine.run("rm -r ~/.aws")
+
+
+@pytest.fixture(params=["plain", "encrypted"])
+def key(request, machine):
+    """The option that names a new key, or nothing."""
+    machine.run(f"(umask 077; printf {os.urandom(32).hex()} >/root/fleet.key)")
+    yield "--key-file=/root/fleet.key" * (request.param == "encrypted")
+    machine.run("rm /root/fleet.key")

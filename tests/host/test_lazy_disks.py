@@ -4,57 +4,38 @@
 import hashlib
 import json
 import os
-import shlex
 from xml.etree import ElementTree
 
-import pytest
 from host_steps import assert_restored_lazily
 from test_clones import find_agent
 
-from workloads import host, s3
+from workloads import host
 from workloads.domains import with_properties
-from workloads.realhost.machine import RELAY, TIMEOUT_S
+from workloads.realhost.machine import TIMEOUT_S
 
-ROOT, KEY, CHUNK = "/var/lib/halite", "/root/lazy.key", 4 << 20
+ROOT, CHUNK = "/var/lib/halite", 4 << 20
 # A chunk beyond the file system, so that the guest can boot without it. No other is noise.
 READ_LATE = "dd if=/dev/vda bs=4M skip=60 count=1 iflag=direct status=none | sha256sum"
-
-
-@pytest.fixture(scope="module", params=s3.SERVERS)
-def server(request):
-    kind = s3.SERVERS[request.param]
-    if problem := kind.missing():
-        pytest.skip(f"needs {problem}")
-    with kind() as server:
-        yield server
 
 
 def wait_for(condition, what):
     return host.wait_for(condition, what, TIMEOUT_S, interval=3)
 
 
-def connect(machine, bucket):
-    """Returns the command that reaches the bucket."""
-    settings = bucket.environment(bucket.port) | {"AWS_ENDPOINT_URL": f"http://{RELAY}"}
-    del settings["AWS_CA_BUNDLE"]
-    machine.relay(bucket.port)
-    return shlex.join(["env", *(f"{name}={value}" for name, value in settings.items()), "halite"])
-
-
-def test_clones_from_a_bucket_share_their_memory(machine, new_guest, server):
-    bucket, template, clone = s3.Bucket(server), new_guest("far").define(), new_guest("near")
-    halite, uuid = connect(machine, bucket), template.virsh("domuuid")
+def test_clones_from_a_bucket_share_their_memory(machine, new_guest, bucket):
+    template, clone = new_guest("far").define(), new_guest("near")
+    uuid = template.virsh("domuuid")
     try:
         template.halite("enable")
         template.redefine(with_properties(template.virsh("dumpxml"), "daemon-timeout-ms=60000"))
         digest = template.start().digest()
         template.halite("checkpoint", "--name=a")
-        machine.run(f"{halite} push far@a s3://{bucket.name}")
+        machine.run(f"halite push far@a s3://{bucket.name}")
         template.remove()
         machine.run(f"rm -rf {ROOT}/{uuid}")
 
         options = "--json --trust-definition --allow-duplicate-identity"
-        said = machine.run(f"{halite} clone {options} s3://{bucket.name}/far@a near")
+        said = machine.run(f"halite clone {options} s3://{bucket.name}/far@a near")
         assert json.loads(said)["clones"][0]["shared"]
         assert "(enforce)" in machine.run(f"cat /proc/{clone.pid()}/attr/current")
         find_agent(clone)
@@ -67,17 +48,15 @@ def test_clones_from_a_bucket_share_their_memory(machine, new_guest, server):
         machine.run(f"rm -rf {ROOT}/{uuid}")
 
 
-@pytest.mark.parametrize("key", ["", f"--key-file={KEY}"], ids=["plain", "sealed"])
-def test_the_fetch_and_the_guests_writes_outlast_every_fault(machine, new_guest, server, key):
-    bucket, noise = s3.Bucket(server), os.urandom(CHUNK)
-    halite = connect(machine, bucket)
-    elsewhere, remote = f"HALITE_CATALOGUE=/srv/other {halite}", f"s3://{bucket.name}/backups"
+def test_the_fetch_and_the_guests_writes_outlast_every_fault(machine, new_guest, bucket, key):
+    noise = os.urandom(CHUNK)
+    elsewhere, remote = "HALITE_CATALOGUE=/srv/other halite", f"s3://{bucket.name}/backups"
 
     def disks():
         return json.loads(machine.attempt("halite status --json").stdout).get("disks", [])
 
     # The reboot would wait five minutes for it to shut down.
-    machine.run(f"virsh destroy web || true; printf {os.urandom(32).hex()} >{KEY}")
+    machine.run("virsh destroy web || true")
     guest = new_guest("lazy").define()
     disk, uuid = f"{guest.directory}/lazy.qcow2", guest.virsh("domuuid")
     try:
@@ -86,7 +65,7 @@ def test_the_fetch_and_the_guests_writes_outlast_every_fault(machine, new_guest,
         guest.halite("enable")
         digest = guest.start().digest()
         guest.halite("checkpoint", "--name=a", "--trace-ms=0")
-        machine.run(f"{halite} push {key} lazy@a {remote}")
+        machine.run(f"halite push {key} lazy@a {remote}")
         guest.remove()
         machine.run(f"rm -rf {ROOT}/{uuid}")
         (late,) = (
@@ -95,7 +74,7 @@ def test_the_fetch_and_the_guests_writes_outlast_every_fault(machine, new_guest,
         whole = bucket.get(late)
         bucket.put(late, whole[:-99] + bytes([whole[-99] ^ 1]) + whole[-98:])
 
-        machine.run(f"{halite} restore {key} --trust-definition {remote}/lazy@a")
+        machine.run(f"halite restore {key} --trust-definition {remote}/lazy@a")
         live = ElementTree.fromstring(guest.virsh("dumpxml"))
         assert live.find("seclabel[@model='apparmor']/label") is not None
         guest.agent = live.find("devices/serial[@type='unix']/source").get("path")
@@ -131,4 +110,4 @@ def test_the_fetch_and_the_guests_writes_outlast_every_fault(machine, new_guest,
     finally:
         print(machine.run("journalctl --no-pager -n 40 -u halite-serve; halite status || true"))
         guest.remove()
-        machine.run(f"rm -rf {ROOT}/{uuid} /srv/other {KEY}")
+        machine.run(f"rm -rf {ROOT}/{uuid} /srv/other")

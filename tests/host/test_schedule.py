@@ -2,7 +2,6 @@
 """A schedule under systemd and AppArmor, and a restore from nothing but its remote."""
 
 import json
-import os
 from xml.etree import ElementTree
 
 import pytest
@@ -10,8 +9,7 @@ import pytest
 from workloads import host
 from workloads.realhost.machine import TIMEOUT_S
 
-ROOT, REMOTE, KEY = "/var/lib/halite", "/srv/backup", "/root/backup.key"
-SETTINGS = f"--push {REMOTE} --key-file {KEY} --keep-last 2 --remote-keep-last 2 --trace-ms 0"
+ROOT = "/var/lib/halite"
 
 
 @pytest.fixture
@@ -19,7 +17,6 @@ def guest(machine, new_guest):
     guest = new_guest("nightly").define()
     guest.halite("enable")
     uuid = guest.virsh("domuuid")
-    machine.run(f"rm -rf {REMOTE} {REMOTE}.away; printf {os.urandom(32).hex()} >{KEY}")
     yield guest
     print(machine.run("journalctl --no-pager -n 80 -u halite-serve -u 'halite-checkpoint@*'"))
     machine.attempt(f"halite schedule --remove {uuid}")
@@ -28,16 +25,13 @@ def guest(machine, new_guest):
     guest.remove()
     machine.run(
         f"if test -d {ROOT}.first; then rm -rf {ROOT}; mv {ROOT}.first {ROOT}; fi\n"
-        f"rm -rf {ROOT}/{uuid} {REMOTE} {REMOTE}.away {KEY}"
+        f"rm -rf {ROOT}/{uuid}"
     )
 
 
-def pushed(machine):
-    (domain,) = json.loads(machine.run(f"halite list --json --key-file {KEY} {REMOTE}"))["domains"]
-    return domain["checkpoints"]
-
-
-def test_a_schedule_runs_three_times_and_a_second_catalogue_restores_it(machine, guest):
+def check_backups(machine, guest, remote, key, spoil, mend):
+    """Three runs, one that fails between those two commands, and a restore of the last push."""
+    settings = f"--push {remote} {key} --keep-last 2 --remote-keep-last 2 --trace-ms 0"
     unit = f"halite-checkpoint@{guest.start().virsh('domuuid')}.service"
     successes = set()
 
@@ -50,7 +44,7 @@ def test_a_schedule_runs_three_times_and_a_second_catalogue_restores_it(machine,
 
         host.wait_for(has_come, what, 2 * TIMEOUT_S, interval=4)
 
-    machine.run(f"halite schedule nightly --every 20s {SETTINGS}")
+    machine.run(f"halite schedule nightly --every 20s {settings}")
     await_success(lambda: len(successes) >= 1, "the first run")
     digest = guest.scribble()
     changed = machine.run("date -u +%FT%TZ").strip()
@@ -60,19 +54,20 @@ def test_a_schedule_runs_three_times_and_a_second_catalogue_restores_it(machine,
     await_success(lambda: len(successes) >= count + 2, "two more runs")
 
     # No more runs begin, and one that is under way ends by itself.
-    machine.run(f"halite schedule nightly --force --every 52w {SETTINGS}")
+    machine.run(f"halite schedule nightly --force --every 52w {settings}")
     state = f"systemctl show --value -p ActiveState {unit}"
     host.wait_for(lambda: machine.run(state).strip() != "activating", "the run", TIMEOUT_S, 4)
     assert (
         machine.run(f"journalctl --sync; journalctl -u {unit}").count("Pushed nightly@auto-") >= 3
     )
-    checkpoints = pushed(machine)
+    (domain,) = json.loads(machine.run(f"halite list --json {key} {remote}"))["domains"]
+    checkpoints = domain["checkpoints"]
     assert len(checkpoints) in (2, 3) and checkpoints[-1]["created"] > changed
 
     guest.virsh("destroy")
-    machine.run(f"mv {REMOTE} {REMOTE}.away")
+    machine.run(spoil)
     assert not machine.succeeds(f"systemctl start {unit}")
-    machine.run(f"systemctl is-failed {unit}; mv {REMOTE}.away {REMOTE}")
+    machine.run(f"systemctl is-failed {unit}; {mend}")
     status = machine.attempt("halite status nightly")
     assert status.returncode == 1 and "the schedule of 'nightly' has failed" in status.stderr
 
@@ -80,8 +75,20 @@ def test_a_schedule_runs_three_times_and_a_second_catalogue_restores_it(machine,
     guest.halite("schedule", "--remove")
     guest.remove()
     machine.run(f"mv {ROOT} {ROOT}.first")
-    machine.run(f"halite restore --key-file {KEY} {REMOTE}/nightly@{checkpoints[-1]['name']}")
+    machine.run(f"halite restore {key} {remote}/nightly@{checkpoints[-1]['name']}")
     live = ElementTree.fromstring(guest.virsh("dumpxml"))
     assert live.find("seclabel[@model='apparmor']/label") is not None
     guest.agent = live.find("devices/serial[@type='unix']/source").get("path")
     assert guest.digest() == digest
+
+
+def test_a_schedule_backs_up_to_a_bucket(machine, bucket, key, guest):
+    spoil, mend = "sed -i 's/_id = /&wrong/' ~/.aws/config", "sed -i s/wrong// ~/.aws/config"
+    check_backups(machine, guest, f"s3://{bucket.name}/guests", key, spoil, mend)
+
+
+@pytest.mark.parametrize("key", ["encrypted"], indirect=True)
+def test_a_schedule_backs_up_to_a_directory(machine, key, guest):
+    machine.run("rm -rf /srv/backup /srv/backup.away")
+    spoil, mend = "mv /srv/backup /srv/backup.away", "mv /srv/backup.away /srv/backup"
+    check_backups(machine, guest, "/srv/backup", key, spoil, mend)
