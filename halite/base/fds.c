@@ -120,6 +120,20 @@ struct halite_address halite_abstract_address(const char *format, ...)
     return address;
 }
 
+bool halite_socket_address(const char *path, struct halite_address *address,
+                           struct halite_error *err)
+{
+    size_t length = strlen(path);
+
+    *address = (struct halite_address){ .un.sun_family = AF_UNIX, .length = sizeof(address->un) };
+    if (!length || length >= sizeof(address->un.sun_path)) {
+        return halite_fail(err, HALITE_INVALID, "a socket's path must have 1 to %zu bytes",
+                           sizeof(address->un.sun_path) - 1);
+    }
+    memcpy(address->un.sun_path, path, length);
+    return true;
+}
+
 int halite_socket_listen(struct halite_address address, int type)
 {
     AUTO_CLOSE int fd = socket(AF_UNIX, type | SOCK_CLOEXEC, 0);

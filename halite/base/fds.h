@@ -37,6 +37,8 @@ struct halite_address {
 
 /* A name in the abstract namespace. Any process can take it, so a client has to check its peer. */
 struct halite_address halite_abstract_address(const char *format, ...) HALITE_PRINTF(1);
+bool halite_socket_address(const char *path, struct halite_address *address,
+                           struct halite_error *err);
 
 /* These return a socket that closes on exec, or -1 with errno set. `type` may have flags. */
 int halite_socket_listen(struct halite_address address, int type);

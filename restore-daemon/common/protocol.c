@@ -83,17 +83,3 @@ bool halite_message_receive(int socket, struct halite_message *message, struct h
     return halite_packet_receive(socket, message, &length, fds, timeout_ms, err) &&
            check_message(message, length, err);
 }
-
-bool halite_socket_address(const char *path, struct halite_address *address,
-                           struct halite_error *err)
-{
-    size_t length = strlen(path);
-
-    *address = (struct halite_address){ .un.sun_family = AF_UNIX, .length = sizeof(address->un) };
-    if (!length || length >= sizeof(address->un.sun_path)) {
-        return halite_fail(err, HALITE_INVALID, "a socket's path must have 1 to %zu bytes",
-                           sizeof(address->un.sun_path) - 1);
-    }
-    memcpy(address->un.sun_path, path, length);
-    return true;
-}

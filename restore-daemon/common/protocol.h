@@ -135,7 +135,4 @@ bool halite_message_send(int socket, const struct halite_message *message,
 bool halite_message_receive(int socket, struct halite_message *message, struct halite_fds *fds,
                             int timeout_ms, struct halite_error *err);
 
-bool halite_socket_address(const char *path, struct halite_address *address,
-                           struct halite_error *err);
-
 #endif

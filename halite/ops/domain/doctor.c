@@ -4,10 +4,9 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
-#include <sys/socket.h>
-#include <sys/un.h>
 #include <sys/utsname.h>
 
+#include "halite/base/fds.h"
 #include "halite/catalogue/image-file.h"
 #include "halite/catalogue/suspects.h"
 #include "halite/host/daemon.h"
@@ -96,11 +95,14 @@ static void check_kernel(struct doctor *d)
 /* Returns 0 or an errno. */
 static int try_socket(const char *path)
 {
-    struct sockaddr_un address = { .sun_family = AF_UNIX };
-    AUTO_CLOSE int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    struct halite_address address;
 
-    g_strlcpy(address.sun_path, path, sizeof(address.sun_path));
-    return fd >= 0 && connect(fd, (struct sockaddr *)&address, sizeof(address)) == 0 ? 0 : errno;
+    if (!halite_socket_address(path, &address, IGNORE_ERROR)) {
+        return ENAMETOOLONG;
+    }
+    AUTO_CLOSE int fd = halite_socket_connect(address, SOCK_SEQPACKET | SOCK_NONBLOCK);
+
+    return fd >= 0 ? 0 : errno;
 }
 
 /* Returns whether QEMU can be expected to reach it. */

@@ -132,12 +132,10 @@ static bool write_file(const struct export *e, struct halite_error *err)
 
 static int listen_privately(const char *path, struct halite_error *err)
 {
-    struct halite_address address = { { .sun_family = AF_UNIX }, sizeof(address.un) };
+    struct halite_address address;
 
-    if (!*path || g_strlcpy(address.un.sun_path, path, sizeof(address.un.sun_path)) >=
-                      sizeof(address.un.sun_path)) {
-        return halite_fail_fd(err, HALITE_INVALID, "the path of a socket must have 1 to %zu bytes",
-                              sizeof(address.un.sun_path) - 1);
+    if (!halite_socket_address(path, &address, err)) {
+        return -1;
     }
     mode_t mask = umask(0177);
     int listener = halite_socket_listen(address, SOCK_STREAM);
