@@ -36,8 +36,15 @@ enum {
     LATE_CALL_MS = 100,
     IDLE_MS = 1000,
     LINGER_MS = 10000,
+    /* Then a template is hung up on, so that it turns to the fetcher of any later command. */
+    TEMPLATE_RETRY_MS = 3000,
     PREFETCH_RETRY_S = 5,
     LOG_INTERVAL_S = 30
+};
+
+struct connection {
+    int socket;
+    uint32_t retry_ms; /* How long a read may keep failing. */
 };
 
 /* A process has one, which its threads use until it ends. */
@@ -139,9 +146,11 @@ static int connect_to(const char *client, int channel)
     struct halite_error err;
     AUTO_CLOSE int socket = is_qemu(client) ? call_qemu(client, HALITE_CONTROL_FETCHER, &err)
                                             : halite_fetchers_connect(client);
+    uint32_t retry_ms = is_qemu(client) ? UINT32_MAX : TEMPLATE_RETRY_MS;
 
-    return socket >= 0 && halite_packet_send(channel, "", 1, &(struct halite_fds){ { socket }, 1 },
-                                             LATE_CALL_MS, &err)
+    return socket >= 0 &&
+                   halite_packet_send(channel, &retry_ms, sizeof(retry_ms),
+                                      &(struct halite_fds){ { socket }, 1 }, LATE_CALL_MS, &err)
                ? take_fd(&socket)
                : -1;
 }
@@ -213,18 +222,19 @@ static int start_connecting(struct halite_error *err)
     return ends[0];
 }
 
-/* Returns -1 if nobody wants one any more. */
-static int await_connection(int channel)
+/* Returns NULL if nobody wants one any more. */
+static struct connection *await_connection(int channel)
 {
     HALITE_AUTO_FDS fds = { 0 };
-    char byte;
+    uint32_t retry_ms;
 
     return poll(&(struct pollfd){ channel, POLLIN, 0 }, 1, -1) == 1 &&
-                   halite_packet_receive(channel, &byte, &(size_t){ 1 }, &fds, LATE_CALL_MS,
-                                         IGNORE_ERROR) &&
+                   halite_packet_receive(channel, &retry_ms, &(size_t){ sizeof(retry_ms) }, &fds,
+                                         LATE_CALL_MS, IGNORE_ERROR) &&
                    fds.count
-               ? take_fd(&fds.fds[0])
-               : -1;
+               ? g_memdup2(&(struct connection){ take_fd(&fds.fds[0]), retry_ms },
+                           sizeof(struct connection))
+               : NULL;
 }
 
 /* Before the first request. A guest is not left without its memory for want of a user. */
@@ -277,10 +287,11 @@ static void *prefetch(G_GNUC_UNUSED void *opaque)
 /* A clone that shares its memory may never ask for anything, and so has only this thread. */
 static void *serve_client(void *opaque)
 {
-    AUTO_CLOSE int socket = GPOINTER_TO_INT(opaque);
+    g_autofree struct connection *connection = opaque;
+    AUTO_CLOSE int socket = connection->socket;
     struct halite_source source = { .read = read_for_guest,
                                     .bytes = halite_reader_source(worker.reader)->bytes,
-                                    .retry_ms = UINT32_MAX };
+                                    .retry_ms = connection->retry_ms };
     struct halite_error err;
 
     poll(&(struct pollfd){ socket, POLLIN, 0 }, 1, -1);
@@ -316,9 +327,8 @@ static bool serve(const struct halite_cache *cache, struct halite_error *err)
     if (write(channel, "", 1) != 1) {
         return halite_fail_errno(err, errno, "cannot reach the process that connects to QEMU");
     }
-    for (int socket; (socket = await_connection(channel)) >= 0; pthread_detach(thread)) {
-        if (!halite_thread_start(&thread, "halite-client", serve_client, GINT_TO_POINTER(socket),
-                                 err)) {
+    for (struct connection *next; (next = await_connection(channel)); pthread_detach(thread)) {
+        if (!halite_thread_start(&thread, "halite-client", serve_client, next, err)) {
             return false;
         }
     }

@@ -416,6 +416,18 @@ def test_clones_wait_out_an_outage_and_the_end_of_any_fetcher(far, pushed, proxy
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("cache", ["1G", "4M"])
+def test_a_later_command_fills_the_template_that_the_first_cannot(far, pushed, connect, cache):
+    far.env["HALITE_CACHE_SIZE"] = cache
+    connect(far, pushed.bucket).fault = lambda request: "reset" if pushed.is_cold(request) else None
+    clones = start_clones(far, pushed.url("a"), "first")
+    gate = connect(far, pushed.bucket).fault = Gate(pushed.is_cold)
+    clones += start_clones(far, pushed.url("a"), "second")
+    gate.opened.set()
+    assert [guest_of_clone(clone).check() for clone in clones] == [pushed.accesses["a"]] * 2
+
+
+@pytest.mark.slow
 def test_clones_outlive_their_template_and_one_can_be_recovered(far, pushed, proxy):
     gate = proxy.fault = Gate(pushed.is_cold, "reset")
     one, two = start_clones(far, pushed.url("a"), "one", "two")
