@@ -25,10 +25,11 @@ struct sweep {
     struct halite_sweep_result *result;
     const GPtrArray *items; /* Of the step in hand. */
     GHashTable *leases;     /* As halite_lock_list_leases() gives them, with the holds. */
-    atomic_bool checks_content;
+    atomic_bool checks_content, lacks_manifest;
 
     GMutex mutex; /* For the rest, while they grow. */
     struct marks needed, ours;
+    GHashTable *tags;      /* That a lease or a hold on a part of the needed would have. */
     GHashTable *manifests; /* The keys of the deleted. */
     GArray *leased;        /* Of struct halite_object: the deleted that stay. */
     GPtrArray *freed;      /* Of struct halite_manifest: the others. */
@@ -36,8 +37,8 @@ struct sweep {
 
 static void sweep_clear(struct sweep *s)
 {
-    GHashTable *sets[] = { s->needed.keys, s->needed.maps, s->ours.keys,
-                           s->ours.maps,   s->manifests,   s->leases };
+    GHashTable *sets[] = { s->needed.keys, s->needed.maps, s->ours.keys, s->ours.maps,
+                           s->manifests,   s->leases,      s->tags };
 
     for (size_t i = 0; i < ARRAY_COUNT(sets); i++) {
         g_clear_pointer(&sets[i], g_hash_table_unref);
@@ -74,6 +75,13 @@ static bool mark_chunks(struct sweep *s, GHashTable *keys, const struct halite_p
     return hashes;
 }
 
+static void add_tag(struct sweep *s, const struct halite_part *part)
+{
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&s->mutex);
+
+    g_hash_table_add(s->tags, halite_lease_tag(s->transfer, &part->object));
+}
+
 /* After a map that is lost it goes on, and fails at the end. */
 static bool mark_parts(struct sweep *s, const struct marks *marks,
                        const struct halite_manifest *manifest, struct halite_error *err)
@@ -85,6 +93,9 @@ static bool mark_parts(struct sweep *s, const struct marks *marks,
         const struct halite_part *part = manifest->parts->pdata[i];
 
         add(s, marks->keys, HALITE_OBJECTS, part->object.hash);
+        if (marks == &s->needed) {
+            add_tag(s, part);
+        }
         if (part->pieces.bytes) {
             add(s, marks->keys, HALITE_OBJECTS, part->pieces.hash);
         }
@@ -146,6 +157,25 @@ static bool is_leased(const struct sweep *s, const struct halite_manifest *manif
     return false;
 }
 
+/* The guest's host has its own copy of the manifest and the maps, and needs only the data. */
+static bool fail_in_use(struct halite_error *err)
+{
+    return halite_fail(
+        err, HALITE_CORRUPT,
+        "a deleted checkpoint is damaged, and a guest may need it until 'halite list "
+        "URL' shows no hold");
+}
+
+static bool check_leases_are_known(const struct sweep *s, struct halite_error *err)
+{
+    FOR_EACH_KEY (tag, s->lacks_manifest ? s->leases : NULL) {
+        if (!g_hash_table_contains(s->tags, tag)) {
+            return fail_in_use(err);
+        }
+    }
+    return true;
+}
+
 static bool mark_deleted(void *opaque, uint64_t index, struct halite_error *err)
 {
     struct sweep *s = opaque;
@@ -159,8 +189,11 @@ static bool mark_deleted(void *opaque, uint64_t index, struct halite_error *err)
     add(s, s->ours.keys, HALITE_OBJECTS, object->hash);
     if (!manifest || !mark_parts(s, stays ? &s->needed : &s->ours, manifest, err)) {
         s->checks_content = true;
-        if (!halite_is_lost(err)) {
-            return false;
+        if (!manifest) {
+            s->lacks_manifest = true;
+        }
+        if (!halite_is_lost(err) || stays) {
+            return halite_is_lost(err) && fail_in_use(err);
         }
     }
     G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&s->mutex);
@@ -192,7 +225,8 @@ static bool mark_all(struct sweep *s, struct halite_error *err)
     g_autoptr(GPtrArray) other_files = halite_references_list_other_files(s->transfer, err);
 
     return for_each(s, other_files, mark_other_file, err) &&
-           halite_parallel_for(s->transfer->remote->width, deleted->len, mark_deleted, s, err);
+           halite_parallel_for(s->transfer->remote->width, deleted->len, mark_deleted, s, err) &&
+           check_leases_are_known(s, err);
 }
 
 static bool is_image(struct halite_transfer *transfer, const char *key)
@@ -297,6 +331,7 @@ bool halite_sweep(struct halite_index *index, struct halite_lock *lock,
         result,
         .needed = { string_set_new(), string_set_new() },
         .ours = { string_set_new(), string_set_new() },
+        .tags = string_set_new(),
         .manifests = string_set_new(),
         .leased = g_array_new(false, false, sizeof(struct halite_object)),
         .freed = halite_manifests_new(),
