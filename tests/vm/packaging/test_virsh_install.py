@@ -159,7 +159,9 @@ def test_installed_units_and_apparmor_rules_are_accepted(system):
         parser = ("apparmor_parser", "--skip-kernel-load", "--skip-cache")
         rules = system.run(*parser, "--debug", f"/etc/apparmor.d/{profile}").stdout
         assert "/bin/qemu-system-x86_64-halite" in rules
-    system.run("halite-setup", "--remove")
+    system.run("install", "-D", "/dev/null", job := "/var/lib/halite/fetches/job.disk")
+    assert "still being fetched" in system.run("halite-setup", "--remove").stderr
+    assert system.inside(job).exists()
     assert system.inside(LOCAL_RULES).read_text().splitlines() == ["/srv/mine r,"]
 
 
