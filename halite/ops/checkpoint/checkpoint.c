@@ -53,11 +53,16 @@ static void job_clear(struct job *job)
 static struct history *open_history(const struct checkpoint_request *request,
                                     struct halite_error *err)
 {
+    g_autoptr(virDomain) domain = virt_open_domain(request->uri, request->domain, err);
+
+    /* Before the lock, which a restore or a pull may need to get the guest out of a failing fetch.
+     */
+    if (domain && !disks_await_fetch(domain, err)) {
+        return NULL;
+    }
     if (!request->file) {
         return history_open_domain(request->uri, request->domain, HALITE_CHANGE, err);
     }
-    g_autoptr(virDomain) domain = virt_open_domain(request->uri, request->domain, err);
-
     return domain ? history_open_for_file(virDomainGetConnect(domain), virt_uuid(domain).text,
                                           request->domain, err)
                   : NULL;
