@@ -96,15 +96,16 @@ GPtrArray *history_read_disks(const struct history *h, xmlDoc *doc, const char *
 }
 
 /* In UTC, so that names neither repeat nor fall out of order when the clocks go back. */
-char *history_name_from_time(const struct history *h, const char *prefix, uint64_t time_us)
+char *history_name_from_time(const struct history *h, const char *prefix, uint64_t time_us,
+                             const char *suffix)
 {
     g_autoptr(GDateTime) time = g_date_time_new_from_unix_utc((gint64)(time_us / G_USEC_PER_SEC));
     g_autofree char *date = g_date_time_format(time, "%FT%H-%M-%SZ");
-    char *name = g_strconcat(prefix, date, NULL);
+    char *name = g_strconcat(prefix, date, suffix, NULL);
 
     for (unsigned number = 2; halite_catalogue_named(h->catalogue, name); number++) {
         g_free(name);
-        name = g_strdup_printf("%s%s-%u", prefix, date, number);
+        name = g_strdup_printf("%s%s%s-%u", prefix, date, suffix, number);
     }
     return name;
 }
@@ -131,7 +132,7 @@ struct halite_checkpoint *history_new_checkpoint(const struct history *h, const 
                                                  const char *description, uint64_t created_us,
                                                  struct halite_error *err)
 {
-    g_autofree char *chosen = g_strdup(name) ?: history_name_from_time(h, "", created_us);
+    g_autofree char *chosen = g_strdup(name) ?: history_name_from_time(h, "", created_us, "");
 
     if (!halite_catalogue_check_name(h->catalogue, chosen, err)) {
         return NULL;

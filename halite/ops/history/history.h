@@ -53,7 +53,8 @@ bool history_can_replace(const struct history *h, const char *name);
 bool history_check_name(const struct history *h, const char *name, const char *option,
                         struct halite_error *err);
 /* `prefix` and the time, with a number if a checkpoint has that name. */
-char *history_name_from_time(const struct history *h, const char *prefix, uint64_t time_us);
+char *history_name_from_time(const struct history *h, const char *prefix, uint64_t time_us,
+                             const char *suffix);
 /* Puts the domain's definition, if it has one, in the checkpoint's directory. */
 bool history_store_definition(const struct history *h, const struct halite_checkpoint *checkpoint,
                               struct halite_error *err);

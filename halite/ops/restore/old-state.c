@@ -170,7 +170,7 @@ bool old_state_keep(struct history *h, xmlDoc *machine, const char *firmware, xm
                     struct halite_error *err)
 {
     struct halite_catalogue *catalogue = h->catalogue;
-    g_autofree char *name = history_name_from_time(h, NAME_PREFIX, g_get_real_time());
+    g_autofree char *name = history_name_from_time(h, NAME_PREFIX, g_get_real_time(), "");
     AUTO(halite_checkpoint) *checkpoint = halite_checkpoint_new(name);
     g_autofree char *definition = xml_format(machine);
 

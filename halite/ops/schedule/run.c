@@ -59,10 +59,20 @@ static bool is_unchanged(const struct run *run, const struct history *h)
            (!run->schedule->url || g_str_has_prefix(current->name, SCHEDULE_PREFIX));
 }
 
+/* Domains of one name, on other hosts, may push to the same remote in the same second. */
+static char *choose_name(const struct run *run, const struct history *h)
+{
+    g_autofree char *source = g_strconcat(run->uuid, run->host, NULL);
+    g_autofree char *suffix = g_strdup_printf("-%06x", g_str_hash(source) & 0xffffff);
+
+    return history_name_from_time(h, SCHEDULE_PREFIX, g_get_real_time(),
+                                  run->schedule->url ? suffix : "");
+}
+
 static bool take(struct run *run, const struct history *h, struct halite_error *err)
 {
     const struct schedule *schedule = run->schedule;
-    g_autofree char *name = history_name_from_time(h, SCHEDULE_PREFIX, g_get_real_time());
+    g_autofree char *name = choose_name(run, h);
     g_autoptr(virDomain) active = NULL;
     struct checkpoint_request request = { schedule->uri,
                                           run->uuid,

@@ -120,6 +120,18 @@ def test_a_schedule_runs_by_itself_and_another_host_restores_it(virt, far, with_
 
 
 @SLOW
+def test_domains_of_one_name_on_two_hosts_share_a_remote(virt, far, off):
+    other, url = Domain(far, off.name), f"{off.directory}/remote"
+    disk = disk_xml(SyntheticDomain(far, off.name).new_disk("disk"))
+    SyntheticDomain(far, off.name).define("tcg", devices=disk).enable()
+    for domain in (off, other):
+        domain.halite("schedule", *NEVER, "--push", url, "--remote-keep-last=1")
+    taken = [run(domain)["checkpoint"] for domain in (off, other)]
+    assert sorted(names(virt, url)) == sorted(taken)
+    assert len({re.sub(r"\d{4}-.*?Z", "DATE", name) for name in taken}) == 2
+
+
+@SLOW
 def test_the_same_with_a_bucket(virt, far, with_disk, key, bucket, connect, refused):
     connect(virt, bucket), connect(far, bucket)
     domain, url = with_disk(name="d[b]* é"), f"s3://{bucket.name}/a b"
