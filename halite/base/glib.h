@@ -25,6 +25,19 @@ static inline GHashTable *string_set_new(void)
 /* Appends a formatted string to an array that owns its strings. */
 #define lines_add(lines, ...) g_ptr_array_add(lines, g_strdup_printf(__VA_ARGS__))
 
+/* Of the first 32 digits. */
+static inline char *uuid_of_hex(const char *hex)
+{
+    return g_strdup_printf("%.8s-%.4s-%.4s-%.4s-%.12s", hex, hex + 8, hex + 12, hex + 16, hex + 20);
+}
+
+static inline char *uuid_of_text(const char *text)
+{
+    g_autofree char *hash = g_compute_checksum_for_string(G_CHECKSUM_SHA256, text, -1);
+
+    return uuid_of_hex(hash);
+}
+
 /* For g_ptr_array_sort(). */
 static inline int compare_strings(const void *a, const void *b)
 {

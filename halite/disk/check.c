@@ -256,7 +256,7 @@ bool disk_data_seems_intact(const struct halite_disk *disk)
         return true;
     }
     if (cached) {
-        return g_str_equal(cached, disk->digest);
+        return g_strcmp0(cached, disk->digest) == 0;
     }
     FOR_EACH (struct halite_layer, layer, layers) {
         g_autofree char *damage = get_attribute(layer->path, DAMAGE);

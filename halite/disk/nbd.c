@@ -107,8 +107,11 @@ struct halite_nbd *halite_nbd_open(const GPtrArray *layers, unsigned first, bool
                                     top->path);
         }
         if (access(layer->path, R_OK) < 0) {
-            return halite_fail_null(err, HALITE_IO, "cannot read %s: %s%s", layer->path,
-                                    g_strerror(errno), errno == EACCES ? "; use sudo" : "");
+            halite_error_set_errno(err, errno, "cannot read %s", layer->path);
+            if (err->os_errno == EACCES) {
+                halite_error_advise(err, "use sudo");
+            }
+            return NULL;
         }
         halite_chain_add(nbd->layers, layer->path, layer->format);
     }

@@ -5,6 +5,7 @@
 #include <errno.h>
 
 #include "halite/catalogue/overlays.h"
+#include "halite/disk/nbd.h"
 #include "halite/disk/stub.h"
 #include "halite/job/interrupt.h"
 #include "halite/ops/merge/disk-source.h"
@@ -325,6 +326,29 @@ static void explain_kept(const struct usage *u, GPtrArray *kept)
     }
 }
 
+/* As beneath a checkpoint whose base image is lost. That must not fail every later prune. */
+static bool explain_unreadable(const struct node *node, GPtrArray *kept)
+{
+    g_autoptr(GPtrArray) chain = g_ptr_array_new();
+    struct halite_error err;
+
+    for (const struct node *below = node; below; below = below->backing) {
+        if (!below->layer.path || *below->layer.path != '/' || !below->layer.format) {
+            return false;
+        }
+        g_ptr_array_add(chain, (struct halite_layer *)&below->layer);
+    }
+    AUTO(halite_nbd) *view = halite_nbd_open(chain, 0, false, &err);
+
+    if (!view && kept) {
+        lines_add(kept,
+                  "%s is not merged: %s. Put that right, or delete the checkpoints that 'halite "
+                  "verify' finds damaged.",
+                  node->layer.path, err.message);
+    }
+    return !view;
+}
+
 bool cleanup_layers(struct history *h, GPtrArray *kept, struct halite_error *err)
 {
     __attribute__((cleanup(usage_clear))) struct usage u = { .history = h,
@@ -355,7 +379,9 @@ bool cleanup_layers(struct history *h, GPtrArray *kept, struct halite_error *err
         if (!step) {
             break;
         }
-        has_worked &= step(h, node, base_of(&u, node), next);
+        has_worked &=
+            step(h, node, base_of(&u, node), next) ||
+            (!node->target && interrupt_check(IGNORE_ERROR) && explain_unreadable(node, kept));
     }
     if (kept) {
         explain_kept(&u, kept);

@@ -61,7 +61,8 @@ static char *name_overlay(const struct history *h, const struct halite_disk *dis
     const char *frozen = halite_disk_top(disk)->path;
     g_autofree char *top = history_top(h, history_machine(h), disk->target);
     const struct halite_claim *claim = halite_catalogue_claim_of(h->catalogue, top);
-    g_autofree char *directory = claim && !claim->is_original ? g_path_get_dirname(top)
+    bool has_overlay = claim && !claim->is_original && access(top, F_OK) == 0;
+    g_autofree char *directory = has_overlay ? g_path_get_dirname(top)
                                  : halite_layer_is_device(frozen)
                                      ? halite_disk_path(h->catalogue, NULL)
                                      : g_path_get_dirname(frozen);

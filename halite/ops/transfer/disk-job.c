@@ -30,17 +30,9 @@ char *disk_job_directory(const char *root)
     return g_build_filename(root, FOLDER, NULL);
 }
 
-static char *uuid_of(const char *stub)
-{
-    g_autofree char *hash = g_compute_checksum_for_string(G_CHECKSUM_SHA256, stub, -1);
-
-    return g_strdup_printf("%.8s-%.4s-%.4s-%.4s-%.12s", hash, hash + 8, hash + 12, hash + 16,
-                           hash + 20);
-}
-
 static char *path_of_job(const char *root, const char *stub)
 {
-    g_autofree char *uuid = uuid_of(stub);
+    g_autofree char *uuid = uuid_of_text(stub);
 
     return g_strconcat(root, "/" FOLDER "/", uuid, DISK_JOB_SUFFIX, NULL);
 }
@@ -75,7 +67,7 @@ static int submit(const char *root, const struct location *location,
 static char *name_of_hold(const struct location *location, const struct halite_part *part,
                           const char *stub)
 {
-    g_autofree char *uuid = uuid_of(stub);
+    g_autofree char *uuid = uuid_of_text(stub);
 
     return halite_hold_name(&location->transfer, &part->object, uuid);
 }
@@ -320,6 +312,23 @@ void disk_jobs_describe(const char *root, GHashTable *stubs, json_object *list)
             json_add_text(entry, "cause", is_read ? trailer.failure : err.message);
         }
     }
+}
+
+uint64_t disk_jobs_missing_bytes(const char *root, const char *directory)
+{
+    g_autoptr(GPtrArray) jobs = list_jobs(root);
+    struct stat place, stub;
+    uint64_t bytes = 0;
+
+    FOR_EACH (const struct fetch_job, job, stat(directory, &place) == 0 ? jobs : NULL) {
+        struct halite_trailer trailer;
+
+        if (stat(job->path, &stub) == 0 && stub.st_dev == place.st_dev &&
+            halite_stub_query(job->path, &trailer, IGNORE_ERROR)) {
+            bytes += (trailer.chunk_count - trailer.present_count) * HALITE_CHUNK_BYTES;
+        }
+    }
+    return bytes;
 }
 
 int disk_job_in_memory(const struct location *location, const struct halite_manifest *whole,

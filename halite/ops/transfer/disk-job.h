@@ -42,6 +42,9 @@ bool disk_job_is_finished(const struct fetch_job *job);
  */
 void disk_jobs_describe(const char *root, GHashTable *stubs, json_object *list);
 
+/* What has yet to arrive, at most, in the file system of that directory. */
+uint64_t disk_jobs_missing_bytes(const char *root, const char *directory);
+
 /* A file in memory with such a job, for a disk that is only to be read; or -1. */
 int disk_job_in_memory(const struct location *location, const struct halite_manifest *whole,
                        const struct halite_part *part, struct halite_error *err);

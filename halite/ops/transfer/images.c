@@ -4,6 +4,7 @@
 #include "halite/base/output.h"
 #include "halite/catalogue/image-file.h"
 #include "halite/catalogue/memory.h"
+#include "halite/catalogue/suspects.h"
 #include "halite/convert/lineage.h"
 #include "halite/ops/transfer/location.h"
 
@@ -54,6 +55,21 @@ static char *fetch_image(const struct images *images, const struct halite_part *
                : NULL;
 }
 
+/* The marks do not say in which of a checkpoint's files the damage is. */
+static bool is_suspect(const struct halite_catalogue *catalogue, const char *path)
+{
+    g_autofree char *name = g_path_get_basename(path);
+
+    FOR_EACH (const struct halite_checkpoint, checkpoint, catalogue->checkpoints) {
+        if ((g_strcmp0(checkpoint->memory, name) == 0 ||
+             g_ptr_array_find_with_equal_func(checkpoint->ancestors, name, g_str_equal, NULL)) &&
+            halite_suspects_have(catalogue, checkpoint, NULL)) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static bool provide_ancestor(const struct images *images, const struct halite_reader *reader,
                              uint32_t index, struct halite_error *err)
 {
@@ -61,7 +77,7 @@ static bool provide_ancestor(const struct images *images, const struct halite_re
     AUTO_FREE char *path = halite_lineage_find(directory, reader, index, err);
     char id[HALITE_ID_TEXT_BYTES];
 
-    if (path) {
+    if (path && !is_suspect(images->catalogue, path)) {
         return true;
     }
     halite_id_format(halite_reader_info(reader)->ancestors[index].bytes, id);

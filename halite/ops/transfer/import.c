@@ -10,6 +10,8 @@
 #include <sys/statvfs.h>
 
 #include "halite/base/output.h"
+#include "halite/catalogue/suspects.h"
+#include "halite/disk/check.h"
 #include "halite/disk/qemu-img.h"
 #include "halite/disk/stamp.h"
 #include "halite/disk/stub.h"
@@ -38,8 +40,8 @@ struct pull {
     const struct import_request *request;
     struct halite_transfer *transfer;
     struct history *history;
-    struct halite_manifest *manifest;
-    struct halite_checkpoint *checkpoint; /* The manifest's. */
+    const struct halite_manifest *manifest;
+    struct halite_checkpoint *checkpoint; /* Ours, until the catalogue has it. */
     xmlDoc *machine, *cpu, *definition;   /* Any may be NULL. */
     char *relocated_xml;
 };
@@ -50,6 +52,7 @@ static void pull_clear(struct pull *p)
     xmlFreeDoc(p->cpu);
     xmlFreeDoc(p->definition);
     g_free(p->relocated_xml);
+    halite_checkpoint_free(p->checkpoint);
 }
 
 struct document {
@@ -92,6 +95,9 @@ static const struct halite_disk *find_base(const struct pull *p, const struct ha
     FOR_EACH (const struct halite_checkpoint, other, p->history->catalogue->checkpoints) {
         const struct halite_disk *disk = disks_find(other->disks, part->name);
 
+        if (disk && halite_suspects_have(p->history->catalogue, other, disk)) {
+            continue;
+        }
         if (disk && g_strcmp0(other->id, p->checkpoint->parent) == 0) {
             return disk;
         }
@@ -104,6 +110,9 @@ static bool can_build_on(const struct halite_disk *base, guint first)
 {
     /* Its lowest layer would open alone, with zeros for all that has yet to arrive. */
     if (halite_chain_find_stub(base->layers)) {
+        return false;
+    }
+    if (!disk_data_seems_intact(base) && !disk_data_check(base, CHECK_QUICK, IGNORE_ERROR)) {
         return false;
     }
     AUTO(halite_nbd) *view = halite_nbd_open(base->layers, first, false, IGNORE_ERROR);
@@ -162,8 +171,8 @@ static bool plan_disks(const struct pull *p, struct halite_error *err)
 
 static bool relocate_documents(const struct pull *p, struct halite_error *err)
 {
-    struct relocation relocation = { p->history, p->manifest, p->request->trusts_definition,
-                                     p->request->notes };
+    struct relocation relocation = { p->history, p->manifest, p->checkpoint->disks,
+                                     p->request->trusts_definition, p->request->notes };
     xmlDoc *docs[] = { p->definition, p->machine };
     g_autoptr(GPtrArray) host_resources = g_ptr_array_new_with_free_func(g_free);
 
@@ -210,10 +219,28 @@ static bool fetch_layer(const struct pull *p, const struct halite_part *part,
            halite_fail_prefix(err, "%s", top->path);
 }
 
+/* At most this much goes into the directory of the new disks, but for those that have a base. */
+static uint64_t count_data_bytes(const struct pull *p)
+{
+    uint64_t bytes = 0;
+
+    FOR_EACH (const struct halite_disk, disk, p->checkpoint->disks) {
+        const struct halite_part *part =
+            halite_manifest_find(p->manifest, HALITE_PART_DISK, disk->target);
+
+        if (disk->layers->len == 1 || p->request->disks == DISKS_LAZY) {
+            bytes += halite_map_entry_count(&part->object) * HALITE_CHUNK_BYTES;
+        }
+    }
+    return bytes;
+}
+
 /* NULL if a guest can run on the disk while it is fetched. */
-static const char *why_not_lazy(const struct pull *p, const char *stub, uint64_t data_bytes)
+static const char *why_not_lazy(const struct pull *p, const char *stub)
 {
     g_autofree char *directory = g_path_get_dirname(stub);
+    uint64_t data_bytes =
+        disk_jobs_missing_bytes(p->history->root, directory) + count_data_bytes(p);
     xmlDoc *docs[] = { p->machine, p->definition, p->history->defined };
     struct statvfs status;
 
@@ -308,8 +335,7 @@ static void claim_disks(const struct pull *p, GPtrArray *all)
         if (wants_lazy(p, disk, chunk_count)) {
             g_autofree char *base = halite_stub_base(top);
             struct early_part early = { p, part, g_strdup(top), disk,
-                                        .obstacle = why_not_lazy(
-                                            p, top, chunk_count * HALITE_CHUNK_BYTES) };
+                                        .obstacle = why_not_lazy(p, top) };
 
             halite_catalogue_claim(p->history->catalogue, base);
             g_ptr_array_add(all, g_memdup2(&early, sizeof(early)));
@@ -484,7 +510,7 @@ static bool fetch_firmware(const struct pull *p, struct halite_error *err)
                                            HALITE_FIRMWARE_FILE, text, err);
 }
 
-static bool record(const struct pull *p, struct halite_error *err)
+static bool record(struct pull *p, struct halite_error *err)
 {
     struct halite_catalogue *catalogue = p->history->catalogue;
     g_autofree char *xml = p->definition ? xml_format(p->definition) : NULL;
@@ -499,10 +525,7 @@ static bool record(const struct pull *p, struct halite_error *err)
     if (!parent || parent->is_deleted) {
         g_clear_pointer(&p->checkpoint->parent, g_free);
     }
-    AUTO(halite_manifest) *copy = halite_manifest_new(NULL, p->manifest->uuid, p->checkpoint);
-
-    halite_catalogue_add(catalogue, p->checkpoint);
-    p->manifest->checkpoint = TAKE(copy->checkpoint);
+    halite_catalogue_add(catalogue, TAKE(p->checkpoint));
     return halite_catalogue_commit(catalogue, err);
 }
 
@@ -516,15 +539,24 @@ static bool check_name_is_free(const struct history *h, struct halite_error *err
                        h->catalogue->domain);
 }
 
+static struct halite_checkpoint *new_checkpoint(const struct import_request *request)
+{
+    const struct halite_manifest *manifest = request->manifest;
+    AUTO(halite_manifest) *copy = halite_manifest_new(NULL, manifest->uuid, manifest->checkpoint);
+
+    g_free(copy->checkpoint->id);
+    g_free(copy->checkpoint->name);
+    copy->checkpoint->id = g_strdup(request->id);
+    copy->checkpoint->name = g_strdup(request->name);
+    return TAKE(copy->checkpoint);
+}
+
 bool import_checkpoint(const struct import_request *request, struct halite_error *err)
 {
     struct history *h = request->history;
     __attribute__((cleanup(pull_clear))) struct pull p = {
-        request,
-        &request->location->transfer,
-        h,
-        request->manifest,
-        .checkpoint = request->manifest->checkpoint,
+        request,           &request->location->transfer,          h,
+        request->manifest, .checkpoint = new_checkpoint(request),
     };
 
     if (!check_name_is_free(h, err) ||

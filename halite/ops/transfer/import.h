@@ -15,9 +15,9 @@ enum pull_disks {
 
 struct import_request {
     struct location *location;
-    /* Its record of the checkpoint moves to the catalogue, and leaves a copy. */
-    struct halite_manifest *manifest;
+    const struct halite_manifest *manifest;
     struct history *history;
+    const char *id, *name;        /* For the checkpoint in the catalogue. */
     struct remote_memory *memory; /* Unless NULL, it is loaded, and stays in the remote. */
     const char *disk_dir;         /* Absolute, or NULL. */
     bool trusts_definition;

@@ -3,6 +3,9 @@
 
 #include <errno.h>
 
+#include "halite/catalogue/image-file.h"
+#include "halite/catalogue/integrity.h"
+#include "halite/catalogue/suspects.h"
 #include "halite/disk/stub.h"
 #include "halite/job/interrupt.h"
 #include "halite/job/progress.h"
@@ -11,6 +14,13 @@
 #include "halite/ops/merge/deferred.h"
 #include "halite/ops/transfer/disk-job.h"
 #include "halite/ops/transfer/images.h"
+
+#define SECOND_COPY_PREFIX "pulled-"
+
+enum {
+    /* Within the limit of a name, also if the cut leaves a replacement character. */
+    MAX_STEM_BYTES = 120
+};
 
 /* A pull that was killed may have left a disk, under its name or under its temporary one. */
 static void remove_leftovers(struct history *h)
@@ -40,10 +50,9 @@ bool puller_is_local(const struct puller *puller)
 static bool undelete(const struct puller *puller, struct halite_error *err)
 {
     const struct history *h = puller->history;
-    const char *name = puller->manifest->checkpoint->name;
 
-    return (halite_catalogue_check_name(h->catalogue, name, err) &&
-            deferred_replace(h, h->checkpoint, name, err)) ||
+    return (halite_catalogue_check_name(h->catalogue, puller->name, err) &&
+            deferred_replace(h, h->checkpoint, puller->name, err)) ||
            halite_fail_prefix(err, "%s", puller->full_name);
 }
 
@@ -74,6 +83,8 @@ static bool add_checkpoint(const struct puller *puller, struct remote_memory *me
         .location = puller->location,
         .manifest = puller->manifest,
         .history = puller->history,
+        .id = puller->id,
+        .name = puller->name,
         .memory = memory,
         .disk_dir = puller->disk_dir,
         .trusts_definition = puller->trusts_definition,
@@ -114,7 +125,63 @@ static void deselect(struct puller *puller)
     history_free(TAKE(puller->history));
     halite_manifest_free(TAKE(puller->manifest));
     g_clear_pointer(&puller->id, g_free);
+    g_clear_pointer(&puller->name, g_free);
     g_clear_pointer(&puller->full_name, g_free);
+}
+
+/* For a guest, as a restore would look. A pull may meet hundreds, and reads only doubtful ones. */
+static bool check_local_copy(const struct puller *puller, const struct halite_checkpoint *known,
+                             struct halite_error *err)
+{
+    const struct halite_catalogue *catalogue = puller->history->catalogue;
+    bool is_read = puller->starts_guest || halite_suspects_have_any(catalogue, known);
+
+    if (known->memory) {
+        g_autofree char *path = halite_memory_path(catalogue, known->memory);
+        AUTO(image_file) *image =
+            (images_are_index_only(known) ? image_file_open_index : image_file_open)(path, err);
+
+        if (!image) {
+            return false;
+        }
+    }
+    FOR_EACH (const struct halite_disk, disk, known->disks) {
+        is_read = is_read || !disk_data_seems_intact(disk);
+    }
+    return !is_read || integrity_check(catalogue, known, CHECK_QUICK, err);
+}
+
+/*
+ * A damaged copy stays as it is, since others may lie on it, and its files may yet come back. The
+ * id of the second follows from that of the first, so that later commands go straight to it.
+ */
+static bool pass_over_damaged_copies(struct puller *puller, struct halite_error *err)
+{
+    const struct halite_catalogue *catalogue = puller->history->catalogue;
+
+    for (;;) {
+        const struct halite_checkpoint *known = halite_catalogue_find(catalogue, puller->id);
+        g_autofree char *next_id = uuid_of_text(puller->id);
+        g_autofree char *next_name = g_strconcat(SECOND_COPY_PREFIX, puller->name, NULL);
+        bool has_next = halite_catalogue_find(catalogue, next_id);
+
+        if (!has_next && (!known || check_local_copy(puller, known, err))) {
+            return true;
+        }
+        if (!interrupt_check(err)) {
+            return false;
+        }
+        g_free(puller->id);
+        g_free(puller->name);
+        puller->id = TAKE(next_id);
+        puller->name = g_utf8_make_valid(next_name, MIN(strlen(next_name), MAX_STEM_BYTES));
+        if (!has_next) {
+            progress_note("this host's %s@%s cannot be restored: %s", catalogue->domain,
+                          known->name, err->message);
+            progress_note("it stays as it is, and the remote's is fetched as %s@%s",
+                          catalogue->domain, puller->name);
+        }
+    }
 }
 
 /* It takes the manifest, and fails if that is NULL. */
@@ -126,10 +193,12 @@ static bool select_checkpoint(struct puller *puller, struct halite_manifest *man
         return false;
     }
     puller->id = g_strdup(manifest->checkpoint->id);
+    puller->name = g_strdup(manifest->checkpoint->name);
     puller->full_name = halite_manifest_full_name(manifest);
     puller->history =
         history_open_uuid(puller->connection, manifest->uuid, manifest->domain, HALITE_CHANGE, err);
-    return puller->history || halite_fail_prefix(err, "%s", puller->full_name);
+    return (puller->history && pass_over_damaged_copies(puller, err)) ||
+           halite_fail_prefix(err, "%s", puller->full_name);
 }
 
 void puller_free(struct puller *puller)
@@ -166,7 +235,11 @@ struct puller *puller_open(const char *uri, const char *url, const struct pull_o
 {
     AUTO(puller) *puller = puller_new(uri, url, options, err);
 
-    return puller && select_checkpoint(puller, location_read_manifest(puller->location, err), err)
+    if (!puller) {
+        return NULL;
+    }
+    puller->starts_guest = true;
+    return select_checkpoint(puller, location_read_manifest(puller->location, err), err)
                ? TAKE(puller)
                : NULL;
 }

@@ -34,13 +34,14 @@ struct puller {
     struct location *location;
     virConnect *connection;
     char *disk_dir; /* Absolute, or NULL. */
-    bool trusts_definition;
+    bool trusts_definition, starts_guest;
     enum pull_disks disks;
     GPtrArray *notes; /* Lines for the user. */
 
     /* Of the selected checkpoint. */
     struct halite_manifest *manifest;
-    char *id, *full_name;
+    char *full_name;
+    char *id, *name; /* In the catalogue: others than the remote's, if it has a damaged copy. */
     struct history *history;
 };
 

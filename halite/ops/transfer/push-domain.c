@@ -7,6 +7,7 @@
 #include "halite/catalogue/retention.h"
 #include "halite/ops/history/open.h"
 #include "halite/ops/history/report.h"
+#include "halite/ops/transfer/images.h"
 #include "halite/ops/transfer/location.h"
 
 bool push_names_domain(const struct push_request *request)
@@ -37,6 +38,25 @@ static bool is_selected(const struct push_selection *selection,
            (!selection || fnmatch(selection->pattern, checkpoint->name, 0) == 0);
 }
 
+static const struct halite_checkpoint *find_newest(const struct history *h,
+                                                   const struct push_selection *selection)
+{
+    const struct halite_checkpoint *newest = NULL;
+
+    FOR_EACH (const struct halite_checkpoint, checkpoint, h->catalogue->checkpoints) {
+        newest = is_selected(selection, checkpoint) ? checkpoint : newest;
+    }
+    return newest;
+}
+
+/* One that was restored from another bucket has its memory there, and would fail every run. */
+static bool is_left_out(const struct history *h, const struct push_selection *selection,
+                        const struct halite_checkpoint *checkpoint)
+{
+    return selection && images_are_index_only(checkpoint) &&
+           checkpoint != find_newest(h, selection);
+}
+
 /* Without this, what the remote's rules have deleted would be sent again by every run. */
 static void drop_expired(const struct history *h, struct push_selection *selection,
                          const GPtrArray *manifests, GPtrArray *lacking)
@@ -53,12 +73,8 @@ static void drop_expired(const struct history *h, struct push_selection *selecti
     }
     g_ptr_array_sort(all, compare_dates);
     g_autoptr(GPtrArray) expired = halite_retention_expired(all, selection->keep, zone);
+    const struct halite_checkpoint *newest = find_newest(h, selection);
 
-    const struct halite_checkpoint *newest = NULL;
-
-    FOR_EACH (const struct halite_checkpoint, checkpoint, h->catalogue->checkpoints) {
-        newest = is_selected(selection, checkpoint) ? checkpoint : newest;
-    }
     FOR_EACH (struct halite_checkpoint, checkpoint, expired) {
         if (newest && g_str_equal(checkpoint->id, newest->id)) {
             selection->is_newest_expired = true;
@@ -87,7 +103,7 @@ static GPtrArray *find_lacking(const struct history *h, struct location *locatio
         g_hash_table_insert(there, manifest->checkpoint->name, manifest->checkpoint->id);
     }
     FOR_EACH (struct halite_checkpoint, checkpoint, h->catalogue->checkpoints) {
-        if (is_selected(selection, checkpoint) &&
+        if (is_selected(selection, checkpoint) && !is_left_out(h, selection, checkpoint) &&
             (resends ||
              g_strcmp0(g_hash_table_lookup(there, checkpoint->name), checkpoint->id) != 0)) {
             g_ptr_array_add(lacking, checkpoint);
@@ -144,7 +160,7 @@ bool push_domain(const struct push_request *request, struct push_selection *sele
     AUTO(location) *location = h ? location_open(request->url, request->key_file, true, err) : NULL;
     g_autoptr(GPtrArray) lacking =
         location ? find_lacking(h, location, selection, request->force, err) : NULL;
-    bool has_failed = false;
+    bool has_failed = false, may_be_down = false;
 
     if (!lacking) {
         return false;
@@ -156,7 +172,9 @@ bool push_domain(const struct push_request *request, struct push_selection *sele
     FOR_EACH (const struct halite_checkpoint, checkpoint, lacking) {
         struct halite_error why;
 
-        if (push_one(request, h, checkpoint->name, *result, &why)) {
+        /* A remote that is down would take as long to fail for each. */
+        if ((may_be_down && checkpoint != lacking->pdata[lacking->len - 1]) ||
+            push_one(request, h, checkpoint->name, *result, &why)) {
             continue;
         }
         if (has_failed) {
@@ -164,8 +182,8 @@ bool push_domain(const struct push_request *request, struct push_selection *sele
         }
         has_failed = true;
         *err = why;
-        /* A remote that has failed would take as long to fail for each of the others. */
-        if (why.code == HALITE_CANCELLED || (why.code == HALITE_IO && !why.os_errno)) {
+        may_be_down = why.code == HALITE_IO && !why.os_errno;
+        if (why.code == HALITE_CANCELLED) {
             break;
         }
     }

@@ -445,7 +445,7 @@ static char *id_of_image(const struct image_file *image)
     char hex[HALITE_ID_TEXT_BYTES];
 
     halite_id_format(halite_reader_info(image->reader)->id, hex);
-    return g_strdup_printf("%.8s-%.4s-%.4s-%.4s-%s", hex, hex + 8, hex + 12, hex + 16, hex + 20);
+    return uuid_of_hex(hex);
 }
 
 /* Gives the checkpoint of a file what one in the catalogue has. */

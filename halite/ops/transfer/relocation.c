@@ -108,7 +108,7 @@ static bool place_disks(const struct relocation *r, xmlDoc *doc, struct halite_e
         halite_chain_add(layers, path, "qcow2");
         set_own_chain(element, layers);
     }
-    FOR_EACH (const struct halite_disk, disk, r->manifest->checkpoint->disks) {
+    FOR_EACH (const struct halite_disk, disk, r->disks) {
         xmlNode *element = disk_element(doc, disk->target);
 
         if (element && !xml_find(element, "readonly")) {

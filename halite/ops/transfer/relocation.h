@@ -20,7 +20,8 @@ GPtrArray *find_boot_files(xmlDoc *doc);
 
 struct relocation {
     const struct history *history;
-    const struct halite_manifest *manifest; /* Its checkpoint has this host's disks. */
+    const struct halite_manifest *manifest;
+    const GPtrArray *disks; /* This host's, for the manifest's. */
     bool is_trusted;
     GPtrArray *notes; /* Gets a line for each console that is moved. */
 };

@@ -271,6 +271,7 @@ def test_a_checkpoint_waits_and_a_delete_spares_the_guest(far, pushed, rig):
     far.halite("delete", rig.label)
     with far.spawn("halite", "checkpoint", there.name, "--name=b", "--trace-ms=0") as command:
         assert "waiting until" in command.stdout.readline()
+        far.halite("prune", there.name)  # It needs the lock.
         rig.await_end()
         said = command.stdout.read()
     assert command.returncode == 0 and "sizes and times" not in said
@@ -320,6 +321,55 @@ def test_a_pull_spares_a_hold_that_it_cannot_read(far, rig):
     assert "is now fetched from" in far.run("halite", "pull", rig.remote, check=False).stderr
     assert rig.keys("halite-holds")
     rig.await_end()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lost", ["map", "manifest"])
+def test_a_sweep_spares_a_held_disk_that_it_can_no_longer_list(far, pushed, rig, lost):
+    far.halite("restore", rig.url)
+    host.wait_for(lambda: rig.disks()[0]["fetched-bytes"] == 18 * CHUNK, "the others", interval=0.2)
+    host.wait_for(lambda: not rig.keys("/lease-"), "the memory", interval=0.2)
+    objects = {key.rpartition("/")[2]: key for key in rig.keys("/objects/")}
+    named = json.loads(rig.bucket.get(f"{rig.folder}/checkpoints/{rig.label}.json"))
+    if lost == "map":
+        parts = json.loads(rig.bucket.get(objects[named["sha256"]]))["parts"]
+        (named,) = (part for part in parts if part["kind"] == "disk")
+    rig.bucket.remove(objects[named["sha256"]])
+    chunks = rig.keys("/chunks/")
+    with Proxy(rig.bucket.port, far.pid) as other:
+        endpoint = f"AWS_ENDPOINT_URL=http://127.0.0.1:{other.port}"
+        done = far.run("env", endpoint, "halite", "delete", rig.url, check=False)
+    assert rig.keys("/chunks/") == chunks and "a guest may need it" in done.stderr
+    rig.await_end()
+    assert flat(far, rig.domain.disk()) == pushed.data
+    far.halite("prune", rig.remote)
+    assert not rig.keys("/chunks/")
+
+
+@pytest.mark.slow
+def test_a_disk_is_not_lazy_in_the_space_that_another_fetch_will_take(far, pushed, rig):
+    small = far.directory / "small"
+    small.mkdir()
+    far.run("mount", "-t", "tmpfs", "-o", "size=120M", "tmpfs", small)
+    rig.withheld |= {pushed.key(number) for number in range(1, 21)}
+    far.halite("restore", "--disk-dir", small, rig.url)
+    rig.domain.virsh("destroy")
+    # A damaged copy is not used, so the same disk comes again.
+    next(catalogue_of(far).rglob("*.hollow")).unlink()
+    with far.spawn("halite", "restore", "--disk-dir", small, rig.url) as command:
+        assert any("may not fit" in line for line in command.stdout)
+        kill(command)
+
+
+@pytest.mark.slow
+def test_a_schedule_to_another_remote_leaves_out_memory_that_is_in_the_bucket(far, rig):
+    rig.withheld.clear()
+    far.halite("restore", "--wait", rig.url)
+    far.halite("rename", rig.label, "auto-1")
+    far.env = {name: value for name, value in far.env.items() if not name.startswith("AWS_")}
+    rig.domain.halite("schedule", "--every=52w", "--trace-ms=0", "--push=./new", "--keep-last=1")
+    rig.domain.halite("schedule", "--run")
+    assert "auto-1" not in rig.domain.halite("list")
 
 
 @pytest.mark.slow
