@@ -21,8 +21,8 @@ If an earlier checkpoint's disk is here, the command reads all of that disk, fet
 4 MiB chunks that differ from it, and stores only the differences, in an overlay. It also
 reads the media that it reuses. It builds on no disk or memory that is known to be damaged.
 
-A checkpoint that this host has already is fetched again if its files are missing, have been
-changed, or have failed *halite-verify*(1). The new copy is called pulled-_NAME_, and the old one stays
+A checkpoint that this host has already is fetched again if a file of it is missing, a disk has
+been changed, or it has failed *halite-verify*(1). The new copy is called pulled-_NAME_, and the old one stays
 until you delete it. *halite restore* and *halite clone* of a _URL_ do the same.
 
 A disk that *halite-serve*(1) is still fetching for a guest is waited for. If that fetch is

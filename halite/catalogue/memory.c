@@ -178,8 +178,10 @@ bool memory_free_unused(struct halite_catalogue *catalogue, struct halite_error 
     FOR_EACH_KEY (name, files->by_name) {
         struct halite_error *next = is_freed ? err : &later;
 
+        /* Where it or one of its users is missing, all stays as it is, for that may come back. */
         if (!file_named(files, name)->owner_count) {
-            is_freed &= interrupt_check(next) && shrink(files, name, NULL, false, next);
+            is_freed &= interrupt_check(next) &&
+                        (shrink(files, name, NULL, false, next) || next->os_errno == ENOENT);
         }
     }
     return is_freed;

@@ -92,12 +92,6 @@ bool halite_lineage_read(const char *path, struct halite_kinship *kinship, struc
     return true;
 }
 
-static bool is_newer(const struct stat *a, const struct stat *b)
-{
-    return a->st_mtim.tv_sec != b->st_mtim.tv_sec ? a->st_mtim.tv_sec > b->st_mtim.tv_sec
-                                                  : a->st_mtim.tv_nsec > b->st_mtim.tv_nsec;
-}
-
 /* Returns the path, and the source through *found. */
 static char *search(const char *directory, const struct halite_block_refs *refs, uint32_t ancestor,
                     struct halite_source **found, struct halite_error *err)
@@ -105,37 +99,29 @@ static char *search(const char *directory, const struct halite_block_refs *refs,
     g_autoptr(DIR) listing = opendir(directory);
     struct halite_error cause = { 0 }, ignored; /* Most files are something else. */
     char id[HALITE_ID_TEXT_BYTES];
-    g_autofree char *best = NULL;
-    struct stat best_status;
 
     if (!listing) {
         return halite_fail_errno_null(err, errno, "cannot look for its ancestors in %s", directory);
     }
     halite_id_format(refs->ancestors[ancestor].bytes, id);
-    for (int by_name = 1; by_name >= 0 && !best; by_name--, rewinddir(listing)) {
-        for (const struct dirent *entry; (by_name || !best) && (entry = readdir(listing));) {
+    for (int by_name = 1; by_name >= 0; by_name--, rewinddir(listing)) {
+        for (const struct dirent *entry; (entry = readdir(listing));) {
             g_autofree char *path = g_strconcat(directory, "/", entry->d_name, NULL);
             AUTO_MEMBER member = { 0 };
 
             if ((strstr(entry->d_name, id) != NULL) != by_name ||
                 !g_file_test(path, G_FILE_TEST_IS_REGULAR) ||
-                !member_open(&member, path, by_name ? &cause : &ignored) ||
-                (best && !is_newer(&member.status, &best_status))) {
+                !member_open(&member, path, by_name ? &cause : &ignored)) {
                 continue;
             }
             if (halite_extent_map_serves(member.extent_map, refs, ancestor)) {
-                halite_source_free(*found);
                 *found = TAKE(member.source);
-                g_free(best);
-                best = TAKE(path);
-                best_status = member.status;
-            } else if (halite_extent_map_is(member.extent_map, &refs->ancestors[ancestor])) {
+                return TAKE(path);
+            }
+            if (halite_extent_map_is(member.extent_map, &refs->ancestors[ancestor])) {
                 halite_error_set(&cause, HALITE_CORRUPT, "%s lacks blocks of it", path);
             }
         }
-    }
-    if (best) {
-        return TAKE(best);
     }
     halite_error_set(err, HALITE_CORRUPT,
                      "it is incremental, and its ancestor %s is not in %s%s%s; put a complete copy "

@@ -22,8 +22,7 @@ bool halite_lineage_read(const char *path, struct halite_kinship *kinship,
 
 /*
  * The path of a file that has all that `user` borrows from one of its ancestors; the caller frees
- * it. Names with the ancestor's id in them come first, and of those the newest file, which may have
- * been fetched because another is damaged. If there is none, os_errno is ENOENT.
+ * it. Names with the ancestor's id in them are tried first. If there is none, os_errno is ENOENT.
  */
 char *halite_lineage_find(const char *directory, const struct halite_reader *user,
                           uint32_t ancestor, struct halite_error *err);

@@ -45,9 +45,9 @@ static bool check_file(const char *path, const char *stamp, enum stamp_match mat
     g_autofree char *now = stamp_of_file(path);
 
     if (!now) {
-        return halite_fail(err, HALITE_IO, "cannot reach the checkpoint's disk %s: %s; %s", path,
-                           g_strerror(errno),
-                           errno == EACCES ? "use sudo"
+        halite_error_set_errno(err, errno, "cannot reach the checkpoint's disk %s", path);
+        return halite_fail_advise(err, err->os_errno == EACCES
+                                           ? "use sudo"
                                            : "put it back, or give its new place with "
                                              "'virsh save-image-edit' and use --trust-disks");
     }

@@ -189,14 +189,17 @@ const char *halite_chain_find_stub(const GPtrArray *layers)
     return socket ? stub : NULL;
 }
 
-bool halite_chain_await(const GPtrArray *layers, struct halite_error *err)
+bool halite_stub_await(halite_stub_finder *find, const void *opaque, struct halite_error *err)
 {
     bool has_told_failure = false;
-    const char *stub;
 
-    for (unsigned polls = 0; (stub = halite_chain_find_stub(layers)); polls++) {
+    for (unsigned polls = 0;; polls++) {
+        g_autofree char *stub = find(opaque);
         struct halite_trailer trailer = { 0 };
 
+        if (!stub) {
+            return true;
+        }
         if (halite_stub_query(stub, &trailer, IGNORE_ERROR)) {
             progress_report("Fetching disk", trailer.present_count * CHUNK_BYTES,
                             trailer.chunk_count * CHUNK_BYTES);
@@ -213,7 +216,16 @@ bool halite_chain_await(const GPtrArray *layers, struct halite_error *err)
             return false;
         }
     }
-    return true;
+}
+
+static char *find_in_chain(const void *layers)
+{
+    return g_strdup(halite_chain_find_stub(layers));
+}
+
+bool halite_chain_await(const GPtrArray *layers, struct halite_error *err)
+{
+    return halite_stub_await(find_in_chain, layers, err);
 }
 
 void halite_chain_stamp(const GPtrArray *layers)

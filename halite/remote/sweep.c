@@ -75,6 +75,11 @@ static bool mark_chunks(struct sweep *s, GHashTable *keys, const struct halite_p
     return hashes;
 }
 
+static bool can_be_leased(const struct halite_part *part)
+{
+    return part->kind == HALITE_PART_MEMORY || part->kind == HALITE_PART_DISK;
+}
+
 static void add_tag(struct sweep *s, const struct halite_part *part)
 {
     G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&s->mutex);
@@ -93,7 +98,7 @@ static bool mark_parts(struct sweep *s, const struct marks *marks,
         const struct halite_part *part = manifest->parts->pdata[i];
 
         add(s, marks->keys, HALITE_OBJECTS, part->object.hash);
-        if (marks == &s->needed) {
+        if (marks == &s->needed && can_be_leased(part)) {
             add_tag(s, part);
         }
         if (part->pieces.bytes) {
@@ -149,8 +154,7 @@ static bool is_leased(const struct sweep *s, const struct halite_manifest *manif
     FOR_EACH (const struct halite_part, part, manifest->parts) {
         g_autofree char *tag = halite_lease_tag(s->transfer, &part->object);
 
-        if ((part->kind == HALITE_PART_MEMORY || part->kind == HALITE_PART_DISK) &&
-            g_hash_table_contains(s->leases, tag)) {
+        if (can_be_leased(part) && g_hash_table_contains(s->leases, tag)) {
             return true;
         }
     }
@@ -160,10 +164,9 @@ static bool is_leased(const struct sweep *s, const struct halite_manifest *manif
 /* The guest's host has its own copy of the manifest and the maps, and needs only the data. */
 static bool fail_in_use(struct halite_error *err)
 {
-    return halite_fail(
-        err, HALITE_CORRUPT,
-        "a deleted checkpoint is damaged, and a guest may need it until 'halite list "
-        "URL' shows no hold");
+    return halite_fail(err, HALITE_CORRUPT,
+                       "a guest may need a deleted checkpoint that is damaged; wait for its "
+                       "restore, or see --release-hold");
 }
 
 static bool check_leases_are_known(const struct sweep *s, struct halite_error *err)

@@ -107,18 +107,29 @@ GPtrArray *disks_of_domain(virDomain *domain, xmlDoc *doc, const char *const *sk
     return g_steal_pointer(&disks);
 }
 
-bool disks_await_fetch(virDomain *domain, struct halite_error *err)
+/* The domain may be given other disks meanwhile. */
+static char *find_stub(const void *opaque)
 {
-    g_autoptr(xmlDoc) doc = xml_of_domain(domain, 0, err);
+    virDomain *domain = (virDomain *)opaque;
+    g_autoptr(xmlDoc) doc = xml_of_domain(domain, 0, IGNORE_ERROR);
 
     XML_FOR_EACH (element, doc, WRITABLE_DISKS) {
         g_autoptr(GPtrArray) chain = disk_element_chain(virDomainGetConnect(domain), element);
+        const char *stub = halite_chain_find_stub(chain);
 
-        if (!halite_chain_await(chain, err)) {
-            return false;
+        if (stub) {
+            return g_strdup(stub);
         }
     }
-    return doc;
+    return NULL;
+}
+
+bool disks_await_fetch(virDomain *domain, struct halite_error *err)
+{
+    g_autoptr(xmlDoc) doc = NULL;
+
+    /* A libvirt that has stopped answering ends the wait too. */
+    return halite_stub_await(find_stub, domain, err) && (doc = xml_of_domain(domain, 0, err));
 }
 
 const struct halite_disk *disks_find(const GPtrArray *disks, const char *target)

@@ -5,6 +5,7 @@
 #include "halite/catalogue/image-file.h"
 #include "halite/catalogue/memory.h"
 #include "halite/catalogue/suspects.h"
+#include "halite/convert/guest.h"
 #include "halite/convert/lineage.h"
 #include "halite/ops/transfer/location.h"
 
@@ -55,21 +56,6 @@ static char *fetch_image(const struct images *images, const struct halite_part *
                : NULL;
 }
 
-/* The marks do not say in which of a checkpoint's files the damage is. */
-static bool is_suspect(const struct halite_catalogue *catalogue, const char *path)
-{
-    g_autofree char *name = g_path_get_basename(path);
-
-    FOR_EACH (const struct halite_checkpoint, checkpoint, catalogue->checkpoints) {
-        if ((g_strcmp0(checkpoint->memory, name) == 0 ||
-             g_ptr_array_find_with_equal_func(checkpoint->ancestors, name, g_str_equal, NULL)) &&
-            halite_suspects_have(catalogue, checkpoint, NULL)) {
-            return true;
-        }
-    }
-    return false;
-}
-
 static bool provide_ancestor(const struct images *images, const struct halite_reader *reader,
                              uint32_t index, struct halite_error *err)
 {
@@ -77,7 +63,7 @@ static bool provide_ancestor(const struct images *images, const struct halite_re
     AUTO_FREE char *path = halite_lineage_find(directory, reader, index, err);
     char id[HALITE_ID_TEXT_BYTES];
 
-    if (path && !is_suspect(images->catalogue, path)) {
+    if (path) {
         return true;
     }
     halite_id_format(halite_reader_info(reader)->ancestors[index].bytes, id);
@@ -90,9 +76,81 @@ static bool provide_ancestor(const struct images *images, const struct halite_re
                 : fail_missing_part("an earlier image that its memory builds on", err);
 }
 
+static bool names_an_image_of(const struct halite_manifest *manifest, const char *file)
+{
+    FOR_EACH (const struct halite_part, part, manifest->parts) {
+        if ((part->kind == HALITE_PART_MEMORY || part->kind == HALITE_PART_ANCESTOR ||
+             part->kind == HALITE_PART_PARTIAL) &&
+            strstr(file, part->name)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* The marks do not say in which of a checkpoint's files the damage is. */
+static bool shares_suspect_image(const struct images *images)
+{
+    FOR_EACH (const struct halite_checkpoint, other, images->catalogue->checkpoints) {
+        bool shares = other->memory && names_an_image_of(images->manifest, other->memory);
+
+        FOR_EACH (const char, ancestor, other->ancestors) {
+            shares = shares || names_an_image_of(images->manifest, ancestor);
+        }
+        if (shares && halite_suspects_have(images->catalogue, other, NULL)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static struct halite_reader *open_prefetched(const struct images *images,
+                                             struct halite_cache *cache, struct halite_error *err)
+{
+    const struct halite_remote *remote = images->transfer->remote;
+    AUTO(halite_reader) *reader =
+        location_find_cache(cache, remote->is_on_network, err)
+            ? halite_remote_image_open(images->transfer, images->manifest, cache, NULL, err)
+            : NULL;
+
+    return reader && halite_remote_image_prefetch(reader, true, remote->width, err) &&
+                   halite_remote_image_prefetch(reader, false, remote->width, err)
+               ? TAKE(reader)
+               : NULL;
+}
+
+/*
+ * Readers take any file that has an ancestor's id, so a good copy must not lie beside a damaged
+ * one. This image borrows nothing, and has an id of its own.
+ */
+static bool fetch_repacked(const struct images *images, const struct halite_libvirt_header *header,
+                           struct halite_error *err)
+{
+    g_autofree char *name = g_strdup_printf("%08x.sav", g_random_int());
+    g_autofree char *path = halite_memory_path(images->catalogue, name);
+    struct halite_cache cache;
+    AUTO(halite_reader) *reader = open_prefetched(images, &cache, err);
+    AUTO(halite_loader) *loader = reader ? halite_loader_from_reader(reader, err) : NULL;
+    AUTO(halite_guest) *guest =
+        loader ? halite_guest_read_image(loader, halite_reader_info(reader)->block_bytes, err)
+               : NULL;
+    AUTO(halite_output) *output = guest ? halite_output_open(path, err) : NULL;
+
+    if (!output || !halite_libvirt_header_write(halite_output_fd(output), header, err) ||
+        !halite_guest_write_image(guest, halite_output_fd(output),
+                                  &(struct halite_pack_options){ 0 }, err) ||
+        !halite_output_commit(output, err)) {
+        return halite_fail_prefix(err, "its memory");
+    }
+    return memory_enter(images->catalogue, images->checkpoint, path, err);
+}
+
 bool images_fetch(const struct images *images, const struct halite_libvirt_header *header,
                   struct halite_error *err)
 {
+    if (halite_remote_image_has_pieces(images->manifest) && shares_suspect_image(images)) {
+        return fetch_repacked(images, header, err);
+    }
     const struct halite_part *part =
         halite_manifest_find(images->manifest, HALITE_PART_MEMORY, NULL);
     g_autofree char *path = fetch_image(images, part, header, err);

@@ -87,32 +87,41 @@ static bool fetch_documents(struct pull *p, struct halite_error *err)
     return halite_parallel_for(count, count, fetch_document, documents, err);
 }
 
-/* The disk that the new one is likely to differ least from: its parent's, or else the newest. */
+/*
+ * The disk that the new one is likely to differ least from: its parent's, or else the newest. Any
+ * that seems intact goes before those that do not.
+ */
 static const struct halite_disk *find_base(const struct pull *p, const struct halite_part *part)
 {
-    const struct halite_disk *base = NULL;
+    const struct halite_catalogue *catalogue = p->history->catalogue;
+    const char *parent = p->checkpoint->parent;
+    g_autofree char *copy = parent ? second_copy_id(parent) : NULL;
+    g_autoptr(GPtrArray) choices = g_ptr_array_new();
+    const struct halite_disk *doubtful = NULL;
 
-    FOR_EACH (const struct halite_checkpoint, other, p->history->catalogue->checkpoints) {
-        const struct halite_disk *disk = disks_find(other->disks, part->name);
+    g_ptr_array_add(choices, halite_catalogue_find(catalogue, copy));
+    g_ptr_array_add(choices, halite_catalogue_find(catalogue, parent));
+    for (guint i = catalogue->checkpoints->len; i > 0; i--) {
+        g_ptr_array_add(choices, catalogue->checkpoints->pdata[i - 1]);
+    }
+    FOR_EACH (const struct halite_checkpoint, other, choices) {
+        const struct halite_disk *disk = other ? disks_find(other->disks, part->name) : NULL;
 
-        if (disk && halite_suspects_have(p->history->catalogue, other, disk)) {
+        if (!disk || halite_suspects_have(catalogue, other, disk)) {
             continue;
         }
-        if (disk && g_strcmp0(other->id, p->checkpoint->parent) == 0) {
+        if (disk_data_seems_intact(disk)) {
             return disk;
         }
-        base = disk ?: base;
+        doubtful = doubtful ?: disk;
     }
-    return base;
+    return doubtful && disk_data_check(doubtful, CHECK_QUICK, IGNORE_ERROR) ? doubtful : NULL;
 }
 
 static bool can_build_on(const struct halite_disk *base, guint first)
 {
     /* Its lowest layer would open alone, with zeros for all that has yet to arrive. */
     if (halite_chain_find_stub(base->layers)) {
-        return false;
-    }
-    if (!disk_data_seems_intact(base) && !disk_data_check(base, CHECK_QUICK, IGNORE_ERROR)) {
         return false;
     }
     AUTO(halite_nbd) *view = halite_nbd_open(base->layers, first, false, IGNORE_ERROR);

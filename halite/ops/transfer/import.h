@@ -25,6 +25,9 @@ struct import_request {
     GPtrArray *notes; /* Gains lines for the user. */
 };
 
+/* That of a second copy, which is made where the first is damaged; for g_free(). */
+#define second_copy_id(first_id) uuid_of_text(first_id)
+
 /* After a failure, the caller reloads the catalogue and removes the files that it claims. */
 bool import_checkpoint(const struct import_request *request, struct halite_error *err);
 

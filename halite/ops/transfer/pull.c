@@ -10,6 +10,7 @@
 #include "halite/job/interrupt.h"
 #include "halite/job/progress.h"
 #include "halite/ops/history/open.h"
+#include "halite/ops/history/presence.h"
 #include "halite/ops/merge/cleanup.h"
 #include "halite/ops/merge/deferred.h"
 #include "halite/ops/transfer/disk-job.h"
@@ -18,8 +19,8 @@
 #define SECOND_COPY_PREFIX "pulled-"
 
 enum {
-    /* Within the limit of a name, also if the cut leaves a replacement character. */
-    MAX_STEM_BYTES = 120
+    /* Within the limit of a name, with the prefix and a number. */
+    MAX_STEM_BYTES = 110
 };
 
 /* A pull that was killed may have left a disk, under its name or under its temporary one. */
@@ -136,6 +137,9 @@ static bool check_local_copy(const struct puller *puller, const struct halite_ch
     const struct halite_catalogue *catalogue = puller->history->catalogue;
     bool is_read = puller->starts_guest || halite_suspects_have_any(catalogue, known);
 
+    if (!checkpoint_check_presence(puller->connection, catalogue, known, err)) {
+        return false;
+    }
     if (known->memory) {
         g_autofree char *path = halite_memory_path(catalogue, known->memory);
         AUTO(image_file) *image =
@@ -151,6 +155,18 @@ static bool check_local_copy(const struct puller *puller, const struct halite_ch
     return !is_read || integrity_check(catalogue, known, CHECK_QUICK, err);
 }
 
+static char *name_second_copy(const struct halite_catalogue *catalogue, const char *first)
+{
+    g_autofree char *stem = g_utf8_make_valid(first, (gssize)strnlen(first, MAX_STEM_BYTES));
+    char *name = g_strconcat(SECOND_COPY_PREFIX, stem, NULL);
+
+    for (unsigned number = 2; halite_catalogue_named(catalogue, name); number++) {
+        g_free(name);
+        name = g_strdup_printf(SECOND_COPY_PREFIX "%s-%u", stem, number);
+    }
+    return name;
+}
+
 /*
  * A damaged copy stays as it is, since others may lie on it, and its files may yet come back. The
  * id of the second follows from that of the first, so that later commands go straight to it.
@@ -161,8 +177,7 @@ static bool pass_over_damaged_copies(struct puller *puller, struct halite_error 
 
     for (;;) {
         const struct halite_checkpoint *known = halite_catalogue_find(catalogue, puller->id);
-        g_autofree char *next_id = uuid_of_text(puller->id);
-        g_autofree char *next_name = g_strconcat(SECOND_COPY_PREFIX, puller->name, NULL);
+        g_autofree char *next_id = second_copy_id(puller->id);
         bool has_next = halite_catalogue_find(catalogue, next_id);
 
         if (!has_next && (!known || check_local_copy(puller, known, err))) {
@@ -174,7 +189,7 @@ static bool pass_over_damaged_copies(struct puller *puller, struct halite_error 
         g_free(puller->id);
         g_free(puller->name);
         puller->id = TAKE(next_id);
-        puller->name = g_utf8_make_valid(next_name, MIN(strlen(next_name), MAX_STEM_BYTES));
+        puller->name = name_second_copy(catalogue, puller->manifest->checkpoint->name);
         if (!has_next) {
             progress_note("this host's %s@%s cannot be restored: %s", catalogue->domain,
                           known->name, err->message);

@@ -8,6 +8,7 @@
 #include "halite/ops/history/open.h"
 #include "halite/ops/history/report.h"
 #include "halite/ops/transfer/images.h"
+#include "halite/ops/transfer/import.h"
 #include "halite/ops/transfer/location.h"
 
 bool push_names_domain(const struct push_request *request)
@@ -97,15 +98,20 @@ static GPtrArray *find_lacking(const struct history *h, struct location *locatio
     }
     g_autoptr(GPtrArray) manifests = halite_references_read(&location->transfer, names, false);
     g_autoptr(GHashTable) there = g_hash_table_new(g_str_hash, g_str_equal); /* Ids by name. */
+    g_autoptr(GHashTable) copies = string_set_new();
     GPtrArray *lacking = g_ptr_array_new();
 
     FOR_EACH (const struct halite_manifest, manifest, manifests) {
         g_hash_table_insert(there, manifest->checkpoint->name, manifest->checkpoint->id);
+        g_hash_table_add(copies, second_copy_id(manifest->checkpoint->id));
     }
     FOR_EACH (struct halite_checkpoint, checkpoint, h->catalogue->checkpoints) {
+        bool is_there =
+            g_hash_table_contains(copies, checkpoint->id) ||
+            g_strcmp0(g_hash_table_lookup(there, checkpoint->name), checkpoint->id) == 0;
+
         if (is_selected(selection, checkpoint) && !is_left_out(h, selection, checkpoint) &&
-            (resends ||
-             g_strcmp0(g_hash_table_lookup(there, checkpoint->name), checkpoint->id) != 0)) {
+            (resends || !is_there)) {
             g_ptr_array_add(lacking, checkpoint);
         }
     }

@@ -280,6 +280,17 @@ def test_a_checkpoint_waits_and_a_delete_spares_the_guest(far, pushed, rig):
 
 
 @pytest.mark.slow
+def test_a_checkpoint_stops_waiting_for_a_disk_that_the_domain_has_left(far, rig):
+    far.halite("restore", rig.url)
+    with far.spawn("halite", "checkpoint", rig.domain.name, "--name=b", "--trace-ms=0") as command:
+        assert "waiting until" in command.stdout.readline()
+        rig.domain.virsh("destroy")
+        rig.domain.virsh("detach-disk", "vda", "--config")
+        said = command.communicate(timeout=host.TIMEOUT_S)[0]
+    assert command.returncode == 0 and rig.disks(), said
+
+
+@pytest.mark.slow
 def test_deleting_all_that_needs_the_disk_ends_its_fetch(far, rig):
     far.halite("restore", rig.url)
     rig.domain.virsh("destroy")
@@ -339,7 +350,7 @@ def test_a_sweep_spares_a_held_disk_that_it_can_no_longer_list(far, pushed, rig,
     with Proxy(rig.bucket.port, far.pid) as other:
         endpoint = f"AWS_ENDPOINT_URL=http://127.0.0.1:{other.port}"
         done = far.run("env", endpoint, "halite", "delete", rig.url, check=False)
-    assert rig.keys("/chunks/") == chunks and "a guest may need it" in done.stderr
+    assert rig.keys("/chunks/") == chunks and "a guest may need" in done.stderr
     rig.await_end()
     assert flat(far, rig.domain.disk()) == pushed.data
     far.halite("prune", rig.remote)

@@ -127,6 +127,30 @@ def test_a_backup_that_is_only_at_the_remote_is_not_laid_on_a_damaged_disk(far, 
 
 
 @SLOW
+@pytest.mark.parametrize("loss", ["ancestor-decayed", "ancestor-removed", "memory-removed"])
+def test_the_second_copy_outlasts_the_deletion_of_what_is_damaged(far, backups, loss):
+    name = backups.domain.name
+    LOSSES[loss](backups)
+    pull(far, backups.url, f"{name}@auto-2")
+    for old in ("auto-1", "auto-2"):
+        far.halite("delete", f"{name}@{old}")
+        far.halite("verify", f"{name}@pulled-auto-2")
+    far.halite("rename", f"{name}@pulled-auto-2", "auto-2")
+    assert not json.loads(far.halite("push", "--json", name, backups.url))["checkpoints"]
+    assert backups.restore("auto-2") == "auto-2"
+
+
+@SLOW
+def test_second_copies_share_their_disk_and_take_no_name_that_is_in_use(far, backups):
+    take(backups.domain, "pulled-auto-1")
+    backups.base.unlink()
+    first, second = pull(far, backups.url)
+    assert (first["name"], second["name"]) == ("pulled-auto-1-2", "pulled-auto-2")
+    stored = sum(path.stat().st_size for path in catalogue_of(far).glob("*/disks/*"))
+    assert 8 * host.MIB < stored < 10 * host.MIB
+
+
+@SLOW
 def test_a_pull_replaces_only_what_cannot_be_restored(far, backups):
     assert not any(entry["is_new"] for entry in pull(far, backups.url))
     backups.memory(1).unlink()
@@ -139,6 +163,6 @@ def test_a_pull_replaces_only_what_cannot_be_restored(far, backups):
 def test_checkpoints_that_cannot_be_read_hold_back_no_newer_one(far, backups, loss):
     LOSSES[loss](backups)
     backups.restore("auto-2")
-    newest = take(backups.domain, "auto-3")
+    newer = [take(backups.domain, name) for name in ("auto-3", "auto-4")]
     assert far.run("halite", "push", backups.domain.name, "./other", check=False).returncode
-    far.halite("verify", f"./other/{newest}")
+    far.halite("verify", *(f"./other/{label}" for label in newer))
