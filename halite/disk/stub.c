@@ -194,9 +194,12 @@ bool halite_stub_await(halite_stub_finder *find, const void *opaque, struct hali
     bool has_told_failure = false;
 
     for (unsigned polls = 0;; polls++) {
-        g_autofree char *stub = find(opaque);
+        g_autofree char *stub = NULL;
         struct halite_trailer trailer = { 0 };
 
+        if (!find(opaque, &stub, err)) {
+            return false;
+        }
         if (!stub) {
             return true;
         }
@@ -218,9 +221,10 @@ bool halite_stub_await(halite_stub_finder *find, const void *opaque, struct hali
     }
 }
 
-static char *find_in_chain(const void *layers)
+static bool find_in_chain(const void *layers, char **found, G_GNUC_UNUSED struct halite_error *err)
 {
-    return g_strdup(halite_chain_find_stub(layers));
+    *found = g_strdup(halite_chain_find_stub(layers));
+    return true;
 }
 
 bool halite_chain_await(const GPtrArray *layers, struct halite_error *err)

@@ -51,8 +51,8 @@ bool halite_stub_finish(const char *stub, int base_fd, uint64_t disk_bytes,
 const char *halite_chain_find_stub(const GPtrArray *layers);
 /* Waits until there is none. Fails only if it is interrupted. */
 bool halite_chain_await(const GPtrArray *layers, struct halite_error *err);
-/* The same, for as long as `find` gives the path of a stub, which this frees. */
-typedef char *halite_stub_finder(const void *opaque);
+/* The same, for as long as `find` sets *found, which is NULL, to a path for g_free(). */
+typedef bool halite_stub_finder(const void *opaque, char **found, struct halite_error *err);
 bool halite_stub_await(halite_stub_finder *find, const void *opaque, struct halite_error *err);
 /* Stamps its layers. An incomplete base gets the stamp that it will have. */
 void halite_chain_stamp(const GPtrArray *layers);

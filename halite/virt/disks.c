@@ -108,28 +108,22 @@ GPtrArray *disks_of_domain(virDomain *domain, xmlDoc *doc, const char *const *sk
 }
 
 /* The domain may be given other disks meanwhile. */
-static char *find_stub(const void *opaque)
+static bool find_stub(const void *opaque, char **found, struct halite_error *err)
 {
     virDomain *domain = (virDomain *)opaque;
-    g_autoptr(xmlDoc) doc = xml_of_domain(domain, 0, IGNORE_ERROR);
+    g_autoptr(xmlDoc) doc = xml_of_domain(domain, 0, err);
 
     XML_FOR_EACH (element, doc, WRITABLE_DISKS) {
         g_autoptr(GPtrArray) chain = disk_element_chain(virDomainGetConnect(domain), element);
-        const char *stub = halite_chain_find_stub(chain);
 
-        if (stub) {
-            return g_strdup(stub);
-        }
+        *found = *found ?: g_strdup(halite_chain_find_stub(chain));
     }
-    return NULL;
+    return doc;
 }
 
 bool disks_await_fetch(virDomain *domain, struct halite_error *err)
 {
-    g_autoptr(xmlDoc) doc = NULL;
-
-    /* A libvirt that has stopped answering ends the wait too. */
-    return halite_stub_await(find_stub, domain, err) && (doc = xml_of_domain(domain, 0, err));
+    return halite_stub_await(find_stub, domain, err);
 }
 
 const struct halite_disk *disks_find(const GPtrArray *disks, const char *target)
