@@ -109,7 +109,7 @@ def test_saved_clone_is_small_and_shared_again_after_a_reboot(machine, new_guest
 
 def test_a_fork_goes_with_its_last_clone(machine, new_guest, template):
     fork = new_guest("fork")
-    template.start()
+    length = len(chain(template.start()))
     for _ in range(2):
         digest = template.scribble()
         said = template.run("halite clone --json --live --paused --ephemeral warm fork")
@@ -123,4 +123,4 @@ def test_a_fork_goes_with_its_last_clone(machine, new_guest, template):
         is_gone = partial(machine.succeeds, 'test -z "$(ls /var/lib/halite/deleted)"')
         host.wait_for(is_gone, "the service to remove the checkpoint", TIMEOUT_S, interval=2)
         # Before libvirt 12.1, AppArmor keeps one overlay from being committed.
-        assert len(chain(template)) <= 2 and template.digest() == changed
+        assert len(chain(template)) <= length + 1 and template.digest() == changed

@@ -245,7 +245,7 @@ def test_commands_that_read_the_disk_wait_and_the_others_work(far, pushed, rig):
     far.halite("prune", there.name)
     commands = [
         ("export-disk", rig.label, "vda", "exported"),
-        ("verify", rig.label),
+        ("verify", f"{there.name}@{kept}"),
         ("status", "--wait", "twin"),
     ]
     with ThreadPoolExecutor() as pool:
