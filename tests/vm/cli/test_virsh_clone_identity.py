@@ -308,8 +308,9 @@ def test_the_manual_leads_from_a_cloud_image_to_a_pool_of_runners(make_libvirtd)
     with make_libvirtd() as virt:
         # virt-install takes KVM wherever QEMU can open it.
         if debian_accel() != "kvm":
-            virt.run("chmod", "600", "/run/kvm", check=False)
-            virt.start_libvirtd()
+            virt.run("install", "-m600", "/dev/null", "/run/no-kvm")
+            virt.run("mount", "--bind", "/run/no-kvm", "/dev/kvm", check=False)
+            virt.start_libvirtd({"namespaces": []})  # It cannot put that file in a guest's /dev.
             assert "<domain type='kvm'" not in virt.virsh("capabilities")
         network.start(virt)
         virt.run("mkdir", "-p", pool := "/var/lib/libvirt/images", "/var/lib/libvirt/boot")
