@@ -311,7 +311,8 @@ def test_the_chain_stays_short_while_forks_live_on(virt, parent):
         forks += clones(virt, "--live", "--ephemeral", parent.name, f"f{byte}")
         assert depth(parent) <= 22
     assert all(forks[byte - 1].check(byte) for byte in (1, 21, 22, 25))
-    sizes = [path.stat().st_size for path in catalogue_of(virt).glob("*/memory/*")]
+    memory = catalogue_of(virt) / parent.virsh("domuuid") / "memory"
+    sizes = [path.stat().st_size for path in memory.iterdir()]
     assert sum(sizes) < 3 * max(sizes), "each fork stores all of memory"
     virt.virsh("; ".join(f"destroy {fork.name}" for fork in forks))
     await_removal(virt)
