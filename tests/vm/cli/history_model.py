@@ -78,7 +78,8 @@ class Model(History):
         self.check_frozen(entries)
         needed = {path for chain in self.chains().values() for path, _ in chain}
         needed |= {Path(path) for e in entries for disk in e["disks"] for path in disk["layers"]}
-        assert self.files() == {path.name for path in needed}
+        unexpected = self.files() ^ {path.name for path in needed}
+        assert not unexpected, unexpected
 
     def entry(self, name):
         return next(entry for entry in self.listing()["checkpoints"] if entry["name"] == name)

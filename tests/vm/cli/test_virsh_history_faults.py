@@ -58,7 +58,10 @@ def play(model, scene, is_running, disturb):
     outcome = disturb("halite", *(word.format(model.domain.name) for word in command))
     if not scene.startswith("restore"):
         model.check_next_boot()
-    model.virt.halite("prune", model.domain.name)
+    # libvirt may still be ending the copy that a killed restore has started on its overlays.
+    if "halite-test-start" in model.virt.halite("prune", model.domain.name):
+        host.wait_for(lambda: "test-start" not in model.virt.virsh("list"), "the test start to end")
+        model.virt.halite("prune", model.domain.name)
     take_in(model, scene)
     model.check_domain()
     model.check_checkpoints()
