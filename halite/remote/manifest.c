@@ -26,6 +26,12 @@ static const struct {
     [HALITE_PART_TEXT] = { "text", ANY_TEXT, false },
 };
 
+bool halite_part_is_image(const struct halite_part *part)
+{
+    return part->kind == HALITE_PART_MEMORY || part->kind == HALITE_PART_ANCESTOR ||
+           part->kind == HALITE_PART_PARTIAL;
+}
+
 bool halite_part_is_disk(const struct halite_part *part)
 {
     return kinds[part->kind].is_disk;

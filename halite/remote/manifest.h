@@ -29,6 +29,8 @@ struct halite_part {
 };
 
 bool halite_part_is_disk(const struct halite_part *part);
+/* Whether it is the memory, or an image that that refers to. */
+bool halite_part_is_image(const struct halite_part *part);
 
 struct halite_manifest {
     char *domain, *uuid;

@@ -26,7 +26,7 @@ static bool is_ancestor(const struct halite_part *part)
 bool halite_remote_image_has_pieces(const struct halite_manifest *manifest)
 {
     FOR_EACH (const struct halite_part, part, manifest->parts) {
-        if ((part->kind == HALITE_PART_MEMORY || is_ancestor(part)) && !part->pieces.bytes) {
+        if (halite_part_is_image(part) && !part->pieces.bytes) {
             return false;
         }
     }

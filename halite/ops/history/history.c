@@ -95,19 +95,26 @@ GPtrArray *history_read_disks(const struct history *h, xmlDoc *doc, const char *
     return disks;
 }
 
+char *history_unused_name(const struct history *h, const char *stem)
+{
+    char *name = g_strdup(stem);
+
+    for (unsigned number = 2; halite_catalogue_named(h->catalogue, name); number++) {
+        g_free(name);
+        name = g_strdup_printf("%s-%u", stem, number);
+    }
+    return name;
+}
+
 /* In UTC, so that names neither repeat nor fall out of order when the clocks go back. */
 char *history_name_from_time(const struct history *h, const char *prefix, uint64_t time_us,
                              const char *suffix)
 {
     g_autoptr(GDateTime) time = g_date_time_new_from_unix_utc((gint64)(time_us / G_USEC_PER_SEC));
     g_autofree char *date = g_date_time_format(time, "%FT%H-%M-%SZ");
-    char *name = g_strconcat(prefix, date, suffix, NULL);
+    g_autofree char *stem = g_strconcat(prefix, date, suffix, NULL);
 
-    for (unsigned number = 2; halite_catalogue_named(h->catalogue, name); number++) {
-        g_free(name);
-        name = g_strdup_printf("%s%s%s-%u", prefix, date, suffix, number);
-    }
-    return name;
+    return history_unused_name(h, stem);
 }
 
 bool history_can_replace(const struct history *h, const char *name)

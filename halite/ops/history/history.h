@@ -52,7 +52,9 @@ bool history_can_replace(const struct history *h, const char *name);
 /* halite_catalogue_check_name(), for a command whose `option` would replace such a checkpoint. */
 bool history_check_name(const struct history *h, const char *name, const char *option,
                         struct halite_error *err);
-/* `prefix` and the time, with a number if a checkpoint has that name. */
+/* `stem`, with a number if a checkpoint has that name. */
+char *history_unused_name(const struct history *h, const char *stem);
+/* That for the time, between `prefix` and `suffix`. */
 char *history_name_from_time(const struct history *h, const char *prefix, uint64_t time_us,
                              const char *suffix);
 /* Puts the domain's definition, if it has one, in the checkpoint's directory. */

@@ -79,9 +79,7 @@ static bool provide_ancestor(const struct images *images, const struct halite_re
 static bool names_an_image_of(const struct halite_manifest *manifest, const char *file)
 {
     FOR_EACH (const struct halite_part, part, manifest->parts) {
-        if ((part->kind == HALITE_PART_MEMORY || part->kind == HALITE_PART_ANCESTOR ||
-             part->kind == HALITE_PART_PARTIAL) &&
-            strstr(file, part->name)) {
+        if (halite_part_is_image(part) && strstr(file, part->name)) {
             return true;
         }
     }

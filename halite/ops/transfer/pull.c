@@ -155,16 +155,12 @@ static bool check_local_copy(const struct puller *puller, const struct halite_ch
     return !is_read || integrity_check(catalogue, known, CHECK_QUICK, err);
 }
 
-static char *name_second_copy(const struct halite_catalogue *catalogue, const char *first)
+static char *name_second_copy(const struct history *h, const char *first)
 {
-    g_autofree char *stem = g_utf8_make_valid(first, (gssize)strnlen(first, MAX_STEM_BYTES));
-    char *name = g_strconcat(SECOND_COPY_PREFIX, stem, NULL);
+    g_autofree char *start = g_utf8_make_valid(first, (gssize)strnlen(first, MAX_STEM_BYTES));
+    g_autofree char *stem = g_strconcat(SECOND_COPY_PREFIX, start, NULL);
 
-    for (unsigned number = 2; halite_catalogue_named(catalogue, name); number++) {
-        g_free(name);
-        name = g_strdup_printf(SECOND_COPY_PREFIX "%s-%u", stem, number);
-    }
-    return name;
+    return history_unused_name(h, stem);
 }
 
 /*
@@ -189,7 +185,7 @@ static bool pass_over_damaged_copies(struct puller *puller, struct halite_error 
         g_free(puller->id);
         g_free(puller->name);
         puller->id = TAKE(next_id);
-        puller->name = name_second_copy(catalogue, puller->manifest->checkpoint->name);
+        puller->name = name_second_copy(puller->history, puller->manifest->checkpoint->name);
         if (!has_next) {
             progress_note("this host's %s@%s cannot be restored: %s", catalogue->domain,
                           known->name, err->message);
