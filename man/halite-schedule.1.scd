@@ -18,7 +18,7 @@ halite-schedule - checkpoint, push and prune a domain at set times
 Sets a domain's schedule, shows it or all of them, runs it now, or removes it. Setting it checks the
 domain, and tries the remote with the key. *halite-serve*(1) then starts the runs. Each one:
 
-. takes a checkpoint called auto-_DATE_, which with *--push* ends in six digits for the host and the domain;
+. takes a checkpoint called auto-_DATE_, which with *--push* ends in six hexadecimal digits for the host and the domain;
 . pushes the checkpoints called auto-\* that the remote lacks, unless its rules would delete them at once, or their memory has stayed in another bucket;
 . verifies a share of the domain's checkpoints there;
 . prunes those called auto-\* there, if this host pushed them, and then here.
